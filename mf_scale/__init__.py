@@ -1,0 +1,57 @@
+"""Mean-field fitted Q-iteration: learn to steer a huge population from logged data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mf_scale.errors import ConvergenceWarning, FallbackWarning, InputError
+
+if TYPE_CHECKING:
+    from mf_scale import envs
+    from mf_scale.data.populations import Populations
+    from mf_scale.data.transitions import Transitions
+    from mf_scale.embedding.embedded import Embedded, embed
+    from mf_scale.learn.loading import load
+    from mf_scale.learn.mean_embedding import MeanEmbedding
+    from mf_scale.learn.mffqi import MFFQI
+    from mf_scale.learn.ridge import DistributionRidge
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MFFQI",
+    "ConvergenceWarning",
+    "DistributionRidge",
+    "Embedded",
+    "FallbackWarning",
+    "InputError",
+    "MeanEmbedding",
+    "Populations",
+    "Transitions",
+    "embed",
+    "envs",
+    "load",
+]
+
+# Loaded on first use: torch alone takes seconds to import.
+_HOMES = {
+    "MFFQI": "learn.mffqi",
+    "DistributionRidge": "learn.ridge",
+    "Embedded": "embedding.embedded",
+    "MeanEmbedding": "learn.mean_embedding",
+    "Populations": "data.populations",
+    "Transitions": "data.transitions",
+    "embed": "embedding.embedded",
+    "load": "learn.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "envs":
+        return import_module("mf_scale.envs")
+    if name in _HOMES:
+        return getattr(import_module(f"mf_scale.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'mf_scale' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,185 @@
+"""Feature sums on a CPU: projection, sine, cosine and the ragged sum in one compiled loop."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.backends.lanes import LANES, load, rint, store, zeros
+from mf_scale.errors import report_fallback
+from mf_scale.runtime.blocks import clip_offsets, spans
+
+_TASK = 2**14  # Agents per task. It is fixed, so the thread count cannot change the rounding.
+_RUN = 128  # Agents summed in float32 before the sum moves to float64.
+_REACH = 32.0  # Turns up to which a float32 phase is accurate enough.
+
+# Minimax fits on |r| <= 1/2, good to 6e-7, with the leading coefficients left for the end.
+_SIN_LEAD, _COS_LEAD = -0.55463618, 0.21969786
+_S0, _S1, _S2 = (c / _SIN_LEAD for c in (3.14158201, -5.16714287, 2.54189897))
+_C0, _C1, _C2, _C3 = (c / _COS_LEAD for c in (0.99999994, -4.93479300, 4.05841208, -1.33188081))
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    # The loops allocate nothing, so numba's reference counting, a third of their time, is off.
+    options = {"nogil": True, "fastmath": {"contract"}, "_nrt": False, "no_cfunc_wrapper": True}
+    try:
+        return numba.njit(function, cache=True, **options)
+    except RuntimeError:
+        report_fallback(
+            "No folder for numba's cache is writable, so each process compiles the embedding loop "
+            "anew. Set NUMBA_CACHE_DIR to keep it."
+        )
+        return numba.njit(function, **options)
+
+
+_inlined = numba.njit(fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True, _nrt=False)
+
+
+class _Waves(NamedTuple):
+    """The frequencies, as both precisions need them."""
+
+    centre: Any  # (d,)
+    exact: Any  # (d, F) float64.
+    top: Any  # (d,) each column's highest frequency.
+    rounded: Any  # exact / top in float32, in range whatever the units, padded to whole lanes.
+
+
+class _Scratch(NamedTuple):
+    run: Any  # (_RUN + 1, d) float32 agents, centred and multiplied by `top`.
+    run_weights: Any  # (_RUN + 1,) float32.
+    run_sums: Any  # (2, padded F) float32.
+    sums: Any  # (2, padded F) float64: sin * sin and sin * cos of the half angles.
+    turns: Any  # (F,) float64.
+
+
+@_inlined
+def _accumulate(sin_sin: Any, sin_cos: Any, r: Any, weight: Any) -> tuple[Any, Any]:
+    """Add one phase, reduced to |r| <= 1/2 turn. Half angles need shorter polynomials."""
+    r2 = r * r
+    sin = (((r2 + _S2) * r2 + _S1) * r2 + _S0) * r
+    cos = (((r2 + _C3) * r2 + _C2) * r2 + _C1) * r2 + _C0
+    weighted = sin * weight
+    return sin_sin + weighted * sin, sin_cos + weighted * cos
+
+
+@_inlined
+def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
+    """Add the waiting agents in float32, two at a time so that they share each load."""
+    run, weights, run_sums, sums, _ = scratch
+    width, padded = frequencies.shape
+    weights[count] = 0  # The partner of an odd agent.
+    for start in range(0, padded, LANES):
+        sin_sin = sin_cos = zeros()
+        for agent in range(0, count, 2):
+            i, k = np.uintp(agent), np.uintp(agent + 1)  # Unsigned: no test for a negative index.
+            first = second = zeros()
+            for column in range(width):
+                frequency = load(frequencies, column * padded + start)
+                first = first + run[i, np.uintp(column)] * frequency
+                second = second + run[k, np.uintp(column)] * frequency
+            sin_sin, sin_cos = _accumulate(sin_sin, sin_cos, first - rint(first), weights[i])
+            sin_sin, sin_cos = _accumulate(sin_sin, sin_cos, second - rint(second), weights[k])
+        store(run_sums, start, sin_sin)
+        store(run_sums, padded + start, sin_cos)
+    for row in range(2):
+        for f in range(padded):
+            sums[row, f] += run_sums[row, f]
+
+
+@_inlined
+def _add_far(agent: Any, weight: float, waves: _Waves, scratch: _Scratch) -> None:
+    """Add, in float64, one agent whose phases float32 would blur."""
+    turns, sums = scratch.turns, scratch.sums
+    for f in range(len(turns)):
+        turns[f] = 0
+    for column in range(len(agent)):
+        centred = agent[column] - waves.centre[column]
+        for f in range(len(turns)):
+            turns[f] += centred * waves.exact[column, f]
+    for f in range(len(turns)):
+        r = turns[f] - np.rint(turns[f])
+        sums[0, f], sums[1, f] = _accumulate(sums[0, f], sums[1, f], r, weight)
+
+
+@_compiled
+def _sum_populations(
+    values: Any, offsets: Any, weights: Any, waves: _Waves, scratch: _Scratch, out: Any
+) -> None:
+    """An empty `weights` means ones."""
+    width, count = waves.exact.shape
+    sums = scratch.sums
+    for population in range(len(offsets) - 1):
+        total, waiting, end = 0.0, 0, offsets[population + 1]
+        for agent in range(offsets[population], end):
+            weight = weights[agent] if len(weights) else 1.0
+            total += weight
+            reach = 0.0
+            for column in range(width):
+                reach += abs((values[agent, column] - waves.centre[column]) * waves.top[column])
+            if reach <= _REACH:
+                for column in range(width):
+                    centred = values[agent, column] - waves.centre[column]
+                    scratch.run[waiting, column] = centred * waves.top[column]
+                scratch.run_weights[waiting] = weight
+                waiting += 1
+            else:
+                _add_far(values[agent], weight, waves, scratch)
+            if waiting == _RUN or agent == end - 1:
+                _add_run(waiting, waves.rounded, scratch)
+                waiting = 0
+        for f in range(count):
+            out[population, f] = total - 2 * _SIN_LEAD * _SIN_LEAD * sums[0, f]
+            sums[0, f] = 0
+        for f in range(count):
+            out[population, count + f] = 2 * _SIN_LEAD * _COS_LEAD * sums[1, f]
+            sums[1, f] = 0
+
+
+def _arrange(centre: np.ndarray, exact: np.ndarray) -> _Waves:
+    width, count = exact.shape
+    top = np.abs(exact).max(axis=1).clip(min=np.finfo(np.float64).tiny)
+    # torch aligns to cache lines, which NumPy does not.
+    padded = -(-count // LANES) * LANES
+    rounded = torch.zeros(width, padded, dtype=torch.float32, device="cpu").numpy()
+    rounded[:, :count] = exact / top[:, None]
+    return _Waves(centre, exact, top, rounded)
+
+
+def _new_scratch(waves: _Waves) -> _Scratch:
+    width, padded = waves.rounded.shape
+    return _Scratch(
+        np.zeros((_RUN + 1, width), np.float32),
+        np.zeros(_RUN + 1, np.float32),
+        np.zeros((2, padded), np.float32),
+        np.zeros((2, padded)),
+        np.zeros(waves.exact.shape[1]),
+    )
+
+
+def feature_sums(
+    values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, frequencies: Tensor
+) -> Tensor:
+    """See `FeatureSums`. Tasks are runs of agents, so one large population uses every thread."""
+    waves, features = _arrange(centre.numpy(), frequencies.numpy()), 2 * frequencies.shape[1]
+    table = values.numpy()
+    shares = np.empty(0) if weights is None else weights.numpy()
+
+    def run_task(agents: slice) -> tuple[int, np.ndarray]:
+        first, ends = clip_offsets(offsets, agents)
+        part = np.empty((len(ends) - 1, features))
+        _sum_populations(table, ends, shares, waves, _new_scratch(waves), part)
+        return first, part
+
+    tasks = list(spans(len(table), _TASK))
+    if len(tasks) == 1:
+        return torch.from_numpy(run_task(tasks[0])[1])
+    sums = np.zeros((len(offsets) - 1, features))
+    # Plain threads: numba's own pool changes torch's thread count and does not survive a fork.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for first, part in pool.map(run_task, tasks):
+            sums[first : first + len(part)] += part
+    return torch.from_numpy(sums)

@@ -1,0 +1,90 @@
+"""Getting KeOps to import and compile: quietly, with a usable cache, or with a reason why not."""
+
+import atexit
+import io
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from mf_scale.errors import report_fallback
+
+_CACHE_VARIABLE = "KEOPS_CACHE_FOLDER"
+
+
+class KeOpsUnavailable(Exception):
+    """KeOps cannot run here. The message says why."""
+
+
+@cache
+def lazy_tensor() -> Any:
+    """KeOps's `LazyTensor` class."""
+    if not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "g++")):
+        raise KeOpsUnavailable("there is no C++ compiler; install g++ or set CXX")
+    try:
+        return _import()
+    except ImportError as error:
+        raise KeOpsUnavailable(f"it cannot be imported ({error}); install pykeops") from error
+    except Exception as error:  # An unwritable or truncated cache fails in many ways.
+        lazy = _import_with_private_cache()
+        report_fallback(
+            f"KeOps's cache folder cannot be used ({error}), so formulas are compiled into a "
+            f"temporary one. Set {_CACHE_VARIABLE} to an empty, writable folder to keep them."
+        )
+        return lazy
+
+
+@contextmanager
+def compiling(device: torch.device) -> Iterator[None]:
+    """Surround a formula's first use, when KeOps prints, and writes to a cache that has no locks."""
+    lazy_tensor()
+    pykeops = sys.modules["pykeops"]
+    if device.type != "cpu" and not (device.type == "cuda" and pykeops.config.gpu_available):
+        raise KeOpsUnavailable(
+            f"it has no support for {device} here; for CUDA it needs libnvrtc.so, libcudart.so and "
+            "libcuda.so on the library path, and cuda.h and nvrtc.h under $CUDA_PATH/include"
+        )
+    printed = io.StringIO()
+    try:
+        with FileLock(Path(pykeops.get_build_folder()) / "mf_scale.lock"), redirect_stdout(printed):
+            yield
+    except (ImportError, OSError, ValueError, RuntimeError) as error:
+        complaints = [line for line in printed.getvalue().splitlines() if "error:" in line]
+        reason = complaints[0] if complaints else error
+        raise KeOpsUnavailable(
+            f"it could not compile ({reason}); it needs a working g++ and Python's headers"
+        ) from error
+
+
+def _import() -> Any:
+    with redirect_stdout(io.StringIO()):
+        import pykeops
+        from pykeops.torch import LazyTensor
+
+    with tempfile.TemporaryFile(dir=pykeops.get_build_folder()):
+        return LazyTensor
+
+
+def _import_with_private_cache() -> Any:
+    for name in [name for name in sys.modules if name.split(".")[0] in ("pykeops", "keopscore")]:
+        del sys.modules[name]
+    previous = os.environ.get(_CACHE_VARIABLE)
+    try:
+        folder = os.environ[_CACHE_VARIABLE] = tempfile.mkdtemp(prefix="keops-")
+        # Registered before KeOps's own exit hooks, so that it runs after they have written there.
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return _import()
+    except Exception as error:
+        raise KeOpsUnavailable(f"it fails on import ({error!r})") from error
+    finally:
+        os.environ.pop(_CACHE_VARIABLE, None)
+        if previous is not None:
+            os.environ[_CACHE_VARIABLE] = previous

@@ -1,0 +1,119 @@
+"""A numba value that holds several SIMD registers of float32.
+
+LLVM's loop vectoriser keeps running sums in memory and stops at 256 bits. With explicit vectors the
+sums stay in registers, and LLVM lowers the same code to AVX-512, AVX2, SSE or NEON.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils, config
+from numba.extending import intrinsic, models, overload, register_model
+
+
+def _has_avx512() -> bool:
+    features = config.CPU_FEATURES
+    if features is None:
+        features = binding.get_host_cpu_features().flatten()
+    return "+avx512f" in features
+
+
+# Four registers per value: enough independent work to hide the latency of a multiply-add.
+LANES = 64 if _has_avx512() else 32
+
+_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+
+
+class _LanesType(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name=f"float32x{LANES}")
+
+
+_lanes = _LanesType()
+
+
+@register_model(_LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: _LanesType) -> None:
+        super().__init__(manager, numba_type, _VECTOR)
+
+
+def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [index]), _VECTOR.as_pointer())
+
+
+def _as_lanes(context: Any, builder: Any, value_type: Any, value: Any) -> Any:
+    if value_type == _lanes:
+        return value
+    index = ir.IntType(32)
+    number = context.cast(builder, value, value_type, types.float32)
+    first = builder.insert_element(_VECTOR(None), number, index(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(index, LANES)(None))
+
+
+@intrinsic
+def zeros(typing_context: Any) -> Any:
+    """Zero in every lane."""
+    return _lanes(), lambda *_: _VECTOR(None)
+
+
+@intrinsic
+def load(typing_context: Any, array: Any, index: Any) -> Any:
+    """The values of a contiguous float32 array from a flat `index` on. Bounds are not checked."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, *args), align=4)
+
+    return _lanes(array, types.intp), emit
+
+
+@intrinsic
+def store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
+    """The reverse of `load`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.store(args[2], _address(context, builder, array, *args[:2]), align=4)
+        return context.get_dummy_value()
+
+    return types.none(array, types.intp, _lanes), emit
+
+
+@intrinsic
+def rint(typing_context: Any, value: Any) -> Any:
+    """Each lane rounded to the nearest integer."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        function_type = ir.FunctionType(_VECTOR, [_VECTOR])
+        name = f"llvm.rint.v{LANES}f32"
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, function_type, name), args
+        )
+
+    return _lanes(_lanes), emit
+
+
+def _define(symbol: Callable[..., Any], instruction: str) -> None:
+    """Give `symbol` to lanes. A plain number on either side stands in every lane."""
+
+    @intrinsic
+    def apply(typing_context: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            first = _as_lanes(context, builder, left, args[0])
+            second = _as_lanes(context, builder, right, args[1])
+            # Allows fused multiply-adds and nothing else, so NaN still propagates.
+            return getattr(builder, instruction)(first, second, flags=("contract",))
+
+        return _lanes(left, right), emit
+
+    @overload(symbol)
+    def choose(left, right):  # type: ignore[no-untyped-def]  # numba compares the two signatures.
+        return (lambda left, right: apply(left, right)) if _lanes in (left, right) else None
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")

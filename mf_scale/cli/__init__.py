@@ -1,0 +1,53 @@
+"""The `mf-scale` command. Each command imports the library only when it runs, so help is quick."""
+
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from mf_scale import __version__
+from mf_scale.cli.demo import demo
+from mf_scale.cli.fit import fit
+from mf_scale.cli.predict import predict
+from mf_scale.cli.simulate import simulate
+from mf_scale.errors import InputError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for command in (demo, simulate, fit, predict):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    version: bool = typer.Option(False, "--version", help="Print the version."),
+) -> None:
+    """Learn how to steer a large population from logged data."""
+    if version:
+        print(f"mf-scale {__version__}")
+    elif context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run the command line and return its exit status: 2 for bad input, 1 for a system failure."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return app(arguments, prog_name="mf-scale", standalone_mode=False) or 0
+    except InputError as error:
+        return _fail(error, 2)
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message()} See mf-scale --help.", 2)
+    except (OSError, MemoryError) as error:
+        return _fail(error, 1)
+
+
+def _show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _fail(message: object, status: int) -> int:
+    print("error:", *str(message).split(), file=sys.stderr)
+    return status

@@ -1,0 +1,69 @@
+"""`mf-scale fit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import mf_scale as mf
+from mf_scale.cli import flags
+from mf_scale.runtime.files import require_writable
+from mf_scale.runtime.options import checked_gamma
+
+
+def fit(
+    data: Annotated[Path, Argument(help="An .npz file or a folder of .npy files.")],
+    gamma: Annotated[float, Option(help="The discount, at least 0 and below 1.")],
+    out: Annotated[Path, Option(help="Where to save the policy.")],
+    variant: Annotated[
+        str, Option(help="default, or paper for Algorithm 1 as published.")
+    ] = "default",
+    features: Annotated[str, Option(help="The length of an embedding.")] = "auto",
+    inner: Annotated[str, Option(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")] = "auto",
+    outer: Annotated[str, Option(help="The kernel on embeddings, likewise.")] = "auto",
+    rank: Annotated[str, Option(help="Principal directions kept, or none for all.")] = "auto",
+    ridge: Annotated[str, Option(help="The ridge penalty, lambda.")] = "auto",
+    iterations: Annotated[str, Option(help="Take exactly this many steps.")] = "auto",
+    tol: Annotated[str, Option(help="The error allowed in Q, over its spread.")] = "auto",
+    initial_q: Annotated[str, Option(help="Q_0: a number, or one per action.")] = "auto",
+    q_bounds: Annotated[str, Option(help="LOW,HIGH; either may be none.")] = "auto",
+    solver: flags.Solver = "auto",
+    backend: flags.Backend = "auto",
+    device: flags.Device = "auto",
+    dtype: Annotated[str, Option(help="auto, float32 or float64.")] = "auto",
+    memory: Annotated[str, Option(help="A budget such as 4GiB.")] = "auto",
+    seed: flags.Seed = 0,
+    progress: flags.ShowProgress = True,
+    as_json: flags.Json = False,
+) -> None:
+    """Learn a policy from logged transitions and save it."""
+    checked_gamma(gamma)
+    require_writable(out)
+    flags.require_distinct(out, data)
+    from mf_scale.data.readers import read_transitions
+
+    model = mf.MFFQI(
+        gamma,
+        variant=variant,
+        features=flags.value(features),
+        inner=flags.kernel(inner),
+        outer=flags.kernel(outer),
+        rank=flags.value(rank),
+        ridge=flags.value(ridge),
+        iterations=flags.value(iterations),
+        tol=flags.value(tol),
+        initial_q=flags.values(initial_q),
+        q_bounds=flags.values(q_bounds),
+        solver=solver,
+        backend=backend,
+        device=device,
+        dtype=dtype,
+        memory=memory,
+        seed=seed,
+        progress=progress,
+    )
+    model.fit(read_transitions(data)).save(out)
+    if as_json:
+        flags.print_json(model.summary())
+    else:
+        print(f"{model.summary()}\nSaved the policy to {out}.")

@@ -1,0 +1,48 @@
+"""`mf-scale predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import mf_scale as mf
+from mf_scale.cli import flags
+from mf_scale.runtime.progress import Progress
+
+
+def predict(
+    model: Annotated[Path, Argument(help="A policy saved by fit.")],
+    data: Annotated[Path, Argument(help="An .npz file or folder with states, or one .npy file.")],
+    out: Annotated[
+        Path | None, Option(help="Write an .npz file or folder instead of printing.")
+    ] = None,
+    progress: flags.ShowProgress = True,
+    as_json: flags.Json = False,
+) -> None:
+    """Print the best action for each population, one per line."""
+    from mf_scale.data.readers import read_populations, require_destination, write_arrays
+
+    if out is not None:
+        require_destination(out)
+        flags.require_distinct(out, model, data)
+    policy = mf.load(model)
+    if not isinstance(policy, mf.MFFQI):
+        raise mf.InputError(f"{model} holds a {type(policy).__name__}; give a policy saved by fit.")
+    populations = read_populations(data)
+    with Progress(progress).stage("predict", len(populations.values)) as advance:
+        actions, q_values = policy._choose(populations, advance)
+    arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
+    if out is not None:
+        write_arrays(out, arrays)
+    if as_json:
+        flags.print_json({name: array.tolist() for name, array in arrays.items()})
+    elif out is None:
+        print("\n".join(_as_text(label) for label in actions.tolist()))
+
+
+def _as_text(label: object) -> str:
+    """One line that a spreadsheet would not run as a formula."""
+    if not isinstance(label, str):
+        return str(label)
+    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in label)
+    return f"'{line}" if line.lstrip().startswith(("=", "+", "-", "@")) else line

@@ -1,0 +1,1 @@
+"""Containers for what users log, and the checks on it."""

@@ -1,0 +1,107 @@
+"""Turning what users pass into checked arrays, without copying the large ones."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from mf_scale.errors import InputError
+from mf_scale.runtime.blocks import spans
+
+Array = np.ndarray | torch.Tensor
+
+
+def as_numbers(name: str, given: Any) -> Array:
+    """Real numbers of any shape. A tensor stays a tensor, and a memory map stays mapped."""
+    if isinstance(given, torch.Tensor):
+        if given.is_complex() or given.layout != torch.strided:
+            raise InputError(f"{name} is a complex or sparse tensor; give dense real numbers.")
+        return given.detach()
+    if np.ma.is_masked(given):
+        raise InputError(f"{name} has masked entries; fill them or leave them out.")
+    try:
+        array = given if isinstance(given, np.memmap) else np.asarray(given)
+        if array.dtype == object:
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a regular array of numbers ({error}).") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} holds {array.dtype} values; give real numbers.")
+    return array
+
+
+def as_column(name: str, given: Any, rows: int, unit: str) -> np.ndarray:
+    """A float64 copy with one number per `unit`."""
+    column = to_numpy(as_numbers(name, given)).astype(np.float64)
+    return one_per_row(name, column, rows, unit)
+
+
+def one_per_row(name: str, array: np.ndarray, rows: int, unit: str) -> np.ndarray:
+    if array.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"{name} has shape {array.shape}, but there are {rows:,} {unit}s; "
+            f"give one entry per {unit}."
+        )
+    return array.reshape(rows)
+
+
+def as_flags(name: str, numbers: np.ndarray) -> np.ndarray:
+    wrong = np.argwhere((numbers != 0) & (numbers != 1))
+    if len(wrong):
+        place = ", ".join(map(str, wrong[0]))
+        raise InputError(f"{name}[{place}] is {numbers[tuple(wrong[0])]}; give True or False.")
+    return numbers.astype(bool)
+
+
+def first_non_finite(array: Array) -> tuple[int, ...] | None:
+    """The index of the first NaN or infinity, looked for a block at a time."""
+    for rows in spans(len(array), max(1, 2**20 // max(1, math.prod(array.shape[1:])))):
+        block = array[rows]
+        finite = block.isfinite() if isinstance(block, torch.Tensor) else np.isfinite(block)
+        if not finite.all():
+            row, *rest = np.argwhere(~to_numpy(finite))[0].tolist()
+            return (rows.start + row, *rest)
+    return None
+
+
+def describe_non_finite(value: Any) -> str:
+    return "NaN" if math.isnan(value) else f"infinite ({float(value)})"
+
+
+def require_finite(name: str, array: np.ndarray) -> None:
+    if (index := first_non_finite(array)) is not None:
+        raise InputError(
+            f"{name}[{', '.join(map(str, index))}] is {describe_non_finite(array[index])}; "
+            "fill it in or drop that row."
+        )
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    if isinstance(array, torch.Tensor):
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+    return np.asarray(array)
+
+
+def to_floats(array: Array, device: torch.device) -> torch.Tensor:
+    """A contiguous tensor for reading only: float32 if that is what came, else float64."""
+    if isinstance(array, np.ndarray):
+        dtype = np.float32 if array.dtype == np.float32 else np.float64
+        # torch cannot view read-only memory, such as a mapped file.
+        array = torch.from_numpy(np.require(np.asarray(array), dtype, ["C", "W", "A"]))
+    return array.to(
+        device, torch.float32 if array.dtype == torch.float32 else torch.float64
+    ).contiguous()
+
+
+def like(result: torch.Tensor, given: Array) -> Array:
+    """NumPy for NumPy input; for a tensor, a tensor on its device."""
+    return result.to(given.device) if isinstance(given, torch.Tensor) else to_numpy(result)
+
+
+def select_rows(rows: Any, count: int) -> np.ndarray:
+    """Row numbers from an integer, a slice, integers or a mask."""
+    picked = np.arange(count)[to_numpy(rows) if isinstance(rows, torch.Tensor) else rows]
+    if picked.ndim > 1 or picked.size == 0:
+        raise InputError("rows must select at least one row, along one axis.")
+    return picked.reshape(-1)

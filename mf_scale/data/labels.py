@@ -1,0 +1,78 @@
+"""Action and episode labels: any numbers or strings, held as codes into a sorted table."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from mf_scale.data.arrays import to_numpy
+from mf_scale.errors import InputError
+from mf_scale.runtime.archive import Tree
+
+MAX_ACTIONS = 256
+
+
+def as_labels(name: str, given: Any) -> np.ndarray:
+    """One label per row, some perhaps missing. Lists stay objects: NumPy would turn 1 into "1"."""
+    if isinstance(given, list | tuple):
+        items = [item.tolist() if isinstance(item, torch.Tensor) else item for item in given]
+        labels = np.array(items, dtype=object)
+    else:
+        labels = to_numpy(given)
+    if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
+        raise InputError(f"{name} has shape {labels.shape}; give one label per row.")
+    return labels.reshape(-1)
+
+
+def is_missing(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype == object:
+        return np.array([_is_missing(label) for label in labels], dtype=bool)
+    return ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(labels), dtype=bool)
+
+
+def _is_missing(label: object) -> bool:
+    return label is None or (isinstance(label, float | np.floating) and not np.isfinite(label))
+
+
+def encode(
+    name: str, labels: np.ndarray, rows: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct labels of `rows` (by default, all), and each row's place among them."""
+    rows = np.arange(len(labels)) if rows is None else rows
+    labels = labels[rows]
+    if (missing := is_missing(labels)).any():
+        row = rows[missing.argmax()]
+        raise InputError(f"{name}[{row}] is missing, NaN or infinite; fill it in or drop that row.")
+    if labels.dtype.kind in "OT":
+        items = labels.tolist()
+        kind = str if isinstance(items[0], str) else Real | np.bool_
+        for row, item in zip(rows, items, strict=True):
+            if not isinstance(item, kind):
+                raise InputError(f"{name}[{row}] is {item!r}; give all numbers or all strings.")
+        labels = np.array(items)
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, errors="backslashreplace")
+    if labels.dtype.kind not in "biufU":
+        raise InputError(f"{name} holds {labels.dtype} values; give numbers or strings.")
+    return np.unique(labels, return_inverse=True)
+
+
+def encode_actions(
+    labels: np.ndarray, rows: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    table, codes = encode("actions", labels, rows)
+    if len(table) > MAX_ACTIONS:
+        raise InputError(
+            f"actions has {len(table):,} distinct labels, and the limit is {MAX_ACTIONS}; "
+            "round a continuous action to a few levels."
+        )
+    return table, codes
+
+
+def labels_to_tree(labels: np.ndarray) -> Tree:
+    return {"values": labels.tolist(), "dtype": labels.dtype.str}
+
+
+def labels_from_tree(tree: Tree) -> np.ndarray:
+    return np.array(tree["values"], dtype=tree["dtype"])

@@ -1,0 +1,262 @@
+"""A batch of populations of any sizes, held as one table of agents."""
+
+from collections.abc import Iterator
+from copy import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mf_scale.data.arrays import (
+    Array,
+    as_flags,
+    as_numbers,
+    describe_non_finite,
+    first_non_finite,
+    require_finite,
+    select_rows,
+    to_numpy,
+)
+from mf_scale.errors import InputError
+from mf_scale.runtime.blocks import clip_offsets
+
+
+class Block(NamedTuple):
+    """A run of agents. Its first and last population may go on in the neighbouring blocks."""
+
+    populations: slice
+    agents: slice
+    offsets: np.ndarray
+
+
+class Populations:
+    """m populations of agents whose states have d columns.
+
+    Args:
+        values: all agents, (M, d), one population after another. Without `offsets`, an (m, N, d)
+            array or a list of (N_i, d) arrays. Arrays, memory maps and tensors are not copied.
+        offsets: m + 1 rising row numbers from 0 to M. Population i is
+            `values[offsets[i]:offsets[i + 1]]`.
+        weights: one non-negative weight per agent. Weight 2 counts like a duplicate.
+        context: (m, c) numbers that belong to a population as a whole, such as the hour.
+        allowed: (m, A) flags for the actions that may be taken, in the order of the sorted labels.
+    """
+
+    values: Array
+    offsets: np.ndarray
+    weights: np.ndarray | None
+    context: np.ndarray | None
+    allowed: np.ndarray | None
+
+    def __init__(
+        self,
+        values: Any,
+        offsets: Any = None,
+        *,
+        weights: Any = None,
+        context: Any = None,
+        allowed: Any = None,
+    ) -> None:
+        self._hold("values", values, offsets)
+        self.require_finite_in_memory("values")
+        if weights is not None:
+            self.weights = self._checked_weights(weights)
+        self._describe(context, allowed)
+
+    def _hold(self, name: str, values: Any, offsets: Any) -> None:
+        self.values, self.offsets = _flatten(name, values, offsets)
+        self.weights = self.context = self.allowed = None
+
+    def _describe(self, context: Any, allowed: Any) -> None:
+        if context is not None:
+            self.context = _table("context", context, len(self)).astype(np.float64)
+            require_finite("context", self.context)
+        if allowed is not None:
+            self.allowed = as_flags("allowed", _table("allowed", allowed, len(self)))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __repr__(self) -> str:
+        return (
+            f"Populations({len(self):,} populations, {len(self.values):,} agents, d={self.width})"
+        )
+
+    def __getitem__(self, rows: Any) -> "Populations":
+        """A copy of the chosen populations."""
+        if isinstance(rows, tuple) and len(rows) == 2 and rows[1] is Ellipsis:
+            rows = rows[0]  # How scikit-learn's splitters index.
+        rows = select_rows(rows, len(self))
+        chosen = copy(self)
+        sizes = self.sizes[rows]
+        chosen.offsets = np.concatenate([[0], np.cumsum(sizes)])
+        agents = np.repeat(self.offsets[rows] - chosen.offsets[:-1], sizes) + np.arange(sizes.sum())
+        chosen.values = self.values[agents]
+        chosen.weights = None if self.weights is None else self.weights[agents]
+        chosen.context = None if self.context is None else self.context[rows]
+        chosen.allowed = None if self.allowed is None else self.allowed[rows]
+        return chosen
+
+    @property
+    def width(self) -> int:
+        """The number of columns in an agent's state."""
+        return self.values.shape[1]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The number of agents in each population."""
+        return np.diff(self.offsets)
+
+    def blocks(self, most_agents: int, most_populations: int) -> Iterator[Block]:
+        """Cover all agents, in order, with blocks of bounded size."""
+        start = first = 0
+        while start < len(self.values):
+            last = min(first + most_populations, len(self))
+            agents = slice(start, min(start + most_agents, int(self.offsets[last])))
+            first, ends = clip_offsets(self.offsets, agents)
+            stop = first + len(ends) - 1
+            yield Block(slice(first, stop), agents, ends - start)
+            start = agents.stop
+            first = stop if start == self.offsets[stop] else stop - 1
+
+    def require_finite(self, name: str) -> None:
+        if (index := first_non_finite(self.values)) is not None:
+            row = np.searchsorted(self.offsets, index[0], side="right") - 1
+            raise InputError(
+                f"{name}: population {row}, agent {index[0] - self.offsets[row]}, column {index[1]} "
+                f"is {describe_non_finite(self.values[index])}; fill it in or drop that agent."
+            )
+
+    def require_finite_in_memory(self, name: str) -> None:
+        """A mapped file is checked while it is embedded instead, which saves reading it twice."""
+        if not isinstance(self.values, np.memmap):
+            self.require_finite(name)
+
+    def _checked_weights(self, given: Any) -> np.ndarray:
+        if isinstance(given, list | tuple) and given and np.ndim(given[0]) == 1:
+            given = np.concatenate([to_numpy(as_numbers("weights", part)) for part in given])
+        weights = to_numpy(as_numbers("weights", given)).astype(np.float64)
+        agents = len(self.values)
+        is_dense = (
+            weights.ndim == 2
+            and len(weights) == len(self)
+            and (self.sizes == weights.shape[1]).all()
+        )
+        if weights.shape not in ((agents,), (agents, 1)) and not is_dense:
+            raise InputError(
+                f"weights has shape {weights.shape}, but there are {agents:,} agents; "
+                "give one weight per agent."
+            )
+        require_finite("weights", weights)
+        weights = weights.reshape(-1)
+        if weights.min() < 0:
+            raise InputError(
+                f"weights is negative for agent {weights.argmin()}; give zero or more."
+            )
+        totals = np.add.reduceat(weights, self.offsets[:-1])
+        if totals.min() == 0:
+            raise InputError(
+                f"weights are all zero in population {totals.argmin()}, which leaves it empty; "
+                "give some agent a positive weight."
+            )
+        return weights
+
+
+def as_populations(name: str, given: Any, context: Any = None, allowed: Any = None) -> Populations:
+    """The argument `name` as `Populations`. Bare arrays are not searched for NaN here."""
+    if isinstance(given, Populations):
+        populations = copy(given)
+    else:
+        populations = Populations.__new__(Populations)
+        populations._hold(name, given, None)
+    populations._describe(context, allowed)
+    return populations
+
+
+def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array, np.ndarray]:
+    is_ragged = isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1
+    if offsets is not None:
+        table = as_numbers(name, values)
+        if table.ndim != 2:
+            raise InputError(
+                f"{name} has shape {tuple(table.shape)}; with offsets, give (agents, d)."
+            )
+        offsets = _checked_offsets(offsets, len(table))
+    elif is_ragged or isinstance(values, list | tuple):
+        table, offsets = _join(name, values)
+    else:
+        dense = as_numbers(name, values)
+        if dense.ndim != 3:
+            raise InputError(_wrong_shape(name, tuple(dense.shape)))
+        count, size, width = dense.shape
+        table, offsets = dense.reshape(count * size, width), np.arange(count + 1) * size
+    if len(offsets) < 2:
+        raise InputError(f"{name} is empty; give at least one population.")
+    if (sizes := np.diff(offsets)).min() == 0:
+        raise InputError(
+            f"{name}: population {sizes.argmin()} is empty; each needs an agent or more."
+        )
+    if table.shape[1] == 0:
+        raise InputError(f"{name} has no columns; give each agent at least one number.")
+    return table, offsets
+
+
+def _wrong_shape(name: str, shape: tuple[int, ...]) -> str:
+    if len(shape) == 2:
+        return (
+            f"{name} has shape {shape}, which is ambiguous: write {name}[None] for one population "
+            f"of {shape[0]:,} agents, or {name}[:, :, None] for {shape[0]:,} populations of "
+            "one-column agents."
+        )
+    return (
+        f"{name} has shape {shape}; give (populations, agents, d) or a list of (agents, d) arrays."
+    )
+
+
+def _join(name: str, items: Any) -> tuple[Array, np.ndarray]:
+    parts = [as_numbers(f"{name}[{row}]", item) for row, item in enumerate(items)]
+    if not parts:
+        raise InputError(f"{name} is empty; give at least one population.")
+    for row, part in enumerate(parts):
+        if part.shape[:1] == (0,):
+            raise InputError(f"{name}: population {row} is empty; each needs an agent or more.")
+        if part.ndim != 2:
+            raise InputError(
+                f"{name}[{row}] has shape {tuple(part.shape)}; give each population as (agents, d), "
+                "with x[:, None] for one-column agents."
+            )
+        if part.shape[1] != parts[0].shape[1]:
+            raise InputError(
+                f"{name}[{row}] has {part.shape[1]} columns, but {name}[0] has "
+                f"{parts[0].shape[1]}; give all populations the same width."
+            )
+    offsets = np.cumsum([0] + [len(part) for part in parts])
+    tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+    if len(tensors) == len(parts):
+        return torch.cat([tensor.to(tensors[0].device) for tensor in tensors]), offsets
+    return np.concatenate([to_numpy(part) for part in parts]), offsets
+
+
+def _checked_offsets(given: Any, agents: int) -> np.ndarray:
+    offsets = to_numpy(as_numbers("offsets", given))
+    if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or len(offsets) < 2:
+        raise InputError("offsets must be m + 1 integers for m populations, such as [0, 40, 100].")
+    offsets = offsets.astype(np.int64)
+    if offsets[0] != 0 or offsets[-1] != agents:
+        raise InputError(
+            f"offsets run from {offsets[0]} to {offsets[-1]}; they must start at 0 and end at the "
+            f"number of agents, {agents}."
+        )
+    if (steps := np.diff(offsets)).min() < 0:
+        raise InputError(f"offsets[{steps.argmin() + 1}] is below the one before; they must rise.")
+    return offsets
+
+
+def _table(name: str, given: Any, populations: int) -> np.ndarray:
+    table = to_numpy(as_numbers(name, given))
+    if table.ndim not in (1, 2) or len(table) != populations or table.size == 0:
+        raise InputError(
+            f"{name} has shape {table.shape}, but there are {populations:,} populations; "
+            "give one row per population."
+        )
+    return table.reshape(populations, -1)

@@ -1,0 +1,147 @@
+"""Batches stored as NumPy arrays: one .npz file, or a folder with one .npy file per array."""
+
+import difflib
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from mf_scale.data.populations import Populations, as_populations
+from mf_scale.data.transitions import Transitions
+from mf_scale.errors import InputError, warn
+from mf_scale.runtime.files import PathLike, replacing, require_writable
+
+_POPULATION_KEYS = ("states", "next_states", "populations")
+_DETAILS = ("offsets", "weights", "context", "allowed")
+_KNOWN_KEYS = (
+    *_POPULATION_KEYS,
+    *("actions", "rewards", "terminals", "episodes"),
+    *(f"{name}_{detail}" for name in _POPULATION_KEYS for detail in _DETAILS),
+)
+_USUAL_MISNAMINGS = {"done": "terminals", "dones": "terminals", "terminated": "terminals"} | {
+    detail: f"states_{detail}" for detail in _DETAILS
+}
+
+
+def read_transitions(path: PathLike) -> Transitions:
+    """Independent transitions or, if there is a `populations` array, trajectories."""
+    arrays = _read_arrays(path)
+    if "populations" in arrays and "states" not in arrays:
+        _require_keys(path, arrays, "actions", "rewards", "episodes")
+        return Transitions.from_trajectories(
+            _populations("populations", arrays),
+            arrays["actions"],
+            arrays["rewards"],
+            episodes=arrays["episodes"],
+            terminals=arrays.get("terminals"),
+        )
+    _require_keys(path, arrays, "states", "actions", "rewards", "next_states")
+    return Transitions(
+        _populations("states", arrays),
+        arrays["actions"],
+        arrays["rewards"],
+        _populations("next_states", arrays),
+        arrays.get("terminals"),
+        episodes=arrays.get("episodes"),
+    )
+
+
+def read_populations(path: PathLike) -> Populations:
+    """The `states` or `populations` of a batch, or a single .npy array."""
+    arrays = _read_arrays(path)
+    name = "populations" if "populations" in arrays and "states" not in arrays else "states"
+    _require_keys(path, arrays, name)
+    return _populations(name, arrays)
+
+
+def require_destination(path: PathLike) -> None:
+    """Refuse a place where `write_arrays` would fail or mix old arrays with new ones."""
+    path = Path(path)
+    if path.suffix.lower() == ".npz":
+        require_writable(path)
+    elif path.is_file() or any(path.glob("*.npy")):
+        raise InputError(f"{path} already holds data; name a new folder or a file ending in .npz.")
+
+
+def write_arrays(path: PathLike, arrays: dict[str, np.ndarray]) -> None:
+    """Write one file if `path` ends in .npz, and a new folder of .npy files otherwise."""
+    path = Path(path)
+    if path.suffix.lower() == ".npz":
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, allow_pickle=False, **arrays)
+        return
+    require_destination(path)
+    path.mkdir(parents=True, exist_ok=True)
+    for name, array in arrays.items():
+        with replacing(path / f"{name}.npy") as scratch, scratch.open("wb") as file:
+            np.save(file, array, allow_pickle=False)
+
+
+def _read_arrays(path: PathLike) -> dict[str, np.ndarray]:
+    path = Path(path)
+    if path.is_dir():
+        files = [file for file in sorted(path.glob("*.npy")) if not file.name.startswith(".")]
+        return {file.stem: _map_array(file) for file in files if _is_known(path, file.stem)}
+    if not path.exists():
+        raise InputError(f"{path} does not exist; give an .npz file or a folder of .npy files.")
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return {"states": _map_array(path)}
+        file.seek(0)
+        with _reading(path), np.load(file, allow_pickle=False) as archive:
+            return {key: archive[key] for key in archive if _is_known(path, key)}
+
+
+def _map_array(path: Path) -> np.ndarray:
+    with _reading(path):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        if "object" in str(error).lower():
+            raise InputError(
+                f"{path} holds Python objects, which only pickle could read; save labels with "
+                "astype(str), and ragged populations as one table with offsets."
+            ) from None
+        raise InputError(
+            f"{path} is truncated, damaged or not a NumPy file ({error}); "
+            "write it with numpy.savez or numpy.save."
+        ) from None
+
+
+def _is_known(path: Path, key: str) -> bool:
+    """A misspelt optional array must not be dropped in silence."""
+    if key in _KNOWN_KEYS:
+        return True
+    close = difflib.get_close_matches(key.lower(), _KNOWN_KEYS, n=1, cutoff=0.8)
+    meant = close[0] if close else _USUAL_MISNAMINGS.get(key.lower())
+    hint = f"; if it is meant as {meant!r}, rename it" if meant else ""
+    warn(f"{path}: the array {key!r} is ignored{hint}.", UserWarning)
+    return False
+
+
+def _require_keys(path: PathLike, arrays: dict[str, np.ndarray], *keys: str) -> None:
+    if missing := [key for key in keys if key not in arrays]:
+        raise InputError(
+            f"{path} has no array named {' or '.join(missing)}; it needs {', '.join(keys)}."
+        )
+
+
+def _populations(name: str, arrays: dict[str, np.ndarray]) -> Populations:
+    details = {key: arrays[f"{name}_{key}"] for key in _DETAILS if f"{name}_{key}" in arrays}
+    if not details:
+        return as_populations(name, arrays[name])
+    try:
+        return Populations(arrays[name], **details)
+    except InputError as error:
+        raise InputError(f"in {name}, {error}") from None

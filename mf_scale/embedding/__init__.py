@@ -1,0 +1,1 @@
+"""From populations to vectors. Nothing above this layer sees an agent."""

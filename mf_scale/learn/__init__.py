@@ -1,0 +1,1 @@
+"""The estimators, the Bellman loop, tuning and saved models."""

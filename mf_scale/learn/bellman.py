@@ -1,0 +1,134 @@
+"""Fitted Q-iteration: regress, truncate, back up, repeat."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mf_scale.learn.regression import Fit, Regression
+from mf_scale.runtime.group import ALONE, Group
+from mf_scale.runtime.progress import Advance, ignore
+
+# From Q at the n next states, (n, A), to those states' values, (n,).
+Backup = Callable[[Tensor], Tensor]
+
+_USELESS_RESIDUAL = 0.01
+
+
+def greedy(allowed: Tensor | None) -> Backup:
+    """The backup of Q-iteration: the best allowed action."""
+    if allowed is None:
+        return lambda q: q.amax(1)
+    return lambda q: q.masked_fill(~allowed, -math.inf).amax(1)
+
+
+def natural_bounds(rewards: Tensor, gamma: float) -> tuple[float, float]:
+    """The range of any discounted return, whether it ends after one step or never."""
+    low, high = float(rewards.min()), float(rewards.max())
+    return min(low, low / (1 - gamma)), max(high, high / (1 - gamma))
+
+
+@dataclass(frozen=True, eq=False)
+class Bellman:
+    """The operator Q -> r + gamma * backup(Q), on the logged transitions."""
+
+    rewards: Tensor
+    continues: Tensor
+    gamma: float
+    backup: Backup
+    bounds: tuple[float, float]
+    group: Group = ALONE
+
+    def targets(self, next_q: Tensor) -> Tensor:
+        return self.rewards + self.gamma * torch.where(self.continues, self.backup(next_q), 0)
+
+    def constant_solution(self) -> float:
+        """The constant Q that equals its own mean target. It spares the slowest mode's approach."""
+        survival = self.group.mean(self.continues.double())
+        return float(self.group.mean(self.rewards) / (1 - self.gamma * survival))
+
+    def share_at_bound(self, next_q: Tensor) -> float:
+        """The share of transitions whose next value is truncated with no extreme reward to explain it."""
+        values, (low, high) = self.backup(next_q), self.bounds
+        least, most = -self.group.max(-self.rewards), self.group.max(self.rewards)
+        margin = 0.05 * (most - least)
+        too_high = (values >= high) & (self.rewards < most - margin)
+        too_low = (values <= low) & (self.rewards > least + margin)
+        return float(self.group.mean(((too_high | too_low) & self.continues).double()))
+
+
+@dataclass(eq=False)
+class State:
+    """All that the iteration needs in order to go on: tensors and numbers only.
+
+    Attributes:
+        targets: what the next step will regress on.
+        errors: after each step, the estimated distance to the fixed point over the targets' spread.
+    """
+
+    targets: Tensor
+    fit: Fit | None = None
+    next_q: Tensor | None = None
+    errors: list[float] = field(default_factory=list)
+
+
+def step(state: State, bellman: Bellman, regression: Regression, accelerate: bool) -> None:
+    """One pass of Algorithm 1."""
+    state.fit = regression.fit(state.targets, state.fit)
+    state.next_q = regression.at_queries(state.fit)
+    targets = bellman.targets(state.next_q.clamp(*bellman.bounds))
+    group, change = bellman.group, targets - state.targets
+    # A contraction's remaining error is at most its last change over 1 - gamma.
+    remaining = group.max(change.abs()) / (1 - bellman.gamma)
+    spread = torch.maximum(group.std(targets), 1e-7 * group.max(targets.abs()))
+    state.errors.append(float(remaining / spread.clamp_min(1e-300)))
+    state.targets = targets + (_steady_drift(change, state.next_q, bellman) if accelerate else 0)
+
+
+def _steady_drift(change: Tensor, next_q: Tensor, bellman: Bellman) -> float:
+    """How much further the targets will move, if they now all move together; otherwise zero.
+
+    An intercept passes a constant through unchanged, so a common change c is followed by gamma c,
+    gamma^2 c and so on, as long as nothing is truncated. A terminal row never moves, so it rules
+    this out.
+    """
+    group, (low, high) = bellman.group, bellman.bounds
+    common = float(group.mean(change))
+    if group.max((change - common).abs()) >= 0.2 * abs(common):
+        return 0.0
+    values, rise = bellman.backup(next_q), common / (1 - bellman.gamma)
+    room = torch.minimum(high - values - max(rise, 0), values + min(rise, 0) - low)
+    return bellman.gamma * rise if group.max(-room) < 0 else 0.0
+
+
+def iterate(
+    state: State,
+    bellman: Bellman,
+    regression: Regression,
+    steps: int | None,
+    tol: float,
+    advance: Advance = ignore,
+) -> str:
+    """Take `steps` steps or, with None, go on to the fixed point. Returns why it stopped."""
+    horizon = 1 / (1 - bellman.gamma)
+    limit = steps or min(100 + round(50 * horizon), 100_000)
+    patience = 25 + round(3 * horizon)
+    lowest, lowest_at = math.inf, 0
+    while len(state.errors) < limit:
+        step(state, bellman, regression, accelerate=steps is None and not regression.space.paper)
+        advance(1)
+        error = state.errors[-1]
+        assert state.fit is not None
+        if not math.isfinite(error):
+            return "diverged"
+        if state.fit.solution.residual > _USELESS_RESIDUAL:
+            return "solver failed"
+        if steps is None and error <= tol:
+            return "converged"
+        if error < 0.99 * lowest:
+            lowest, lowest_at = error, len(state.errors)
+        if steps is None and len(state.errors) - lowest_at > patience:
+            return "cycling"
+    return "step limit" if steps is None else "steps done"

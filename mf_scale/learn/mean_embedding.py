@@ -1,0 +1,72 @@
+"""The embedding alone, as a scikit-learn transformer."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import TransformerMixin
+
+from mf_scale.data.arrays import Array, like
+from mf_scale.data.populations import as_populations
+from mf_scale.data.store import Store
+from mf_scale.embedding.fourier import FourierEmbedder
+from mf_scale.embedding.vectors import EmbeddingOptions
+from mf_scale.learn.base import Estimator
+from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.devices import resolve_device
+from mf_scale.runtime.memory import Budget
+
+
+class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+    """Turns each population into the mean of its agents' random Fourier features.
+
+    The inner product of two results approximates the mean of the inner kernel over all pairs of
+    agents. The options are those of `MFFQI`.
+
+    Attributes:
+        inner_: the inner kernel as a dict, with its lengthscales in the data's units.
+    """
+
+    _kind = "MeanEmbedding"
+
+    def __init__(
+        self,
+        features: int | str = 512,
+        *,
+        inner: Any = "auto",
+        device: str | torch.device = "auto",
+        dtype: Any = "auto",
+        memory: float | str = "auto",
+        seed: int = 0,
+    ) -> None:
+        self.features = features
+        self.inner = inner
+        self.device = device
+        self.dtype = dtype
+        self.memory = memory
+        self.seed = seed
+
+    def fit(self, populations: Any, y: object = None) -> Self:
+        """Set the scales and draw the frequencies, from a bounded sample of the agents."""
+        options = EmbeddingOptions.parse(**self.get_params(deep=False))
+        store = Store(populations=as_populations("populations", populations))
+        store.parts["populations"].require_finite_in_memory("populations")
+        self._keep(options.fit_embedder(store, np.arange(len(store)))[0])
+        return self
+
+    def transform(self, populations: Any) -> Array:
+        """(m, features): the cosines, then the sines."""
+        self._require_fitted()
+        given = as_populations("populations", populations)
+        budget = Budget.parse(self.memory, resolve_device(self.device))
+        return like(self._embedder.embed(Store(populations=given), budget)[:, 0], given.values)
+
+    def _keep(self, embedder: FourierEmbedder) -> None:
+        self._embedder = embedder
+        self.inner_ = embedder.kernel.to_dict()
+
+    def _fitted_to_tree(self) -> Tree:
+        return {"embedder": self._embedder.to_tree()}
+
+    def _restore(self, fitted: Tree) -> None:
+        self._keep(FourierEmbedder.from_tree(fitted["embedder"]))

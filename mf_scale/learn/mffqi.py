@@ -1,0 +1,228 @@
+"""Mean-field fitted Q-iteration."""
+
+import math
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from mf_scale.data.arrays import Array, like, to_numpy
+from mf_scale.data.labels import labels_from_tree, labels_to_tree
+from mf_scale.data.populations import Populations, as_populations
+from mf_scale.data.transitions import Transitions
+from mf_scale.embedding.embedded import Embedded, embed_transitions
+from mf_scale.embedding.vectors import EmbeddingOptions
+from mf_scale.errors import InputError
+from mf_scale.learn.base import KernelModel
+from mf_scale.learn.bellman import iterate
+from mf_scale.learn.engine import Engine
+from mf_scale.learn.function import Function
+from mf_scale.learn.problem import IterationOptions, Problem
+from mf_scale.learn.tuning import ModelOptions
+from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.options import is_auto
+from mf_scale.runtime.progress import Advance, Progress, ignore
+
+_UNUSUAL_SHARE_AT_BOUND = 0.1
+
+
+class MFFQI(KernelModel):
+    """Learns Q(population, action) from logged transitions, and acts greedily on it.
+
+    Args:
+        gamma: the discount, in [0, 1).
+        variant: "default", or "paper" for Algorithm 1 to the letter.
+        features: the length of an embedding; "auto" is 512.
+        inner: the kernel on agents: "multiscale" (the default), "rbf", "matern12", "matern32",
+            "matern52", a dict with name and lengthscale, or a gpytorch kernel.
+        outer: the kernel on embeddings: "linear", "rbf" or a Matern, in the same forms.
+        rank: how many principal directions of the embeddings to keep; None keeps every feature.
+        ridge: lambda in (K + n lambda I) alpha = y.
+        iterations: an integer takes exactly that many steps; "auto" goes on until `tol` is met.
+        tol: the error allowed in Q, as a share of its spread; "auto" is 0.001.
+        initial_q: Q_0, as a number, one per action, or an (n, A) array for the next states.
+        q_bounds: (low, high), to which Q is truncated; "auto" follows from the rewards.
+        solver: "cg" (conjugate gradients) or "direct" (Cholesky).
+        backend: "keops" or "torch", for kernel products.
+        device: a torch device; "auto" takes a CUDA GPU if there is one.
+        dtype: "float32" or "float64", for embeddings and kernel products.
+        memory: a budget such as "4GiB"; "auto" is what is free.
+        seed: fixes every random choice.
+        progress: show progress on standard error.
+
+    Attributes:
+        actions_: the distinct logged labels, sorted.
+        settings_: the options with every choice filled in, which skip the tuning.
+    """
+
+    _kind = "MFFQI"
+
+    def __init__(
+        self,
+        gamma: float = 0.95,
+        *,
+        variant: str = "default",
+        features: int | str = "auto",
+        inner: Any = "auto",
+        outer: Any = "auto",
+        rank: int | str | None = "auto",
+        ridge: float | str = "auto",
+        iterations: int | str = "auto",
+        tol: float | str = "auto",
+        initial_q: Any = "auto",
+        q_bounds: Any = "auto",
+        solver: str = "auto",
+        backend: str = "auto",
+        device: str | torch.device = "auto",
+        dtype: Any = "auto",
+        memory: float | str = "auto",
+        seed: int = 0,
+        progress: bool = False,
+    ) -> None:
+        self.gamma = gamma
+        self.variant = variant
+        self.features = features
+        self.inner = inner
+        self.outer = outer
+        self.rank = rank
+        self.ridge = ridge
+        self.iterations = iterations
+        self.tol = tol
+        self.initial_q = initial_q
+        self.q_bounds = q_bounds
+        self.solver = solver
+        self.backend = backend
+        self.device = device
+        self.dtype = dtype
+        self.memory = memory
+        self.seed = seed
+        self.progress = progress
+
+    def fit(self, data: Transitions | Embedded, y: None = None) -> Self:
+        """Learn from transitions, or from a batch that `mf.embed` made of them."""
+        if not isinstance(data, Transitions | Embedded):
+            raise InputError(
+                f"data is a {type(data).__name__}; give mf.Transitions(states, actions, rewards, "
+                "next_states) or the result of mf.embed."
+            )
+        given = self.get_params(deep=False)
+        embedding, model = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
+        options = IterationOptions.parse(data._steps, **given)
+        engine = Engine.plan(self.solver, self.backend, embedding, len(data))
+        progress = Progress(self.progress)
+        if isinstance(data, Transitions):
+            data = embed_transitions(data, embedding, progress)
+        else:
+            self._require_same_embedding(data, embedding)
+
+        problem = Problem(data._vectors, data._steps, options, model.paper, engine)
+        with progress.stage("tune"):
+            setting = problem.tune(model)
+        with progress.stage("prepare"):
+            regression = problem.regression(setting, engine)
+        with progress.stage("iterate", options.steps) as advance:
+            bellman = problem.bellman()
+            state = problem.start(bellman)
+            stopped = iterate(state, bellman, regression, options.steps, options.tol, advance)
+        if stopped == "diverged":
+            raise InputError(
+                f"Q overflowed after {len(state.errors)} steps; set q_bounds, raise ridge or "
+                "rescale the rewards."
+            )
+
+        assert state.fit is not None
+        assert state.next_q is not None
+        iteration = {
+            "gamma": options.gamma,
+            "steps": len(state.errors),
+            "stopped": stopped,
+            "converged": state.errors[-1] <= options.tol and state.fit.solution.converged,
+            "estimated_error": state.errors[-1],
+            "q_bounds": [end if math.isfinite(end) else None for end in problem.bounds],
+            "share_at_bound": bellman.share_at_bound(state.next_q),
+        }
+        self.actions_, self._bounds = problem.labels, problem.bounds
+        self._finish(
+            Function.of(data._vectors.embedder, regression, state.fit),
+            regression,
+            setting.ridge,
+            {"data": problem.describe(), "iteration": iteration, "seconds": progress.seconds},
+            _iteration_problems(iteration, options),
+        )
+        return self
+
+    def q_values(self, populations: Any, context: Any = None) -> Array:
+        """(m, len(actions_)) estimates of Q*, truncated to `q_bounds`."""
+        self._require_fitted()
+        given = as_populations("populations", populations, context)
+        return like(self._function(given, self.memory).clamp(*self._bounds), given.values)
+
+    def predict(self, populations: Any, context: Any = None, allowed: Any = None) -> np.ndarray:
+        """(m,) labels of the best allowed actions. `allowed` is (m, len(actions_)) flags."""
+        self._require_fitted()
+        return self._choose(as_populations("populations", populations, context, allowed))[0]
+
+    def _choose(
+        self, populations: Populations, advance: Advance = ignore
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The best labels and the Q-values, from one pass over the agents."""
+        allowed = populations.allowed
+        if allowed is not None:
+            self._require_a_choice(allowed)
+        values = to_numpy(self._function(populations, self.memory, advance))
+        # Ranked before truncation, which would make ties.
+        ranked = values if allowed is None else np.where(allowed, values, -np.inf)
+        return self.actions_[ranked.argmax(axis=1)], values.clip(*self._bounds)
+
+    def _require_a_choice(self, allowed: np.ndarray) -> None:
+        if allowed.shape[1] != len(self.actions_):
+            raise InputError(
+                f"allowed has {allowed.shape[1]} columns; give one for each of the model's "
+                f"actions, {self.actions_.tolist()}."
+            )
+        if not (possible := allowed.any(axis=1)).all():
+            raise InputError(
+                f"allowed[{possible.argmin()}] forbids every action; allow at least one."
+            )
+
+    def _require_same_embedding(self, batch: Embedded, asked: EmbeddingOptions) -> None:
+        embedder = batch._vectors.embedder
+        inner = asked.inner
+        if inner.lengthscale is None:
+            inner = inner.with_lengthscale(embedder.kernel.lengthscale)
+        for name, wanted, found in (
+            ("features", asked.features, embedder.features),
+            ("inner", inner, embedder.kernel),
+        ):
+            if not is_auto(getattr(self, name)) and wanted != found:
+                raise InputError(
+                    f"{name} differs from the embedded batch's, which is {found}; leave it out, "
+                    "or embed again with it."
+                )
+
+    def _fitted_to_tree(self) -> Tree:
+        return super()._fitted_to_tree() | {
+            "labels": labels_to_tree(self.actions_),
+            "bounds": torch.from_numpy(np.array(self._bounds)),
+        }
+
+    def _restore(self, fitted: Tree) -> None:
+        super()._restore(fitted)
+        self.actions_ = labels_from_tree(fitted["labels"])
+        self._bounds = tuple(fitted["bounds"].tolist())
+
+
+def _iteration_problems(report: Tree, options: IterationOptions) -> list[str]:
+    problems = []
+    if report["stopped"] not in ("converged", "steps done"):
+        problems.append(
+            f"Q-iteration did not converge ({report['stopped']} after {report['steps']} steps): Q "
+            f"may be off by {report['estimated_error']:.2g} times its spread. Raise ridge, lower "
+            "gamma or log more transitions."
+        )
+    if options.q_bounds is None and report["share_at_bound"] > _UNUSUAL_SHARE_AT_BOUND:
+        problems.append(
+            f"Q ran to its bound at {report['share_at_bound']:.0%} of the next states, so the policy "
+            "may rest on extrapolation. Raise ridge, or log more varied actions."
+        )
+    return problems

@@ -1,0 +1,163 @@
+"""An embedded batch as a fitted Q-iteration problem."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.data.arrays import as_numbers, to_numpy
+from mf_scale.data.steps import Steps
+from mf_scale.embedding.vectors import Vectors
+from mf_scale.errors import InputError
+from mf_scale.learn.bellman import Bellman, State, greedy, iterate, natural_bounds
+from mf_scale.learn.engine import Engine
+from mf_scale.learn.regression import Regression
+from mf_scale.learn.tuning import ModelOptions, Setting, Tuner
+from mf_scale.runtime.options import checked_gamma, is_auto, positive_number, whole_number
+from mf_scale.solvers.kernel import Pairs
+
+_TUNING_STEPS = (5, 15)  # Bellman steps on the sample between one tuning and the next.
+
+
+@dataclass(frozen=True, eq=False)
+class IterationOptions:
+    """The iteration's options. None stands for "auto"."""
+
+    gamma: float
+    steps: int | None
+    tol: float
+    initial_q: np.ndarray | None
+    q_bounds: tuple[float, float] | None
+
+    @classmethod
+    def parse(
+        cls,
+        steps: Steps,
+        *,
+        gamma: Any,
+        iterations: Any,
+        tol: Any,
+        initial_q: Any,
+        q_bounds: Any,
+        **_: Any,
+    ) -> "IterationOptions":
+        shape = (len(steps), len(np.unique(steps.action)))
+        return cls(
+            checked_gamma(gamma),
+            None if is_auto(iterations) else whole_number("iterations", iterations),
+            1e-3 if is_auto(tol) else positive_number("tol", tol),
+            None if is_auto(initial_q) else _parse_initial_q(initial_q, shape),
+            None if is_auto(q_bounds) else _parse_bounds(q_bounds),
+        )
+
+    @property
+    def solver_tolerance(self) -> float:
+        """Each solve's error is paid 1 / (1 - gamma) times over, and may take a tenth of `tol`."""
+        return min(max(0.1 * self.tol * (1 - self.gamma), 1e-11), 1e-4)
+
+
+class Problem:
+    """The transitions on a device, with actions renumbered to those that were logged."""
+
+    def __init__(
+        self, vectors: Vectors, steps: Steps, options: IterationOptions, paper: bool, engine: Engine
+    ) -> None:
+        self.vectors, self.steps, self.options = vectors, steps, options
+        self.paper, self.engine = paper, engine
+        logged, action = np.unique(steps.action, return_inverse=True)
+        self.labels = steps.labels[logged]
+        self.actions, self.rewards = self._tensor(action), self._tensor(steps.reward)
+        self.next_allowed = None
+        if vectors.allowed is not None:
+            allowed = vectors.allowed[steps.next_state][:, logged]
+            if (stuck := ~allowed.any(axis=1) & ~steps.terminal).any():
+                raise InputError(
+                    f"allowed leaves no logged action after transition {stuck.argmax()}; "
+                    "allow one, or flag the transition as terminal."
+                )
+            self.next_allowed = self._tensor(allowed)
+        low, high = natural_bounds(self.rewards, options.gamma)
+        self.bounds = options.q_bounds or (-math.inf if paper else low, high)
+
+    def bellman(self, rows: Any = slice(None)) -> Bellman:
+        backup = greedy(None if self.next_allowed is None else self.next_allowed[rows])
+        continues = self._tensor(~self.steps.terminal[rows])
+        return Bellman(self.rewards[rows], continues, self.options.gamma, backup, self.bounds)
+
+    def start(self, bellman: Bellman) -> State:
+        """The first targets, from Q_0."""
+        initial_q = self.options.initial_q
+        if initial_q is None:
+            is_plain = self.paper or self.options.steps is not None
+            initial_q = np.array(0.0 if is_plain else bellman.constant_solution())
+        return self._start_from(bellman, initial_q)
+
+    def regression(self, setting: Setting, engine: Engine, rows: Any = slice(None)) -> Regression:
+        """From the logged pairs to Q at the next states."""
+        space, ridge = setting
+        states, next_states = (
+            space.points(space.projection.read(self.vectors, numbers[rows], engine.budget))
+            for numbers in (self.steps.state, self.steps.next_state)
+        )
+        ridge *= len(self.steps) / len(states)  # A sample keeps the batch's n * ridge.
+        pairs = Pairs(states, self.actions[rows])
+        return Regression(space, ridge, pairs, engine, self.options.solver_tolerance, next_states)
+
+    def tune(self, options: ModelOptions) -> Setting:
+        """Alternate tuning with Bellman steps on a sample, so the full system is built only once."""
+        tuner = Tuner(options, self.vectors, self.steps.state, self.actions, self.engine.seed)
+        if fixed := tuner.fixed():
+            return fixed
+        direct = replace(self.engine, solver="direct", backend="auto", dtype=torch.float64)
+        bellman = self.bellman(tuner.rows)
+        targets = self._start_from(bellman, np.array(bellman.constant_solution())).targets
+        for steps in _TUNING_STEPS:
+            state = State(targets)
+            regression = self.regression(tuner.best(targets), direct, tuner.rows)
+            if iterate(state, bellman, regression, steps, tol=0) == "steps done":
+                targets = state.targets
+        return tuner.best(targets)
+
+    def describe(self) -> dict[str, Any]:
+        used = np.union1d(self.steps.state, self.steps.next_state)
+        return {
+            "transitions": len(self.steps),
+            "agent_states": int(self.vectors.sizes[used].sum()),
+            "columns": len(self.vectors.embedder.centre),
+            "actions": self.labels.tolist(),
+            "action_counts": self.actions.bincount().tolist(),
+        }
+
+    def _start_from(self, bellman: Bellman, initial_q: np.ndarray) -> State:
+        next_q = self._tensor(initial_q).expand(len(bellman.rewards), len(self.labels))
+        return State(bellman.targets(next_q))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, device=self.engine.budget.device)
+
+
+def _parse_initial_q(given: Any, shape: tuple[int, int]) -> np.ndarray:
+    initial_q = to_numpy(as_numbers("initial_q", given)).astype(np.float64, order="C")
+    if initial_q.shape not in ((), shape[1:], shape) or not np.isfinite(initial_q).all():
+        raise InputError(
+            f"initial_q must be finite, and a number, one per action {shape[1:]}, or Q at every "
+            f"next state {shape}; it has shape {initial_q.shape}."
+        )
+    return initial_q
+
+
+def _parse_bounds(given: Any) -> tuple[float, float]:
+    ends = (None, None) if given is None else given
+    if isinstance(ends, Sequence | np.ndarray) and len(ends) == 2:
+        low = -math.inf if ends[0] is None else ends[0]
+        high = math.inf if ends[1] is None else ends[1]
+        if isinstance(low, Real) and isinstance(high, Real) and float(low) < float(high):
+            return float(low), float(high)
+    raise InputError(
+        f"q_bounds is {given!r}; give (low, high) with low < high, and None for no bound."
+    )

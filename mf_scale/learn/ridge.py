@@ -1,0 +1,101 @@
+"""The regression alone: from a population to a number."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import RegressorMixin
+
+from mf_scale.data.arrays import Array, as_column, like, require_finite
+from mf_scale.data.populations import as_populations
+from mf_scale.data.store import Store
+from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
+from mf_scale.learn.base import KernelModel
+from mf_scale.learn.engine import Engine
+from mf_scale.learn.function import Function
+from mf_scale.learn.regression import Regression
+from mf_scale.learn.tuning import ModelOptions, Tuner
+from mf_scale.runtime.options import positive_number
+from mf_scale.runtime.progress import Progress
+from mf_scale.solvers.kernel import Pairs
+
+
+class DistributionRidge(RegressorMixin, KernelModel):
+    """Kernel ridge regression on mean embeddings.
+
+    The options are those of `MFFQI`, except that `tol` is the solver's relative residual.
+
+    Attributes:
+        settings_: the options with every choice filled in, which skip the tuning.
+    """
+
+    _kind = "DistributionRidge"
+
+    def __init__(
+        self,
+        *,
+        variant: str = "default",
+        features: int | str = "auto",
+        inner: Any = "auto",
+        outer: Any = "auto",
+        rank: int | str | None = "auto",
+        ridge: float | str = "auto",
+        tol: float = 1e-6,
+        solver: str = "auto",
+        backend: str = "auto",
+        device: str | torch.device = "auto",
+        dtype: Any = "auto",
+        memory: float | str = "auto",
+        seed: int = 0,
+        progress: bool = False,
+    ) -> None:
+        self.variant = variant
+        self.features = features
+        self.inner = inner
+        self.outer = outer
+        self.rank = rank
+        self.ridge = ridge
+        self.tol = tol
+        self.solver = solver
+        self.backend = backend
+        self.device = device
+        self.dtype = dtype
+        self.memory = memory
+        self.seed = seed
+        self.progress = progress
+
+    def fit(self, populations: Any, y: Any) -> Self:
+        """Learn the numbers `y`, one per population."""
+        given = self.get_params(deep=False)
+        embedding, options = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
+        budget, tolerance = embedding.budget, positive_number("tol", self.tol)
+        store = Store(populations=as_populations("populations", populations))
+        column = as_column("y", y, len(store), "population")
+        require_finite("y", column)
+        engine = Engine.plan(self.solver, self.backend, embedding, len(store))
+
+        progress, numbers = Progress(self.progress), np.arange(len(store))
+        vectors = Vectors.compute(store, numbers, embedding, progress)
+        targets = torch.as_tensor(column, device=budget.device)
+        one_class = torch.zeros_like(targets, dtype=torch.int64)
+        with progress.stage("tune"):
+            tuner = Tuner(options, vectors, numbers, one_class, engine.seed)
+            space, ridge = tuner.fixed() or tuner.best(targets[tuner.rows])
+        with progress.stage("solve"):
+            pairs = Pairs(space.points(space.projection.read(vectors, numbers, budget)), one_class)
+            regression = Regression(space, ridge, pairs, engine, tolerance)
+            function = Function.of(vectors.embedder, regression, regression.fit(targets))
+
+        data = {
+            "populations": len(store),
+            "agent_states": int(store.sizes.sum()),
+            "columns": store.width,
+        }
+        self._finish(function, regression, ridge, {"data": data, "seconds": progress.seconds}, [])
+        return self
+
+    def predict(self, populations: Any, context: Any = None) -> Array:
+        """(m,) predictions."""
+        self._require_fitted()
+        given = as_populations("populations", populations, context)
+        return like(self._function(given, self.memory)[:, 0], given.values)

@@ -1,0 +1,28 @@
+"""What a fit chose and how it went."""
+
+from typing import Any
+
+
+class Summary(dict[str, Any]):
+    """A JSON-ready dict that prints as a short report."""
+
+    def __str__(self) -> str:
+        lines = []
+        for section, content in self.items():
+            if isinstance(content, dict):
+                lines.append(section)
+                lines += [f"  {key:<21}{_brief(value)}" for key, value in content.items()]
+            elif content:
+                lines += [section, *(f"  {item}" for item in content)]
+        return "\n".join(lines)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_brief(item)}" for key, item in value.items())
+    if isinstance(value, list):
+        shown = [_brief(item) for item in value[:6]] + ["..."] * (len(value) > 6)
+        return f"[{', '.join(shown)}]"
+    if isinstance(value, float):
+        return f"{value:.3g}"
+    return f"{value:,}" if type(value) is int else str(value)

@@ -1,0 +1,1 @@
+"""What every layer needs from the machine: devices, memory, files and progress."""

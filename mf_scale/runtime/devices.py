@@ -1,0 +1,43 @@
+"""Where the arithmetic runs, and in what precision."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from mf_scale.errors import InputError
+from mf_scale.runtime.options import is_auto, one_of
+
+CPU = torch.device("cpu")
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    """The named device, proved to work in float64; "auto" is a CUDA GPU if there is one."""
+    if is_auto(device):
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        probe = torch.zeros(1, dtype=torch.float64, device=torch.device(device))
+        probe.item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(
+            f"device {device!r} cannot be used ({reason}); try device='cpu'."
+        ) from None
+    return probe.device
+
+
+def resolve_dtype(dtype: Any) -> torch.dtype | None:
+    """float32 or float64 from a name, a NumPy type or a torch type; None for "auto"."""
+    name = one_of("dtype", dtype_name(dtype), ("auto", "float32", "float64"))
+    return None if name == "auto" else getattr(torch, name)
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
+
+
+def float32_products_are_exact(device: torch.device) -> bool:
+    """False if the user's program lets float32 matrix products run in TF32 or bfloat16."""
+    library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    reduced = library.matmul.fp32_precision not in ("none", "ieee")
+    return not reduced and not torch.is_autocast_enabled(device.type)

@@ -1,0 +1,40 @@
+"""Writing a file so that a failure leaves the old one whole."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mf_scale.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def require_writable(path: PathLike) -> None:
+    """Refuse a destination before any work is spent on what would go there."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise InputError(f"cannot write {path}: it is a folder or a device; give a file name.")
+    if not target.parent.is_dir():
+        raise InputError(f"cannot write {path}: its folder does not exist; create it first.")
+    if not os.access(target.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: its folder is read-only; choose another.")
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` only if the block succeeds."""
+    require_writable(path)
+    target = Path(path).resolve()
+    scratch = target.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        scratch.touch()
+        mode = (target if target.exists() else scratch).stat().st_mode
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.chmod(mode)
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,0 +1,33 @@
+"""Reductions over transitions.
+
+Solvers and the Bellman loop reduce over rows only through this class, so it is the one place that has
+to know whether other processes hold rows too.
+"""
+
+from torch import Tensor
+
+
+class Group:
+    """The processes that share a batch's rows: here, only this one."""
+
+    def sum(self, rows: Tensor) -> Tensor:
+        return rows.sum(0)
+
+    def max(self, rows: Tensor) -> Tensor:
+        return rows.amax(0)
+
+    def mean(self, rows: Tensor) -> Tensor:
+        return self.sum(rows) / self.sum(rows.new_ones(len(rows)))
+
+    def std(self, rows: Tensor) -> Tensor:
+        return self.mean((rows - self.mean(rows)).square()).sqrt()
+
+    def norm(self, rows: Tensor) -> Tensor:
+        return self.sum(rows.square()).sqrt()
+
+    def inner(self, left: Tensor, right: Tensor) -> Tensor:
+        """The sum of the rows' outer products, left.T @ right."""
+        return left.T @ right
+
+
+ALONE = Group()

@@ -1,0 +1,44 @@
+"""Checks for scalar options. Each returns the value as a plain Python type."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+from mf_scale.errors import InputError
+
+
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value == "auto"
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} is {value!r}; choose one of {', '.join(map(repr, choices))}.")
+    return str(value)
+
+
+def whole_number(name: str, value: object, least: int = 1, most: float = math.inf) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise InputError(f"{name} is {value!r}; give a whole number {span}.")
+    return int(value)
+
+
+def positive_number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} is {value!r}; give a finite number above zero.")
+    return float(value)
+
+
+def checked_seed(seed: object) -> int:
+    return whole_number("seed", seed, least=0, most=2**63 - 1)
+
+
+def checked_gamma(gamma: object) -> float:
+    if isinstance(gamma, bool) or not isinstance(gamma, Real) or not 0 <= float(gamma) < 1:
+        raise InputError(f"gamma is {gamma!r}; give a discount in [0, 1), such as 0.95.")
+    return float(gamma)

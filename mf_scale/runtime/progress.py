@@ -1,0 +1,50 @@
+"""Times the stages of a job and, if asked, shows them on standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[int], None]
+
+
+def ignore(amount: int) -> None:
+    """The `Advance` of a stage that nobody watches."""
+
+
+class Progress:
+    """A live bar on a terminal; there and in a log, one line for each finished stage."""
+
+    def __init__(self, show: bool = False) -> None:
+        self.show = show
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def stage(self, name: str, total: int | None = None) -> Iterator[Advance]:
+        start = time.perf_counter()
+        if self.show and sys.stderr.isatty():
+            with _bar(name, total) as advance:
+                yield advance
+        else:
+            yield ignore
+        self.seconds[name] = time.perf_counter() - start
+        if self.show:
+            print(f"{name}: {self.seconds[name]:.2f} s", file=sys.stderr)
+
+
+@contextmanager
+def _bar(name: str, total: int | None) -> Iterator[Advance]:
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn(name),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(text_format_no_percentage="{task.completed:,.0f}"),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(name, total=total)
+        yield lambda amount: bar.advance(task, amount)

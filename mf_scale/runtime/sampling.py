@@ -1,0 +1,18 @@
+"""Seeded choices that depend on a row's number alone, not on chunks, threads or processes."""
+
+import numpy as np
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """The SplitMix64 finaliser."""
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return bits ^ (bits >> 31)
+
+
+def pick_rows(count: int, most: int, seed: int) -> np.ndarray:
+    """Up to `most` of range(count), in the order of a hash of seed and row."""
+    salt = _mix(np.array([seed], dtype=np.uint64) + 1)
+    hashes = _mix(np.arange(count, dtype=np.uint64) * 0x9E3779B97F4A7C15 + salt)
+    rows = np.argpartition(hashes, most)[:most] if most < count else np.arange(count)
+    return rows[np.argsort(hashes[rows])]

@@ -1,0 +1,64 @@
+"""A low-rank stand-in for the kernel matrix that is cheap to invert."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.runtime.group import Group
+from mf_scale.solvers.operator import KernelOperator
+
+_PIVOTS_PER_ROUND = 64
+
+
+def most_pivots(rows: int) -> int:
+    """The rank limit. It depends on n alone, and keeps the factor under 8 GiB and well under n^2."""
+    return max(1, min(max(rows // 4, min(rows // 2, 256)), 2048, 2**30 // rows))
+
+
+def pivoted_cholesky(operator: KernelOperator, enough: float, seed: int) -> tuple[Tensor, Tensor]:
+    """Randomly pivoted Cholesky: F (k, n) with K ~ F.T @ F, and the diagonal that F misses.
+
+    Pivots are drawn in proportion to the missed diagonal, until its sum is below `enough`.
+    """
+    rng = np.random.default_rng([seed, 4])
+    missed = operator.diagonal()
+    floor = 1e-12 * float(missed.max())
+    factor, rank = missed.new_empty(most_pivots(len(operator)), len(operator)), 0
+    while rank < len(factor) and missed.sum() > enough:
+        draws = rng.random(min(_PIVOTS_PER_ROUND, len(factor) - rank))
+        cumulative = missed.cumsum(0)
+        levels = torch.as_tensor(draws, device=missed.device) * cumulative[-1]
+        pivots = torch.searchsorted(cumulative, levels).unique()
+        rows = operator.rows(pivots).addmm_(factor[:rank, pivots].T, factor[:rank], alpha=-1)
+        # Pivots of one round may nearly repeat each other, so keep only their independent part.
+        strengths, directions = torch.linalg.eigh(rows[:, pivots])
+        independent = strengths > floor
+        if not independent.any():
+            break
+        fresh = (directions[:, independent] * strengths[independent].rsqrt()).T @ rows
+        factor[rank : rank + len(fresh)] = fresh
+        rank += len(fresh)
+        missed = (missed - fresh.square().sum(0)).clamp_min(0)
+    return factor[:rank], missed
+
+
+class Preconditioner:
+    """Applies the inverse of F.T @ F + diag(shift + what F misses), by Woodbury's identity."""
+
+    def __init__(self, operator: KernelOperator, shift: Tensor, seed: int, group: Group) -> None:
+        factor, missed = pivoted_cholesky(operator, enough=0.01 * float(shift.min()), seed=seed)
+        # The floor keeps the small matrix positive definite at any ridge.
+        floor = 1e-13 * group.sum(operator.diagonal())
+        self._group = group
+        self._scale = (shift + group.mean(missed)).clamp_min(floor).rsqrt()
+        self._factor = factor.T.mul_(self._scale)
+        core = group.inner(self._factor, self._factor)
+        core.diagonal().add_(1)
+        self._lower = torch.linalg.cholesky(core)
+
+    def __call__(self, residual: Tensor) -> Tensor:
+        scaled = self._scale * residual
+        projected = self._group.inner(self._factor, scaled)
+        halfway = torch.linalg.solve_triangular(self._lower, projected, upper=False)
+        weights = torch.linalg.solve_triangular(self._lower.T, halfway, upper=True)
+        return self._scale * (scaled - self._factor @ weights)
