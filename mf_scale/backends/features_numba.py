@@ -14,7 +14,7 @@ from mf_scale.errors import report_fallback
 from mf_scale.runtime.blocks import clip_offsets, spans
 
 _TASK = 2**14  # Agents per task. It is fixed, so the thread count cannot change the rounding.
-_RUN = 128  # Agents summed in float32 before the sum moves to float64.
+_RUN = 128  # Agents summed in float32 before the sum moves to float64. Even.
 _REACH = 32.0  # Turns up to which a float32 phase is accurate enough.
 
 # Minimax fits on |r| <= 1/2, good to 6e-7, with the leading coefficients left for the end.
@@ -24,7 +24,7 @@ _C0, _C1, _C2, _C3 = (c / _COS_LEAD for c in (0.99999994, -4.93479300, 4.0584120
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
-    # The loops allocate nothing, so numba's reference counting, a third of their time, is off.
+    # The loops allocate nothing, so they can do without reference counting.
     options = {"nogil": True, "fastmath": {"contract"}, "_nrt": False, "no_cfunc_wrapper": True}
     try:
         return numba.njit(function, cache=True, **options)
@@ -49,8 +49,9 @@ class _Waves(NamedTuple):
 
 
 class _Scratch(NamedTuple):
-    run: Any  # (_RUN + 1, d) float32 agents, centred and multiplied by `top`.
-    run_weights: Any  # (_RUN + 1,) float32.
+    run: Any  # (d, _RUN) float32 agents, centred and multiplied by `top`.
+    run_weights: Any  # (_RUN,) float32.
+    reach: Any  # (_RUN,) float32 bounds on the agents' phases.
     run_sums: Any  # (2, padded F) float32.
     sums: Any  # (2, padded F) float64: sin * sin and sin * cos of the half angles.
     turns: Any  # (F,) float64.
@@ -67,11 +68,34 @@ def _accumulate(sin_sin: Any, sin_cos: Any, r: Any, weight: Any) -> tuple[Any, A
 
 
 @_inlined
+def _gather(agents: Any, waves: _Waves, scratch: _Scratch) -> None:
+    """Centre in float64, and only then round to float32."""
+    run, reach = scratch.run, scratch.reach
+    for i in range(len(agents)):
+        reach[i] = 0
+    for column in range(agents.shape[1]):
+        centre, top = waves.centre[column], waves.top[column]
+        for i in range(len(agents)):
+            run[column, i] = (agents[i, column] - centre) * top
+        for i in range(len(agents)):
+            reach[i] += abs(run[column, i])
+
+
+@_inlined
+def _blank(i: int, scratch: _Scratch) -> None:
+    """Make a place in the run count for nothing."""
+    scratch.run_weights[i] = 0
+    for column in range(len(scratch.run)):
+        scratch.run[column, i] = 0
+
+
+@_inlined
 def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
-    """Add the waiting agents in float32, two at a time so that they share each load."""
-    run, weights, run_sums, sums, _ = scratch
+    """Add the gathered agents in float32, two at a time so that they share each load."""
+    run, weights, _, run_sums, sums, _ = scratch
     width, padded = frequencies.shape
-    weights[count] = 0  # The partner of an odd agent.
+    if count % 2:
+        _blank(count, scratch)
     for start in range(0, padded, LANES):
         sin_sin = sin_cos = zeros()
         for agent in range(0, count, 2):
@@ -79,8 +103,8 @@ def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
             first = second = zeros()
             for column in range(width):
                 frequency = load(frequencies, column * padded + start)
-                first = first + run[i, np.uintp(column)] * frequency
-                second = second + run[k, np.uintp(column)] * frequency
+                first = first + run[column, i] * frequency
+                second = second + run[column, k] * frequency
             sin_sin, sin_cos = _accumulate(sin_sin, sin_cos, first - rint(first), weights[i])
             sin_sin, sin_cos = _accumulate(sin_sin, sin_cos, second - rint(second), weights[k])
         store(run_sums, start, sin_sin)
@@ -110,27 +134,23 @@ def _sum_populations(
     values: Any, offsets: Any, weights: Any, waves: _Waves, scratch: _Scratch, out: Any
 ) -> None:
     """An empty `weights` means ones."""
-    width, count = waves.exact.shape
-    sums = scratch.sums
+    count, sums = waves.exact.shape[1], scratch.sums
     for population in range(len(offsets) - 1):
-        total, waiting, end = 0.0, 0, offsets[population + 1]
-        for agent in range(offsets[population], end):
-            weight = weights[agent] if len(weights) else 1.0
-            total += weight
-            reach = 0.0
-            for column in range(width):
-                reach += abs((values[agent, column] - waves.centre[column]) * waves.top[column])
-            if reach <= _REACH:
-                for column in range(width):
-                    centred = values[agent, column] - waves.centre[column]
-                    scratch.run[waiting, column] = centred * waves.top[column]
-                scratch.run_weights[waiting] = weight
-                waiting += 1
-            else:
-                _add_far(values[agent], weight, waves, scratch)
-            if waiting == _RUN or agent == end - 1:
-                _add_run(waiting, waves.rounded, scratch)
-                waiting = 0
+        total, end = 0.0, offsets[population + 1]
+        for start in range(offsets[population], end, _RUN):
+            agents = values[start : min(start + _RUN, end)]
+            _gather(agents, waves, scratch)
+            far = 0
+            for i in range(len(agents)):
+                weight = weights[start + i] if len(weights) else 1.0
+                total += weight
+                scratch.run_weights[i] = weight
+                if not scratch.reach[i] <= _REACH:  # NaN goes this way too.
+                    _add_far(agents[i], weight, waves, scratch)
+                    _blank(i, scratch)
+                    far += 1
+            if far < len(agents):
+                _add_run(len(agents), waves.rounded, scratch)
         for f in range(count):
             out[population, f] = total - 2 * _SIN_LEAD * _SIN_LEAD * sums[0, f]
             sums[0, f] = 0
@@ -152,8 +172,9 @@ def _arrange(centre: np.ndarray, exact: np.ndarray) -> _Waves:
 def _new_scratch(waves: _Waves) -> _Scratch:
     width, padded = waves.rounded.shape
     return _Scratch(
-        np.zeros((_RUN + 1, width), np.float32),
-        np.zeros(_RUN + 1, np.float32),
+        np.zeros((width, _RUN), np.float32),
+        np.zeros(_RUN, np.float32),
+        np.zeros(_RUN, np.float32),
         np.zeros((2, padded), np.float32),
         np.zeros((2, padded)),
         np.zeros(waves.exact.shape[1]),
@@ -166,20 +187,26 @@ def feature_sums(
     """See `FeatureSums`. Tasks are runs of agents, so one large population uses every thread."""
     waves, features = _arrange(centre.numpy(), frequencies.numpy()), 2 * frequencies.shape[1]
     table = values.numpy()
-    shares = np.empty(0) if weights is None else weights.numpy()
+    weighting = np.empty(0) if weights is None else weights.numpy()
+
+    sums = np.empty((len(offsets) - 1, features))
 
     def run_task(agents: slice) -> tuple[int, np.ndarray]:
+        """Write the populations that begin here, and return this part of one that began before."""
         first, ends = clip_offsets(offsets, agents)
-        part = np.empty((len(ends) - 1, features))
-        _sum_populations(table, ends, shares, waves, _new_scratch(waves), part)
-        return first, part
+        scratch, share = _new_scratch(waves), np.zeros((1, features))
+        begun = int(offsets[first] < agents.start)
+        _sum_populations(table, ends[: begun + 1], weighting, waves, scratch, share)
+        _sum_populations(table, ends[begun:], weighting, waves, scratch, sums[first + begun :])
+        return first, share[0]
 
     tasks = list(spans(len(table), _TASK))
     if len(tasks) == 1:
-        return torch.from_numpy(run_task(tasks[0])[1])
-    sums = np.zeros((len(offsets) - 1, features))
+        run_task(tasks[0])
+        return torch.from_numpy(sums)
     # Plain threads: numba's own pool changes torch's thread count and does not survive a fork.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for first, part in pool.map(run_task, tasks):
-            sums[first : first + len(part)] += part
+        parts = list(pool.map(run_task, tasks))
+    for first, share in parts:
+        sums[first] += share
     return torch.from_numpy(sums)

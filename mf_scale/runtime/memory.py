@@ -13,7 +13,7 @@ from mf_scale.runtime.options import is_auto, positive_number
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_LARGEST_BLOCK = {"cpu": 2**25}  # Larger temporaries cost more in page faults than they save.
+_LARGEST_BLOCK = {"cpu": 2**24}  # Larger temporaries cost more in page faults than they save.
 
 
 @dataclass(frozen=True)
