@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from mf_scale.backends.keops_setup import KeOpsUnavailable
+from mf_scale.backends.keops_setup import KeOpsUnavailable, lazy_tensor
 from mf_scale.backends.products_keops import KeOpsProduct, require_formula
 from mf_scale.backends.products_torch import TiledProduct, kernel_matrix
 from mf_scale.errors import InputError, report_fallback
@@ -53,12 +53,22 @@ def choose_backend(
         require_formula(name, width, columns, dtype, device)
     except KeOpsUnavailable as error:
         if asked == "keops":
-            raise InputError(
-                f"backend='keops' cannot run: {error}, or use backend='torch'."
-            ) from error
+            raise _refusal(error) from error
         report_fallback(f"Kernel products fell back to torch tiles. KeOps cannot run: {error}.")
         return "torch"
     return "keops"
+
+
+def require_keops() -> None:
+    """Refuse backend="keops" at once where it is plain that KeOps cannot run."""
+    try:
+        lazy_tensor()
+    except KeOpsUnavailable as error:
+        raise _refusal(error) from error
+
+
+def _refusal(error: KeOpsUnavailable) -> InputError:
+    return InputError(f"backend='keops' cannot run: {error}, or use backend='torch'.")
 
 
 def _keops_is_faster(name: str, width: int, device: torch.device) -> bool:

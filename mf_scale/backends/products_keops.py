@@ -68,7 +68,8 @@ def _formula(name: str, x: Any, y: Any) -> Any:
         distance = (3 * squared).sqrt()
         return (1 + distance) * (-distance).exp()
     distance = (5 * squared).sqrt()
-    return (1 + distance + 5 * squared / 3) * (-distance).exp()
+    # A float is passed in full precision; a ratio of integers would be compiled as float32.
+    return (1 + distance + squared * (5 / 3)) * (-distance).exp()
 
 
 def _padded_width(width: int) -> int:

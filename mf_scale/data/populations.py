@@ -98,6 +98,11 @@ class Populations:
         return chosen
 
     @property
+    def shape(self) -> tuple[int]:
+        """(m,), which lets scikit-learn split the batch like an array."""
+        return (len(self),)
+
+    @property
     def width(self) -> int:
         """The number of columns in an agent's state."""
         return self.values.shape[1]
@@ -134,7 +139,10 @@ class Populations:
 
     def _checked_weights(self, given: Any) -> np.ndarray:
         if isinstance(given, list | tuple) and given and np.ndim(given[0]) == 1:
-            given = np.concatenate([to_numpy(as_numbers("weights", part)) for part in given])
+            parts = [to_numpy(as_numbers("weights", part)) for part in given]
+            if [part.shape for part in parts] != [(size,) for size in self.sizes]:
+                raise InputError("weights do not match the sizes; give one weight per agent.")
+            given = np.concatenate(parts)
         weights = to_numpy(as_numbers("weights", given)).astype(np.float64)
         agents = len(self.values)
         is_dense = (

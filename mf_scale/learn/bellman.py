@@ -24,9 +24,11 @@ def greedy(allowed: Tensor | None) -> Backup:
     return lambda q: q.masked_fill(~allowed, -math.inf).amax(1)
 
 
-def natural_bounds(rewards: Tensor, gamma: float) -> tuple[float, float]:
-    """The range of any discounted return, whether it ends after one step or never."""
+def natural_bounds(rewards: Tensor, gamma: float, endless: bool) -> tuple[float, float]:
+    """The range of a discounted return that never ends, or else of one that may end at any step."""
     low, high = float(rewards.min()), float(rewards.max())
+    if endless:
+        return low / (1 - gamma), high / (1 - gamma)
     return min(low, low / (1 - gamma)), max(high, high / (1 - gamma))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from mf_scale.backends.products import BACKEND_NAMES
+from mf_scale.backends.products import BACKEND_NAMES, require_keops
 from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.errors import InputError
 from mf_scale.runtime.memory import Budget
@@ -39,6 +39,10 @@ class Engine:
         if solver == "auto":
             is_small = on_cpu and rows <= _DIRECT_BY_DEFAULT
             solver = "direct" if is_small and backend == "auto" else "cg"
+        if solver == "direct" and backend == "auto":
+            backend = "torch"  # Too few lazy products are left to repay compiling KeOps.
+        if backend == "keops":
+            require_keops()
         if solver == "direct" and rows > _DIRECT_AT_MOST:
             raise InputError(
                 f"solver='direct' takes at most {_DIRECT_AT_MOST:,} rows, and there are {rows:,}; "
@@ -60,4 +64,4 @@ class Engine:
         """Whether to keep a queries x rows block beside the factor. "cg" never keeps one."""
         # Room for two, as the paper's kernel has two terms.
         needed = Direct.bytes_needed(rows) + 2 * 8 * queries * rows
-        return (self.solver, self.backend) == ("direct", "auto") and needed <= self.budget.size / 2
+        return (self.solver, self.backend) == ("direct", "torch") and needed <= self.budget.size / 2

@@ -68,7 +68,7 @@ class Problem:
         self, vectors: Vectors, steps: Steps, options: IterationOptions, paper: bool, engine: Engine
     ) -> None:
         self.vectors, self.steps, self.options = vectors, steps, options
-        self.paper, self.engine = paper, engine
+        self.engine = engine
         logged, action = np.unique(steps.action, return_inverse=True)
         self.labels = steps.labels[logged]
         self.actions, self.rewards = self._tensor(action), self._tensor(steps.reward)
@@ -81,7 +81,10 @@ class Problem:
                     "allow one, or flag the transition as terminal."
                 )
             self.next_allowed = self._tensor(allowed)
-        low, high = natural_bounds(self.rewards, options.gamma)
+        # Plain steps from Q_0 = 0 pass through finite horizons, which need the wider bounds.
+        self.is_plain = paper or options.steps is not None
+        endless = not self.is_plain and not steps.terminal.any()
+        low, high = natural_bounds(self.rewards, options.gamma, endless)
         self.bounds = options.q_bounds or (-math.inf if paper else low, high)
 
     def bellman(self, rows: Any = slice(None)) -> Bellman:
@@ -93,8 +96,7 @@ class Problem:
         """The first targets, from Q_0."""
         initial_q = self.options.initial_q
         if initial_q is None:
-            is_plain = self.paper or self.options.steps is not None
-            initial_q = np.array(0.0 if is_plain else bellman.constant_solution())
+            initial_q = np.array(0.0 if self.is_plain else bellman.constant_solution())
         return self._start_from(bellman, initial_q)
 
     def regression(self, setting: Setting, engine: Engine, rows: Any = slice(None)) -> Regression:
@@ -113,7 +115,7 @@ class Problem:
         tuner = Tuner(options, self.vectors, self.steps.state, self.actions, self.engine.seed)
         if fixed := tuner.fixed():
             return fixed
-        direct = replace(self.engine, solver="direct", backend="auto", dtype=torch.float64)
+        direct = replace(self.engine, solver="direct", backend="torch", dtype=torch.float64)
         bellman = self.bellman(tuner.rows)
         targets = self._start_from(bellman, np.array(bellman.constant_solution())).targets
         for steps in _TUNING_STEPS:

@@ -79,12 +79,12 @@ class Regression:
     ) -> None:
         kernel, (rows, width) = space.kernel, pairs.points.shape
         self.space, self.pairs, self._engine, self._queries = space, pairs, engine, queries
+        self._stores = queries is not None and engine.can_store(len(queries), rows)
         self._backend = choose_backend(
             engine.backend, kernel.name, width, kernel.classes, engine.dtype, engine.budget.device
         )
         self._operator = KernelOperator(kernel, pairs, BACKENDS[self._backend], engine.dtype)
         self._solver = engine.new_solver(tolerance).prepare(self._operator, ridge)
-        self._stores = queries is not None and engine.can_store(len(queries), rows)
         self._evaluators: dict[torch.dtype, Evaluator] = {}
         self._residuals: list[float] = []
         self._steps = self._failures = 0

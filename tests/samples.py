@@ -1,0 +1,50 @@
+"""Small seeded inputs."""
+
+import subprocess
+import sys
+
+import numpy as np
+
+FIXED = {
+    "features": 16,
+    "inner": {"name": "rbf", "lengthscale": 1.5},
+    "outer": {"name": "rbf", "lengthscale": 0.7},
+    "ridge": 1e-4,
+}
+
+
+def gaussians(count, agents, width=2, seed=0):
+    rng = np.random.default_rng(seed)
+    means, spreads = rng.uniform(-1, 1, (count, 1, width)), rng.uniform(0.3, 1, (count, 1, 1))
+    return means + spreads * rng.standard_normal((count, agents, width))
+
+
+def ragged(count, most=60, width=2, seed=0):
+    sizes = np.random.default_rng(seed).integers(1, most, count)
+    return [
+        full[:size] for full, size in zip(gaussians(count, most, width, seed), sizes, strict=True)
+    ]
+
+
+def log(count=90, agents=20, seed=0):
+    """Arguments of `Transitions`: three actions shift a crowd that should stay near zero."""
+    rng = np.random.default_rng([seed, 1])
+    states = gaussians(count, agents, seed=seed)
+    actions = rng.integers(3, size=count)
+    shifted = 0.8 * states + 0.3 * (actions - 1)[:, None, None]
+    return {
+        "states": states,
+        "actions": actions,
+        "rewards": np.exp(-(states**2).sum(axis=2)).mean(axis=1) - 0.05 * (actions != 1),
+        "next_states": shifted + 0.2 * rng.standard_normal(states.shape),
+    }
+
+
+def run_python(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=400,
+        **options,
+    )

@@ -1,0 +1,38 @@
+"""Writes the sample files of a new format version: python -m tests.saved.record"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+import mf_scale as mf
+from mf_scale.runtime.archive import FORMAT_VERSION
+from tests import samples
+
+folder = Path(__file__).parent / f"v{FORMAT_VERSION}"
+folder.mkdir()  # An existing version's files are never rewritten.
+
+log = samples.log(count=24, agents=6)
+hours = np.arange(24.0)
+states = mf.Populations(log["states"], context=hours)
+data = mf.Transitions(
+    states,
+    np.array(["down", "hold", "up"])[log["actions"]],
+    log["rewards"],
+    mf.Populations(log["next_states"], context=hours + 1, allowed=[[1, 1, 0], [1, 1, 1]] * 12),
+    hours % 6 == 5,
+    episodes=hours // 6,
+)
+probes = mf.Populations(log["next_states"][:3], context=hours[:3])
+expected = {"probes": log["next_states"][:3].tolist(), "context": hours[:3].tolist()}
+
+batch = mf.embed(data, features=8, out=folder / "batch.mf")
+for name, model, method in (
+    ("policy", mf.MFFQI(0.8).fit(batch), "q_values"),
+    ("paper", mf.MFFQI(0.8, variant="paper", iterations=9).fit(batch), "q_values"),
+    ("ridge", mf.DistributionRidge(features=8).fit(states, log["rewards"]), "predict"),
+    ("embedding", mf.MeanEmbedding(8).fit(states), "transform"),
+):
+    model.save(folder / f"{name}.mf")
+    expected[name] = getattr(model, method)(probes).tolist()
+(folder / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -1,0 +1,129 @@
+"""One suite per primitive, which every backend passes against a dense float64 answer."""
+
+import threading
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from mf_scale.backends import features_numba, features_torch
+from mf_scale.backends.products import BACKENDS, StoredProduct
+from mf_scale.kernels import OUTER_NAMES
+from tests import oracle
+
+
+@pytest.fixture(params=[features_numba, features_torch], ids=["numba", "torch"])
+def feature_sums(request, device):
+    if request.param is features_numba and device.type != "cpu":
+        pytest.skip("numba runs on a CPU")
+
+    def run(values, offsets, weights, centre, frequencies):
+        values, weights, centre, frequencies = (
+            None if array is None else torch.from_numpy(array).to(device)
+            for array in (values, weights, centre, frequencies)
+        )
+        return request.param.feature_sums(values, offsets, weights, centre, frequencies).numpy(
+            force=True
+        )
+
+    return run
+
+
+@pytest.fixture(params=[*BACKENDS.values(), StoredProduct], ids=[*BACKENDS, "stored"])
+def product(request, device):
+    def run(name, x, y, vectors, dtype=torch.float64):
+        x, y, vectors = (torch.from_numpy(array).to(device) for array in (x, y, vectors))
+        return request.param(name, x, y, dtype)(vectors).numpy(force=True)
+
+    return run
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_feature_sums_on_ragged_populations(feature_sums, seed):
+    rng = np.random.default_rng(seed)
+    width, count = rng.integers(1, 12), rng.choice([1, 7, 64, 100])
+    sizes = rng.choice([1, 2, 3, 127, 128, 129, 2**14, 40_001], size=6)
+    offsets = np.concatenate([[0], sizes.cumsum()])
+    # Cauchy tails send some agents down the float64 route.
+    values = rng.standard_cauchy((offsets[-1], width)).astype([np.float32, np.float64][seed % 2])
+    weights = rng.random(offsets[-1]) * rng.integers(2, size=offsets[-1]) if seed % 3 else None
+    centre, frequencies = rng.normal(size=width), 0.2 * rng.normal(size=(width, count))
+    expected = [
+        oracle.feature_sums(
+            values[a:b], centre, frequencies, None if weights is None else weights[a:b]
+        )
+        for a, b in pairwise(offsets)
+    ]
+    found = feature_sums(values, offsets, weights, centre, frequencies)
+    assert_allclose(found / sizes[:, None], expected / sizes[:, None], atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("unit", [1e-60, 1.0, 1e60])
+def test_feature_sums_of_single_agents_at_any_distance_and_unit(feature_sums, unit):
+    values = np.geomspace(1e-3, 1e7, 3000)[:, None] * unit
+    centre, frequencies = np.zeros(1), np.array([[0.013, -0.37, 1.0]]) / unit
+    expected = [oracle.feature_sums(agent[None], centre, frequencies) for agent in values]
+    found = feature_sums(values, np.arange(3001), None, centre, frequencies)
+    assert_allclose(found, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_bad_value_spoils_its_own_population_only(feature_sums, poison):
+    values = np.ones((7, 2))
+    values[3, 1] = poison
+    found = feature_sums(values, np.array([0, 2, 6, 7]), None, np.zeros(2), np.full((2, 4), 0.1))
+    assert np.isnan(found).all(axis=1).tolist() == [False, True, False]
+    assert np.isfinite(found[[0, 2]]).all()
+
+
+def test_one_population_is_shared_among_threads(monkeypatch, set_threads):
+    compiled, both_working = features_numba._sum_populations, threading.Barrier(2, timeout=60)
+    workers = set()
+
+    def meet_then_sum(*arguments):
+        if threading.get_ident() not in workers:
+            workers.add(threading.get_ident())
+            both_working.wait()
+        compiled(*arguments)
+
+    monkeypatch.setattr(features_numba, "_sum_populations", meet_then_sum)
+    set_threads(2)
+    zeros = torch.zeros(10**5, 1, dtype=torch.float64)
+    sums = features_numba.feature_sums(zeros, np.array([0, 10**5]), None, zeros[0], zeros[:1] + 1)
+    assert len(workers) == 2
+    assert sums.tolist() == [[10**5, 0]]
+
+
+@pytest.mark.parametrize("name", OUTER_NAMES)
+@pytest.mark.parametrize(("rows", "count", "width", "columns"), [(1, 1, 1, 1), (300, 700, 3, 4)])
+def test_products(product, name, rows, count, width, columns):
+    rng = np.random.default_rng(0)
+    y, vectors = rng.normal(size=(count, width)), rng.normal(size=(count, columns))
+    x = np.concatenate([y[: rows // 2], 5 * rng.normal(size=(rows - rows // 2, width))])
+    expected = oracle.kernel(name, x, y) @ vectors
+    assert_allclose(
+        product(name, x, y, vectors), expected, atol=1e-6 if name == "matern12" else 1e-10
+    )
+
+
+def test_products_with_many_columns(product):
+    x, y, vectors = (np.random.default_rng(c).normal(size=(40, c)) for c in (3, 3, 19))
+    assert_allclose(product("rbf", x, y, vectors), oracle.kernel("rbf", x, y) @ vectors, atol=1e-10)
+
+
+def test_float32_products_centre_before_they_round(product):
+    rng = np.random.default_rng(0)
+    x, vectors = 1e6 + rng.normal(size=(200, 3)), rng.normal(size=(200, 2))
+    expected = oracle.kernel("rbf", x, x) @ vectors
+    assert_allclose(product("rbf", x, x, vectors, torch.float32), expected, atol=3e-5)
+
+
+def test_tiles_ignore_the_programs_reduced_precision():
+    rng = np.random.default_rng(0)
+    x, vectors = rng.normal(size=(200, 3)), rng.normal(size=(200, 2))
+    with torch.autocast("cpu"):
+        tiles = BACKENDS["torch"]("rbf", torch.tensor(x), torch.tensor(x), torch.float32)
+        found = tiles(torch.tensor(vectors))
+    assert_allclose(found, oracle.kernel("rbf", x, x) @ vectors, atol=3e-5)

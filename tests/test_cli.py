@@ -1,0 +1,189 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import mf_scale as mf
+from mf_scale.cli import main
+from tests import samples
+
+LOG = samples.log()
+FIT = "--gamma 0.9 --out policy.mf --no-progress"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        assert main(line.split()) == status, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run
+
+
+def test_the_demo_closes_95_percent_of_the_gap(run):
+    result = json.loads(run("demo --json").out)
+    value = result["value"]
+    assert result["agent_states"] >= 10**7
+    assert value["learned"] - value["best_constant"] >= 0.95 * (
+        value["optimum"] - value["best_constant"]
+    )
+    assert list(result["seconds"]) == [
+        "simulate",
+        "embed",
+        "tune",
+        "prepare",
+        "iterate",
+        "evaluate",
+    ]
+
+
+def test_the_demo_through_keops(run):
+    printed = run("demo --n 400 --agents 300 --solver cg --backend keops")
+    assert "cg solver, keops products" in printed.out
+    assert float(printed.out.split("closes ")[1].split("%")[0]) > 85
+    assert "KeOps" not in printed.out
+    assert "embed:" in printed.err
+
+
+@pytest.mark.parametrize("name", ["log.npz", "folder"])
+def test_simulate_fit_predict(run, name):
+    run(f"simulate herding --n 150 --agents 40 --seed 2 --out {name}")
+    assert json.loads(run(f"fit {name} {FIT} --json").out)["data"]["transitions"] == 150
+    data = mf.envs.make("herding").sample(150, 40, seed=2)
+    expected = mf.MFFQI(0.9).fit(data)
+    assert run(f"predict policy.mf {name}").out.split() == list(
+        map(str, expected.predict(data.states))
+    )
+    found = json.loads(run(f"predict policy.mf {name} --json --out choices.npz").out)
+    assert_allclose(found["q_values"], expected.q_values(data.states))
+    assert np.load("choices.npz")["actions"].tolist() == found["actions"]
+
+
+def test_flags_reach_the_library(run, data, probes):
+    np.savez_compressed("log.npz", **LOG)
+    run(
+        f"fit log.npz {FIT} --variant paper --features 16 --inner rbf:1,2 --outer matern52:0.5 --rank none "
+        "--ridge 1e-3 --iterations 4 --initial-q 1,2,3 --q-bounds none,3.2 --solver cg --seed 5"
+    )
+    expected = mf.MFFQI(
+        0.9,
+        variant="paper",
+        features=16,
+        inner={"name": "rbf", "lengthscale": [1, 2]},
+        outer={"name": "matern52", "lengthscale": 0.5},
+        ridge=1e-3,
+        iterations=4,
+        initial_q=[1, 2, 3],
+        q_bounds=(None, 3.2),
+        solver="cg",
+        seed=5,
+    ).fit(data)
+    assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
+
+
+def test_ragged_weighted_trajectories_in_a_file(run, probes):
+    visited = mf.Populations(samples.ragged(90))
+    weights, episodes = np.abs(visited.values[:, 0]), np.arange(90) // 30
+    steps = {"actions": LOG["actions"], "rewards": LOG["rewards"], "episodes": episodes}
+    np.savez(
+        "log.npz",
+        populations=visited.values,
+        populations_offsets=visited.offsets,
+        populations_weights=weights,
+        **steps,
+    )
+    run(f"fit log.npz {FIT}")
+    weighted = mf.Populations(visited.values, visited.offsets, weights=weights)
+    expected = mf.MFFQI(0.9).fit(mf.Transitions.from_trajectories(weighted, **steps))
+    assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
+
+
+def test_labels_stay_text(run):
+    np.savez(
+        "log.npz", **LOG | {"actions": np.array(["=A1", "[red]two\nlines", "-up"])[LOG["actions"]]}
+    )
+    np.save("states.npy", LOG["states"])
+    run(f"fit log.npz {FIT}")
+    assert set(run("predict policy.mf states.npy").out.splitlines()) == {
+        "'=A1",
+        "[red]two\\nlines",
+        "'-up",
+    }
+
+
+def test_a_misspelt_array_is_not_dropped_in_silence(run):
+    np.savez("log.npz", **LOG, terminal=np.ones(90))
+    assert "'terminal' is ignored; if it is meant as 'terminals'" in run(f"fit log.npz {FIT}").err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"fit absent.npz {FIT}", "does not exist"),
+        (f"fit cut.npz {FIT}", "truncated"),
+        (f"fit empty.npz {FIT}", "truncated"),
+        (f"fit table.csv {FIT}", "not a NumPy file"),
+        (f"fit objects.npz {FIT}", "Python objects"),
+        (f"fit partial.npz {FIT}", "no array named rewards"),
+        (f"fit nan.npz {FIT}", "population 0, agent 0, column 0 is NaN"),
+        (f"fit log.npz {FIT} --gamma 1", "gamma is 1.0"),
+        (f"fit log.npz {FIT} --ridge small", "ridge is 'small'"),
+        (f"fit log.npz {FIT} --out log.npz", "would overwrite"),
+        (f"fit log.npz {FIT} --out nowhere/policy.mf", "folder does not exist"),
+        ("fit log.npz --out policy.mf", "--gamma"),
+        ("predict log.npz log.npz", "not an mf_scale file"),
+        ("simulate swarm --out new.npz", "herding"),
+        ("simulate --out table.csv", "already holds data"),
+        ("frobnicate", "No such command"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_2(run, line, message):
+    np.savez("log.npz", **LOG)
+    np.savez("objects.npz", **LOG | {"actions": LOG["actions"].astype(object)})
+    np.savez("partial.npz", **{key: LOG[key] for key in LOG if key != "rewards"})
+    np.savez("nan.npz", **LOG | {"states": LOG["states"] * np.nan})
+    Path("cut.npz").write_bytes(Path("log.npz").read_bytes()[:-200])
+    Path("empty.npz").touch()
+    Path("table.csv").write_text("step,x\n0,1\n")
+    printed = run(line, status=2)
+    assert printed.out == ""
+    assert len(printed.err.splitlines()) == 1
+    assert message in printed.err
+    assert not Path("policy.mf").exists()
+
+
+def test_help_does_not_import_torch():
+    script = (
+        "import sys; from mf_scale.cli import main; main(['--help']); print('torch' in sys.modules)"
+    )
+    printed = samples.run_python("-c", script, check=True).stdout
+    assert "predict" in printed
+    assert printed.endswith("False\n")
+
+
+def test_a_terminal_gets_a_bar():
+    ours, theirs = pty.openpty()
+    script = """
+from mf_scale.runtime.progress import Progress
+with Progress(True).stage("work", 4) as advance:
+    advance(1)
+"""
+    subprocess.run(
+        [sys.executable, "-c", script],
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"},
+        check=True,
+    )
+    shown = os.read(ours, 2**16).decode()
+    os.close(ours)
+    os.close(theirs)
+    assert "25%" in shown
+    assert "work: " in shown

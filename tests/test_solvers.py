@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import mf_scale as mf
+from mf_scale.backends.products import BACKENDS
+from mf_scale.kernels import OUTER_NAMES
+from mf_scale.solvers import cg
+from mf_scale.solvers.cg import ConjugateGradients
+from mf_scale.solvers.direct import Direct
+from mf_scale.solvers.kernel import PairKernel, Pairs
+from mf_scale.solvers.operator import KernelOperator
+from mf_scale.solvers.preconditioner import pivoted_cholesky
+from tests import oracle, samples
+
+ENGINES = [(Direct, "torch"), (ConjugateGradients, "torch"), (ConjugateGradients, "keops")]
+
+
+def system(
+    name="matern32", share=0.9, backend="torch", rows=300, dtype=torch.float64, device="cpu"
+):
+    """An operator, its dense matrix, and three columns of targets."""
+    rng = np.random.default_rng(0)
+    points, classes = rng.normal(size=(rows, 3)), rng.integers(3, size=rows)
+    if share is None:
+        lifted = (np.eye(3)[classes][:, :, None] * points[:, None, :]).reshape(rows, -1)
+        dense = oracle.kernel(name, lifted, lifted)
+    else:
+        dense = oracle.kernel(name, points, points) * np.where(
+            classes[:, None] == classes, 1, share
+        )
+    pairs = Pairs(torch.tensor(points, device=device), torch.tensor(classes, device=device))
+    operator = KernelOperator(PairKernel(name, 3, share), pairs, BACKENDS[backend], dtype)
+    return operator, dense, torch.tensor(rng.normal(size=(rows, 3)), device=device)
+
+
+def true_residual(dense, ridge, solution, targets):
+    shifted = dense + len(dense) * ridge * np.eye(len(dense))
+    errors = shifted @ solution.coefficients.numpy() - targets.numpy()
+    return (np.linalg.norm(errors, axis=0) / np.linalg.norm(targets, axis=0)).max()
+
+
+@pytest.mark.parametrize(("solver", "backend"), ENGINES)
+@pytest.mark.parametrize("share", [0.9, None])
+@pytest.mark.parametrize("name", OUTER_NAMES)
+def test_weighted_solve_matches_numpy(solver, backend, name, share, device):
+    operator, dense, targets = system(name, share, backend, device=device)
+    weights = np.random.default_rng(1).uniform(0.2, 5, len(dense))
+    prepared = solver(1e-9).prepare(operator, 1e-3, torch.tensor(weights, device=device))
+    solution = prepared.solve(targets[:, :1])
+    expected = np.linalg.solve(dense + np.diag(0.3 / weights), targets[:, :1].cpu())
+    assert solution.converged
+    assert_allclose(solution.coefficients.cpu(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", [Direct, ConjugateGradients])
+def test_columns_of_unlike_size_each_meet_the_tolerance(solver):
+    operator, dense, targets = system()
+    targets *= torch.tensor([1e-9, 1e9, 0])
+    solution = solver(1e-8).prepare(operator, 1e-4).solve(targets)
+    expected = np.linalg.solve(dense + 0.03 * np.eye(300), targets.numpy())
+    assert_allclose(
+        solution.coefficients.numpy() / [1e-9, 1e9, 1], expected / [1e-9, 1e9, 1], atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("solver", [Direct, ConjugateGradients])
+def test_variance(solver):
+    operator, dense, _ = system()
+    expected = np.diag(dense - dense @ np.linalg.solve(dense + 0.3 * np.eye(300), dense))
+    found = solver(1e-9).prepare(operator, 1e-3).variance(operator.pairs.take(slice(70)))
+    assert_allclose(found, expected[:70], atol=1e-7)
+
+
+def test_the_reported_residual_is_the_true_one():
+    operator, dense, targets = system()
+    solution = ConjugateGradients(1e-5).prepare(operator, 1e-5).solve(targets)
+    assert solution.residual == pytest.approx(
+        true_residual(dense, 1e-5, solution, targets), rel=1e-3
+    )
+    assert solution.residual <= 1e-5
+
+
+def test_a_warm_start_saves_steps():
+    operator, _, targets = system()
+    solver = ConjugateGradients(1e-8).prepare(operator, 1e-4)
+    cold = solver.solve(targets)
+    products = operator.products
+    assert solver.solve(targets, cold).converged
+    assert operator.products == products
+    assert 0 < solver.solve(targets + 1e-6 * targets.flip(0), cold).steps < cold.steps / 2
+    assert not solver.solve(0 * targets, cold).coefficients.any()
+
+
+def test_the_preconditioner_saves_steps():
+    operator, _, targets = system(rows=1000)
+    solver = ConjugateGradients(1e-6).prepare(operator, 1e-4)
+    steps = solver.solve(targets).steps
+    solver._precondition = lambda residual: residual
+    assert steps < solver.solve(targets).steps / 4
+
+
+def test_pivoted_cholesky_recovers_a_low_rank_matrix_and_stops():
+    operator, dense, _ = system("linear")
+    factor, missed = pivoted_cholesky(operator, enough=1e-8, seed=0)
+    assert len(factor) == np.linalg.matrix_rank(dense) == 9
+    assert_allclose(factor.T @ factor, dense, atol=1e-9)
+    assert missed.sum() < 1e-8
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_float32_switches_to_float64_only_when_it_stalls(backend):
+    operator, dense, targets = system("rbf", backend=backend, dtype=torch.float32)
+    targets = targets[:, :1]
+    easy = ConjugateGradients(1e-4).prepare(operator, 1e-2).solve(targets)
+    assert operator.dtype == torch.float32
+    assert true_residual(dense, 1e-2, easy, targets) <= 1e-4
+    with pytest.warns(mf.FallbackWarning, match="float64"):
+        hard = ConjugateGradients(1e-6).prepare(operator, 1e-6).solve(targets)
+    assert hard.converged
+    assert true_residual(dense, 1e-6, hard, targets) <= 1e-6
+
+
+def test_running_out_of_steps_is_reported(monkeypatch):
+    monkeypatch.setattr(cg, "MOST_STEPS", 2)
+    operator, dense, targets = system()
+    solution = ConjugateGradients(1e-8).prepare(operator, 1e-3).solve(targets)
+    assert (solution.converged, solution.steps) == (False, 2)
+    assert solution.residual == pytest.approx(true_residual(dense, 1e-3, solution, targets))
+
+
+@pytest.mark.parametrize("solver", [Direct, ConjugateGradients])
+def test_an_unreachable_tolerance_is_reported(solver):
+    operator, _, targets = system("linear")
+    assert not solver(1e-9).prepare(operator, 1e-13).solve(targets).converged
+
+
+def test_cg_never_stores_the_matrix():
+    script = """
+import resource, numpy as np, mf_scale as mf
+def fit(n):
+    x = np.random.default_rng(0).normal(size=(n, 1, 1))
+    outer = {"name": "rbf", "lengthscale": 1}
+    mf.DistributionRidge(features=4, outer=outer, ridge=1e-4, solver="cg").fit(x, np.sin(x).ravel())
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+before = fit(100)
+print(fit(20_000) - before)
+"""
+    assert int(samples.run_python("-c", script, check=True).stdout) < 20_000**2  # A byte an entry.
