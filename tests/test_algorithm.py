@@ -100,6 +100,7 @@ def test_the_paper_truncates_from_above_only(probes):
     assert_allclose(library_q(probes, initial_q=-1e3, iterations=1), LOG["rewards"].min())
 
 
+@pytest.mark.filterwarnings("ignore:Q ran to its bound")
 @pytest.mark.parametrize("gamma", [0.0, 0.9, 0.99])
 @pytest.mark.parametrize("engine", ENGINES[:2], ids=["direct", "cg"])
 def test_the_stopping_rule_lands_on_the_fixed_point(data, probes, gamma, engine):

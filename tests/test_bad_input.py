@@ -38,7 +38,7 @@ def spoiled(array, index, value):
         ({"states": STATES.astype(str)}, "real numbers"),
         ({"states": STATES + 1j}, "real numbers"),
         ({"states": np.ma.masked_less(STATES, 0)}, "masked"),
-        ({"states": None}, "states has shape"),
+        ({"states": None}, "states is of type NoneType"),
         ({"next_states": STATES[:, :, :1]}, "states has 2 and next_states has 1"),
         ({"next_states": STATES[:5]}, "next_states has 5 populations, but states has 6"),
         ({"states": mf.Populations(STATES, context=np.ones(6))}, "context columns"),
@@ -56,6 +56,9 @@ def spoiled(array, index, value):
         ({"actions": ["a", "b", "a", None, "a", "a"]}, r"actions\[3\] is missing"),
         ({"actions": spoiled(np.zeros(6), 2, np.nan)}, r"actions\[2\] is missing"),
         ({"terminals": [0, 0, 2, 0, 0, 0]}, r"terminals\[2\] is 2"),
+        ({"actions": np.ma.masked_equal([0, 1, 9, 0, 0, 0], 9)}, r"actions\[2\] is missing"),
+        ({"actions": [2**63 + 1, 2**63 + 2, -1] * 2}, "NumPy would alter"),
+        ({"states": list(mf.Populations(STATES))}, "list of Populations"),
         ({"terminals": [True]}, "terminals has shape"),
         ({"episodes": [1]}, "episodes has shape"),
     ],
@@ -89,6 +92,10 @@ def test_populations(arguments, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        (
+            {"actions": [0, 0, None] * 2, "rewards": [0, 0, 100] * 2, "terminals": [0, 0, 1] * 2},
+            r"rewards\[2\] is 100.*no action",
+        ),
         ({"episodes": range(6)}, "no episode has two steps"),
         ({"actions": [0] * 5}, r"one per population \(6\) or one per transition \(4\)"),
         ({"rewards": [0, 0, 0, np.nan, 0, 0]}, r"rewards\[3\] is NaN"),
@@ -136,6 +143,12 @@ def test_trajectories(changes, message):
 def test_options(name, value):
     with pytest.raises(mf.InputError, match=name):
         mf.MFFQI(**{name: value}).fit(mf.Transitions(**LOG))
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e160])
+def test_rewards_whose_squares_leave_float64(unit):
+    with pytest.raises(mf.InputError, match="rescale"):
+        mf.MFFQI().fit(mf.Transitions(**LOG | {"rewards": unit * LOG["rewards"]}))
 
 
 def test_stated_limits():

@@ -106,17 +106,28 @@ def test_ragged_weighted_trajectories_in_a_file(run, probes):
     assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
 
 
-def test_labels_stay_text(run):
+def test_labels_are_printed_as_logged_one_to_a_line(run):
     np.savez(
         "log.npz", **LOG | {"actions": np.array(["=A1", "[red]two\nlines", "-up"])[LOG["actions"]]}
     )
     np.save("states.npy", LOG["states"])
     run(f"fit log.npz {FIT}")
     assert set(run("predict policy.mf states.npy").out.splitlines()) == {
-        "'=A1",
+        "=A1",
         "[red]two\\nlines",
-        "'-up",
+        "-up",
     }
+
+
+def test_an_array_of_the_input_folder_is_not_overwritten(run):
+    run("simulate --n 20 --agents 5 --out log")
+    assert "would overwrite" in run(f"fit log {FIT} --out log/rewards.npy", status=2).err
+
+
+def test_fit_takes_an_embedded_batch(run, data, model, probes):
+    mf.embed(data, out="batch.mf")
+    run(f"fit batch.mf {FIT} --memory 1e9")
+    assert_allclose(mf.load("policy.mf").q_values(probes), model.q_values(probes))
 
 
 def test_a_misspelt_array_is_not_dropped_in_silence(run):
@@ -142,6 +153,8 @@ def test_a_misspelt_array_is_not_dropped_in_silence(run):
         ("predict log.npz log.npz", "not an mf_scale file"),
         ("simulate swarm --out new.npz", "herding"),
         ("simulate --out table.csv", "already holds data"),
+        ("simulate --out new.csv", "cannot write .csv"),
+        ("simulate --out new.npz --n 1000000 --agents 1000000000", "do not fit in memory"),
         ("frobnicate", "No such command"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+from enum import Enum
 
 import numpy as np
 import pytest
@@ -176,6 +177,38 @@ def test_an_iteration_that_does_not_contract_is_reported(slope, message):
         model = mf.MFFQI(0.9, inner=inner, outer="linear", rank=1, ridge=1e-6).fit(data)
     assert message in str(caught[0].message)
     assert message in model.summary()["warnings"][0]
+
+
+def test_one_runaway_state_that_lifts_the_rest_is_reported():
+    # The optimum is near 81, and this small log gives 96.
+    with pytest.warns(mf.ConvergenceWarning, match="ran to its bound"):
+        mf.MFFQI(0.99).fit(mf.envs.make("herding").sample(200, 50))
+
+
+def test_a_goal_that_earns_the_bound_is_not_reported():
+    states = np.linspace(-2, 2, 200).reshape(-1, 1, 1)
+    data = mf.Transitions(states, [0] * 200, np.abs(states).ravel() < 0.5, states / 2)
+    model = mf.MFFQI(0.99).fit(data)
+    assert_allclose(model.q_values(np.zeros((1, 1, 1))), 100, atol=1)
+    assert model.summary()["warnings"] == []
+
+
+def test_enums_stand_for_their_values():
+    members = list(Enum("Action", {"DOWN": "down", "HOLD": "hold", "UP": "up"}, type=str))
+    data = mf.Transitions(**LOG | {"actions": [members[a] for a in LOG["actions"]]})
+    assert data.actions.tolist() == [members[a].value for a in LOG["actions"]]
+
+
+def test_settings_from_a_batch_repeat_the_fit_on_the_agents(data, probes):
+    model = mf.MFFQI(0.9).fit(mf.embed(data, seed=3))
+    assert_allclose(fit(**model.settings_).q_values(probes), model.q_values(probes), atol=1e-9)
+
+
+def test_an_outlier_does_not_flatten_the_context():
+    context = np.r_[1e7, np.random.default_rng(0).normal(size=199)]
+    populations = mf.Populations(np.zeros((200, 1, 1)), context=context)
+    model = mf.DistributionRidge().fit(populations[:150], np.tanh(context[:150]))
+    assert model.score(populations[150:], np.tanh(context[150:])) > 0.95
 
 
 def test_the_summary_is_json_and_prints(model):

@@ -15,6 +15,7 @@ from mf_scale.runtime.blocks import clip_offsets, spans
 
 _TASK = 2**14  # Agents per task. It is fixed, so the thread count cannot change the rounding.
 _RUN = 128  # Agents summed in float32 before the sum moves to float64. Even.
+_OUTLYING = 16  # Times a column's median frequency.
 _REACH = 32.0  # Turns up to which a float32 phase is accurate enough.
 
 # Minimax fits on |r| <= 1/2, good to 6e-7, with the leading coefficients left for the end.
@@ -184,7 +185,24 @@ def _new_scratch(waves: _Waves) -> _Scratch:
 def feature_sums(
     values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, frequencies: Tensor
 ) -> Tensor:
-    """See `FeatureSums`. Tasks are runs of agents, so one large population uses every thread."""
+    """See `FeatureSums`."""
+    sizes = np.abs(frequencies.numpy())
+    typical = np.median(sizes, axis=1, keepdims=True)
+    is_high = (sizes > _OUTLYING * typical).any(axis=0)
+    if is_high.all() or (sizes <= 4 * _OUTLYING * typical).all():
+        return _in_parallel(values, offsets, weights, centre, frequencies)
+    # A few huge frequencies, as Matern 1/2 has, would send every agent down the float64 route.
+    sums = centre.new_empty(len(offsets) - 1, 2, len(is_high))
+    for group in (is_high, ~is_high):
+        part = _in_parallel(values, offsets, weights, centre, frequencies[:, group].contiguous())
+        sums[:, :, group] = part.unflatten(1, (2, -1))
+    return sums.flatten(1)
+
+
+def _in_parallel(
+    values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, frequencies: Tensor
+) -> Tensor:
+    """Tasks are runs of agents, so one large population uses every thread."""
     waves, features = _arrange(centre.numpy(), frequencies.numpy()), 2 * frequencies.shape[1]
     table = values.numpy()
     weighting = np.empty(0) if weights is None else weights.numpy()

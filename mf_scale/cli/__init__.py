@@ -13,6 +13,9 @@ from mf_scale.cli.predict import predict
 from mf_scale.cli.simulate import simulate
 from mf_scale.errors import InputError
 
+# Its home differs between typer's releases.
+_UsageError: Any = typer.BadParameter.__base__
+
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (demo, simulate, fit, predict):
     app.command()(command)
@@ -38,7 +41,7 @@ def main(arguments: list[str] | None = None) -> int:
             return app(arguments, prog_name="mf-scale", standalone_mode=False) or 0
     except InputError as error:
         return _fail(error, 2)
-    except typer.TyperException as error:
+    except _UsageError as error:
         return _fail(f"{error.format_message()} See mf-scale --help.", 2)
     except (OSError, MemoryError) as error:
         return _fail(error, 1)

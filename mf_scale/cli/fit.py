@@ -12,7 +12,9 @@ from mf_scale.runtime.options import checked_gamma
 
 
 def fit(
-    data: Annotated[Path, Argument(help="An .npz file or a folder of .npy files.")],
+    data: Annotated[
+        Path, Argument(help="An .npz file, a folder of .npy files, or an embedded batch.")
+    ],
     gamma: Annotated[float, Option(help="The discount, at least 0 and below 1.")],
     out: Annotated[Path, Option(help="Where to save the policy.")],
     variant: Annotated[
@@ -40,7 +42,6 @@ def fit(
     checked_gamma(gamma)
     require_writable(out)
     flags.require_distinct(out, data)
-    from mf_scale.data.readers import read_transitions
 
     model = mf.MFFQI(
         gamma,
@@ -62,8 +63,15 @@ def fit(
         seed=seed,
         progress=progress,
     )
-    model.fit(read_transitions(data)).save(out)
+    model.fit(_read(data)).save(out)
     if as_json:
         flags.print_json(model.summary())
     else:
         print(f"{model.summary()}\nSaved the policy to {out}.")
+
+
+def _read(path: Path) -> "mf.Transitions | mf.Embedded":
+    from mf_scale.data.readers import read_transitions
+    from mf_scale.runtime.archive import is_archive
+
+    return mf.load(path) if is_archive(path) else read_transitions(path)

@@ -44,5 +44,6 @@ def print_json(result: Any) -> None:
 
 
 def require_distinct(out: Path, *inputs: Path) -> None:
-    if out.exists() and any(path.exists() and out.samefile(path) for path in inputs):
+    files = [*inputs, *(file for path in inputs for file in path.glob("*.npy"))]
+    if out.exists() and any(path.exists() and out.samefile(path) for path in files):
         raise InputError(f"--out {out} would overwrite an input; choose another name.")

@@ -27,7 +27,9 @@ def predict(
         flags.require_distinct(out, model, data)
     policy = mf.load(model)
     if not isinstance(policy, mf.MFFQI):
-        raise mf.InputError(f"{model} holds a {type(policy).__name__}; give a policy saved by fit.")
+        raise mf.InputError(
+            f"{model} holds {type(policy).__name__}, not MFFQI; give a policy saved by fit."
+        )
     populations = read_populations(data)
     with Progress(progress).stage("predict", len(populations.values)) as advance:
         actions, q_values = policy._choose(populations, advance)
@@ -37,12 +39,8 @@ def predict(
     if as_json:
         flags.print_json({name: array.tolist() for name, array in arrays.items()})
     elif out is None:
-        print("\n".join(_as_text(label) for label in actions.tolist()))
+        print("\n".join(_on_one_line(label) for label in actions.tolist()))
 
 
-def _as_text(label: object) -> str:
-    """One line that a spreadsheet would not run as a formula."""
-    if not isinstance(label, str):
-        return str(label)
-    line = "".join(char if char.isprintable() else repr(char)[1:-1] for char in label)
-    return f"'{line}" if line.lstrip().startswith(("=", "+", "-", "@")) else line
+def _on_one_line(label: object) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(label))

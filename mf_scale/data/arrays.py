@@ -24,8 +24,10 @@ def as_numbers(name: str, given: Any) -> Array:
         array = given if isinstance(given, np.memmap) else np.asarray(given)
         if array.dtype == object:
             array = array.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be a regular array of numbers ({error}).") from None
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{name} is a {type(given).__name__} that is no regular array of numbers ({error})."
+        ) from None
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} holds {array.dtype} values; give real numbers.")
     return array
@@ -75,6 +77,12 @@ def require_finite(name: str, array: np.ndarray) -> None:
             f"{name}[{', '.join(map(str, index))}] is {describe_non_finite(array[index])}; "
             "fill it in or drop that row."
         )
+
+
+def require_squarable(name: str, array: np.ndarray) -> None:
+    largest = np.abs(array).max()
+    if largest and not 1e-100 < largest < 1e100:
+        raise InputError(f"{name} reaches {largest:.0e}; rescale it to between 1e-100 and 1e100.")
 
 
 def to_numpy(array: Array) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Action and episode labels: any numbers or strings, held as codes into a sorted table."""
 
+from enum import Enum
 from numbers import Real
 from typing import Any
 
@@ -18,6 +19,8 @@ def as_labels(name: str, given: Any) -> np.ndarray:
     if isinstance(given, list | tuple):
         items = [item.tolist() if isinstance(item, torch.Tensor) else item for item in given]
         labels = np.array(items, dtype=object)
+    elif np.ma.is_masked(given):
+        labels = np.array(given.tolist(), dtype=object)  # Masked entries become None.
     else:
         labels = to_numpy(given)
     if labels.ndim == 0 or labels.shape[1:] not in ((), (1,)):
@@ -45,17 +48,24 @@ def encode(
         row = rows[missing.argmax()]
         raise InputError(f"{name}[{row}] is missing, NaN or infinite; fill it in or drop that row.")
     if labels.dtype.kind in "OT":
-        items = labels.tolist()
-        kind = str if isinstance(items[0], str) else Real | np.bool_
-        for row, item in zip(rows, items, strict=True):
-            if not isinstance(item, kind):
-                raise InputError(f"{name}[{row}] is {item!r}; give all numbers or all strings.")
-        labels = np.array(items)
+        labels = _unboxed(name, labels.tolist(), rows)
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, errors="backslashreplace")
     if labels.dtype.kind not in "biufU":
         raise InputError(f"{name} holds {labels.dtype} values; give numbers or strings.")
     return np.unique(labels, return_inverse=True)
+
+
+def _unboxed(name: str, objects: list[Any], rows: np.ndarray) -> np.ndarray:
+    items = [item.value if isinstance(item, Enum) else item for item in objects]
+    kind = str if isinstance(items[0], str) else Real | np.bool_
+    for row, item in zip(rows, items, strict=True):
+        if not isinstance(item, kind):
+            raise InputError(f"{name}[{row}] is {item!r}; give all numbers or all strings.")
+    labels = np.array(items)
+    if labels.tolist() != items:
+        raise InputError(f"{name} has labels that NumPy would alter; give them as plain strings.")
+    return labels
 
 
 def encode_actions(

@@ -34,7 +34,7 @@ class Populations:
 
     Args:
         values: all agents, (M, d), one population after another. Without `offsets`, an (m, N, d)
-            array or a list of (N_i, d) arrays. Arrays, memory maps and tensors are not copied.
+            array or a list of (N_i, d) arrays. A contiguous array, map or tensor is not copied.
         offsets: m + 1 rising row numbers from 0 to M. Population i is
             `values[offsets[i]:offsets[i + 1]]`.
         weights: one non-negative weight per agent. Weight 2 counts like a duplicate.
@@ -192,6 +192,11 @@ def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array, np.ndarray]:
         offsets = _checked_offsets(offsets, len(table))
     elif is_ragged or isinstance(values, list | tuple):
         table, offsets = _join(name, values)
+    elif not hasattr(values, "__array__"):
+        raise InputError(
+            f"{name} is of type {type(values).__name__}; give an array, a tensor, a list of them, "
+            "or mf.Populations, such as data.states."
+        )
     else:
         dense = as_numbers(name, values)
         if dense.ndim != 3:
@@ -222,6 +227,10 @@ def _wrong_shape(name: str, shape: tuple[int, ...]) -> str:
 
 
 def _join(name: str, items: Any) -> tuple[Array, np.ndarray]:
+    if any(isinstance(item, Populations) for item in items):
+        raise InputError(
+            f"{name} is a list of Populations; select several at once, as in batch[[0, 1]]."
+        )
     parts = [as_numbers(f"{name}[{row}]", item) for row, item in enumerate(items)]
     if not parts:
         raise InputError(f"{name} is empty; give at least one population.")

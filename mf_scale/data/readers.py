@@ -65,6 +65,8 @@ def require_destination(path: PathLike) -> None:
         require_writable(path)
     elif path.is_file() or any(path.glob("*.npy")):
         raise InputError(f"{path} already holds data; name a new folder or a file ending in .npz.")
+    elif path.suffix[1:].isalpha() and not path.is_dir():
+        raise InputError(f"cannot write {path.suffix} files; name an .npz file or a new folder.")
 
 
 def write_arrays(path: PathLike, arrays: dict[str, np.ndarray]) -> None:

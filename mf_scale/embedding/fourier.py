@@ -18,7 +18,7 @@ from mf_scale.embedding.spectra import draw_frequencies
 from mf_scale.errors import InputError
 from mf_scale.kernels import INNER_NAMES, Kernel, parse_kernel
 from mf_scale.runtime.archive import Tree
-from mf_scale.runtime.devices import CPU, dtype_name
+from mf_scale.runtime.devices import dtype_name
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import is_auto, whole_number
 from mf_scale.runtime.progress import Advance, ignore
@@ -53,6 +53,7 @@ class FourierEmbedder:
     centre: Tensor
     frequencies: Tensor
     dtype: torch.dtype
+    seed: int
 
     @classmethod
     def fit(
@@ -64,7 +65,7 @@ class FourierEmbedder:
         angular = draw_frequencies(kernel.name, len(centre), features // 2, seed)
         turns = angular / (2 * math.pi * kernel.lengthscales(len(centre), "inner"))
         frequencies = torch.from_numpy(turns.T.copy())
-        return cls(kernel, torch.from_numpy(centre), frequencies, dtype or torch.float32)
+        return cls(kernel, torch.from_numpy(centre), frequencies, dtype or torch.float32, seed)
 
     @property
     def features(self) -> int:
@@ -128,7 +129,7 @@ class FourierEmbedder:
             if len(means) > is_cut:
                 yield means[: len(means) - int(is_cut)].to(self.dtype)
 
-    def sampling_noise(self, pilot: Pilot, seed: int) -> Tensor:
+    def sampling_noise(self, pilot: Pilot, device: torch.device) -> Tensor:
         """(draws, D) vectors with the covariance of an embedding's error from having N agents only.
 
         Half the squared difference of two agents' features estimates their variance, so a draw is
@@ -136,15 +137,17 @@ class FourierEmbedder:
         """
         count, kept, width = pilot.agents.shape
         owners = np.arange(min(_NOISE_DRAWS, 8 * count)) % count
-        picks = np.random.default_rng([seed, 3]).integers(
+        picks = np.random.default_rng([self.seed, 3]).integers(
             kept, size=(len(owners), _AGENTS_PER_DRAW)
         )
-        values = to_floats(pilot.agents[owners[:, None], picks].reshape(-1, width), CPU)
+        values = to_floats(pilot.agents[owners[:, None], picks].reshape(-1, width), device)
         size = (_AGENTS_PER_DRAW * np.maximum(pilot.sizes[owners] - 1, 1)) ** -0.5
-        signed = to_floats(np.outer(size, np.resize([1, -1], _AGENTS_PER_DRAW)).ravel(), CPU)
+        signed = to_floats(np.outer(size, np.resize([1, -1], _AGENTS_PER_DRAW)).ravel(), device)
         offsets = np.arange(len(owners) + 1) * _AGENTS_PER_DRAW
-        _, feature_sums = choose_feature_sums(CPU, self.dtype)
-        draws = feature_sums(values, offsets, signed, self.centre, self.frequencies)
+        _, feature_sums = choose_feature_sums(device, self.dtype)
+        draws = feature_sums(
+            values, offsets, signed, self.centre.to(device), self.frequencies.to(device)
+        )
         return draws.mul_(self._amplitude).float()
 
     def to_tree(self) -> Tree:
@@ -154,9 +157,10 @@ class FourierEmbedder:
             "centre": self.centre,
             "frequencies": self.frequencies,
             "dtype": dtype_name(self.dtype),
+            "seed": self.seed,
         }
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "FourierEmbedder":
         kernel, dtype = parse_inner(tree["kernel"]), getattr(torch, tree["dtype"])
-        return cls(kernel, tree["centre"], tree["frequencies"], dtype)
+        return cls(kernel, tree["centre"], tree["frequencies"], dtype, tree["seed"])

@@ -51,24 +51,25 @@ class Pilot:
     def centre(self) -> np.ndarray:
         return np.median(self.pooled, axis=0)
 
-    def column_scales(self) -> np.ndarray:
-        """A spread per column that outliers do not move: the standard deviation, if it is Gaussian."""
-        least, low, first, third, high, most = np.quantile(
-            self.pooled, [0, 0.02, 0.25, 0.75, 0.98, 1], axis=0
-        )
-        # The wider range takes over where most agents share nearly one value.
-        scales = np.maximum((third - first) / 1.349, (high - low) / 8)
-        rounding = 8 * np.spacing(np.abs(first))
-        scales = np.where(scales > rounding, scales, (most - least) / 2)
-        return np.where(scales > rounding, scales, np.maximum(np.abs(first), 1))
-
     def lengthscales(self, seed: int) -> np.ndarray:
         """The median distance between two unlike agents, in each column's own units."""
-        scales = self.column_scales()
+        scales = column_scales(self.pooled)
         partners = np.random.default_rng([seed, 1]).permutation(self.pooled)
         distances = np.linalg.norm((self.pooled - partners) / scales, axis=1)
         distances = distances[distances > 1e-9]
         return scales * (np.median(distances) if len(distances) else 1.0)
+
+
+def column_scales(table: np.ndarray) -> np.ndarray:
+    """A spread per column that outliers do not move: the standard deviation, if it is Gaussian."""
+    least, low, first, third, high, most = np.quantile(
+        table, [0, 0.02, 0.25, 0.75, 0.98, 1], axis=0
+    )
+    # The wider range takes over where most rows share nearly one value.
+    scales = np.maximum((third - first) / 1.349, (high - low) / 8)
+    rounding = 8 * np.spacing(np.abs(first))
+    scales = np.where(scales > rounding, scales, (most - least) / 2)
+    return np.where(scales > rounding, scales, np.maximum(np.abs(first), 1))
 
 
 def _thin(
@@ -85,10 +86,21 @@ def _thin(
         column -= column.min()
         column *= step / (column.max() or 1.0)
         position += column
-    order = np.argsort(position)
     if weights is None:
-        ranks = (levels * len(values)).astype(np.int64)
-    else:
-        cumulative = np.cumsum(weights[order])
-        ranks = np.searchsorted(cumulative, levels * cumulative[-1], side="right")
+        ranks = (levels * len(values)).astype(np.int64).clip(max=len(values) - 1)
+        return values[_rows_at(position, ranks)]
+    order = np.argsort(position)
+    cumulative = np.cumsum(weights[order])
+    ranks = np.searchsorted(cumulative, levels * cumulative[-1], side="right")
     return values[order[ranks.clip(max=len(values) - 1)]]
+
+
+def _rows_at(position: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """argsort(position)[ranks], up to ties. For millions of rows, a plain sort is far faster."""
+    wanted = np.sort(position)[ranks]
+    # A hash table of the wanted positions lets few other rows through.
+    is_wanted = np.zeros(32 * len(ranks) + 1, dtype=bool)
+    is_wanted[wanted.view(np.int64) % len(is_wanted)] = True
+    rows = np.flatnonzero(is_wanted[position.view(np.int64) % len(is_wanted)])
+    rows = rows[np.argsort(position[rows])]
+    return rows[np.searchsorted(position[rows], wanted)]

@@ -92,7 +92,7 @@ class Vectors:
         with progress.stage("embed", int(store.sizes.sum())) as advance:
             embedder, pilot = options.fit_embedder(store, candidates)
             embeddings = embedder.embed(store, options.budget, advance, out)
-            noise = embedder.sampling_noise(pilot, options.seed)
+            noise = embedder.sampling_noise(pilot, options.budget.device)
         return cls(embedder, embeddings, store.context, store.sizes, store.allowed, noise)
 
     def read(self, numbers: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:

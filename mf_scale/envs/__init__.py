@@ -11,4 +11,4 @@ _SIMULATORS: dict[str, type[Simulator]] = {"herding": Herding}
 
 def make(name: str) -> Simulator:
     """The simulator called `name`."""
-    return _SIMULATORS[one_of("name", name, _SIMULATORS)]()
+    return _SIMULATORS[one_of("the simulator's name", name, _SIMULATORS)]()

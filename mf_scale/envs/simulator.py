@@ -12,6 +12,7 @@ from mf_scale.data.arrays import Array
 from mf_scale.data.transitions import Transitions
 from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU, resolve_device
+from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import checked_seed, whole_number
 
 # From (m, k) hidden parameters to (m,) actions.
@@ -55,7 +56,13 @@ class Simulator(ABC):
         """`n` independent transitions under uniformly random actions, with `agents` seen in each."""
         n, agents = whole_number("n", n), whole_number("agents", agents)
         rng = np.random.default_rng(checked_seed(seed))
-        generator = torch.Generator(resolve_device(device)).manual_seed(int(rng.integers(2**63)))
+        device = resolve_device(device)
+        # At least one float32 for each state and each next state.
+        if 8 * n * agents > Budget.parse("auto", device).size:
+            raise InputError(
+                f"{n:,} transitions of {agents:,} agents do not fit in memory; ask for fewer."
+            )
+        generator = torch.Generator(device).manual_seed(int(rng.integers(2**63)))
         hidden = self._start(n, rng)
         actions = rng.integers(len(self.action_names), size=n)
         states = self._observe(hidden, agents, generator)

@@ -85,6 +85,7 @@ class KernelModel(Estimator):
             "outer": space.outer.to_dict(),
             "rank": space.projection.rank,
             "ridge": ridge,
+            "seed": embedder.seed,
         }
         embedding, _ = choose_feature_sums(function.coefficients.device, embedder.dtype)
         problems = regression.problems() + problems

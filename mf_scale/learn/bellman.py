@@ -24,9 +24,11 @@ def greedy(allowed: Tensor | None) -> Backup:
     return lambda q: q.masked_fill(~allowed, -math.inf).amax(1)
 
 
-def natural_bounds(rewards: Tensor, gamma: float, endless: bool) -> tuple[float, float]:
+def natural_bounds(
+    rewards: Tensor, gamma: float, endless: bool, group: Group = ALONE
+) -> tuple[float, float]:
     """The range of a discounted return that never ends, or else of one that may end at any step."""
-    low, high = float(rewards.min()), float(rewards.max())
+    low, high = -float(group.max(-rewards)), float(group.max(rewards))
     if endless:
         return low / (1 - gamma), high / (1 - gamma)
     return min(low, low / (1 - gamma)), max(high, high / (1 - gamma))
@@ -51,14 +53,24 @@ class Bellman:
         survival = self.group.mean(self.continues.double())
         return float(self.group.mean(self.rewards) / (1 - self.gamma * survival))
 
-    def share_at_bound(self, next_q: Tensor) -> float:
-        """The share of transitions whose next value is truncated with no extreme reward to explain it."""
+    def ran_to_bound(self, next_q: Tensor) -> bool:
+        """Whether Q leans on a bound in a way that the logged rewards do not explain."""
         values, (low, high) = self.backup(next_q), self.bounds
-        least, most = -self.group.max(-self.rewards), self.group.max(self.rewards)
-        margin = 0.05 * (most - least)
-        too_high = (values >= high) & (self.rewards < most - margin)
-        too_low = (values <= low) & (self.rewards > least + margin)
-        return float(self.group.mean(((too_high | too_low) & self.continues).double()))
+        return self._leans(values, self.rewards, high) or self._leans(-values, -self.rewards, -low)
+
+    def _leans(self, values: Tensor, rewards: Tensor, ceiling: float) -> bool:
+        def share(rows: Tensor) -> float:
+            return float(self.group.mean((rows & self.continues).double()))
+
+        best = self.group.max(rewards)
+        span = best + self.group.max(-rewards)
+        is_truncated, is_best = values >= ceiling, rewards >= best - 0.05 * span
+        if share(is_truncated & ~is_best) > 0.1:
+            return True
+        # One state held at the bound lifts all that lead to it. That is sound only where the best
+        # reward is common enough to be kept up, as at a goal or a set-point.
+        is_lifted = values > ceiling - 0.05 * span / (1 - self.gamma)
+        return share(is_truncated) > 0 and share(is_lifted) > 0.5 and share(is_best) < 0.1
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products import BACKENDS, choose_backend
+from mf_scale.backends.products import BACKENDS
 from mf_scale.data.populations import Populations
 from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.errors import InputError
@@ -26,11 +26,16 @@ class Function:
     pairs: Pairs
     coefficients: Tensor
     intercept: float
+    backend: str = "torch"
 
     @classmethod
     def of(cls, embedder: FourierEmbedder, regression: Regression, fit: Fit) -> "Function":
         coefficients = fit.solution.coefficients
-        return cls(embedder, regression.space, regression.pairs, coefficients, fit.intercept)
+        # On a CPU, torch is faster whatever the fit was told to use.
+        backend = regression.backend if coefficients.is_cuda else "torch"
+        return cls(
+            embedder, regression.space, regression.pairs, coefficients, fit.intercept, backend
+        )
 
     def __call__(
         self, populations: Populations, memory: str | float, advance: Advance = ignore
@@ -43,10 +48,7 @@ class Function:
             points = self.space.points(
                 self.space.projection(means, context[done : done + len(means)])
             )
-            backend = choose_backend(
-                "auto", kernel.name, points.shape[1], kernel.classes, torch.float64, device
-            )
-            evaluate = Evaluator(kernel, points, self.pairs, BACKENDS[backend], torch.float64)
+            evaluate = Evaluator(kernel, points, self.pairs, BACKENDS[self.backend], torch.float64)
             values.append(evaluate(self.coefficients)[:, :, 0])
             done += len(means)
         return self.intercept + torch.cat(values)
@@ -55,7 +57,7 @@ class Function:
         context = self.coefficients.new_empty(len(populations), 0)
         if populations.context is not None:
             context = torch.as_tensor(populations.context, device=context.device)
-        if context.shape[1] != (fitted := len(self.space.projection.context_mean)):
+        if context.shape[1] != (fitted := len(self.space.projection.context_centre)):
             raise InputError(
                 f"context has {context.shape[1]} columns, but the model was fitted on {fitted}; "
                 "give the same context as in training."

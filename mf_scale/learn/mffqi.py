@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from mf_scale.data.arrays import Array, like, to_numpy
+from mf_scale.data.arrays import Array, like, require_squarable, to_numpy
 from mf_scale.data.labels import labels_from_tree, labels_to_tree
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.transitions import Transitions
@@ -23,7 +23,7 @@ from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.progress import Advance, Progress, ignore
 
-_UNUSUAL_SHARE_AT_BOUND = 0.1
+_ROUNDING_LEVEL = 1e-7  # A smaller error in Q says more about `tol` than about the problem.
 
 
 class MFFQI(KernelModel):
@@ -108,6 +108,7 @@ class MFFQI(KernelModel):
         given = self.get_params(deep=False)
         embedding, model = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
         options = IterationOptions.parse(data._steps, **given)
+        require_squarable("rewards", data._steps.reward)
         engine = Engine.plan(self.solver, self.backend, embedding, len(data))
         progress = Progress(self.progress)
         if isinstance(data, Transitions):
@@ -120,10 +121,10 @@ class MFFQI(KernelModel):
             setting = problem.tune(model)
         with progress.stage("prepare"):
             regression = problem.regression(setting, engine)
-        with progress.stage("iterate", options.steps) as advance:
+        with progress.stage("iterate", options.iterations) as advance:
             bellman = problem.bellman()
             state = problem.start(bellman)
-            stopped = iterate(state, bellman, regression, options.steps, options.tol, advance)
+            stopped = iterate(state, bellman, regression, options.iterations, options.tol, advance)
         if stopped == "diverged":
             raise InputError(
                 f"Q overflowed after {len(state.errors)} steps; set q_bounds, raise ridge or "
@@ -139,7 +140,7 @@ class MFFQI(KernelModel):
             "converged": state.errors[-1] <= options.tol and state.fit.solution.converged,
             "estimated_error": state.errors[-1],
             "q_bounds": [end if math.isfinite(end) else None for end in problem.bounds],
-            "share_at_bound": bellman.share_at_bound(state.next_q),
+            "ran_to_bound": bellman.ran_to_bound(state.next_q),
         }
         self.actions_, self._bounds = problem.labels, problem.bounds
         self._finish(
@@ -215,14 +216,15 @@ class MFFQI(KernelModel):
 def _iteration_problems(report: Tree, options: IterationOptions) -> list[str]:
     problems = []
     if report["stopped"] not in ("converged", "steps done"):
+        error = report["estimated_error"]
+        remedy = "tol" if error < _ROUNDING_LEVEL else "ridge, lower gamma or log more transitions"
         problems.append(
             f"Q-iteration did not converge ({report['stopped']} after {report['steps']} steps): Q "
-            f"may be off by {report['estimated_error']:.2g} times its spread. Raise ridge, lower "
-            "gamma or log more transitions."
+            f"may be off by {error:.2g} times its spread. Raise {remedy}."
         )
-    if options.q_bounds is None and report["share_at_bound"] > _UNUSUAL_SHARE_AT_BOUND:
+    if options.q_bounds is None and report["ran_to_bound"]:
         problems.append(
-            f"Q ran to its bound at {report['share_at_bound']:.0%} of the next states, so the policy "
-            "may rest on extrapolation. Raise ridge, or log more varied actions."
+            "Q ran to its bound: it counts on the most extreme logged reward at nearly every step, "
+            "which may be extrapolation. Raise ridge, lower gamma or log more transitions."
         )
     return problems

@@ -29,7 +29,7 @@ class IterationOptions:
     """The iteration's options. None stands for "auto"."""
 
     gamma: float
-    steps: int | None
+    iterations: int | None
     tol: float
     initial_q: np.ndarray | None
     q_bounds: tuple[float, float] | None
@@ -82,7 +82,7 @@ class Problem:
                 )
             self.next_allowed = self._tensor(allowed)
         # Plain steps from Q_0 = 0 pass through finite horizons, which need the wider bounds.
-        self.is_plain = paper or options.steps is not None
+        self.is_plain = paper or options.iterations is not None
         endless = not self.is_plain and not steps.terminal.any()
         low, high = natural_bounds(self.rewards, options.gamma, endless)
         self.bounds = options.q_bounds or (-math.inf if paper else low, high)
@@ -144,6 +144,8 @@ class Problem:
 
 
 def _parse_initial_q(given: Any, shape: tuple[int, int]) -> np.ndarray:
+    if given is None or callable(given):
+        raise InputError(f"initial_q is {given!r}; give 'auto', a number or an array of numbers.")
     initial_q = to_numpy(as_numbers("initial_q", given)).astype(np.float64, order="C")
     if initial_q.shape not in ((), shape[1:], shape) or not np.isfinite(initial_q).all():
         raise InputError(

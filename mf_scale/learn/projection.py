@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
@@ -18,17 +19,16 @@ class Projection:
 
     mean: Tensor
     basis: Tensor | None
-    context_mean: Tensor
+    context_centre: Tensor
     context_scale: Tensor
 
     @classmethod
     def fit(cls, embeddings: Tensor, context: Tensor, centred: bool) -> "Projection":
         """The projection that keeps every feature."""
         mean = embeddings.mean(0) if centred else embeddings.new_zeros(embeddings.shape[1])
-        context_mean = context.mean(0)
-        spread = (context - context_mean).square().mean(0).sqrt()
-        varies = spread > 1e-14 * context_mean.abs()
-        return cls(mean, None, context_mean, torch.where(varies, spread, 1))
+        table = context.numpy(force=True)
+        centre, scale = np.median(table, axis=0), column_scales(table)
+        return cls(mean, None, context.new_tensor(centre), context.new_tensor(scale))
 
     @property
     def rank(self) -> int | None:
@@ -36,7 +36,7 @@ class Projection:
 
     @property
     def width(self) -> int:
-        return (self.rank or len(self.mean)) + len(self.context_mean)
+        return (self.rank or len(self.mean)) + len(self.context_centre)
 
     def onto(self, basis: Tensor) -> "Projection":
         return replace(self, basis=basis.contiguous())
@@ -45,7 +45,7 @@ class Projection:
         coordinates = embeddings - self.mean
         if self.basis is not None:
             coordinates = coordinates @ self.basis
-        return torch.cat([coordinates, (context - self.context_mean) / self.context_scale], dim=1)
+        return torch.cat([coordinates, (context - self.context_centre) / self.context_scale], dim=1)
 
     def read(self, vectors: Vectors, numbers: np.ndarray, budget: Budget) -> Tensor:
         """The coordinates of some stored populations, a block at a time."""

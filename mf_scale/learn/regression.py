@@ -80,10 +80,10 @@ class Regression:
         kernel, (rows, width) = space.kernel, pairs.points.shape
         self.space, self.pairs, self._engine, self._queries = space, pairs, engine, queries
         self._stores = queries is not None and engine.can_store(len(queries), rows)
-        self._backend = choose_backend(
+        self.backend = choose_backend(
             engine.backend, kernel.name, width, kernel.classes, engine.dtype, engine.budget.device
         )
-        self._operator = KernelOperator(kernel, pairs, BACKENDS[self._backend], engine.dtype)
+        self._operator = KernelOperator(kernel, pairs, BACKENDS[self.backend], engine.dtype)
         self._solver = engine.new_solver(tolerance).prepare(self._operator, ridge)
         self._evaluators: dict[torch.dtype, Evaluator] = {}
         self._residuals: list[float] = []
@@ -112,7 +112,7 @@ class Regression:
     def report(self) -> Tree:
         return {
             "solver": self._engine.solver,
-            "backend": self._backend,
+            "backend": self.backend,
             "device": str(self._engine.budget.device),
             "dtype": dtype_name(self._operator.dtype),
             "switched_to_float64": self._operator.dtype != self._engine.dtype,

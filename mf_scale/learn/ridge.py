@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from sklearn.base import RegressorMixin
 
-from mf_scale.data.arrays import Array, as_column, like, require_finite
+from mf_scale.data.arrays import Array, as_column, like, require_finite, require_squarable
 from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
 from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
@@ -15,7 +15,7 @@ from mf_scale.learn.engine import Engine
 from mf_scale.learn.function import Function
 from mf_scale.learn.regression import Regression
 from mf_scale.learn.tuning import ModelOptions, Tuner
-from mf_scale.runtime.options import positive_number
+from mf_scale.runtime.options import is_auto, positive_number
 from mf_scale.runtime.progress import Progress
 from mf_scale.solvers.kernel import Pairs
 
@@ -23,7 +23,8 @@ from mf_scale.solvers.kernel import Pairs
 class DistributionRidge(RegressorMixin, KernelModel):
     """Kernel ridge regression on mean embeddings.
 
-    The options are those of `MFFQI`, except that `tol` is the solver's relative residual.
+    The options are those of `MFFQI`, except that `tol` is the solver's relative residual;
+    "auto" is 1e-6.
 
     Attributes:
         settings_: the options with every choice filled in, which skip the tuning.
@@ -40,7 +41,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         outer: Any = "auto",
         rank: int | str | None = "auto",
         ridge: float | str = "auto",
-        tol: float = 1e-6,
+        tol: float | str = "auto",
         solver: str = "auto",
         backend: str = "auto",
         device: str | torch.device = "auto",
@@ -68,10 +69,12 @@ class DistributionRidge(RegressorMixin, KernelModel):
         """Learn the numbers `y`, one per population."""
         given = self.get_params(deep=False)
         embedding, options = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
-        budget, tolerance = embedding.budget, positive_number("tol", self.tol)
+        budget = embedding.budget
+        tolerance = 1e-6 if is_auto(self.tol) else positive_number("tol", self.tol)
         store = Store(populations=as_populations("populations", populations))
         column = as_column("y", y, len(store), "population")
         require_finite("y", column)
+        require_squarable("y", column)
         engine = Engine.plan(self.solver, self.backend, embedding, len(store))
 
         progress, numbers = Progress(self.progress), np.arange(len(store))

@@ -84,10 +84,11 @@ class Tuner:
     ) -> None:
         self._options, self._count = options, len(states)
         self._action_count = int(actions.max()) + 1
-        picked = pick_rows(len(states), _ROWS_FOR_DIRECTIONS, seed)
+        # The directions follow the embedding's seed, so that one seed in `settings_` repeats both.
+        picked = pick_rows(len(states), _ROWS_FOR_DIRECTIONS, vectors.embedder.seed)
         embeddings, context = vectors.read(states[picked], actions.device)
-        self.rows = picked[:_ROWS_FOR_LIKELIHOOD]
-        self._sample = embeddings[: len(self.rows)], context[: len(self.rows)]
+        self.rows = pick_rows(len(states), _ROWS_FOR_LIKELIHOOD, seed)
+        self._sample = vectors.read(states[self.rows], actions.device)
         self._actions = actions[self.rows]
         whole = Projection.fit(embeddings, context, centred=not options.paper)
         self._views = self._offer_views(whole, embeddings, vectors.noise.to(embeddings))
@@ -124,7 +125,7 @@ class Tuner:
 
     def _view(self, projection: Projection, shrinkage: Tensor | None = None) -> _View:
         """Weigh the embedding and the context equally."""
-        split = projection.width - len(projection.context_mean)
+        split = projection.width - len(projection.context_centre)
         embedded, context = projection(*self._sample).tensor_split([split], dim=1)
         shrinkage = embedded.new_ones(split) if shrinkage is None else shrinkage / shrinkage.max()
         lengthscales = [

@@ -57,12 +57,18 @@ def read_archive(path: PathLike) -> tuple[str, Tree]:
     return tree.pop("kind"), tree
 
 
-def _require_safetensors(path: PathLike) -> None:
+def is_archive(path: PathLike) -> bool:
+    """Whether `path` is a file that begins like one."""
+    if not Path(path).is_file():
+        return False
     with Path(path).open("rb") as file:
-        start = file.read(9)
-    if len(start) < 9:
+        return file.read(10)[8:] == b'{"'
+
+
+def _require_safetensors(path: PathLike) -> None:
+    if Path(path).stat().st_size < 10:
         raise InputError(f"{path} is empty or truncated; copy or save it again.")
-    if start[8:] != b"{":
+    if not is_archive(path):
         raise InputError(
             f"{path} is not an mf_scale file; give one written by save() or fit --out."
         )
@@ -84,5 +90,5 @@ def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
     crc = zlib.crc32(text.encode())
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode(), crc)
-        crc = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, crc)
+        crc = zlib.crc32(tensor.numpy().ravel().data, crc)
     return f"{crc:08x}"

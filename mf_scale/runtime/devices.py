@@ -1,5 +1,6 @@
 """Where the arithmetic runs, and in what precision."""
 
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ def resolve_device(device: str | torch.device) -> torch.device:
         probe = torch.zeros(1, dtype=torch.float64, device=torch.device(device))
         probe.item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        reason = str(error).splitlines()[0]
+        reason = shorten(str(error), 120)
         raise InputError(
             f"device {device!r} cannot be used ({reason}); try device='cpu'."
         ) from None

@@ -1,7 +1,7 @@
 """Reductions over transitions.
 
-Solvers and the Bellman loop reduce over rows only through this class, so it is the one place that has
-to know whether other processes hold rows too.
+Conjugate gradients and the Bellman loop reduce over rows only through this class, so they need
+not know whether other processes hold rows too.
 """
 
 from torch import Tensor

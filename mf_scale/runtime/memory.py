@@ -11,7 +11,7 @@ import torch
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import is_auto, positive_number
 
-_SIZE = re.compile(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _LARGEST_BLOCK = {"cpu": 2**24}  # Larger temporaries cost more in page faults than they save.
 
