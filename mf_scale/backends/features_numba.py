@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.backends.lanes import LANES, load, rint, store, zeros
+from mf_scale.backends.lanes import LANES, load, remainder, store, zeros
 from mf_scale.errors import report_fallback
 from mf_scale.runtime.blocks import clip_offsets, spans
 
@@ -106,8 +106,8 @@ def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
                 frequency = load(frequencies, column * padded + start)
                 first = first + run[column, i] * frequency
                 second = second + run[column, k] * frequency
-            sin_sin, sin_cos = _accumulate(sin_sin, sin_cos, first - rint(first), weights[i])
-            sin_sin, sin_cos = _accumulate(sin_sin, sin_cos, second - rint(second), weights[k])
+            sin_sin, sin_cos = _accumulate(sin_sin, sin_cos, remainder(first), weights[i])
+            sin_sin, sin_cos = _accumulate(sin_sin, sin_cos, remainder(second), weights[k])
         store(run_sums, start, sin_sin)
         store(run_sums, padded + start, sin_cos)
     for row in range(2):

@@ -18,12 +18,14 @@ def _has_avx512() -> bool:
     features = config.CPU_FEATURES
     if features is None:
         features = binding.get_host_cpu_features().flatten()
-    return "+avx512f" in features
+    return "+avx512dq" in features
 
 
+_HAS_AVX512 = _has_avx512()
 # Four registers per value: enough independent work to hide the latency of a multiply-add.
-LANES = 64 if _has_avx512() else 32
+LANES = 64 if _HAS_AVX512 else 32
 
+_INDEX = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -49,10 +51,9 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 def _as_lanes(context: Any, builder: Any, value_type: Any, value: Any) -> Any:
     if value_type == _lanes:
         return value
-    index = ir.IntType(32)
     number = context.cast(builder, value, value_type, types.float32)
-    first = builder.insert_element(_VECTOR(None), number, index(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(index, LANES)(None))
+    first = builder.insert_element(_VECTOR(None), number, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, LANES)(None))
 
 
 @intrinsic
@@ -83,17 +84,36 @@ def store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def rint(typing_context: Any, value: Any) -> Any:
-    """Each lane rounded to the nearest integer."""
+def remainder(typing_context: Any, value: Any) -> Any:
+    """value - rint(value) in each lane, for finite values."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        function_type = ir.FunctionType(_VECTOR, [_VECTOR])
-        name = f"llvm.rint.v{LANES}f32"
-        return builder.call(
-            cgutils.get_or_insert_function(builder.module, function_type, name), args
-        )
+        if _HAS_AVX512:
+            return _remainder_avx512(builder, args[0])
+        return builder.fsub(args[0], _call(builder, f"llvm.rint.v{LANES}f32", args[0]))
 
     return _lanes(_lanes), emit
+
+
+def _remainder_avx512(builder: Any, value: Any) -> Any:
+    """One instruction per register, in place of three, which LLVM does not find by itself."""
+
+    def pick(left: Any, right: Any, lanes: range) -> Any:
+        return builder.shuffle_vector(left, right, ir.VectorType(_INDEX, len(lanes))(list(lanes)))
+
+    registers = [pick(value, value, range(start, start + 16)) for start in range(0, LANES, 16)]
+    nearest, every_lane, usual_rounding = _INDEX(8), ir.IntType(16)(-1), _INDEX(4)
+    name = "llvm.x86.avx512.mask.reduce.ps.512"
+    a, b, c, d = (
+        _call(builder, name, x, nearest, x, every_lane, usual_rounding) for x in registers
+    )
+    return pick(pick(a, b, range(32)), pick(c, d, range(32)), range(64))
+
+
+def _call(builder: Any, name: str, *args: Any) -> Any:
+    """An LLVM intrinsic whose result has its first argument's type."""
+    signature = ir.FunctionType(args[0].type, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
 def _define(symbol: Callable[..., Any], instruction: str) -> None:
