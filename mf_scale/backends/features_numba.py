@@ -15,10 +15,11 @@ from mf_scale.runtime.blocks import clip_offsets, spans
 
 _TASK = 2**14  # Agents per task. It is fixed, so the thread count cannot change the rounding.
 _RUN = 128  # Agents summed in float32 before the sum moves to float64. Even.
-_OUTLYING = 16  # Times a column's median frequency.
+_OUTLYING = 16  # A frequency this many times its column's median counts as high.
 _REACH = 32.0  # Turns up to which a float32 phase is accurate enough.
 
-# Minimax fits on |r| <= 1/2, good to 6e-7, with the leading coefficients left for the end.
+# Minimax fits of sin(pi r) and cos(pi r) on |r| <= 1/2, good to 6e-7. Dividing out the leading
+# coefficients saves work in the loop; they go back in when a population is done.
 _SIN_LEAD, _COS_LEAD = -0.55463618, 0.21969786
 _S0, _S1, _S2 = (c / _SIN_LEAD for c in (3.14158201, -5.16714287, 2.54189897))
 _C0, _C1, _C2, _C3 = (c / _COS_LEAD for c in (0.99999994, -4.93479300, 4.05841208, -1.33188081))
@@ -206,7 +207,6 @@ def _in_parallel(
     waves, features = _arrange(centre.numpy(), frequencies.numpy()), 2 * frequencies.shape[1]
     table = values.numpy()
     weighting = np.empty(0) if weights is None else weights.numpy()
-
     sums = np.empty((len(offsets) - 1, features))
 
     def run_task(agents: slice) -> tuple[int, np.ndarray]:
