@@ -81,14 +81,14 @@ class Transitions:
         reward = as_column("rewards", rewards, len(logged), "action")
         terminal = _terminals(terminals, len(logged), "action")
 
-        ends = is_last[logged] & terminal
-        if (unearned := ends & is_missing(taken) & (np.nan_to_num(reward) != 0)).any():
+        ends, lacks_action = is_last[logged] & terminal, is_missing(taken)
+        if (unearned := ends & lacks_action & (np.nan_to_num(reward) != 0)).any():
             row = unearned.argmax()
             raise InputError(
                 f"rewards[{row}] is {reward[row]}, but that step has no action; a reward belongs "
                 "on the row of the action that earned it."
             )
-        is_final_state = ends & (is_missing(taken) | np.isnan(reward))
+        is_final_state = ends & (lacks_action | np.isnan(reward))
         terminal |= np.isin(successor[logged], logged[is_final_state])
         is_kept = ~is_last[logged] | (ends & ~is_final_state)
         if not is_kept.any():

@@ -28,7 +28,7 @@ def natural_bounds(
     rewards: Tensor, gamma: float, endless: bool, group: Group = ALONE
 ) -> tuple[float, float]:
     """The range of a discounted return that never ends, or else of one that may end at any step."""
-    low, high = -float(group.max(-rewards)), float(group.max(rewards))
+    low, high = float(group.min(rewards)), float(group.max(rewards))
     if endless:
         return low / (1 - gamma), high / (1 - gamma)
     return min(low, low / (1 - gamma)), max(high, high / (1 - gamma))
@@ -63,7 +63,7 @@ class Bellman:
             return float(self.group.mean((rows & self.continues).double()))
 
         best = self.group.max(rewards)
-        span = best + self.group.max(-rewards)
+        span = best - self.group.min(rewards)
         is_truncated, is_best = values >= ceiling, rewards >= best - 0.05 * span
         if share(is_truncated & ~is_best) > 0.1:
             return True
@@ -114,7 +114,7 @@ def _steady_drift(change: Tensor, next_q: Tensor, bellman: Bellman) -> float:
         return 0.0
     values, rise = bellman.backup(next_q), common / (1 - bellman.gamma)
     room = torch.minimum(high - values - max(rise, 0), values + min(rise, 0) - low)
-    return bellman.gamma * rise if group.max(-room) < 0 else 0.0
+    return bellman.gamma * rise if group.min(room) > 0 else 0.0
 
 
 def iterate(
@@ -124,6 +124,7 @@ def iterate(
     steps: int | None,
     tol: float,
     advance: Advance = ignore,
+    accelerate: bool = False,
 ) -> str:
     """Take `steps` steps or, with None, go on to the fixed point. Returns why it stopped."""
     horizon = 1 / (1 - bellman.gamma)
@@ -131,7 +132,7 @@ def iterate(
     patience = 25 + round(3 * horizon)
     lowest, lowest_at = math.inf, 0
     while len(state.errors) < limit:
-        step(state, bellman, regression, accelerate=steps is None and not regression.space.paper)
+        step(state, bellman, regression, accelerate)
         advance(1)
         error = state.errors[-1]
         assert state.fit is not None

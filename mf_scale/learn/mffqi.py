@@ -124,7 +124,15 @@ class MFFQI(KernelModel):
         with progress.stage("iterate", options.iterations) as advance:
             bellman = problem.bellman()
             state = problem.start(bellman)
-            stopped = iterate(state, bellman, regression, options.iterations, options.tol, advance)
+            stopped = iterate(
+                state,
+                bellman,
+                regression,
+                options.iterations,
+                options.tol,
+                advance,
+                accelerate=not problem.is_plain,
+            )
         if stopped == "diverged":
             raise InputError(
                 f"Q overflowed after {len(state.errors)} steps; set q_bounds, raise ridge or "

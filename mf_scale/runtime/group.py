@@ -13,6 +13,9 @@ class Group:
     def sum(self, rows: Tensor) -> Tensor:
         return rows.sum(0)
 
+    def min(self, rows: Tensor) -> Tensor:
+        return rows.amin(0)
+
     def max(self, rows: Tensor) -> Tensor:
         return rows.amax(0)
 
