@@ -1,8 +1,8 @@
-"""Logging from, and judging policies on, a problem whose populations have a few hidden parameters."""
+"""Logging from a process, and judging policies on it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mf_scale.data.arrays import Array
 from mf_scale.data.transitions import Transitions
+from mf_scale.envs.process import Process
 from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU, resolve_device
 from mf_scale.runtime.memory import Budget
@@ -22,53 +23,66 @@ _WEIGHT_LEFT_OUT = 1e-3  # Rollouts end when the discount has fallen to this.
 _EPISODES_WITHOUT_AGENTS = 4096
 
 
-class Simulator(ABC):
-    """Actions are 0, 1, ... A population is infinite; a policy sees only a sample of its agents."""
+class _Runs(NamedTuple):
+    """One row per visited population, episode after episode. An episode's last is not a step."""
 
-    gamma: float
-    action_names: tuple[str, ...]
+    hidden: np.ndarray
+    actions: np.ndarray
+    is_step: np.ndarray
+    terminals: np.ndarray
 
-    @abstractmethod
-    def optimal_q(self, hidden: np.ndarray) -> np.ndarray:
-        """(m, A) values of Q* for (m, k) hidden parameters."""
 
-    @abstractmethod
-    def _start(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Hidden parameters from the starting distribution."""
-
-    @abstractmethod
-    def _advance(
-        self, hidden: np.ndarray, actions: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
-        """The hidden parameters one step later."""
-
-    @abstractmethod
-    def _observe(self, hidden: np.ndarray, agents: int, generator: torch.Generator) -> Tensor:
-        """(m, agents, d) independent agents from each population."""
-
-    @abstractmethod
-    def _logged_reward(self, states: Tensor, actions: np.ndarray) -> np.ndarray:
-        """The reward as measured on the observed agents."""
+class Simulator(Process):
+    """A population is infinite; a log or a policy sees only a sample of its agents."""
 
     def sample(
         self, n: int, agents: int, seed: int = 0, device: str | torch.device = "cpu"
     ) -> Transitions:
         """`n` independent transitions under uniformly random actions, with `agents` seen in each."""
         n, agents = whole_number("n", n), whole_number("agents", agents)
-        rng = np.random.default_rng(checked_seed(seed))
-        device = resolve_device(device)
-        # At least one float32 for each state and each next state.
-        if 8 * n * agents > Budget.parse("auto", device).size:
-            raise InputError(
-                f"{n:,} transitions of {agents:,} agents do not fit in memory; ask for fewer."
-            )
-        generator = torch.Generator(device).manual_seed(int(rng.integers(2**63)))
+        rng, generator = self._prepare_log(2 * n, agents, seed, device)
         hidden = self._start(n, rng)
         actions = rng.integers(len(self.action_names), size=n)
-        states = self._observe(hidden, agents, generator)
-        next_states = self._observe(self._advance(hidden, actions, rng), agents, generator)
-        rewards = self._logged_reward(states, actions)
-        return Transitions(_handed_out(states), actions, rewards, _handed_out(next_states))
+        states = self._agents(hidden, agents, generator)
+        after = self._advance(hidden, actions, rng)
+        next_states = self._agents(after, agents, generator)
+        rewards = self._logged_reward(hidden, states, actions)
+        return Transitions(
+            _handed_out(states), actions, rewards, _handed_out(next_states), self._ends(after)
+        )
+
+    def sample_trajectories(
+        self,
+        n: int,
+        agents: int,
+        seed: int = 0,
+        device: str | torch.device = "cpu",
+        *,
+        explore: float = 0.1,
+        length: int = 40,
+    ) -> Transitions:
+        """`n` transitions in episodes of up to `length` steps, logged by a good operator.
+
+        The operator knows the hidden parameters and acts optimally, except that a share `explore`
+        of the actions is uniformly random.
+        """
+        n, agents = whole_number("n", n), whole_number("agents", agents)
+        length = whole_number("length", length)
+        if not (isinstance(explore, Real) and 0 <= explore <= 1):
+            raise InputError(f"explore is {explore!r}; give a share from 0 to 1.")
+        rng, generator = self._prepare_log(n + n // length, agents, seed, device)
+        runs: list[_Runs] = []
+        while (missing := n - sum(int(run.is_step.sum()) for run in runs)) > 0:
+            runs.append(self._operate(missing, length, explore, rng))
+        hidden, actions, is_step, terminals = map(np.concatenate, zip(*runs, strict=True))
+        states = self._agents(hidden, agents, generator)
+        return Transitions.from_trajectories(
+            _handed_out(states),
+            actions[is_step],
+            self._logged_reward(hidden, states, actions)[is_step],
+            episodes=np.cumsum(~is_step) - ~is_step,
+            terminals=terminals[is_step],
+        )
 
     def optimal_value(self) -> float:
         """The mean of V* over the starting distribution."""
@@ -93,7 +107,7 @@ class Simulator(ABC):
         generator = torch.Generator(CPU).manual_seed(seed)
 
         def choose(hidden: np.ndarray) -> np.ndarray:
-            return np.asarray(decide(self._observe(hidden, agents, generator).numpy()))
+            return np.asarray(decide(self._agents(hidden, agents, generator).numpy()))
 
         return self.optimal_value() - self._shortfall(choose, episodes, seed)
 
@@ -111,6 +125,36 @@ class Simulator(ABC):
             seed,
         )
 
+    def _prepare_log(
+        self, populations: int, agents: int, seed: int, device: str | torch.device
+    ) -> tuple[np.random.Generator, torch.Generator]:
+        """Refuse a log that cannot fit, and seed the hidden parameters and the agents."""
+        rng, device = np.random.default_rng(checked_seed(seed)), resolve_device(device)
+        one_agent = self._agents(self._start(1, np.random.default_rng(0)), 1, torch.Generator(CPU))
+        if populations * agents * one_agent.nbytes > Budget.parse("auto", device).size:
+            raise InputError(
+                f"{populations:,} populations of {agents:,} agents do not fit in memory; ask for "
+                "fewer."
+            )
+        return rng, torch.Generator(device).manual_seed(int(rng.integers(2**63)))
+
+    def _operate(self, most: int, length: int, explore: float, rng: np.random.Generator) -> _Runs:
+        """Enough episodes for `most` transitions, unless some end early."""
+        count, length = -(-most // length), min(length, most)
+        hidden = [self._start(count, rng)]
+        actions = np.zeros((count, length + 1), dtype=np.int64)
+        ends = np.zeros_like(actions, dtype=bool)
+        for step in range(length):
+            best = self.optimal_q(hidden[-1]).argmax(axis=1)
+            at_random = rng.integers(len(self.action_names), size=count)
+            actions[:, step] = np.where(rng.random(count) < explore, at_random, best)
+            hidden.append(self._advance(hidden[-1], actions[:, step], rng))
+            ends[:, step] = self._ends(hidden[-1])
+        is_step = (ends.cumsum(axis=1) == ends) & (np.arange(length + 1) < length)
+        is_step &= is_step.cumsum().reshape(is_step.shape) <= most
+        is_seen = is_step | np.roll(is_step, 1, axis=1)
+        return _Runs(*(table[is_seen] for table in (np.stack(hidden, 1), actions, is_step, ends)))
+
     def _shortfall(self, choose: Chooser, episodes: int, seed: int) -> float:
         """V* minus the policy's value, as the discounted sum of V* - Q* along its own runs.
 
@@ -118,8 +162,8 @@ class Simulator(ABC):
         """
         rng = np.random.default_rng([seed, 1])  # Not the stream that `sample` logs from.
         hidden = self._start(episodes, rng)
-        lost, weight = 0.0, 1.0
-        while weight > _WEIGHT_LEFT_OUT:
+        lost, weights = 0.0, np.ones(episodes)
+        while weights.max() > _WEIGHT_LEFT_OUT:
             actions = choose(hidden)
             if (
                 actions.shape != (episodes,)
@@ -129,8 +173,9 @@ class Simulator(ABC):
                     f"policy must give each population one action from 0 to {len(self.action_names) - 1}."
                 )
             actions, q = actions.astype(np.int64), self.optimal_q(hidden)
-            lost += weight * float((q.max(axis=1) - q[np.arange(episodes), actions]).mean())
-            hidden, weight = self._advance(hidden, actions, rng), weight * self.gamma
+            lost += float(weights @ (q.max(axis=1) - q[np.arange(episodes), actions])) / episodes
+            hidden = self._advance(hidden, actions, rng)
+            weights *= self.gamma * ~self._ends(hidden)
         return lost
 
 

@@ -1,0 +1,95 @@
+"""A decision process on the few hidden parameters that describe a population."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from mf_scale.envs.grid import interpolation, normal_quadrature, solve_q
+from mf_scale.runtime.options import checked_gamma
+
+
+class Process(ABC):
+    """What a problem must define, and the Q* that follows from it. Actions are 0, 1, ...
+
+    The first hidden parameters have one grid axis each. Any further ones change how the agents
+    look and nothing else, and stay as they started.
+    """
+
+    action_names: tuple[str, ...]
+    _axes: tuple[np.ndarray, ...]
+    _shocks: int
+    _nodes = 5  # Of the quadrature over each shock.
+
+    def __init__(self, gamma: float = 0.9) -> None:
+        self.gamma = checked_gamma(gamma)
+
+    @abstractmethod
+    def _start(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """(count, k) hidden parameters from the starting distribution."""
+
+    @abstractmethod
+    def _move(self, hidden: np.ndarray, actions: np.ndarray, shocks: np.ndarray) -> np.ndarray:
+        """The gridded parameters one step later, given (m, `_shocks`) standard normals."""
+
+    @abstractmethod
+    def _reward(self, hidden: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The reward of the whole population."""
+
+    @abstractmethod
+    def _observe(self, hidden: Tensor, draw: "Draws") -> Tensor:
+        """(m, agents, d) independent agents, given float32 parameters as (k, m, 1)."""
+
+    def _logged_reward(self, hidden: np.ndarray, states: Tensor, actions: np.ndarray) -> np.ndarray:
+        """The reward as the log has it, which may be measured on the observed agents."""
+        return self._reward(hidden, actions)
+
+    def _ends(self, hidden: np.ndarray) -> np.ndarray:
+        """Whether reaching these parameters ends the episode."""
+        return np.zeros(len(hidden), dtype=bool)
+
+    def optimal_q(self, hidden: np.ndarray) -> np.ndarray:
+        """(m, A) values of Q* for (m, k) hidden parameters."""
+        return interpolation(self._axes, np.asarray(hidden)) @ self._q_on_grid
+
+    def _advance(
+        self, hidden: np.ndarray, actions: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        moved = self._move(hidden, actions, rng.standard_normal((len(hidden), self._shocks)))
+        return np.column_stack([moved, hidden[:, len(self._axes) :]])
+
+    def _agents(self, hidden: np.ndarray, agents: int, generator: torch.Generator) -> Tensor:
+        parameters = torch.tensor(hidden.T, dtype=torch.float32, device=generator.device)
+        return self._observe(parameters[:, :, None], Draws((len(hidden), agents), generator))
+
+    @cached_property
+    def _q_on_grid(self) -> np.ndarray:
+        grid = np.stack(np.meshgrid(*self._axes, indexing="ij"), -1).reshape(-1, len(self._axes))
+        rewards, moves = [], []
+        for action in range(len(self.action_names)):
+            actions, move = np.full(len(grid), action), csr_array((len(grid), len(grid)))
+            for shock, weight in normal_quadrature(self._shocks, self._nodes):
+                moved = self._move(grid, actions, np.tile(shock, (len(grid), 1)))
+                move += interpolation(self._axes, moved) * (weight * ~self._ends(moved))[:, None]
+            rewards.append(self._reward(grid, actions))
+            moves.append(move)
+        return solve_q(np.column_stack(rewards), moves, self.gamma)
+
+
+class Draws:
+    """Fresh float32 random numbers, one for each agent of each population."""
+
+    def __init__(self, shape: tuple[int, int], generator: torch.Generator) -> None:
+        self._shape, self._generator = shape, generator
+
+    def normal(self) -> Tensor:
+        return self._empty().normal_(generator=self._generator)
+
+    def uniform(self) -> Tensor:
+        return self._empty().uniform_(generator=self._generator)
+
+    def _empty(self) -> Tensor:
+        return torch.empty(self._shape, dtype=torch.float32, device=self._generator.device)
