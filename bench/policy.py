@@ -1,41 +1,136 @@
-"""Closed-loop quality on herding, over several seeds: python -m bench.policy"""
+"""Closed-loop policy quality with all defaults, over several seeds: python -m bench.policy"""
 
 import argparse
+import multiprocessing
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 import mf_scale as mf
+from bench import control, hard_cases
 from bench.common import print_table
+from bench.trees import TreesFQI
+from mf_scale.envs.simulator import Simulator
+
+LEARNERS = {
+    "default": lambda gamma, seed: mf.MFFQI(gamma, seed=seed),
+    "paper": lambda gamma, seed: mf.MFFQI(gamma, variant="paper", seed=seed),
+    "trees": TreesFQI,
+}
 
 
-def gaps_closed(variant: str, count: int, agents: int, seeds: int) -> list[object]:
-    env = mf.envs.make("herding")
-    constant = max(env.value(action) for action in range(len(env.action_names)))
-    values = [
-        env.value(
-            mf.MFFQI(env.gamma, variant=variant, seed=seed).fit(env.sample(count, agents, seed)),
-            agents=agents,
-            seed=seed,
-        )
-        for seed in range(1, seeds + 1)
+class Case(NamedTuple):
+    name: str
+    make: Callable
+    log: Callable = Simulator.sample
+    n: int = 2000
+    agents: int = 500
+
+
+class Result(NamedTuple):
+    loss: float
+    q_error: float
+    has_warned: bool
+
+
+def on_each_problem(label, gamma=0.9, **details):
+    return [
+        Case(f"{name}, {label}", partial(mf.envs.make, name, gamma=gamma), **details)
+        for name in mf.envs.NAMES
     ]
-    closed = (np.array(values) - constant) / (env.optimal_value() - constant)
-    return [f"{count:,}", f"{agents:,}", variant, f"{closed.mean():.1%}", f"{closed.min():.1%}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    seeds = parser.parse_args().seeds
-    print("The share of the gap between the best constant action and the optimum that is closed.\n")
-    print_table(
-        ["n", "N", "Variant", "Mean", "Worst seed"],
-        [
-            gaps_closed(variant, count, agents, seeds)
-            for count, agents in ((2500, 4000), (2000, 500), (300, 100))
-            for variant in ("default", "paper")
-        ],
+MAIN = on_each_problem("well covered") + on_each_problem(
+    "operator", log=Simulator.sample_trajectories
+)
+HARD = [
+    *on_each_problem("gamma = 0.99", gamma=0.99),
+    *on_each_problem("n = 200", n=200),
+    *on_each_problem("rare action", log=hard_cases.with_rare_action),
+    Case("herding, terminal states", hard_cases.Cliff),
+    Case("herding, heavy tails", hard_cases.HeavyTails),
+    Case("herding, 3% subgroup", hard_cases.Subgroup),
+    *on_each_problem("N = 10", agents=10),
+]
+TASKS = [control.CartPole, control.Pendulum, control.MountainCar]
+
+
+def judge(case, learner, seed):
+    env = case.make()
+    model = LEARNERS[learner](env.gamma, seed).fit(case.log(env, case.n, case.agents, seed))
+    hidden = env._start(500, np.random.default_rng([seed, 7]))
+    probes = env._agents(hidden, case.agents, torch.Generator().manual_seed(seed)).numpy()
+    truth = env.optimal_q(hidden)
+    return Result(
+        env.regret(model, episodes=round(1280 * (1 - env.gamma)), agents=case.agents, seed=seed),
+        np.sqrt(np.mean((model.q_values(probes) - truth) ** 2)) / truth.std(),
+        learner != "trees" and bool(model.summary()["warnings"]),
     )
+
+
+def play(task, learner, seed):
+    task = task()
+    model = LEARNERS[learner](task.gamma, seed).fit(task.play_at_random(2000, seed))
+    return task.mean_return(model.predict, seed)
+
+
+def mean_and_worst(values, worst=max, digits=3):
+    return f"{np.mean(values):.{digits}f} ({worst(values):.{digits}f})"
+
+
+def main_table(over_seeds):
+    rows = []
+    for case in MAIN:
+        results = {learner: over_seeds(judge, case, learner) for learner in LEARNERS}
+        losses = [mean_and_worst([run.loss for run in runs]) for runs in results.values()]
+        rows.append(
+            [case.name, *losses, f"{np.mean([run.q_error for run in results['default']]):.2f}"]
+        )
+    print_table(["Problem and log", "mf_scale", "Paper variant", "Extra trees", "Q error"], rows)
+
+
+def hard_table(over_seeds):
+    rows = []
+    for case in HARD:
+        losses, q_errors, warned = zip(*over_seeds(judge, case, "default"), strict=True)
+        rows.append([case.name, mean_and_worst(losses), f"{np.mean(q_errors):.2f}", sum(warned)])
+    print_table(["Case", "Loss", "Q error", "Seeds that warned"], rows)
+
+
+def control_table(over_seeds):
+    rows = [
+        [task.__name__]
+        + [mean_and_worst(over_seeds(play, task, name), min, 0) for name in ("default", "trees")]
+        for task in TASKS
+    ]
+    print_table(["Task", "mf_scale's return", "Extra trees' return"], rows)
+
+
+TABLES = {"main": main_table, "hard": hard_table, "control": control_table}
+
+
+def start_worker():
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", UserWarning)  # They are counted from the summaries.
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    given = parser.parse_args()
+    print("The mean over the seeds, and the worst seed in brackets.\n")
+    workers = min(os.cpu_count(), len(given.seeds))
+    with multiprocessing.get_context("spawn").Pool(workers, start_worker) as pool:
+        for table in given.tables:
+            TABLES[table](
+                lambda run, *what: pool.map(partial(run, *what), given.seeds, chunksize=1)
+            )
 
 
 if __name__ == "__main__":

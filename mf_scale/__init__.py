@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from mf_scale.errors import ConvergenceWarning, FallbackWarning, InputError
+from mf_scale.errors import ConvergenceWarning, DataWarning, FallbackWarning, InputError
 
 if TYPE_CHECKING:
     from mf_scale import envs
@@ -20,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "MFFQI",
     "ConvergenceWarning",
+    "DataWarning",
     "DistributionRidge",
     "Embedded",
     "FallbackWarning",

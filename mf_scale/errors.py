@@ -14,6 +14,10 @@ class ConvergenceWarning(UserWarning):
     """A solve or the Bellman iteration ended short of its goal."""
 
 
+class DataWarning(UserWarning):
+    """The log says too little for the policy to be trusted."""
+
+
 class FallbackWarning(UserWarning):
     """A fast path was not available, and a slower one gave the answer."""
 

@@ -31,6 +31,25 @@ def feature_sums(agents, centre, frequencies, weights=None):
     return np.concatenate([weights @ np.cos(phases), weights @ np.sin(phases)])
 
 
+def squash(z):
+    return z / np.sqrt(1 + z**2 / 9)
+
+
+def penalties(prior, between, system, logged, actions):
+    """The documented pessimism per unit of amplitude, from the exact Gaussian-process deviation.
+
+    `between` is (m, A, n) kernel values and `prior` their (m,) diagonal. `logged` are the rows of
+    the training states.
+    """
+    explained = (between @ np.linalg.inv(system) * between).sum(axis=2)
+    deviations = np.sqrt(prior[:, None] - explained)
+    own = deviations[logged, actions]
+    usual = np.quantile(own, 0.75)
+    by_action = [max(np.quantile(own[actions == a], 0.75), usual) for a in np.unique(actions)]
+    excess = (deviations - usual).clip(0) + 2 * (deviations - by_action).clip(0)
+    return excess - excess.min(axis=1, keepdims=True)
+
+
 def algorithm_1(
     inner, actions, rewards, *, gamma, outer, lengthscale, ridge, steps, q0=0.0, default=False
 ):
@@ -51,16 +70,20 @@ def algorithm_1(
         else:
             squared = norms[rows, None] + norms[:n] - 2 * products
             values = radial(outer, np.sqrt(squared.clip(0)))
-        return values * np.where(same, 1, 0.9) if default else values
+        return values * np.where(same, 1, 0.8) if default else values
 
     high = max(rewards.max(), rewards.max() / (1 - gamma))
     low = min(rewards.min(), rewards.min() / (1 - gamma)) if default else -np.inf
     system = against_states(slice(n), actions) + n * ridge * np.eye(n)
-    elsewhere = np.stack([against_states(slice(n, None), a) for a in range(count)], axis=1)
+    between = np.stack([against_states(slice(None), a) for a in range(count)], axis=1)
+    prior = norms + 1 if outer == "linear" else np.ones(len(norms))
+    penalty = penalties(prior, between, system, np.arange(n), actions)[n:] if default else 0
     next_q = np.broadcast_to(q0, (n, count))
     for _ in range(steps):
         targets = rewards + gamma * next_q.max(axis=1)
         intercept = targets.mean() if default else 0
-        q = (intercept + elsewhere @ np.linalg.solve(system, targets - intercept)).clip(low, high)
+        coefficients = np.linalg.solve(system, targets - intercept)
+        amplitude = np.sqrt(np.mean(coefficients * (targets - intercept)))
+        q = (intercept + between[n:] @ coefficients - amplitude * penalty).clip(low, high)
         next_q = q[:n]
     return q[n:]

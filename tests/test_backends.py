@@ -8,7 +8,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from mf_scale.backends import features_numba, features_torch
+from mf_scale.backends import features_numba, features_torch, moments_numba, moments_torch
 from mf_scale.backends.products import BACKENDS, StoredProduct
 from mf_scale.kernels import OUTER_NAMES
 from tests import oracle
@@ -76,6 +76,28 @@ def test_a_bad_value_spoils_its_own_population_only(feature_sums, poison):
     found = feature_sums(values, np.array([0, 2, 6, 7]), None, np.zeros(2), np.full((2, 4), 0.1))
     assert np.isnan(found).all(axis=1).tolist() == [False, True, False]
     assert np.isfinite(found[[0, 2]]).all()
+
+
+@pytest.mark.parametrize("backend", [moments_numba, moments_torch], ids=["numba", "torch"])
+@pytest.mark.parametrize("seed", range(4))
+def test_moment_sums_on_ragged_populations(backend, seed):
+    rng = np.random.default_rng(seed)
+    width, sizes = rng.integers(1, 12), rng.permutation([1, 2, 255, 257, 2**14, 40_001])
+    offsets = np.concatenate([[0], sizes.cumsum()])
+    values = 1e3 + rng.standard_cauchy((offsets[-1], width))
+    values[-1, 0], values[0, 0] = -1e30, [np.nan, np.inf][seed % 2]
+    values = values.astype([np.float32, np.float64][seed % 2])
+    weights = rng.random(offsets[-1]) if seed < 2 else None
+    centre, scales = 1e3 + rng.normal(size=width), rng.uniform(0.1, 3, width)
+    tensors = [
+        None if x is None else torch.from_numpy(x) for x in (values, weights, centre, scales)
+    ]
+    found = backend.moment_sums(tensors[0], offsets, *tensors[1:]).numpy()
+    assert np.isnan(found[0, 0])
+    for row, (a, b) in list(enumerate(pairwise(offsets)))[1:]:
+        u = oracle.squash((values[a:b] - centre) / scales)
+        expected = (np.ones(b - a) if weights is None else weights[a:b]) @ np.c_[u, u**2]
+        assert_allclose(found[row], expected, atol=3e-6 * (b - a), rtol=0)
 
 
 def test_one_population_is_shared_among_threads(monkeypatch, set_threads):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from mf_scale.cli import main
@@ -200,3 +200,14 @@ with Progress(True).stage("work", 4) as advance:
     os.close(theirs)
     assert "25%" in shown
     assert "work: " in shown
+
+
+def test_an_operators_log_and_the_view_and_pessimism_flags(run):
+    run("simulate epidemic --out op.npz --n 100 --agents 50 --explore 0.5 --seed 3")
+    data = mf.envs.make("epidemic").sample_trajectories(100, 50, seed=3, explore=0.5)
+    assert_array_equal(np.load("op.npz")["episodes"], np.arange(100) // 40)
+    run("fit op.npz --gamma 0.5 --out policy.mf --view raw --pessimism 1.5")
+    expected = mf.MFFQI(0.5, view="raw", pessimism=1.5).fit(data)
+    assert_allclose(
+        mf.load("policy.mf").q_values(data.states), expected.q_values(data.states), atol=1e-5
+    )

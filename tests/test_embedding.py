@@ -7,6 +7,7 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 
 import mf_scale as mf
+from mf_scale.embedding.moments import means_and_spreads
 from tests import oracle, samples
 
 
@@ -34,14 +35,27 @@ def test_inner_products_match_the_exact_kernel(name):
     assert_allclose(gram(embedding, populations), expected, atol=6e-3)
 
 
-def test_multiscale_is_a_mixture_of_rbf_kernels():
-    populations = samples.ragged(6)
-    octaves = -2 + 3 * (np.arange(60) + 0.5) / 60
-    expected = np.mean(
-        [oracle.exact_inner_products(populations, "rbf", 2**o) for o in octaves], axis=0
+@pytest.mark.parametrize(
+    "parts",
+    [
+        [(1, [0], 1)],
+        [(1 / 6, [0], 2), (1 / 6, [1], 2), (2 / 3, [0, 1], 1)],
+        [(1 / 9, [k], 6**0.5) for k in range(3)]
+        + [(1 / 9, pair, 3**0.5) for pair in ([0, 1], [0, 2], [1, 2])]
+        + [(1 / 3, [0, 1, 2], 1)],
+    ],
+    ids=["d=1", "d=2", "d=3"],
+)
+def test_multiscale_is_a_mixture_of_rbf_kernels(parts):
+    """Each part is its share, the columns that it sees, and how much shorter its lengthscale is."""
+    populations = samples.ragged(6, width=len(parts[-1][1]))
+    expected = sum(
+        share / 30 * oracle.exact_inner_products([p[:, seen] for p in populations], "rbf", 2**o / k)
+        for share, seen, k in parts
+        for o in -2 + (np.arange(30) + 0.5) / 10
     )
-    embedding = mf.MeanEmbedding(2**14, inner={"name": "multiscale", "lengthscale": 1})
-    assert_allclose(gram(embedding, populations), expected, atol=6e-3)
+    embedding = mf.MeanEmbedding(2**15, inner={"name": "multiscale", "lengthscale": 1})
+    assert_allclose(gram(embedding, populations), expected, atol=8e-3)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +193,19 @@ def test_scales_resist_outliers_flags_and_constants():
 def test_noise_statistics_match_the_scatter_of_repeated_samples():
     states = np.random.default_rng(0).normal(size=(2000, 25, 2))
     vectors = mf.embed(mf.Transitions(states, [0] * 2000, [0] * 2000, states), features=16)._vectors
-    assert_allclose(vectors.noise.square().mean(0), vectors.embeddings[:2000, 0].var(0), rtol=0.2)
+    factor, scatter = vectors.noise.factor, vectors.embeddings[:2000, 0].T.cov()
+    assert_allclose(factor.T @ factor, scatter, atol=0.1 * scatter.max())
+    assert_allclose(vectors.noise.moments, means_and_spreads(vectors.moments).var(0), rtol=0.2)
+
+
+def test_moments_are_those_of_the_squashed_columns():
+    populations = samples.ragged(40)
+    data = mf.Transitions(populations, [0] * 40, [0] * 40, populations)
+    vectors = mf.embed(data, features=2, memory="4kB")._vectors
+    centre, scales = vectors.moment_map.centre.numpy(), vectors.moment_map.scales.numpy()
+    squashed = [oracle.squash((agents - centre) / scales) for agents in populations]
+    expected = [np.r_[u.mean(axis=0), np.sqrt(u.var(axis=0) + 1e-3)] for u in squashed]
+    assert_allclose(means_and_spreads(vectors.moments.double()), expected * 2, atol=1e-5)
 
 
 def test_in_a_pipeline():

@@ -9,6 +9,7 @@ from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 
 import mf_scale as mf
+from mf_scale.learn.bellman import Bellman, greedy
 from mf_scale.solvers import cg
 from tests import samples
 
@@ -179,10 +180,12 @@ def test_an_iteration_that_does_not_contract_is_reported(slope, message):
     assert message in model.summary()["warnings"][0]
 
 
-def test_one_runaway_state_that_lifts_the_rest_is_reported():
-    # The optimum is near 81, and this small log gives 96.
-    with pytest.warns(mf.ConvergenceWarning, match="ran to its bound"):
-        mf.MFFQI(0.99).fit(mf.envs.make("herding").sample(200, 50))
+@pytest.mark.parametrize(("others", "is_reported"), [(97, True), (80, False)])
+def test_one_runaway_state_that_lifts_the_rest_is_reported(others, is_reported):
+    rewards = torch.linspace(0, 1, 200).double()
+    bellman = Bellman(rewards, torch.ones(200, dtype=bool), 0.99, greedy(None), (0, 100))
+    next_q = torch.tensor([[101.0]] + [[others]] * 199)
+    assert bellman.ran_to_bound(next_q) == is_reported
 
 
 def test_a_goal_that_earns_the_bound_is_not_reported():

@@ -2,16 +2,20 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy import optimize, stats
 
 import mf_scale as mf
 from mf_scale.backends.products import BACKENDS
 from mf_scale.kernels import OUTER_NAMES
 from mf_scale.solvers import cg
 from mf_scale.solvers.cg import ConjugateGradients
+from mf_scale.solvers.descent import descend
 from mf_scale.solvers.direct import Direct
 from mf_scale.solvers.kernel import PairKernel, Pairs
+from mf_scale.solvers.likelihood import log_likelihood
 from mf_scale.solvers.operator import KernelOperator
 from mf_scale.solvers.preconditioner import pivoted_cholesky
+from mf_scale.solvers.uncertainty import Uncertainty
 from tests import oracle, samples
 
 ENGINES = [(Direct, "torch"), (ConjugateGradients, "torch"), (ConjugateGradients, "keops")]
@@ -103,7 +107,7 @@ def test_the_preconditioner_saves_steps():
 
 def test_pivoted_cholesky_recovers_a_low_rank_matrix_and_stops():
     operator, dense, _ = system("linear")
-    factor, missed = pivoted_cholesky(operator, enough=1e-8, seed=0)
+    factor, _, missed = pivoted_cholesky(operator, 256, enough=1e-8, seed=0)
     assert len(factor) == np.linalg.matrix_rank(dense) == 9
     assert_allclose(factor.T @ factor, dense, atol=1e-9)
     assert missed.sum() < 1e-8
@@ -148,3 +152,62 @@ before = fit(100)
 print(fit(20_000) - before)
 """
     assert int(samples.run_python("-c", script, check=True).stdout) < 20_000**2  # A byte an entry.
+
+
+@pytest.mark.parametrize("name", OUTER_NAMES)
+@pytest.mark.parametrize("share", [0.9, None])
+def test_the_likelihood_is_the_gaussian_density_and_has_its_slopes(name, share):
+    operator, dense, targets = system(name, share, rows=60)
+    kernel, pairs, y = operator.kernel, operator.pairs, targets[:, 0]
+
+    def at(log_factors, log_noise=0):
+        scaled = Pairs(pairs.points / torch.tensor(log_factors).exp(), pairs.classes)
+        return log_likelihood(kernel, scaled, 0.1 * np.exp(log_noise), y)
+
+    covariance, here, step = dense + 0.1 * np.eye(60), at(np.zeros(3)), 1e-3
+    covariance *= y.numpy() @ np.linalg.solve(covariance, y.numpy()) / 60
+    density = stats.multivariate_normal(cov=covariance).logpdf(y.numpy())
+    assert here.value - 30 * (1 + np.log(2 * np.pi)) == pytest.approx(density, abs=1e-4)
+
+    def slope(factors, noise=0):
+        rise = at(step * factors, step * noise).value - at(-step * factors, -step * noise).value
+        return pytest.approx(rise / (2 * step), abs=0.01)
+
+    assert here.by_noise == slope(np.zeros(3), 1)
+    if name != "linear":
+        assert here.by_scale == slope(np.ones(3))
+    if name != "linear" and share:
+        assert here.by_column.tolist() == [slope(unit) for unit in np.eye(3)]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_descent_finds_scipys_minimum_in_a_box(seed):
+    rng = np.random.default_rng(seed)
+    matrix, goal = 3 * rng.normal(size=(12, 6)), 10 * rng.normal(size=12)
+
+    def cost(x):
+        return np.square(matrix @ x - goal).sum() / 2, matrix.T @ (matrix @ x - goal)
+
+    place, value = descend(cost, np.zeros(6), -np.ones(6), np.ones(6), 60, enough=1e-10)
+    expected = optimize.lsq_linear(matrix, goal, (-1, 1), tol=1e-13)
+    assert_allclose(place, expected.x, atol=1e-3)
+    assert value == pytest.approx(expected.cost)
+
+
+@pytest.mark.parametrize(("rows", "excess"), [(300, 1e-6), (1500, 0.02)])
+def test_uncertainty_is_the_gaussian_processes_and_centres_only_add_to_it(rows, excess):
+    operator, _, _ = system(rows=rows)
+    kernel, pairs = operator.kernel, Pairs(operator.pairs.points / 6, operator.pairs.classes)
+    points = torch.cat([pairs.points[:50] + 0.01, 100 + pairs.points[:1]])
+    found = Uncertainty.fit(kernel, pairs, 0.02, seed=0).for_each_class(points)
+
+    def between(x, classes):
+        coupling = np.where(np.reshape(classes, (-1, 1)) == pairs.classes.numpy(), 1, 0.9)
+        return oracle.kernel("matern32", x, pairs.points) * coupling
+
+    inverse = np.linalg.inv(between(pairs.points, pairs.classes.numpy()) + 0.02 * np.eye(rows))
+    cross = np.stack([between(points, action) for action in range(3)], axis=1)
+    exact = np.sqrt(1 - (cross @ inverse * cross).sum(axis=2))
+    assert (found.numpy() - exact).min() > -1e-3
+    assert (found.numpy() - exact).max() < excess
+    assert_allclose(found[-1], 1)

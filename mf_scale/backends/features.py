@@ -33,9 +33,13 @@ class FeatureSums(Protocol):
         """
 
 
+def uses_numba(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32
+
+
 def choose_feature_sums(device: torch.device, dtype: torch.dtype) -> tuple[str, FeatureSums]:
     """The fastest backend that reaches `dtype`'s accuracy on `device`, and its name."""
-    if device.type == "cpu" and dtype == torch.float32:
+    if uses_numba(device, dtype):
         from mf_scale.backends import features_numba
 
         return "numba", features_numba.feature_sums

@@ -1,7 +1,5 @@
 """Feature sums on a CPU: projection, sine, cosine and the ragged sum in one compiled loop."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numba
@@ -10,10 +8,8 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.lanes import LANES, load, remainder, store, zeros
-from mf_scale.errors import report_fallback
-from mf_scale.runtime.blocks import clip_offsets, spans
+from mf_scale.backends.threads import compiled, sum_in_parallel
 
-_TASK = 2**14  # Agents per task. It is fixed, so the thread count cannot change the rounding.
 _RUN = 128  # Agents summed in float32 before the sum moves to float64. Even.
 _OUTLYING = 16  # A frequency this many times its column's median counts as high.
 _REACH = 32.0  # Turns up to which a float32 phase is accurate enough.
@@ -23,19 +19,6 @@ _REACH = 32.0  # Turns up to which a float32 phase is accurate enough.
 _SIN_LEAD, _COS_LEAD = -0.55463618, 0.21969786
 _S0, _S1, _S2 = (c / _SIN_LEAD for c in (3.14158201, -5.16714287, 2.54189897))
 _C0, _C1, _C2, _C3 = (c / _COS_LEAD for c in (0.99999994, -4.93479300, 4.05841208, -1.33188081))
-
-
-def _compiled(function: Callable[..., Any]) -> Any:
-    # The loops allocate nothing, so they can do without reference counting.
-    options = {"nogil": True, "fastmath": {"contract"}, "_nrt": False, "no_cfunc_wrapper": True}
-    try:
-        return numba.njit(function, cache=True, **options)
-    except RuntimeError:
-        report_fallback(
-            "No folder for numba's cache is writable, so each process compiles the embedding loop "
-            "anew. Set NUMBA_CACHE_DIR to keep it."
-        )
-        return numba.njit(function, **options)
 
 
 _inlined = numba.njit(fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True, _nrt=False)
@@ -131,7 +114,7 @@ def _add_far(agent: Any, weight: float, waves: _Waves, scratch: _Scratch) -> Non
         sums[0, f], sums[1, f] = _accumulate(sums[0, f], sums[1, f], r, weight)
 
 
-@_compiled
+@compiled("contract")
 def _sum_populations(
     values: Any, offsets: Any, weights: Any, waves: _Waves, scratch: _Scratch, out: Any
 ) -> None:
@@ -188,43 +171,27 @@ def feature_sums(
 ) -> Tensor:
     """See `FeatureSums`."""
     sizes = np.abs(frequencies.numpy())
-    typical = np.median(sizes, axis=1, keepdims=True)
+    # The median of those that are not zero.
+    middle = (sizes.shape[1] - 1 + (sizes == 0).sum(axis=1, keepdims=True)) // 2
+    typical = np.take_along_axis(np.sort(sizes, axis=1), middle, axis=1)
     is_high = (sizes > _OUTLYING * typical).any(axis=0)
     if is_high.all() or (sizes <= 4 * _OUTLYING * typical).all():
-        return _in_parallel(values, offsets, weights, centre, frequencies)
+        return _sum(values, offsets, weights, centre, frequencies)
     # A few huge frequencies, as Matern 1/2 has, would send every agent down the float64 route.
     sums = centre.new_empty(len(offsets) - 1, 2, len(is_high))
     for group in (is_high, ~is_high):
-        part = _in_parallel(values, offsets, weights, centre, frequencies[:, group].contiguous())
+        part = _sum(values, offsets, weights, centre, frequencies[:, group].contiguous())
         sums[:, :, group] = part.unflatten(1, (2, -1))
     return sums.flatten(1)
 
 
-def _in_parallel(
+def _sum(
     values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, frequencies: Tensor
 ) -> Tensor:
-    """Tasks are runs of agents, so one large population uses every thread."""
-    waves, features = _arrange(centre.numpy(), frequencies.numpy()), 2 * frequencies.shape[1]
-    table = values.numpy()
+    waves, table = _arrange(centre.numpy(), frequencies.numpy()), values.numpy()
     weighting = np.empty(0) if weights is None else weights.numpy()
-    sums = np.empty((len(offsets) - 1, features))
 
-    def run_task(agents: slice) -> tuple[int, np.ndarray]:
-        """Write the populations that begin here, and return this part of one that began before."""
-        first, ends = clip_offsets(offsets, agents)
-        scratch, share = _new_scratch(waves), np.zeros((1, features))
-        begun = int(offsets[first] < agents.start)
-        _sum_populations(table, ends[: begun + 1], weighting, waves, scratch, share)
-        _sum_populations(table, ends[begun:], weighting, waves, scratch, sums[first + begun :])
-        return first, share[0]
+    def write(ends: np.ndarray, out: np.ndarray) -> None:
+        _sum_populations(table, ends, weighting, waves, _new_scratch(waves), out)
 
-    tasks = list(spans(len(table), _TASK))
-    if len(tasks) == 1:
-        run_task(tasks[0])
-        return torch.from_numpy(sums)
-    # Plain threads: numba's own pool changes torch's thread count and does not survive a fork.
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        parts = list(pool.map(run_task, tasks))
-    for first, share in parts:
-        sums[first] += share
-    return torch.from_numpy(sums)
+    return sum_in_parallel(offsets, 2 * frequencies.shape[1], write)

@@ -17,6 +17,18 @@ def kernel_matrix(name: str, x: Tensor, y: Tensor) -> Tensor:
     return _profile(name, left @ right.T)
 
 
+def kernel_slope(name: str, x: Tensor, y: Tensor) -> Tensor:
+    """The dense matrix of -2 dk / d|x_i - y_j|^2, for a kernel that is not linear."""
+    if name == "rbf":
+        return kernel_matrix(name, x, y)
+    left, right = _distance_factors(name, x, y, x.dtype)
+    distance = (left @ right.T).clamp_(1e-10, 1e4).sqrt_()
+    decay = distance.neg().exp_()
+    if name == "matern12":
+        return decay.div_(distance)
+    return decay.mul_(3) if name == "matern32" else decay.addcmul_(decay, distance).mul_(5 / 3)
+
+
 class TiledProduct:
     """See `Product`. A tile is formed, used and dropped while it is still in the cache."""
 

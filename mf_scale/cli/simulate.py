@@ -12,22 +12,31 @@ from mf_scale.runtime.progress import Progress
 
 def simulate(
     out: Annotated[Path, Option(help="An .npz file, or a new folder for .npy files.")],
-    env: Annotated[str, Argument(help="The simulator.")] = "herding",
+    env: Annotated[str, Argument(help="herding, epidemic, polarisation or economy.")] = "herding",
     n: flags.Count = 2000,
     agents: flags.Agents = 500,
+    explore: Annotated[
+        float | None,
+        Option(help="Log a good operator's trajectories, with this share of random actions."),
+    ] = None,
     seed: flags.Seed = 0,
     progress: flags.ShowProgress = True,
     as_json: flags.Json = False,
 ) -> None:
-    """Log transitions from a built-in simulator, under random actions."""
+    """Log transitions from a built-in simulator, by default under random actions."""
     from mf_scale.data.arrays import to_numpy
     from mf_scale.data.readers import require_destination, write_arrays
 
     simulator = mf.envs.make(env)
     require_destination(out)
     with Progress(progress).stage("simulate"):
-        data = simulator.sample(n, agents, seed)
+        if explore is None:
+            data = simulator.sample(n, agents, seed)
+        else:
+            data = simulator.sample_trajectories(n, agents, seed, explore=explore)
         arrays = {"actions": data.actions, "rewards": data.rewards}
+        if data._steps.episode is not None:
+            arrays["episodes"] = data._steps.episode
         for name, populations in (("states", data.states), ("next_states", data.next_states)):
             arrays[name] = to_numpy(populations.values).reshape(n, agents, -1)
         write_arrays(out, arrays)

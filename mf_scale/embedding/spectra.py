@@ -24,6 +24,24 @@ def draw_frequencies(name: str, width: int, count: int, seed: int) -> np.ndarray
     if name == "rbf":
         return gaussian
     if name == "multiscale":
-        return gaussian / 2 ** np.interp(mixing, (0, 1), _OCTAVES)
+        return gaussian / 2 ** np.interp(mixing, (0, 1), _OCTAVES) * _focus(width, count, rng)
     nu = MATERN_NU[name]
     return gaussian / np.sqrt(special.gammaincinv(nu, mixing) / nu)  # Student-t, 2 nu degrees.
+
+
+def _focus(width: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """(count, width) factors that leave a third of the frequencies one column, and a third two.
+
+    Among many columns, a kernel on all of them at once blurs what happens in any one.
+    """
+    factors = np.ones((count, width))
+    for kept in range(1, min(3, width)):
+        # Runs of Sobol points are evenly spread. Every third point would not be.
+        rows = np.arange((kept - 1) * count // 3, kept * count // 3)
+        first = np.linspace(0, width, len(rows), endpoint=False).astype(np.int64)
+        second = (first + rng.integers(1, width, len(rows))) % width
+        factors[rows] = 0
+        for columns in (first, second)[:kept]:
+            # Agents lie closer together in fewer columns.
+            factors[rows, columns] = np.sqrt(2 * width / kept)
+    return factors

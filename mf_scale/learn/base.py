@@ -1,5 +1,6 @@
 """What the estimators share: scikit-learn's conventions, and saving."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, Self
 
@@ -10,10 +11,10 @@ from sklearn.base import BaseEstimator
 
 from mf_scale.backends.features import choose_feature_sums
 from mf_scale.data.arrays import as_numbers, to_numpy
-from mf_scale.embedding.fourier import parse_inner
+from mf_scale.embedding.fourier import FourierEmbedder, parse_inner
 from mf_scale.errors import ConvergenceWarning, InputError, warn
 from mf_scale.learn.function import Function
-from mf_scale.learn.regression import Regression, parse_outer
+from mf_scale.learn.regression import Regression, Setting, parse_outer
 from mf_scale.learn.summary import Summary
 from mf_scale.runtime.archive import Tree, write_archive
 from mf_scale.runtime.devices import dtype_name
@@ -72,34 +73,25 @@ class KernelModel(Estimator):
         self,
         function: Function,
         regression: Regression,
-        ridge: float,
+        chosen: Tree,
         sections: Tree,
-        problems: list[str],
+        problems: Sequence[Warning] = (),
     ) -> None:
         """Keep the result and then warn, so that a warning turned into an error loses nothing."""
-        embedder, space = function.embedder, function.space
-        chosen = {
-            "variant": "paper" if space.paper else "default",
-            "features": embedder.features,
-            "inner": embedder.kernel.to_dict(),
-            "outer": space.outer.to_dict(),
-            "rank": space.projection.rank,
-            "ridge": ridge,
-            "seed": embedder.seed,
-        }
-        embedding, _ = choose_feature_sums(function.coefficients.device, embedder.dtype)
-        problems = regression.problems() + problems
+        embedding, _ = choose_feature_sums(function.coefficients.device, function.agent_map.dtype)
+        problems = [*map(ConvergenceWarning, regression.problems()), *problems]
         self._function = function
         self.settings_ = _options_from_tree(_options_to_tree(self.get_params(deep=False) | chosen))
         self._summary = {
             "data": sections.pop("data"),
             "model": chosen,
+            "why": sections.pop("why"),
             "engine": {"embedding": embedding} | regression.report(),
             **sections,
-            "warnings": problems,
+            "warnings": [str(problem) for problem in problems],
         }
         for problem in problems:
-            warn(problem, ConvergenceWarning)
+            warn(str(problem), type(problem))
 
     def _fitted_to_tree(self) -> Tree:
         return {
@@ -112,6 +104,21 @@ class KernelModel(Estimator):
         self._function = Function.from_tree(fitted["function"])
         self.settings_ = _options_from_tree(fitted["settings"]) | {"device": "auto"}
         self._summary = fitted["summary"]
+
+
+def choices(embedder: FourierEmbedder, setting: Setting) -> Tree:
+    """The options that repeat a fit without tuning."""
+    space, ridge = setting
+    return {
+        "variant": "paper" if space.paper else "default",
+        "features": embedder.features,
+        "inner": embedder.kernel.to_dict(),
+        "view": space.projection.view,
+        "outer": space.outer.to_dict(),
+        "rank": space.projection.rank,
+        "ridge": ridge,
+        "seed": embedder.seed,
+    }
 
 
 def _options_to_tree(options: dict[str, Any]) -> Tree:

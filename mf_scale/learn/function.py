@@ -7,8 +7,12 @@ from torch import Tensor
 
 from mf_scale.backends.products import BACKENDS
 from mf_scale.data.populations import Populations
+from mf_scale.embedding.averages import averages
 from mf_scale.embedding.fourier import FourierEmbedder
+from mf_scale.embedding.moments import Moments
+from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
+from mf_scale.learn.pessimism import Pessimism
 from mf_scale.learn.regression import Fit, Regression, Space
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.memory import Budget
@@ -19,39 +23,51 @@ from mf_scale.solvers.operator import Evaluator
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """f(p, a) = intercept + sum_i coefficients_i K((mu_p, a), pair_i)."""
+    """f(p, a) = intercept + sum_i coefficients_i K((p, a), pair_i) - amplitude * pessimism(p, a)."""
 
-    embedder: FourierEmbedder
+    agent_map: FourierEmbedder | Moments
     space: Space
     pairs: Pairs
     coefficients: Tensor
     intercept: float
+    amplitude: float
+    pessimism: Pessimism | None
     backend: str = "torch"
 
     @classmethod
-    def of(cls, embedder: FourierEmbedder, regression: Regression, fit: Fit) -> "Function":
-        coefficients = fit.solution.coefficients
-        # On a CPU, torch is faster whatever the fit was told to use.
-        backend = regression.backend if coefficients.is_cuda else "torch"
+    def of(cls, vectors: Vectors, regression: Regression, fit: Fit) -> "Function":
+        coefficients, space = fit.solution.coefficients, regression.space
         return cls(
-            embedder, regression.space, regression.pairs, coefficients, fit.intercept, backend
+            vectors.moment_map if space.projection.uses_moments else vectors.embedder,
+            space,
+            regression.pairs,
+            coefficients,
+            fit.intercept,
+            fit.amplitude,
+            regression.pessimism,
+            # On a CPU, torch is faster whatever the fit was told to use.
+            regression.backend if coefficients.is_cuda else "torch",
         )
 
     def __call__(
         self, populations: Populations, memory: str | float, advance: Advance = ignore
     ) -> Tensor:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
-        device, kernel = self.coefficients.device, self.space.kernel
-        context, budget = self._context(populations), Budget.parse(memory, device)
-        values, done = [], 0
-        for means in self.embedder.stream("populations", populations, budget, advance):
-            points = self.space.points(
-                self.space.projection(means, context[done : done + len(means)])
-            )
-            evaluate = Evaluator(kernel, points, self.pairs, BACKENDS[self.backend], torch.float64)
-            values.append(evaluate(self.coefficients)[:, :, 0])
-            done += len(means)
-        return self.intercept + torch.cat(values)
+        context = self._context(populations)
+        budget = Budget.parse(memory, self.coefficients.device)
+        values, rows = [], slice(0)
+        for (means,) in averages([self.agent_map], "populations", populations, budget, advance):
+            rows = slice(rows.stop, rows.stop + len(means))
+            points = self.space.points(self.space.projection(means.double(), context[rows]))
+            penalties = 0 if self.pessimism is None else self.amplitude * self.pessimism(points)
+            values.append(self.mean_at(points) - penalties)
+        return torch.cat(values)
+
+    def mean_at(self, points: Tensor) -> Tensor:
+        """(m, A) values before any penalty, at the kernel's inputs."""
+        backend = BACKENDS[self.backend]
+        evaluate = Evaluator(self.space.kernel, points, self.pairs, backend, torch.float64)
+        return self.intercept + evaluate(self.coefficients)[:, :, 0]
 
     def _context(self, populations: Populations) -> Tensor:
         context = self.coefficients.new_empty(len(populations), 0)
@@ -66,20 +82,26 @@ class Function:
 
     def to_tree(self) -> Tree:
         return {
-            "embedder": self.embedder.to_tree(),
+            "agent_map": self.agent_map.to_tree(),
             "space": self.space.to_tree(),
             "points": self.pairs.points,
             "actions": self.pairs.classes,
             "coefficients": self.coefficients,
             "intercept": self.intercept,
+            "amplitude": self.amplitude,
+            "pessimism": None if self.pessimism is None else self.pessimism.to_tree(),
         }
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Function":
+        space, pessimism = Space.from_tree(tree["space"]), tree["pessimism"]
+        kind = Moments if space.projection.uses_moments else FourierEmbedder
         return cls(
-            FourierEmbedder.from_tree(tree["embedder"]),
-            Space.from_tree(tree["space"]),
+            kind.from_tree(tree["agent_map"]),
+            space,
             Pairs(tree["points"], tree["actions"]),
             tree["coefficients"],
             tree["intercept"],
+            tree["amplitude"],
+            None if pessimism is None else Pessimism.from_tree(pessimism, space.kernel),
         )

@@ -9,6 +9,7 @@ from sklearn.base import TransformerMixin
 from mf_scale.data.arrays import Array, like
 from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
+from mf_scale.embedding.averages import averages
 from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.learn.base import Estimator
@@ -59,7 +60,12 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         self._require_fitted()
         given = as_populations("populations", populations)
         budget = Budget.parse(self.memory, resolve_device(self.device))
-        return like(self._embedder.embed(Store(populations=given), budget)[:, 0], given.values)
+        embedder, rows = self._embedder, slice(0)
+        out = torch.empty(len(given), embedder.features, dtype=embedder.dtype, device=budget.device)
+        for (means,) in averages([embedder], "populations", given, budget):
+            rows = slice(rows.stop, rows.stop + len(means))
+            out[rows] = means
+        return like(out, given.values)
 
     def _keep(self, embedder: FourierEmbedder) -> None:
         self._embedder = embedder

@@ -1,6 +1,5 @@
 """Mean-field fitted Q-iteration."""
 
-import math
 from typing import Any, Self
 
 import numpy as np
@@ -13,17 +12,16 @@ from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded, embed_transitions
 from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.errors import InputError
-from mf_scale.learn.base import KernelModel
+from mf_scale.learn import diagnosis
+from mf_scale.learn.base import KernelModel, choices
 from mf_scale.learn.bellman import iterate
 from mf_scale.learn.engine import Engine
 from mf_scale.learn.function import Function
+from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
-from mf_scale.learn.tuning import ModelOptions
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.progress import Advance, Progress, ignore
-
-_ROUNDING_LEVEL = 1e-7  # A smaller error in Q says more about `tol` than about the problem.
 
 
 class MFFQI(KernelModel):
@@ -35,9 +33,12 @@ class MFFQI(KernelModel):
         features: the length of an embedding; "auto" is 512.
         inner: the kernel on agents: "multiscale" (the default), "rbf", "matern12", "matern32",
             "matern52", a dict with name and lengthscale, or a gpytorch kernel.
-        outer: the kernel on embeddings: "linear", "rbf" or a Matern, in the same forms.
-        rank: how many principal directions of the embeddings to keep; None keeps every feature.
+        view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", or
+            its columns' "moments".
+        outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms.
+        rank: how many directions of the embedding to keep; None keeps every feature.
         ridge: lambda in (K + n lambda I) alpha = y.
+        pessimism: how hard to penalise actions that the log says little about; "auto" is 3.
         iterations: an integer takes exactly that many steps; "auto" goes on until `tol` is met.
         tol: the error allowed in Q, as a share of its spread; "auto" is 0.001.
         initial_q: Q_0, as a number, one per action, or an (n, A) array for the next states.
@@ -64,9 +65,11 @@ class MFFQI(KernelModel):
         variant: str = "default",
         features: int | str = "auto",
         inner: Any = "auto",
+        view: str = "auto",
         outer: Any = "auto",
         rank: int | str | None = "auto",
         ridge: float | str = "auto",
+        pessimism: float | str = "auto",
         iterations: int | str = "auto",
         tol: float | str = "auto",
         initial_q: Any = "auto",
@@ -83,9 +86,11 @@ class MFFQI(KernelModel):
         self.variant = variant
         self.features = features
         self.inner = inner
+        self.view = view
         self.outer = outer
         self.rank = rank
         self.ridge = ridge
+        self.pessimism = pessimism
         self.iterations = iterations
         self.tol = tol
         self.initial_q = initial_q
@@ -118,9 +123,10 @@ class MFFQI(KernelModel):
 
         problem = Problem(data._vectors, data._steps, options, model.paper, engine)
         with progress.stage("tune"):
-            setting = problem.tune(model)
+            tuner = problem.tune(model)
+            setting = tuner.setting
         with progress.stage("prepare"):
-            regression = problem.regression(setting, engine)
+            regression = problem.regression(setting, model.pessimism, engine)
         with progress.stage("iterate", options.iterations) as advance:
             bellman = problem.bellman()
             state = problem.start(bellman)
@@ -140,28 +146,32 @@ class MFFQI(KernelModel):
             )
 
         assert state.fit is not None
-        assert state.next_q is not None
-        iteration = {
-            "gamma": options.gamma,
-            "steps": len(state.errors),
-            "stopped": stopped,
-            "converged": state.errors[-1] <= options.tol and state.fit.solution.converged,
-            "estimated_error": state.errors[-1],
-            "q_bounds": [end if math.isfinite(end) else None for end in problem.bounds],
-            "ran_to_bound": bellman.ran_to_bound(state.next_q),
-        }
+        vectors = data._vectors
+        function = Function.of(vectors, regression, state.fit)
+        noise = diagnosis.noise_share(function, vectors, engine.seed)
+        described = problem.describe() | {"sampling_noise": noise}
+        iteration = problem.report(state, stopped)
         self.actions_, self._bounds = problem.labels, problem.bounds
         self._finish(
-            Function.of(data._vectors.embedder, regression, state.fit),
+            function,
             regression,
-            setting.ridge,
-            {"data": problem.describe(), "iteration": iteration, "seconds": progress.seconds},
-            _iteration_problems(iteration, options),
+            choices(vectors.embedder, setting) | {"pessimism": model.pessimism},
+            {
+                "data": described,
+                "why": tuner.reasons() | {"pessimism": self._why_this_pessimism(model)},
+                "iteration": iteration,
+                "seconds": progress.seconds,
+            },
+            [
+                *diagnosis.iteration_problems(iteration, options.q_bounds is not None),
+                *diagnosis.agent_problems(noise, vectors.sizes[data._steps.state]),
+                *diagnosis.action_problems(problem.labels, np.array(described["action_counts"])),
+            ],
         )
         return self
 
     def q_values(self, populations: Any, context: Any = None) -> Array:
-        """(m, len(actions_)) estimates of Q*, truncated to `q_bounds`."""
+        """(m, len(actions_)) estimates of Q*, less any penalty and truncated to `q_bounds`."""
         self._require_fitted()
         given = as_populations("populations", populations, context)
         return like(self._function(given, self.memory).clamp(*self._bounds), given.values)
@@ -182,6 +192,15 @@ class MFFQI(KernelModel):
         # Ranked before truncation, which would make ties.
         ranked = values if allowed is None else np.where(allowed, values, -np.inf)
         return self.actions_[ranked.argmax(axis=1)], values.clip(*self._bounds)
+
+    def _why_this_pessimism(self, model: ModelOptions) -> str:
+        if not is_auto(self.pessimism):
+            return "given"
+        return (
+            "the paper has none"
+            if model.paper
+            else "keeps the policy to actions that the log covers"
+        )
 
     def _require_a_choice(self, allowed: np.ndarray) -> None:
         if allowed.shape[1] != len(self.actions_):
@@ -219,20 +238,3 @@ class MFFQI(KernelModel):
         super()._restore(fitted)
         self.actions_ = labels_from_tree(fitted["labels"])
         self._bounds = tuple(fitted["bounds"].tolist())
-
-
-def _iteration_problems(report: Tree, options: IterationOptions) -> list[str]:
-    problems = []
-    if report["stopped"] not in ("converged", "steps done"):
-        error = report["estimated_error"]
-        remedy = "tol" if error < _ROUNDING_LEVEL else "ridge, lower gamma or log more transitions"
-        problems.append(
-            f"Q-iteration did not converge ({report['stopped']} after {report['steps']} steps): Q "
-            f"may be off by {error:.2g} times its spread. Raise {remedy}."
-        )
-    if options.q_bounds is None and report["ran_to_bound"]:
-        problems.append(
-            "Q ran to its bound: it counts on the most extreme logged reward at nearly every step, "
-            "which may be extrapolation. Raise ridge, lower gamma or log more transitions."
-        )
-    return problems

@@ -16,12 +16,15 @@ from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
 from mf_scale.learn.bellman import Bellman, State, greedy, iterate, natural_bounds
 from mf_scale.learn.engine import Engine
-from mf_scale.learn.regression import Regression
-from mf_scale.learn.tuning import ModelOptions, Setting, Tuner
+from mf_scale.learn.options import ModelOptions
+from mf_scale.learn.regression import Regression, Setting
+from mf_scale.learn.tuning import ROUNDS, Tuner
 from mf_scale.runtime.options import checked_gamma, is_auto, positive_number, whole_number
+from mf_scale.runtime.sampling import pick_rows
 from mf_scale.solvers.kernel import Pairs
 
-_TUNING_STEPS = (5, 15)  # Bellman steps on the sample between one tuning and the next.
+_TUNING_ROWS = 2048
+_MOST_TUNING_STEPS = 60  # Bellman steps before each round of tuning.
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +102,9 @@ class Problem:
             initial_q = np.array(0.0 if self.is_plain else bellman.constant_solution())
         return self._start_from(bellman, initial_q)
 
-    def regression(self, setting: Setting, engine: Engine, rows: Any = slice(None)) -> Regression:
+    def regression(
+        self, setting: Setting, pessimism: float, engine: Engine, rows: Any = slice(None)
+    ) -> Regression:
         """From the logged pairs to Q at the next states."""
         space, ridge = setting
         states, next_states = (
@@ -107,23 +112,32 @@ class Problem:
             for numbers in (self.steps.state, self.steps.next_state)
         )
         ridge *= len(self.steps) / len(states)  # A sample keeps the batch's n * ridge.
-        pairs = Pairs(states, self.actions[rows])
-        return Regression(space, ridge, pairs, engine, self.options.solver_tolerance, next_states)
+        pairs, tolerance = Pairs(states, self.actions[rows]), self.options.solver_tolerance
+        return Regression(space, ridge, pairs, engine, tolerance, next_states, pessimism)
 
-    def tune(self, options: ModelOptions) -> Setting:
-        """Alternate tuning with Bellman steps on a sample, so the full system is built only once."""
-        tuner = Tuner(options, self.vectors, self.steps.state, self.actions, self.engine.seed)
-        if fixed := tuner.fixed():
-            return fixed
-        direct = replace(self.engine, solver="direct", backend="torch", dtype=torch.float64)
-        bellman = self.bellman(tuner.rows)
+    def tune(self, options: ModelOptions) -> Tuner:
+        """Alternate Bellman steps on a sample with tuning, so the full system is built only once.
+
+        The steps come first. A bare reward is often too sparse or too exact to tune Q on.
+        """
+        steps, engine = self.steps, self.engine
+        tuner = Tuner(options, self.vectors, steps.state, self.actions, engine, steps.next_state)
+        if not tuner.has_choices:
+            return tuner
+        direct = replace(engine, solver="direct", backend="torch", dtype=torch.float64)
+        rows = pick_rows(len(steps), _TUNING_ROWS, engine.seed)  # They begin with the tuner's.
+        bellman = self.bellman(rows)
         targets = self._start_from(bellman, np.array(bellman.constant_solution())).targets
-        for steps in _TUNING_STEPS:
+        count = min(round(1.5 / (1 - self.options.gamma)), _MOST_TUNING_STEPS)
+        if options.paper:  # It has no intercept, so a guessed ridge would drag Q toward zero.
+            tuner.improve(targets[: len(tuner.rows)])
+        for _ in range(ROUNDS):
             state = State(targets)
-            regression = self.regression(tuner.best(targets), direct, tuner.rows)
-            if iterate(state, bellman, regression, steps, tol=0) == "steps done":
+            regression = self.regression(tuner.setting, options.pessimism, direct, rows)
+            if iterate(state, bellman, regression, count, tol=0) == "steps done":
                 targets = state.targets
-        return tuner.best(targets)
+            tuner.improve(targets[: len(tuner.rows)])
+        return tuner
 
     def describe(self) -> dict[str, Any]:
         used = np.union1d(self.steps.state, self.steps.next_state)
@@ -133,6 +147,20 @@ class Problem:
             "columns": len(self.vectors.embedder.centre),
             "actions": self.labels.tolist(),
             "action_counts": self.actions.bincount().tolist(),
+        }
+
+    def report(self, state: State, stopped: str) -> dict[str, Any]:
+        """How the iteration ended."""
+        assert state.fit is not None
+        assert state.next_q is not None
+        return {
+            "gamma": self.options.gamma,
+            "steps": len(state.errors),
+            "stopped": stopped,
+            "converged": state.errors[-1] <= self.options.tol and state.fit.solution.converged,
+            "estimated_error": state.errors[-1],
+            "q_bounds": [end if math.isfinite(end) else None for end in self.bounds],
+            "ran_to_bound": self.bellman().ran_to_bound(state.next_q),
         }
 
     def _start_from(self, bellman: Bellman, initial_q: np.ndarray) -> State:

@@ -1,4 +1,4 @@
-"""From an embedding and its context to the few coordinates that the outer kernel sees."""
+"""From a population's summaries and context to the few coordinates that the outer kernel sees."""
 
 from dataclasses import dataclass, replace
 
@@ -6,43 +6,60 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.embedding.moments import means_and_spreads
+from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import Budget
 
+VIEWS = ("moments", "denoised", "raw")
+
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """[(embedding - mean) @ basis, standardised context]. Without a basis, every feature is kept."""
+    """[(summary - mean) @ basis, standardised context]. Without a basis, the summary is kept whole.
 
+    The summary is the columns' means and spreads in the "moments" view, and otherwise the embedding.
+    """
+
+    view: str
     mean: Tensor
     basis: Tensor | None
     context_centre: Tensor
     context_scale: Tensor
 
     @classmethod
-    def fit(cls, embeddings: Tensor, context: Tensor, centred: bool) -> "Projection":
-        """The projection that keeps every feature."""
-        mean = embeddings.mean(0) if centred else embeddings.new_zeros(embeddings.shape[1])
+    def fit(cls, view: str, stored: Tensor, context: Tensor, centred: bool) -> "Projection":
+        """The projection without a basis."""
+        summaries = means_and_spreads(stored) if view == "moments" else stored
+        mean = summaries.mean(0) if centred else summaries.new_zeros(summaries.shape[1])
         table = context.numpy(force=True)
         centre, scale = np.median(table, axis=0), column_scales(table)
-        return cls(mean, None, context.new_tensor(centre), context.new_tensor(scale))
+        return cls(view, mean, None, context.new_tensor(centre), context.new_tensor(scale))
+
+    @property
+    def uses_moments(self) -> bool:
+        return self.view == "moments"
 
     @property
     def rank(self) -> int | None:
         return None if self.basis is None else self.basis.shape[1]
 
     @property
+    def summary_width(self) -> int:
+        return self.rank or len(self.mean)
+
+    @property
     def width(self) -> int:
-        return (self.rank or len(self.mean)) + len(self.context_centre)
+        return self.summary_width + len(self.context_centre)
 
     def onto(self, basis: Tensor) -> "Projection":
         return replace(self, basis=basis.contiguous())
 
-    def __call__(self, embeddings: Tensor, context: Tensor) -> Tensor:
-        coordinates = embeddings - self.mean
+    def __call__(self, stored: Tensor, context: Tensor) -> Tensor:
+        coordinates = (means_and_spreads(stored) if self.uses_moments else stored) - self.mean
         if self.basis is not None:
             coordinates = coordinates @ self.basis
         return torch.cat([coordinates, (context - self.context_centre) / self.context_scale], dim=1)
@@ -51,18 +68,21 @@ class Projection:
         """The coordinates of some stored populations, a block at a time."""
         coordinates = self.mean.new_empty(len(numbers), self.width)
         for rows in spans(len(numbers), budget.block_rows(8 * len(self.mean))):
-            coordinates[rows] = self(*vectors.read(numbers[rows], self.mean.device))
+            stored = vectors.read(numbers[rows], self.mean.device, self.uses_moments)
+            coordinates[rows] = self(*stored)
         return coordinates
+
+    def draw_errors(self, noise: SamplingNoise, count: int, seed: int) -> Tensor:
+        """(count, width) Gaussian draws of the coordinates' sampling error."""
+        rng = np.random.default_rng([seed, 5])
+        if self.uses_moments:
+            errors = self.mean.new_tensor(rng.standard_normal((count, len(self.mean))))
+            errors *= noise.moments.to(errors).sqrt()
+        else:
+            factor = noise.factor.to(self.mean)
+            factor = factor if self.basis is None else factor @ self.basis
+            errors = factor.new_tensor(rng.standard_normal((count, len(factor)))) @ factor
+        return torch.nn.functional.pad(errors, (0, len(self.context_centre)))
 
     def to_tree(self) -> Tree:
         return dict(vars(self))
-
-
-def principal_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
-    """The variances, largest first, and the (D, k) directions of centred (n, D) rows."""
-    count, width = centred.shape
-    if count < width:
-        _, singular, directions = torch.linalg.svd(centred, full_matrices=False)
-        return singular.square() / max(count - 1, 1), directions.T
-    variances, directions = torch.linalg.eigh(centred.T @ centred / (count - 1))
-    return variances.flip(0).clamp_min(0), directions.flip(1)

@@ -1,7 +1,7 @@
 """Kernel ridge regression on embeddings, set up once for any number of targets."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from mf_scale.backends.products import BACKENDS, StoredProduct, choose_backend
 from mf_scale.kernels import OUTER_NAMES, Kernel, parse_kernel
 from mf_scale.learn.engine import Engine
+from mf_scale.learn.pessimism import Pessimism
 from mf_scale.learn.projection import Projection
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import dtype_name
@@ -16,7 +17,7 @@ from mf_scale.solvers.base import Solution
 from mf_scale.solvers.kernel import PairKernel, Pairs
 from mf_scale.solvers.operator import Evaluator, KernelOperator
 
-ACTION_SHARE = 0.9
+ACTION_SHARE = 0.8
 
 
 def parse_outer(outer: Any, paper: bool) -> Kernel:
@@ -57,11 +58,20 @@ class Space:
         return cls(projection, outer, tree["actions"], tree["paper"], tree["share"])
 
 
+class Setting(NamedTuple):
+    space: Space
+    ridge: float
+
+
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """f = intercept + sum_i coefficients_i K(., pair_i)."""
+    """f = intercept + sum_i coefficients_i K(., pair_i).
+
+    `amplitude` is the likeliest scale of the matching Gaussian process, in the targets' units.
+    """
 
     intercept: float
+    amplitude: float
     solution: Solution
 
 
@@ -76,6 +86,7 @@ class Regression:
         engine: Engine,
         tolerance: float,
         queries: Tensor | None = None,
+        pessimism: float = 0.0,
     ) -> None:
         kernel, (rows, width) = space.kernel, pairs.points.shape
         self.space, self.pairs, self._engine, self._queries = space, pairs, engine, queries
@@ -83,6 +94,10 @@ class Regression:
         self.backend = choose_backend(
             engine.backend, kernel.name, width, kernel.classes, engine.dtype, engine.budget.device
         )
+        self.pessimism, self._penalties = None, pairs.points.new_zeros(())
+        if pessimism and queries is not None and kernel.classes > 1:
+            self.pessimism = Pessimism.fit(pessimism, kernel, pairs, rows * ridge, engine.seed)
+            self._penalties = self.pessimism(queries)
         self._operator = KernelOperator(kernel, pairs, BACKENDS[self.backend], engine.dtype)
         self._solver = engine.new_solver(tolerance).prepare(self._operator, ridge)
         self._evaluators: dict[torch.dtype, Evaluator] = {}
@@ -92,14 +107,18 @@ class Regression:
     def fit(self, targets: Tensor, start: Fit | None = None) -> Fit:
         intercept = 0.0 if self.space.paper else float(self._solver.group.mean(targets))
         earlier = None if start is None else start.solution
-        solution = self._solver.solve((targets - intercept)[:, None], earlier)
+        centred = (targets - intercept)[:, None]
+        solution = self._solver.solve(centred, earlier)
         self._residuals.append(solution.residual)
         self._steps += solution.steps
         self._failures += not solution.converged
-        return Fit(intercept, solution)
+        # Scaled first, since large targets over a small ridge can overflow.
+        size = float(self._solver.group.max(centred.abs())) or 1.0
+        misfit = self._solver.group.mean(centred / size * (solution.coefficients / size))
+        return Fit(intercept, size * float(misfit.clamp_min(0).sqrt()), solution)
 
     def at_queries(self, fit: Fit) -> Tensor:
-        """(m, A) values, in the precision that the solver has come to."""
+        """(m, A) values less their penalties, in the precision that the solver has come to."""
         assert self._queries is not None
         dtype = self._operator.dtype
         if dtype not in self._evaluators:
@@ -107,7 +126,8 @@ class Regression:
             self._evaluators = {
                 dtype: Evaluator(self.space.kernel, self._queries, self.pairs, backend, dtype)
             }
-        return fit.intercept + self._evaluators[dtype](fit.solution.coefficients)[:, :, 0]
+        values = self._evaluators[dtype](fit.solution.coefficients)[:, :, 0]
+        return fit.intercept + values - fit.amplitude * self._penalties
 
     def report(self) -> Tree:
         return {

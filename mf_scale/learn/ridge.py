@@ -10,11 +10,12 @@ from mf_scale.data.arrays import Array, as_column, like, require_finite, require
 from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
 from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
-from mf_scale.learn.base import KernelModel
+from mf_scale.learn.base import KernelModel, choices
 from mf_scale.learn.engine import Engine
 from mf_scale.learn.function import Function
+from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.regression import Regression
-from mf_scale.learn.tuning import ModelOptions, Tuner
+from mf_scale.learn.tuning import ROUNDS, Tuner
 from mf_scale.runtime.options import is_auto, positive_number
 from mf_scale.runtime.progress import Progress
 from mf_scale.solvers.kernel import Pairs
@@ -38,6 +39,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         variant: str = "default",
         features: int | str = "auto",
         inner: Any = "auto",
+        view: str = "auto",
         outer: Any = "auto",
         rank: int | str | None = "auto",
         ridge: float | str = "auto",
@@ -53,6 +55,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         self.variant = variant
         self.features = features
         self.inner = inner
+        self.view = view
         self.outer = outer
         self.rank = rank
         self.ridge = ridge
@@ -82,19 +85,22 @@ class DistributionRidge(RegressorMixin, KernelModel):
         targets = torch.as_tensor(column, device=budget.device)
         one_class = torch.zeros_like(targets, dtype=torch.int64)
         with progress.stage("tune"):
-            tuner = Tuner(options, vectors, numbers, one_class, engine.seed)
-            space, ridge = tuner.fixed() or tuner.best(targets[tuner.rows])
+            tuner = Tuner(options, vectors, numbers, one_class, engine)
+            for _ in range(ROUNDS * tuner.has_choices):
+                tuner.improve(targets[tuner.rows])
+            space, ridge = setting = tuner.setting
         with progress.stage("solve"):
             pairs = Pairs(space.points(space.projection.read(vectors, numbers, budget)), one_class)
             regression = Regression(space, ridge, pairs, engine, tolerance)
-            function = Function.of(vectors.embedder, regression, regression.fit(targets))
+            function = Function.of(vectors, regression, regression.fit(targets))
 
         data = {
             "populations": len(store),
             "agent_states": int(store.sizes.sum()),
             "columns": store.width,
         }
-        self._finish(function, regression, ridge, {"data": data, "seconds": progress.seconds}, [])
+        sections = {"data": data, "why": tuner.reasons(), "seconds": progress.seconds}
+        self._finish(function, regression, choices(vectors.embedder, setting), sections)
         return self
 
     def predict(self, populations: Any, context: Any = None) -> Array:

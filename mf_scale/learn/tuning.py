@@ -1,78 +1,34 @@
-"""Choosing the rank, lengthscales and ridge that the user left open.
+"""Choosing the view, rank, lengthscales and ridge that the user left open.
 
 Candidates are compared by Gaussian-process marginal likelihood on a bounded sample of the rows.
 """
 
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.embedding.vectors import Vectors
-from mf_scale.errors import InputError
-from mf_scale.kernels import Kernel
-from mf_scale.learn.projection import Projection, principal_directions
-from mf_scale.learn.regression import Space, parse_outer
-from mf_scale.runtime.options import is_auto, one_of, positive_number, whole_number
+from mf_scale.learn.directions import leading
+from mf_scale.learn.engine import Engine
+from mf_scale.learn.options import ModelOptions
+from mf_scale.learn.regression import Setting
+from mf_scale.learn.search import Search
+from mf_scale.learn.views import View, build_view, steered
+from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.solvers.kernel import Pairs
 
-_ROWS_FOR_DIRECTIONS = 4096
-_ROWS_FOR_LIKELIHOOD = 768
-_OCTAVES = range(-4, 6)  # Lengthscales tried, in doublings of the median distance.
-_RIDGE_FLOOR = 1e-6
-_VARIANCE_KEPT = 0.999
-_RESOLUTION = 1e-5  # Embeddings closer than this differ by rounding only.
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    """The regression's options. A `ridge` of None and a `rank` of "auto" are left to the tuner."""
-
-    paper: bool
-    outer: Kernel
-    rank: int | str | None
-    ridge: float | None
-
-    @classmethod
-    def parse(cls, *, variant: Any, outer: Any, rank: Any, ridge: Any, **_: Any) -> "ModelOptions":
-        paper = one_of("variant", variant, ("auto", "default", "paper")) == "paper"
-        kernel = parse_outer(outer, paper)
-        if is_auto(rank):
-            # A given lengthscale refers to the embeddings as they are.
-            rank = None if paper or kernel.lengthscale is not None else rank
-        elif rank is not None:
-            rank = whole_number("rank", rank)
-            if paper:
-                raise InputError("variant='paper' has no projection; leave rank out.")
-        return cls(paper, kernel, rank, None if is_auto(ridge) else positive_number("ridge", ridge))
-
-
-class Setting(NamedTuple):
-    space: Space
-    ridge: float
-
-
-class _View(NamedTuple):
-    """A projection, and lengthscales for its coordinates that put the median distance at one."""
-
-    projection: Projection
-    lengthscales: Tensor
-
-
-class _Spectrum(NamedTuple):
-    """The eigendecomposition of one space's kernel matrix, which serves every ridge and target."""
-
-    space: Space
-    values: Tensor
-    vectors: Tensor
+ROUNDS = 2
+_ROWS_FOR_LIKELIHOOD = 512
+# Both in log likelihood per row.
+_PLAINNESS = {"moments": 0.03}  # Moments extrapolate best, so a rival must win clearly.
+_HOPELESS = 0.3  # A view this far behind is not tuned again.
 
 
 class Tuner:
-    """Finds the best `Setting` for targets on the sample `rows`."""
+    """Moves `setting` toward the best for targets on the sample `rows`."""
 
     def __init__(
         self,
@@ -80,116 +36,118 @@ class Tuner:
         vectors: Vectors,
         states: np.ndarray,
         actions: Tensor,
-        seed: int,
+        engine: Engine,
+        next_states: np.ndarray | None = None,
     ) -> None:
-        self._options, self._count = options, len(states)
-        self._action_count = int(actions.max()) + 1
-        # The directions follow the embedding's seed, so that one seed in `settings_` repeats both.
-        picked = pick_rows(len(states), _ROWS_FOR_DIRECTIONS, vectors.embedder.seed)
-        embeddings, context = vectors.read(states[picked], actions.device)
-        self.rows = pick_rows(len(states), _ROWS_FOR_LIKELIHOOD, seed)
-        self._sample = vectors.read(states[self.rows], actions.device)
-        self._actions = actions[self.rows]
-        whole = Projection.fit(embeddings, context, centred=not options.paper)
-        self._views = self._offer_views(whole, embeddings, vectors.noise.to(embeddings))
-        self._spectra: dict[tuple[int, int], _Spectrum] = {}
+        self._options, self._vectors, self._budget = options, vectors, engine.budget
+        self.rows = pick_rows(len(states), _ROWS_FOR_LIKELIHOOD, engine.seed)
+        self._states, self._actions = states[self.rows], actions[self.rows]
+        names, are_lone_agents = options.views, (vectors.sizes[states] == 1).all()
+        if are_lone_agents and len(names) > 1:  # They have no sampling noise to remove.
+            names = tuple(name for name in names if name != "denoised")
+        self._searches = []
+        for name in names:
+            view = build_view(
+                name, vectors, states, options.rank, not options.paper, actions.device
+            )
+            sample = Pairs(self._read(view, self._states), self._actions)
+            if name == "moments" and are_lone_agents and next_states is not None:
+                # A coordinate that seems not to matter is safe to drop only if no policy can push
+                # it beyond the log.
+                after = self._read(view, next_states[self.rows])
+                view = view.tied(steered(sample.points, sample.classes, after))
+            self._searches.append(
+                Search(view, options, sample, int(actions.max()) + 1, len(states))
+            )
+        self._best, self._scores = self._searches[0], dict[str, float]()
 
-    def fixed(self) -> Setting | None:
-        """The setting, if the options leave nothing to choose."""
-        if self._options.outer.lengthscale is None or self._options.ridge is None:
-            return None
-        return Setting(self._space(0, 0), self._options.ridge)
+    @property
+    def has_choices(self) -> bool:
+        return self._options.outer.lengthscale is None or self._options.ridge is None
 
-    def best(self, targets: Tensor) -> Setting:
+    @property
+    def setting(self) -> Setting:
+        """The best so far, less the last denoised directions if the kernel barely sees them."""
+        space, ridge = self._best.setting
+        projection, lengthscale = space.projection, space.outer.lengthscale or ()
+        is_open = is_auto(self._options.rank) and self._options.outer.lengthscale is None
+        if projection.view != "denoised" or not is_open or len(lengthscale) == 1:
+            return Setting(space, ridge)
+        assert projection.basis is not None
+        width = projection.summary_width
+        points = space.points(self._read(self._best.view, self._states))
+        rank = leading(points[:, :width].var(0, correction=0))
+        outer = space.outer.with_lengthscale(lengthscale[:rank] + lengthscale[width:])
+        trimmed = projection.onto(projection.basis[:, :rank])
+        return Setting(replace(space, projection=trimmed, outer=outer), ridge)
+
+    def improve(self, targets: Tensor) -> None:
         centred = targets if self._options.paper else targets - targets.mean()
-        scaled = centred / (float(centred.abs().max()) or 1.0)
-        found = [self._climb(view, scaled) for view in range(len(self._views))]
-        return max(found, key=lambda scored: scored[0])[1]
-
-    def _offer_views(self, whole: Projection, embeddings: Tensor, noise: Tensor) -> list[_View]:
-        rank = self._options.rank
-        if rank is None:
-            return [self._view(whole)]
-        variances, directions = principal_directions(embeddings - whole.mean)
-        if isinstance(rank, int):
-            return [self._view(whole.onto(directions[:, :rank]))]
-        # The share of each direction's variance that is not sampling noise.
-        signal = 1 - (noise @ directions).square().mean(0) / variances.clamp_min(_RESOLUTION**4)
-        shrinkage = signal.clamp_min(1e-3)
-        denoised = _leading(shrinkage.square() * variances)
-        plain = self._view(whole.onto(directions[:, : _leading(variances)]))
-        if shrinkage[: plain.projection.rank].min() > 0.9:
-            return [plain]
-        # Small populations that were observed whole have no noise, so the plain view competes.
-        return [self._view(whole.onto(directions[:, :denoised]), shrinkage[:denoised]), plain]
-
-    def _view(self, projection: Projection, shrinkage: Tensor | None = None) -> _View:
-        """Weigh the embedding and the context equally."""
-        split = projection.width - len(projection.context_centre)
-        embedded, context = projection(*self._sample).tensor_split([split], dim=1)
-        shrinkage = embedded.new_ones(split) if shrinkage is None else shrinkage / shrinkage.max()
-        lengthscales = [
-            _median_distance(embedded * shrinkage) / shrinkage,
-            context.new_ones(context.shape[1]) * _median_distance(context),
+        if centred.abs().max() <= 1e-12 * targets.abs().max():
+            return  # Any setting fits a constant.
+        centred = centred / centred.abs().max()
+        centred = centred / centred.square().mean().sqrt()
+        rivals = [
+            search
+            for search in self._searches
+            if search.score >= self._best.score - _HOPELESS * len(targets)
         ]
-        return _View(projection, torch.cat(lengthscales))
+        for search in rivals:
+            search.climb(centred)
+        self._best = max(
+            rivals,
+            key=lambda search: search.score + _PLAINNESS.get(_name(search), 0) * len(targets),
+        )
+        self._scores |= {_name(search): search.score - self._best.score for search in rivals}
 
-    def _space(self, view: int, octave: int) -> Space:
-        projection, lengthscales = self._views[view]
-        outer = self._options.outer
-        if outer.lengthscale is None:
-            if (lengthscales == lengthscales[0]).all():
-                lengthscales = lengthscales[:1]
-            outer = outer.with_lengthscale((2.0**octave * lengthscales).tolist())
-        return Space(projection, outer, self._action_count, self._options.paper)
+    def reasons(self) -> dict[str, str]:
+        """Why each setting is what it is, in plain words."""
+        options, (space, _) = self._options, self.setting
+        tuned = f"the best marginal likelihood on {len(self.rows):,} rows"
+        if not self._scores:
+            tuned = "a first guess, as the targets are constant"
+        reasons = {
+            "view": self._why_this_view() if len(self._searches) > 1 else "set by the options",
+            "rank": "the directions that hold 99.9% of the variance that the kernel sees",
+            "outer": f"lengthscales with {tuned}",
+            "ridge": "at its floor, as the targets show little noise"
+            if self._best.is_at_ridge_floor
+            else tuned,
+        }
+        if not is_auto(options.rank) or space.projection.uses_moments:
+            reasons["rank"] = (
+                "given" if isinstance(options.rank, int) else "nothing is projected away"
+            )
+        if options.outer.lengthscale is not None:
+            reasons["outer"] = "given"
+        elif options.outer.name == "linear":
+            reasons["outer"] = "lengthscales from the median distance"
+        elif space.projection.uses_moments and self._scores:
+            reasons["outer"] += f"; it leans on {self._weightiest_moments()}"
+        return reasons | ({} if options.ridge is None else {"ridge": "given"})
 
-    def _climb(self, view: int, targets: Tensor) -> tuple[float, Setting]:
-        """Double or halve the lengthscale for as long as the likelihood rises."""
-        outer = self._options.outer
-        if outer.lengthscale is not None or outer.name == "linear":
-            return self._score(view, 0, targets)
-        octave, best = 1, self._score(view, 1, targets)
-        for step in (1, -1):
-            while octave + step in _OCTAVES:
-                neighbour = self._score(view, octave + step, targets)
-                if neighbour[0] <= best[0]:
-                    break
-                octave, best = octave + step, neighbour
-        return best
+    def _why_this_view(self) -> str:
+        if not self._scores:
+            return "any would do, as the targets are constant"
+        rivals = {name: score for name, score in self._scores.items() if name != _name(self._best)}
+        listed = ", ".join(f"{name} {score:+.0f}" for name, score in rivals.items())
+        verdict = "the plainest, and no rival is clearly better"
+        if max(rivals.values()) <= 0:
+            verdict = "it explains the targets best"
+        return f"{verdict} (log likelihood beside it: {listed})"
 
-    def _score(self, view: int, octave: int, targets: Tensor) -> tuple[float, Setting]:
-        """The log marginal likelihood at the best ridge, with the kernel's amplitude profiled out."""
-        space, values, vectors = self._spectrum(view, octave)
-        ridges = values.new_tensor([self._options.ridge or 0.0])
-        if self._options.ridge is None:
-            top = math.log10(10 * len(values) / self._count)
-            exponents = np.arange(math.log10(_RIDGE_FLOOR), max(top, -5), 0.25)
-            ridges = values.new_tensor(10**exponents) * (float(values.mean()) or 1.0)
-        # n * ridge is the noise variance, which a sample shares with the whole batch.
-        shifted = values + self._count * ridges[:, None]
-        misfit = ((targets @ vectors).square() / shifted).mean(1).clamp_min(1e-300)
-        likelihoods = -(len(values) * misfit.log() + shifted.log().sum(1)) / 2
-        return float(likelihoods.max()), Setting(space, float(ridges[likelihoods.argmax()]))
+    def _weightiest_moments(self) -> str:
+        space, _ = self._best.setting
+        columns, context = space.projection.summary_width // 2, len(space.projection.context_centre)
+        names = [f"the {kind} of column {k}" for kind in ("mean", "spread") for k in range(columns)]
+        names += [f"context {k}" for k in range(context)]
+        weights = space.points(self._read(self._best.view, self._states)).std(0, correction=0)
+        order = torch.argsort(weights, descending=True, stable=True)[:4].tolist()
+        return ", ".join(names[k] for k in order if weights[k] >= weights.max() / 4)
 
-    def _spectrum(self, view: int, octave: int) -> _Spectrum:
-        if (view, octave) not in self._spectra:
-            space = self._space(view, octave)
-            pairs = Pairs(space.points(space.projection(*self._sample)), self._actions)
-            values, vectors = torch.linalg.eigh(space.kernel.matrix(pairs, pairs))
-            self._spectra[view, octave] = _Spectrum(space, values.clamp_min(0), vectors)
-        return self._spectra[view, octave]
-
-
-def _leading(variances: Tensor) -> int:
-    """How many leading directions hold nearly all the variance."""
-    cumulative = variances.cumsum(0)
-    return int((cumulative < _VARIANCE_KEPT * cumulative[-1]).sum()) + 1
+    def _read(self, view: View, numbers: np.ndarray) -> Tensor:
+        return view.projection.read(self._vectors, numbers, self._budget)
 
 
-def _median_distance(points: Tensor) -> float:
-    """Between points that differ at all; 1 if none do."""
-    if points.shape[1] == 0:
-        return 1.0
-    distances = torch.cdist(points, points)
-    distances = distances[distances > _RESOLUTION]
-    return float(distances.median()) if len(distances) else 1.0
+def _name(search: Search) -> str:
+    return search.view.projection.view

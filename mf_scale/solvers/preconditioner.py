@@ -1,5 +1,7 @@
 """A low-rank stand-in for the kernel matrix that is cheap to invert."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,20 +17,25 @@ def most_pivots(rows: int) -> int:
     return max(1, min(max(rows // 4, min(rows // 2, 256)), 2048, 2**30 // rows))
 
 
-def pivoted_cholesky(operator: KernelOperator, enough: float, seed: int) -> tuple[Tensor, Tensor]:
-    """Randomly pivoted Cholesky: F (k, n) with K ~ F.T @ F, and the diagonal that F misses.
+class LowRank(NamedTuple):
+    """K ~ factor.T @ factor, built from the rows `pivots`, and the diagonal that it misses."""
 
-    Pivots are drawn in proportion to the missed diagonal, until its sum is below `enough`.
-    """
+    factor: Tensor
+    pivots: Tensor
+    missed: Tensor
+
+
+def pivoted_cholesky(operator: KernelOperator, most: int, enough: float, seed: int) -> LowRank:
+    """Draw up to `most` pivots in proportion to the missed diagonal, until its sum is `enough`."""
     rng = np.random.default_rng([seed, 4])
     missed = operator.diagonal()
     floor = 1e-12 * float(missed.max())
-    factor, rank = missed.new_empty(most_pivots(len(operator)), len(operator)), 0
-    while rank < len(factor) and missed.sum() > enough:
-        draws = rng.random(min(_PIVOTS_PER_ROUND, len(factor) - rank))
-        cumulative = missed.cumsum(0)
-        levels = torch.as_tensor(draws, device=missed.device) * cumulative[-1]
-        pivots = torch.searchsorted(cumulative, levels).unique()
+    factor, rank = missed.new_empty(most, len(operator)), 0
+    chosen = operator.pairs.classes[:0]
+    while len(chosen) < most and missed.sum() > enough:
+        # A race between exponential clocks. Rounding in the data almost never changes who wins.
+        speeds = missed / missed.new_tensor(rng.standard_exponential(len(missed)))
+        pivots = speeds.topk(min(_PIVOTS_PER_ROUND, most - len(chosen))).indices.sort().values
         rows = operator.rows(pivots).addmm_(factor[:rank, pivots].T, factor[:rank], alpha=-1)
         # Pivots of one round may nearly repeat each other, so keep only their independent part.
         strengths, directions = torch.linalg.eigh(rows[:, pivots])
@@ -37,16 +44,17 @@ def pivoted_cholesky(operator: KernelOperator, enough: float, seed: int) -> tupl
             break
         fresh = (directions[:, independent] * strengths[independent].rsqrt()).T @ rows
         factor[rank : rank + len(fresh)] = fresh
-        rank += len(fresh)
+        rank, chosen = rank + len(fresh), torch.cat([chosen, pivots])
         missed = (missed - fresh.square().sum(0)).clamp_min(0)
-    return factor[:rank], missed
+    return LowRank(factor[:rank], chosen, missed)
 
 
 class Preconditioner:
     """Applies the inverse of F.T @ F + diag(shift + what F misses), by Woodbury's identity."""
 
     def __init__(self, operator: KernelOperator, shift: Tensor, seed: int, group: Group) -> None:
-        factor, missed = pivoted_cholesky(operator, enough=0.01 * float(shift.min()), seed=seed)
+        enough = 0.01 * float(shift.min())
+        factor, _, missed = pivoted_cholesky(operator, most_pivots(len(operator)), enough, seed)
         # The floor keeps the small matrix positive definite at any ridge.
         floor = 1e-13 * group.sum(operator.diagonal())
         self._group = group

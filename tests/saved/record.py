@@ -28,7 +28,8 @@ expected = {"probes": log["next_states"][:3].tolist(), "context": hours[:3].toli
 
 batch = mf.embed(data, features=8, out=folder / "batch.mf")
 for name, model, method in (
-    ("policy", mf.MFFQI(0.8).fit(batch), "q_values"),
+    ("policy", mf.MFFQI(0.8, view="moments").fit(batch), "q_values"),
+    ("denoised", mf.MFFQI(0.8, view="denoised").fit(batch), "q_values"),
     ("paper", mf.MFFQI(0.8, variant="paper", iterations=9).fit(batch), "q_values"),
     ("ridge", mf.DistributionRidge(features=8).fit(states, log["rewards"]), "predict"),
     ("embedding", mf.MeanEmbedding(8).fit(states), "transform"),

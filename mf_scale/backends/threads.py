@@ -1,0 +1,60 @@
+"""Compiling a sum over ragged populations, and spreading it over a CPU's threads."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.errors import report_fallback
+from mf_scale.runtime.blocks import clip_offsets, spans
+
+_TASK = 2**14  # Agents per task. It is fixed, so the thread count cannot change the rounding.
+
+# Given offsets and an array, writes one row of sums for each population.
+Writer = Callable[[np.ndarray, np.ndarray], None]
+
+
+def compiled(*fastmath: str) -> Callable[[Callable[..., Any]], Any]:
+    """numba's `njit`, for loops that allocate nothing and so can do without reference counting."""
+    options = {"nogil": True, "fastmath": set(fastmath), "_nrt": False, "no_cfunc_wrapper": True}
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        try:
+            return numba.njit(function, cache=True, error_model="numpy", **options)
+        except RuntimeError:
+            report_fallback(
+                "No folder for numba's cache is writable, so each process compiles the embedding "
+                "loops anew. Set NUMBA_CACHE_DIR to keep them."
+            )
+            return numba.njit(function, error_model="numpy", **options)
+
+    return decorate
+
+
+def sum_in_parallel(offsets: np.ndarray, width: int, write: Writer) -> Tensor:
+    """(m, width) sums. Tasks are runs of agents, so one large population uses every thread."""
+    sums = np.empty((len(offsets) - 1, width))
+
+    def run_task(agents: slice) -> tuple[int, np.ndarray]:
+        """Write the populations that begin here, and return this part of one that began before."""
+        first, ends = clip_offsets(offsets, agents)
+        begun, share = int(offsets[first] < agents.start), np.zeros((1, width))
+        if begun:
+            write(ends[:2], share)
+        write(ends[begun:], sums[first + begun :])
+        return first, share[0]
+
+    tasks = list(spans(int(offsets[-1]), _TASK))
+    if len(tasks) == 1:
+        run_task(tasks[0])
+        return torch.from_numpy(sums)
+    # Plain threads: numba's own pool changes torch's thread count and does not survive a fork.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        parts = list(pool.map(run_task, tasks))
+    for first, share in parts:
+        sums[first] += share
+    return torch.from_numpy(sums)

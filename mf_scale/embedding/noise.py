@@ -1,0 +1,74 @@
+"""How far a population's summaries stray because only N of its agents were seen."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.data.arrays import to_floats
+from mf_scale.embedding.fourier import FourierEmbedder
+from mf_scale.embedding.moments import Moments
+from mf_scale.embedding.pilot import Pilot
+from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.blocks import spans
+
+_MOST_DRAWS, _FEWEST_DRAWS, _DRAWS_PER_POPULATION = 2**14, 32, 32
+_MOST_NUMBERS = 2**23  # In all the draws together.
+_AGENTS_PER_DRAW = 4
+
+
+@dataclass(frozen=True, eq=False)
+class SamplingNoise:
+    """The error of a typical population.
+
+    Attributes:
+        factor: (k, D), with k <= D. The embedding's error has covariance factor.T @ factor.
+        draws: how many independent errors that estimate rests on.
+        moments: (2 d,) the variance of each mean and spread.
+    """
+
+    factor: Tensor
+    draws: int
+    moments: Tensor
+
+    @classmethod
+    def measure(
+        cls, pilot: Pilot, embedder: FourierEmbedder, moments: Moments, device: torch.device
+    ) -> "SamplingNoise":
+        draws = _draw_errors(pilot, embedder, device)
+        factor = draws
+        if len(draws) > embedder.features:
+            covariance = sum(
+                (block := draws[rows].double()).T @ block for rows in spans(len(draws), 1024)
+            )
+            variances, directions = torch.linalg.eigh(covariance)
+            factor = (directions * variances.clamp_min(0).sqrt()).T
+        factor = (factor * len(draws) ** -0.5).float().contiguous()
+        return cls(factor, len(draws), moments.sampling_variances(pilot))
+
+    def to_tree(self) -> Tree:
+        return dict(vars(self))
+
+
+def _draw_errors(pilot: Pilot, embedder: FourierEmbedder, device: torch.device) -> Tensor:
+    """Vectors with the covariance of an embedding's error.
+
+    Half the squared difference of two agents' features estimates their variance, so a draw is a
+    feature sum with alternating signs.
+    """
+    populations, kept, width = pilot.agents.shape
+    affordable = max(_MOST_NUMBERS // embedder.features, _FEWEST_DRAWS)
+    count = min(_MOST_DRAWS, _DRAWS_PER_POPULATION * populations, affordable)
+    owners = np.arange(count) % populations
+    picks = np.random.default_rng([embedder.seed, 3]).integers(kept, size=(count, _AGENTS_PER_DRAW))
+    size = (_AGENTS_PER_DRAW * np.maximum(pilot.sizes[owners] - 1, 1)) ** -0.5
+    signed = np.outer(size, np.resize([1, -1], _AGENTS_PER_DRAW))
+    draws = torch.empty(count, embedder.features, dtype=embedder.dtype, device=device)
+    for rows in spans(count, 1024):
+        values = pilot.agents[owners[rows, None], picks[rows]].reshape(-1, width)
+        offsets = np.arange(0, len(values) + 1, _AGENTS_PER_DRAW)
+        draws[rows] = embedder.sums(
+            to_floats(values, device), offsets, to_floats(signed[rows].ravel(), device)
+        )
+    return draws

@@ -1,0 +1,71 @@
+"""The regression's options, checked."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from mf_scale.errors import InputError
+from mf_scale.kernels import Kernel
+from mf_scale.learn.pessimism import DEFAULT_PESSIMISM
+from mf_scale.learn.projection import VIEWS
+from mf_scale.learn.regression import parse_outer
+from mf_scale.runtime.options import is_auto, one_of, positive_number, whole_number
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The tuner picks one of `views`. A `ridge` of None and a `rank` of "auto" are left to it too."""
+
+    paper: bool
+    views: tuple[str, ...]
+    outer: Kernel
+    rank: int | str | None
+    ridge: float | None
+    pessimism: float
+
+    @classmethod
+    def parse(
+        cls,
+        *,
+        variant: Any,
+        view: Any,
+        outer: Any,
+        rank: Any,
+        ridge: Any,
+        inner: Any,
+        pessimism: Any = 0,
+        **_: Any,
+    ) -> "ModelOptions":
+        paper = one_of("variant", variant, ("auto", "default", "paper")) == "paper"
+        kernel, view = parse_outer(outer, paper), one_of("view", view, ("auto", *VIEWS))
+        if rank is not None and not is_auto(rank):
+            rank = whole_number("rank", rank)
+        if paper and (isinstance(rank, int) or view not in ("auto", "raw")):
+            raise InputError("variant='paper' has no projection; leave rank and view out.")
+        if view == "moments" and isinstance(rank, int):
+            raise InputError("view='moments' keeps every column's mean and spread; leave rank out.")
+        if view == "denoised" and rank is None:
+            raise InputError("view='denoised' needs a rank; leave rank out, or give a number.")
+
+        views: tuple[str, ...] = (view,)
+        if view == "auto":
+            # A given rank or lengthscale refers to the embeddings as they are.
+            is_raw = paper or not is_auto(rank) or kernel.lengthscale is not None
+            # A given inner kernel, or a linear outer one, is a statement about the embedding.
+            needs_embedding = not is_auto(inner) or kernel.name == "linear"
+            views = ("raw",) if is_raw else VIEWS[needs_embedding:]
+        if is_auto(rank) and views == ("raw",) and (paper or kernel.lengthscale is not None):
+            rank = None
+        ridge = None if is_auto(ridge) else positive_number("ridge", ridge)
+        return cls(paper, views, kernel, rank, ridge, _parse_pessimism(pessimism, paper))
+
+
+def _parse_pessimism(given: Any, paper: bool) -> float:
+    if is_auto(given):
+        return 0.0 if paper else DEFAULT_PESSIMISM
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) < math.inf:
+        raise InputError(f"pessimism is {given!r}; give a finite number, or 0 for none.")
+    if paper and given:
+        raise InputError("variant='paper' has no pessimism; leave it out.")
+    return float(given)

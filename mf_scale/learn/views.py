@@ -1,0 +1,120 @@
+"""The ways of seeing a population that the tuner chooses among."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.embedding.vectors import Vectors
+from mf_scale.learn.directions import clearest_directions, leading, principal_directions
+from mf_scale.learn.projection import Projection
+from mf_scale.runtime.sampling import pick_rows
+
+_ROWS_FOR_DIRECTIONS = 4096
+_ROWS_FOR_DISTANCES = 512
+_MOST_DENOISED = 32
+_RESOLUTION = 1e-5  # Summaries closer than this differ by rounding only.
+_LEAST_WEIGHT = (
+    0.03  # Of a moment that looks like noise. It may be a small population's true state.
+)
+_IGNORED = 1e-9  # The weight of a moment that never varied.
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A projection, and first lengthscales for its coordinates that put the median distance at one.
+
+    Coordinates with the same number in `groups` keep the ratio of their lengthscales.
+    """
+
+    projection: Projection
+    lengthscales: Tensor
+    groups: Tensor
+
+    def tied(self, together: Tensor) -> "View":
+        """With the coordinates flagged in `together` in one group."""
+        groups = torch.where(together, -1, self.groups).unique(return_inverse=True)[1]
+        return replace(self, groups=groups)
+
+
+def build_view(
+    name: str,
+    vectors: Vectors,
+    states: np.ndarray,
+    rank: int | str | None,
+    centred: bool,
+    device: torch.device,
+) -> View:
+    """The view `name` of the populations numbered `states`. It depends on no target."""
+    # This follows the embedding's seed, so that the one seed in `settings_` repeats both.
+    picked = states[pick_rows(len(states), _ROWS_FOR_DIRECTIONS, vectors.embedder.seed)]
+    stored, context = vectors.read(picked, device, moments=name == "moments")
+    projection = Projection.fit(name, stored, context, centred)
+    weights = torch.ones_like(projection.mean)
+    if name == "moments":
+        variances = projection(stored, context)[:, : len(weights)].var(0, correction=0)
+        weights = _moment_weights(variances, vectors.noise.moments.to(variances))
+    elif name == "denoised":
+        variances, directions, weights = clearest_directions(
+            stored - projection.mean, vectors.noise.factor.to(stored), vectors.noise.draws
+        )
+        if not isinstance(rank, int):
+            rank = min(leading(weights.square() * variances), _MOST_DENOISED)
+        projection, weights = _keep(projection, directions, weights, rank)
+    elif rank is not None:
+        variances, directions = principal_directions(stored - projection.mean)
+        rank = rank if isinstance(rank, int) else leading(variances)
+        projection, weights = _keep(projection, directions, weights, rank)
+
+    sample = projection(stored[:_ROWS_FOR_DISTANCES], context[:_ROWS_FOR_DISTANCES])
+    summary, context = sample.tensor_split([len(weights)], dim=1)
+    weights = weights / weights.max()
+    # The summary and the context count equally.
+    lengthscales = [
+        _median_distance(summary * weights) / weights,
+        context.new_ones(context.shape[1]) * _median_distance(context),
+    ]
+    places = torch.arange(projection.width, device=device)
+    view = View(projection, torch.cat(lengthscales), places)
+    return view.tied(places < len(weights)) if name == "raw" else view
+
+
+def steered(before: Tensor, actions: Tensor, after: Tensor) -> Tensor:
+    """Flags the coordinates whose change is mostly set by the action and the other coordinates."""
+    taken = torch.nn.functional.one_hot(actions).to(before)
+    before, after = before - before.mean(0), after - after.mean(0)
+    causes = torch.cat([before, taken], dim=1)
+    if len(causes) < 4 * causes.shape[1]:  # So few rows would fit anything.
+        return torch.ones_like(before[0], dtype=torch.bool)
+    slopes = (before * after).sum(0) / before.square().sum(0).clamp_min(1e-300)
+    left_by_its_past = (after - slopes * before).square().sum(0)
+    left_by_all = (after - causes @ (torch.linalg.pinv(causes, rtol=1e-6) @ after)).square().sum(0)
+    return left_by_all + len(after) * _RESOLUTION**2 < left_by_its_past / 2
+
+
+def _moment_weights(variances: Tensor, noise: Tensor) -> Tensor:
+    """Standardise each moment, and shrink it by the share of its variance that is noise."""
+    varies = variances > (10 * _RESOLUTION) ** 2
+    weights = (1 - noise / variances).clamp_min(_LEAST_WEIGHT) * variances.rsqrt()
+    return torch.where(varies, weights, _IGNORED)
+
+
+def _keep(
+    projection: Projection, directions: Tensor, weights: Tensor, rank: int
+) -> tuple[Projection, Tensor]:
+    """The first `rank` directions. Zeros fill in where there were too few rows to give so many."""
+    rank = min(rank, len(directions))
+    missing = (0, max(rank - directions.shape[1], 0))
+    basis = torch.nn.functional.pad(directions[:, :rank], missing)
+    weights = torch.nn.functional.pad(weights, missing, value=float(weights.min()))
+    return projection.onto(basis), weights[:rank]
+
+
+def _median_distance(points: Tensor) -> float:
+    """Between points that differ at all; 1 if none do."""
+    if points.shape[1] == 0:
+        return 1.0
+    distances = torch.pdist(points)
+    distances = distances[distances > _RESOLUTION]
+    return float(distances.median()) if len(distances) else 1.0
