@@ -16,7 +16,9 @@ _ONE, _BEND = np.float32(1), np.float32(SQUASH_LIMIT**-2)
 def _add_run(run: Any, weights: Any) -> tuple[float, float]:
     first = second = 0.0
     for i in range(len(run)):
-        squashed = np.float64(run[i] / np.sqrt(_ONE + _BEND * run[i] * run[i]))
+        # The last term turns infinity into NaN.
+        z = np.float32(min(max(run[i], -FARTHEST), FARTHEST) + 0 * run[i])
+        squashed = np.float64(z / np.sqrt(_ONE + _BEND * z * z))
         weighted = squashed * weights[i]
         first += weighted
         second += weighted * squashed
@@ -39,9 +41,7 @@ def _sum_populations(
             for column in range(width):
                 middle, rate = centre[column], rates[column]
                 for i in range(len(agents)):
-                    standard = (agents[i, column] - middle) * rate
-                    # The last term turns infinity into NaN.
-                    run[i] = min(max(standard, -FARTHEST), FARTHEST) + 0 * standard
+                    run[i] = (agents[i, column] - middle) * rate
                 first, second = _add_run(run[: len(agents)], shares)
                 out[population, column] += first
                 out[population, width + column] += second
@@ -55,7 +55,7 @@ def moment_sums(
     weighting, ones = np.empty(0) if weights is None else weights.numpy(), np.ones(_RUN)
 
     def write(ends: np.ndarray, out: np.ndarray) -> None:
-        run = np.empty(_RUN, np.float32)
+        run = np.empty(_RUN)
         _sum_populations(table, ends, weighting, middles, rates, run, ones, out)
 
     return sum_in_parallel(offsets, 2 * len(middles), write)
