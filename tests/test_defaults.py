@@ -54,6 +54,7 @@ def test_one_observed_agent_balances_a_pole():
     task = control.CartPole()
     model = mf.MFFQI(task.gamma).fit(task.play_at_random(1500, seed=11))
     assert task.mean_return(model.predict, seed=0, episodes=8) > 150  # Random play lasts 22 steps.
+    assert model.summary()["warnings"] == []
 
 
 @pytest.mark.parametrize("name", ["economy", "polarisation"])
@@ -179,6 +180,11 @@ def test_too_few_agents_are_reported():
     assert model.summary()["warnings"] == [str(caught[0].message)]
 
 
+def test_a_single_sampled_agent_is_reported():
+    with pytest.warns(mf.DataWarning, match="each population has one"):
+        mf.MFFQI(0.5).fit(HERDING.sample(400, 1))
+
+
 def test_the_noise_share_is_the_scatter_of_q_over_repeated_samples():
     model = mf.MFFQI(0.9, pessimism=0).fit(HERDING.sample(500, 60))
     hidden, generator = (
@@ -193,3 +199,41 @@ def test_the_noise_share_is_the_scatter_of_q_over_repeated_samples():
 def test_a_barely_logged_action_is_reported():
     with pytest.warns(mf.DataWarning, match=r"Barely logged: action 3 \(6 of 600 transitions\)"):
         mf.MFFQI(0.9).fit(hard_cases.with_rare_action(HERDING, 600, 100, seed=0))
+
+
+def test_actions_that_are_all_scarce_are_reported():
+    with pytest.warns(mf.DataWarning, match="Barely logged.*and 25 more"):
+        mf.MFFQI(0.5).fit(mf.Transitions(**samples.log() | {"actions": np.arange(90) % 30}))
+
+
+def test_a_reward_that_the_populations_do_not_explain_is_reported():
+    log, rng = samples.log(400), np.random.default_rng(0)
+    unseen = rng.integers(2, size=400)
+    changes = {"actions": unseen, "rewards": rng.normal(size=400) - 3 * unseen}
+    with pytest.warns(mf.DataWarning, match="populations explain only [0-4]%"):
+        mf.MFFQI(0.5).fit(mf.Transitions(**log | changes))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_events_are_not_fitted_exactly(seed):
+    rng = np.random.default_rng(seed)
+    stress = rng.random(1500) ** 4  # Most populations are calm, and never have an event.
+    populations, risk = 4 * stress[:, None, None] + rng.normal(size=(1500, 100, 1)), stress**2 / 1.5
+    model = mf.DistributionRidge().fit(populations[:1000], rng.random(1000) < risk[:1000])
+    assert model.score(populations[1000:], risk[1000:]) > 0.85
+
+
+def test_settings_repeat_the_centres_of_a_batch_with_its_own_seed(probes):
+    data = mf.Transitions(**samples.log(600))
+    model = mf.MFFQI(0.5).fit(mf.embed(data, seed=5))
+    assert_allclose(
+        mf.MFFQI(**model.settings_).fit(data).q_values(probes), model.q_values(probes), atol=1e-9
+    )
+
+
+def test_what_follows_a_terminal_transition_is_ignored():
+    task = control.CartPole()
+    data = task.play_at_random(300, seed=0)
+    filled = np.where(data.terminals[:, None], 999, data.next_states.values)[:, None]
+    other = mf.Transitions(data.states, data.actions, data.rewards, filled, data.terminals)
+    assert_allclose(*(mf.MFFQI(0.8).fit(log).q_values(data.states) for log in (data, other)))

@@ -12,7 +12,7 @@ from mf_scale.solvers.cg import ConjugateGradients
 from mf_scale.solvers.descent import descend
 from mf_scale.solvers.direct import Direct
 from mf_scale.solvers.kernel import PairKernel, Pairs
-from mf_scale.solvers.likelihood import log_likelihood
+from mf_scale.solvers.likelihood import left_out_errors, log_likelihood
 from mf_scale.solvers.operator import KernelOperator
 from mf_scale.solvers.preconditioner import pivoted_cholesky
 from mf_scale.solvers.uncertainty import Uncertainty
@@ -211,3 +211,15 @@ def test_uncertainty_is_the_gaussian_processes_and_centres_only_add_to_it(rows, 
     assert (found.numpy() - exact).min() > -1e-3
     assert (found.numpy() - exact).max() < excess
     assert_allclose(found[-1], 1)
+
+
+def test_left_out_errors_are_those_of_refits():
+    operator, dense, targets = system(rows=60)
+    matrix, y = dense + 0.1 * np.eye(60), targets[:, 0].numpy()
+    refitted = [
+        matrix[~rest, rest] @ np.linalg.solve(matrix[rest][:, rest], y[rest])
+        for rest in ~np.eye(60, dtype=bool)
+    ]
+    assert_allclose(
+        left_out_errors(operator.kernel, operator.pairs, 0.1, targets[:, 0]), y - refitted
+    )

@@ -16,8 +16,10 @@ def principal_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
     """The variances, largest first, and the (D, k) directions of centred (n, D) rows."""
     count, width = centred.shape
     if count < width:
-        _, singular, directions = torch.linalg.svd(centred, full_matrices=False)
-        return singular.square() / max(count - 1, 1), directions.T
+        squares, loadings = torch.linalg.eigh(centred @ centred.T)
+        squares, loadings = squares.flip(0).clamp_min(0), loadings.flip(1)
+        lengths = torch.where(squares > 1e-12 * squares[0], squares.rsqrt(), 0)
+        return squares / max(count - 1, 1), centred.T @ (loadings * lengths)
     variances, directions = torch.linalg.eigh(centred.T @ centred / (count - 1))
     return variances.flip(0).clamp_min(0), directions.flip(1)
 

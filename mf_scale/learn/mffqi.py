@@ -19,6 +19,7 @@ from mf_scale.learn.engine import Engine
 from mf_scale.learn.function import Function
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
+from mf_scale.learn.reasons import reasons, why_this_pessimism
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.progress import Advance, Progress, ignore
@@ -146,28 +147,17 @@ class MFFQI(KernelModel):
             )
 
         assert state.fit is not None
-        vectors = data._vectors
-        function = Function.of(vectors, regression, state.fit)
-        noise = diagnosis.noise_share(function, vectors, engine.seed)
-        described = problem.describe() | {"sampling_noise": noise}
-        iteration = problem.report(state, stopped)
+        function = Function.of(problem.vectors, regression, state.fit)
+        noise = diagnosis.noise_share(function, problem.vectors, engine.seed)
+        sections = {
+            "data": problem.describe() | {"sampling_noise": noise, "explained": tuner.explained},
+            "why": reasons(tuner) | {"pessimism": why_this_pessimism(self.pessimism, model.paper)},
+            "iteration": problem.report(state, stopped),
+            "seconds": progress.seconds,
+        }
+        chosen = choices(problem.vectors.embedder, setting) | {"pessimism": model.pessimism}
         self.actions_, self._bounds = problem.labels, problem.bounds
-        self._finish(
-            function,
-            regression,
-            choices(vectors.embedder, setting) | {"pessimism": model.pessimism},
-            {
-                "data": described,
-                "why": tuner.reasons() | {"pessimism": self._why_this_pessimism(model)},
-                "iteration": iteration,
-                "seconds": progress.seconds,
-            },
-            [
-                *diagnosis.iteration_problems(iteration, options.q_bounds is not None),
-                *diagnosis.agent_problems(noise, vectors.sizes[data._steps.state]),
-                *diagnosis.action_problems(problem.labels, np.array(described["action_counts"])),
-            ],
-        )
+        self._finish(function, regression, chosen, sections, diagnosis.problems(problem, sections))
         return self
 
     def q_values(self, populations: Any, context: Any = None) -> Array:
@@ -192,15 +182,6 @@ class MFFQI(KernelModel):
         # Ranked before truncation, which would make ties.
         ranked = values if allowed is None else np.where(allowed, values, -np.inf)
         return self.actions_[ranked.argmax(axis=1)], values.clip(*self._bounds)
-
-    def _why_this_pessimism(self, model: ModelOptions) -> str:
-        if not is_auto(self.pessimism):
-            return "given"
-        return (
-            "the paper has none"
-            if model.paper
-            else "keeps the policy to actions that the log covers"
-        )
 
     def _require_a_choice(self, allowed: np.ndarray) -> None:
         if allowed.shape[1] != len(self.actions_):

@@ -113,6 +113,9 @@ class Problem:
         )
         ridge *= len(self.steps) / len(states)  # A sample keeps the batch's n * ridge.
         pairs, tolerance = Pairs(states, self.actions[rows]), self.options.solver_tolerance
+        engine = replace(
+            engine, seed=self.vectors.embedder.seed
+        )  # The seed that `settings_` keeps.
         return Regression(space, ridge, pairs, engine, tolerance, next_states, pessimism)
 
     def tune(self, options: ModelOptions) -> Tuner:
@@ -121,7 +124,8 @@ class Problem:
         The steps come first. A bare reward is often too sparse or too exact to tune Q on.
         """
         steps, engine = self.steps, self.engine
-        tuner = Tuner(options, self.vectors, steps.state, self.actions, engine, steps.next_state)
+        reached = np.where(steps.terminal, steps.state, steps.next_state)  # Ignoring any filler.
+        tuner = Tuner(options, self.vectors, steps.state, self.actions, engine, reached)
         if not tuner.has_choices:
             return tuner
         direct = replace(engine, solver="direct", backend="torch", dtype=torch.float64)

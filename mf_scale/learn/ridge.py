@@ -14,6 +14,7 @@ from mf_scale.learn.base import KernelModel, choices
 from mf_scale.learn.engine import Engine
 from mf_scale.learn.function import Function
 from mf_scale.learn.options import ModelOptions
+from mf_scale.learn.reasons import reasons
 from mf_scale.learn.regression import Regression
 from mf_scale.learn.tuning import ROUNDS, Tuner
 from mf_scale.runtime.options import is_auto, positive_number
@@ -99,7 +100,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
             "agent_states": int(store.sizes.sum()),
             "columns": store.width,
         }
-        sections = {"data": data, "why": tuner.reasons(), "seconds": progress.seconds}
+        sections = {"data": data, "why": reasons(tuner), "seconds": progress.seconds}
         self._finish(function, regression, choices(vectors.embedder, setting), sections)
         return self
 

@@ -1,8 +1,6 @@
-"""Choosing the view, rank, lengthscales and ridge that the user left open.
+"""Choosing the view, rank, lengthscales and ridge that the user left open, on a sample of rows."""
 
-Candidates are compared by Gaussian-process marginal likelihood on a bounded sample of the rows.
-"""
-
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,20 +13,28 @@ from mf_scale.learn.engine import Engine
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.regression import Setting
 from mf_scale.learn.search import Search
-from mf_scale.learn.views import View, build_view, steered
+from mf_scale.learn.views import build_view, steered
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.solvers.kernel import Pairs
 
 ROUNDS = 2
-_ROWS_FOR_LIKELIHOOD = 512
+_ROWS = 512
 # Both in log likelihood per row.
 _PLAINNESS = {"moments": 0.03}  # Moments extrapolate best, so a rival must win clearly.
 _HOPELESS = 0.3  # A view this far behind is not tuned again.
+_STIFFENINGS = 1, 20, 400  # Factors on the ridge that the cross-check tries.
+_CLEARLY_WORSE = 1.25
 
 
 class Tuner:
-    """Moves `setting` toward the best for targets on the sample `rows`."""
+    """Moves `setting` toward the best for targets on the sample `rows`.
+
+    Attributes:
+        scores: each view's log likelihood beside the winner's. Empty until some targets have varied.
+        was_overruled: whether leave-one-out error set that winner aside.
+        explained: the share of the targets' variance within actions that left-out rows confirm.
+    """
 
     def __init__(
         self,
@@ -39,115 +45,85 @@ class Tuner:
         engine: Engine,
         next_states: np.ndarray | None = None,
     ) -> None:
-        self._options, self._vectors, self._budget = options, vectors, engine.budget
-        self.rows = pick_rows(len(states), _ROWS_FOR_LIKELIHOOD, engine.seed)
-        self._states, self._actions = states[self.rows], actions[self.rows]
+        self.options, self.rows = options, pick_rows(len(states), _ROWS, engine.seed)
         names, are_lone_agents = options.views, (vectors.sizes[states] == 1).all()
         if are_lone_agents and len(names) > 1:  # They have no sampling noise to remove.
             names = tuple(name for name in names if name != "denoised")
-        self._searches = []
+        self.searches = []
         for name in names:
             view = build_view(
                 name, vectors, states, options.rank, not options.paper, actions.device
             )
-            sample = Pairs(self._read(view, self._states), self._actions)
+            before = view.projection.read(vectors, states[self.rows], engine.budget)
             if name == "moments" and are_lone_agents and next_states is not None:
                 # A coordinate that seems not to matter is safe to drop only if no policy can push
                 # it beyond the log.
-                after = self._read(view, next_states[self.rows])
-                view = view.tied(steered(sample.points, sample.classes, after))
-            self._searches.append(
-                Search(view, options, sample, int(actions.max()) + 1, len(states))
-            )
-        self._best, self._scores = self._searches[0], dict[str, float]()
+                after = view.projection.read(vectors, next_states[self.rows], engine.budget)
+                view = view.tied(steered(before, actions[self.rows], after))
+            sample = Pairs(before, actions[self.rows])
+            self.searches.append(Search(view, options, sample, int(actions.max()) + 1, len(states)))
+        self.best = self.searches[0]
+        self.was_overruled = False
+        self.scores: dict[str, float] = {}
+        self.explained: float | None = None
 
     @property
     def has_choices(self) -> bool:
-        return self._options.outer.lengthscale is None or self._options.ridge is None
+        return self.options.outer.lengthscale is None or self.options.ridge is None
 
     @property
     def setting(self) -> Setting:
         """The best so far, less the last denoised directions if the kernel barely sees them."""
-        space, ridge = self._best.setting
+        space, ridge = self.best.setting
         projection, lengthscale = space.projection, space.outer.lengthscale or ()
-        is_open = is_auto(self._options.rank) and self._options.outer.lengthscale is None
+        is_open = is_auto(self.options.rank) and self.options.outer.lengthscale is None
         if projection.view != "denoised" or not is_open or len(lengthscale) == 1:
             return Setting(space, ridge)
         assert projection.basis is not None
         width = projection.summary_width
-        points = space.points(self._read(self._best.view, self._states))
-        rank = leading(points[:, :width].var(0, correction=0))
+        rank = leading(space.points(self.best.sample.points)[:, :width].var(0, correction=0))
         outer = space.outer.with_lengthscale(lengthscale[:rank] + lengthscale[width:])
         trimmed = projection.onto(projection.basis[:, :rank])
         return Setting(replace(space, projection=trimmed, outer=outer), ridge)
 
     def improve(self, targets: Tensor) -> None:
-        centred = targets if self._options.paper else targets - targets.mean()
+        centred = targets if self.options.paper else targets - targets.mean()
         if centred.abs().max() <= 1e-12 * targets.abs().max():
             return  # Any setting fits a constant.
         centred = centred / centred.abs().max()
-        centred = centred / centred.square().mean().sqrt()
-        rivals = [
-            search
-            for search in self._searches
-            if search.score >= self._best.score - _HOPELESS * len(targets)
-        ]
-        for search in rivals:
-            search.climb(centred)
-        self._best = max(
-            rivals,
-            key=lambda search: search.score + _PLAINNESS.get(_name(search), 0) * len(targets),
+        cutoff = self.best.score - _HOPELESS * len(targets)
+        for search in self.searches:
+            if search.score >= cutoff:
+                search.climb(centred)
+            else:
+                search.score = -math.inf
+        self.best = max(
+            self.searches, key=lambda s: s.score + _PLAINNESS.get(s.name, 0) * len(targets)
         )
-        self._scores |= {_name(search): search.score - self._best.score for search in rivals}
+        rivals = [search for search in self.searches if search.score > -math.inf]
+        self.scores |= {search.name: search.score - self.best.score for search in rivals}
+        error = self._cross_check(centred)
+        within = _variance_within(centred, self.best.sample.classes)
+        self.explained = max(1 - error / within, 0) if within > 1e-12 else None
 
-    def reasons(self) -> dict[str, str]:
-        """Why each setting is what it is, in plain words."""
-        options, (space, _) = self._options, self.setting
-        tuned = f"the best marginal likelihood on {len(self.rows):,} rows"
-        if not self._scores:
-            tuned = "a first guess, as the targets are constant"
-        reasons = {
-            "view": self._why_this_view() if len(self._searches) > 1 else "set by the options",
-            "rank": "the directions that hold 99.9% of the variance that the kernel sees",
-            "outer": f"lengthscales with {tuned}",
-            "ridge": "at its floor, as the targets show little noise"
-            if self._best.is_at_ridge_floor
-            else tuned,
-        }
-        if not is_auto(options.rank) or space.projection.uses_moments:
-            reasons["rank"] = (
-                "given" if isinstance(options.rank, int) else "nothing is projected away"
-            )
-        if options.outer.lengthscale is not None:
-            reasons["outer"] = "given"
-        elif options.outer.name == "linear":
-            reasons["outer"] = "lengthscales from the median distance"
-        elif space.projection.uses_moments and self._scores:
-            reasons["outer"] += f"; it leans on {self._weightiest_moments()}"
-        return reasons | ({} if options.ridge is None else {"ridge": "given"})
+    def _cross_check(self, targets: Tensor) -> float:
+        """Overrule the likelihood if left-out rows clearly do, and return the error on those.
 
-    def _why_this_view(self) -> str:
-        if not self._scores:
-            return "any would do, as the targets are constant"
-        rivals = {name: score for name, score in self._scores.items() if name != _name(self._best)}
-        listed = ", ".join(f"{name} {score:+.0f}" for name, score in rivals.items())
-        verdict = "the plainest, and no rival is clearly better"
-        if max(rivals.values()) <= 0:
-            verdict = "it explains the targets best"
-        return f"{verdict} (log likelihood beside it: {listed})"
-
-    def _weightiest_moments(self) -> str:
-        space, _ = self._best.setting
-        columns, context = space.projection.summary_width // 2, len(space.projection.context_centre)
-        names = [f"the {kind} of column {k}" for kind in ("mean", "spread") for k in range(columns)]
-        names += [f"context {k}" for k in range(context)]
-        weights = space.points(self._read(self._best.view, self._states)).std(0, correction=0)
-        order = torch.argsort(weights, descending=True, stable=True)[:4].tolist()
-        return ", ".join(names[k] for k in order if weights[k] >= weights.max() / 4)
-
-    def _read(self, view: View, numbers: np.ndarray) -> Tensor:
-        return view.projection.read(self._vectors, numbers, self._budget)
+        The likelihood assumes one noise level. Given many calm rows and a few wild ones, as rare
+        events make, it gains most by calling the noise zero and fitting the wild ones exactly.
+        """
+        error = self.best.left_out_error(targets)
+        others = [search.stiffened(factor) for search in self.searches for factor in _STIFFENINGS]
+        errors = [other.left_out_error(targets) for other in others]
+        self.was_overruled = error > _CLEARLY_WORSE * min(errors)
+        if not self.was_overruled:
+            return error
+        self.best = others[int(np.argmin(errors))]
+        return min(errors)
 
 
-def _name(search: Search) -> str:
-    return search.view.projection.view
+def _variance_within(targets: Tensor, actions: Tensor) -> float:
+    taken = torch.nn.functional.one_hot(actions).to(targets)
+    means = targets @ taken / taken.sum(0).clamp_min(1)
+    freedom = max(len(targets) - len(actions.unique()), 1)
+    return float((targets - means[actions]).square().sum()) / freedom

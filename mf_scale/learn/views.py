@@ -11,7 +11,7 @@ from mf_scale.learn.directions import clearest_directions, leading, principal_di
 from mf_scale.learn.projection import Projection
 from mf_scale.runtime.sampling import pick_rows
 
-_ROWS_FOR_DIRECTIONS = 4096
+_MOST_ROWS, _FEWEST_ROWS, _MOST_NUMBERS = 4096, 64, 2**23  # In the sample that sets the directions.
 _ROWS_FOR_DISTANCES = 512
 _MOST_DENOISED = 32
 _RESOLUTION = 1e-5  # Summaries closer than this differ by rounding only.
@@ -47,8 +47,9 @@ def build_view(
     device: torch.device,
 ) -> View:
     """The view `name` of the populations numbered `states`. It depends on no target."""
+    most = min(max(_MOST_NUMBERS // vectors.embedder.features, _FEWEST_ROWS), _MOST_ROWS)
     # This follows the embedding's seed, so that the one seed in `settings_` repeats both.
-    picked = states[pick_rows(len(states), _ROWS_FOR_DIRECTIONS, vectors.embedder.seed)]
+    picked = states[pick_rows(len(states), most, vectors.embedder.seed)]
     stored, context = vectors.read(picked, device, moments=name == "moments")
     projection = Projection.fit(name, stored, context, centred)
     weights = torch.ones_like(projection.mean)

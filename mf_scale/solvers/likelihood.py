@@ -1,4 +1,4 @@
-"""The marginal likelihood of the Gaussian process that matches a ridge regression."""
+"""How well a kernel and a noise level suit some targets, as a Gaussian process would judge."""
 
 from typing import NamedTuple
 
@@ -50,3 +50,11 @@ def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tens
             pulls.append(-squares / 2)
     by_scale = sum(float(pull.sum()) for pull in pulls)
     return Likelihood(float(value), -noise * float(strain.trace()) / 2, by_scale, pulls[0])
+
+
+def left_out_errors(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tensor) -> Tensor:
+    """Each target, less its prediction from all the other rows."""
+    matrix = kernel.matrix(pairs, pairs)
+    matrix.diagonal().add_(noise)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix))
+    return inverse @ targets / inverse.diagonal()

@@ -62,9 +62,9 @@ class Uncertainty:
 
     def for_each_class(self, points: Tensor) -> Tensor:
         """(m, A) standard deviations."""
-        classes = torch.arange(self.kernel.classes, device=points.device)
-        queries = Pairs(points.repeat_interleave(len(classes), dim=0), classes.repeat(len(points)))
-        return self.at(queries).view(len(points), -1)
+        ones = torch.ones_like(points[:, 0], dtype=torch.int64)
+        columns = [self.at(Pairs(points, each * ones)) for each in range(self.kernel.classes)]
+        return torch.stack(columns, dim=1)
 
     def to_tree(self) -> Tree:
         return self.centres._asdict() | {"explains": self.explains}
