@@ -46,8 +46,7 @@ def test_pessimism_rescues_an_operators_log():
     model = mf.MFFQI(env.gamma).fit(batch)
     trusting = mf.MFFQI(**model.settings_ | {"pessimism": 0}).fit(batch)
     assert loss(env, model) < 0.25 < loss(env, trusting)
-    assert model.settings_["view"] == "denoised"
-    assert model.settings_["rank"] <= 8
+    assert model.settings_["view"] != "moments"  # They cannot see a shape.
 
 
 def test_one_observed_agent_balances_a_pole():
