@@ -4,9 +4,7 @@ import numpy as np
 import torch
 
 import mf_scale as mf
-from mf_scale.envs.herding import Herding
-
-_HERDING_COST = np.array([0.0, 0.05, 0.05, 0.25])
+from mf_scale.envs.herding import COST, Herding
 
 
 class Cliff(Herding):
@@ -30,12 +28,11 @@ class HeavyTails(Herding):
     def _reward(self, hidden, actions):
         centre, scale = hidden.T
         inside = (np.arctan((1 - centre) / scale) + np.arctan((1 + centre) / scale)) / np.pi
-        return inside - _HERDING_COST[actions]
+        return inside - COST[actions]
 
     def _observe(self, hidden, draw):
-        return (hidden[0] + hidden[1] * draw.normal() / draw.normal().abs().clamp_min(1e-9))[
-            :, :, None
-        ]
+        place = hidden[0] + hidden[1] * draw.normal() / draw.normal().abs().clamp_min(1e-9)
+        return place[:, :, None]
 
 
 class Subgroup(Herding):

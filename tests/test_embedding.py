@@ -55,7 +55,7 @@ def test_multiscale_is_a_mixture_of_rbf_kernels(parts):
         for o in -2 + (np.arange(30) + 0.5) / 10
     )
     embedding = mf.MeanEmbedding(2**15, inner={"name": "multiscale", "lengthscale": 1})
-    assert_allclose(gram(embedding, populations), expected, atol=8e-3)
+    assert_allclose(gram(embedding, populations), expected, atol=6e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 """Sums of each column's squashed values and of their squares, in plain torch."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from mf_scale.runtime.blocks import clip_offsets, spans
+from mf_scale.backends.tiles import sum_in_tiles
 
 SQUASH_LIMIT = 3.0
 FARTHEST = 1e12  # Squashes to the limit, and is still safe to square in float32.
@@ -23,16 +22,9 @@ def moment_sums(
 
     `scales` is (d,) float64. The other arguments are those of `FeatureSums`.
     """
-    sums = centre.new_zeros(len(offsets) - 1, 2 * len(centre))
-    tile = 2**17 if values.device.type == "cpu" else 2**25
-    for agents in spans(len(values), max(1, tile // len(centre))):
-        first, ends = clip_offsets(offsets, agents)
-        sizes = torch.as_tensor(np.diff(ends), device=values.device)
-        squashed = squash((values[agents] - centre) / scales)
-        powers = torch.cat([squashed, squashed.square()], dim=1)
-        if weights is not None:
-            powers *= weights[agents, None]
-        sums[first : first + len(sizes)] += torch.segment_reduce(
-            powers, "sum", lengths=sizes, unsafe=True
-        )
-    return sums
+
+    def powers(agents: Tensor) -> tuple[Tensor, Tensor]:
+        squashed = squash((agents - centre) / scales)
+        return squashed, squashed.square()
+
+    return sum_in_tiles(values, offsets, weights, len(centre), powers)

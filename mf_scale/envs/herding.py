@@ -10,7 +10,7 @@ from mf_scale.envs.simulator import Simulator
 _DECAY, _SHARED_NOISE, _PRIVATE_NOISE = 0.95, 0.2, 0.3
 _PULL = np.array([1.0, 1.0, 1.0, 0.6])
 _PUSH = np.array([0.0, -0.4, 0.4, 0.0])
-_COST = np.array([0.0, 0.05, 0.05, 0.25])
+COST = np.array([0.0, 0.05, 0.05, 0.25])
 
 
 class Herding(Simulator):
@@ -36,11 +36,11 @@ class Herding(Simulator):
 
     def _reward(self, hidden: np.ndarray, actions: np.ndarray) -> np.ndarray:
         mean, spread = hidden.T[:2]
-        return ndtr((1 - mean) / spread) - ndtr((-1 - mean) / spread) - _COST[actions]
+        return ndtr((1 - mean) / spread) - ndtr((-1 - mean) / spread) - COST[actions]
 
     def _observe(self, hidden: Tensor, draw: Draws) -> Tensor:
         return draw.normal().mul_(hidden[1]).add_(hidden[0])[:, :, None]
 
     def _logged_reward(self, hidden: np.ndarray, states: Tensor, actions: np.ndarray) -> np.ndarray:
         inside = ((states > -1) & (states < 1)).count_nonzero((1, 2))
-        return inside.numpy(force=True) / states.shape[1] - _COST[actions]
+        return inside.numpy(force=True) / states.shape[1] - COST[actions]

@@ -1,7 +1,7 @@
 """A decision process on the few hidden parameters that describe a population."""
 
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -53,7 +53,7 @@ class Process(ABC):
 
     def optimal_q(self, hidden: np.ndarray) -> np.ndarray:
         """(m, A) values of Q* for (m, k) hidden parameters."""
-        return interpolation(self._axes, np.asarray(hidden)) @ self._q_on_grid
+        return interpolation(self._axes, np.asarray(hidden)) @ _q_on_grid(type(self), self.gamma)
 
     def _advance(
         self, hidden: np.ndarray, actions: np.ndarray, rng: np.random.Generator
@@ -65,8 +65,7 @@ class Process(ABC):
         parameters = torch.tensor(hidden.T, dtype=torch.float32, device=generator.device)
         return self._observe(parameters[:, :, None], Draws((len(hidden), agents), generator))
 
-    @cached_property
-    def _q_on_grid(self) -> np.ndarray:
+    def _solve(self) -> np.ndarray:
         grid = np.stack(np.meshgrid(*self._axes, indexing="ij"), -1).reshape(-1, len(self._axes))
         rewards, moves = [], []
         for action in range(len(self.action_names)):
@@ -77,6 +76,12 @@ class Process(ABC):
             rewards.append(self._reward(grid, actions))
             moves.append(move)
         return solve_q(np.column_stack(rewards), moves, self.gamma)
+
+
+@lru_cache(maxsize=16)
+def _q_on_grid(kind: type[Process], gamma: float) -> np.ndarray:
+    """Solved once for all instances, since it takes seconds."""
+    return kind(gamma)._solve()
 
 
 class Draws:

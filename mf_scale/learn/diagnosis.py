@@ -8,6 +8,7 @@ from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import ConvergenceWarning, DataWarning
 from mf_scale.learn.function import Function
 from mf_scale.learn.problem import Problem
+from mf_scale.learn.views import unforeseen
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
@@ -80,10 +81,7 @@ def _lone_agent_problems(vectors: Vectors, steps: Steps, seed: int) -> list[Warn
         vectors.read(numbers[rows], CPU, moments=True)[0][:, :columns]
         for numbers in (steps.state, steps.next_state)
     )
-    causes = torch.cat(
-        [before, torch.nn.functional.one_hot(torch.tensor(steps.action[rows]).long())], dim=1
-    )
-    errors = after - causes @ (torch.linalg.pinv(causes, rtol=1e-6) @ after)
+    errors = unforeseen(before, torch.tensor(steps.action[rows]).long(), after)
     varies = after.var(0) > 1e-8
     if not varies.any() or (errors.var(0) < after.var(0) / 2)[varies].any():
         return []

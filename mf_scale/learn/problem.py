@@ -113,9 +113,8 @@ class Problem:
         )
         ridge *= len(self.steps) / len(states)  # A sample keeps the batch's n * ridge.
         pairs, tolerance = Pairs(states, self.actions[rows]), self.options.solver_tolerance
-        engine = replace(
-            engine, seed=self.vectors.embedder.seed
-        )  # The seed that `settings_` keeps.
+        # The centres follow the seed that `settings_` keeps.
+        engine = replace(engine, seed=self.vectors.embedder.seed)
         return Regression(space, ridge, pairs, engine, tolerance, next_states, pessimism)
 
     def tune(self, options: ModelOptions) -> Tuner:

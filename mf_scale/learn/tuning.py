@@ -23,7 +23,7 @@ _ROWS = 512
 # Both in log likelihood per row.
 _PLAINNESS = {"moments": 0.03}  # Moments extrapolate best, so a rival must win clearly.
 _HOPELESS = 0.3  # A view this far behind is not tuned again.
-_STIFFENINGS = 1, 20, 400  # Factors on the ridge that the cross-check tries.
+_STIFFENINGS = 1, 20, 400  # Factors on the ridge to cross-check. The first leaves it be.
 _CLEARLY_WORSE = 1.25
 
 
@@ -112,9 +112,9 @@ class Tuner:
         The likelihood assumes one noise level. Given many calm rows and a few wild ones, as rare
         events make, it gains most by calling the noise zero and fitting the wild ones exactly.
         """
-        error = self.best.left_out_error(targets)
         others = [search.stiffened(factor) for search in self.searches for factor in _STIFFENINGS]
         errors = [other.left_out_error(targets) for other in others]
+        error = errors[self.searches.index(self.best) * len(_STIFFENINGS)]
         self.was_overruled = error > _CLEARLY_WORSE * min(errors)
         if not self.was_overruled:
             return error

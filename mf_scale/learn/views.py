@@ -15,9 +15,8 @@ _MOST_ROWS, _FEWEST_ROWS, _MOST_NUMBERS = 4096, 64, 2**23  # In the sample that 
 _ROWS_FOR_DISTANCES = 512
 _MOST_DENOISED = 32
 _RESOLUTION = 1e-5  # Summaries closer than this differ by rounding only.
-_LEAST_WEIGHT = (
-    0.03  # Of a moment that looks like noise. It may be a small population's true state.
-)
+# Of a moment that looks like noise. It may be a small population's true state.
+_LEAST_WEIGHT = 0.03
 _IGNORED = 1e-9  # The weight of a moment that never varied.
 
 
@@ -83,15 +82,20 @@ def build_view(
 
 def steered(before: Tensor, actions: Tensor, after: Tensor) -> Tensor:
     """Flags the coordinates whose change is mostly set by the action and the other coordinates."""
-    taken = torch.nn.functional.one_hot(actions).to(before)
     before, after = before - before.mean(0), after - after.mean(0)
-    causes = torch.cat([before, taken], dim=1)
-    if len(causes) < 4 * causes.shape[1]:  # So few rows would fit anything.
+    causes = before.shape[1] + int(actions.max()) + 1
+    if len(before) < 4 * causes:  # So few rows would fit anything.
         return torch.ones_like(before[0], dtype=torch.bool)
     slopes = (before * after).sum(0) / before.square().sum(0).clamp_min(1e-300)
     left_by_its_past = (after - slopes * before).square().sum(0)
-    left_by_all = (after - causes @ (torch.linalg.pinv(causes, rtol=1e-6) @ after)).square().sum(0)
+    left_by_all = unforeseen(before, actions, after).square().sum(0)
     return left_by_all + len(after) * _RESOLUTION**2 < left_by_its_past / 2
+
+
+def unforeseen(before: Tensor, actions: Tensor, after: Tensor) -> Tensor:
+    """What is left of `after` by a linear fit on `before` and the action."""
+    causes = torch.cat([before, torch.nn.functional.one_hot(actions).to(before)], dim=1)
+    return after - causes @ (torch.linalg.pinv(causes, rtol=1e-6) @ after)
 
 
 def _moment_weights(variances: Tensor, noise: Tensor) -> Tensor:

@@ -29,9 +29,7 @@ def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tens
 
     A linear kernel's lengthscales are never tuned, and their derivatives are given as zero.
     """
-    matrix = kernel.matrix(pairs, pairs)
-    matrix.diagonal().add_(noise)
-    lower = torch.linalg.cholesky(matrix)
+    lower = _factor(kernel, pairs, noise)
     inverse = torch.cholesky_inverse(lower)
     coefficients = inverse @ targets
     misfit = targets @ coefficients / len(targets)
@@ -54,7 +52,11 @@ def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tens
 
 def left_out_errors(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tensor) -> Tensor:
     """Each target, less its prediction from all the other rows."""
+    inverse = torch.cholesky_inverse(_factor(kernel, pairs, noise))
+    return inverse @ targets / inverse.diagonal()
+
+
+def _factor(kernel: PairKernel, pairs: Pairs, noise: float) -> Tensor:
     matrix = kernel.matrix(pairs, pairs)
     matrix.diagonal().add_(noise)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix))
-    return inverse @ targets / inverse.diagonal()
+    return torch.linalg.cholesky(matrix)
