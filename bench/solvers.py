@@ -1,6 +1,7 @@
 """The measurements behind backend="auto" and solver="auto" on a CPU: python -m bench.solvers"""
 
 import argparse
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ def compare_backends(rows: int, width: int) -> list[object]:
     points = torch.from_numpy(rng.standard_normal((rows, width)) / width**0.5)
     vectors = torch.from_numpy(rng.standard_normal((rows, 4)))
     keops, tiles = (
-        BACKENDS[name]("matern32", points, points, torch.float64) for name in ("keops", "torch")
+        partial(BACKENDS[name]("matern32", points, torch.float64), points)
+        for name in ("keops", "torch")
     )
     torch.testing.assert_close(keops(vectors), tiles(vectors))
     seconds = best_times({"keops": lambda: keops(vectors), "torch": lambda: tiles(vectors)}, 3)

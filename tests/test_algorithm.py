@@ -15,7 +15,9 @@ from tests import oracle, samples
 ENGINES = [
     {"solver": "direct"},
     {"solver": "cg", "backend": "torch"},
+    {"solver": "nystrom"},  # With as many centres as rows, it is exact.
     {"solver": "cg", "backend": "keops"},
+    {"solver": "nystrom", "backend": "keops"},
 ]
 INNER = {"name": "rbf", "lengthscale": 1.5}
 LOG = samples.log()
@@ -102,7 +104,7 @@ def test_the_paper_truncates_from_above_only(probes):
 
 @pytest.mark.filterwarnings("ignore:Q ran to its bound")
 @pytest.mark.parametrize("gamma", [0.0, 0.9, 0.99])
-@pytest.mark.parametrize("engine", ENGINES[:2], ids=["direct", "cg"])
+@pytest.mark.parametrize("engine", ENGINES[:3], ids=["direct", "cg", "nystrom"])
 def test_the_stopping_rule_lands_on_the_fixed_point(data, probes, gamma, engine):
     inner = feature_products(probes, 16, centred=True)
     expected = oracle_q(inner, gamma=gamma, steps=2000, default=True)
@@ -110,12 +112,14 @@ def test_the_stopping_rule_lands_on_the_fixed_point(data, probes, gamma, engine)
     assert_allclose(model.q_values(probes), expected, atol=1e-3 * expected.std())
 
 
-def test_skipping_the_steady_drift_keeps_the_fixed_point():
-    data = mf.envs.make("herding").sample(300, 200)
-    skipped = mf.MFFQI(0.99).fit(data)
-    plain = mf.MFFQI(**skipped.settings_ | {"iterations": 1500}).fit(data).q_values(data.states)
-    assert_allclose(skipped.q_values(data.states), plain, atol=1e-3 * plain.std())
-    assert skipped.summary()["iteration"]["steps"] < 100
+@pytest.mark.parametrize("name", ["herding", "epidemic"])
+@pytest.mark.parametrize("engine", [{}, {"centers": 100}], ids=["direct", "nystrom"])
+def test_acceleration_keeps_the_fixed_point_of_plain_steps(name, engine):
+    data = mf.envs.make(name).sample(300, 200)
+    quick = mf.MFFQI(0.99, **engine).fit(data)
+    plain = mf.MFFQI(**quick.settings_ | {"iterations": 1500}).fit(data).q_values(data.states)
+    assert_allclose(quick.q_values(data.states), plain, atol=1e-3 * plain.std(), rtol=0)
+    assert quick.summary()["iteration"]["steps"] < 60
 
 
 @pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: "-".join(engine.values()))

@@ -9,7 +9,8 @@ import torch
 from numpy.testing import assert_allclose
 
 from mf_scale.backends import features_numba, features_torch, moments_numba, moments_torch
-from mf_scale.backends.products import BACKENDS, StoredProduct
+from mf_scale.backends.products import BACKENDS
+from mf_scale.backends.stored import StoredMatrix
 from mf_scale.kernels import OUTER_NAMES
 from tests import oracle
 
@@ -31,11 +32,11 @@ def feature_sums(request, device):
     return run
 
 
-@pytest.fixture(params=[*BACKENDS.values(), StoredProduct], ids=[*BACKENDS, "stored"])
+@pytest.fixture(params=BACKENDS.values(), ids=list(BACKENDS))
 def product(request, device):
     def run(name, x, y, vectors, dtype=torch.float64):
         x, y, vectors = (torch.from_numpy(array).to(device) for array in (x, y, vectors))
-        return request.param(name, x, y, dtype)(vectors).numpy(force=True)
+        return request.param(name, y, dtype)(x, vectors).numpy(force=True)
 
     return run
 
@@ -146,6 +147,16 @@ def test_tiles_ignore_the_programs_reduced_precision():
     rng = np.random.default_rng(0)
     x, vectors = rng.normal(size=(200, 3)), rng.normal(size=(200, 2))
     with torch.autocast("cpu"):
-        tiles = BACKENDS["torch"]("rbf", torch.tensor(x), torch.tensor(x), torch.float32)
-        found = tiles(torch.tensor(vectors))
+        tiles = BACKENDS["torch"]("rbf", torch.tensor(x), torch.float32)
+        found = tiles(torch.tensor(x), torch.tensor(vectors))
     assert_allclose(found, oracle.kernel("rbf", x, x) @ vectors, atol=3e-5)
+
+
+@pytest.mark.parametrize("unit", [1e-80, 1.0, 1e80])
+def test_a_stored_float32_matrix_lets_an_iteration_settle(unit):
+    rng = np.random.default_rng(0)
+    matrix, vectors = rng.random((5, 20_000)), unit * rng.normal(size=(20_000, 2))
+    stored, nudge = StoredMatrix(torch.tensor(matrix).float()), 1e-7 * vectors[::-1]
+    first, second = (stored(torch.tensor(given)).numpy() for given in (vectors, vectors + nudge))
+    assert_allclose(first, matrix @ vectors, atol=1e-3 * unit, rtol=0)
+    assert_allclose(second - first, matrix @ nudge, atol=1e-10 * unit, rtol=0)

@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_val_score
 
 import mf_scale as mf
 from mf_scale.learn.bellman import Bellman, greedy
-from mf_scale.solvers import cg
+from mf_scale.solvers import krylov
 from tests import samples
 
 LOG = samples.log()
@@ -21,7 +21,9 @@ def fit(changes=None, gamma=0.9, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"solver": "cg"}, {"iterations": 150}, {"variant": "paper"}], ids=str
+    "options",
+    [{}, {"solver": "cg"}, {"centers": 20}, {"iterations": 150}, {"variant": "paper"}],
+    ids=str,
 )
 @pytest.mark.parametrize("reward", [1, -1, 0])
 @pytest.mark.parametrize(("terminal", "horizon"), [(False, 10), (True, 1)])
@@ -97,7 +99,7 @@ def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings
     assert_allclose(fit(doubled, rank=5).q_values(probes), fit(rank=5).q_values(probes), atol=1e-4)
 
 
-@pytest.mark.parametrize(("threads", "memory"), [(1, "auto"), (3, "auto"), (2, "380kB")])
+@pytest.mark.parametrize(("threads", "memory"), [(1, "auto"), (3, "auto"), (2, "5MB")])
 def test_threads_and_memory_change_nothing(model, probes, set_threads, threads, memory):
     set_threads(threads)
     assert_allclose(fit(memory=memory).q_values(probes), model.q_values(probes), atol=1e-5)
@@ -149,7 +151,7 @@ def test_context_joins_the_kernel(probes):
         model.predict(probes)
 
 
-@pytest.mark.parametrize("solver", ["direct", "cg"])
+@pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 @pytest.mark.parametrize("count", [1, 2, 30])
 def test_identical_populations_give_the_mean_reward(solver, count):
     states = np.ones((count, 3, 2))
@@ -160,7 +162,7 @@ def test_identical_populations_give_the_mean_reward(solver, count):
 
 
 def test_an_unconverged_solve_is_reported(monkeypatch):
-    monkeypatch.setattr(cg, "MOST_STEPS", 1)
+    monkeypatch.setattr(krylov, "MOST_STEPS", 1)
     with pytest.warns(mf.ConvergenceWarning) as caught:
         model = fit(solver="cg", **samples.FIXED | {"ridge": 1e-12})
     assert "solves did not converge" in str(caught[0].message)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,15 +9,16 @@ from scipy import optimize, stats
 import mf_scale as mf
 from mf_scale.backends.products import BACKENDS
 from mf_scale.kernels import OUTER_NAMES
-from mf_scale.solvers import cg
+from mf_scale.solvers import krylov, nystrom
+from mf_scale.solvers.basis import Centres
 from mf_scale.solvers.cg import ConjugateGradients
 from mf_scale.solvers.descent import descend
 from mf_scale.solvers.direct import Direct
 from mf_scale.solvers.kernel import PairKernel, Pairs
 from mf_scale.solvers.likelihood import left_out_errors, log_likelihood
+from mf_scale.solvers.nystrom import IterativeNystrom, Nystrom
 from mf_scale.solvers.operator import KernelOperator
 from mf_scale.solvers.preconditioner import pivoted_cholesky
-from mf_scale.solvers.uncertainty import Uncertainty
 from tests import oracle, samples
 
 ENGINES = [(Direct, "torch"), (ConjugateGradients, "torch"), (ConjugateGradients, "keops")]
@@ -69,12 +72,50 @@ def test_columns_of_unlike_size_each_meet_the_tolerance(solver):
     )
 
 
-@pytest.mark.parametrize("solver", [Direct, ConjugateGradients])
-def test_variance(solver):
-    operator, dense, _ = system()
-    expected = np.diag(dense - dense @ np.linalg.solve(dense + 0.3 * np.eye(300), dense))
-    found = solver(1e-9).prepare(operator, 1e-3).variance(operator.pairs.take(slice(70)))
-    assert_allclose(found, expected[:70], atol=1e-7)
+NYSTROMS = {
+    "float64": (partial(Nystrom, storage=lambda _: torch.float64), "torch"),
+    "float32": (partial(Nystrom, storage=lambda _: torch.float32), "torch"),
+    "streamed": (Nystrom, "torch"),
+    "iterative": (IterativeNystrom, "torch"),
+    "keops": (IterativeNystrom, "keops"),
+}
+
+
+@pytest.mark.parametrize(("solver", "backend"), NYSTROMS.values(), ids=list(NYSTROMS))
+@pytest.mark.parametrize("share", [0.9, None])
+@pytest.mark.parametrize("name", OUTER_NAMES)
+def test_nystrom_is_the_ridge_within_its_centres(solver, backend, name, share, device, monkeypatch):
+    monkeypatch.setattr(nystrom, "_LEAST_SAMPLE", 1)  # So that the preconditioner is inexact.
+    operator, dense, targets = system(name, share, backend, rows=600, device=device)
+    weights, y = np.random.default_rng(1).uniform(0.2, 5, 600), targets[:, 0].numpy(force=True)
+    prepared = solver(1e-8, centres=Centres(40, 40))
+    prepared.prepare(operator, 1e-3, torch.tensor(weights, device=device))
+    solution, rows = prepared.solve(targets[:, :1]), prepared._basis.rows.cpu()
+    low_rank = dense[:, rows] @ np.linalg.pinv(dense[rows][:, rows], 1e-11) @ dense[rows]
+    dual = np.linalg.solve(low_rank + np.diag(0.6 / weights), y)
+    assert solution.converged
+    assert len(rows) == 40
+    fitted = dense[:, rows] @ solution.coefficients[:, 0].numpy(force=True)
+    assert_allclose(fitted, low_rank @ dual, atol=1e-5)
+    assert float(solution.amplitude) == pytest.approx(np.sqrt(y @ dual / 600), rel=1e-5)
+
+
+def test_centres_are_added_while_they_matter_beside_the_noise():
+    operator, _, _ = system(rows=1000)
+    counts = [
+        len(Nystrom(1e-6, centres=Centres(64, 640)).prepare(operator, ridge).support.points)
+        for ridge in (1e-1, 1e-4, 1e-8)
+    ]
+    assert 64 == counts[0] < counts[1] < counts[2] == 640
+
+
+def test_a_rare_class_gets_centres():
+    points = torch.tensor(np.random.default_rng(0).normal(size=(30_000, 1)))
+    pairs = Pairs(points, (torch.arange(30_000) < 2).long())
+    operator = KernelOperator(PairKernel("rbf", 2, 0.8), pairs, BACKENDS["torch"], torch.float64)
+    assert (
+        Nystrom(1e-6, centres=Centres(128, 128)).prepare(operator, 1e-4).support.classes.sum() == 2
+    )
 
 
 def test_the_reported_residual_is_the_true_one():
@@ -86,28 +127,30 @@ def test_the_reported_residual_is_the_true_one():
     assert solution.residual <= 1e-5
 
 
-def test_a_warm_start_saves_steps():
-    operator, _, targets = system()
+def test_earlier_solves_save_steps():
+    operator, dense, targets = system()
+    first, second, third = targets.split(1, dim=1)
     solver = ConjugateGradients(1e-8).prepare(operator, 1e-4)
-    cold = solver.solve(targets)
-    products = operator.products
-    assert solver.solve(targets, cold).converged
-    assert operator.products == products
-    assert 0 < solver.solve(targets + 1e-6 * targets.flip(0), cold).steps < cold.steps / 2
-    assert not solver.solve(0 * targets, cold).coefficients.any()
+    cold = solver.solve(first).steps
+    assert 0 < solver.solve(first + 1e-6 * third).steps < cold / 2
+    solver.solve(second)
+    in_their_span = solver.solve(2 * first - 3 * second)
+    assert in_their_span.steps < cold / 2
+    assert true_residual(dense, 1e-4, in_their_span, 2 * first - 3 * second) <= 1e-8
+    assert not solver.solve(0 * first).coefficients.any()
 
 
 def test_the_preconditioner_saves_steps():
     operator, _, targets = system(rows=1000)
     solver = ConjugateGradients(1e-6).prepare(operator, 1e-4)
     steps = solver.solve(targets).steps
-    solver._precondition = lambda residual: residual
-    assert steps < solver.solve(targets).steps / 4
+    bare = krylov.Krylov(solver._apply, lambda residual: residual, solver.group)
+    assert steps < bare.solve(targets, 1e-6, drift=0).steps / 4
 
 
 def test_pivoted_cholesky_recovers_a_low_rank_matrix_and_stops():
     operator, dense, _ = system("linear")
-    factor, _, missed = pivoted_cholesky(operator, 256, enough=1e-8, seed=0)
+    factor, _, missed = pivoted_cholesky(operator, 256, enough=lambda _: 1e-8, seed=0)
     assert len(factor) == np.linalg.matrix_rank(dense) == 9
     assert_allclose(factor.T @ factor, dense, atol=1e-9)
     assert missed.sum() < 1e-8
@@ -127,7 +170,7 @@ def test_float32_switches_to_float64_only_when_it_stalls(backend):
 
 
 def test_running_out_of_steps_is_reported(monkeypatch):
-    monkeypatch.setattr(cg, "MOST_STEPS", 2)
+    monkeypatch.setattr(krylov, "MOST_STEPS", 2)
     operator, dense, targets = system()
     solution = ConjugateGradients(1e-8).prepare(operator, 1e-3).solve(targets)
     assert (solution.converged, solution.steps) == (False, 2)
@@ -194,12 +237,14 @@ def test_descent_finds_scipys_minimum_in_a_box(seed):
     assert value == pytest.approx(expected.cost)
 
 
+@pytest.mark.parametrize("make", [Direct, partial(Nystrom, centres=Centres(700, 700))])
 @pytest.mark.parametrize(("rows", "excess"), [(300, 1e-6), (1500, 0.02)])
-def test_uncertainty_is_the_gaussian_processes_and_centres_only_add_to_it(rows, excess):
+def test_uncertainty_is_the_gaussian_processes_and_centres_only_add_to_it(make, rows, excess):
     operator, _, _ = system(rows=rows)
     kernel, pairs = operator.kernel, Pairs(operator.pairs.points / 6, operator.pairs.classes)
     points = torch.cat([pairs.points[:50] + 0.01, 100 + pairs.points[:1]])
-    found = Uncertainty.fit(kernel, pairs, 0.02, seed=0).for_each_class(points)
+    operator = KernelOperator(kernel, pairs, BACKENDS["torch"], torch.float64)
+    found = make(1e-6).prepare(operator, 0.02 / rows).uncertainty().for_each_class(points)
 
     def between(x, classes):
         coupling = np.where(np.reshape(classes, (-1, 1)) == pairs.classes.numpy(), 1, 0.9)

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from mf_scale.backends.keops_setup import KeOpsUnavailable, lazy_tensor
 from mf_scale.backends.products_keops import KeOpsProduct, require_formula
-from mf_scale.backends.products_torch import TiledProduct, kernel_matrix
+from mf_scale.backends.products_torch import TiledProduct
 from mf_scale.errors import InputError, report_fallback
-from mf_scale.runtime.blocks import spans
 
 BACKEND_NAMES = ("auto", "keops", "torch")
 
@@ -20,25 +19,12 @@ _UNCHUNKABLE = ("matern32", "matern52")
 
 
 class Product(Protocol):
-    def __call__(self, vectors: Tensor) -> Tensor:
-        """k(x, y) @ vectors: (n, c) float64 to (m, c) float64."""
+    def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        """k(x, y) @ vectors, from (m, r) and (n, c) to (m, c), all in float64."""
 
 
-# (kernel name, x, y, dtype of the arithmetic), with x (m, r) and y (n, r) in float64.
-Backend = Callable[[str, Tensor, Tensor, torch.dtype], Product]
-
-
-class StoredProduct:
-    """Keeps the matrix in float64, for small problems that multiply by it many times."""
-
-    def __init__(self, name: str, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
-        self.matrix = x.new_empty(len(x), len(y))
-        for rows in spans(len(x), 256):
-            self.matrix[rows] = kernel_matrix(name, x[rows], y)
-
-    def __call__(self, vectors: Tensor) -> Tensor:
-        return self.matrix @ vectors
-
+# (kernel name, y, dtype of the arithmetic), with y (n, r) in float64.
+Backend = Callable[[str, Tensor, torch.dtype], Product]
 
 BACKENDS: dict[str, Backend] = {"keops": KeOpsProduct, "torch": TiledProduct}
 

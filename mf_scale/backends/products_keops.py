@@ -17,19 +17,19 @@ _MOST_COLUMNS = 16  # More right-hand sides than this spill out of a GPU's regis
 class KeOpsProduct:
     """See `Product`."""
 
-    def __init__(self, name: str, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
-        centre = 0 if name == "linear" else y.mean(0)
-        self.name = name
-        self.x, self.y = _padded(x - centre, dtype), _padded(y - centre, dtype)
+    def __init__(self, name: str, y: Tensor, dtype: torch.dtype) -> None:
+        self.name, self._centre = name, 0 if name == "linear" else y.mean(0)
+        self._y = _padded(y - self._centre, dtype)
 
-    def __call__(self, vectors: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        x = _padded(x - self._centre, self._y.dtype)
         groups = [vectors[:, columns] for columns in spans(vectors.shape[1], _MOST_COLUMNS)]
-        return torch.cat([self._multiply(group) for group in groups], dim=1).double()
+        return torch.cat([self._multiply(x, group) for group in groups], dim=1).double()
 
-    def _multiply(self, vectors: Tensor) -> Tensor:
-        padded = _padded(vectors, self.x.dtype)
-        _compile(self.name, self.x.shape[1], padded.shape[1], self.x.dtype, self.x.device)
-        return _reduce(self.name, self.x, self.y, padded)[:, : vectors.shape[1]]
+    def _multiply(self, x: Tensor, vectors: Tensor) -> Tensor:
+        padded = _padded(vectors, x.dtype)
+        _compile(self.name, x.shape[1], padded.shape[1], x.dtype, x.device)
+        return _reduce(self.name, x, self._y, padded)[:, : vectors.shape[1]]
 
 
 def require_formula(

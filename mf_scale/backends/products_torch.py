@@ -8,65 +8,63 @@ from torch import Tensor
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import float32_products_are_exact
 
-
-def kernel_matrix(name: str, x: Tensor, y: Tensor) -> Tensor:
-    """The dense (m, n) matrix k(x_i, y_j), at unit lengthscale."""
-    if name == "linear":
-        return x @ y.T
-    left, right = _distance_factors(name, x, y, x.dtype)
-    return _profile(name, left @ right.T)
-
-
-def kernel_slope(name: str, x: Tensor, y: Tensor) -> Tensor:
-    """The dense matrix of -2 dk / d|x_i - y_j|^2, for a kernel that is not linear."""
-    if name == "rbf":
-        return kernel_matrix(name, x, y)
-    left, right = _distance_factors(name, x, y, x.dtype)
-    distance = (left @ right.T).clamp_(1e-10, 1e4).sqrt_()
-    decay = distance.neg().exp_()
-    if name == "matern12":
-        return decay.div_(distance)
-    return decay.mul_(3) if name == "matern32" else decay.addcmul_(decay, distance).mul_(5 / 3)
+# The profiles below take this multiple of the squared distance.
+_STRETCH = {"rbf": -0.5, "matern12": 1.0, "matern32": 3.0, "matern52": 5.0}
 
 
 class TiledProduct:
     """See `Product`. A tile is formed, used and dropped while it is still in the cache."""
 
-    def __init__(self, name: str, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
-        # Matern 1/2 has a kink at zero, where float32 distances from a matrix product are too coarse.
-        if name in ("linear", "matern12"):
-            dtype = torch.float64
-        self.name = name
-        self.left, self.right = (x, y) if name == "linear" else _distance_factors(name, x, y, dtype)
-        self.tile = (256, 512) if x.device.type == "cpu" else (4096, 8192)
+    def __init__(self, name: str, y: Tensor, dtype: torch.dtype = torch.float64) -> None:
+        self.name, self._right = name, y
+        self._tile = (256, 512) if y.device.type == "cpu" else (4096, 8192)
+        if name != "linear":
+            self._centre = y.mean(0)
+            factor = _with_norms(y, self._centre)
+            factor[:, :-2] *= -2
+            factor[:, -2:] = factor[:, -2:].flip(1)
+            # Matern 1/2 has a kink at zero, where float32 distances are too coarse.
+            self._right = factor.mul_(_STRETCH[name]).to(y.dtype if name == "matern12" else dtype)
 
-    def __call__(self, vectors: Tensor) -> Tensor:
-        left, right = self.left, self.right
+    def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        right = self._right
         if self.name == "linear":
-            return left @ (right.T @ vectors)
-        if not float32_products_are_exact(left.device):
-            left, right = left.double(), right.double()
-        result = vectors.new_zeros(len(left), vectors.shape[1])
-        vectors = vectors.to(left.dtype)
-        height, width = self.tile
-        for rows in spans(len(left), height):
-            for columns in spans(len(right), width * height // (rows.stop - rows.start)):
-                tile = _profile(self.name, left[rows] @ right[columns].T)
-                result[rows] += tile @ vectors[columns]
+            return x @ (right.T @ vectors)
+        if right.dtype == torch.float32 and not float32_products_are_exact(x.device):
+            right = right.double()
+        result = vectors.new_zeros(len(x), vectors.shape[1])
+        vectors = vectors.to(right.dtype)
+        height, width = self._tile
+        for rows in spans(len(x), height):
+            left = _with_norms(x[rows], self._centre).to(right.dtype)
+            for columns in spans(len(right), width * height // len(left)):
+                result[rows] += _profile(self.name, left @ right[columns].T) @ vectors[columns]
         return result
 
+    def matrix(self, x: Tensor) -> Tensor:
+        """The dense (m, n) matrix k(x_i, y_j), for a product made in float64."""
+        if self.name == "linear":
+            return x @ self._right.T
+        return _profile(self.name, _with_norms(x, self._centre) @ self._right.T)
 
-# The profiles below take this multiple of the squared distance.
-_STRETCH = {"rbf": -0.5, "matern12": 1.0, "matern32": 3.0, "matern52": 5.0}
+    def slope(self, x: Tensor) -> Tensor:
+        """Likewise, -2 dk / d|x_i - y_j|^2, for a kernel that is not linear."""
+        if self.name == "rbf":
+            return self.matrix(x)
+        distance = (_with_norms(x, self._centre) @ self._right.T).clamp_(1e-10, 1e4).sqrt_()
+        decay = distance.neg().exp_()
+        if self.name == "matern12":
+            return decay.div_(distance)
+        if self.name == "matern32":
+            return decay.mul_(3)
+        return decay.addcmul_(decay, distance).mul_(5 / 3)
 
 
-def _distance_factors(name: str, x: Tensor, y: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Matrices whose product is the stretched squared distance, centred before they are cast."""
-    centre = y.mean(0)
-    x, y = x - centre, y - centre
-    left = torch.column_stack([-2 * x, x.square().sum(1), x.new_ones(len(x))])
-    right = torch.column_stack([y, y.new_ones(len(y)), y.square().sum(1)])
-    return left.mul_(_STRETCH[name]).to(dtype), right.to(dtype)
+def _with_norms(points: Tensor, centre: Tensor) -> Tensor:
+    """[x, |x|^2, 1] for centred x, which makes squared distances one matrix product."""
+    centred = points - centre
+    norms = torch.linalg.vecdot(centred, centred)[:, None]
+    return torch.cat([centred, norms, torch.ones_like(norms)], dim=1)
 
 
 def _profile(name: str, stretched: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from mf_scale.learn.acceleration import Anderson
 from mf_scale.learn.regression import Fit, Regression
 from mf_scale.runtime.group import ALONE, Group
 from mf_scale.runtime.progress import Advance, ignore
@@ -15,6 +16,7 @@ from mf_scale.runtime.progress import Advance, ignore
 Backup = Callable[[Tensor], Tensor]
 
 _USELESS_RESIDUAL = 0.01
+_SLACK = 0.03  # While the targets still move, a solve may be off by this share of their change.
 
 
 def greedy(allowed: Tensor | None) -> Backup:
@@ -48,6 +50,11 @@ class Bellman:
     def targets(self, next_q: Tensor) -> Tensor:
         return self.rewards + self.gamma * torch.where(self.continues, self.backup(next_q), 0)
 
+    def slopes(self, next_q: Tensor) -> Tensor:
+        """How far each target would rise with Q, if all of Q rose by one."""
+        values, (low, high) = self.backup(next_q), self.bounds
+        return self.gamma * (self.continues & (low < values) & (values < high)).to(values)
+
     def constant_solution(self) -> float:
         """The constant Q that equals its own mean target. It spares the slowest mode's approach."""
         survival = self.group.mean(self.continues.double())
@@ -79,42 +86,35 @@ class State:
 
     Attributes:
         targets: what the next step will regress on.
+        anderson: the history behind accelerated steps, or None for plain ones.
+        slack: the relative residual that is good enough for the next solve.
         errors: after each step, the estimated distance to the fixed point over the targets' spread.
     """
 
     targets: Tensor
+    anderson: Anderson | None = None
+    slack: float = 0.0
     fit: Fit | None = None
     next_q: Tensor | None = None
     errors: list[float] = field(default_factory=list)
 
 
-def step(state: State, bellman: Bellman, regression: Regression, accelerate: bool) -> None:
+def step(state: State, bellman: Bellman, regression: Regression) -> None:
     """One pass of Algorithm 1."""
-    state.fit = regression.fit(state.targets, state.fit)
+    state.fit = regression.fit(state.targets, state.slack)
     state.next_q = regression.at_queries(state.fit)
     targets = bellman.targets(state.next_q.clamp(*bellman.bounds))
     group, change = bellman.group, targets - state.targets
     # A contraction's remaining error is at most its last change over 1 - gamma.
     remaining = group.max(change.abs()) / (1 - bellman.gamma)
-    spread = torch.maximum(group.std(targets), 1e-7 * group.max(targets.abs()))
-    state.errors.append(float(remaining / spread.clamp_min(1e-300)))
-    state.targets = targets + (_steady_drift(change, state.next_q, bellman) if accelerate else 0)
-
-
-def _steady_drift(change: Tensor, next_q: Tensor, bellman: Bellman) -> float:
-    """How much further the targets will move, if they now all move together; otherwise zero.
-
-    An intercept passes a constant through unchanged, so a common change c is followed by gamma c,
-    gamma^2 c and so on, as long as nothing is truncated. A terminal row never moves, so it rules
-    this out.
-    """
-    group, (low, high) = bellman.group, bellman.bounds
-    common = float(group.mean(change))
-    if group.max((change - common).abs()) >= 0.2 * abs(common):
-        return 0.0
-    values, rise = bellman.backup(next_q), common / (1 - bellman.gamma)
-    room = torch.minimum(high - values - max(rise, 0), values + min(rise, 0) - low)
-    return bellman.gamma * rise if group.min(room) > 0 else 0.0
+    spread = torch.maximum(group.std(targets), 1e-7 * group.max(targets.abs())).clamp_min(1e-300)
+    state.errors.append(float(remaining / spread))
+    if state.anderson is not None and math.isfinite(state.errors[-1]):
+        state.slack = _SLACK * min(float(group.std(change) / spread), 1)
+        targets = state.anderson.next_point(
+            state.targets, targets, bellman.slopes(state.next_q), group
+        )
+    state.targets = targets
 
 
 def iterate(
@@ -124,7 +124,6 @@ def iterate(
     steps: int | None,
     tol: float,
     advance: Advance = ignore,
-    accelerate: bool = False,
 ) -> str:
     """Take `steps` steps or, with None, go on to the fixed point. Returns why it stopped."""
     horizon = 1 / (1 - bellman.gamma)
@@ -132,18 +131,23 @@ def iterate(
     patience = 25 + round(3 * horizon)
     lowest, lowest_at = math.inf, 0
     while len(state.errors) < limit:
-        step(state, bellman, regression, accelerate)
+        step(state, bellman, regression)
         advance(1)
-        error = state.errors[-1]
         assert state.fit is not None
+        error, solution = state.errors[-1], state.fit.solution
         if not math.isfinite(error):
             return "diverged"
-        if state.fit.solution.residual > _USELESS_RESIDUAL:
+        if not solution.converged and solution.residual > _USELESS_RESIDUAL:
             return "solver failed"
         if steps is None and error <= tol:
-            return "converged"
+            if not solution.converged or solution.residual <= regression.tolerance:
+                return "converged"
+            state.slack = 0.0
         if error < 0.99 * lowest:
             lowest, lowest_at = error, len(state.errors)
         if steps is None and len(state.errors) - lowest_at > patience:
-            return "cycling"
+            if state.anderson is None:
+                return "cycling"
+            # Only plain steps may find that there is no fixed point to reach.
+            state.anderson, state.slack, lowest = None, 0.0, math.inf
     return "step limit" if steps is None else "steps done"

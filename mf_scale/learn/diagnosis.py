@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mf_scale.data.steps import Steps
 from mf_scale.embedding.vectors import Vectors
@@ -33,9 +34,9 @@ def problems(problem: Problem, summary: Tree) -> list[Warning]:
     ]
 
 
-def noise_share(function: Function, vectors: Vectors, seed: int) -> float:
+def noise_share(function: Function, logged: Tensor, vectors: Vectors, seed: int) -> float:
     """The share of the fit's variance over the logged populations that sampling noise would cause."""
-    space, logged = function.space, function.pairs.points
+    space = function.space
     points = logged[pick_rows(len(logged), _PROBES, seed)]
     errors = space.projection.draw_errors(vectors.noise, len(points), seed)
     shift = space.points(errors) - space.points(0 * errors)

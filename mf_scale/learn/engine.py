@@ -1,44 +1,84 @@
-"""Choosing the solver, backend and precision. They change the cost of a fit, not its answer."""
+"""Choosing the solver from size and device type, and planning its memory."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from mf_scale.backends.products import BACKEND_NAMES, require_keops
 from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.errors import InputError
+from mf_scale.learn.acceleration import DEPTH
+from mf_scale.runtime.devices import float32_products_are_exact
 from mf_scale.runtime.memory import Budget
-from mf_scale.runtime.options import one_of
+from mf_scale.runtime.options import is_auto, one_of, whole_number
 from mf_scale.solvers.base import Solver
+from mf_scale.solvers.basis import Centres, candidate_count
 from mf_scale.solvers.cg import ConjugateGradients
 from mf_scale.solvers.direct import Direct
+from mf_scale.solvers.krylov import REMEMBERED
+from mf_scale.solvers.nystrom import IterativeNystrom, Nystrom
+from mf_scale.solvers.preconditioner import most_pivots
+from mf_scale.solvers.uncertainty import MOST_CENTRES
 
-_SOLVERS: dict[str, type[Solver]] = {"cg": ConjugateGradients, "direct": Direct}
-_DIRECT_BY_DEFAULT = 12_000
+_EXACT_ON_CPU, _EXACT_ON_GPU = 4_000, 200_000  # Beyond so many rows, "auto" takes centres.
 _DIRECT_AT_MOST = 40_000
+_CENTRES_ON_CPU, _CENTRES_ON_GPU = Centres(512, 2048), Centres(1024, 4096)
+_MOST_CENTRES, _MOST_FACTORED = 2**15, 2**13
+_FLOAT32_FROM = 2**23  # Entries. A smaller block gains too little from being rounded.
+_FLOAT32_TOLERANCE = 5e-7
+
+
+class Size(NamedTuple):
+    """What a regression's memory depends on. `width` is that of the kernel's input."""
+
+    rows: int
+    width: int
+    actions: int = 1
+    has_queries: bool = False
 
 
 @dataclass(frozen=True)
 class Engine:
-    """`backend` may still be "auto", since the choice depends on the tuned kernel."""
+    """`backend` may still be "auto", since the choice depends on the tuned kernel.
+
+    Attributes:
+        dtype: of lazy kernel products.
+        may_round: whether large stored blocks may be float32.
+        held: bytes of the budget that the batch itself takes.
+    """
 
     solver: str
+    centres: Centres
     backend: str
     dtype: torch.dtype
+    may_round: bool
     budget: Budget
     seed: int
+    held: float = 0
 
     @classmethod
-    def plan(cls, solver: Any, backend: Any, options: EmbeddingOptions, rows: int) -> "Engine":
+    def plan(
+        cls,
+        options: EmbeddingOptions,
+        size: Size,
+        *,
+        solver: Any,
+        centers: Any,
+        backend: Any,
+        **_: Any,
+    ) -> "Engine":
         """Decide from size and device type alone, and refuse now what would not fit later."""
-        solver = one_of("solver", solver, ("auto", *_SOLVERS))
+        solver = one_of("solver", solver, ("auto", "direct", "nystrom", "cg"))
         backend = one_of("backend", backend, BACKEND_NAMES)
-        dtype, budget = options.dtype, options.budget
+        dtype, budget, rows = options.dtype, options.budget, size.rows
         on_cpu = budget.device.type == "cpu"
+        centres = _parse_centres(centers, rows, on_cpu)
         if solver == "auto":
-            is_small = on_cpu and rows <= _DIRECT_BY_DEFAULT
-            solver = "direct" if is_small and backend == "auto" else "cg"
+            solver = "direct" if on_cpu and backend == "auto" else "cg"
+            if not is_auto(centers) or rows > (_EXACT_ON_CPU if on_cpu else _EXACT_ON_GPU):
+                solver = "nystrom"
         if solver == "direct" and backend == "auto":
             backend = "torch"  # Too few lazy products are left to repay compiling KeOps.
         if backend == "keops":
@@ -46,22 +86,85 @@ class Engine:
         if solver == "direct" and rows > _DIRECT_AT_MOST:
             raise InputError(
                 f"solver='direct' takes at most {_DIRECT_AT_MOST:,} rows, and there are {rows:,}; "
-                "use solver='cg'."
+                "use solver='nystrom' or solver='cg'."
             )
-        budget.require(
-            _SOLVERS[solver].bytes_needed(rows),
-            f"solver={solver!r} on {rows:,} rows",
-            "use solver='cg'" if solver == "direct" else "use fewer rows",
-        )
-        if solver == "direct" or (dtype is None and on_cpu):
+        # Whitening the centres magnifies a product's rounding error up to a million times.
+        may_round = dtype != torch.float64
+        if solver != "cg" or (dtype is None and on_cpu):
             dtype = torch.float64
-        return cls(solver, backend, dtype or torch.float32, budget, options.seed)
+        engine = cls(
+            solver, centres, backend, dtype or torch.float32, may_round, budget, options.seed
+        )
+        engine.require(size)
+        return engine
 
-    def new_solver(self, tolerance: float) -> Solver:
-        return _SOLVERS[self.solver](tolerance, self.seed)
+    def for_tuning(self, rows: int) -> "Engine":
+        """For Bellman steps on a sample, whatever solver the fit itself will use."""
+        solver = "direct" if rows <= 2 * MOST_CENTRES else "nystrom"
+        centres = Centres(MOST_CENTRES, MOST_CENTRES)  # Pessimism needs these anyway.
+        return replace(self, solver=solver, centres=centres, backend="torch", dtype=torch.float64)
 
-    def can_store(self, queries: int, rows: int) -> bool:
-        """Whether to keep a queries x rows block beside the factor. "cg" never keeps one."""
-        # Room for two, as the paper's kernel has two terms.
-        needed = Direct.bytes_needed(rows) + 2 * 8 * queries * rows
-        return (self.solver, self.backend) == ("direct", "torch") and needed <= self.budget.size / 2
+    def require(self, size: Size) -> None:
+        remedies = {"direct": "use solver='nystrom'", "cg": "use solver='nystrom'"}
+        remedy = remedies.get(self.solver, "lower centers=")
+        if self._row_bytes(size) > self._solver_bytes(size.rows):
+            remedy = "use fewer rows" + " or a lower rank=" * (size.width > 32)
+        purpose = f"solver={self.solver!r} on {size.rows:,} rows of width {size.width:,}"
+        self.budget.require(self.held + self.needs(size), purpose, remedy)
+
+    def needs(self, size: Size) -> int:
+        """The bytes that a fit cannot do without."""
+        return self._row_bytes(size) + self._solver_bytes(size.rows)
+
+    def storage(
+        self, size: Size, tolerance: float, blocks: int, support: int
+    ) -> torch.dtype | None:
+        """The dtype to keep so many rows x `support` blocks in, or None if they must be streamed."""
+        if not size.has_queries or self.solver == "cg" or self.backend == "keops" or self._iterates:
+            return None
+        rounds = (
+            self.may_round
+            and self.solver == "nystrom"
+            and size.rows * support >= _FLOAT32_FROM
+            and tolerance >= _FLOAT32_TOLERANCE
+            and float32_products_are_exact(self.budget.device)
+        )
+        dtype = torch.float32 if rounds else torch.float64
+        total = self.held + self.needs(size) + blocks * size.rows * support * dtype.itemsize
+        return dtype if total <= self.budget.plannable else None
+
+    def new_solver(self, tolerance: float, storage: Callable[[int], torch.dtype | None]) -> Solver:
+        if self.solver != "nystrom":
+            return (Direct if self.solver == "direct" else ConjugateGradients)(tolerance, self.seed)
+        kind = IterativeNystrom if self._iterates else Nystrom
+        return kind(tolerance, self.seed, centres=self.centres, storage=storage)
+
+    @property
+    def _iterates(self) -> bool:
+        """Whether Nystrom's system is left to conjugate gradients."""
+        is_lazy = self.backend == "keops" or (
+            self.backend == "auto" and self.budget.device.type != "cpu"
+        )
+        return self.solver == "nystrom" and (is_lazy or self.centres.most > _MOST_FACTORED)
+
+    def _row_bytes(self, size: Size) -> int:
+        # The points, and a backend's copy of them.
+        numbers = 2 * size.width + 16 + (4 * REMEMBERED if self.solver == "cg" else 0)
+        if size.has_queries:
+            numbers += size.width + 7 * size.actions + 2 * DEPTH + 8
+        return 8 * size.rows * numbers
+
+    def _solver_bytes(self, rows: int) -> int:
+        if self.solver == "nystrom":
+            most = self.centres.most
+            return 8 * most * max(candidate_count(rows, most), 5 * most)
+        return 8 * rows * (rows if self.solver == "direct" else most_pivots(rows))
+
+
+def _parse_centres(centers: Any, rows: int, on_cpu: bool) -> Centres:
+    if is_auto(centers):
+        least, most = _CENTRES_ON_CPU if on_cpu else _CENTRES_ON_GPU
+        most = max(least, min(most, rows // 4))
+    else:
+        least = most = whole_number("centers", centers, most=_MOST_CENTRES)
+    return Centres(min(least, rows), min(most, rows))

@@ -1,6 +1,7 @@
 """A fitted function of populations: all that a saved model needs in order to predict."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Function:
         return cls(
             vectors.moment_map if space.projection.uses_moments else vectors.embedder,
             space,
-            regression.pairs,
+            regression.support,
             coefficients,
             fit.intercept,
             fit.amplitude,
@@ -54,7 +55,7 @@ class Function:
     ) -> Tensor:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
         context = self._context(populations)
-        budget = Budget.parse(memory, self.coefficients.device)
+        budget = Budget.for_blocks(memory, self.coefficients.device)
         values, rows = [], slice(0)
         for (means,) in averages([self.agent_map], "populations", populations, budget, advance):
             rows = slice(rows.stop, rows.stop + len(means))
@@ -65,9 +66,11 @@ class Function:
 
     def mean_at(self, points: Tensor) -> Tensor:
         """(m, A) values before any penalty, at the kernel's inputs."""
-        backend = BACKENDS[self.backend]
-        evaluate = Evaluator(self.space.kernel, points, self.pairs, backend, torch.float64)
-        return self.intercept + evaluate(self.coefficients)[:, :, 0]
+        return self.intercept + self._evaluator(points, self.coefficients)[:, :, 0]
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self.space.kernel, self.pairs, BACKENDS[self.backend], torch.float64)
 
     def _context(self, populations: Populations) -> Tensor:
         context = self.coefficients.new_empty(len(populations), 0)

@@ -59,7 +59,7 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         """(m, features): the cosines, then the sines."""
         self._require_fitted()
         given = as_populations("populations", populations)
-        budget = Budget.parse(self.memory, resolve_device(self.device))
+        budget = Budget.for_blocks(self.memory, resolve_device(self.device))
         embedder, rows = self._embedder, slice(0)
         out = torch.empty(len(given), embedder.features, dtype=embedder.dtype, device=budget.device)
         for (means,) in averages([embedder], "populations", given, budget):

@@ -15,7 +15,7 @@ from mf_scale.errors import InputError
 from mf_scale.learn import diagnosis
 from mf_scale.learn.base import KernelModel, choices
 from mf_scale.learn.bellman import iterate
-from mf_scale.learn.engine import Engine
+from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.function import Function
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
@@ -44,7 +44,8 @@ class MFFQI(KernelModel):
         tol: the error allowed in Q, as a share of its spread; "auto" is 0.001.
         initial_q: Q_0, as a number, one per action, or an (n, A) array for the next states.
         q_bounds: (low, high), to which Q is truncated; "auto" follows from the rewards.
-        solver: "cg" (conjugate gradients) or "direct" (Cholesky).
+        solver: "direct" (Cholesky), "cg" (conjugate gradients) or "nystrom" (a few centres).
+        centers: how many centres "nystrom" takes; "auto" adds them while they matter.
         backend: "keops" or "torch", for kernel products.
         device: a torch device; "auto" takes a CUDA GPU if there is one.
         dtype: "float32" or "float64", for embeddings and kernel products.
@@ -76,6 +77,7 @@ class MFFQI(KernelModel):
         initial_q: Any = "auto",
         q_bounds: Any = "auto",
         solver: str = "auto",
+        centers: int | str = "auto",
         backend: str = "auto",
         device: str | torch.device = "auto",
         dtype: Any = "auto",
@@ -97,6 +99,7 @@ class MFFQI(KernelModel):
         self.initial_q = initial_q
         self.q_bounds = q_bounds
         self.solver = solver
+        self.centers = centers
         self.backend = backend
         self.device = device
         self.dtype = dtype
@@ -115,7 +118,7 @@ class MFFQI(KernelModel):
         embedding, model = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
         options = IterationOptions.parse(data._steps, **given)
         require_squarable("rewards", data._steps.reward)
-        engine = Engine.plan(self.solver, self.backend, embedding, len(data))
+        engine = Engine.plan(embedding, Size(len(data), 8, 4, True), **given)
         progress = Progress(self.progress)
         if isinstance(data, Transitions):
             data = embed_transitions(data, embedding, progress)
@@ -131,15 +134,7 @@ class MFFQI(KernelModel):
         with progress.stage("iterate", options.iterations) as advance:
             bellman = problem.bellman()
             state = problem.start(bellman)
-            stopped = iterate(
-                state,
-                bellman,
-                regression,
-                options.iterations,
-                options.tol,
-                advance,
-                accelerate=not problem.is_plain,
-            )
+            stopped = iterate(state, bellman, regression, options.iterations, options.tol, advance)
         if stopped == "diverged":
             raise InputError(
                 f"Q overflowed after {len(state.errors)} steps; set q_bounds, raise ridge or "
@@ -148,7 +143,9 @@ class MFFQI(KernelModel):
 
         assert state.fit is not None
         function = Function.of(problem.vectors, regression, state.fit)
-        noise = diagnosis.noise_share(function, problem.vectors, engine.seed)
+        noise = diagnosis.noise_share(
+            function, regression.pairs.points, problem.vectors, engine.seed
+        )
         sections = {
             "data": problem.describe() | {"sampling_noise": noise, "explained": tuner.explained},
             "why": reasons(tuner) | {"pessimism": why_this_pessimism(self.pessimism, model.paper)},

@@ -10,6 +10,7 @@ from mf_scale.kernels import Kernel
 from mf_scale.learn.pessimism import DEFAULT_PESSIMISM
 from mf_scale.learn.projection import VIEWS
 from mf_scale.learn.regression import parse_outer
+from mf_scale.learn.views import widest
 from mf_scale.runtime.options import is_auto, one_of, positive_number, whole_number
 
 
@@ -59,6 +60,10 @@ class ModelOptions:
             rank = None
         ridge = None if is_auto(ridge) else positive_number("ridge", ridge)
         return cls(paper, views, kernel, rank, ridge, _parse_pessimism(pessimism, paper))
+
+    def widest(self, rows: int, features: int, columns: int) -> int:
+        """The most coordinates that tuning can leave a population, apart from its context."""
+        return max(widest(view, self.rank, rows, features, columns) for view in self.views)
 
 
 def _parse_pessimism(given: Any, paper: bool) -> float:

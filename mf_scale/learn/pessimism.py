@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.sampling import pick_evenly, pick_rows
 from mf_scale.solvers.kernel import PairKernel, Pairs
 from mf_scale.solvers.uncertainty import Uncertainty
 
 DEFAULT_PESSIMISM = 3.0
 _USUAL_QUANTILE = 0.75
+_ROWS = 4096  # Behind those quantiles.
 _RARE_ACTION_SHARE = 1 / 3
 
 
@@ -30,15 +32,17 @@ class Pessimism:
     usual_by_action: Tensor
 
     @classmethod
-    def fit(
-        cls, strength: float, kernel: PairKernel, pairs: Pairs, noise: float, seed: int
-    ) -> "Pessimism":
-        uncertainty = Uncertainty.fit(kernel, pairs, noise, seed)
-        logged, actions = uncertainty.at(pairs).numpy(force=True), pairs.classes.numpy(force=True)
-        usual = float(np.quantile(logged, _USUAL_QUANTILE))
-        by_action = pairs.points.new_full((kernel.classes,), usual)
-        for action in np.unique(actions):
-            by_action[action] = max(np.quantile(logged[actions == action], _USUAL_QUANTILE), usual)
+    def fit(cls, strength: float, uncertainty: Uncertainty, pairs: Pairs, seed: int) -> "Pessimism":
+        actions = pairs.classes.numpy(force=True)
+        typical, even = pick_rows(len(actions), _ROWS, seed), pick_evenly(actions, _ROWS, seed)
+        rows, logged = np.union1d(typical, even), np.zeros(len(actions))
+        sample = pairs.take(torch.as_tensor(rows, device=pairs.points.device))
+        logged[rows] = uncertainty.at(sample).numpy(force=True)
+        usual = float(np.quantile(logged[typical], _USUAL_QUANTILE))
+        by_action = pairs.points.new_full((uncertainty.kernel.classes,), usual)
+        for action in np.unique(actions[even]):
+            own = logged[even[actions[even] == action]]
+            by_action[action] = max(np.quantile(own, _USUAL_QUANTILE), usual)
         return cls(strength, uncertainty, usual, by_action)
 
     def __call__(self, points: Tensor) -> Tensor:

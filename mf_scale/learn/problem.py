@@ -14,6 +14,7 @@ from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.steps import Steps
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
+from mf_scale.learn.acceleration import Anderson
 from mf_scale.learn.bellman import Bellman, State, greedy, iterate, natural_bounds
 from mf_scale.learn.engine import Engine
 from mf_scale.learn.options import ModelOptions
@@ -100,7 +101,8 @@ class Problem:
         initial_q = self.options.initial_q
         if initial_q is None:
             initial_q = np.array(0.0 if self.is_plain else bellman.constant_solution())
-        return self._start_from(bellman, initial_q)
+        state = self._start_from(bellman, initial_q)
+        return state if self.is_plain else replace(state, anderson=Anderson(), slack=1e-3)
 
     def regression(
         self, setting: Setting, pessimism: float, engine: Engine, rows: Any = slice(None)
@@ -108,7 +110,7 @@ class Problem:
         """From the logged pairs to Q at the next states."""
         space, ridge = setting
         states, next_states = (
-            space.points(space.projection.read(self.vectors, numbers[rows], engine.budget))
+            space.read(self.vectors, numbers[rows], engine.budget)
             for numbers in (self.steps.state, self.steps.next_state)
         )
         ridge *= len(self.steps) / len(states)  # A sample keeps the batch's n * ridge.
@@ -127,7 +129,6 @@ class Problem:
         tuner = Tuner(options, self.vectors, steps.state, self.actions, engine, reached)
         if not tuner.has_choices:
             return tuner
-        direct = replace(engine, solver="direct", backend="torch", dtype=torch.float64)
         rows = pick_rows(len(steps), _TUNING_ROWS, engine.seed)  # They begin with the tuner's.
         bellman = self.bellman(rows)
         targets = self._start_from(bellman, np.array(bellman.constant_solution())).targets
@@ -136,7 +137,9 @@ class Problem:
             tuner.improve(targets[: len(tuner.rows)])
         for _ in range(ROUNDS):
             state = State(targets)
-            regression = self.regression(tuner.setting, options.pessimism, direct, rows)
+            regression = self.regression(
+                tuner.setting, options.pessimism, engine.for_tuning(len(rows)), rows
+            )
             if iterate(state, bellman, regression, count, tol=0) == "steps done":
                 targets = state.targets
             tuner.improve(targets[: len(tuner.rows)])

@@ -1,5 +1,6 @@
 """From a population's summaries and context to the few coordinates that the outer kernel sees."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.memory import Budget, large_empty
 
 VIEWS = ("moments", "denoised", "raw")
 
@@ -62,15 +63,24 @@ class Projection:
         coordinates = (means_and_spreads(stored) if self.uses_moments else stored) - self.mean
         if self.basis is not None:
             coordinates = coordinates @ self.basis
+        if not len(self.context_centre):
+            return coordinates
         return torch.cat([coordinates, (context - self.context_centre) / self.context_scale], dim=1)
 
-    def read(self, vectors: Vectors, numbers: np.ndarray, budget: Budget) -> Tensor:
-        """The coordinates of some stored populations, a block at a time."""
-        coordinates = self.mean.new_empty(len(numbers), self.width)
-        for rows in spans(len(numbers), budget.block_rows(8 * len(self.mean))):
-            stored = vectors.read(numbers[rows], self.mean.device, self.uses_moments)
-            coordinates[rows] = self(*stored)
-        return coordinates
+    def read(
+        self,
+        vectors: Vectors,
+        numbers: np.ndarray,
+        budget: Budget,
+        then: Callable[[Tensor], Tensor] = lambda coordinates: coordinates,
+    ) -> Tensor:
+        """The coordinates of some stored populations, passed through `then` a block at a time."""
+        device, width = self.mean.device, then(self.mean.new_empty(0, self.width)).shape[1]
+        result = large_empty((len(numbers), width), self.mean.dtype, device)
+        # A block is copied four times on its way.
+        for rows in spans(len(numbers), budget.block_rows(4 * 8 * len(self.mean))):
+            result[rows] = then(self(*vectors.read(numbers[rows], device, self.uses_moments)))
+        return result
 
     def draw_errors(self, noise: SamplingNoise, count: int, seed: int) -> Tensor:
         """(count, width) Gaussian draws of the coordinates' sampling error."""

@@ -1,21 +1,26 @@
 """Kernel ridge regression on embeddings, set up once for any number of targets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products import BACKENDS, StoredProduct, choose_backend
+from mf_scale.backends.products import BACKENDS, choose_backend
+from mf_scale.embedding.vectors import Vectors
 from mf_scale.kernels import OUTER_NAMES, Kernel, parse_kernel
-from mf_scale.learn.engine import Engine
+from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.pessimism import Pessimism
 from mf_scale.learn.projection import Projection
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import dtype_name
+from mf_scale.runtime.memory import Budget
 from mf_scale.solvers.base import Solution
 from mf_scale.solvers.kernel import PairKernel, Pairs
-from mf_scale.solvers.operator import Evaluator, KernelOperator
+from mf_scale.solvers.operator import Evaluator, KernelOperator, StoredEvaluator
 
 ACTION_SHARE = 0.8
 
@@ -34,22 +39,37 @@ class Space:
     paper: bool
     share: float = ACTION_SHARE
 
-    @property
+    @cached_property
     def kernel(self) -> PairKernel:
         share = None if self.paper else self.share
         return PairKernel(self.outer.name, self.actions, share, self.outer.variance)
 
     def points(self, coordinates: Tensor) -> Tensor:
         """The kernel's input for the projection's output."""
-        lengthscales = self.outer.lengthscales(self.projection.width, "outer")
-        points = coordinates / torch.as_tensor(lengthscales, device=coordinates.device)
+        points = coordinates / self._lengthscales
         if self.outer.name == "linear" and not self.paper:
             # Centring would otherwise force all actions to one value at the mean population.
             points = torch.column_stack([points, points.new_ones(len(points))])
         return points
 
+    def read(self, vectors: Vectors, numbers: np.ndarray, budget: Budget) -> Tensor:
+        """The kernel's input for some stored populations."""
+        return self.projection.read(vectors, numbers, budget, self.points)
+
+    @cached_property
+    def _lengthscales(self) -> Tensor:
+        return self.projection.mean.new_tensor(
+            self.outer.lengthscales(self.projection.width, "outer")
+        )
+
     def to_tree(self) -> Tree:
-        return vars(self) | {"projection": self.projection.to_tree(), "outer": self.outer.to_dict()}
+        return {
+            "projection": self.projection.to_tree(),
+            "outer": self.outer.to_dict(),
+            "actions": self.actions,
+            "paper": self.paper,
+            "share": self.share,
+        }
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Space":
@@ -65,7 +85,7 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """f = intercept + sum_i coefficients_i K(., pair_i).
+    """f = intercept + sum_i coefficients_i K(., support_i).
 
     `amplitude` is the likeliest scale of the matching Gaussian process, in the targets' units.
     """
@@ -90,64 +110,83 @@ class Regression:
     ) -> None:
         kernel, (rows, width) = space.kernel, pairs.points.shape
         self.space, self.pairs, self._engine, self._queries = space, pairs, engine, queries
-        self._stores = queries is not None and engine.can_store(len(queries), rows)
         self.backend = choose_backend(
             engine.backend, kernel.name, width, kernel.classes, engine.dtype, engine.budget.device
         )
+        storage = partial(
+            engine.storage, Size(rows, width, kernel.classes, queries is not None), tolerance
+        )
+        # The queries have a block for each term, and first claim on memory: theirs cost more to stream.
+        terms = len(kernel.couplings)
+        self._operator = KernelOperator(kernel, pairs, BACKENDS[self.backend], engine.dtype)
+        self._solver = engine.new_solver(tolerance, partial(storage, terms + 1))
+        self.support, self.tolerance = (
+            self._solver.prepare(self._operator, ridge).support,
+            tolerance,
+        )
+        self._query_dtype = storage(terms, len(self.support.points))
+        self._row_dtype = storage(terms + 1, len(self.support.points))
         self.pessimism, self._penalties = None, pairs.points.new_zeros(())
         if pessimism and queries is not None and kernel.classes > 1:
-            self.pessimism = Pessimism.fit(pessimism, kernel, pairs, rows * ridge, engine.seed)
+            self.pessimism = Pessimism.fit(
+                pessimism, self._solver.uncertainty(), pairs, engine.seed
+            )
             self._penalties = self.pessimism(queries)
-        self._operator = KernelOperator(kernel, pairs, BACKENDS[self.backend], engine.dtype)
-        self._solver = engine.new_solver(tolerance).prepare(self._operator, ridge)
-        self._evaluators: dict[torch.dtype, Evaluator] = {}
-        self._residuals: list[float] = []
-        self._steps = self._failures = 0
+        self._evaluators: dict[torch.dtype, Callable[[Tensor], Tensor]] = {}
+        self._failures: list[float] = []
+        self._solves = self._steps = self._evaluations = 0
+        self._residual = 0.0
 
-    def fit(self, targets: Tensor, start: Fit | None = None) -> Fit:
+    def fit(self, targets: Tensor, slack: float = 0.0) -> Fit:
+        """An iterative solver may stop at a relative residual of `slack`."""
         intercept = 0.0 if self.space.paper else float(self._solver.group.mean(targets))
-        earlier = None if start is None else start.solution
-        centred = (targets - intercept)[:, None]
-        solution = self._solver.solve(centred, earlier)
-        self._residuals.append(solution.residual)
+        solution = self._solver.solve((targets - intercept)[:, None], slack)
+        self._solves += 1
         self._steps += solution.steps
-        self._failures += not solution.converged
-        # Scaled first, since large targets over a small ridge can overflow.
-        size = float(self._solver.group.max(centred.abs())) or 1.0
-        misfit = self._solver.group.mean(centred / size * (solution.coefficients / size))
-        return Fit(intercept, size * float(misfit.clamp_min(0).sqrt()), solution)
+        self._residual = solution.residual
+        if not solution.converged:
+            self._failures.append(solution.residual)
+        return Fit(intercept, float(solution.amplitude), solution)
 
     def at_queries(self, fit: Fit) -> Tensor:
         """(m, A) values less their penalties, in the precision that the solver has come to."""
-        assert self._queries is not None
         dtype = self._operator.dtype
         if dtype not in self._evaluators:
-            backend = StoredProduct if self._stores else self._operator.backend
-            self._evaluators = {
-                dtype: Evaluator(self.space.kernel, self._queries, self.pairs, backend, dtype)
-            }
+            self._evaluators = {dtype: self._new_evaluator(dtype)}
+        self._evaluations += 1
         values = self._evaluators[dtype](fit.solution.coefficients)[:, :, 0]
-        return fit.intercept + values - fit.amplitude * self._penalties
+        return (values + fit.intercept).sub_(self._penalties, alpha=fit.amplitude)
+
+    def _new_evaluator(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        assert self._queries is not None
+        kernel, backend = self.space.kernel, self._operator.backend
+        if self._query_dtype is None:
+            return partial(Evaluator(kernel, self.support, backend, dtype), self._queries)
+        return StoredEvaluator(kernel, self.support, self._queries, self._query_dtype)
 
     def report(self) -> Tree:
+        is_nystrom = self._engine.solver == "nystrom"
+        stored = [self._query_dtype, self._row_dtype if is_nystrom else None]
         return {
             "solver": self._engine.solver,
+            "centers": len(self.support.points) if is_nystrom else None,
             "backend": self.backend,
             "device": str(self._engine.budget.device),
             "dtype": dtype_name(self._operator.dtype),
             "switched_to_float64": self._operator.dtype != self._engine.dtype,
-            "solves": len(self._residuals),
-            "unconverged_solves": self._failures,
-            "worst_residual": max(self._residuals),
+            "stored_blocks": [dtype_name(dtype) for dtype in stored if dtype is not None],
+            "solves": self._solves,
+            "unconverged_solves": len(self._failures),
+            "last_residual": self._residual,
             "cg_steps": self._steps,
-            "kernel_products": self._operator.products,
+            "kernel_products": self._operator.products + self._evaluations,
         }
 
     def problems(self) -> list[str]:
         if not self._failures:
             return []
         return [
-            f"{self._failures} of {len(self._residuals)} solves did not converge: the relative "
-            f"residual was up to {max(self._residuals):.1e}, against a goal of "
-            f"{self._solver.tolerance:.1e}. Raise ridge."
+            f"{len(self._failures)} of {self._solves} solves did not converge: the relative "
+            f"residual was up to {max(self._failures):.1e}, against a goal of "
+            f"{self.tolerance:.1e}. Raise ridge."
         ]

@@ -11,7 +11,7 @@ from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
 from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
 from mf_scale.learn.base import KernelModel, choices
-from mf_scale.learn.engine import Engine
+from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.function import Function
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.reasons import reasons
@@ -46,6 +46,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         ridge: float | str = "auto",
         tol: float | str = "auto",
         solver: str = "auto",
+        centers: int | str = "auto",
         backend: str = "auto",
         device: str | torch.device = "auto",
         dtype: Any = "auto",
@@ -62,6 +63,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         self.ridge = ridge
         self.tol = tol
         self.solver = solver
+        self.centers = centers
         self.backend = backend
         self.device = device
         self.dtype = dtype
@@ -79,7 +81,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         column = as_column("y", y, len(store), "population")
         require_finite("y", column)
         require_squarable("y", column)
-        engine = Engine.plan(self.solver, self.backend, embedding, len(store))
+        engine = Engine.plan(embedding, Size(len(store), 8), **given)
 
         progress, numbers = Progress(self.progress), np.arange(len(store))
         vectors = Vectors.compute(store, numbers, embedding, progress)
@@ -91,7 +93,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
                 tuner.improve(targets[tuner.rows])
             space, ridge = setting = tuner.setting
         with progress.stage("solve"):
-            pairs = Pairs(space.points(space.projection.read(vectors, numbers, budget)), one_class)
+            pairs = Pairs(space.read(vectors, numbers, budget), one_class)
             regression = Regression(space, ridge, pairs, engine, tolerance)
             function = Function.of(vectors, regression, regression.fit(targets))
 

@@ -14,6 +14,7 @@ from mf_scale.runtime.sampling import pick_rows
 _MOST_ROWS, _FEWEST_ROWS, _MOST_NUMBERS = 4096, 64, 2**23  # In the sample that sets the directions.
 _ROWS_FOR_DISTANCES = 512
 _MOST_DENOISED = 32
+_MOST_RAW_NUMBERS = 2**25  # In a whole batch's coordinates, once they are wider than that.
 _RESOLUTION = 1e-5  # Summaries closer than this differ by rounding only.
 # Of a moment that looks like noise. It may be a small population's true state.
 _LEAST_WEIGHT = 0.03
@@ -35,6 +36,19 @@ class View:
         """With the coordinates flagged in `together` in one group."""
         groups = torch.where(together, -1, self.groups).unique(return_inverse=True)[1]
         return replace(self, groups=groups)
+
+
+def widest(name: str, rank: int | str | None, rows: int, features: int, columns: int) -> int:
+    """The most coordinates that a view can have, known before any agent is read."""
+    if name == "moments":
+        return 2 * columns
+    if rank is None or isinstance(rank, int):
+        return min(rank or features, features)
+    return min(_MOST_DENOISED if name == "denoised" else _most_raw(rows), features, rows)
+
+
+def _most_raw(rows: int) -> int:
+    return max(_MOST_DENOISED, _MOST_RAW_NUMBERS // rows)
 
 
 def build_view(
@@ -64,7 +78,8 @@ def build_view(
         projection, weights = _keep(projection, directions, weights, rank)
     elif rank is not None:
         variances, directions = principal_directions(stored - projection.mean)
-        rank = rank if isinstance(rank, int) else leading(variances)
+        if not isinstance(rank, int):
+            rank = min(leading(variances), _most_raw(len(states)))
         projection, weights = _keep(projection, directions, weights, rank)
 
     sample = projection(stored[:_ROWS_FOR_DISTANCES], context[:_ROWS_FOR_DISTANCES])

@@ -2,17 +2,19 @@
 
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from mf_scale.errors import InputError
+from mf_scale.runtime.host import free_host_bytes
 from mf_scale.runtime.options import is_auto, positive_number
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_PLANNED_SHARE = 0.75
+_CACHE_LINE = 64
 _LARGEST_BLOCK = {"cpu": 2**24}  # Larger temporaries cost more in page faults than they save.
 
 
@@ -36,28 +38,48 @@ class Budget:
             memory = float(match[1]) * (1024 if match[3] else 1000) ** power
         return cls(positive_number("memory", memory), device)
 
-    def require(self, size: int, purpose: str, remedy: str) -> None:
-        if size > self.size:
+    @classmethod
+    def for_blocks(cls, memory: str | float, device: torch.device) -> "Budget":
+        """For work that holds one block at a time. It need not ask a host what is free."""
+        is_ample = is_auto(memory) and device.type == "cpu"
+        return cls(math.inf, device) if is_ample else cls.parse(memory, device)
+
+    @property
+    def plannable(self) -> float:
+        """What lasting arrays may take. The rest is for temporary blocks."""
+        return _PLANNED_SHARE * self.size
+
+    def require(self, size: float, purpose: str, remedy: str) -> None:
+        """Refuse lasting arrays of that size, if they leave no room to work in."""
+        if size > self.plannable:
             raise InputError(
-                f"{purpose} needs {size / 2**20:,.1f} MiB, but the memory budget is "
-                f"{self.size / 2**20:,.1f} MiB; raise memory= or {remedy}."
+                f"{purpose} needs {in_words(1.01 * size / _PLANNED_SHARE)}, but the memory budget "
+                f"is {in_words(self.size)}; raise memory= or {remedy}."
             )
 
     def block_rows(self, row_bytes: int) -> int:
         """How many rows of that size one temporary block may hold."""
-        block = min(self.size / 8, _LARGEST_BLOCK.get(self.device.type, 2**29))
+        block = min(self.size / 16, _LARGEST_BLOCK.get(self.device.type, 2**29))
         return max(1, int(block // row_bytes))
+
+
+def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`. On a CPU NumPy allocates it, as its huge pages fill four times faster."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    # BLAS may round differently at another alignment.
+    aligned = raw[-raw.ctypes.data % _CACHE_LINE :][: len(raw) - _CACHE_LINE]
+    return torch.from_numpy(aligned).view(dtype).view(shape)
+
+
+def in_words(size: float) -> str:
+    power = min(max(int(math.log(max(size, 1), 1024)), 1), 4)
+    return f"{size / 1024**power:,.1f} {' KMGT'[power]}iB"
 
 
 def _free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
-    limits = [math.inf]
-    with suppress(OSError):
-        available = re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())
-        limits += [1024 * int(kibibytes) for kibibytes in available]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+    return free_host_bytes()

@@ -16,3 +16,14 @@ def pick_rows(count: int, most: int, seed: int) -> np.ndarray:
     hashes = _mix(np.arange(count, dtype=np.uint64) * 0x9E3779B97F4A7C15 + salt)
     rows = np.argpartition(hashes, most)[:most] if most < count else np.arange(count)
     return rows[np.argsort(hashes[rows])]
+
+
+def pick_evenly(classes: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """Like `pick_rows`, but no class gives a second row before each has given its first."""
+    order = pick_rows(len(classes), len(classes), seed)
+    if most >= len(classes):
+        return order
+    by_class = np.argsort(classes[order], kind="stable")
+    counts = np.bincount(classes)
+    turns = np.arange(len(classes)) - np.repeat(counts.cumsum() - counts, counts)
+    return order[np.sort(by_class[np.argsort(turns, kind="stable")[:most]])]

@@ -7,10 +7,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.group import ALONE, Group
+from mf_scale.solvers.basis import Basis, Centres
 from mf_scale.solvers.kernel import Pairs
 from mf_scale.solvers.operator import KernelOperator
+from mf_scale.solvers.uncertainty import MOST_CENTRES, Uncertainty
+
+UNFACTORABLE = "ridge is too small for this kernel matrix to be factored; raise it."
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,21 +21,21 @@ class Solution:
     """The result of one solve.
 
     Attributes:
-        coefficients: (n, c).
-        image: the system's matrix times the coefficients, which a warm start reuses.
-        residual: |targets - image| / |targets| in the worst column.
+        coefficients: (s, c), one row for each of the solver's `support`.
+        amplitude: (c,) the likeliest scale of the matching Gaussian process, in the targets' units.
+        residual: the system's relative residual, in the worst column.
         steps: conjugate-gradient steps taken.
     """
 
     coefficients: Tensor
-    image: Tensor
+    amplitude: Tensor
     residual: float
     converged: bool
     steps: int = 0
 
 
 class Solver(ABC):
-    """Solves (K + n ridge / weights) coefficients = targets to a relative residual of `tolerance`."""
+    """Kernel ridge regression with noise n ridge / weights, to a relative residual of `tolerance`."""
 
     def __init__(self, tolerance: float, seed: int = 0, group: Group = ALONE) -> None:
         self.tolerance, self.seed, self.group = tolerance, seed, group
@@ -42,35 +45,39 @@ class Solver(ABC):
     ) -> Self:
         """Do all the work that does not depend on the targets. `weights` are (n,) and positive."""
         ones = operator.pairs.points.new_ones(len(operator), 1)
-        self.operator = operator
+        self.operator, self.ridge = operator, ridge
         self.shift = self.group.sum(ones) * ridge / (ones if weights is None else weights[:, None])
         self._factor()
         return self
-
-    @staticmethod
-    @abstractmethod
-    def bytes_needed(rows: int) -> int:
-        """The size of what `prepare` keeps."""
 
     @abstractmethod
     def _factor(self) -> None: ...
 
     @abstractmethod
-    def solve(self, targets: Tensor, start: Solution | None = None) -> Solution:
-        """Solve for (n, c) float64 targets. `start` is an earlier solution of this solver."""
+    def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
+        """Solve for (n, c) float64 targets. An iterative solver may stop at a residual of `slack`."""
 
-    def variance(self, queries: Pairs) -> Tensor:
-        """The (m,) predictive variance of the matching Gaussian process, at one solve per query."""
-        kernel = self.operator.kernel
-        variance = kernel.diagonal(queries.points)
-        for rows in spans(len(variance), 64):
-            cross = kernel.matrix(self.operator.pairs, queries.take(rows))
-            variance[rows] -= self.group.sum(cross * self.solve(cross).coefficients)
-        return variance.clamp_min(0)
+    @property
+    def support(self) -> Pairs:
+        """The pairs whose kernel functions the coefficients weigh."""
+        return self.operator.pairs
+
+    def uncertainty(self) -> Uncertainty:
+        kernel, pairs = self.operator.kernel, self.operator.pairs
+        basis = Basis.choose(
+            kernel, pairs, Centres(MOST_CENTRES, MOST_CENTRES), self.ridge, self.seed
+        )
+        return Uncertainty.of(basis, basis.gram(pairs, 1 / self.shift, self.group))
 
     def _apply(self, vectors: Tensor) -> Tensor:
         return self.operator @ vectors + self.shift * vectors
 
-    def _relative(self, errors: Tensor, targets: Tensor) -> float:
-        sizes = self.group.norm(targets).clamp_min(torch.finfo(torch.float64).tiny)
-        return float((self.group.norm(errors) / sizes).max())
+    def _rounding_bound(self) -> float:
+        """How large a relative residual float64 alone could cause."""
+        condition = self.group.sum(self.operator.diagonal() + self.shift[:, 0]) / self.shift.min()
+        return float(condition) * torch.finfo(torch.float64).eps
+
+    def _amplitude(self, targets: Tensor, coefficients: Tensor) -> Tensor:
+        # Scaled first, since large targets over a small ridge can overflow.
+        sizes = self.group.max(targets.abs()).clamp_min(torch.finfo(torch.float64).tiny)
+        return sizes * self.group.mean(targets / sizes * (coefficients / sizes)).clamp_min(0).sqrt()

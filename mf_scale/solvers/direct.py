@@ -4,37 +4,32 @@ import torch
 from torch import Tensor
 
 from mf_scale.errors import InputError
-from mf_scale.runtime.blocks import spans
-from mf_scale.solvers.base import Solution, Solver
+from mf_scale.runtime.blocks import spans, tile_rows
+from mf_scale.runtime.memory import large_empty
+from mf_scale.solvers.base import UNFACTORABLE, Solution, Solver
 
 
 class Direct(Solver):
     """Exact and fastest for small n. It stores one n x n float64 matrix."""
 
-    @staticmethod
-    def bytes_needed(rows: int) -> int:
-        return 8 * rows**2
-
     def _factor(self) -> None:
-        count = len(self.operator)
-        matrix = self.shift.new_empty(count, count)
-        for rows in spans(count, 256):
+        count, points = len(self.operator), self.operator.pairs.points
+        matrix = large_empty((count, count), points.dtype, points.device)
+        for rows in spans(count, tile_rows(points)):
             matrix[rows] = self.operator.rows(rows)
         matrix.diagonal().add_(self.shift[:, 0])
-        condition = matrix.trace() / self.shift.min()
-        self._residual_bound = float(condition) * torch.finfo(torch.float64).eps
+        self._residual_bound = self._rounding_bound()
         # The transpose is in LAPACK's order, so the factor can overwrite it without a copy.
         failed = matrix.new_empty((), dtype=torch.int32)
         self._lower, _ = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, failed))
         if failed:
-            raise InputError("ridge is too small for this kernel matrix to be factored; raise it.")
+            raise InputError(UNFACTORABLE)
 
-    def solve(self, targets: Tensor, start: Solution | None = None) -> Solution:
+    def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
         halfway = torch.linalg.solve_triangular(self._lower, targets, upper=False)
         coefficients = torch.linalg.solve_triangular(self._lower.T, halfway, upper=True)
-        if self._residual_bound <= self.tolerance:
-            return Solution(coefficients, targets, self._residual_bound, converged=True)
-        # So ill-conditioned that the residual has to be measured.
-        image = self._apply(coefficients)
-        residual = self._relative(targets - image, targets)
-        return Solution(coefficients, image, residual, residual <= self.tolerance)
+        residual = self._residual_bound
+        if residual > self.tolerance:  # So ill-conditioned that it has to be measured.
+            residual = self.group.relative(targets - self._apply(coefficients), targets)
+        amplitude = self._amplitude(targets, coefficients)
+        return Solution(coefficients, amplitude, residual, residual <= self.tolerance)

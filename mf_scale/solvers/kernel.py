@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products_torch import kernel_matrix
+from mf_scale.backends.products_torch import TiledProduct
 
 
 class Pairs(NamedTuple):
@@ -19,17 +19,16 @@ class Pairs(NamedTuple):
         return Pairs(self.points[rows], self.classes[rows])
 
 
-class Term(NamedTuple):
-    """coupling[a, a'] * k(x_i, y_j)."""
+class Coupling(NamedTuple):
+    """A term's factor within a class, and between two."""
 
-    x: Tensor
-    y: Tensor
-    coupling: Tensor
+    same: float
+    different: float
 
 
 @dataclass(frozen=True)
 class PairKernel:
-    """A kernel written as a sum of terms, so that backends need to know nothing of classes.
+    """A sum of terms coupling(a, a') k(left, right), so that backends know nothing of classes.
 
     With a `share`, it is B(a, a') k(x, x'), where B is 1 within a class and `share` between two.
     With None, each class has its own copy of the space, at right angles to the others, and k acts
@@ -41,26 +40,56 @@ class PairKernel:
     share: float | None
     variance: float = 1.0
 
-    def terms(self, x: Tensor, y: Tensor) -> list[Term]:
-        same = self.variance * torch.eye(self.classes, dtype=x.dtype, device=x.device)
-        different = self.variance - same
-        if self.share is not None:
-            return [Term(x, y, same + self.share * different)]
-        if self.name == "linear" or self.classes == 1:
-            return [Term(x, y, same)]
+    @property
+    def couplings(self) -> list[Coupling]:
+        """One for each term."""
+        if self.share is None and self.name != "linear" and self.classes > 1:
+            return [Coupling(self.variance, 0.0), Coupling(0.0, self.variance)]
+        return [Coupling(self.variance, self.variance * (self.share or 0.0))]
+
+    def lefts(self, points: Tensor) -> list[Tensor]:
+        """Each term's left argument."""
+        if len(self.couplings) == 1:
+            return [points]
         # Between copies the squared distance is |x|^2 + |y|^2, as from (|x|, 0) to (0, |y|).
-        x_apart = torch.column_stack([x.norm(dim=1), x.new_zeros(len(x))])
-        y_apart = torch.column_stack([y.new_zeros(len(y)), y.norm(dim=1)])
-        return [Term(x, y, same), Term(x_apart, y_apart, different)]
+        return [points, torch.column_stack([points.norm(dim=1), points.new_zeros(len(points))])]
+
+    def rights(self, points: Tensor) -> list[Tensor]:
+        first, *rest = self.lefts(points)
+        return [first, *(apart.flip(1) for apart in rest)]
+
+    def factors(self, pairs: Pairs) -> list[Tensor]:
+        """Each term's (A, n) coupling of every class with the classes of `pairs`."""
+        is_same = torch.arange(self.classes, device=pairs.classes.device)[:, None] == pairs.classes
+        return [
+            pairs.points.new_full(is_same.shape, different).masked_fill_(is_same, same)
+            for same, different in self.couplings
+        ]
 
     def matrix(self, left: Pairs, right: Pairs) -> Tensor:
-        """The dense block K(left, right)."""
+        return Columns(self, right)(left)
+
+    def diagonal(self, points: Tensor) -> Tensor:
+        if self.name == "linear":
+            return self.variance * points.square().sum(1)
+        return points.new_full(points.shape[:1], self.variance)
+
+
+class Columns:
+    """Dense float64 blocks K(., pairs), with the work on `pairs` done once."""
+
+    def __init__(self, kernel: PairKernel, pairs: Pairs) -> None:
+        self._kernel, self._factors = kernel, kernel.factors(pairs)
+        self._products = [TiledProduct(kernel.name, y) for y in kernel.rights(pairs.points)]
+
+    def __call__(self, left: Pairs) -> Tensor:
         first, *rest = (
-            kernel_matrix(self.name, x, y).mul_(coupling[:, right.classes][left.classes])
-            for x, y, coupling in self.terms(left.points, right.points)
+            block.mul_(factors.index_select(0, left.classes))
+            for block, factors in zip(self.uncoupled(left.points), self._factors, strict=True)
         )
         return sum(rest, first)
 
-    def diagonal(self, points: Tensor) -> Tensor:
-        ones = points.new_ones(len(points))
-        return self.variance * (points.square().sum(1) if self.name == "linear" else ones)
+    def uncoupled(self, points: Tensor) -> list[Tensor]:
+        """Each term's k(left, right)."""
+        lefts = self._kernel.lefts(points)
+        return [product.matrix(x) for product, x in zip(self._products, lefts, strict=True)]

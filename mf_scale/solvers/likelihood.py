@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products_torch import kernel_slope
+from mf_scale.backends.products_torch import TiledProduct
 from mf_scale.solvers.kernel import PairKernel, Pairs
 
 
@@ -40,9 +40,10 @@ def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tens
     if kernel.name != "linear":
         centred = pairs.points - (0 if kernel.share is None else pairs.points.mean(0))
         pulls = []
-        for x, y, coupling in kernel.terms(centred, centred):
-            weights = kernel_slope(kernel.name, x, y).mul_(strain)
-            weights *= coupling[:, pairs.classes][pairs.classes]
+        terms = kernel.lefts(centred), kernel.rights(centred), kernel.factors(pairs)
+        for x, y, factors in zip(*terms, strict=True):
+            weights = TiledProduct(kernel.name, y).slope(x).mul_(strain)
+            weights *= factors.index_select(0, pairs.classes)
             # The sum of weights_ij (x_i - y_j)^2, for symmetric weights.
             squares = weights.sum(1) @ (x.square() + y.square()) - 2 * (x * (weights @ y)).sum(0)
             pulls.append(-squares / 2)

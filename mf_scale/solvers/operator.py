@@ -1,38 +1,69 @@
 """Kernel matrices as linear maps."""
 
 import math
+from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from mf_scale.backends.products import Backend
-from mf_scale.solvers.kernel import PairKernel, Pairs
+from mf_scale.backends.stored import StoredMatrix
+from mf_scale.runtime.blocks import spans, tile_rows
+from mf_scale.runtime.memory import large_empty
+from mf_scale.solvers.kernel import Columns, PairKernel, Pairs
 
 _AUDITED_ROWS = 64
 
 
 class Evaluator:
-    """Maps (n, c) coefficients on `pairs` to the (m, A, c) values of their functions at `queries`."""
+    """Evaluates the functions sum_j coefficients_j K(., pair_j) by lazy products."""
 
     def __init__(
-        self,
-        kernel: PairKernel,
-        queries: Tensor,
-        pairs: Pairs,
-        backend: Backend,
-        dtype: torch.dtype,
+        self, kernel: PairKernel, pairs: Pairs, backend: Backend, dtype: torch.dtype
     ) -> None:
-        self._terms = [
-            (backend(kernel.name, x, y, dtype), coupling[pairs.classes])
-            for x, y, coupling in kernel.terms(queries, pairs.points)
-        ]
+        self._kernel, self._factors = kernel, kernel.factors(pairs)
+        self._products = [backend(kernel.name, y, dtype) for y in kernel.rights(pairs.points)]
+
+    def __call__(self, points: Tensor, coefficients: Tensor) -> Tensor:
+        """(m, A, c) values for every class, from (n, c) coefficients."""
+        terms = zip(self._products, self._kernel.lefts(points), self._factors, strict=True)
+        values = (product(x, _coupled(factors, coefficients)) for product, x, factors in terms)
+        return _summed(values, coefficients)
+
+    def at(self, queries: Pairs, coefficients: Tensor) -> Tensor:
+        """(m, c) values, each for its query's own class."""
+        own_class = queries.classes[:, None, None]
+        return self(queries.points, coefficients).take_along_dim(own_class, dim=1)[:, 0]
+
+
+class StoredEvaluator:
+    """The same values at fixed `points`, from blocks that are computed once."""
+
+    def __init__(
+        self, kernel: PairKernel, pairs: Pairs, points: Tensor, dtype: torch.dtype
+    ) -> None:
+        columns, shape = Columns(kernel, pairs), (len(points), len(pairs.points))
+        self._factors = kernel.factors(pairs)
+        matrices = [large_empty(shape, dtype, points.device) for _ in self._factors]
+        for rows in spans(len(points), tile_rows(pairs.points)):
+            for matrix, block in zip(matrices, columns.uncoupled(points[rows]), strict=True):
+                matrix[rows] = block
+        self._matrices = list(map(StoredMatrix, matrices))
 
     def __call__(self, coefficients: Tensor) -> Tensor:
-        first, *rest = (
-            product((coupling[:, :, None] * coefficients[:, None, :]).flatten(1))
-            for product, coupling in self._terms
-        )
-        return sum(rest, first).unflatten(1, (-1, coefficients.shape[1]))
+        terms = zip(self._matrices, self._factors, strict=True)
+        values = (matrix(_coupled(factors, coefficients)) for matrix, factors in terms)
+        return _summed(values, coefficients)
+
+
+def _coupled(factors: Tensor, coefficients: Tensor) -> Tensor:
+    return (factors.T[:, :, None] * coefficients[:, None, :]).flatten(1)
+
+
+def _summed(terms: Iterable[Tensor], coefficients: Tensor) -> Tensor:
+    first, *rest = terms
+    return sum(rest, first).unflatten(1, (-1, coefficients.shape[1]))
 
 
 class KernelOperator:
@@ -41,25 +72,31 @@ class KernelOperator:
     def __init__(
         self, kernel: PairKernel, pairs: Pairs, backend: Backend, dtype: torch.dtype
     ) -> None:
-        self.kernel, self.pairs, self.backend = kernel, pairs, backend
+        self.kernel, self.pairs, self.backend, self.dtype = kernel, pairs, backend, dtype
         self.products = 0
-        self.set_dtype(dtype)
+        self._evaluators: dict[torch.dtype, Evaluator] = {}
 
     def __len__(self) -> int:
         return len(self.pairs.points)
 
     def __matmul__(self, vectors: Tensor) -> Tensor:
-        self.products += 1
-        own_class = self.pairs.classes[:, None, None]
-        return self._evaluate(vectors).take_along_dim(own_class, dim=1)[:, 0]
+        return self.at(self.pairs, vectors)
 
-    def set_dtype(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self._evaluate = Evaluator(self.kernel, self.pairs.points, self.pairs, self.backend, dtype)
+    def at(self, queries: Pairs, vectors: Tensor) -> Tensor:
+        """K(queries, pairs) @ vectors."""
+        self.products += 1
+        if self.dtype not in self._evaluators:
+            evaluator = Evaluator(self.kernel, self.pairs, self.backend, self.dtype)
+            self._evaluators = {self.dtype: evaluator}
+        return self._evaluators[self.dtype].at(queries, vectors)
 
     def rows(self, which: Tensor | slice) -> Tensor:
         """Some rows of the matrix, in float64."""
-        return self.kernel.matrix(self.pairs.take(which), self.pairs)
+        return self._columns(self.pairs.take(which))
+
+    @cached_property
+    def _columns(self) -> Columns:
+        return Columns(self.kernel, self.pairs)
 
     def diagonal(self) -> Tensor:
         return self.kernel.diagonal(self.pairs.points)

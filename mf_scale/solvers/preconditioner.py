@@ -1,5 +1,6 @@
 """A low-rank stand-in for the kernel matrix that is cheap to invert."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.runtime.group import Group
+from mf_scale.runtime.memory import large_empty
 from mf_scale.solvers.operator import KernelOperator
 
 _PIVOTS_PER_ROUND = 64
@@ -25,17 +27,23 @@ class LowRank(NamedTuple):
     missed: Tensor
 
 
-def pivoted_cholesky(operator: KernelOperator, most: int, enough: float, seed: int) -> LowRank:
-    """Draw up to `most` pivots in proportion to the missed diagonal, until its sum is `enough`."""
+def pivoted_cholesky(
+    operator: KernelOperator, most: int, enough: Callable[[int], float], seed: int
+) -> LowRank:
+    """Draw up to `most` pivots in proportion to the missed diagonal, until its sum is `enough`.
+
+    `enough` is given the number of pivots so far.
+    """
     rng = np.random.default_rng([seed, 4])
     missed = operator.diagonal()
     floor = 1e-12 * float(missed.max())
-    factor, rank = missed.new_empty(most, len(operator)), 0
+    factor, rank = large_empty((most, len(operator)), missed.dtype, missed.device), 0
     chosen = operator.pairs.classes[:0]
-    while len(chosen) < most and missed.sum() > enough:
+    while len(chosen) < most and missed.sum() > enough(len(chosen)) and missed.max() > floor:
         # A race between exponential clocks. Rounding in the data almost never changes who wins.
         speeds = missed / missed.new_tensor(rng.standard_exponential(len(missed)))
-        pivots = speeds.topk(min(_PIVOTS_PER_ROUND, most - len(chosen))).indices.sort().values
+        count = min(_PIVOTS_PER_ROUND, most - len(chosen), int((missed > floor).sum()))
+        pivots = speeds.where(missed > floor, 0).topk(count).indices.sort().values
         rows = operator.rows(pivots).addmm_(factor[:rank, pivots].T, factor[:rank], alpha=-1)
         # Pivots of one round may nearly repeat each other, so keep only their independent part.
         strengths, directions = torch.linalg.eigh(rows[:, pivots])
@@ -46,6 +54,7 @@ def pivoted_cholesky(operator: KernelOperator, most: int, enough: float, seed: i
         factor[rank : rank + len(fresh)] = fresh
         rank, chosen = rank + len(fresh), torch.cat([chosen, pivots])
         missed = (missed - fresh.square().sum(0)).clamp_min(0)
+        missed[pivots] = 0
     return LowRank(factor[:rank], chosen, missed)
 
 
@@ -54,7 +63,9 @@ class Preconditioner:
 
     def __init__(self, operator: KernelOperator, shift: Tensor, seed: int, group: Group) -> None:
         enough = 0.01 * float(shift.min())
-        factor, _, missed = pivoted_cholesky(operator, most_pivots(len(operator)), enough, seed)
+        factor, _, missed = pivoted_cholesky(
+            operator, most_pivots(len(operator)), lambda _: enough, seed
+        )
         # The floor keeps the small matrix positive definite at any ridge.
         floor = 1e-13 * group.sum(operator.diagonal())
         self._group = group

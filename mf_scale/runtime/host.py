@@ -1,0 +1,40 @@
+"""How much more memory this process may take, on Linux."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+# For each version of cgroups: the mount, the limit's and the usage's files, and the statistics' prefix.
+_VERSIONS = {
+    "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def free_host_bytes(root: Path = Path("/")) -> float:
+    """The least of what the machine and each enclosing cgroup have left; infinite if unknown."""
+    available = re.findall(r"MemAvailable:\s+(\d+)", _text(root / "proc/meminfo"))
+    free = [1024 * int(kibibytes) for kibibytes in available] + list(_left_in_cgroups(root))
+    return max(min(free, default=math.inf), 1)
+
+
+def _left_in_cgroups(root: Path) -> Iterator[int]:
+    for controllers, place in re.findall(r"\d+:(.*?):/(.*)", _text(root / "proc/self/cgroup")):
+        for name in _VERSIONS.keys() & controllers.split(","):
+            mount, limit, usage, prefix = _VERSIONS[name]
+            # A scheduler sets its limit on a parent, and a container sees its own at the mount.
+            for folder in (root / mount / each for each in (Path(place), *Path(place).parents)):
+                with suppress(ValueError):  # No such file, or "max".
+                    used = int(_text(folder / usage) or 0)
+                    pattern = rf"(?m)^{prefix}(?:in)?active_file (\d+)"
+                    cached = sum(map(int, re.findall(pattern, _text(folder / "memory.stat"))))
+                    yield int(_text(folder / limit)) - max(used - cached, 0)
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,116 @@
+"""A few well-chosen pairs, whose kernel functions stand in for those of all."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products import BACKENDS
+from mf_scale.runtime.blocks import spans, tile_rows
+from mf_scale.runtime.group import Group
+from mf_scale.runtime.sampling import pick_evenly
+from mf_scale.solvers.kernel import Columns, PairKernel, Pairs
+from mf_scale.solvers.operator import KernelOperator
+from mf_scale.solvers.preconditioner import pivoted_cholesky
+
+_CANDIDATES = 4096
+_JITTER = 1e-12
+_MISSED_OVER_NOISE = 2.0
+_STRIP = 128  # Triangular and symmetric products go by strips of columns, and skip the other half.
+
+
+class Centres(NamedTuple):
+    """How many to take. Past `least`, more are added while they matter beside the noise."""
+
+    least: int
+    most: int
+
+
+def candidate_count(rows: int, centres: int) -> int:
+    return min(rows, max(_CANDIDATES, 2 * centres))
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """features(x) = K(x, centres) @ whitening, whose inner products approximate K.
+
+    `whitening` is upper triangular, so the first centres make a basis of their own.
+
+    Attributes:
+        rows: where the centres are among the pairs that they were chosen from.
+    """
+
+    kernel: PairKernel
+    rows: Tensor
+    centres: Pairs
+    whitening: Tensor
+
+    @classmethod
+    def choose(
+        cls, kernel: PairKernel, pairs: Pairs, centres: Centres, ridge: float, seed: int
+    ) -> "Basis":
+        """By randomly pivoted Cholesky, which also stops once the centres span every other pair."""
+        count = candidate_count(len(pairs.points), centres.most)
+
+        def enough(chosen: int) -> float:
+            # Noise leaves a variance of about the ridge for each weight that is fitted.
+            return _MISSED_OVER_NOISE * ridge * chosen * count if chosen >= centres.least else 0.0
+
+        picked = pick_evenly(pairs.classes.numpy(force=True), count, seed)
+        candidates = torch.as_tensor(picked, device=pairs.points.device)
+        operator = KernelOperator(kernel, pairs.take(candidates), BACKENDS["torch"], torch.float64)
+        pivots = pivoted_cholesky(operator, min(centres.most, count), enough, seed).pivots
+        rows = candidates[pivots if len(pivots) else slice(1)]
+        chosen = pairs.take(rows)
+        return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def leading(self, count: int) -> "Basis":
+        first = slice(count)
+        whitening = self.whitening[first, first]
+        return Basis(self.kernel, self.rows[first], self.centres.take(first), whitening)
+
+    def features(self, pairs: Pairs) -> Tensor:
+        block = self._columns(pairs)
+        for strip in reversed(list(spans(len(self), _STRIP))):
+            block[:, strip] = block[:, : strip.stop] @ self.whitening[: strip.stop, strip]
+        return block
+
+    def gram(
+        self, pairs: Pairs, precisions: Tensor, group: Group, keep: Tensor | None = None
+    ) -> Tensor:
+        """F.T @ F for F = sqrt(precisions) * features(pairs), which is also written to `keep`."""
+        gram = torch.zeros_like(self.whitening)
+        for rows in spans(len(pairs.points), max(tile_rows(self.rows), 512)):
+            scaled = self.features(pairs.take(rows)).mul_(precisions[rows].sqrt())
+            for strip in spans(len(self), _STRIP):
+                gram[: strip.stop, strip].addmm_(scaled[:, : strip.stop].T, scaled[:, strip])
+            if keep is not None:
+                keep[rows] = scaled
+        gram = group.total(gram.triu_())
+        return gram.add_(gram.triu(1).T)
+
+    @cached_property
+    def _columns(self) -> Columns:
+        return Columns(self.kernel, self.centres)
+
+
+def inverse_factor(lower: Tensor) -> Tensor:
+    """The upper triangular U with U @ U.T = inverse(lower @ lower.T)."""
+    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+    return torch.linalg.solve_triangular(lower.T, identity, upper=True)
+
+
+def _whitening(among: Tensor) -> Tensor:
+    """Centres may repeat each other, so the diagonal is raised until rounding cannot matter."""
+    jitter = _JITTER * (float(among.diagonal().max()) or 1.0)
+    while True:
+        among.diagonal().add_(jitter)
+        lower, failed = torch.linalg.cholesky_ex(among)
+        if not failed or not among.isfinite().all():
+            return inverse_factor(lower)
+        jitter *= 100

@@ -1,0 +1,154 @@
+"""Ridge regression within the span of M centres, at a cost that is linear in n.
+
+With F the rows' features over their noise's standard deviation and z the targets over the same,
+the weights solve (I + F.T F) w = F.T z.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.backends.stored import StoredMatrix
+from mf_scale.errors import InputError
+from mf_scale.runtime.group import ALONE, Group
+from mf_scale.runtime.memory import large_empty
+from mf_scale.runtime.sampling import pick_evenly
+from mf_scale.solvers.base import UNFACTORABLE, Solution, Solver
+from mf_scale.solvers.basis import Basis, Centres, inverse_factor
+from mf_scale.solvers.kernel import Pairs
+from mf_scale.solvers.krylov import Krylov
+from mf_scale.solvers.operator import Evaluator
+from mf_scale.solvers.uncertainty import MOST_CENTRES, Uncertainty
+
+_SAMPLE_PER_CENTRE, _LEAST_SAMPLE = 8, 2**16  # Rows behind an estimated factor.
+
+
+class Nystrom(Solver):
+    """One M x M factorisation, then one thin product per solve.
+
+    Given the number of centres, `storage` names the dtype to keep F in. With None, the product
+    goes through the operator's backend instead.
+    """
+
+    def __init__(
+        self,
+        tolerance: float,
+        seed: int = 0,
+        group: Group = ALONE,
+        *,
+        centres: Centres,
+        storage: Callable[[int], torch.dtype | None] = lambda centres: None,
+    ) -> None:
+        super().__init__(tolerance, seed, group)
+        self._centres, self._storage = centres, storage
+
+    @property
+    def support(self) -> Pairs:
+        return self._basis.centres
+
+    def _factor(self) -> None:
+        kernel, pairs = self.operator.kernel, self.operator.pairs
+        self._basis = Basis.choose(kernel, pairs, self._centres, self.ridge, self.seed)
+        self._stored: StoredMatrix | None = None
+        gram = self._gram()
+        self._leading_gram = gram[:MOST_CENTRES, :MOST_CENTRES].clone()
+        gram.diagonal().add_(1)
+        lower, failed = torch.linalg.cholesky_ex(gram)
+        if failed:
+            raise InputError(UNFACTORABLE)
+        self._inverse_root = inverse_factor(lower)
+        # Cholesky's error follows the condition of the matrix scaled to a unit diagonal.
+        condition = gram.diagonal() @ self._inverse_root.square().sum(1)
+        self._residual_bound = float(condition) * torch.finfo(torch.float64).eps
+
+    def _gram(self) -> Tensor:
+        pairs, keep = self.operator.pairs, None
+        if (dtype := self._storage(len(self._basis))) is not None:
+            shape = len(self.operator), len(self._basis)
+            keep = large_empty(shape, dtype, pairs.points.device)
+            self._stored = StoredMatrix(keep.T)
+        return self._basis.gram(pairs, 1 / self.shift, self.group, keep)
+
+    def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
+        halfway = self._inverse_root.T @ self._project(targets)
+        residual = self._residual_bound
+        return self._solution(targets, halfway, halfway, residual, residual <= self.tolerance)
+
+    def uncertainty(self) -> Uncertainty:
+        return Uncertainty.of(self._basis.leading(MOST_CENTRES), self._leading_gram)
+
+    def _project(self, targets: Tensor) -> Tensor:
+        """F.T z."""
+        if self._stored is not None:
+            self.operator.products += 1
+            return self.group.total(self._stored(targets * self.shift.rsqrt()))
+        sums = self.group.total(self.operator.at(self.support, targets / self.shift))
+        return self._basis.whitening.T @ sums
+
+    def _coefficients(self, halfway: Tensor) -> Tensor:
+        return self._basis.whitening @ (self._inverse_root @ halfway)
+
+    def _solution(
+        self,
+        targets: Tensor,
+        projected: Tensor,
+        halfway: Tensor,
+        residual: float,
+        converged: bool,
+        steps: int = 0,
+    ) -> Solution:
+        """`projected` and `halfway` are the two sides of the system, scaled by `_inverse_root`."""
+        misfit = self.group.sum(targets.square() / self.shift) - (projected * halfway).sum(0)
+        count = self.group.sum(torch.ones_like(self.shift))
+        amplitude = (misfit.clamp_min(0) / count).sqrt()
+        return Solution(self._coefficients(halfway), amplitude, residual, converged, steps)
+
+
+class IterativeNystrom(Nystrom):
+    """The same regression by conjugate gradients over lazy products.
+
+    The factor is only the preconditioner, so a sample of rows is enough to estimate it. Falkon's is
+    the case where that sample is the centres.
+    """
+
+    def _factor(self) -> None:
+        super()._factor()
+        operator = self.operator
+        self._evaluator = Evaluator(operator.kernel, self.support, operator.backend, operator.dtype)
+        # Scaled by the factor on both sides, the residual measures the error in the fitted values.
+        self._krylov = Krylov(self._scaled_system, lambda residual: residual, ALONE)
+        self._drift = self._rounding_bound()
+
+    def _gram(self) -> Tensor:
+        pairs = self.operator.pairs
+        classes, centres = pairs.classes.numpy(force=True), self._basis.rows.numpy(force=True)
+        most = max(_SAMPLE_PER_CENTRE * len(centres), _LEAST_SAMPLE)
+        # Centres tend to be outliers, so each stands for itself alone.
+        others = np.setdiff1d(pick_evenly(classes, most, self.seed), centres)
+        sampled, everyone = np.bincount(classes[others]), np.bincount(np.delete(classes, centres))
+        stands_for = np.r_[
+            np.ones(len(centres)), everyone[classes[others]] / sampled[classes[others]]
+        ]
+        rows = torch.as_tensor(np.r_[centres, others], device=pairs.points.device)
+        precisions = self.shift.new_tensor(stands_for)[:, None] / self.shift[rows]
+        return self._basis.gram(pairs.take(rows), precisions, self.group)
+
+    def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
+        goal, projected = max(self.tolerance, slack), self._inverse_root.T @ self._project(targets)
+        found = self._krylov.solve(projected, goal, self._drift)
+        # This form of the misfit is off only by the square of the residual.
+        corrected = 2 * projected - found.image
+        return self._solution(
+            targets, corrected, found.unknowns, found.residual, found.residual <= goal, found.steps
+        )
+
+    def uncertainty(self) -> Uncertainty:
+        basis = self._basis.leading(MOST_CENTRES)
+        return Uncertainty.of(basis, basis.gram(self.operator.pairs, 1 / self.shift, self.group))
+
+    def _scaled_system(self, halfway: Tensor) -> Tensor:
+        self.operator.products += 1
+        fitted = self._evaluator.at(self.operator.pairs, self._coefficients(halfway))
+        return self._inverse_root.T @ (self._inverse_root @ halfway + self._project(fitted))
