@@ -124,10 +124,21 @@ def test_an_array_of_the_input_folder_is_not_overwritten(run):
     assert "would overwrite" in run(f"fit log {FIT} --out log/rewards.npy", status=2).err
 
 
-def test_fit_takes_an_embedded_batch(run, data, model, probes):
-    mf.embed(data, out="batch.mf")
-    run(f"fit batch.mf {FIT} --memory 1e9")
-    assert_allclose(mf.load("policy.mf").q_values(probes), model.q_values(probes))
+def test_shards_are_embedded_fitted_and_predicted(run, data, probes):
+    Path("shards").mkdir()
+    for start in (0, 50):
+        np.savez(f"shards/{start}.npz", **{key: LOG[key][start : start + 50] for key in LOG})
+    printed = run("embed shards --out batch.mf --features 32 --inner rbf --seed 4 --json")
+    assert json.loads(printed.out)["agent_states"] == 2 * 90 * 20
+    run(f"fit batch.mf {FIT} --memory 1e9 --centers 30")
+    expected = mf.MFFQI(0.9, centers=30).fit(mf.embed(data, features=32, inner="rbf", seed=4))
+    assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
+    assert run("predict policy.mf shards").out.split() == list(
+        map(str, expected.predict(data.states))
+    )
+    assert "would overwrite" in run("embed shards --out shards/0.npz", status=2).err
+    np.savez("shards/7.npz", **LOG | {"rewards": LOG["rewards"] * np.nan})
+    assert "in shards/7.npz, rewards[0] is NaN" in run(f"fit shards {FIT}", status=2).err
 
 
 def test_a_misspelt_array_is_not_dropped_in_silence(run):

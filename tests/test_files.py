@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import mf_scale as mf
 from mf_scale.runtime import archive
@@ -71,8 +71,21 @@ def test_a_batch_embedded_to_disk_fits_like_one_in_memory(data, model, probes, t
         )
 
 
-def test_a_saved_selection_holds_only_its_own_populations(data, probes, tmp_path):
-    chosen = mf.embed(data)[80:20:-2]
+def test_safetensors_reads_what_was_saved(data, tmp_path):
+    batch = mf.embed(data)
+    batch.save(tmp_path / "batch.mf")
+    tensors = load_file(tmp_path / "batch.mf").values()
+    for saved in (
+        batch._vectors.embeddings,
+        torch.tensor(data.rewards),
+        torch.tensor(data.terminals),
+    ):
+        assert any(torch.equal(tensor, saved) for tensor in tensors)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_saved_selection_holds_only_its_own_populations(data, probes, tmp_path, on_disk):
+    chosen = mf.embed(data, out=tmp_path / "all.mf" if on_disk else None)[80:20:-2]
     chosen.save(tmp_path / "part.mf")
     loaded = mf.load(tmp_path / "part.mf")
     assert len(loaded._vectors.embeddings) == 60

@@ -13,15 +13,16 @@ from mf_scale.runtime.options import checked_gamma
 
 def fit(
     data: Annotated[
-        Path, Argument(help="An .npz file, a folder of .npy files, or an embedded batch.")
+        Path,
+        Argument(help="An .npz file, a folder of .npy files or of shards, or an embedded batch."),
     ],
     gamma: Annotated[float, Option(help="The discount, at least 0 and below 1.")],
     out: Annotated[Path, Option(help="Where to save the policy.")],
     variant: Annotated[
         str, Option(help="default, or paper for Algorithm 1 as published.")
     ] = "default",
-    features: Annotated[str, Option(help="The length of an embedding.")] = "auto",
-    inner: Annotated[str, Option(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")] = "auto",
+    features: flags.Features = "auto",
+    inner: flags.Inner = "auto",
     view: Annotated[str, Option(help="auto, moments, denoised or raw.")] = "auto",
     outer: Annotated[str, Option(help="The kernel on that view, as for --inner.")] = "auto",
     rank: Annotated[
@@ -34,10 +35,11 @@ def fit(
     initial_q: Annotated[str, Option(help="Q_0: a number, or one per action.")] = "auto",
     q_bounds: Annotated[str, Option(help="LOW,HIGH; either may be none.")] = "auto",
     solver: flags.Solver = "auto",
+    centers: Annotated[str, Option(help="How many centres nystrom takes.")] = "auto",
     backend: flags.Backend = "auto",
     device: flags.Device = "auto",
-    dtype: Annotated[str, Option(help="auto, float32 or float64.")] = "auto",
-    memory: Annotated[str, Option(help="A budget such as 4GiB.")] = "auto",
+    dtype: flags.Dtype = "auto",
+    memory: flags.Memory = "auto",
     seed: flags.Seed = 0,
     progress: flags.ShowProgress = True,
     as_json: flags.Json = False,
@@ -62,6 +64,7 @@ def fit(
         initial_q=flags.values(initial_q),
         q_bounds=flags.values(q_bounds),
         solver=solver,
+        centers=flags.value(centers),
         backend=backend,
         device=device,
         dtype=dtype,
@@ -77,7 +80,6 @@ def fit(
 
 
 def _read(path: Path) -> "mf.Transitions | mf.Embedded":
-    from mf_scale.data.readers import read_transitions
     from mf_scale.runtime.archive import is_archive
 
-    return mf.load(path) if is_archive(path) else read_transitions(path)
+    return mf.load(path) if is_archive(path) else mf.Transitions.from_chunks(path)

@@ -8,9 +8,13 @@ from typer import Option
 
 from mf_scale.errors import InputError
 
-Solver = Annotated[str, Option(help="auto, cg or direct.")]
+Solver = Annotated[str, Option(help="auto, direct, nystrom or cg.")]
 Backend = Annotated[str, Option(help="Kernel products: auto, keops or torch.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or another torch device.")]
+Features = Annotated[str, Option(help="The length of an embedding.")]
+Inner = Annotated[str, Option(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")]
+Dtype = Annotated[str, Option(help="auto, float32 or float64.")]
+Memory = Annotated[str, Option(help="A budget such as 4GiB.")]
 Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Count = Annotated[int, Option("--n", "--transitions", help="The number of transitions.")]
 Agents = Annotated[int, Option(help="Agents seen in each population.")]
@@ -44,6 +48,7 @@ def print_json(result: Any) -> None:
 
 
 def require_distinct(out: Path, *inputs: Path) -> None:
-    files = [*inputs, *(file for path in inputs for file in path.glob("*.npy"))]
+    patterns = "*.np[yz]", "*/*.npy"
+    files = [*inputs, *(file for path in inputs for each in patterns for file in path.glob(each))]
     if out.exists() and any(path.exists() and out.samefile(path) for path in files):
         raise InputError(f"--out {out} would overwrite an input; choose another name.")

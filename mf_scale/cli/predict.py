@@ -20,6 +20,8 @@ def predict(
     as_json: flags.Json = False,
 ) -> None:
     """Print the best action for each population, one per line."""
+    import numpy as np
+
     from mf_scale.data.readers import read_populations, require_destination, write_arrays
 
     if out is not None:
@@ -30,9 +32,9 @@ def predict(
         raise mf.InputError(
             f"{model} holds {type(policy).__name__}, not MFFQI; give a policy saved by fit."
         )
-    populations = read_populations(data)
-    with Progress(progress).stage("predict", len(populations.values)) as advance:
-        actions, q_values = policy._choose(populations, advance)
+    with Progress(progress).stage("predict") as advance:
+        choices = [policy._choose(shard, advance) for shard in read_populations(data)]
+    actions, q_values = map(np.concatenate, zip(*choices, strict=True))
     arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
     if out is not None:
         write_arrays(out, arrays)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mf_scale.errors import InputError
+from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 
 Array = np.ndarray | torch.Tensor
@@ -56,10 +57,10 @@ def as_flags(name: str, numbers: np.ndarray) -> np.ndarray:
     return numbers.astype(bool)
 
 
-def first_non_finite(array: Array) -> tuple[int, ...] | None:
+def first_non_finite(array: Any) -> tuple[int, ...] | None:
     """The index of the first NaN or infinity, looked for a block at a time."""
     for rows in spans(len(array), max(1, 2**20 // max(1, math.prod(array.shape[1:])))):
-        block = array[rows]
+        block = mapped.read(array, rows)
         finite = block.isfinite() if isinstance(block, torch.Tensor) else np.isfinite(block)
         if not finite.all():
             row, *rest = np.argwhere(~to_numpy(finite))[0].tolist()
@@ -102,7 +103,7 @@ def to_floats(array: Array, device: torch.device) -> torch.Tensor:
     ).contiguous()
 
 
-def like(result: torch.Tensor, given: Array) -> Array:
+def like(result: torch.Tensor, given: object) -> Array:
     """NumPy for NumPy input; for a tensor, a tensor on its device."""
     return result.to(given.device) if isinstance(given, torch.Tensor) else to_numpy(result)
 

@@ -17,7 +17,10 @@ from mf_scale.data.arrays import (
     select_rows,
     to_numpy,
 )
+from mf_scale.data.scattered import Scattered
+from mf_scale.data.weights import checked_weights
 from mf_scale.errors import InputError
+from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import clip_offsets
 
 
@@ -34,7 +37,7 @@ class Populations:
 
     Args:
         values: all agents, (M, d), one population after another. Without `offsets`, an (m, N, d)
-            array or a list of (N_i, d) arrays. A contiguous array, map or tensor is not copied.
+            array or a list of (N_i, d) arrays. Memory maps and contiguous arrays are not copied.
         offsets: m + 1 rising row numbers from 0 to M. Population i is
             `values[offsets[i]:offsets[i + 1]]`.
         weights: one non-negative weight per agent. Weight 2 counts like a duplicate.
@@ -42,7 +45,7 @@ class Populations:
         allowed: (m, A) flags for the actions that may be taken, in the order of the sorted labels.
     """
 
-    values: Array
+    values: Any
     offsets: np.ndarray
     weights: np.ndarray | None
     context: np.ndarray | None
@@ -60,7 +63,7 @@ class Populations:
         self._hold("values", values, offsets)
         self.require_finite_in_memory("values")
         if weights is not None:
-            self.weights = self._checked_weights(weights)
+            self.weights = checked_weights(weights, self.offsets)
         self._describe(context, allowed)
 
     def _hold(self, name: str, values: Any, offsets: Any) -> None:
@@ -91,8 +94,11 @@ class Populations:
         sizes = self.sizes[rows]
         chosen.offsets = np.concatenate([[0], np.cumsum(sizes)])
         agents = np.repeat(self.offsets[rows] - chosen.offsets[:-1], sizes) + np.arange(sizes.sum())
-        chosen.values = self.values[agents]
-        chosen.weights = None if self.weights is None else self.weights[agents]
+        if isinstance(self.values, Scattered):
+            chosen.values = np.concatenate([self.values[self._span(row)] for row in rows])
+        else:
+            chosen.values = mapped.gather(self.values, agents)
+        chosen.weights = None if self.weights is None else mapped.gather(self.weights, agents)
         chosen.context = None if self.context is None else self.context[rows]
         chosen.allowed = None if self.allowed is None else self.allowed[rows]
         return chosen
@@ -112,6 +118,17 @@ class Populations:
         """The number of agents in each population."""
         return np.diff(self.offsets)
 
+    def _span(self, row: int) -> slice:
+        """Where one population's agents are."""
+        return slice(int(self.offsets[row]), int(self.offsets[row + 1]))
+
+    def _read(self, agents: slice) -> tuple[Array, np.ndarray | None]:
+        """The states and float64 weights of a run of agents."""
+        values = mapped.read(self.values, agents)
+        if self.weights is None:
+            return values, None
+        return values, mapped.read(self.weights, agents).astype(np.float64, copy=False)
+
     def blocks(self, most_agents: int, most_populations: int) -> Iterator[Block]:
         """Cover all agents, in order, with blocks of bounded size."""
         start = first = 0
@@ -127,47 +144,16 @@ class Populations:
     def require_finite(self, name: str) -> None:
         if (index := first_non_finite(self.values)) is not None:
             row = np.searchsorted(self.offsets, index[0], side="right") - 1
+            value = self.values[index[0] : index[0] + 1][0, index[1]]
             raise InputError(
                 f"{name}: population {row}, agent {index[0] - self.offsets[row]}, column {index[1]} "
-                f"is {describe_non_finite(self.values[index])}; fill it in or drop that agent."
+                f"is {describe_non_finite(value)}; fill it in or drop that agent."
             )
 
     def require_finite_in_memory(self, name: str) -> None:
         """A mapped file is checked while it is embedded instead, which saves reading it twice."""
-        if not isinstance(self.values, np.memmap):
+        if not (isinstance(self.values, Scattered) or mapped.is_mapped(self.values)):
             self.require_finite(name)
-
-    def _checked_weights(self, given: Any) -> np.ndarray:
-        if isinstance(given, list | tuple) and given and np.ndim(given[0]) == 1:
-            parts = [to_numpy(as_numbers("weights", part)) for part in given]
-            if [part.shape for part in parts] != [(size,) for size in self.sizes]:
-                raise InputError("weights do not match the sizes; give one weight per agent.")
-            given = np.concatenate(parts)
-        weights = to_numpy(as_numbers("weights", given)).astype(np.float64)
-        agents = len(self.values)
-        is_dense = (
-            weights.ndim == 2
-            and len(weights) == len(self)
-            and (self.sizes == weights.shape[1]).all()
-        )
-        if weights.shape not in ((agents,), (agents, 1)) and not is_dense:
-            raise InputError(
-                f"weights has shape {weights.shape}, but there are {agents:,} agents; "
-                "give one weight per agent."
-            )
-        require_finite("weights", weights)
-        weights = weights.reshape(-1)
-        if weights.min() < 0:
-            raise InputError(
-                f"weights is negative for agent {weights.argmin()}; give zero or more."
-            )
-        totals = np.add.reduceat(weights, self.offsets[:-1])
-        if totals.min() == 0:
-            raise InputError(
-                f"weights are all zero in population {totals.argmin()}, which leaves it empty; "
-                "give some agent a positive weight."
-            )
-        return weights
 
 
 def as_populations(name: str, given: Any, context: Any = None, allowed: Any = None) -> Populations:
@@ -181,7 +167,8 @@ def as_populations(name: str, given: Any, context: Any = None, allowed: Any = No
     return populations
 
 
-def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array, np.ndarray]:
+def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, np.ndarray]:
+    table: Array | Scattered
     is_ragged = isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1
     if offsets is not None:
         table = as_numbers(name, values)
@@ -202,7 +189,12 @@ def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array, np.ndarray]:
         if dense.ndim != 3:
             raise InputError(_wrong_shape(name, tuple(dense.shape)))
         count, size, width = dense.shape
-        table, offsets = dense.reshape(count * size, width), np.arange(count + 1) * size
+        offsets = np.arange(count + 1) * size
+        is_strided = isinstance(dense, np.ndarray) and not dense.flags.c_contiguous
+        if is_strided and mapped.is_mapped(dense):  # Reshaping it would read it all.
+            table = Scattered(to_numpy(dense), offsets)
+        else:
+            table = dense.reshape(count * size, width)
     if len(offsets) < 2:
         raise InputError(f"{name} is empty; give at least one population.")
     if (sizes := np.diff(offsets)).min() == 0:
@@ -226,7 +218,7 @@ def _wrong_shape(name: str, shape: tuple[int, ...]) -> str:
     )
 
 
-def _join(name: str, items: Any) -> tuple[Array, np.ndarray]:
+def _join(name: str, items: Any) -> tuple[Array | Scattered, np.ndarray]:
     if any(isinstance(item, Populations) for item in items):
         raise InputError(
             f"{name} is a list of Populations; select several at once, as in batch[[0, 1]]."
@@ -251,7 +243,10 @@ def _join(name: str, items: Any) -> tuple[Array, np.ndarray]:
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     if len(tensors) == len(parts):
         return torch.cat([tensor.to(tensors[0].device) for tensor in tensors]), offsets
-    return np.concatenate([to_numpy(part) for part in parts]), offsets
+    arrays = list(map(to_numpy, parts))
+    if any(map(mapped.is_mapped, arrays)):
+        return Scattered(arrays, offsets), offsets
+    return np.concatenate(arrays), offsets
 
 
 def _checked_offsets(given: Any, agents: int) -> np.ndarray:

@@ -1,17 +1,20 @@
-"""Batches stored as NumPy arrays: one .npz file, or a folder with one .npy file per array."""
+"""Batches stored as NumPy arrays: an .npz file, a folder of .npy files, or a folder of either."""
 
 import difflib
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
+from mf_scale.data.chunks import join
+from mf_scale.data.logs import Log, independent, trajectories
 from mf_scale.data.populations import Populations, as_populations
-from mf_scale.data.transitions import Transitions
 from mf_scale.errors import InputError, warn
 from mf_scale.runtime.files import PathLike, replacing, require_writable
 
@@ -27,35 +30,80 @@ _USUAL_MISNAMINGS = {"done": "terminals", "dones": "terminals", "terminated": "t
 }
 
 
-def read_transitions(path: PathLike) -> Transitions:
-    """Independent transitions or, if there is a `populations` array, trajectories."""
+def read_log(path: PathLike) -> Log:
+    """The batch at `path`, or that of all the shards in it."""
+    if shards := _shards(Path(path)):
+        return join(lambda: ((str(shard), _read_shard(shard)) for shard in shards))
+    return _log(path, _read_arrays(path))
+
+
+def log_of_arrays(name: str, arrays: Mapping[str, Any]) -> Log:
+    """From arrays that are named as in a file."""
+    known = {key: arrays[key] for key in arrays if _is_known(name, str(key))}
+    with naming(name):
+        return _log("it", known)
+
+
+def read_populations(path: PathLike) -> Iterator[Populations]:
+    """The `states` or `populations` of a batch or of each of its shards, or a single .npy array."""
+    for each in _shards(Path(path)) or [Path(path)]:
+        arrays = _read_arrays(each)
+        name = "populations" if _holds_trajectories(arrays) else "states"
+        _require_keys(each, arrays, name)
+        yield _populations(name, arrays)
+
+
+@contextmanager
+def naming(where: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in {where}, {error}") from None
+
+
+def _shards(path: Path) -> list[Path]:
+    """A folder's .npz files and folders of .npy files, unless it holds a batch itself."""
+    if not path.is_dir() or any((path / f"{key}.npy").exists() for key in _POPULATION_KEYS):
+        return []
+    found = [
+        entry
+        for entry in sorted(path.iterdir())
+        if not entry.name.startswith(".")
+        and (entry.suffix.lower() == ".npz" or any(entry.glob("*.npy")))
+    ]
+    # Numbers in names count as numbers, so part2 comes before part10.
+    return sorted(found, key=lambda entry: re.sub(r"\d+", lambda n: n[0].zfill(20), entry.name))
+
+
+def _read_shard(path: Path) -> Log:
     arrays = _read_arrays(path)
-    if "populations" in arrays and "states" not in arrays:
-        _require_keys(path, arrays, "actions", "rewards", "episodes")
-        return Transitions.from_trajectories(
+    with naming(path):
+        return _log("it", arrays)
+
+
+def _holds_trajectories(arrays: dict[str, Any]) -> bool:
+    return "populations" in arrays and "states" not in arrays
+
+
+def _log(where: object, arrays: dict[str, Any]) -> Log:
+    if _holds_trajectories(arrays):
+        _require_keys(where, arrays, "actions", "rewards", "episodes")
+        return trajectories(
             _populations("populations", arrays),
             arrays["actions"],
             arrays["rewards"],
-            episodes=arrays["episodes"],
-            terminals=arrays.get("terminals"),
+            arrays["episodes"],
+            arrays.get("terminals"),
         )
-    _require_keys(path, arrays, "states", "actions", "rewards", "next_states")
-    return Transitions(
+    _require_keys(where, arrays, "states", "actions", "rewards", "next_states")
+    return independent(
         _populations("states", arrays),
         arrays["actions"],
         arrays["rewards"],
         _populations("next_states", arrays),
         arrays.get("terminals"),
-        episodes=arrays.get("episodes"),
+        arrays.get("episodes"),
     )
-
-
-def read_populations(path: PathLike) -> Populations:
-    """The `states` or `populations` of a batch, or a single .npy array."""
-    arrays = _read_arrays(path)
-    name = "populations" if "populations" in arrays and "states" not in arrays else "states"
-    _require_keys(path, arrays, name)
-    return _populations(name, arrays)
 
 
 def require_destination(path: PathLike) -> None:
@@ -89,7 +137,9 @@ def _read_arrays(path: PathLike) -> dict[str, np.ndarray]:
         files = [file for file in sorted(path.glob("*.npy")) if not file.name.startswith(".")]
         return {file.stem: _map_array(file) for file in files if _is_known(path, file.stem)}
     if not path.exists():
-        raise InputError(f"{path} does not exist; give an .npz file or a folder of .npy files.")
+        raise InputError(
+            f"{path} does not exist; give an .npz file, or a folder of arrays or shards."
+        )
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return {"states": _map_array(path)}
@@ -121,7 +171,7 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _is_known(path: Path, key: str) -> bool:
+def _is_known(path: object, key: str) -> bool:
     """A misspelt optional array must not be dropped in silence."""
     if key in _KNOWN_KEYS:
         return True
@@ -132,7 +182,7 @@ def _is_known(path: Path, key: str) -> bool:
     return False
 
 
-def _require_keys(path: PathLike, arrays: dict[str, np.ndarray], *keys: str) -> None:
+def _require_keys(path: object, arrays: dict[str, np.ndarray], *keys: str) -> None:
     if missing := [key for key in keys if key not in arrays]:
         raise InputError(
             f"{path} has no array named {' or '.join(missing)}; it needs {', '.join(keys)}."
@@ -143,7 +193,5 @@ def _populations(name: str, arrays: dict[str, np.ndarray]) -> Populations:
     details = {key: arrays[f"{name}_{key}"] for key in _DETAILS if f"{name}_{key}" in arrays}
     if not details:
         return as_populations(name, arrays[name])
-    try:
+    with naming(name):
         return Populations(arrays[name], **details)
-    except InputError as error:
-        raise InputError(f"in {name}, {error}") from None

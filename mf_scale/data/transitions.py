@@ -1,15 +1,17 @@
 """A logged batch of (population, action, reward, next population)."""
 
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from mf_scale.data.arrays import as_column, as_flags, one_per_row, require_finite
-from mf_scale.data.labels import as_labels, encode, encode_actions, is_missing
-from mf_scale.data.populations import Populations, as_populations
-from mf_scale.data.steps import Steps
-from mf_scale.data.store import Store
+from mf_scale.data import logs
+from mf_scale.data.chunks import join
+from mf_scale.data.populations import Populations
+from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.errors import InputError
+from mf_scale.runtime.files import PathLike
 
 
 class Transitions:
@@ -35,23 +37,7 @@ class Transitions:
         *,
         episodes: Any = None,
     ) -> None:
-        before, after = as_populations("states", states), as_populations("next_states", next_states)
-        count = len(before)
-        if len(after) != count:
-            raise InputError(
-                f"next_states has {len(after):,} populations, but states has {count:,}; "
-                "give one of each per transition."
-            )
-        labels, action = encode_actions(_labels("actions", actions, count, "transition"))
-        reward = as_column("rewards", rewards, count, "transition")
-        require_finite("rewards", reward)
-        terminal = _terminals(terminals, count, "transition")
-        episode = None
-        if episodes is not None:
-            _, episode = encode("episodes", _labels("episodes", episodes, count, "transition"))
-        state = np.arange(count)
-        steps = Steps(labels, state, action, reward, count + state, terminal, episode)
-        self._hold(Store(states=before, next_states=after), steps)
+        self._hold(logs.independent(states, actions, rewards, next_states, terminals, episodes))
 
     @classmethod
     def from_trajectories(
@@ -67,49 +53,39 @@ class Transitions:
         that step is flagged terminal. Then it is a final transition if it has both, and otherwise
         the terminal state that the step before led to.
         """
-        visited = as_populations("populations", populations)
-        _, episode = encode("episodes", _labels("episodes", episodes, len(visited), "population"))
-        successor = _successors(episode)
-        is_last = successor == np.arange(len(visited))
-        taken = as_labels("actions", actions)
-        logged = np.arange(len(visited)) if len(taken) == len(visited) else np.flatnonzero(~is_last)
-        if len(taken) != len(logged):
-            raise InputError(
-                f"actions has {len(taken):,} entries; give one per population ({len(visited):,}) "
-                f"or one per transition ({len(logged):,})."
-            )
-        reward = as_column("rewards", rewards, len(logged), "action")
-        terminal = _terminals(terminals, len(logged), "action")
+        return cls._of(logs.trajectories(populations, actions, rewards, episodes, terminals))
 
-        ends, lacks_action = is_last[logged] & terminal, is_missing(taken)
-        if (unearned := ends & lacks_action & (np.nan_to_num(reward) != 0)).any():
-            row = unearned.argmax()
-            raise InputError(
-                f"rewards[{row}] is {reward[row]}, but that step has no action; a reward belongs "
-                "on the row of the action that earned it."
-            )
-        is_final_state = ends & (lacks_action | np.isnan(reward))
-        terminal |= np.isin(successor[logged], logged[is_final_state])
-        is_kept = ~is_last[logged] | (ends & ~is_final_state)
-        if not is_kept.any():
-            raise InputError("no episode has two steps, so there is no transition; check episodes.")
-        require_finite("rewards", np.where(is_kept, reward, 0))
+    @classmethod
+    def from_chunks(cls, make_iterator: Callable[[], Iterable[Any]] | PathLike) -> "Transitions":
+        """A log that is never whole in memory.
 
-        rows = np.flatnonzero(is_kept)
-        labels, action = encode_actions(taken, rows)
-        state = logged[rows]
-        steps = Steps(
-            labels, state, action, reward[rows], successor[state], terminal[rows], episode[state]
-        )
+        `make_iterator()` yields chunks: `Transitions`, dicts of arrays named as in an .npz file,
+        tuples of this class's arguments, or paths. It is called once now and twice for an embedding,
+        and must give the same chunks each time. The path of a folder of shards can take its place.
+        """
+        if isinstance(make_iterator, str | os.PathLike):
+            return cls._of(read_log(make_iterator))
+        if not callable(make_iterator):
+            raise InputError(
+                f"make_iterator is a {type(make_iterator).__name__}, but the chunks are read more "
+                "than once; give a function that starts them anew, such as lambda: chunks(path)."
+            )
+
+        def named_logs() -> Iterator[tuple[str, logs.Log]]:
+            for number, chunk in enumerate(make_iterator()):
+                yield f"chunk {number}", _as_log(f"chunk {number}", chunk)
+
+        return cls._of(join(named_logs))
+
+    @classmethod
+    def _of(cls, log: logs.Log) -> "Transitions":
         transitions = cls.__new__(cls)
-        transitions._hold(Store(populations=visited), steps)
+        transitions._hold(log)
         return transitions
 
-    def _hold(self, store: Store, steps: Steps) -> None:
-        for name, part in store.parts.items():
-            part.require_finite_in_memory(name)
-        steps.require_consistent(store.allowed)
-        self._store, self._steps = store, steps
+    def _hold(self, log: logs.Log) -> None:
+        log.steps.require_consistent(log.store.allowed)
+        self._log, self._store, self._steps = log, log.store, log.steps
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -141,24 +117,25 @@ class Transitions:
         return self._steps.terminal
 
     def _populations(self, name: str, numbers: np.ndarray) -> Populations:
-        parts = self._store.parts
+        if not isinstance(self._store.parts, list):
+            raise InputError(
+                f"the {name} of a log in chunks are never whole; use those of a chunk."
+            )
+        parts = dict(self._store.parts)
         return parts[name] if name in parts else parts["populations"][numbers]
 
 
-def _labels(name: str, given: Any, rows: int, unit: str) -> np.ndarray:
-    return one_per_row(name, as_labels(name, given), rows, unit)
-
-
-def _terminals(given: Any, rows: int, unit: str) -> np.ndarray:
-    if given is None:
-        return np.zeros(rows, dtype=bool)
-    return as_flags("terminals", as_column("terminals", given, rows, unit))
-
-
-def _successors(episode: np.ndarray) -> np.ndarray:
-    """For each row, the next row of its episode; for an episode's last row, the row itself."""
-    order = np.argsort(episode, kind="stable")
-    goes_on = episode[order[:-1]] == episode[order[1:]]
-    successor = np.arange(len(episode))
-    successor[order[:-1][goes_on]] = order[1:][goes_on]
-    return successor
+def _as_log(name: str, chunk: Any) -> logs.Log:
+    if isinstance(chunk, Transitions):
+        return chunk._log
+    if isinstance(chunk, str | os.PathLike):
+        return read_log(chunk)
+    if isinstance(chunk, Mapping):
+        return log_of_arrays(name, chunk)
+    if isinstance(chunk, tuple | list) and len(chunk) in (4, 5):
+        with naming(name):
+            return logs.independent(*chunk)
+    raise InputError(
+        f"{name} is a {type(chunk).__name__}; give mf.Transitions, a dict of its arguments, or "
+        "(states, actions, rewards, next_states)."
+    )

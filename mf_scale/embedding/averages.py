@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mf_scale.data.arrays import to_floats
 from mf_scale.data.populations import Populations
+from mf_scale.data.weights import total_weights
 from mf_scale.errors import InputError
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance, ignore
@@ -44,20 +45,17 @@ def averages(
             f"{len(maps[0].centre)}; give the same columns in the same order."
         )
     device, weights = budget.device, populations.weights
-    totals = (
-        populations.sizes if weights is None else np.add.reduceat(weights, populations.offsets[:-1])
+    totals = populations.sizes if weights is None else total_weights(weights, populations.offsets)
+    most_agents = budget.block_rows(
+        populations.width * populations.values.itemsize + 16 * (weights is not None)
     )
-    most_agents = budget.block_rows(populations.width * populations.values.itemsize)
     most_populations = budget.block_rows(16 * sum(each.features for each in maps))
     unfinished: list[Tensor | float] = [0.0] * len(maps)
     for block in populations.blocks(most_agents, most_populations):
-        values, total = (
-            to_floats(populations.values[block.agents], device),
-            totals[block.populations],
-        )
-        shares = None
+        states, weights = populations._read(block.agents)
+        values, total, shares = to_floats(states, device), totals[block.populations], None
         if weights is not None:
-            shares = to_floats(weights[block.agents] / total.repeat(np.diff(block.offsets)), device)
+            shares = to_floats(weights / total.repeat(np.diff(block.offsets)), device)
         means = [each.sums(values, block.offsets, shares) for each in maps]
         for mean, begun in zip(means, unfinished, strict=True):
             if weights is None:

@@ -14,6 +14,7 @@ from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
 from mf_scale.errors import InputError
 from mf_scale.runtime.archive import Tree, read_archive, write_archive
 from mf_scale.runtime.files import PathLike, require_writable
+from mf_scale.runtime.mapped import require_disk
 from mf_scale.runtime.progress import Progress
 
 
@@ -37,10 +38,11 @@ class Embedded:
 
     def save(self, path: PathLike) -> None:
         """Write the batch for `mf.load`, which maps it instead of reading it into memory."""
+        require_writable(path)
         vectors, steps = self._vectors, self._steps
         used, renumbered = np.unique([steps.state, steps.next_state], return_inverse=True)
         if len(used) < len(vectors.embeddings):
-            vectors = vectors.take(used)
+            vectors = vectors.take(used, Path(path).resolve().parent)
             steps = replace(steps, state=renumbered[0], next_state=renumbered[1])
         write_archive(path, "Embedded", {"vectors": vectors.to_tree(), "steps": steps.to_tree()})
 
@@ -74,10 +76,15 @@ def embed(
     options = EmbeddingOptions.parse(
         features=features, inner=inner, seed=seed, dtype=dtype, device=device, memory=memory
     )
+    size = options.result_bytes(data._store)
     if out is None:
+        purpose = f"Holding {len(data._store):,} embeddings"
+        options.budget.require(size, purpose, "embed to a file with mf.embed(data, out=...)")
         return embed_transitions(data, options, Progress(progress))
     require_writable(out)
-    embed_transitions(data, options, Progress(progress), Path(out).resolve().parent).save(out)
+    folder = Path(out).resolve().parent
+    require_disk(folder, 2 * size, "write them elsewhere, or lower features")
+    embed_transitions(data, options, Progress(progress), folder).save(out)
     return Embedded._from_tree(read_archive(out)[1])
 
 

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.store import Store
+from mf_scale.data.store import Part, Store
+from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_POPULATIONS = 1024
 _FEWEST_POPULATIONS = 16
 _AGENTS_READ = 2**22  # No more populations are opened past this, once there are the fewest.
 _AGENTS_KEPT = 2**15
+_AGENTS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,19 +32,11 @@ class Pilot:
         kept = _AGENTS_KEPT // len(chosen)
         rng = np.random.default_rng([seed, 0])
         direction = rng.uniform(1, 2, store.width)
-        agents, sizes = [], []
-        for population, shift in zip(chosen, rng.random(len(chosen)), strict=True):
-            states, weights = store.agents(population)
-            values = to_numpy(states)
-            if not np.isfinite(values).all():
-                store.require_finite()
-            if weights is not None:
-                values, weights = values[weights > 0], weights[weights > 0] / weights.max()
-            agents.append(_thin(values, weights, direction, (np.arange(kept) + shift) / kept))
-            sizes.append(
-                len(values) if weights is None else weights.sum() ** 2 / (weights @ weights)
-            )
-        return cls(np.array(agents, dtype=np.float64), np.array(sizes, dtype=np.float64))
+        levels = (np.arange(kept) + rng.random((len(chosen), 1))) / kept
+        agents, sizes = np.empty((len(chosen), kept, store.width)), np.empty(len(chosen))
+        for place, part, row in store.find(chosen):
+            agents[place], sizes[place] = _sample(part, row, direction, levels[place])
+        return cls(agents, sizes)
 
     @property
     def pooled(self) -> np.ndarray:
@@ -70,6 +64,35 @@ def column_scales(table: np.ndarray) -> np.ndarray:
     rounding = 8 * np.spacing(np.abs(first))
     scales = np.where(scales > rounding, scales, (most - least) / 2)
     return np.where(scales > rounding, scales, np.maximum(np.abs(first), 1))
+
+
+def _sample(
+    part: Part, row: int, direction: np.ndarray, levels: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """One population's thinned agents and effective size. A huge one is thinned run by run first."""
+    name, populations = part
+    span = populations._span(row)
+    thinned, totals, sizes = [], [], []
+    for run in spans(span.stop - span.start, _AGENTS_AT_ONCE):
+        states, weights = populations._read(slice(span.start + run.start, span.start + run.stop))
+        values = to_numpy(states)
+        if not np.isfinite(values).all():
+            populations.require_finite(name)
+        if weights is None:
+            totals.append(len(values))
+            sizes.append(len(values))
+        elif weights.any():
+            totals.append(weights.sum())
+            values, weights = values[weights > 0], weights[weights > 0] / weights.max()
+            sizes.append(weights.sum() ** 2 / (weights @ weights))
+        else:
+            continue
+        thinned.append(_thin(values, weights, direction, levels))
+    if len(thinned) == 1:
+        return thinned[0], sizes[0]
+    shares = np.divide(totals, sum(totals))
+    agents = _thin(np.concatenate(thinned), shares.repeat(len(levels)), direction, levels)
+    return agents, 1 / (shares**2 / sizes).sum()
 
 
 def _thin(

@@ -1,7 +1,5 @@
 """A store of populations after its one pass through the embedder."""
 
-import math
-import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.data.arrays import Array, to_numpy
 from mf_scale.data.store import Store
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.fourier import FourierEmbedder, parse_features, parse_inner
@@ -17,9 +16,11 @@ from mf_scale.embedding.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.kernels import Kernel
+from mf_scale.runtime import mapped
 from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
-from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.options import checked_seed
 from mf_scale.runtime.progress import Progress
 
@@ -46,6 +47,12 @@ class EmbeddingOptions:
             Budget.parse(memory, resolve_device(device)),
         )
 
+    def result_bytes(self, store: Store) -> int:
+        """The size of the store's embeddings and moments."""
+        return (
+            len(store) * (self.features + 2 * store.width) * (self.dtype or torch.float32).itemsize
+        )
+
     def fit_embedder(self, store: Store, candidates: np.ndarray) -> tuple[FourierEmbedder, Pilot]:
         pilot = Pilot.draw(store, candidates, self.seed)
         return FourierEmbedder.fit(pilot, self.inner, self.features, self.dtype, self.seed), pilot
@@ -56,7 +63,7 @@ class Vectors:
     """What is left of m populations once the agents are gone.
 
     Attributes:
-        embeddings: (m, 1, D), on a device or mapped from a file.
+        embeddings: (m, 1, D), a tensor or else an array that is mapped from a file.
         moments: (m, 2 d) averages of `moment_map`, held like the embeddings.
         context: (m, c), with c = 0 if there is none.
         sizes: (m,) agents in each population.
@@ -65,8 +72,8 @@ class Vectors:
 
     embedder: FourierEmbedder
     moment_map: Moments
-    embeddings: Tensor
-    moments: Tensor
+    embeddings: Array
+    moments: Array
     context: np.ndarray
     sizes: np.ndarray
     allowed: np.ndarray | None
@@ -87,26 +94,16 @@ class Vectors:
         """
         shapes = (len(store), 1, options.features), (len(store), 2 * store.width)
         dtype, budget = options.dtype or torch.float32, options.budget
-        if scratch is None:
-            budget.require(
-                sum(map(math.prod, shapes)) * dtype.itemsize,
-                f"Holding {len(store):,} embeddings",
-                "embed to a file with mf.embed(data, out=...)",
-            )
-        embeddings, moments = (
-            _scratch_tensor(scratch, shape, dtype)
-            if scratch
-            else torch.empty(shape, dtype=dtype, device=budget.device)
-            for shape in shapes
-        )
+        tables = [_Table(shape, dtype, budget.device, scratch) for shape in shapes]
         with progress.stage("embed", int(store.sizes.sum())) as advance:
             embedder, pilot = options.fit_embedder(store, candidates)
-            moment_map, rows = Moments.fit(pilot, dtype), slice(0)
-            for name, part in store.parts.items():
-                for block in averages([embedder, moment_map], name, part, budget, advance):
-                    rows = slice(rows.stop, rows.stop + len(block[0]))
-                    embeddings[rows, 0], moments[rows] = block
+            moment_map = Moments.fit(pilot, dtype)
+            for name, part in store.parts:
+                for blocks in averages([embedder, moment_map], name, part, budget, advance):
+                    for table, block in zip(tables, blocks, strict=True):
+                        table.append(block)
             noise = SamplingNoise.measure(pilot, embedder, moment_map, budget.device)
+        embeddings, moments = (table.finish() for table in tables)
         described = store.context, store.sizes, store.allowed
         return cls(embedder, moment_map, embeddings, moments, *described, noise)
 
@@ -114,15 +111,20 @@ class Vectors:
         self, numbers: np.ndarray, device: torch.device, moments: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The embeddings, or else the moments, and the context of some populations, in float64."""
-        stored = self.moments[numbers] if moments else self.embeddings[numbers, 0]
+        stored = mapped.gather(self.moments if moments else self.embeddings[:, 0], numbers)
         context = torch.as_tensor(self.context[numbers], device=device)
-        return stored.to(device, torch.float64), context
+        return torch.as_tensor(stored, device=device).double(), context
 
-    def take(self, numbers: np.ndarray) -> "Vectors":
+    @property
+    def is_on_disk(self) -> bool:
+        return not isinstance(self.embeddings, Tensor)
+
+    def take(self, numbers: np.ndarray, scratch: Path) -> "Vectors":
+        """Some populations. If they are on disk they stay there, in the folder `scratch`."""
         return replace(
             self,
-            embeddings=self.embeddings[numbers],
-            moments=self.moments[numbers],
+            embeddings=_take(self.embeddings, numbers, scratch),
+            moments=_take(self.moments, numbers, scratch),
             context=self.context[numbers],
             sizes=self.sizes[numbers],
             allowed=None if self.allowed is None else self.allowed[numbers],
@@ -132,8 +134,8 @@ class Vectors:
         return {
             "embedder": self.embedder.to_tree(),
             "moment_map": self.moment_map.to_tree(),
-            "embeddings": self.embeddings,
-            "moments": self.moments,
+            "embeddings": to_numpy(self.embeddings),
+            "moments": to_numpy(self.moments),
             "context": torch.from_numpy(self.context),
             "sizes": torch.from_numpy(self.sizes),
             "allowed": None if self.allowed is None else torch.from_numpy(self.allowed),
@@ -154,11 +156,34 @@ class Vectors:
         )
 
 
-def _scratch_tensor(folder: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A tensor mapped onto a nameless file, which is gone when the tensor is."""
-    row = bytes(math.prod(shape[1:]) * dtype.itemsize)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        # Written out, not left sparse: a full disk is then an OSError here, not a crash later.
-        file.writelines(row for _ in range(shape[0]))
-        file.flush()
-        return torch.from_numpy(np.memmap(file, dtype_name(dtype), "r+", shape=shape))
+class _Table:
+    """Blocks of rows, collected on a device or, with a `scratch` folder, in a file there."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, scratch: Path | None
+    ) -> None:
+        self._filled = 0
+        self._rows = (
+            mapped.Spool(scratch, shape, dtype_name(dtype))
+            if scratch
+            else large_empty(shape, dtype, device)
+        )
+
+    def append(self, block: Tensor) -> None:
+        if isinstance(self._rows, mapped.Spool):
+            self._rows.append(to_numpy(block))
+        else:
+            self._rows.flatten(1)[self._filled : self._filled + len(block)] = block
+        self._filled += len(block)
+
+    def finish(self) -> Array:
+        return self._rows.finish() if isinstance(self._rows, mapped.Spool) else self._rows
+
+
+def _take(table: Array, numbers: np.ndarray, scratch: Path) -> Array:
+    if isinstance(table, Tensor):
+        return table[numbers]
+    spool = mapped.Spool(scratch, (len(numbers), *table.shape[1:]), table.dtype)
+    for rows in spans(len(numbers), mapped.rows_per_window(table)):
+        spool.append(mapped.gather(table, numbers[rows]))
+    return spool.finish()

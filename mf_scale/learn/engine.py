@@ -1,7 +1,9 @@
 """Choosing the solver from size and device type, and planning its memory."""
 
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.errors import InputError
 from mf_scale.learn.acceleration import DEPTH
 from mf_scale.runtime.devices import float32_products_are_exact
+from mf_scale.runtime.mapped import require_disk
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import is_auto, one_of, whole_number
 from mf_scale.solvers.base import Solver
@@ -28,6 +31,7 @@ _CENTRES_ON_CPU, _CENTRES_ON_GPU = Centres(512, 2048), Centres(1024, 4096)
 _MOST_CENTRES, _MOST_FACTORED = 2**15, 2**13
 _FLOAT32_FROM = 2**23  # Entries. A smaller block gains too little from being rounded.
 _FLOAT32_TOLERANCE = 5e-7
+_SAMPLED_ROW_BYTES = 2**14  # The working set of the pilot and the tuner.
 
 
 class Size(NamedTuple):
@@ -95,8 +99,16 @@ class Engine:
         engine = cls(
             solver, centres, backend, dtype or torch.float32, may_round, budget, options.seed
         )
-        engine.require(size)
+        engine._require(size)
         return engine
+
+    def holding(self, embeddings: int, size: Size) -> tuple["Engine", Path | None]:
+        """With room for so many bytes of embeddings, or else a folder for them to go to."""
+        if embeddings <= min(self.budget.size / 2, self.budget.plannable - self.needs(size)):
+            return replace(self, held=embeddings), None
+        folder = Path(tempfile.gettempdir())
+        require_disk(folder, embeddings, "set TMPDIR to another folder, or raise memory=")
+        return self, folder
 
     def for_tuning(self, rows: int) -> "Engine":
         """For Bellman steps on a sample, whatever solver the fit itself will use."""
@@ -104,17 +116,20 @@ class Engine:
         centres = Centres(MOST_CENTRES, MOST_CENTRES)  # Pessimism needs these anyway.
         return replace(self, solver=solver, centres=centres, backend="torch", dtype=torch.float64)
 
-    def require(self, size: Size) -> None:
+    def _require(self, size: Size) -> None:
         remedies = {"direct": "use solver='nystrom'", "cg": "use solver='nystrom'"}
         remedy = remedies.get(self.solver, "lower centers=")
         if self._row_bytes(size) > self._solver_bytes(size.rows):
             remedy = "use fewer rows" + " or a lower rank=" * (size.width > 32)
-        purpose = f"solver={self.solver!r} on {size.rows:,} rows of width {size.width:,}"
-        self.budget.require(self.held + self.needs(size), purpose, remedy)
+        purpose = (
+            f"solver={self.solver!r} on {size.rows:,} rows of up to {size.width:,} coordinates"
+        )
+        self.budget.require(self.needs(size), purpose, remedy)
 
     def needs(self, size: Size) -> int:
         """The bytes that a fit cannot do without."""
-        return self._row_bytes(size) + self._solver_bytes(size.rows)
+        samples = min(size.rows, 4096) * _SAMPLED_ROW_BYTES  # Gone before the solver starts.
+        return self._row_bytes(size) + max(self._solver_bytes(size.rows), samples)
 
     def storage(
         self, size: Size, tolerance: float, blocks: int, support: int

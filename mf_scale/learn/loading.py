@@ -1,6 +1,5 @@
 """Opening saved files."""
 
-from copy import deepcopy
 from typing import Any
 
 from mf_scale.embedding.embedded import Embedded
@@ -23,5 +22,4 @@ def load(path: PathLike) -> Any:
         raise InputError(
             f"{path} holds a {kind!r}, which this release cannot open; upgrade mf_scale."
         )
-    # A model gets its own copy, so that overwriting the file later cannot change it.
-    return _KINDS[kind]._from_tree(tree if kind == "Embedded" else deepcopy(tree))
+    return _KINDS[kind]._from_tree(tree)

@@ -50,8 +50,9 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
     def fit(self, populations: Any, y: object = None) -> Self:
         """Set the scales and draw the frequencies, from a bounded sample of the agents."""
         options = EmbeddingOptions.parse(**self.get_params(deep=False))
-        store = Store(populations=as_populations("populations", populations))
-        store.parts["populations"].require_finite_in_memory("populations")
+        given = as_populations("populations", populations)
+        given.require_finite_in_memory("populations")
+        store = Store([("populations", given)])
         self._keep(options.fit_embedder(store, np.arange(len(store)))[0])
         return self
 

@@ -112,16 +112,18 @@ class MFFQI(KernelModel):
         if not isinstance(data, Transitions | Embedded):
             raise InputError(
                 f"data is a {type(data).__name__}; give mf.Transitions(states, actions, rewards, "
-                "next_states) or the result of mf.embed."
+                "next_states), mf.Transitions.from_chunks(folder) or the result of mf.embed."
             )
         given = self.get_params(deep=False)
         embedding, model = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
         options = IterationOptions.parse(data._steps, **given)
         require_squarable("rewards", data._steps.reward)
-        engine = Engine.plan(embedding, Size(len(data), 8, 4, True), **given)
+        size = _size(data, embedding, model)
+        engine = Engine.plan(embedding, size, **given)
         progress = Progress(self.progress)
         if isinstance(data, Transitions):
-            data = embed_transitions(data, embedding, progress)
+            engine, scratch = engine.holding(embedding.result_bytes(data._store), size)
+            data = embed_transitions(data, embedding, progress, scratch)
         else:
             self._require_same_embedding(data, embedding)
 
@@ -216,3 +218,14 @@ class MFFQI(KernelModel):
         super()._restore(fitted)
         self.actions_ = labels_from_tree(fitted["labels"])
         self._bounds = tuple(fitted["bounds"].tolist())
+
+
+def _size(data: Transitions | Embedded, embedding: EmbeddingOptions, model: ModelOptions) -> Size:
+    """The largest regression that the tuning could lead to."""
+    if isinstance(data, Transitions):
+        features, columns, context = embedding.features, data._store.width, data._store.context
+    else:
+        embedder, context = data._vectors.embedder, data._vectors.context
+        features, columns = embedder.features, len(embedder.centre)
+    width = model.widest(len(data), features, columns) + context.shape[1]
+    return Size(len(data), width, len(data._steps.labels), has_queries=True)

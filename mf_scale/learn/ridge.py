@@ -77,14 +77,17 @@ class DistributionRidge(RegressorMixin, KernelModel):
         embedding, options = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
         budget = embedding.budget
         tolerance = 1e-6 if is_auto(self.tol) else positive_number("tol", self.tol)
-        store = Store(populations=as_populations("populations", populations))
+        store = Store([("populations", as_populations("populations", populations))])
         column = as_column("y", y, len(store), "population")
         require_finite("y", column)
         require_squarable("y", column)
-        engine = Engine.plan(embedding, Size(len(store), 8), **given)
+        width = options.widest(len(store), embedding.features, store.width) + store.context.shape[1]
+        size = Size(len(store), width)
+        engine = Engine.plan(embedding, size, **given)
+        engine, scratch = engine.holding(embedding.result_bytes(store), size)
 
         progress, numbers = Progress(self.progress), np.arange(len(store))
-        vectors = Vectors.compute(store, numbers, embedding, progress)
+        vectors = Vectors.compute(store, numbers, embedding, progress, scratch)
         targets = torch.as_tensor(column, device=budget.device)
         one_class = torch.zeros_like(targets, dtype=torch.int64)
         with progress.stage("tune"):
@@ -101,6 +104,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
             "populations": len(store),
             "agent_states": int(store.sizes.sum()),
             "columns": store.width,
+            "embeddings_on_disk": vectors.is_on_disk,
         }
         sections = {"data": data, "why": reasons(tuner), "seconds": progress.seconds}
         self._finish(function, regression, choices(vectors.embedder, setting), sections)

@@ -1,59 +1,76 @@
-"""The saved-file format: a tree of JSON values and tensors in one safetensors file."""
+"""The saved-file format: a tree of JSON values, tensors and arrays in one safetensors file.
+
+Tensors are read back into memory, and NumPy arrays are mapped. The safetensors library checks the
+layout, but it would hold a whole file resident, so the bytes are moved here.
+"""
 
 import json
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from mf_scale.errors import InputError
-from mf_scale.runtime.files import PathLike, replacing
+from mf_scale.runtime import mapped
+from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.files import PathLike, replacing, require_writable
 
 FORMAT_VERSION = 1
 
 Tree = dict[str, Any]
 
+_CODES = {"float64": "F64", "float32": "F32", "int64": "I64", "int32": "I32", "bool": "BOOL"}
+_DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
+
 
 def write_archive(path: PathLike, kind: str, tree: Tree) -> None:
-    tensors: dict[str, torch.Tensor] = {}
+    arrays: dict[str, np.ndarray] = {}
 
-    def set_aside(tensor: object) -> Tree:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"a {type(tensor).__name__} cannot be saved")
-        name = str(len(tensors))
-        tensors[name] = tensor.cpu().contiguous()
-        return {"$tensor": name}
+    def set_aside(leaf: object) -> Tree:
+        if not isinstance(leaf, torch.Tensor | np.ndarray):
+            raise TypeError(f"a {type(leaf).__name__} cannot be saved")
+        name = str(len(arrays))
+        arrays[name] = leaf if isinstance(leaf, np.ndarray) else leaf.numpy(force=True)
+        return {"$array" if isinstance(leaf, np.ndarray) else "$tensor": name}
 
     text = json.dumps({"kind": kind, **tree}, default=set_aside, allow_nan=False)
-    metadata = {"mf_scale": str(FORMAT_VERSION), "tree": text, "crc32": _checksum(text, tensors)}
-    with replacing(path) as scratch:
-        try:
-            save_file(tensors, scratch, metadata)
-        except SafetensorError as error:
-            raise OSError(f"could not write {path}, which is unchanged: {error}") from error
+    metadata = {"mf_scale": str(FORMAT_VERSION), "tree": text, "crc32": _checksum(text, arrays)}
+    require_writable(path)
+    try:
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            _write(file, arrays, metadata)
+    except OSError as error:
+        raise OSError(f"could not write {path}, which is unchanged: {error}") from error
 
 
 def read_archive(path: PathLike) -> tuple[str, Tree]:
-    """The kind and tree of a saved file. Its tensors are mapped, not copied into memory."""
+    """The kind and tree of a saved file."""
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file; give the path of a saved mf_scale file.")
     _require_safetensors(path)
     try:
-        with safe_open(path, framework="pt") as file:
+        with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
-            _require_known_version(path, metadata.get("mf_scale"))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
+        _require_known_version(path, metadata.get("mf_scale"))
+        arrays = _map_arrays(path)
+    except (SafetensorError, KeyError) as error:
         raise InputError(
             f"{path} is truncated or damaged ({error}); copy or save it again."
         ) from None
     text = metadata.get("tree", "")
-    if metadata.get("crc32") != _checksum(text, tensors):
+    if metadata.get("crc32") != _checksum(text, arrays):
         raise InputError(f"{path} is damaged: its checksum does not match; copy or save it again.")
-    tree = json.loads(text, object_hook=lambda node: tensors.get(node.get("$tensor"), node))
+
+    def put_back(node: Tree) -> Any:
+        if "$tensor" in node:
+            return torch.from_numpy(np.array(arrays[node["$tensor"]])).clone()  # Aligned.
+        return arrays[node["$array"]] if "$array" in node else node
+
+    tree = json.loads(text, object_hook=put_back)
     return tree.pop("kind"), tree
 
 
@@ -86,9 +103,48 @@ def _require_known_version(path: PathLike, version: str | None) -> None:
         )
 
 
-def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
+def _write(file: BinaryIO, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    # The widest types go first, which keeps every array aligned.
+    ordered = sorted(arrays.items(), key=lambda entry: -entry[1].itemsize)
+    header: Tree = {"__metadata__": metadata}
+    end = 0
+    for name, array in ordered:
+        place = [end, end := end + array.nbytes]
+        header[name] = {
+            "dtype": _CODES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": place,
+        }
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    file.write(len(encoded).to_bytes(8, "little") + encoded)
+    for _, array in ordered:
+        file.writelines(_pieces(array))
+
+
+def _map_arrays(path: PathLike) -> dict[str, np.ndarray]:
+    whole = np.memmap(path, np.uint8, "r")
+    start = 8 + int.from_bytes(whole[:8].tobytes(), "little")
+    header = json.loads(whole[8:start].tobytes())
+    del header["__metadata__"]
+    return {
+        name: whole[start:][slice(*entry["data_offsets"])]
+        .view(_DTYPES[entry["dtype"]])
+        .reshape(entry["shape"])
+        for name, entry in header.items()
+    }
+
+
+def _pieces(array: np.ndarray) -> Iterator[memoryview]:
+    array = np.atleast_1d(array)
+    for rows in spans(len(array), mapped.rows_per_window(array)):
+        yield mapped.read(array, rows).ravel().data
+
+
+def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
     crc = zlib.crc32(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        crc = zlib.crc32(f"{name}{tensor.dtype}{tuple(tensor.shape)}".encode(), crc)
-        crc = zlib.crc32(tensor.numpy().ravel().data, crc)
+    for name, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"{name}torch.{array.dtype}{array.shape}".encode(), crc)
+        for piece in _pieces(array):
+            crc = zlib.crc32(piece, crc)
     return f"{crc:08x}"

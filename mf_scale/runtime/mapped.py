@@ -1,0 +1,101 @@
+"""Working through mapped files a block at a time.
+
+Each page that is touched counts toward the process's memory until it is given back, so everything
+here gives back what it has read. The system keeps the pages cached for as long as it has room.
+"""
+
+import math
+import mmap
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from mf_scale.errors import InputError
+from mf_scale.runtime.memory import in_words
+
+_WINDOW = 2**25  # Bytes of a file that a gather touches before it gives them back.
+_HUGE_PAGE = 2**21  # A touch can map this much around it.
+
+
+def is_mapped(array: Any) -> bool:
+    return _whole_map(array) is not None
+
+
+def read(array: Any, rows: slice) -> Any:
+    """array[rows], as a copy if it is mapped."""
+    block = array[rows]
+    if not is_mapped(block):
+        return block
+    copy = np.array(block, order="C")
+    _release(block)
+    return copy
+
+
+def gather(array: Any, rows: np.ndarray) -> Any:
+    """array[rows], for row numbers in any order."""
+    if not is_mapped(array) or not len(rows):
+        return array[rows]
+    result = np.empty((len(rows), *array.shape[1:]), array.dtype)
+    order = np.argsort(rows, kind="stable")
+    windows = rows[order] * abs(array.strides[0]) // _WINDOW
+    for places in np.split(order, np.flatnonzero(np.diff(windows)) + 1):
+        result[places] = array[rows[places]]
+        _release(array[rows[places[0]] : rows[places[-1]] + 1])
+    return result
+
+
+class Spool:
+    """An array that is appended to a nameless file in `folder`, and then mapped."""
+
+    def __init__(self, folder: Path, shape: tuple[int, ...], dtype: Any) -> None:
+        self._shape, self._dtype = shape, np.dtype(dtype)
+        # Written, not assigned through a map: a full disk is then an OSError instead of a crash.
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._close = weakref.finalize(self, self._file.close)
+
+    def append(self, rows: np.ndarray) -> None:
+        self._file.write(np.ascontiguousarray(rows, self._dtype).data)
+
+    def finish(self) -> np.ndarray:
+        """The array. Its file is gone when it is."""
+        self._file.flush()
+        array = np.memmap(self._file, self._dtype, "r", shape=self._shape)
+        self._close()
+        return array
+
+
+def require_disk(folder: Path, size: float, remedy: str) -> None:
+    if size > (free := shutil.disk_usage(folder).free):
+        raise InputError(
+            f"the embeddings need {in_words(size)} of disk in {folder}, which has "
+            f"{in_words(free)} free; {remedy}."
+        )
+
+
+def rows_per_window(array: Any) -> int:
+    return max(_WINDOW // max(math.prod(array.shape[1:]) * array.itemsize, 1), 1)
+
+
+def _whole_map(array: Any) -> np.memmap | None:
+    """The map that `array` is a view of. A copy of a memmap keeps its class, but has none."""
+    while isinstance(array, np.ndarray):
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return array
+        array = array.base
+    return None
+
+
+def _release(block: np.ndarray) -> None:
+    whole: Any = _whole_map(block)
+    # A copy-on-write map would lose its owner's changes.
+    if whole.mode == "c" or not hasattr(mmap, "MADV_DONTNEED") or not block.size:
+        return
+    origin = np.frombuffer(whole.base, np.uint8).ctypes.data
+    low, high = (address - origin for address in byte_bounds(block))
+    start = max(low // _HUGE_PAGE - 1, 0) * _HUGE_PAGE
+    whole.base.madvise(mmap.MADV_DONTNEED, start, high + _HUGE_PAGE - start)
