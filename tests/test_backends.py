@@ -9,6 +9,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from mf_scale.backends import features_numba, features_torch, moments_numba, moments_torch
+from mf_scale.backends.features_grid import Grid
 from mf_scale.backends.products import BACKENDS
 from mf_scale.backends.stored import StoredMatrix
 from mf_scale.kernels import OUTER_NAMES
@@ -160,3 +161,38 @@ def test_a_stored_float32_matrix_lets_an_iteration_settle(unit):
     first, second = (stored(torch.tensor(given)).numpy() for given in (vectors, vectors + nudge))
     assert_allclose(first, matrix @ vectors, atol=1e-3 * unit, rtol=0)
     assert_allclose(second - first, matrix @ nudge, atol=1e-10 * unit, rtol=0)
+
+
+SHAPES = {
+    "normal": lambda rng, shape: rng.normal(size=shape),
+    "heavy tails": lambda rng, shape: rng.standard_t(2, shape),
+    "one point": lambda rng, shape: np.full(shape, 0.123),
+    "flags": lambda rng, shape: 5.0 * (rng.random(shape) < 0.01),
+    "sorted": lambda rng, shape: np.sort(rng.exponential(size=shape), axis=0),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=list(SHAPES))
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_the_grid_is_within_1e5_of_float64(shape, width, is_weighted):
+    rng, sizes = np.random.default_rng(width), np.array([1, 150_001, 3, 49_995])
+    offsets, origin = np.r_[0, sizes.cumsum()], 1e6 * is_weighted
+    values = (origin + shape(rng, (200_000, width))).astype(
+        np.float64 if is_weighted else np.float32
+    )
+    values[[5, -1], 0], values[150_003, -1] = 1e9, np.nan
+    weights = rng.random(200_000) if is_weighted else np.ones(200_000)
+    centre, frequencies = origin + rng.normal(size=width), 0.2 * rng.normal(size=(width, 200))
+    table, shares, *waves = map(torch.from_numpy, (values, weights, centre, frequencies))
+    assert Grid.plan(table, len(sizes), *waves)
+    found = features_numba.feature_sums(
+        table, offsets, shares if is_weighted else None, *waves
+    ).numpy()
+    checked = np.argsort(np.abs(frequencies).max(axis=0))[[0, 100, -3, -2, -1]]
+    expected = [
+        oracle.feature_sums(values[a:b], centre, frequencies[:, checked], weights[a:b])
+        for a, b in pairwise(offsets)
+    ]
+    found = found[:, np.r_[checked, 200 + checked]]
+    assert_allclose(found / sizes[:, None], expected / sizes[:, None], atol=1e-5, rtol=0)

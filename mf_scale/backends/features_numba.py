@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.backends.features_grid import Grid
 from mf_scale.backends.lanes import LANES, load, remainder, store, zeros
-from mf_scale.backends.threads import compiled, sum_in_parallel
+from mf_scale.backends.threads import compiled, inlined, sum_in_parallel
 
 _RUN = 128  # Agents summed in float32 before the sum moves to float64. Even.
 _OUTLYING = 16  # A frequency this many times its column's median counts as high.
@@ -19,9 +19,6 @@ _REACH = 32.0  # Turns up to which a float32 phase is accurate enough.
 _SIN_LEAD, _COS_LEAD = -0.55463618, 0.21969786
 _S0, _S1, _S2 = (c / _SIN_LEAD for c in (3.14158201, -5.16714287, 2.54189897))
 _C0, _C1, _C2, _C3 = (c / _COS_LEAD for c in (0.99999994, -4.93479300, 4.05841208, -1.33188081))
-
-
-_inlined = numba.njit(fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True, _nrt=False)
 
 
 class _Waves(NamedTuple):
@@ -42,7 +39,7 @@ class _Scratch(NamedTuple):
     turns: Any  # (F,) float64.
 
 
-@_inlined
+@inlined
 def _accumulate(sin_sin: Any, sin_cos: Any, r: Any, weight: Any) -> tuple[Any, Any]:
     """Add one phase, reduced to |r| <= 1/2 turn. Half angles need shorter polynomials."""
     r2 = r * r
@@ -52,7 +49,7 @@ def _accumulate(sin_sin: Any, sin_cos: Any, r: Any, weight: Any) -> tuple[Any, A
     return sin_sin + weighted * sin, sin_cos + weighted * cos
 
 
-@_inlined
+@inlined
 def _gather(agents: Any, waves: _Waves, scratch: _Scratch) -> None:
     """Centre in float64, and only then round to float32."""
     run, reach = scratch.run, scratch.reach
@@ -66,7 +63,7 @@ def _gather(agents: Any, waves: _Waves, scratch: _Scratch) -> None:
             reach[i] += abs(run[column, i])
 
 
-@_inlined
+@inlined
 def _blank(i: int, scratch: _Scratch) -> None:
     """Make a place in the run count for nothing."""
     scratch.run_weights[i] = 0
@@ -74,7 +71,7 @@ def _blank(i: int, scratch: _Scratch) -> None:
         scratch.run[column, i] = 0
 
 
-@_inlined
+@inlined
 def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
     """Add the gathered agents in float32, two at a time so that they share each load."""
     run, weights, _, run_sums, sums, _ = scratch
@@ -99,7 +96,7 @@ def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
             sums[row, f] += run_sums[row, f]
 
 
-@_inlined
+@inlined
 def _add_far(agent: Any, weight: float, waves: _Waves, scratch: _Scratch) -> None:
     """Add, in float64, one agent whose phases float32 would blur."""
     turns, sums = scratch.turns, scratch.sums
@@ -186,6 +183,14 @@ def feature_sums(
 
 
 def _sum(
+    values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, frequencies: Tensor
+) -> Tensor:
+    if grid := Grid.plan(values, len(offsets) - 1, centre, frequencies):
+        return grid.feature_sums(values, offsets, weights, centre, frequencies, _sum_directly)
+    return _sum_directly(values, offsets, weights, centre, frequencies)
+
+
+def _sum_directly(
     values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, frequencies: Tensor
 ) -> Tensor:
     waves, table = _arrange(centre.numpy(), frequencies.numpy()), values.numpy()

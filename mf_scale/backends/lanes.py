@@ -1,4 +1,4 @@
-"""A numba value that holds several SIMD registers of float32.
+"""A numba value that holds a few SIMD registers of float32 or of float64.
 
 LLVM's loop vectoriser keeps running sums in memory and stops at 256 bits. With explicit vectors the
 sums stay in registers, and LLVM lowers the same code to AVX-512, AVX2, SSE or NEON.
@@ -24,52 +24,58 @@ def _has_avx512() -> bool:
 _HAS_AVX512 = _has_avx512()
 # Four registers per value: enough independent work to hide the latency of a multiply-add.
 LANES = 64 if _HAS_AVX512 else 32
+DOUBLE_LANES = 8
 
 _INDEX = ir.IntType(32)
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
 class _LanesType(types.Type):
-    def __init__(self) -> None:
-        super().__init__(name=f"float32x{LANES}")
+    def __init__(self, dtype: Any, vector: Any) -> None:
+        super().__init__(name=f"{dtype}x{vector.count}")
+        self.dtype, self.vector = dtype, vector
 
 
-_lanes = _LanesType()
+_lanes = _LanesType(types.float32, ir.VectorType(ir.FloatType(), LANES))
+_BY_DTYPE = {
+    types.float32: _lanes,
+    types.float64: _LanesType(types.float64, ir.VectorType(ir.DoubleType(), DOUBLE_LANES)),
+}
 
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: _LanesType) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+        super().__init__(manager, numba_type, numba_type.vector)
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [index]), _VECTOR.as_pointer())
+    vector = _BY_DTYPE[array_type.dtype].vector
+    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
 
-def _as_lanes(context: Any, builder: Any, value_type: Any, value: Any) -> Any:
-    if value_type == _lanes:
+def _as_lanes(context: Any, builder: Any, value_type: Any, value: Any, lanes: _LanesType) -> Any:
+    if value_type == lanes:
         return value
-    number = context.cast(builder, value, value_type, types.float32)
-    first = builder.insert_element(_VECTOR(None), number, _INDEX(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, LANES)(None))
+    number = context.cast(builder, value, value_type, lanes.dtype)
+    first = builder.insert_element(lanes.vector(None), number, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, lanes.vector.count)(None))
 
 
 @intrinsic
 def zeros(typing_context: Any) -> Any:
-    """Zero in every lane."""
-    return _lanes(), lambda *_: _VECTOR(None)
+    """Zero in every float32 lane."""
+    return _lanes(), lambda *_: _lanes.vector(None)
 
 
 @intrinsic
 def load(typing_context: Any, array: Any, index: Any) -> Any:
-    """The values of a contiguous float32 array from a flat `index` on. Bounds are not checked."""
+    """The values of a contiguous array from a flat `index` on. Bounds are not checked."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, array, *args), align=4)
 
-    return _lanes(array, types.intp), emit
+    return _BY_DTYPE[array.dtype](array, types.intp), emit
 
 
 @intrinsic
@@ -80,12 +86,12 @@ def store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
         builder.store(args[2], _address(context, builder, array, *args[:2]), align=4)
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, _lanes), emit
+    return types.none(array, types.intp, _BY_DTYPE[array.dtype]), emit
 
 
 @intrinsic
 def remainder(typing_context: Any, value: Any) -> Any:
-    """value - rint(value) in each lane, for finite values."""
+    """value - rint(value) in each float32 lane, for finite values."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if _HAS_AVX512:
@@ -121,17 +127,20 @@ def _define(symbol: Callable[..., Any], instruction: str) -> None:
 
     @intrinsic
     def apply(typing_context: Any, left: Any, right: Any) -> Any:
+        lanes = left if isinstance(left, _LanesType) else right
+
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            first = _as_lanes(context, builder, left, args[0])
-            second = _as_lanes(context, builder, right, args[1])
+            first = _as_lanes(context, builder, left, args[0], lanes)
+            second = _as_lanes(context, builder, right, args[1], lanes)
             # Allows fused multiply-adds and nothing else, so NaN still propagates.
             return getattr(builder, instruction)(first, second, flags=("contract",))
 
-        return _lanes(left, right), emit
+        return lanes(left, right), emit
 
     @overload(symbol)
     def choose(left, right):  # type: ignore[no-untyped-def]  # numba compares the two signatures.
-        return (lambda left, right: apply(left, right)) if _lanes in (left, right) else None
+        has_lanes = isinstance(left, _LanesType) or isinstance(right, _LanesType)
+        return (lambda left, right: apply(left, right)) if has_lanes else None
 
 
 _define(operator.add, "fadd")

@@ -17,6 +17,8 @@ _TASK = 2**14  # Agents per task. It is fixed, so the thread count cannot change
 # Given offsets and an array, writes one row of sums for each population.
 Writer = Callable[[np.ndarray, np.ndarray], None]
 
+inlined = numba.njit(fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True, _nrt=False)
+
 
 def compiled(*fastmath: str) -> Callable[[Callable[..., Any]], Any]:
     """numba's `njit`, for loops that allocate nothing and so can do without reference counting."""
@@ -35,7 +37,7 @@ def compiled(*fastmath: str) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-def sum_in_parallel(offsets: np.ndarray, width: int, write: Writer) -> Tensor:
+def sum_in_parallel(offsets: np.ndarray, width: int, write: Writer, task: int = _TASK) -> Tensor:
     """(m, width) sums. Tasks are runs of agents, so one large population uses every thread."""
     sums = np.empty((len(offsets) - 1, width))
 
@@ -48,7 +50,7 @@ def sum_in_parallel(offsets: np.ndarray, width: int, write: Writer) -> Tensor:
         write(ends[begun:], sums[first + begun :])
         return first, share[0]
 
-    tasks = list(spans(int(offsets[-1]), _TASK))
+    tasks = list(spans(int(offsets[-1]), task))
     if len(tasks) == 1:
         run_task(tasks[0])
         return torch.from_numpy(sums)
