@@ -17,9 +17,7 @@ lint: $(VENV)/.ready
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.ready
-	$(BIN)/python -m bench.embedding
-	$(BIN)/python -m bench.solvers
-	$(BIN)/python -m bench.policy
+	$(BIN)/python -m bench $(ARGS)
 
 # torch goes in first, so that no other package pulls a different build.
 $(VENV)/.ready: pyproject.toml

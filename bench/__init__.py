@@ -1,1 +1,1 @@
-"""Benchmarks. Each runs the library beside its peers, in one process, and prints a table."""
+"""Benchmarks. Each runs the library beside its peers, and prints tables."""

@@ -1,6 +1,5 @@
-"""Mean embeddings at D = 512, beside torch and scikit-learn: python -m bench.embedding"""
+"""Mean embeddings at D = 512, beside torch and scikit-learn."""
 
-import argparse
 import math
 from functools import partial
 
@@ -9,7 +8,7 @@ import torch
 from sklearn.kernel_approximation import RBFSampler
 
 import mf_scale as mf
-from bench.common import best_times, print_hardware, print_table
+from bench.common import best_times, print_table
 
 FEATURES = 512
 PLAIN_BLOCK = 2**16  # Agents at a time: 128 MiB of features, as one would batch to bound memory.
@@ -34,10 +33,10 @@ def with_torch(frequencies: torch.Tensor, states: np.ndarray, size: int) -> np.n
 
 
 def with_scikit_learn(sampler: RBFSampler, states: np.ndarray, size: int) -> np.ndarray:
-    sums = np.zeros((len(states), FEATURES), dtype=np.float32)
+    sums = np.zeros((len(states), sampler.n_components), dtype=np.float32)
     for row, block in blocks(states, size):
         features = sampler.transform(block.reshape(-1, block.shape[2]))
-        sums[row : row + len(block)] += features.reshape(len(block), -1, FEATURES).sum(axis=1)
+        sums[row : row + len(block)] += features.reshape(*block.shape[:2], -1).sum(axis=1)
     return sums / states.shape[1]
 
 
@@ -62,32 +61,34 @@ def compare(count: int, agents: int, width: int, rounds: int) -> list[object]:
     for other, tolerance in zip(theirs, (1e-4, 0.1), strict=True):
         np.testing.assert_allclose(mine @ mine.T, other @ other.T, atol=tolerance)
 
+    exact = mf.MeanEmbedding(FEATURES, inner=inner, device="cpu", dtype="float64").fit(states)
+    # In units of one agent's cosine.
+    some = states[: max(1, 2**17 // agents)]
+    error = np.abs(ours.transform(states)[: len(some)] - exact.transform(some)).max() * math.sqrt(
+        FEATURES / 2
+    )
+
     work = {"mf_scale": partial(ours.transform, states)}
     for name, peer in (("torch", torch_peer), ("scikit-learn", sklearn_peer)):
         work[f"plain {name}"] = partial(peer, states, PLAIN_BLOCK)
         work[f"tuned {name}"] = partial(peer, states, best_block(peer, states))
     own, *others = best_times(work, rounds).values()
     rate = f"{count * agents / own / 1e6:.1f}"
-    return [f"{count:,} x {agents:,}", width, rate, *(f"{other / own:.1f}" for other in others)]
+    return [
+        f"{count:,} x {agents:,}",
+        width,
+        rate,
+        f"{error:.0e}",
+        *(f"{other / own:.1f}" for other in others),
+    ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--agents", type=int, default=2_000_000, help="agents in each batch")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    total = arguments.agents
-    print_hardware()
+def report(total: int, rounds: int) -> None:
+    print("## Embedding\n")
     peers = [f"x {use} {name}" for name in ("torch", "scikit-learn") for use in ("plain", "tuned")]
+    shapes = [(total // 1000, 1000, 2), (total // 1000, 1000, 8), (1, total, 8)]
+    shapes += [(count, total // 20, width) for count, width in ((1, 2), (20, 2), (20, 1))]
     print_table(
-        ["Populations x agents", "d", "Million agents a second", *peers],
-        [
-            compare(count, total // count, width, arguments.rounds)
-            for count in (total // 1000, 1)
-            for width in (2, 8)
-        ],
+        ["Populations x agents", "d", "Million agents a second", "Error", *peers],
+        [compare(*shape, rounds) for shape in shapes],
     )
-
-
-if __name__ == "__main__":
-    main()

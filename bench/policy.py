@@ -1,6 +1,7 @@
 """Closed-loop policy quality with all defaults, over several seeds: python -m bench.policy"""
 
 import argparse
+import math
 import multiprocessing
 import os
 import warnings
@@ -14,13 +15,13 @@ import torch
 import mf_scale as mf
 from bench import control, hard_cases
 from bench.common import print_table
-from bench.trees import TreesFQI
+from bench.peers import ExtraTrees
 from mf_scale.envs.simulator import Simulator
 
 LEARNERS = {
     "default": lambda gamma, seed: mf.MFFQI(gamma, seed=seed),
     "paper": lambda gamma, seed: mf.MFFQI(gamma, variant="paper", seed=seed),
-    "trees": TreesFQI,
+    "trees": lambda gamma, seed: ExtraTrees(gamma, min(math.ceil(3 / (1 - gamma)), 100), seed=seed),
 }
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from bench import contest, disk, scaling
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -28,11 +30,12 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(
-    ("line", "table_lines"),
-    [("bench.embedding --agents 4000 --rounds 1", 6), ("bench.solvers --rows 200 --widths 4", 6)],
-)
-def test_benchmarks(line, table_lines, monkeypatch, capsys):
+def test_the_benchmarks_run(tmp_path, monkeypatch):
+    for part in (contest, scaling, disk):  # A process for each fit would take minutes.
+        monkeypatch.setattr(part, "apart", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(contest, "_ENOUGH_STEPS", 1000)  # Logs so small rank policies by chance.
+    line = f"bench --quick --peers scikit-learn gpytorch --out {tmp_path}"
     monkeypatch.setattr(sys, "argv", line.split())
-    runpy.run_module(sys.argv[0], run_name="__main__")
-    assert capsys.readouterr().out.count("|\n") == table_lines
+    runpy.run_module("bench", run_name="__main__")
+    assert (tmp_path / "results.md").read_text().count("\n| --- ") == 10
+    assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
