@@ -88,6 +88,8 @@ def report(small, large, peers, patience):
             default=math.inf,
         )
         is_as_good &= ours.loss <= best + _AS_GOOD
+        if best == math.inf:
+            print("No peer got far enough for the policies to be compared.\n")
         print(
             f"n = {n:,}, "
             + ("embedded, fixed settings.\n" if is_embedded else "from the agents.\n")

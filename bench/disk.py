@@ -7,7 +7,7 @@ from pathlib import Path
 import mf_scale as mf
 from bench.common import apart, mebibytes, print_table
 from bench.peers import dense
-from mf_scale.data.readers import write_arrays
+from mf_scale.data.numpy_files import write_arrays
 
 _AGENTS_PER_SHARD = 10**7
 

@@ -10,6 +10,10 @@ class InputError(ValueError):
     """An argument or a file cannot be used. The message names the cause and the remedy."""
 
 
+class EmptyError(InputError):
+    """A batch holds nothing, which is forgiven in one chunk among others."""
+
+
 class ConvergenceWarning(UserWarning):
     """A solve or the Bellman iteration ended short of its goal."""
 

@@ -3,7 +3,6 @@
 import re
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -24,12 +23,15 @@ def least_budget(model, data):
     return re.search(r"needs (.*?B)", str(refusal.value))[1]
 
 
-@pytest.mark.parametrize("rounds", [False, True], ids=["float64", "float32"])
-@pytest.mark.parametrize("variant", ["default", "paper"])
-def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, variant, rounds):
-    monkeypatch.setattr(engine, "_FLOAT32_FROM", 0 if rounds else np.inf)
+@pytest.mark.parametrize(
+    ("options", "rounds"),
+    [({}, True), ({"variant": "paper"}, False), ({"ridge": 1e-8}, False), ({"tol": 1e-4}, False)],
+    ids=["usual", "paper", "small ridge", "tight tol"],
+)
+def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, options, rounds):
+    monkeypatch.setattr(engine, "_FLOAT32_FROM", 0)
     data = mf.Transitions(**samples.log(5000))
-    model = mf.MFFQI(0.5, **samples.FIXED, variant=variant)
+    model = mf.MFFQI(0.5, centers=300, **samples.FIXED | options)
     expected, ample = model.fit(data).q_values(probes), model.summary()
     model.set_params(memory=least_budget(model, data)).fit(data)
     tight = model.summary()
@@ -37,7 +39,7 @@ def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, variant, ro
     assert (tight["engine"]["solver"], tight["engine"]["stored_blocks"]) == ("nystrom", [])
     assert tight["engine"]["centers"] == ample["engine"]["centers"]
     assert_allclose(
-        model.q_values(probes), expected, atol=1e-3 * expected.std() if rounds else 1e-7, rtol=0
+        model.q_values(probes), expected, atol=1e-3 * expected.std() if rounds else 1e-6, rtol=0
     )
 
 
@@ -49,6 +51,21 @@ def test_embeddings_that_do_not_fit_go_to_disk(data, probes, solver):
     model.set_params(memory=least_budget(model, data)).fit(data)
     assert model.summary()["data"]["embeddings_on_disk"]
     assert_allclose(model.q_values(probes), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("memory", "remedy"),
+    [
+        ("110MB", {"solver": "nystrom", "centers": 256}),
+        ("70MB", {"solver": "nystrom", "centers": 256, "rank": 16}),
+    ],
+)
+def test_the_remedy_of_a_refusal_works(memory, remedy):
+    data = mf.Transitions(**samples.log(3000, agents=2))
+    with pytest.raises(mf.InputError) as refusal:
+        mf.MFFQI(0, memory=memory).fit(data)
+    assert re.findall(r"(\w+)=", str(refusal.value).split(" or use ")[1]) == list(remedy)
+    assert mf.MFFQI(0, memory=memory, **remedy).fit(data).summary()["iteration"]["converged"]
 
 
 def test_refusals_come_before_any_embedding(data, monkeypatch, tmp_path):

@@ -99,7 +99,7 @@ def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings
     assert_allclose(fit(doubled, rank=5).q_values(probes), fit(rank=5).q_values(probes), atol=1e-4)
 
 
-@pytest.mark.parametrize(("threads", "memory"), [(1, "auto"), (3, "auto"), (2, "5MB")])
+@pytest.mark.parametrize(("threads", "memory"), [(1, "auto"), (3, "auto"), (2, "12MB")])
 def test_threads_and_memory_change_nothing(model, probes, set_threads, threads, memory):
     set_threads(threads)
     assert_allclose(fit(memory=memory).q_values(probes), model.q_values(probes), atol=1e-5)
@@ -196,6 +196,19 @@ def test_a_goal_that_earns_the_bound_is_not_reported():
     model = mf.MFFQI(0.99).fit(data)
     assert_allclose(model.q_values(np.zeros((1, 1, 1))), 100, atol=1)
     assert model.summary()["warnings"] == []
+
+
+def test_one_more_row_than_the_direct_solver_takes_costs_little_accuracy():
+    places = np.random.default_rng(0).uniform(-2, 2, (5001, 1, 3))
+    y = np.sin(2.5 * places).prod(axis=2).ravel()
+    exact = mf.DistributionRidge(view="moments", features=2).fit(places[:4000], y[:4000])
+    models = [
+        mf.DistributionRidge(**exact.settings_ | {"centers": m}).fit(places[:4001], y[:4001])
+        for m in ("auto", 100)
+    ]
+    errors = [np.std(model.predict(places[4001:]) - y[4001:]) for model in (exact, models[0])]
+    assert errors[1] < 1.5 * errors[0]
+    assert models[1].summary()["engine"]["more_centers_may_help"]
 
 
 def test_enums_stand_for_their_values():

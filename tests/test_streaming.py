@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
+from mf_scale.data import numpy_files
 from mf_scale.embedding import pilot
 from mf_scale.runtime import mapped
 from tests import samples
@@ -73,6 +74,35 @@ def test_a_folder_of_shards_is_read_in_the_order_of_its_numbers(tmp_path, model,
     assert_allclose(found, model.q_values(probes), atol=1e-6)
 
 
+def test_no_shard_is_lost_in_silence(tmp_path):
+    (tmp_path / "day2").mkdir()
+    for name, chunk in zip(["day1", "day2/a", "day2/b", "day3"], cut(LOG, 30, 30, 60), strict=True):
+        np.savez(tmp_path / name, **chunk)
+    with pytest.warns(UserWarning, match=r"no transition and are skipped, such as .*a\.npz"):
+        assert_array_equal(from_chunks(tmp_path).rewards, LOG["rewards"])
+    for name, array in cut(LOG, 5)[0].items():
+        np.save(tmp_path / name, array)
+    with pytest.warns(UserWarning, match="other shards in it are ignored"):
+        assert len(from_chunks(tmp_path)) == 5
+    (tmp_path / "day4").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(mf.InputError, match="day4 is a link to nothing"):
+        from_chunks(tmp_path)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_the_large_arrays_of_an_npz_file_are_mapped(tmp_path, monkeypatch, save):
+    monkeypatch.setattr(numpy_files, "_LARGEST_UNPACKED", 1000)
+    save(path := tmp_path / "log.npz", **LOG)
+    states = from_chunks(path).states.values
+    assert mapped.is_mapped(states)
+    assert_array_equal(states, LOG["states"].reshape(-1, 2))
+    damaged = bytearray(path.read_bytes())
+    damaged[5000] ^= 1
+    path.write_bytes(damaged)
+    with pytest.raises(mf.InputError, match="damaged"):
+        from_chunks(path)
+
+
 def test_chunks_are_let_go_as_they_are_read():
     alive, most, passes = weakref.WeakValueDictionary(), [], []
 
@@ -111,6 +141,8 @@ def test_what_cannot_be_read_again_is_refused():
         from_chunks(list)
     with pytest.raises(mf.InputError, match="chunk 0 is a ndarray"):
         from_chunks(lambda: [LOG["states"]])
+    with pytest.raises(mf.InputError, match="make it yield"):
+        from_chunks(lambda: None)
     with pytest.raises(mf.InputError, match="never whole"):
         _ = from_chunks(lambda: [LOG]).states
     spent, rng, growing = iter([LOG]), np.random.default_rng(0), []
@@ -125,12 +157,14 @@ def test_what_cannot_be_read_again_is_refused():
 
 
 @pytest.mark.parametrize("memory", ["auto", "2kB"])
-def test_every_kind_of_map_gives_the_features_of_an_array(tmp_path, memory):
+def test_every_kind_of_map_gives_the_features_of_an_array(tmp_path, memory, monkeypatch):
+    monkeypatch.setattr(mapped, "_WINDOW", 300)
     dense, weights = samples.gaussians(12, 9), np.arange(108.0).reshape(12, 9)
     embedding = mf.MeanEmbedding(4, memory=memory).fit(dense)
     for given in (
         on_disk(tmp_path / "pairs.npy", np.stack([dense + 1, dense], axis=1))[:, 1],
         on_disk(tmp_path / "reversed.npy", dense[::-1])[::-1],
+        on_disk(tmp_path / "by_agent.npy", dense.swapaxes(0, 1).copy()).swapaxes(0, 1),
         on_disk(tmp_path / "fortran.npy", np.asfortranarray(dense)),
         [on_disk(tmp_path / f"{row}.npy", agents) for row, agents in enumerate(dense)],
     ):
@@ -168,11 +202,11 @@ def test_a_gather_across_windows(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_a_pilot_in_runs_agrees_with_one_at_once(monkeypatch, is_weighted):
-    states = np.sort(samples.gaussians(2, 50_000), axis=1)
-    weights = (states[:, :, 0] - states[:, 25_000:25_001, 0]).clip(0) if is_weighted else None
+    states = np.sort(samples.gaussians(2, 150_000), axis=1)
+    weights = (states[:, :, 0] - states[:, 40_000:40_001, 0]).clip(0) if is_weighted else None
     data = mf.Transitions(mf.Populations(states, weights=weights), [0, 0], [0, 0], states)
     whole = pilot.Pilot.draw(data._store, np.arange(2), seed=0)
-    monkeypatch.setattr(pilot, "_AGENTS_AT_ONCE", 12_000)
+    monkeypatch.setattr(pilot, "_NUMBERS_AT_ONCE", 1)
     in_runs = pilot.Pilot.draw(data._store, np.arange(2), seed=0)
     assert_allclose(in_runs.sizes, whole.sizes)
     assert_allclose(in_runs.agents.mean(axis=1), whole.agents.mean(axis=1), atol=1e-3)

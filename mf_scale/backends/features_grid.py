@@ -25,7 +25,7 @@ _ORDER = DOUBLE_LANES
 _TURNS_PER_CELL = 0.16  # At the highest frequency. Aliases then stay under 2e-6 in each column.
 _RUN = 128  # Agents that are located together.
 _FEWEST_AGENTS, _FEWEST_PER_POPULATION = 2**16, 256
-_MOST_CELLS = 2**17
+_MOST_CELLS, _MOST_WAVES = 2**17, 2**20  # These bound the memory.
 # Where the agents that set the grid's extent lie. These places follow no period of the data.
 _SAMPLE = np.arange(2048) * (5**0.5 - 1) / 2 % 1
 _TAILS = 1, 20, 100  # How many of them, on each side, it may be made to leave out.
@@ -76,7 +76,7 @@ class Grid:
             )
             cost = _FIXED_COST + agents * (_SPREAD_COST * width + missed * count)
             cost += count * (populations * shape.prod() + _LINE_COST * shape.sum())
-            if cost < lowest and shape.prod() <= _MOST_CELLS:
+            if cost < lowest and shape.prod() <= _MOST_CELLS and count * shape.sum() <= _MOST_WAVES:
                 best, lowest = cls(spacing, first, shape.astype(np.int64)), cost
         return best
 

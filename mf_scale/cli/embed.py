@@ -23,12 +23,8 @@ def embed(
     as_json: flags.Json = False,
 ) -> None:
     """Embed a log once, so that fits on the result never read an agent."""
-    from mf_scale.runtime.archive import is_archive
-
     require_writable(out)
     flags.require_distinct(out, data)
-    if is_archive(data):
-        raise mf.InputError(f"{data} is a saved batch or model; give the logged agents.")
     batch = mf.embed(
         mf.Transitions.from_chunks(data),
         features=flags.value(features),

@@ -48,7 +48,6 @@ def print_json(result: Any) -> None:
 
 
 def require_distinct(out: Path, *inputs: Path) -> None:
-    patterns = "*.np[yz]", "*/*.npy"
-    files = [*inputs, *(file for path in inputs for each in patterns for file in path.glob(each))]
+    files = [*inputs, *(file for path in inputs for file in path.rglob("*.np[yz]"))]
     if out.exists() and any(path.exists() and out.samefile(path) for path in files):
         raise InputError(f"--out {out} would overwrite an input; choose another name.")

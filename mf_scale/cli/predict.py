@@ -22,7 +22,8 @@ def predict(
     """Print the best action for each population, one per line."""
     import numpy as np
 
-    from mf_scale.data.readers import read_populations, require_destination, write_arrays
+    from mf_scale.data.numpy_files import require_destination, write_arrays
+    from mf_scale.data.readers import read_populations
 
     if out is not None:
         require_destination(out)

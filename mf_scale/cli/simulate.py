@@ -25,7 +25,7 @@ def simulate(
 ) -> None:
     """Log transitions from a built-in simulator, by default under random actions."""
     from mf_scale.data.arrays import to_numpy
-    from mf_scale.data.readers import require_destination, write_arrays
+    from mf_scale.data.numpy_files import require_destination, write_arrays
 
     simulator = mf.envs.make(env)
     require_destination(out)

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,12 @@ from mf_scale.data.labels import encode_actions
 from mf_scale.data.logs import Log
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Part, Store
-from mf_scale.errors import InputError, warn
+from mf_scale.errors import EmptyError, InputError, warn
 
-NamedLogs = Callable[[], Iterator[tuple[str, Log]]]
+# Starts a pass: each chunk's name, and the function that reads it.
+Chunks = Callable[[], Iterator[tuple[str, Callable[[], Log]]]]
+
+_FINGERPRINTED_AGENTS = 16
 
 
 class _Record(NamedTuple):
@@ -31,31 +34,44 @@ class _Record(NamedTuple):
 class _Parts:
     """The chunks' populations. The first pass records the chunks, and later ones must agree."""
 
-    def __init__(self, named_logs: NamedLogs) -> None:
-        self._named_logs = named_logs
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
         self.records: list[_Record] = []
+        self.skipped: set[str] = set()
 
     def __iter__(self) -> Iterator[Part]:
         for name, log in self._repeat() if self.records else self._record():
             for part_name, part in log.store.parts:
                 yield f"{part_name} of {name}", part
 
+    def _named_logs(self) -> Iterator[tuple[str, Log]]:
+        for name, read in self._chunks():
+            try:
+                yield name, read()
+            except EmptyError:
+                self.skipped.add(name)
+
     def _record(self) -> Iterator[tuple[str, Log]]:
         for name, log in self._named_logs():
-            is_trajectories = next(iter(log.store.parts))[0] == "populations"
             self.records.append(
                 _Record(
                     name,
                     log.steps,
                     log.episodes,
                     len(log.store),
-                    is_trajectories,
+                    log.is_trajectories,
                     _fingerprint(log),
                 )
             )
             yield name, log
         if not self.records:
-            raise InputError("there are no chunks; give at least one.")
+            raise InputError("there are no chunks with a transition; give at least one.")
+        if self.skipped:
+            warn(
+                f"{len(self.skipped):,} chunks hold no transition and are skipped, such as "
+                f"{min(self.skipped)}.",
+                UserWarning,
+            )
 
     def _repeat(self) -> Iterator[tuple[str, Log]]:
         for record, found in zip_longest(self.records, self._named_logs()):
@@ -67,9 +83,9 @@ class _Parts:
             yield found
 
 
-def join(named_logs: NamedLogs) -> Log:
+def join(chunks: Chunks) -> Log:
     """The log that the chunks would make if they were put end to end."""
-    parts = _Parts(named_logs)
+    parts = _Parts(chunks)
     store, records = Store(parts), parts.records
     steps = [record.steps for record in records]
     firsts = np.cumsum([0] + [record.populations for record in records[:-1]])
@@ -82,7 +98,7 @@ def join(named_logs: NamedLogs) -> Log:
     action = _recoded(places, [(len(each.labels), each.action) for each in steps])
     episodes, episode = _episodes(records)
     joined = Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
-    return Log(store, joined, episodes)
+    return Log(store, joined, episodes, all(record.is_trajectories for record in records))
 
 
 def _episodes(records: list[_Record]) -> tuple[np.ndarray | None, np.ndarray | None]:
@@ -124,13 +140,13 @@ def _recoded(places: np.ndarray, coded: list[tuple[int, np.ndarray]]) -> np.ndar
 
 
 def _fingerprint(log: Log) -> int:
-    """Of the steps, the sizes and each part's first and last agent. It spares reading the rest."""
-    steps, crc = log.steps, 0
-    ends = [
-        to_numpy(part._read(slice(agent, agent + 1))[0])
-        for _, part in log.store.parts
-        for agent in (0, len(part.values) - 1)
-    ]
-    for array in (steps.action, steps.reward, steps.next_state, log.store.sizes, *ends):
-        crc = zlib.crc32(array.tobytes(), crc)
+    """Of all but the agents, and of a few of those. It spares reading the rest."""
+    steps, store, crc = log.steps, log.store, 0
+    arrays: list[Any] = [*vars(steps).values(), store.sizes, store.context, store.allowed]
+    for _, part in store.parts:
+        for agent in np.linspace(0, len(part.values) - 1, _FINGERPRINTED_AGENTS).astype(int):
+            arrays += part._read(slice(agent, agent + 1))
+    for array in arrays:
+        if array is not None:
+            crc = zlib.crc32(to_numpy(array).tobytes(), crc)
     return crc

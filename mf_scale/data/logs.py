@@ -9,7 +9,7 @@ from mf_scale.data.labels import as_labels, encode, encode_actions, is_missing
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
-from mf_scale.errors import InputError
+from mf_scale.errors import EmptyError, InputError
 
 
 class Log(NamedTuple):
@@ -18,6 +18,7 @@ class Log(NamedTuple):
     store: Store
     steps: Steps
     episodes: np.ndarray | None
+    is_trajectories: bool = False
 
 
 def independent(
@@ -79,7 +80,7 @@ def trajectories(
     terminal |= np.isin(successor[logged], logged[is_final_state])
     is_kept = ~is_last[logged] | (ends & ~is_final_state)
     if not is_kept.any():
-        raise InputError("no episode has two steps, so there is no transition; check episodes.")
+        raise EmptyError("no episode has two steps, so there is no transition; check episodes.")
     require_finite("rewards", np.where(is_kept, reward, 0))
 
     rows = np.flatnonzero(is_kept)
@@ -88,7 +89,7 @@ def trajectories(
     steps = Steps(
         labels, state, action, reward[rows], successor[state], terminal[rows], episode[state]
     )
-    return Log(_checked_store(populations=visited), steps, episodes)
+    return Log(_checked_store(populations=visited), steps, episodes, is_trajectories=True)
 
 
 def _checked_store(**parts: Populations) -> Store:

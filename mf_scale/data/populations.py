@@ -19,7 +19,7 @@ from mf_scale.data.arrays import (
 )
 from mf_scale.data.scattered import Scattered
 from mf_scale.data.weights import checked_weights
-from mf_scale.errors import InputError
+from mf_scale.errors import EmptyError, InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import clip_offsets
 
@@ -196,7 +196,7 @@ def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, n
         else:
             table = dense.reshape(count * size, width)
     if len(offsets) < 2:
-        raise InputError(f"{name} is empty; give at least one population.")
+        raise EmptyError(f"{name} is empty; give at least one population.")
     if (sizes := np.diff(offsets)).min() == 0:
         raise InputError(
             f"{name}: population {sizes.argmin()} is empty; each needs an agent or more."
@@ -225,7 +225,7 @@ def _join(name: str, items: Any) -> tuple[Array | Scattered, np.ndarray]:
         )
     parts = [as_numbers(f"{name}[{row}]", item) for row, item in enumerate(items)]
     if not parts:
-        raise InputError(f"{name} is empty; give at least one population.")
+        raise EmptyError(f"{name} is empty; give at least one population.")
     for row, part in enumerate(parts):
         if part.shape[:1] == (0,):
             raise InputError(f"{name}: population {row} is empty; each needs an agent or more.")

@@ -2,21 +2,20 @@
 
 import difflib
 import re
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from mf_scale.data.chunks import join
 from mf_scale.data.logs import Log, independent, trajectories
+from mf_scale.data.numpy_files import read_arrays
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.errors import InputError, warn
-from mf_scale.runtime.files import PathLike, replacing, require_writable
+from mf_scale.runtime.files import PathLike
 
 _POPULATION_KEYS = ("states", "next_states", "populations")
 _DETAILS = ("offsets", "weights", "context", "allowed")
@@ -33,7 +32,7 @@ _USUAL_MISNAMINGS = {"done": "terminals", "dones": "terminals", "terminated": "t
 def read_log(path: PathLike) -> Log:
     """The batch at `path`, or that of all the shards in it."""
     if shards := _shards(Path(path)):
-        return join(lambda: ((str(shard), _read_shard(shard)) for shard in shards))
+        return join(partial(_shard_readers, shards))
     return _log(path, _read_arrays(path))
 
 
@@ -58,21 +57,37 @@ def naming(where: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"in {where}, {error}") from None
+        raise type(error)(f"in {where}, {error}") from None
 
 
 def _shards(path: Path) -> list[Path]:
-    """A folder's .npz files and folders of .npy files, unless it holds a batch itself."""
-    if not path.is_dir() or any((path / f"{key}.npy").exists() for key in _POPULATION_KEYS):
+    """The .npz files and folders of .npy files below a folder, unless it holds a batch itself."""
+    if not path.is_dir():
         return []
-    found = [
-        entry
-        for entry in sorted(path.iterdir())
-        if not entry.name.startswith(".")
-        and (entry.suffix.lower() == ".npz" or any(entry.glob("*.npy")))
-    ]
+    shards: list[Path] = []
     # Numbers in names count as numbers, so part2 comes before part10.
-    return sorted(found, key=lambda entry: re.sub(r"\d+", lambda n: n[0].zfill(20), entry.name))
+    for entry in sorted(
+        sorted(path.iterdir()), key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each.name)
+    ):
+        if entry.name.startswith((".", "__MACOSX")):
+            continue
+        if not entry.exists():
+            raise InputError(f"{entry} is a link to nothing; restore its target or remove it.")
+        is_shard = entry.suffix.lower() == ".npz" or any(entry.glob("*.npy"))
+        shards += _shards(entry) or [entry] * is_shard
+    if shards and any((path / f"{key}.npy").exists() for key in _POPULATION_KEYS):
+        warn(
+            f"{path} holds a batch, so {shards[0]} and any other shards in it are ignored.",
+            UserWarning,
+        )
+        return []
+    if shards and (loose := next(path.glob("[!.]*.npy"), None)):
+        warn(f"{loose} is ignored, since each shard must hold all of its own arrays.", UserWarning)
+    return shards
+
+
+def _shard_readers(shards: list[Path]) -> Iterator[tuple[str, Callable[[], Log]]]:
+    return ((str(shard), partial(_read_shard, shard)) for shard in shards)
 
 
 def _read_shard(path: Path) -> Log:
@@ -106,69 +121,8 @@ def _log(where: object, arrays: dict[str, Any]) -> Log:
     )
 
 
-def require_destination(path: PathLike) -> None:
-    """Refuse a place where `write_arrays` would fail or mix old arrays with new ones."""
-    path = Path(path)
-    if path.suffix.lower() == ".npz":
-        require_writable(path)
-    elif path.is_file() or any(path.glob("*.npy")):
-        raise InputError(f"{path} already holds data; name a new folder or a file ending in .npz.")
-    elif path.suffix[1:].isalpha() and not path.is_dir():
-        raise InputError(f"cannot write {path.suffix} files; name an .npz file or a new folder.")
-
-
-def write_arrays(path: PathLike, arrays: dict[str, np.ndarray]) -> None:
-    """Write one file if `path` ends in .npz, and a new folder of .npy files otherwise."""
-    path = Path(path)
-    if path.suffix.lower() == ".npz":
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
-        return
-    require_destination(path)
-    path.mkdir(parents=True, exist_ok=True)
-    for name, array in arrays.items():
-        with replacing(path / f"{name}.npy") as scratch, scratch.open("wb") as file:
-            np.save(file, array, allow_pickle=False)
-
-
 def _read_arrays(path: PathLike) -> dict[str, np.ndarray]:
-    path = Path(path)
-    if path.is_dir():
-        files = [file for file in sorted(path.glob("*.npy")) if not file.name.startswith(".")]
-        return {file.stem: _map_array(file) for file in files if _is_known(path, file.stem)}
-    if not path.exists():
-        raise InputError(
-            f"{path} does not exist; give an .npz file, or a folder of arrays or shards."
-        )
-    with path.open("rb") as file:
-        if file.read(2) != b"PK":
-            return {"states": _map_array(path)}
-        file.seek(0)
-        with _reading(path), np.load(file, allow_pickle=False) as archive:
-            return {key: archive[key] for key in archive if _is_known(path, key)}
-
-
-def _map_array(path: Path) -> np.ndarray:
-    with _reading(path):
-        return np.lib.format.open_memmap(path, mode="r")
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        if "object" in str(error).lower():
-            raise InputError(
-                f"{path} holds Python objects, which only pickle could read; save labels with "
-                "astype(str), and ragged populations as one table with offsets."
-            ) from None
-        raise InputError(
-            f"{path} is truncated, damaged or not a NumPy file ({error}); "
-            "write it with numpy.savez or numpy.save."
-        ) from None
+    return read_arrays(path, partial(_is_known, path))
 
 
 def _is_known(path: object, key: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,11 +72,7 @@ class Transitions:
                 "than once; give a function that starts them anew, such as lambda: chunks(path)."
             )
 
-        def named_logs() -> Iterator[tuple[str, logs.Log]]:
-            for number, chunk in enumerate(make_iterator()):
-                yield f"chunk {number}", _as_log(f"chunk {number}", chunk)
-
-        return cls._of(join(named_logs))
+        return cls._of(join(partial(_chunks, make_iterator)))
 
     @classmethod
     def _of(cls, log: logs.Log) -> "Transitions":
@@ -123,6 +120,16 @@ class Transitions:
             )
         parts = dict(self._store.parts)
         return parts[name] if name in parts else parts["populations"][numbers]
+
+
+def _chunks(
+    make_iterator: Callable[[], Iterable[Any]],
+) -> Iterator[tuple[str, Callable[[], logs.Log]]]:
+    chunks = make_iterator()
+    if not isinstance(chunks, Iterable):
+        raise InputError(f"make_iterator gave a {type(chunks).__name__}; make it yield chunks.")
+    for number, chunk in enumerate(chunks):
+        yield f"chunk {number}", partial(_as_log, f"chunk {number}", chunk)
 
 
 def _as_log(name: str, chunk: Any) -> logs.Log:

@@ -1,6 +1,7 @@
 """A small sample of the agents, from which scales and bandwidths are set."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ _MOST_POPULATIONS = 1024
 _FEWEST_POPULATIONS = 16
 _AGENTS_READ = 2**22  # No more populations are opened past this, once there are the fewest.
 _AGENTS_KEPT = 2**15
-_AGENTS_AT_ONCE = 2**20
+_NUMBERS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class Pilot:
         levels = (np.arange(kept) + rng.random((len(chosen), 1))) / kept
         agents, sizes = np.empty((len(chosen), kept, store.width)), np.empty(len(chosen))
         for place, part, row in store.find(chosen):
-            agents[place], sizes[place] = _sample(part, row, direction, levels[place])
+            agents[place], _, sizes[place] = _sample(part, row, direction, levels[place])
         return cls(agents, sizes)
 
     @property
@@ -66,33 +67,42 @@ def column_scales(table: np.ndarray) -> np.ndarray:
     return np.where(scales > rounding, scales, np.maximum(np.abs(first), 1))
 
 
-def _sample(
-    part: Part, row: int, direction: np.ndarray, levels: np.ndarray
-) -> tuple[np.ndarray, float]:
-    """One population's thinned agents and effective size. A huge one is thinned run by run first."""
+class _Run(NamedTuple):
+    """Thinned agents, with the total weight and effective size of those that they stand for."""
+
+    agents: np.ndarray
+    weight: float
+    size: float
+
+
+def _sample(part: Part, row: int, direction: np.ndarray, levels: np.ndarray) -> _Run:
+    """One population, thinned. A huge one is thinned run by run first."""
     name, populations = part
     span = populations._span(row)
-    thinned, totals, sizes = [], [], []
-    for run in spans(span.stop - span.start, _AGENTS_AT_ONCE):
+    runs: list[_Run] = []
+    at_once = max(_NUMBERS_AT_ONCE // (populations.width + 4), 2 * len(levels))
+    for run in spans(span.stop - span.start, at_once):
         states, weights = populations._read(slice(span.start + run.start, span.start + run.stop))
         values = to_numpy(states)
         if not np.isfinite(values).all():
             populations.require_finite(name)
-        if weights is None:
-            totals.append(len(values))
-            sizes.append(len(values))
-        elif weights.any():
-            totals.append(weights.sum())
+        total = size = float(len(values))
+        if weights is not None:
+            if not (total := weights.sum()):
+                continue
             values, weights = values[weights > 0], weights[weights > 0] / weights.max()
-            sizes.append(weights.sum() ** 2 / (weights @ weights))
-        else:
-            continue
-        thinned.append(_thin(values, weights, direction, levels))
-    if len(thinned) == 1:
-        return thinned[0], sizes[0]
+            size = weights.sum() ** 2 / (weights @ weights)
+        runs.append(_Run(_thin(values, weights, direction, levels), total, size))
+        if len(runs) * len(levels) > at_once:
+            runs = [_merged(runs, direction, levels)]
+    return _merged(runs, direction, levels) if len(runs) > 1 else runs[0]
+
+
+def _merged(runs: list[_Run], direction: np.ndarray, levels: np.ndarray) -> _Run:
+    thinned, totals, sizes = zip(*runs, strict=True)
     shares = np.divide(totals, sum(totals))
     agents = _thin(np.concatenate(thinned), shares.repeat(len(levels)), direction, levels)
-    return agents, 1 / (shares**2 / sizes).sum()
+    return _Run(agents, sum(totals), 1 / (shares**2 / sizes).sum())
 
 
 def _thin(

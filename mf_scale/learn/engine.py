@@ -30,8 +30,8 @@ _DIRECT_AT_MOST = 40_000
 _CENTRES_ON_CPU, _CENTRES_ON_GPU = Centres(512, 2048), Centres(1024, 4096)
 _MOST_CENTRES, _MOST_FACTORED = 2**15, 2**13
 _FLOAT32_FROM = 2**23  # Entries. A smaller block gains too little from being rounded.
-_FLOAT32_TOLERANCE = 5e-7
-_SAMPLED_ROW_BYTES = 2**14  # The working set of the pilot and the tuner.
+# Below this tol, this solver tolerance or this ridge over the kernel's diagonal, rounding would show.
+_FLOAT32_TOL, _FLOAT32_TOLERANCE, _FLOAT32_RIDGE = 1e-3, 5e-7, 5e-7
 
 
 class Size(NamedTuple):
@@ -41,6 +41,7 @@ class Size(NamedTuple):
     width: int
     actions: int = 1
     has_queries: bool = False
+    features: int = 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Engine:
         solver: Any,
         centers: Any,
         backend: Any,
+        tol: Any = "auto",
         **_: Any,
     ) -> "Engine":
         """Decide from size and device type alone, and refuse now what would not fit later."""
@@ -92,8 +94,8 @@ class Engine:
                 f"solver='direct' takes at most {_DIRECT_AT_MOST:,} rows, and there are {rows:,}; "
                 "use solver='nystrom' or solver='cg'."
             )
+        may_round = dtype != torch.float64 and (is_auto(tol) or tol >= _FLOAT32_TOL)
         # Whitening the centres magnifies a product's rounding error up to a million times.
-        may_round = dtype != torch.float64
         if solver != "cg" or (dtype is None and on_cpu):
             dtype = torch.float64
         engine = cls(
@@ -117,10 +119,15 @@ class Engine:
         return replace(self, solver=solver, centres=centres, backend="torch", dtype=torch.float64)
 
     def _require(self, size: Size) -> None:
-        remedies = {"direct": "use solver='nystrom'", "cg": "use solver='nystrom'"}
-        remedy = remedies.get(self.solver, "lower centers=")
-        if self._row_bytes(size) > self._solver_bytes(size.rows):
-            remedy = "use fewer rows" + " or a lower rank=" * (size.width > 32)
+        few = replace(self, solver="nystrom", centres=_parse_centres(256, size.rows, True))
+        nystrom = "solver='nystrom'"
+        cheaper = {
+            nystrom: replace(self, solver="nystrom").needs(size),
+            f"{nystrom} and centers=256": few.needs(size),
+            f"{nystrom}, centers=256 and rank=16": few.needs(size._replace(width=16)),
+        }
+        fitting = (name for name, needs in cheaper.items() if needs <= self.budget.plannable)
+        remedy = "use " + next(fitting, "fewer rows or features")
         purpose = (
             f"solver={self.solver!r} on {size.rows:,} rows of up to {size.width:,} coordinates"
         )
@@ -128,12 +135,17 @@ class Engine:
 
     def needs(self, size: Size) -> int:
         """The bytes that a fit cannot do without."""
-        samples = min(size.rows, 4096) * _SAMPLED_ROW_BYTES  # Gone before the solver starts.
+        # The tuner's sample and the noise's factor, in three copies. They go before the solver starts.
+        heights = min(size.rows, 4096), min(32 * size.rows, size.features)
+        samples = 3 * 8 * sum(min(height * size.features, 2**23) for height in heights)
         return self._row_bytes(size) + max(self._solver_bytes(size.rows), samples)
 
-    def storage(
-        self, size: Size, tolerance: float, blocks: int, support: int
-    ) -> torch.dtype | None:
+    def rounding_for(self, ridge: float, tolerance: float) -> "Engine":
+        """A small relative `ridge` allows huge coefficients, which magnify a block's rounding."""
+        is_safe = ridge >= _FLOAT32_RIDGE and tolerance >= _FLOAT32_TOLERANCE
+        return replace(self, may_round=self.may_round and is_safe)
+
+    def storage(self, size: Size, blocks: int, support: int) -> torch.dtype | None:
         """The dtype to keep so many rows x `support` blocks in, or None if they must be streamed."""
         if not size.has_queries or self.solver == "cg" or self.backend == "keops" or self._iterates:
             return None
@@ -141,7 +153,6 @@ class Engine:
             self.may_round
             and self.solver == "nystrom"
             and size.rows * support >= _FLOAT32_FROM
-            and tolerance >= _FLOAT32_TOLERANCE
             and float32_products_are_exact(self.budget.device)
         )
         dtype = torch.float32 if rounds else torch.float64
@@ -179,7 +190,6 @@ class Engine:
 def _parse_centres(centers: Any, rows: int, on_cpu: bool) -> Centres:
     if is_auto(centers):
         least, most = _CENTRES_ON_CPU if on_cpu else _CENTRES_ON_GPU
-        most = max(least, min(most, rows // 4))
     else:
         least = most = whole_number("centers", centers, most=_MOST_CENTRES)
     return Centres(min(least, rows), min(most, rows))

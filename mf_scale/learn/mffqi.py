@@ -228,4 +228,4 @@ def _size(data: Transitions | Embedded, embedding: EmbeddingOptions, model: Mode
         embedder, context = data._vectors.embedder, data._vectors.context
         features, columns = embedder.features, len(embedder.centre)
     width = model.widest(len(data), features, columns) + context.shape[1]
-    return Size(len(data), width, len(data._steps.labels), has_queries=True)
+    return Size(len(data), width, len(data._steps.labels), has_queries=True, features=features)

@@ -20,6 +20,7 @@ from mf_scale.runtime.devices import dtype_name
 from mf_scale.runtime.memory import Budget
 from mf_scale.solvers.base import Solution
 from mf_scale.solvers.kernel import PairKernel, Pairs
+from mf_scale.solvers.nystrom import Nystrom
 from mf_scale.solvers.operator import Evaluator, KernelOperator, StoredEvaluator
 
 ACTION_SHARE = 0.8
@@ -113,19 +114,19 @@ class Regression:
         self.backend = choose_backend(
             engine.backend, kernel.name, width, kernel.classes, engine.dtype, engine.budget.device
         )
-        storage = partial(
-            engine.storage, Size(rows, width, kernel.classes, queries is not None), tolerance
+        # Without an intercept, the coefficients must also carry Q's level.
+        relative_ridge = (
+            0 if space.paper else ridge / (float(kernel.diagonal(pairs.points).mean()) or 1)
         )
+        size = Size(rows, width, kernel.classes, queries is not None)
+        storage = partial(engine.rounding_for(relative_ridge, tolerance).storage, size)
         # The queries have a block for each term, and first claim on memory: theirs cost more to stream.
         terms = len(kernel.couplings)
         self._operator = KernelOperator(kernel, pairs, BACKENDS[self.backend], engine.dtype)
         self._solver = engine.new_solver(tolerance, partial(storage, terms + 1))
-        self.support, self.tolerance = (
-            self._solver.prepare(self._operator, ridge).support,
-            tolerance,
-        )
+        self._solver.prepare(self._operator, ridge)
+        self.support, self.tolerance = self._solver.support, tolerance
         self._query_dtype = storage(terms, len(self.support.points))
-        self._row_dtype = storage(terms + 1, len(self.support.points))
         self.pessimism, self._penalties = None, pairs.points.new_zeros(())
         if pessimism and queries is not None and kernel.classes > 1:
             self.pessimism = Pessimism.fit(
@@ -165,11 +166,12 @@ class Regression:
         return StoredEvaluator(kernel, self.support, self._queries, self._query_dtype)
 
     def report(self) -> Tree:
-        is_nystrom = self._engine.solver == "nystrom"
-        stored = [self._query_dtype, self._row_dtype if is_nystrom else None]
+        nystrom = self._solver if isinstance(self._solver, Nystrom) else None
+        stored = [self._query_dtype, nystrom and nystrom.stored_dtype]
         return {
             "solver": self._engine.solver,
-            "centers": len(self.support.points) if is_nystrom else None,
+            "centers": nystrom and len(self.support.points),
+            "more_centers_may_help": nystrom and not nystrom.has_enough_centres,
             "backend": self.backend,
             "device": str(self._engine.budget.device),
             "dtype": dtype_name(self._operator.dtype),

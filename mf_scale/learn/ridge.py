@@ -82,7 +82,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         require_finite("y", column)
         require_squarable("y", column)
         width = options.widest(len(store), embedding.features, store.width) + store.context.shape[1]
-        size = Size(len(store), width)
+        size = Size(len(store), width, features=embedding.features)
         engine = Engine.plan(embedding, size, **given)
         engine, scratch = engine.holding(embedding.result_bytes(store), size)
 

@@ -11,7 +11,7 @@ class Summary(dict[str, Any]):
         for section, content in self.items():
             if isinstance(content, dict):
                 lines.append(section)
-                lines += [f"  {key:<21}{_brief(value)}" for key, value in content.items()]
+                lines += [f"  {key:<23}{_brief(value)}" for key, value in content.items()]
             elif content:
                 lines += [section, *(f"  {item}" for item in content)]
         return "\n".join(lines)

@@ -14,7 +14,7 @@ from mf_scale.runtime.sampling import pick_rows
 _MOST_ROWS, _FEWEST_ROWS, _MOST_NUMBERS = 4096, 64, 2**23  # In the sample that sets the directions.
 _ROWS_FOR_DISTANCES = 512
 _MOST_DENOISED = 32
-_MOST_RAW_NUMBERS = 2**25  # In a whole batch's coordinates, once they are wider than that.
+_MOST_RAW_NUMBERS = 2**23  # In a whole batch's coordinates, once they are wider than that.
 _RESOLUTION = 1e-5  # Summaries closer than this differ by rounding only.
 # Of a moment that looks like noise. It may be a small population's true state.
 _LEAST_WEIGHT = 0.03

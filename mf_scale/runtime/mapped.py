@@ -9,6 +9,8 @@ import mmap
 import shutil
 import tempfile
 import weakref
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from mf_scale.errors import InputError
+from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import in_words
 
 _WINDOW = 2**25  # Bytes of a file that a gather touches before it gives them back.
@@ -31,8 +34,10 @@ def read(array: Any, rows: slice) -> Any:
     block = array[rows]
     if not is_mapped(block):
         return block
-    copy = np.array(block, order="C")
-    _release(block)
+    copy = np.empty(block.shape, block.dtype)
+    for tile in _tiles(block):
+        copy[tile] = block[tile]
+        _release(block[tile])
     return copy
 
 
@@ -44,8 +49,10 @@ def gather(array: Any, rows: np.ndarray) -> Any:
     order = np.argsort(rows, kind="stable")
     windows = rows[order] * abs(array.strides[0]) // _WINDOW
     for places in np.split(order, np.flatnonzero(np.diff(windows)) + 1):
-        result[places] = array[rows[places]]
-        _release(array[rows[places[0]] : rows[places[-1]] + 1])
+        picked = rows[places]
+        for _, *tile in _tiles(array[:1]):
+            result[:, *tile][places] = array[:, *tile][picked]
+            _release(array[picked[0] : picked[-1] + 1, *tile])
     return result
 
 
@@ -79,6 +86,12 @@ def require_disk(folder: Path, size: float, remedy: str) -> None:
 
 def rows_per_window(array: Any) -> int:
     return max(_WINDOW // max(math.prod(array.shape[1:]) * array.itemsize, 1), 1)
+
+
+def _tiles(view: np.ndarray) -> Iterator[tuple[slice, ...]]:
+    """Cover `view` with tiles that each lie within a few windows of the file, whatever its strides."""
+    steps = [max(_WINDOW // max(abs(stride), 1), 1) for stride in view.strides]
+    return product(*map(spans, view.shape, steps))
 
 
 def _whole_map(array: Any) -> np.memmap | None:

@@ -40,12 +40,14 @@ class Basis:
 
     Attributes:
         rows: where the centres are among the pairs that they were chosen from.
+        suffices: whether what they miss is small beside the noise.
     """
 
     kernel: PairKernel
     rows: Tensor
     centres: Pairs
     whitening: Tensor
+    suffices: bool = False
 
     @classmethod
     def choose(
@@ -61,10 +63,11 @@ class Basis:
         picked = pick_evenly(pairs.classes.numpy(force=True), count, seed)
         candidates = torch.as_tensor(picked, device=pairs.points.device)
         operator = KernelOperator(kernel, pairs.take(candidates), BACKENDS["torch"], torch.float64)
-        pivots = pivoted_cholesky(operator, min(centres.most, count), enough, seed).pivots
+        _, pivots, missed = pivoted_cholesky(operator, min(centres.most, count), enough, seed)
         rows = candidates[pivots if len(pivots) else slice(1)]
         chosen = pairs.take(rows)
-        return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen)))
+        suffices = len(rows) < centres.most or float(missed.sum()) <= enough(len(rows))
+        return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen)), suffices)
 
     def __len__(self) -> int:
         return len(self.rows)

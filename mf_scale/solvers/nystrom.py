@@ -51,6 +51,8 @@ class Nystrom(Solver):
     def _factor(self) -> None:
         kernel, pairs = self.operator.kernel, self.operator.pairs
         self._basis = Basis.choose(kernel, pairs, self._centres, self.ridge, self.seed)
+        self.has_enough_centres = self._basis.suffices
+        self.stored_dtype: torch.dtype | None = None
         self._stored: StoredMatrix | None = None
         gram = self._gram()
         self._leading_gram = gram[:MOST_CENTRES, :MOST_CENTRES].clone()
@@ -68,7 +70,7 @@ class Nystrom(Solver):
         if (dtype := self._storage(len(self._basis))) is not None:
             shape = len(self.operator), len(self._basis)
             keep = large_empty(shape, dtype, pairs.points.device)
-            self._stored = StoredMatrix(keep.T)
+            self._stored, self.stored_dtype = StoredMatrix(keep.T), dtype
         return self._basis.gram(pairs, 1 / self.shift, self.group, keep)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:

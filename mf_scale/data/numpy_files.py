@@ -1,0 +1,104 @@
+"""Named arrays in one .npz file, or in a folder with one .npy file for each."""
+
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from mf_scale.errors import InputError
+from mf_scale.runtime.archive import is_archive
+from mf_scale.runtime.files import PathLike, replacing, require_writable
+
+_LARGEST_UNPACKED = 2**26  # Bytes of one array of an .npz file that are read into memory.
+
+
+def require_destination(path: PathLike) -> None:
+    """Refuse a place where `write_arrays` would fail or mix old arrays with new ones."""
+    path = Path(path)
+    if path.suffix.lower() == ".npz":
+        require_writable(path)
+    elif path.is_file() or any(path.glob("*.npy")):
+        raise InputError(f"{path} already holds data; name a new folder or a file ending in .npz.")
+    elif path.suffix[1:].isalpha() and not path.is_dir():
+        raise InputError(f"cannot write {path.suffix} files; name an .npz file or a new folder.")
+
+
+def write_arrays(path: PathLike, arrays: dict[str, np.ndarray]) -> None:
+    """Write one file if `path` ends in .npz, and a new folder of .npy files otherwise."""
+    path = Path(path)
+    if path.suffix.lower() == ".npz":
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, allow_pickle=False, **arrays)
+        return
+    require_destination(path)
+    path.mkdir(parents=True, exist_ok=True)
+    for name, array in arrays.items():
+        with replacing(path / f"{name}.npy") as scratch, scratch.open("wb") as file:
+            np.save(file, array, allow_pickle=False)
+
+
+def read_arrays(path: PathLike, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
+    """The wanted arrays by name. A lone .npy file is taken for `states`."""
+    path = Path(path)
+    if path.is_dir():
+        files = [file for file in sorted(path.glob("*.npy")) if not file.name.startswith(".")]
+        return {file.stem: _map_array(file) for file in files if is_wanted(file.stem)}
+    if not path.exists():
+        raise InputError(
+            f"{path} does not exist; give an .npz file, or a folder of arrays or shards."
+        )
+    if is_archive(path):
+        raise InputError(
+            f"{path} is a saved batch or model, which mf.load opens; give the logged agents."
+        )
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return {"states": _map_array(path)}
+        file.seek(0)
+        with _reading(path), np.load(file, allow_pickle=False) as archive:
+            return {key: _unpack(archive, key) for key in archive if is_wanted(key)}
+
+
+def _unpack(archive: Any, key: str) -> np.ndarray:
+    """A large array goes to a temporary file and is mapped, which also checks the zip's CRC."""
+    name = f"{key}.npy"
+    if (
+        name not in archive.zip.namelist()
+        or archive.zip.getinfo(name).file_size <= _LARGEST_UNPACKED
+    ):
+        return archive[key]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "array.npy")
+        with archive.zip.open(name) as packed, path.open("wb") as file:
+            shutil.copyfileobj(packed, file, 2**22)
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+def _map_array(path: Path) -> np.ndarray:
+    with _reading(path):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        if "object" in str(error).lower():
+            raise InputError(
+                f"{path} holds Python objects, which only pickle could read; save labels with "
+                "astype(str), and ragged populations as one table with offsets."
+            ) from None
+        raise InputError(
+            f"{path} is truncated, damaged or not a NumPy file ({error}); "
+            "write it with numpy.savez or numpy.save."
+        ) from None
