@@ -43,6 +43,15 @@ def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, options, ro
     )
 
 
+def test_a_block_is_kept_as_far_as_it_fits(probes):
+    batch = mf.embed(mf.Transitions(**samples.log(2000)), features=16)
+    model = mf.MFFQI(0.9, solver="direct", **samples.FIXED)
+    expected = model.fit(batch).q_values(probes)
+    model.set_params(memory="65MB").fit(batch)
+    assert 500 < model.summary()["engine"]["stored_rows"] < 1500
+    assert_allclose(model.q_values(probes), expected, atol=1e-8)
+
+
 @pytest.mark.parametrize("solver", ["direct", "nystrom", "cg"])
 def test_embeddings_that_do_not_fit_go_to_disk(data, probes, solver):
     model = mf.MFFQI(0.9, solver=solver)

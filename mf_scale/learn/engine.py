@@ -44,6 +44,13 @@ class Size(NamedTuple):
     features: int = 0
 
 
+class Storage(NamedTuple):
+    """The first `rows` rows of a kernel block are kept, in `dtype`."""
+
+    dtype: torch.dtype
+    rows: int
+
+
 @dataclass(frozen=True)
 class Engine:
     """`backend` may still be "auto", since the choice depends on the tuned kernel.
@@ -145,10 +152,10 @@ class Engine:
         is_safe = ridge >= _FLOAT32_RIDGE and tolerance >= _FLOAT32_TOLERANCE
         return replace(self, may_round=self.may_round and is_safe)
 
-    def storage(self, size: Size, blocks: int, support: int) -> torch.dtype | None:
-        """The dtype to keep so many rows x `support` blocks in, or None if they must be streamed."""
+    def storage(self, size: Size, blocks: int, support: int) -> Storage:
+        """How much of so many rows x `support` blocks to keep. The rest is streamed."""
         if not size.has_queries or self.solver == "cg" or self.backend == "keops" or self._iterates:
-            return None
+            return Storage(torch.float64, 0)
         rounds = (
             self.may_round
             and self.solver == "nystrom"
@@ -156,8 +163,9 @@ class Engine:
             and float32_products_are_exact(self.budget.device)
         )
         dtype = torch.float32 if rounds else torch.float64
-        total = self.held + self.needs(size) + blocks * size.rows * support * dtype.itemsize
-        return dtype if total <= self.budget.plannable else None
+        room = self.budget.plannable - self.held - self.needs(size)
+        rows = int(min(room / (blocks * support * dtype.itemsize), size.rows))
+        return Storage(dtype, rows if rows >= size.rows / 10 else 0)
 
     def new_solver(self, tolerance: float, storage: Callable[[int], torch.dtype | None]) -> Solver:
         if self.solver != "nystrom":

@@ -123,10 +123,15 @@ class Regression:
         # The queries have a block for each term, and first claim on memory: theirs cost more to stream.
         terms = len(kernel.couplings)
         self._operator = KernelOperator(kernel, pairs, BACKENDS[self.backend], engine.dtype)
-        self._solver = engine.new_solver(tolerance, partial(storage, terms + 1))
+
+        def solver_storage(centres: int) -> torch.dtype | None:
+            dtype, kept = storage(terms + 1, centres)
+            return dtype if kept == rows else None
+
+        self._solver = engine.new_solver(tolerance, solver_storage)
         self._solver.prepare(self._operator, ridge)
         self.support, self.tolerance = self._solver.support, tolerance
-        self._query_dtype = storage(terms, len(self.support.points))
+        self._query_storage = storage(terms, len(self.support.points))
         self.pessimism, self._penalties = None, pairs.points.new_zeros(())
         if pessimism and queries is not None and kernel.classes > 1:
             self.pessimism = Pessimism.fit(
@@ -161,13 +166,20 @@ class Regression:
     def _new_evaluator(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         assert self._queries is not None
         kernel, backend = self.space.kernel, self._operator.backend
-        if self._query_dtype is None:
-            return partial(Evaluator(kernel, self.support, backend, dtype), self._queries)
-        return StoredEvaluator(kernel, self.support, self._queries, self._query_dtype)
+        stored_dtype, kept = self._query_storage
+        parts: list[Callable[[Tensor], Tensor]] = []
+        if kept:
+            parts.append(StoredEvaluator(kernel, self.support, self._queries[:kept], stored_dtype))
+        if kept < len(self._queries):
+            parts.append(
+                partial(Evaluator(kernel, self.support, backend, dtype), self._queries[kept:])
+            )
+        return lambda coefficients: torch.cat([part(coefficients) for part in parts])
 
     def report(self) -> Tree:
         nystrom = self._solver if isinstance(self._solver, Nystrom) else None
-        stored = [self._query_dtype, nystrom and nystrom.stored_dtype]
+        dtype, kept = self._query_storage
+        stored = [dtype if kept else None, nystrom and nystrom.stored_dtype]
         return {
             "solver": self._engine.solver,
             "centers": nystrom and len(self.support.points),
@@ -177,6 +189,7 @@ class Regression:
             "dtype": dtype_name(self._operator.dtype),
             "switched_to_float64": self._operator.dtype != self._engine.dtype,
             "stored_blocks": [dtype_name(dtype) for dtype in stored if dtype is not None],
+            "stored_rows": kept,
             "solves": self._solves,
             "unconverged_solves": len(self._failures),
             "last_residual": self._residual,
