@@ -18,9 +18,7 @@ def run(parts, peers, folder, quick):
     print_hardware()
     is_as_good = True
     if "peers" in parts:
-        is_as_good = contest.report(
-            *((200, 400, peers, 0) if quick else (2000, 30_000, peers, 100))
-        )
+        is_as_good = contest.report(*((200, 400, peers, 0) if quick else (2000, 30_000, peers, 50)))
     if "embedding" in parts:
         embedding.report(*((4000, 1) if quick else (2_000_000, 3)))
     if "solvers" in parts:

@@ -8,7 +8,7 @@ import mf_scale as mf
 from bench.common import apart, measured, print_table
 from bench.peers import CENTRES, NOISE, PEERS, ExtraTrees, dense, median_distance
 
-OURS = "mf_scale"
+OURS, TUNED = "mf_scale", "mf_scale, tuned beforehand"
 _ENOUGH_STEPS = 30  # For a policy to be worth judging: gamma^30 is 4%.
 _AS_GOOD = 0.05  # In loss.
 
@@ -41,15 +41,15 @@ def run(name, case):
     _contender(name, case._replace(patience=0), env.gamma, env.sample(60, 2000))[1]()
     model, fit = _contender(name, case, env.gamma, env.sample(case.n, case.agents, seed=1))
     seconds, memory = measured(fit)
-    skipped, loss = 0 if name == OURS else model.skipped, None
-    if case.is_judged and (name == OURS or model.steps >= _ENOUGH_STEPS):
+    skipped, loss = model.skipped if name in PEERS else 0, None
+    if case.is_judged and (name not in PEERS or model.steps >= _ENOUGH_STEPS):
         loss = env.regret(model, episodes=128, agents=case.agents)
     return Result(seconds + skipped, skipped > 0, memory, loss)
 
 
 def _contender(name, case, gamma, data):
     """A model, and the work to time."""
-    if name == OURS:
+    if name not in PEERS:
         model = mf.MFFQI(gamma, features=case.features, device="cpu")
     else:
         model = PEERS[name](gamma, features=case.features, patience=case.patience)
@@ -58,21 +58,28 @@ def _contender(name, case, gamma, data):
 
     states, next_states = dense(data.states), dense(data.next_states)
     embedding = mf.MeanEmbedding(case.features, device="cpu").fit(states)
-    if name != OURS:
+    if name in PEERS:
         model.describe = (
             model.describer(states) if isinstance(model, ExtraTrees) else embedding.transform
         )
         return model, partial(
             model.fit_described, data, *map(model.describe, (states, next_states))
         )
+    batch = mf.embed(data, features=case.features, device="cpu")
     # The peers' own settings, on all the features.
     outer = {"name": "rbf", "lengthscale": median_distance(embedding.transform(states[:1000]))}
-    model.set_params(outer=outer, ridge=NOISE / len(data), centers=CENTRES, iterations=100)
-    return model, partial(model.fit, mf.embed(data, features=case.features, device="cpu"))
+    settings = (
+        model.fit(batch).settings_
+        if name == TUNED
+        else {"outer": outer, "ridge": NOISE / len(data)}
+    )
+    model.set_params(**settings | {"centers": CENTRES, "iterations": 100})
+    return model, partial(model.fit, batch)
 
 
 def contenders(case, peers):
-    return [OURS, *(name for name in peers if case.n <= PEERS[name].most_rows)]
+    ours = [OURS, TUNED] if case.is_embedded else [OURS]
+    return ours + [name for name in peers if case.n <= PEERS[name].most_rows]
 
 
 def report(small, large, peers, patience):
@@ -84,7 +91,7 @@ def report(small, large, peers, patience):
         results = {name: apart(run, name, case) for name in contenders(case, peers)}
         ours = results[OURS]
         best = min(
-            (r.loss for name, r in results.items() if name != OURS and r.loss is not None),
+            (r.loss for name, r in results.items() if name in PEERS and r.loss is not None),
             default=math.inf,
         )
         is_as_good &= ours.loss <= best + _AS_GOOD

@@ -44,7 +44,7 @@ def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, options, ro
 
 
 def test_a_block_is_kept_as_far_as_it_fits(probes):
-    batch = mf.embed(mf.Transitions(**samples.log(2000)), features=16)
+    batch = mf.embed(mf.Transitions(**samples.log(2000)), features=16, inner=samples.FIXED["inner"])
     model = mf.MFFQI(0.9, solver="direct", **samples.FIXED)
     expected = model.fit(batch).q_values(probes)
     model.set_params(memory="65MB").fit(batch)

@@ -16,6 +16,7 @@ from mf_scale.runtime.devices import float32_products_are_exact
 from mf_scale.runtime.mapped import require_disk
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import is_auto, one_of, whole_number
+from mf_scale.solvers import trail
 from mf_scale.solvers.base import Solver
 from mf_scale.solvers.basis import Centres, candidate_count
 from mf_scale.solvers.cg import ConjugateGradients
@@ -59,6 +60,7 @@ class Engine:
         dtype: of lazy kernel products.
         may_round: whether large stored blocks may be float32.
         held: bytes of the budget that the batch itself takes.
+        recycles: whether Nystrom mixes earlier solves where it can. Plain steps repeat themselves.
     """
 
     solver: str
@@ -69,6 +71,7 @@ class Engine:
     budget: Budget
     seed: int
     held: float = 0
+    recycles: bool = False
 
     @classmethod
     def plan(
@@ -80,6 +83,7 @@ class Engine:
         centers: Any,
         backend: Any,
         tol: Any = "auto",
+        iterations: Any = "auto",
         **_: Any,
     ) -> "Engine":
         """Decide from size and device type alone, and refuse now what would not fit later."""
@@ -108,6 +112,7 @@ class Engine:
         engine = cls(
             solver, centres, backend, dtype or torch.float32, may_round, budget, options.seed
         )
+        engine = replace(engine, recycles=solver == "nystrom" and not is_auto(iterations))
         engine._require(size)
         return engine
 
@@ -123,7 +128,14 @@ class Engine:
         """For Bellman steps on a sample, whatever solver the fit itself will use."""
         solver = "direct" if rows <= 2 * MOST_CENTRES else "nystrom"
         centres = Centres(MOST_CENTRES, MOST_CENTRES)  # Pessimism needs these anyway.
-        return replace(self, solver=solver, centres=centres, backend="torch", dtype=torch.float64)
+        return replace(
+            self,
+            solver=solver,
+            centres=centres,
+            backend="torch",
+            dtype=torch.float64,
+            recycles=False,
+        )
 
     def _require(self, size: Size) -> None:
         few = replace(self, solver="nystrom", centres=_parse_centres(256, size.rows, True))
@@ -171,7 +183,9 @@ class Engine:
         if self.solver != "nystrom":
             return (Direct if self.solver == "direct" else ConjugateGradients)(tolerance, self.seed)
         kind = IterativeNystrom if self._iterates else Nystrom
-        return kind(tolerance, self.seed, centres=self.centres, storage=storage)
+        return kind(
+            tolerance, self.seed, centres=self.centres, storage=storage, recycles=self.recycles
+        )
 
     @property
     def _iterates(self) -> bool:
@@ -185,7 +199,8 @@ class Engine:
         # The points, and a backend's copy of them.
         numbers = 2 * size.width + 16 + (4 * REMEMBERED if self.solver == "cg" else 0)
         if size.has_queries:
-            numbers += size.width + 7 * size.actions + 2 * DEPTH + 8
+            history = (trail.LENGTH + 2) * (size.actions + 1) if self.recycles else 2 * DEPTH
+            numbers += size.width + 7 * size.actions + history + 8
         return 8 * size.rows * numbers
 
     def _solver_bytes(self, rows: int) -> int:

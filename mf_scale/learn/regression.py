@@ -22,6 +22,7 @@ from mf_scale.solvers.base import Solution
 from mf_scale.solvers.kernel import PairKernel, Pairs
 from mf_scale.solvers.nystrom import Nystrom
 from mf_scale.solvers.operator import Evaluator, KernelOperator, StoredEvaluator
+from mf_scale.solvers.trail import Trail, extended
 
 ACTION_SHARE = 0.8
 
@@ -139,6 +140,7 @@ class Regression:
             )
             self._penalties = self.pessimism(queries)
         self._evaluators: dict[torch.dtype, Callable[[Tensor], Tensor]] = {}
+        self._trail: Trail | None = None
         self._failures: list[float] = []
         self._solves = self._steps = self._evaluations = 0
         self._residual = 0.0
@@ -155,12 +157,18 @@ class Regression:
         return Fit(intercept, float(solution.amplitude), solution)
 
     def at_queries(self, fit: Fit) -> Tensor:
-        """(m, A) values less their penalties, in the precision that the solver has come to."""
-        dtype = self._operator.dtype
-        if dtype not in self._evaluators:
-            self._evaluators = {dtype: self._new_evaluator(dtype)}
-        self._evaluations += 1
-        values = self._evaluators[dtype](fit.solution.coefficients)[:, :, 0]
+        """(m, A) values less their penalties. Each fit must come here once, in order."""
+        if (mix := fit.solution.mix) is not None:
+            assert self._trail is not None
+            values = self._trail.at(mix)
+        else:
+            dtype = self._operator.dtype
+            if dtype not in self._evaluators:
+                self._evaluators = {dtype: self._new_evaluator(dtype)}
+            self._evaluations += 1
+            values = self._evaluators[dtype](fit.solution.coefficients)[:, :, 0]
+            if self._engine.recycles:
+                self._trail = extended(self._trail, values)
         return (values + fit.intercept).sub_(self._penalties, alpha=fit.amplitude)
 
     def _new_evaluator(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:

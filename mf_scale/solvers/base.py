@@ -25,6 +25,7 @@ class Solution:
         amplitude: (c,) the likeliest scale of the matching Gaussian process, in the targets' units.
         residual: the system's relative residual, in the worst column.
         steps: conjugate-gradient steps taken.
+        mix: if no product was needed, where this lies on the `Trail` of the solutions that took one.
     """
 
     coefficients: Tensor
@@ -32,6 +33,7 @@ class Solution:
     residual: float
     converged: bool
     steps: int = 0
+    mix: Tensor | None = None
 
 
 class Solver(ABC):

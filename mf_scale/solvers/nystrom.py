@@ -5,6 +5,7 @@ the weights solve (I + F.T F) w = F.T z.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from mf_scale.solvers.basis import Basis, Centres, inverse_factor
 from mf_scale.solvers.kernel import Pairs
 from mf_scale.solvers.krylov import Krylov
 from mf_scale.solvers.operator import Evaluator
+from mf_scale.solvers.trail import Trail, extended
 from mf_scale.solvers.uncertainty import MOST_CENTRES, Uncertainty
 
 _SAMPLE_PER_CENTRE, _LEAST_SAMPLE = 8, 2**16  # Rows behind an estimated factor.
@@ -29,7 +31,8 @@ class Nystrom(Solver):
     """One M x M factorisation, then one thin product per solve.
 
     Given the number of centres, `storage` names the dtype to keep F in. With None, the product
-    goes through the operator's backend instead.
+    goes through the operator's backend instead. With `recycles`, targets must keep one shape, and
+    those that a mix of earlier ones matches to the tolerance take no product.
     """
 
     def __init__(
@@ -40,9 +43,10 @@ class Nystrom(Solver):
         *,
         centres: Centres,
         storage: Callable[[int], torch.dtype | None] = lambda centres: None,
+        recycles: bool = False,
     ) -> None:
         super().__init__(tolerance, seed, group)
-        self._centres, self._storage = centres, storage
+        self._centres, self._storage, self._recycles = centres, storage, recycles
 
     @property
     def support(self) -> Pairs:
@@ -54,6 +58,8 @@ class Nystrom(Solver):
         self.has_enough_centres = self._basis.suffices
         self.stored_dtype: torch.dtype | None = None
         self._stored: StoredMatrix | None = None
+        self._targets: Trail | None = None
+        self._halfways: Trail | None = None
         gram = self._gram()
         self._leading_gram = gram[:MOST_CENTRES, :MOST_CENTRES].clone()
         gram.diagonal().add_(1)
@@ -74,8 +80,20 @@ class Nystrom(Solver):
         return self._basis.gram(pairs, 1 / self.shift, self.group, keep)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
-        halfway = self._inverse_root.T @ self._project(targets)
         residual = self._residual_bound
+        if self._targets is not None and self._halfways is not None:
+            mix = self._targets.nearest(targets, self.group)
+            mixed = self._targets.at(mix)
+            missed = residual + self.group.relative(targets - mixed, targets)
+            if missed <= self.tolerance:
+                halfway = self._halfways.at(mix)
+                return replace(self._solution(mixed, halfway, halfway, missed, True), mix=mix)
+        halfway = self._inverse_root.T @ self._project(targets)
+        if self._recycles:
+            self._targets, self._halfways = (
+                extended(self._targets, targets),
+                extended(self._halfways, halfway),
+            )
         return self._solution(targets, halfway, halfway, residual, residual <= self.tolerance)
 
     def uncertainty(self) -> Uncertainty:
