@@ -8,7 +8,7 @@ import platform
 import re
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -59,9 +59,13 @@ def measured(run: Callable[[], object]) -> tuple[float, float]:
     return time.perf_counter() - start, mebibytes("VmHWM") - before
 
 
+def print_row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |")
+
+
 def print_table(header: list[str], rows: list[list[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
+        print_row(row)
     print()
 
 

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 
 import mf_scale as mf
 from tests import samples
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
 
 
 @pytest.fixture(scope="session")

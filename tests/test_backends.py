@@ -8,7 +8,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from mf_scale.backends import features_numba, features_torch, moments_numba, moments_torch
+from mf_scale.backends import features_numba, products_keops, runs
+from mf_scale.backends.features import load_sums
 from mf_scale.backends.features_grid import Grid
 from mf_scale.backends.products import BACKENDS
 from mf_scale.backends.stored import StoredMatrix
@@ -16,37 +17,60 @@ from mf_scale.kernels import OUTER_NAMES
 from tests import oracle
 
 
-@pytest.fixture(params=[features_numba, features_torch], ids=["numba", "torch"])
-def feature_sums(request, device):
-    if request.param is features_numba and device.type != "cpu":
+def require(backend, device):
+    if backend == "numba" and device.type != "cpu":
         pytest.skip("numba runs on a CPU")
+    if backend == "triton":
+        is_interpreted = pytest.importorskip("triton").knobs.runtime.interpret
+        if device.type == "cpu" and not is_interpreted:
+            pytest.skip("Triton runs on the GPU here")
 
-    def run(values, offsets, weights, centre, frequencies):
-        values, weights, centre, frequencies = (
+
+@pytest.fixture(params=["numba", "triton", "torch"])
+def backend(request, device):
+    require(request.param, device)
+    return request.param
+
+
+@pytest.fixture
+def sizes_to_try(backend, device):
+    """Around each backend's block sizes. Triton's interpreter is too slow for the largest."""
+    is_slow = backend == "triton" and device.type == "cpu"
+    return [1, 2, 3, 127, 128, 129, *([runs.RUN + 1] if is_slow else [2**14, 40_001])]
+
+
+def on_arrays(sums, device):
+    def run(values, offsets, *others):
+        values, *others = (
             None if array is None else torch.from_numpy(array).to(device)
-            for array in (values, weights, centre, frequencies)
+            for array in (values, *others)
         )
-        return request.param.feature_sums(values, offsets, weights, centre, frequencies).numpy(
-            force=True
-        )
+        return sums(values, offsets, *others).numpy(force=True)
 
     return run
 
 
-@pytest.fixture(params=BACKENDS.values(), ids=list(BACKENDS))
+@pytest.fixture
+def feature_sums(backend, device):
+    return on_arrays(load_sums(backend).features, device)
+
+
+@pytest.fixture(params=list(BACKENDS))
 def product(request, device):
+    require(request.param, device)
+
     def run(name, x, y, vectors, dtype=torch.float64):
         x, y, vectors = (torch.from_numpy(array).to(device) for array in (x, y, vectors))
-        return request.param(name, y, dtype)(x, vectors).numpy(force=True)
+        return BACKENDS[request.param](name, y, dtype)(x, vectors).numpy(force=True)
 
     return run
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_feature_sums_on_ragged_populations(feature_sums, seed):
+def test_feature_sums_on_ragged_populations(feature_sums, sizes_to_try, seed):
     rng = np.random.default_rng(seed)
-    width, count = rng.integers(1, 12), rng.choice([1, 7, 64, 100])
-    sizes = rng.choice([1, 2, 3, 127, 128, 129, 2**14, 40_001], size=6)
+    width, count = rng.integers(1, 12), rng.choice([1, 7, 64, 100, 130])
+    sizes = rng.choice(sizes_to_try, size=6)
     offsets = np.concatenate([[0], sizes.cumsum()])
     # Cauchy tails send some agents down the float64 route.
     values = rng.standard_cauchy((offsets[-1], width)).astype([np.float32, np.float64][seed % 2])
@@ -64,11 +88,18 @@ def test_feature_sums_on_ragged_populations(feature_sums, seed):
 
 @pytest.mark.parametrize("unit", [1e-60, 1.0, 1e60])
 def test_feature_sums_of_single_agents_at_any_distance_and_unit(feature_sums, unit):
-    values = np.geomspace(1e-3, 1e7, 3000)[:, None] * unit
+    values = np.geomspace(1e-3, 1e7, 100)[:, None] * unit
     centre, frequencies = np.zeros(1), np.array([[0.013, -0.37, 1.0]]) / unit
     expected = [oracle.feature_sums(agent[None], centre, frequencies) for agent in values]
-    found = feature_sums(values, np.arange(3001), None, centre, frequencies)
+    found = feature_sums(values, np.arange(101), None, centre, frequencies)
     assert_allclose(found, expected, atol=1e-5, rtol=0)
+
+
+def test_float32_agents_far_from_zero_are_centred_before_they_round(feature_sums):
+    values = (1e6 + np.random.default_rng(0).normal(size=(40, 3))).astype(np.float32)
+    centre, frequencies = np.full(3, 1e6 + 0.03), np.random.default_rng(1).normal(size=(3, 9))
+    found = feature_sums(values, np.array([0, 40]), None, centre, frequencies)
+    assert_allclose(found[0], oracle.feature_sums(values, centre, frequencies), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
@@ -80,21 +111,17 @@ def test_a_bad_value_spoils_its_own_population_only(feature_sums, poison):
     assert np.isfinite(found[[0, 2]]).all()
 
 
-@pytest.mark.parametrize("backend", [moments_numba, moments_torch], ids=["numba", "torch"])
 @pytest.mark.parametrize("seed", range(4))
-def test_moment_sums_on_ragged_populations(backend, seed):
+def test_moment_sums_on_ragged_populations(backend, device, seed):
     rng = np.random.default_rng(seed)
-    width, sizes = rng.integers(1, 12), rng.permutation([1, 2, 255, 257, 2**14, 40_001])
+    width, sizes = [1, 5, 11, 33][seed], rng.permutation([1, 2, 255, 257, 2**14, 40_001])
     offsets = np.concatenate([[0], sizes.cumsum()])
     values = 1e3 + rng.standard_cauchy((offsets[-1], width))
     values[-1, 0], values[0, 0] = -1e30, [np.nan, np.inf][seed % 2]
     values = values.astype([np.float32, np.float64][seed % 2])
     weights = rng.random(offsets[-1]) if seed < 2 else None
     centre, scales = 1e3 + rng.normal(size=width), rng.uniform(0.1, 3, width)
-    tensors = [
-        None if x is None else torch.from_numpy(x) for x in (values, weights, centre, scales)
-    ]
-    found = backend.moment_sums(tensors[0], offsets, *tensors[1:]).numpy()
+    found = on_arrays(load_sums(backend).moments, device)(values, offsets, weights, centre, scales)
     assert np.isnan(found[0, 0])
     for row, (a, b) in list(enumerate(pairwise(offsets)))[1:]:
         u = oracle.squash((values[a:b] - centre) / scales)
@@ -130,6 +157,36 @@ def test_products(product, name, rows, count, width, columns):
     assert_allclose(
         product(name, x, y, vectors), expected, atol=1e-6 if name == "matern12" else 1e-10
     )
+
+
+@pytest.mark.parametrize("name", ["rbf", "matern12", "matern32", "matern52"])
+@pytest.mark.parametrize(("width", "unit"), [(37, 1e-60), (130, 1.0), (512, 1e60)])
+@pytest.mark.parametrize("product", ["triton", "torch"], indirect=True)
+def test_wide_float32_products_are_as_good_as_float32(product, name, width, unit):
+    rng = np.random.default_rng(width)
+    spreads = rng.permutation(np.geomspace(1, 1e-4, width)) / 3
+    y, vectors = spreads * rng.normal(size=(260, width)), rng.normal(size=(260, 3))
+    x = np.concatenate([y[:129], 1e7 * y[-1:], 1e-9 * y[-1:] + y.mean(0)])
+    found = product(name, x, y, unit * vectors, torch.float32) / unit
+    assert_allclose(found, oracle.kernel(name, x, y) @ vectors, atol=2e-5, rtol=0)
+
+
+def test_a_long_sum_for_few_rows(product, monkeypatch):
+    monkeypatch.setattr(products_keops, "_folds", lambda x, y: 3)  # As on a GPU.
+    x, y, vectors = (np.random.default_rng(n).normal(size=(n, 2)) for n in (5, 3001, 3001))
+    assert_allclose(product("rbf", x, y, vectors), oracle.kernel("rbf", x, y) @ vectors, atol=1e-10)
+
+
+def test_runs_cover_every_agent_once(monkeypatch):
+    monkeypatch.setattr(runs, "_MOST_PARTIAL_SUMS", 3)
+    offsets = np.cumsum([2**33, 1, runs.RUN, 7 * runs.RUN + 1, 5, 2 * runs.RUN])
+
+    def write(ends, out):
+        assert 0 < ends.diff().min() <= ends.diff().max() <= runs.RUN
+        out[:, 0] = ends.diff()
+
+    found = runs.sum_in_runs(offsets, 1, torch.device("cpu"), write)
+    assert found[:, 0].tolist() == np.diff(offsets).tolist()
 
 
 def test_products_with_many_columns(product):

@@ -68,17 +68,3 @@ def test_selecting_populations():
     assert_array_equal(chosen.weights, np.concatenate([weights[3], weights[0]]))
     assert chosen.sizes.tolist() == [len(parts[3]), len(parts[0])]
     assert chosen.context.tolist() == [[3], [0]]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_blocks_cover_every_agent_once(seed):
-    rng = np.random.default_rng(seed)
-    populations = mf.Populations(samples.ragged(12, most=9, seed=seed))
-    most_agents, most_populations = rng.integers(1, 20), rng.integers(1, 5)
-    owners = []
-    for block in populations.blocks(most_agents, most_populations):
-        assert block.agents.start == len(owners)
-        assert block.offsets[-1] <= most_agents
-        assert len(block.offsets) - 1 <= most_populations
-        owners += np.arange(12)[block.populations].repeat(np.diff(block.offsets)).tolist()
-    assert owners == np.arange(12).repeat(populations.sizes).tolist()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mf_scale as mf
-from mf_scale.backends import keops_setup, products, products_keops
+from mf_scale.backends import keops_setup, products
 from mf_scale.errors import report_fallback
 from tests import samples
 
@@ -77,34 +77,20 @@ def test_keops_by_name_with_a_broken_compiler_raises(tmp_path):
 
 
 def test_auto_without_a_compiler_falls_back_once(monkeypatch, tmp_path, data):
-    for cached in (keops_setup.lazy_tensor, products_keops._compile, report_fallback):
+    for cached in (keops_setup.lazy_tensor, products.product_fault, report_fallback):
         cached.cache_clear()
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setattr(products, "_keops_is_faster", lambda *_: True)  # As on a GPU.
+    monkeypatch.setattr(products, "_ranking", lambda _: ["keops", "torch"])  # As on a GPU.
     with pytest.raises(mf.InputError, match=r"no C\+\+ compiler.*backend='torch'"):
         mf.MFFQI(0.5, backend="keops").fit(data)
     with pytest.warns(mf.FallbackWarning, match="fell back to torch") as caught:
         chosen = [
-            products.choose_backend("auto", "rbf", 8, 1, torch.float32, torch.device("cpu"))
+            products.choose_backend(
+                "auto", products.Shape("rbf", 8, 1, torch.float32, torch.device("cpu"))
+            )
             for _ in range(2)
         ]
     assert chosen == ["torch", "torch"]
     assert len(caught) == 1
-
-
-@pytest.mark.parametrize(
-    ("name", "width", "device", "expected"),
-    [
-        ("matern32", 8, "cuda", "keops"),
-        ("rbf", 512, "cuda", "keops"),
-        ("matern32", 512, "cuda", "torch"),
-        ("matern32", 8, "cpu", "torch"),
-    ],
-)
-def test_what_auto_takes_where_keops_works(monkeypatch, name, width, device, expected):
-    monkeypatch.setattr(products, "require_formula", lambda *_: None)
-    assert (
-        products.choose_backend("auto", name, width, 4, torch.float32, torch.device(device))
-        == expected
-    )
+    products.product_fault.cache_clear()

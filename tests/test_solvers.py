@@ -156,7 +156,7 @@ def test_pivoted_cholesky_recovers_a_low_rank_matrix_and_stops():
     assert missed.sum() < 1e-8
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["keops", "torch"])
 def test_float32_switches_to_float64_only_when_it_stalls(backend):
     operator, dense, targets = system("rbf", backend=backend, dtype=torch.float32)
     targets = targets[:, :1]

@@ -1,10 +1,20 @@
 """The first primitive: weighted sums of Fourier features over ragged populations."""
 
-from typing import Protocol
+from functools import cache
+from importlib import import_module
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from mf_scale.backends.checks import mismatch
+from mf_scale.backends.runs import RUN
+from mf_scale.backends.triton_setup import require_triton
+from mf_scale.errors import report_fallback
+
+_MOST_CHECKED_NUMBERS = 2**22
+_FALLEN_BACK: set[torch.device] = set()
 
 
 class FeatureSums(Protocol):
@@ -33,16 +43,64 @@ class FeatureSums(Protocol):
         """
 
 
-def uses_numba(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32
+class Sums(NamedTuple):
+    """A backend's sums over agents. For `moments`, see `moments_torch.moment_sums`."""
+
+    features: FeatureSums
+    moments: FeatureSums
 
 
-def choose_feature_sums(device: torch.device, dtype: torch.dtype) -> tuple[str, FeatureSums]:
-    """The fastest backend that reaches `dtype`'s accuracy on `device`, and its name."""
-    if uses_numba(device, dtype):
-        from mf_scale.backends import features_numba
+def choose_sums(values: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Sums:
+    """The fastest backend that reaches `dtype`'s accuracy on such agents."""
+    device = values.device
+    if name_sums(device, dtype) == "triton":
+        # Triton compiles anew for each of these.
+        fault = sums_fault("triton", device, values.shape[1], values.dtype, weights is not None)
+        if fault:
+            _FALLEN_BACK.add(device)
+            report_fallback(f"The embedding fell back to torch. Triton cannot run: {fault}.")
+    return load_sums(name_sums(device, dtype))
 
-        return "numba", features_numba.feature_sums
-    from mf_scale.backends import features_torch
 
-    return "torch", features_torch.feature_sums
+def name_sums(device: torch.device, dtype: torch.dtype) -> str:
+    if dtype != torch.float32 or device in _FALLEN_BACK:
+        return "torch"
+    return {"cpu": "numba", "cuda": "triton"}.get(device.type, "torch")
+
+
+@cache
+def load_sums(backend: str) -> Sums:
+    features, moments = (
+        import_module(f"mf_scale.backends.{kind}_{backend}") for kind in Sums._fields
+    )
+    return Sums(features.feature_sums, moments.moment_sums)
+
+
+@cache
+def sums_fault(
+    backend: str, device: torch.device, width: int, dtype: torch.dtype, is_weighted: bool
+) -> str | None:
+    """Why a backend fails on `device` for agents of that width and dtype, or None if it works."""
+    rng = np.random.default_rng(0)
+    sizes = np.array([1, 2, 9, max(min(RUN + 3, _MOST_CHECKED_NUMBERS // width), 1)])
+    offsets = np.r_[0, sizes.cumsum()]
+    table = rng.normal(size=(offsets[-1], width))
+    table[5] *= 1e4  # So far out that its phases need float64.
+    values = torch.from_numpy(table).to(dtype)
+    weights = torch.from_numpy(rng.random(len(table))) if is_weighted else None
+    centre, scales, frequencies = (
+        torch.from_numpy(rng.uniform(0.1, 1, shape)) for shape in (width, width, (width, 5))
+    )
+
+    def means(backend: str, device: torch.device) -> Tensor:
+        if backend == "triton":
+            require_triton(device)
+        agents = values.to(device), offsets, None if weights is None else weights.to(device)
+        features, moments = load_sums(backend)
+        sums = [
+            features(*agents, centre.to(device), frequencies.to(device) / width),
+            moments(*agents, centre.to(device), scales.to(device)),
+        ]
+        return torch.cat(sums, dim=1).cpu() / torch.from_numpy(sizes)[:, None]
+
+    return mismatch(lambda: means(backend, device), means("torch", values.device), 1e-4)

@@ -15,25 +15,25 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from mf_scale.backends import cuda_toolkit
+from mf_scale.backends.checks import Unavailable
 from mf_scale.errors import report_fallback
 
 _CACHE_VARIABLE = "KEOPS_CACHE_FOLDER"
-
-
-class KeOpsUnavailable(Exception):
-    """KeOps cannot run here. The message says why."""
 
 
 @cache
 def lazy_tensor() -> Any:
     """KeOps's `LazyTensor` class."""
     if not any(shutil.which(name) for name in (os.environ.get("CXX", "g++"), "g++")):
-        raise KeOpsUnavailable("there is no C++ compiler; install g++ or set CXX")
+        raise Unavailable("there is no C++ compiler; install g++ or set CXX")
     try:
         return _import()
     except ImportError as error:
-        raise KeOpsUnavailable(f"it cannot be imported ({error}); install pykeops") from error
+        raise Unavailable(f"it cannot be imported ({error}); install pykeops") from error
     except Exception as error:  # An unwritable or truncated cache fails in many ways.
+        if torch.cuda.is_available() and (fault := cuda_toolkit.fault()):
+            raise Unavailable(fault) from error
         lazy = _import_with_private_cache()
         report_fallback(
             f"KeOps's cache folder cannot be used ({error}), so formulas are compiled into a "
@@ -42,25 +42,35 @@ def lazy_tensor() -> Any:
         return lazy
 
 
+def require_keops(device: torch.device) -> None:
+    """Raise `Unavailable` where it is plain that KeOps cannot run."""
+    lazy_tensor()
+    if device.type not in ("cpu", "cuda"):
+        raise Unavailable(f"it has no support for {device}; use device='cpu'")
+    if device.type == "cuda" and not sys.modules["pykeops"].config.gpu_available:
+        raise Unavailable(
+            cuda_toolkit.fault()
+            or "it found no GPU when it was imported; run python -c 'import pykeops' to see why"
+        )
+
+
 @contextmanager
 def compiling(device: torch.device) -> Iterator[None]:
     """Surround a formula's first use, when KeOps prints, and writes to a cache that has no locks."""
-    lazy_tensor()
+    require_keops(device)
     pykeops = sys.modules["pykeops"]
-    if device.type != "cpu" and not (device.type == "cuda" and pykeops.config.gpu_available):
-        raise KeOpsUnavailable(
-            f"it has no support for {device} here; for CUDA it needs libnvrtc.so, libcudart.so and "
-            "libcuda.so on the library path, and cuda.h and nvrtc.h under $CUDA_PATH/include"
-        )
     printed = io.StringIO()
     try:
         with FileLock(Path(pykeops.get_build_folder()) / "mf_scale.lock"), redirect_stdout(printed):
             yield
+    except torch.OutOfMemoryError:
+        raise
     except (ImportError, OSError, ValueError, RuntimeError) as error:
         complaints = [line for line in printed.getvalue().splitlines() if "error:" in line]
         reason = complaints[0] if complaints else error
-        raise KeOpsUnavailable(
-            f"it could not compile ({reason}); it needs a working g++ and Python's headers"
+        fault = cuda_toolkit.fault() if device.type == "cuda" else None
+        raise Unavailable(
+            fault or f"it could not compile ({reason}); it needs a working g++ and Python's headers"
         ) from error
 
 
@@ -83,7 +93,7 @@ def _import_with_private_cache() -> Any:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return _import()
     except Exception as error:
-        raise KeOpsUnavailable(f"it fails on import ({error!r})") from error
+        raise Unavailable(f"it fails on import ({error!r})") from error
     finally:
         os.environ.pop(_CACHE_VARIABLE, None)
         if previous is not None:

@@ -1,21 +1,27 @@
 """The second primitive: multiplying by a kernel matrix."""
 
 from collections.abc import Callable
-from typing import Protocol
+from functools import cache, partial
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.backends.keops_setup import KeOpsUnavailable, lazy_tensor
-from mf_scale.backends.products_keops import KeOpsProduct, require_formula
+from mf_scale.backends.checks import Unavailable, mismatch
+from mf_scale.backends.keops_setup import require_keops
+from mf_scale.backends.products_keops import KeOpsProduct
 from mf_scale.backends.products_torch import TiledProduct
+from mf_scale.backends.triton_setup import require_triton
 from mf_scale.errors import InputError, report_fallback
 
-BACKEND_NAMES = ("auto", "keops", "torch")
+BACKEND_NAMES = ("auto", "keops", "triton", "torch")
 
-# Past this width KeOps cuts its GPU loop into chunks, which it cannot do for these two formulas.
-_KEOPS_CHUNKS_ABOVE = 146
-_UNCHUNKABLE = ("matern32", "matern52")
+# KeOps documents itself for vectors of up to about this length. `bench.gpu` measures the crossover.
+_KEOPS_WIDEST = 100
+_MOST_CHECKED_NUMBERS = 2**22
+_TITLES = {"keops": "KeOps", "triton": "Triton", "torch": "torch tiles"}
+_REQUIREMENTS = {"keops": require_keops, "triton": require_triton}
 
 
 class Product(Protocol):
@@ -26,39 +32,110 @@ class Product(Protocol):
 # (kernel name, y, dtype of the arithmetic), with y (n, r) in float64.
 Backend = Callable[[str, Tensor, torch.dtype], Product]
 
-BACKENDS: dict[str, Backend] = {"keops": KeOpsProduct, "torch": TiledProduct}
+
+def _triton_product(name: str, y: Tensor, dtype: torch.dtype) -> Product:
+    from mf_scale.backends.products_triton import TritonProduct
+
+    return TritonProduct(name, y, dtype)
 
 
-def choose_backend(
-    asked: str, name: str, width: int, columns: int, dtype: torch.dtype, device: torch.device
-) -> str:
-    """The backend for products of this shape. One that the user named works or raises."""
-    if asked == "torch" or (asked == "auto" and not _keops_is_faster(name, width, device)):
-        return "torch"
+BACKENDS: dict[str, Backend] = {
+    "keops": KeOpsProduct,
+    "triton": _triton_product,
+    "torch": TiledProduct,
+}
+
+
+class Shape(NamedTuple):
+    """All that a backend may compile a product anew for."""
+
+    name: str
+    width: int
+    columns: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def choose_backend(asked: str, shape: Shape) -> str:
+    """The fastest backend that works. One that the user named works or raises."""
+    ranking = _ranking(shape) if asked == "auto" else [asked]
+    return _first_working(ranking, shape, is_named=asked != "auto")
+
+
+def checked(backend: str, is_named: bool = False) -> Backend:
+    """`backend`, held to the same standard for every other shape that comes up."""
+    return TiledProduct if backend == "torch" else partial(_CheckedProduct, backend, is_named)
+
+
+def require_backend(backend: str, device: torch.device) -> None:
+    """Refuse a named backend at once where it is plain that it cannot run."""
     try:
-        require_formula(name, width, columns, dtype, device)
-    except KeOpsUnavailable as error:
-        if asked == "keops":
-            raise _refusal(error) from error
-        report_fallback(f"Kernel products fell back to torch tiles. KeOps cannot run: {error}.")
-        return "torch"
-    return "keops"
+        if backend in _REQUIREMENTS:
+            _REQUIREMENTS[backend](device)
+    except Unavailable as error:
+        raise _refusal(backend, str(error)) from error
 
 
-def require_keops() -> None:
-    """Refuse backend="keops" at once where it is plain that KeOps cannot run."""
-    try:
-        lazy_tensor()
-    except KeOpsUnavailable as error:
-        raise _refusal(error) from error
+@cache
+def product_fault(backend: str, shape: Shape) -> str | None:
+    """Why a backend fails at products of that shape, or None if it matches torch on a CPU."""
+    name, width, columns, dtype, device = shape
+    rng = np.random.default_rng(0)
+    # A long sum for a few rows is shared out, by other code than a short one.
+    count = max(min(2100 if device.type == "cuda" else 200, _MOST_CHECKED_NUMBERS // width), 8)
+    y = torch.from_numpy(rng.normal(size=(count, width)) / width**0.5)
+    x, vectors = y[:5] + 0.1 * y[-5:], torch.from_numpy(rng.normal(size=(count, columns)))
+
+    def products(backend: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if backend in _REQUIREMENTS:
+            _REQUIREMENTS[backend](device)
+        results = []
+        for rows in (7, count):
+            product = BACKENDS[backend](name, y[:rows].to(device), dtype)
+            results.append(product(x.to(device), vectors[:rows].to(device)) / rows**0.5)
+        return torch.cat(results)
+
+    expected = products("torch", torch.float64, y.device)
+    tolerance = 2e-5 if dtype == torch.float32 else 1e-11
+    return mismatch(partial(products, backend, dtype, device), expected, tolerance)
 
 
-def _refusal(error: KeOpsUnavailable) -> InputError:
-    return InputError(f"backend='keops' cannot run: {error}, or use backend='torch'.")
+class _CheckedProduct:
+    def __init__(
+        self, backend: str, is_named: bool, name: str, y: Tensor, dtype: torch.dtype
+    ) -> None:
+        self._ranking, self._is_named = [backend, "torch"], is_named
+        self._shape = Shape(name, y.shape[1], 0, dtype, y.device)
+        self._y = y
+        self._products: dict[str, Product] = {}
+
+    def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        shape = self._shape._replace(columns=vectors.shape[1])
+        backend = _first_working(self._ranking, shape, self._is_named)
+        if backend not in self._products:
+            self._products[backend] = BACKENDS[backend](shape.name, self._y, shape.dtype)
+        return self._products[backend](x, vectors)
 
 
-def _keops_is_faster(name: str, width: int, device: torch.device) -> bool:
+def _ranking(shape: Shape) -> list[str]:
     # On a CPU, torch tiles won at every width measured (bench/solvers.py).
-    if device.type != "cuda" or name == "linear":
-        return False
-    return width <= _KEOPS_CHUNKS_ABOVE or name not in _UNCHUNKABLE
+    if shape.device.type != "cuda" or shape.name == "linear":
+        return ["torch"]
+    return ["keops", "triton", "torch"] if shape.width <= _KEOPS_WIDEST else ["triton", "torch"]
+
+
+def _first_working(ranking: list[str], shape: Shape, is_named: bool) -> str:
+    faults = []
+    for backend in ranking:
+        if backend == "torch" or not (fault := product_fault(backend, shape)):
+            break
+        if is_named:
+            raise _refusal(backend, fault)
+        faults.append(f"{_TITLES[backend]} cannot run: {fault}.")
+    if faults:
+        report_fallback(" ".join([f"Kernel products fell back to {_TITLES[backend]}.", *faults]))
+    return backend
+
+
+def _refusal(backend: str, fault: str) -> InputError:
+    return InputError(f"backend={backend!r} cannot run: {fault}, or use backend='torch'.")

@@ -1,17 +1,18 @@
 """Kernel products over KeOps lazy tensors."""
 
-import math
-from functools import cache
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.backends.keops_setup import KeOpsUnavailable, compiling, lazy_tensor
+from mf_scale.backends.keops_setup import compiling, lazy_tensor
 from mf_scale.runtime.blocks import spans
 
 _MOST_COLUMNS = 16  # More right-hand sides than this spill out of a GPU's registers.
+_ENOUGH_THREADS, _SHORTEST_FOLD = 2**18, 1024
+_COMPILED: set[tuple[object, ...]] = set()
 
 
 class KeOpsProduct:
@@ -24,35 +25,36 @@ class KeOpsProduct:
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
         x = _padded(x - self._centre, self._y.dtype)
         groups = [vectors[:, columns] for columns in spans(vectors.shape[1], _MOST_COLUMNS)]
-        return torch.cat([self._multiply(x, group) for group in groups], dim=1).double()
+        return torch.cat([self._multiply(x, group) for group in groups], dim=1)
 
     def _multiply(self, x: Tensor, vectors: Tensor) -> Tensor:
-        padded = _padded(vectors, x.dtype)
-        _compile(self.name, x.shape[1], padded.shape[1], x.dtype, x.device)
-        return _reduce(self.name, x, self._y, padded)[:, : vectors.shape[1]]
+        y, padded = self._y, _padded(vectors, x.dtype)
+        if (folds := _folds(x, y)) > 1:
+            x, y, padded = x[None], _folded(y, folds), _folded(padded, folds)
+        formula = self.name, x.ndim, x.shape[-1], padded.shape[-1], x.dtype, x.device
+        with nullcontext() if formula in _COMPILED else compiling(x.device):
+            sums = _reduce(self.name, x, y, padded)[..., : vectors.shape[1]].double()
+        _COMPILED.add(formula)
+        return sums.sum(0) if folds > 1 else sums
 
 
-def require_formula(
-    name: str, width: int, columns: int, dtype: torch.dtype, device: torch.device
-) -> None:
-    """Compile what a product of that shape needs, or raise `KeOpsUnavailable`."""
-    _compile(name, _padded_width(width), _padded_width(min(columns, _MOST_COLUMNS)), dtype, device)
+def _folds(x: Tensor, y: Tensor) -> int:
+    """Into how many batches to cut y. KeOps gives a GPU one thread for each row of x and batch."""
+    return min(_ENOUGH_THREADS // len(x), len(y) // _SHORTEST_FOLD) if x.is_cuda else 1
 
 
-@cache
-def _compile(name: str, width: int, columns: int, dtype: torch.dtype, device: torch.device) -> None:
-    points = torch.zeros(2, width, dtype=dtype, device=device)
-    with compiling(device):
-        if not _reduce(name, points, points, points.new_ones(2, columns)).isfinite().all():
-            raise KeOpsUnavailable("its compiled formula gave no finite result")
+def _folded(table: Tensor, folds: int) -> Tensor:
+    return pad(table, (0, 0, 0, -len(table) % folds)).unflatten(0, (folds, -1))
 
 
 def _reduce(name: str, x: Tensor, y: Tensor, vectors: Tensor) -> Tensor:
     lazy = lazy_tensor()
-    kernel = _formula(name, lazy(x[:, None, :]), lazy(y[None, :, :]))
+    if x.is_cuda and (stream := torch.cuda.current_stream(x.device)).cuda_stream:
+        stream.synchronize()  # KeOps runs on the default stream, whichever is current.
+    kernel = _formula(name, lazy(x[..., :, None, :]), lazy(y[..., None, :, :]))
     # Left to choose, KeOps would send CPU tensors to a GPU.
-    return (kernel * lazy(vectors[None, :, :])).sum(
-        1, backend="GPU" if x.is_cuda else "CPU", dtype_acc="float64"
+    return (kernel * lazy(vectors[..., None, :, :])).sum(
+        dim=x.ndim - 1, backend="GPU" if x.is_cuda else "CPU", dtype_acc="float64"
     )
 
 
@@ -73,8 +75,8 @@ def _formula(name: str, x: Any, y: Any) -> Any:
 
 
 def _padded_width(width: int) -> int:
-    """Each width compiles anew, so use only 4, 8, 16, 32, 64 and the multiples of 64."""
-    return max(4, 2 ** math.ceil(math.log2(width))) if width <= 64 else -(-width // 64) * 64
+    """Each width compiles anew, so use only 4, 8 and the multiples of 16."""
+    return 4 if width <= 4 else 8 if width <= 8 else -(-width // 16) * 16
 
 
 def _padded(table: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import float32_products_are_exact
+from mf_scale.runtime.devices import float32_products_are_safe
+from mf_scale.runtime.shrinking import Blocks
 
 # The profiles below take this multiple of the squared distance.
-_STRETCH = {"rbf": -0.5, "matern12": 1.0, "matern32": 3.0, "matern52": 5.0}
+STRETCH = {"rbf": -0.5, "matern12": 1.0, "matern32": 3.0, "matern52": 5.0}
 
 
 class TiledProduct:
@@ -17,28 +18,34 @@ class TiledProduct:
 
     def __init__(self, name: str, y: Tensor, dtype: torch.dtype = torch.float64) -> None:
         self.name, self._right = name, y
-        self._tile = (256, 512) if y.device.type == "cpu" else (4096, 8192)
+        height, self._width = (256, 512) if y.device.type == "cpu" else (4096, 8192)
+        self._blocks = Blocks(height)
         if name != "linear":
             self._centre = y.mean(0)
             factor = _with_norms(y, self._centre)
             factor[:, :-2] *= -2
             factor[:, -2:] = factor[:, -2:].flip(1)
             # Matern 1/2 has a kink at zero, where float32 distances are too coarse.
-            self._right = factor.mul_(_STRETCH[name]).to(y.dtype if name == "matern12" else dtype)
+            self._right = factor.mul_(STRETCH[name]).to(y.dtype if name == "matern12" else dtype)
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
         right = self._right
         if self.name == "linear":
             return x @ (right.T @ vectors)
-        if right.dtype == torch.float32 and not float32_products_are_exact(x.device):
+        if right.dtype == torch.float32 and not float32_products_are_safe(x.device):
             right = right.double()
-        result = vectors.new_zeros(len(x), vectors.shape[1])
-        vectors = vectors.to(right.dtype)
-        height, width = self._tile
-        for rows in spans(len(x), height):
+        result = vectors.new_empty(len(x), vectors.shape[1])
+        rounded = vectors.to(right.dtype)
+
+        def multiply(rows: slice) -> Tensor:
             left = _with_norms(x[rows], self._centre).to(right.dtype)
-            for columns in spans(len(right), width * height // len(left)):
-                result[rows] += _profile(self.name, left @ right[columns].T) @ vectors[columns]
+            sums = torch.zeros_like(result[rows])
+            for columns in spans(len(right), self._width * self._blocks.size // len(left)):
+                sums += _profile(self.name, left @ right[columns].T) @ rounded[columns]
+            return sums
+
+        for rows, sums in self._blocks.map(multiply, len(x)):
+            result[rows] = sums
         return result
 
     def matrix(self, x: Tensor) -> Tensor:

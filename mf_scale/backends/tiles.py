@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.runtime.blocks import clip_offsets, spans
+from mf_scale.runtime.transfers import send
 
 
 def sum_in_tiles(
@@ -20,13 +21,18 @@ def sum_in_tiles(
     sums = values.new_zeros(len(offsets) - 1, 2, width, dtype=torch.float64)
     tile = 2**17 if values.device.type == "cpu" else 2**25
     for agents in spans(len(values), max(1, tile // width)):
-        first, ends = clip_offsets(offsets, agents)
-        sizes = torch.as_tensor(np.diff(ends), device=values.device)
         for half, terms in enumerate(halves(values[agents])):
             if weights is not None:
                 terms *= weights[agents, None]
-            # Unlike index_add_, this adds in a fixed order on a GPU.
-            sums[first : first + len(sizes), half] += torch.segment_reduce(
-                terms, "sum", lengths=sizes, unsafe=True
-            )
+            add_segments(sums[:, half], terms, offsets, agents)
     return sums.flatten(1)
+
+
+def add_segments(sums: Tensor, terms: Tensor, offsets: np.ndarray, rows: slice) -> None:
+    """Add `terms`, which are the `rows` of a table cut at `offsets`, to their segments' `sums`."""
+    first, ends = clip_offsets(offsets, rows)
+    sizes = send(np.diff(ends), terms.device)
+    # Unlike index_add_, this adds in a fixed order on a GPU.
+    sums[first : first + len(sizes)] += torch.segment_reduce(
+        terms, "sum", lengths=sizes, unsafe=True
+    )

@@ -9,7 +9,7 @@ from typer import Option
 from mf_scale.errors import InputError
 
 Solver = Annotated[str, Option(help="auto, direct, nystrom or cg.")]
-Backend = Annotated[str, Option(help="Kernel products: auto, keops or torch.")]
+Backend = Annotated[str, Option(help="Kernel products: auto, keops, triton or torch.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or another torch device.")]
 Features = Annotated[str, Option(help="The length of an embedding.")]
 Inner = Annotated[str, Option(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")]

@@ -59,6 +59,9 @@ def as_flags(name: str, numbers: np.ndarray) -> np.ndarray:
 
 def first_non_finite(array: Any) -> tuple[int, ...] | None:
     """The index of the first NaN or infinity, looked for a block at a time."""
+    is_on_gpu = isinstance(array, torch.Tensor) and array.is_cuda
+    if is_on_gpu and torch.stack(array.aminmax()).isfinite().all():  # One wait for all blocks.
+        return None
     for rows in spans(len(array), max(1, 2**20 // max(1, math.prod(array.shape[1:])))):
         block = mapped.read(array, rows)
         finite = block.isfinite() if isinstance(block, torch.Tensor) else np.isfinite(block)
@@ -92,15 +95,13 @@ def to_numpy(array: Array) -> np.ndarray:
     return np.asarray(array)
 
 
-def to_floats(array: Array, device: torch.device) -> torch.Tensor:
+def to_floats(array: Array) -> torch.Tensor:
     """A contiguous tensor for reading only: float32 if that is what came, else float64."""
     if isinstance(array, np.ndarray):
         dtype = np.float32 if array.dtype == np.float32 else np.float64
         # torch cannot view read-only memory, such as a mapped file.
         array = torch.from_numpy(np.require(np.asarray(array), dtype, ["C", "W", "A"]))
-    return array.to(
-        device, torch.float32 if array.dtype == torch.float32 else torch.float64
-    ).contiguous()
+    return array.to(torch.float32 if array.dtype == torch.float32 else torch.float64).contiguous()
 
 
 def like(result: torch.Tensor, given: object) -> Array:

@@ -1,8 +1,7 @@
 """A batch of populations of any sizes, held as one table of agents."""
 
-from collections.abc import Iterator
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,15 +20,6 @@ from mf_scale.data.scattered import Scattered
 from mf_scale.data.weights import checked_weights
 from mf_scale.errors import EmptyError, InputError
 from mf_scale.runtime import mapped
-from mf_scale.runtime.blocks import clip_offsets
-
-
-class Block(NamedTuple):
-    """A run of agents. Its first and last population may go on in the neighbouring blocks."""
-
-    populations: slice
-    agents: slice
-    offsets: np.ndarray
 
 
 class Populations:
@@ -128,18 +118,6 @@ class Populations:
         if self.weights is None:
             return values, None
         return values, mapped.read(self.weights, agents).astype(np.float64, copy=False)
-
-    def blocks(self, most_agents: int, most_populations: int) -> Iterator[Block]:
-        """Cover all agents, in order, with blocks of bounded size."""
-        start = first = 0
-        while start < len(self.values):
-            last = min(first + most_populations, len(self))
-            agents = slice(start, min(start + most_agents, int(self.offsets[last])))
-            first, ends = clip_offsets(self.offsets, agents)
-            stop = first + len(ends) - 1
-            yield Block(slice(first, stop), agents, ends - start)
-            start = agents.stop
-            first = stop if start == self.offsets[stop] else stop - 1
 
     def require_finite(self, name: str) -> None:
         if (index := first_non_finite(self.values)) is not None:

@@ -1,7 +1,8 @@
 """The one pass over the agents: the mean of some functions over each population."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -9,10 +10,16 @@ from torch import Tensor
 
 from mf_scale.data.arrays import to_floats
 from mf_scale.data.populations import Populations
+from mf_scale.data.store import Part
 from mf_scale.data.weights import total_weights
 from mf_scale.errors import InputError
+from mf_scale.runtime.blocks import clip_offsets, spans
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance, ignore
+from mf_scale.runtime.shrinking import Blocks
+from mf_scale.runtime.transfers import Readback, Uploads, send
+
+_LARGEST_UPLOAD = 2**26  # Bytes. More would only pin more of the host's memory.
 
 
 class AgentMap(Protocol):
@@ -32,40 +39,86 @@ class AgentMap(Protocol):
 
 
 def averages(
-    maps: Sequence[AgentMap],
-    name: str,
-    populations: Populations,
-    budget: Budget,
-    advance: Advance = ignore,
+    maps: Sequence[AgentMap], parts: Iterable[Part], budget: Budget, advance: Advance = ignore
 ) -> Iterator[list[Tensor]]:
-    """Each map's means in order, as blocks of rows, reading a bounded run of agents at a time."""
-    if populations.width != len(maps[0].centre):
-        raise InputError(
-            f"{name} has {populations.width} columns, but the model was fitted on "
-            f"{len(maps[0].centre)}; give the same columns in the same order."
-        )
-    device, weights = budget.device, populations.weights
-    totals = populations.sizes if weights is None else total_weights(weights, populations.offsets)
-    most_agents = budget.block_rows(
-        populations.width * populations.values.itemsize + 16 * (weights is not None)
-    )
-    most_populations = budget.block_rows(16 * sum(each.features for each in maps))
-    unfinished: list[Tensor | float] = [0.0] * len(maps)
-    for block in populations.blocks(most_agents, most_populations):
-        states, weights = populations._read(block.agents)
-        values, total, shares = to_floats(states, device), totals[block.populations], None
+    """Each map's means in order, as blocks of rows, reading a bounded run of agents at a time.
+
+    A NaN among the agents is refused one block late, so that a GPU never waits for the verdict.
+    """
+    work, verdict = _Pass(maps, budget), None
+    for part in parts:
+        unfinished: list[Tensor | float] = [0.0] * len(maps)
+        for agents, (means, is_finite, is_cut) in work.blocks(part):
+            earlier, verdict = verdict, _Verdict(part, is_finite)
+            if earlier is not None:
+                earlier.enforce()
+            for mean, begun in zip(means, unfinished, strict=True):
+                mean[0] += begun
+            unfinished = [mean[-1] if is_cut else 0.0 for mean in means]
+            advance(agents.stop - agents.start)
+            if finished := len(means[0]) - is_cut:
+                yield [mean[:finished].to(maps[0].dtype) for mean in means]
+    if verdict is not None:
+        verdict.enforce()
+
+
+class _Shares(NamedTuple):
+    """What a run of agents adds to its populations' means. With `is_cut`, the last one goes on."""
+
+    means: list[Tensor]
+    is_finite: Readback
+    is_cut: bool
+
+
+class _Verdict(NamedTuple):
+    part: Part
+    is_finite: Readback
+
+    def enforce(self) -> None:
+        if not self.is_finite.result():
+            name, populations = self.part
+            populations.require_finite(name)
+            raise InputError(f"{name} holds values so large that they overflow; rescale them.")
+
+
+class _Pass:
+    def __init__(self, maps: Sequence[AgentMap], budget: Budget) -> None:
+        self._maps, self._budget, self._upload = maps, budget, Uploads(budget.device)
+        self._blocks: dict[int, Blocks] = {}  # By planned size, so that one lesson lasts.
+
+    def blocks(self, part: Part) -> Iterator[tuple[slice, _Shares]]:
+        name, populations = part
+        if populations.width != (fitted := len(self._maps[0].centre)):
+            raise InputError(
+                f"{name} has {populations.width} columns, but the model was fitted on {fitted}; "
+                "give the same columns in the same order."
+            )
+        offsets, weights = populations.offsets, populations.weights
+        totals = populations.sizes if weights is None else total_weights(weights, offsets)
+        planned = self._most_agents(populations)
+        blocks = self._blocks.setdefault(planned, Blocks(planned))
+        most_populations = self._budget.block_rows(16 * sum(each.features for each in self._maps))
+        for rows in spans(len(populations), most_populations):
+            start, stop = int(offsets[rows.start]), int(offsets[rows.stop])
+            yield from blocks.map(partial(self._shares, populations, totals), stop, start)
+
+    def _most_agents(self, populations: Populations) -> int:
+        values = populations.values
+        size = populations.width * values.itemsize + 16 * (populations.weights is not None)
+        most = self._budget.block_rows(size)
+        is_on_gpu = isinstance(values, Tensor) and values.is_cuda
+        return most if is_on_gpu else min(most, max(_LARGEST_UPLOAD // size, 1))
+
+    def _shares(self, populations: Populations, totals: np.ndarray, agents: slice) -> _Shares:
+        first, ends = clip_offsets(populations.offsets, agents)
+        stop, device = first + len(ends) - 1, self._budget.device
+        states, weights = populations._read(agents)
+        values, total, shares = self._upload(to_floats(states)), totals[first:stop], None
         if weights is not None:
-            shares = to_floats(weights / total.repeat(np.diff(block.offsets)), device)
-        means = [each.sums(values, block.offsets, shares) for each in maps]
-        for mean, begun in zip(means, unfinished, strict=True):
-            if weights is None:
-                mean *= to_floats(1 / total, device)[:, None]
-            if not mean.sum().isfinite():
-                populations.require_finite(name)
-                raise InputError(f"{name} holds values so large that they overflow; rescale them.")
-            mean[0] += begun
-        is_cut = block.agents.stop < populations.offsets[block.populations.stop]
-        unfinished = [mean[-1] if is_cut else 0.0 for mean in means]
-        advance(len(values))
-        if finished := len(total) - int(is_cut):
-            yield [mean[:finished].to(maps[0].dtype) for mean in means]
+            shares = send(weights / total.repeat(np.diff(ends)), device)
+        means = [each.sums(values, ends - agents.start, shares) for each in self._maps]
+        if weights is None:
+            reciprocals = send(1 / total, device)[:, None]
+            means = [mean.mul_(reciprocals) for mean in means]
+        is_finite = torch.stack([mean.sum() for mean in means]).isfinite().all()
+        return _Shares(means, Readback(is_finite), bool(agents.stop < populations.offsets[stop]))

@@ -16,6 +16,7 @@ from mf_scale.runtime.archive import Tree, read_archive, write_archive
 from mf_scale.runtime.files import PathLike, require_writable
 from mf_scale.runtime.mapped import require_disk
 from mf_scale.runtime.progress import Progress
+from mf_scale.runtime.shrinking import explaining_exhaustion
 
 
 class Embedded:
@@ -51,6 +52,7 @@ class Embedded:
         return cls(Vectors.from_tree(tree["vectors"]), Steps.from_tree(tree["steps"]))
 
 
+@explaining_exhaustion()
 def embed(
     data: Transitions,
     *,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.backends.features import choose_feature_sums
+from mf_scale.backends.features import choose_sums
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.spectra import draw_frequencies
 from mf_scale.errors import InputError
@@ -16,6 +16,7 @@ from mf_scale.kernels import INNER_NAMES, Kernel, parse_kernel
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import dtype_name
 from mf_scale.runtime.options import is_auto, whole_number
+from mf_scale.runtime.transfers import send
 
 _DEFAULT_FEATURES = 512
 _MOST_FEATURES = 2**20
@@ -64,11 +65,8 @@ class FourierEmbedder:
         return 2 * self.frequencies.shape[1]
 
     def sums(self, values: Tensor, offsets: np.ndarray, weights: Tensor | None) -> Tensor:
-        device = values.device
-        _, feature_sums = choose_feature_sums(device, self.dtype)
-        sums = feature_sums(
-            values, offsets, weights, self.centre.to(device), self.frequencies.to(device)
-        )
+        waves = (send(each, values.device) for each in (self.centre, self.frequencies))
+        sums = choose_sums(values, weights, self.dtype).features(values, offsets, weights, *waves)
         return sums.mul_(math.sqrt(2 * self.kernel.variance / self.features))
 
     def to_tree(self) -> Tree:

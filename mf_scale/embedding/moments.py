@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends import moments_torch
-from mf_scale.backends.features import uses_numba
+from mf_scale.backends.features import choose_sums
 from mf_scale.embedding.pilot import Pilot, column_scales
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import dtype_name
+from mf_scale.runtime.transfers import send
 
 _LEAST_VARIANCE = 1e-3  # The square root would magnify the rounding error of a smaller one.
 
@@ -33,11 +34,8 @@ class Moments:
         return 2 * len(self.centre)
 
     def sums(self, values: Tensor, offsets: np.ndarray, weights: Tensor | None) -> Tensor:
-        moment_sums = moments_torch.moment_sums
-        if uses_numba(values.device, self.dtype):
-            from mf_scale.backends.moments_numba import moment_sums
-        centre, scales = self.centre.to(values.device), self.scales.to(values.device)
-        return moment_sums(values, offsets, weights, centre, scales)
+        scaling = (send(each, values.device) for each in (self.centre, self.scales))
+        return choose_sums(values, weights, self.dtype).moments(values, offsets, weights, *scaling)
 
     def sampling_variances(self, pilot: Pilot) -> Tensor:
         """(2 d,) the variance of `means_and_spreads` that comes from having N agents only."""

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.data.arrays import to_floats
 from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.moments import Moments
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.transfers import send
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWS_PER_POPULATION = 2**14, 32, 32
 _MOST_NUMBERS = 2**23  # In all the draws together.
@@ -69,6 +69,6 @@ def _draw_errors(pilot: Pilot, embedder: FourierEmbedder, device: torch.device) 
         values = pilot.agents[owners[rows, None], picks[rows]].reshape(-1, width)
         offsets = np.arange(0, len(values) + 1, _AGENTS_PER_DRAW)
         draws[rows] = embedder.sums(
-            to_floats(values, device), offsets, to_floats(signed[rows].ravel(), device)
+            send(values, device), offsets, send(signed[rows].ravel(), device)
         )
     return draws

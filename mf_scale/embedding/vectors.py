@@ -23,6 +23,7 @@ from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
 from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.options import checked_seed
 from mf_scale.runtime.progress import Progress
+from mf_scale.runtime.transfers import Readback, send
 
 
 @dataclass(frozen=True)
@@ -98,10 +99,9 @@ class Vectors:
         with progress.stage("embed", int(store.sizes.sum())) as advance:
             embedder, pilot = options.fit_embedder(store, candidates)
             moment_map = Moments.fit(pilot, dtype)
-            for name, part in store.parts:
-                for blocks in averages([embedder, moment_map], name, part, budget, advance):
-                    for table, block in zip(tables, blocks, strict=True):
-                        table.append(block)
+            for blocks in averages([embedder, moment_map], store.parts, budget, advance):
+                for table, block in zip(tables, blocks, strict=True):
+                    table.append(block)
             noise = SamplingNoise.measure(pilot, embedder, moment_map, budget.device)
         embeddings, moments = (table.finish() for table in tables)
         described = store.context, store.sizes, store.allowed
@@ -111,9 +111,12 @@ class Vectors:
         self, numbers: np.ndarray, device: torch.device, moments: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The embeddings, or else the moments, and the context of some populations, in float64."""
-        stored = mapped.gather(self.moments if moments else self.embeddings[:, 0], numbers)
-        context = torch.as_tensor(self.context[numbers], device=device)
-        return torch.as_tensor(stored, device=device).double(), context
+        table = self.moments if moments else self.embeddings[:, 0]
+        if isinstance(table, Tensor):
+            stored = table[send(numbers, table.device)]
+        else:
+            stored = mapped.gather(table, numbers)
+        return send(stored, device).double(), send(self.context[numbers], device)
 
     @property
     def is_on_disk(self) -> bool:
@@ -163,6 +166,7 @@ class _Table:
         self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, scratch: Path | None
     ) -> None:
         self._filled = 0
+        self._arriving: Readback | None = None
         self._rows = (
             mapped.Spool(scratch, shape, dtype_name(dtype))
             if scratch
@@ -171,13 +175,22 @@ class _Table:
 
     def append(self, block: Tensor) -> None:
         if isinstance(self._rows, mapped.Spool):
-            self._rows.append(to_numpy(block))
+            self._write_arrived(self._rows)
+            self._arriving = Readback(block)
         else:
             self._rows.flatten(1)[self._filled : self._filled + len(block)] = block
         self._filled += len(block)
 
     def finish(self) -> Array:
-        return self._rows.finish() if isinstance(self._rows, mapped.Spool) else self._rows
+        if not isinstance(self._rows, mapped.Spool):
+            return self._rows
+        self._write_arrived(self._rows)
+        return self._rows.finish()
+
+    def _write_arrived(self, spool: mapped.Spool) -> None:
+        """A block is written one block late, while a GPU works on the next."""
+        if self._arriving is not None:
+            spool.append(self._arriving.result().numpy())
 
 
 def _take(table: Array, numbers: np.ndarray, scratch: Path) -> Array:

@@ -9,7 +9,7 @@ import torch
 from sklearn import exceptions
 from sklearn.base import BaseEstimator
 
-from mf_scale.backends.features import choose_feature_sums
+from mf_scale.backends.features import name_sums
 from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.embedding.fourier import FourierEmbedder, parse_inner
 from mf_scale.errors import ConvergenceWarning, InputError, warn
@@ -78,7 +78,7 @@ class KernelModel(Estimator):
         problems: Sequence[Warning] = (),
     ) -> None:
         """Keep the result and then warn, so that a warning turned into an error loses nothing."""
-        embedding, _ = choose_feature_sums(function.coefficients.device, function.agent_map.dtype)
+        embedding = name_sums(function.coefficients.device, function.agent_map.dtype)
         problems = [*map(ConvergenceWarning, regression.problems()), *problems]
         self._function = function
         self.settings_ = _options_from_tree(_options_to_tree(self.get_params(deep=False) | chosen))

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mf_scale.backends.products import BACKEND_NAMES, require_keops
+from mf_scale.backends.products import BACKEND_NAMES, require_backend
 from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.errors import InputError
 from mf_scale.learn.acceleration import DEPTH
-from mf_scale.runtime.devices import float32_products_are_exact
+from mf_scale.runtime.devices import CPU, float32_products_are_safe
 from mf_scale.runtime.mapped import require_disk
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import is_auto, one_of, whole_number
@@ -98,8 +98,7 @@ class Engine:
                 solver = "nystrom"
         if solver == "direct" and backend == "auto":
             backend = "torch"  # Too few lazy products are left to repay compiling KeOps.
-        if backend == "keops":
-            require_keops()
+        require_backend(backend, budget.device)
         if solver == "direct" and rows > _DIRECT_AT_MOST:
             raise InputError(
                 f"solver='direct' takes at most {_DIRECT_AT_MOST:,} rows, and there are {rows:,}; "
@@ -166,13 +165,13 @@ class Engine:
 
     def storage(self, size: Size, blocks: int, support: int) -> Storage:
         """How much of so many rows x `support` blocks to keep. The rest is streamed."""
-        if not size.has_queries or self.solver == "cg" or self.backend == "keops" or self._iterates:
+        if not size.has_queries or self.solver == "cg" or self._is_lazy or self._iterates:
             return Storage(torch.float64, 0)
         rounds = (
             self.may_round
             and self.solver == "nystrom"
             and size.rows * support >= _FLOAT32_FROM
-            and float32_products_are_exact(self.budget.device)
+            and float32_products_are_safe(self.budget.device)
         )
         dtype = torch.float32 if rounds else torch.float64
         room = self.budget.plannable - self.held - self.needs(size)
@@ -188,12 +187,14 @@ class Engine:
         )
 
     @property
+    def _is_lazy(self) -> bool:
+        """Whether kernel values are never to be stored, if they can be done without."""
+        return self.backend != "torch" and (self.backend != "auto" or self.budget.device != CPU)
+
+    @property
     def _iterates(self) -> bool:
         """Whether Nystrom's system is left to conjugate gradients."""
-        is_lazy = self.backend == "keops" or (
-            self.backend == "auto" and self.budget.device.type != "cpu"
-        )
-        return self.solver == "nystrom" and (is_lazy or self.centres.most > _MOST_FACTORED)
+        return self.solver == "nystrom" and (self._is_lazy or self.centres.most > _MOST_FACTORED)
 
     def _row_bytes(self, size: Size) -> int:
         # The points, and a backend's copy of them.

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products import BACKENDS
+from mf_scale.backends.products import checked
 from mf_scale.data.populations import Populations
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.fourier import FourierEmbedder
@@ -57,7 +57,7 @@ class Function:
         context = self._context(populations)
         budget = Budget.for_blocks(memory, self.coefficients.device)
         values, rows = [], slice(0)
-        for (means,) in averages([self.agent_map], "populations", populations, budget, advance):
+        for (means,) in averages([self.agent_map], [("populations", populations)], budget, advance):
             rows = slice(rows.stop, rows.stop + len(means))
             points = self.space.points(self.space.projection(means.double(), context[rows]))
             penalties = 0 if self.pessimism is None else self.amplitude * self.pessimism(points)
@@ -70,7 +70,7 @@ class Function:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self.space.kernel, self.pairs, BACKENDS[self.backend], torch.float64)
+        return Evaluator(self.space.kernel, self.pairs, checked(self.backend), torch.float64)
 
     def _context(self, populations: Populations) -> Tensor:
         context = self.coefficients.new_empty(len(populations), 0)

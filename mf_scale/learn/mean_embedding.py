@@ -63,7 +63,7 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         budget = Budget.for_blocks(self.memory, resolve_device(self.device))
         embedder, rows = self._embedder, slice(0)
         out = torch.empty(len(given), embedder.features, dtype=embedder.dtype, device=budget.device)
-        for (means,) in averages([embedder], "populations", given, budget):
+        for (means,) in averages([embedder], [("populations", given)], budget):
             rows = slice(rows.stop, rows.stop + len(means))
             out[rows] = means
         return like(out, given.values)

@@ -23,6 +23,7 @@ from mf_scale.learn.reasons import reasons, why_this_pessimism
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.progress import Advance, Progress, ignore
+from mf_scale.runtime.shrinking import explaining_exhaustion
 
 
 class MFFQI(KernelModel):
@@ -46,7 +47,7 @@ class MFFQI(KernelModel):
         q_bounds: (low, high), to which Q is truncated; "auto" follows from the rewards.
         solver: "direct" (Cholesky), "cg" (conjugate gradients) or "nystrom" (a few centres).
         centers: how many centres "nystrom" takes; "auto" adds them while they matter.
-        backend: "keops" or "torch", for kernel products.
+        backend: "keops", "triton" or "torch", for kernel products.
         device: a torch device; "auto" takes a CUDA GPU if there is one.
         dtype: "float32" or "float64", for embeddings and kernel products.
         memory: a budget such as "4GiB"; "auto" is what is free.
@@ -107,6 +108,7 @@ class MFFQI(KernelModel):
         self.seed = seed
         self.progress = progress
 
+    @explaining_exhaustion()
     def fit(self, data: Transitions | Embedded, y: None = None) -> Self:
         """Learn from transitions, or from a batch that `mf.embed` made of them."""
         if not isinstance(data, Transitions | Embedded):

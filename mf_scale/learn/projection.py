@@ -12,8 +12,8 @@ from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.runtime.archive import Tree
-from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import Budget, large_empty
+from mf_scale.runtime.shrinking import Blocks
 
 VIEWS = ("moments", "denoised", "raw")
 
@@ -77,9 +77,14 @@ class Projection:
         """The coordinates of some stored populations, passed through `then` a block at a time."""
         device, width = self.mean.device, then(self.mean.new_empty(0, self.width)).shape[1]
         result = large_empty((len(numbers), width), self.mean.dtype, device)
+
+        def project(rows: slice) -> Tensor:
+            return then(self(*vectors.read(numbers[rows], device, self.uses_moments)))
+
         # A block is copied four times on its way.
-        for rows in spans(len(numbers), budget.block_rows(4 * 8 * len(self.mean))):
-            result[rows] = then(self(*vectors.read(numbers[rows], device, self.uses_moments)))
+        blocks = Blocks(budget.block_rows(4 * 8 * len(self.mean)))
+        for rows, block in blocks.map(project, len(numbers)):
+            result[rows] = block
         return result
 
     def draw_errors(self, noise: SamplingNoise, count: int, seed: int) -> Tensor:

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products import BACKENDS, choose_backend
+from mf_scale.backends.products import Shape, checked, choose_backend
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.kernels import OUTER_NAMES, Kernel, parse_kernel
-from mf_scale.learn.engine import Engine, Size
+from mf_scale.learn.engine import Engine, Size, Storage
 from mf_scale.learn.pessimism import Pessimism
 from mf_scale.learn.projection import Projection
 from mf_scale.runtime.archive import Tree
-from mf_scale.runtime.devices import dtype_name
+from mf_scale.runtime.devices import dtype_name, float32_products_are_safe
 from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.solvers.base import Solution
 from mf_scale.solvers.kernel import PairKernel, Pairs
 from mf_scale.solvers.nystrom import Nystrom
@@ -112,9 +113,12 @@ class Regression:
     ) -> None:
         kernel, (rows, width) = space.kernel, pairs.points.shape
         self.space, self.pairs, self._engine, self._queries = space, pairs, engine, queries
+        device, self._dtype = engine.budget.device, engine.dtype
         self.backend = choose_backend(
-            engine.backend, kernel.name, width, kernel.classes, engine.dtype, engine.budget.device
+            engine.backend, Shape(kernel.name, width, kernel.classes, engine.dtype, device)
         )
+        if self.backend == "torch" and not float32_products_are_safe(device):
+            self._dtype = torch.float64
         # Without an intercept, the coefficients must also carry Q's level.
         relative_ridge = (
             0 if space.paper else ridge / (float(kernel.diagonal(pairs.points).mean()) or 1)
@@ -123,7 +127,8 @@ class Regression:
         storage = partial(engine.rounding_for(relative_ridge, tolerance).storage, size)
         # The queries have a block for each term, and first claim on memory: theirs cost more to stream.
         terms = len(kernel.couplings)
-        self._operator = KernelOperator(kernel, pairs, BACKENDS[self.backend], engine.dtype)
+        backend = checked(self.backend, is_named=engine.backend != "auto")
+        self._operator = KernelOperator(kernel, pairs, backend, self._dtype)
 
         def solver_storage(centres: int) -> torch.dtype | None:
             dtype, kept = storage(terms + 1, centres)
@@ -176,8 +181,11 @@ class Regression:
         kernel, backend = self.space.kernel, self._operator.backend
         stored_dtype, kept = self._query_storage
         parts: list[Callable[[Tensor], Tensor]] = []
-        if kept:
-            parts.append(StoredEvaluator(kernel, self.support, self._queries[:kept], stored_dtype))
+        store = partial(StoredEvaluator, kernel, self.support, self._queries[:kept], stored_dtype)
+        if kept and (stored := if_it_fits(store)):
+            parts.append(stored)
+        else:
+            self._query_storage = stored_dtype, kept = Storage(stored_dtype, 0)
         if kept < len(self._queries):
             parts.append(
                 partial(Evaluator(kernel, self.support, backend, dtype), self._queries[kept:])
@@ -195,7 +203,7 @@ class Regression:
             "backend": self.backend,
             "device": str(self._engine.budget.device),
             "dtype": dtype_name(self._operator.dtype),
-            "switched_to_float64": self._operator.dtype != self._engine.dtype,
+            "switched_to_float64": self._operator.dtype != self._dtype,
             "stored_blocks": [dtype_name(dtype) for dtype in stored if dtype is not None],
             "stored_rows": kept,
             "solves": self._solves,

@@ -19,6 +19,7 @@ from mf_scale.learn.regression import Regression
 from mf_scale.learn.tuning import ROUNDS, Tuner
 from mf_scale.runtime.options import is_auto, positive_number
 from mf_scale.runtime.progress import Progress
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.solvers.kernel import Pairs
 
 
@@ -71,6 +72,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         self.seed = seed
         self.progress = progress
 
+    @explaining_exhaustion()
     def fit(self, populations: Any, y: Any) -> Self:
         """Learn the numbers `y`, one per population."""
         given = self.get_params(deep=False)

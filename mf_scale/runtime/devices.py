@@ -37,8 +37,11 @@ def dtype_name(dtype: Any) -> str:
     return str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
 
 
-def float32_products_are_exact(device: torch.device) -> bool:
-    """False if the user's program lets float32 matrix products run in TF32 or bfloat16."""
-    library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    reduced = library.matmul.fp32_precision not in ("none", "ieee")
-    return not reduced and not torch.is_autocast_enabled(device.type)
+def float32_products_are_safe(device: torch.device) -> bool:
+    """Whether torch's float32 matrix products may be used, which a program can make coarser.
+
+    On a GPU they never are, so that its TF32 settings cannot change even the rounding.
+    """
+    library: Any = torch.backends.mkldnn
+    is_reduced = library.matmul.fp32_precision not in ("none", "ieee")
+    return device.type == "cpu" and not is_reduced and not torch.is_autocast_enabled("cpu")

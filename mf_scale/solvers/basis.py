@@ -11,6 +11,7 @@ from mf_scale.backends.products import BACKENDS
 from mf_scale.runtime.blocks import spans, tile_rows
 from mf_scale.runtime.group import Group
 from mf_scale.runtime.sampling import pick_evenly
+from mf_scale.runtime.shrinking import Blocks
 from mf_scale.solvers.kernel import Columns, PairKernel, Pairs
 from mf_scale.solvers.operator import KernelOperator
 from mf_scale.solvers.preconditioner import pivoted_cholesky
@@ -88,8 +89,11 @@ class Basis:
     ) -> Tensor:
         """F.T @ F for F = sqrt(precisions) * features(pairs), which is also written to `keep`."""
         gram = torch.zeros_like(self.whitening)
-        for rows in spans(len(pairs.points), max(tile_rows(self.rows), 512)):
-            scaled = self.features(pairs.take(rows)).mul_(precisions[rows].sqrt())
+        blocks = Blocks(max(tile_rows(self.rows), 512))
+        for rows, scaled in blocks.map(
+            lambda rows: self.features(pairs.take(rows)), len(precisions)
+        ):
+            scaled *= precisions[rows].sqrt()
             for strip in spans(len(self), _STRIP):
                 gram[: strip.stop, strip].addmm_(scaled[:, : strip.stop].T, scaled[:, strip])
             if keep is not None:

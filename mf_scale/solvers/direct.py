@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from mf_scale.errors import InputError
-from mf_scale.runtime.blocks import spans, tile_rows
+from mf_scale.runtime.blocks import tile_rows
 from mf_scale.runtime.memory import large_empty
+from mf_scale.runtime.shrinking import Blocks
 from mf_scale.solvers.base import UNFACTORABLE, Solution, Solver
 
 
@@ -15,8 +16,8 @@ class Direct(Solver):
     def _factor(self) -> None:
         count, points = len(self.operator), self.operator.pairs.points
         matrix = large_empty((count, count), points.dtype, points.device)
-        for rows in spans(count, tile_rows(points)):
-            matrix[rows] = self.operator.rows(rows)
+        for rows, block in Blocks(tile_rows(points)).map(self.operator.rows, count):
+            matrix[rows] = block
         matrix.diagonal().add_(self.shift[:, 0])
         self._residual_bound = self._rounding_bound()
         # The transpose is in LAPACK's order, so the factor can overwrite it without a copy.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.runtime.group import Group
+from mf_scale.runtime.transfers import Readback
 
 MOST_STEPS = 1000
 REMEMBERED = 24  # Earlier updates in whose span a solve starts.
@@ -102,10 +103,16 @@ class Krylov:
         alignment = torch.ones_like(goal)
         active = group.norm(residual) > goal
         steps = 0
-        while steps < most_steps and active.any():
+        while steps < most_steps:
+            # A GPU prepares the next direction while the host learns whether it is needed.
+            goes_on = Readback(active.any())
+            if not start.is_cuda and not goes_on.result():
+                break
             preconditioned = self._precondition(residual)
             previous, alignment = alignment, group.sum(residual * preconditioned)
             direction = torch.where(active, preconditioned + alignment / previous * direction, 0)
+            if not goes_on.result():
+                break
             image = self._apply(direction)
             curvature = group.sum(direction * image)
             active &= curvature > 0  # Rounding can make the matrix indefinite.

@@ -16,6 +16,7 @@ from mf_scale.errors import InputError
 from mf_scale.runtime.group import ALONE, Group
 from mf_scale.runtime.memory import large_empty
 from mf_scale.runtime.sampling import pick_evenly
+from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.solvers.base import UNFACTORABLE, Solution, Solver
 from mf_scale.solvers.basis import Basis, Centres, inverse_factor
 from mf_scale.solvers.kernel import Pairs
@@ -75,7 +76,8 @@ class Nystrom(Solver):
         pairs, keep = self.operator.pairs, None
         if (dtype := self._storage(len(self._basis))) is not None:
             shape = len(self.operator), len(self._basis)
-            keep = large_empty(shape, dtype, pairs.points.device)
+            keep = if_it_fits(lambda: large_empty(shape, dtype, pairs.points.device))
+        if keep is not None:
             self._stored, self.stored_dtype = StoredMatrix(keep.T), dtype
         return self._basis.gram(pairs, 1 / self.shift, self.group, keep)
 

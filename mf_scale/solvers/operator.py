@@ -9,8 +9,9 @@ from torch import Tensor
 
 from mf_scale.backends.products import Backend
 from mf_scale.backends.stored import StoredMatrix
-from mf_scale.runtime.blocks import spans, tile_rows
+from mf_scale.runtime.blocks import tile_rows
 from mf_scale.runtime.memory import large_empty
+from mf_scale.runtime.shrinking import Blocks
 from mf_scale.solvers.kernel import Columns, PairKernel, Pairs
 
 _AUDITED_ROWS = 64
@@ -46,8 +47,9 @@ class StoredEvaluator:
         columns, shape = Columns(kernel, pairs), (len(points), len(pairs.points))
         self._factors = kernel.factors(pairs)
         matrices = [large_empty(shape, dtype, points.device) for _ in self._factors]
-        for rows in spans(len(points), tile_rows(pairs.points)):
-            for matrix, block in zip(matrices, columns.uncoupled(points[rows]), strict=True):
+        blocks = Blocks(tile_rows(pairs.points))
+        for rows, terms in blocks.map(lambda rows: columns.uncoupled(points[rows]), len(points)):
+            for matrix, block in zip(matrices, terms, strict=True):
                 matrix[rows] = block
         self._matrices = list(map(StoredMatrix, matrices))
 

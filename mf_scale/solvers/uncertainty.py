@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from mf_scale.runtime.archive import Tree
-from mf_scale.runtime.blocks import spans, tile_rows
+from mf_scale.runtime.blocks import tile_rows
+from mf_scale.runtime.shrinking import Blocks
 from mf_scale.solvers.basis import Basis
 from mf_scale.solvers.kernel import Columns, PairKernel, Pairs
 
@@ -36,19 +37,27 @@ class Uncertainty:
 
     def at(self, queries: Pairs) -> Tensor:
         """(m,) standard deviations, in units of the process's amplitude."""
+
+        def explained(rows: slice) -> Tensor:
+            return (self._columns(queries.take(rows)) @ self.explains).square_().sum(1)
+
         variances = self.kernel.diagonal(queries.points)
-        for rows in spans(len(variances), tile_rows(self.explains)):
-            variances[rows] -= (self._columns(queries.take(rows)) @ self.explains).square_().sum(1)
+        for rows, block in Blocks(tile_rows(self.explains)).map(explained, len(variances)):
+            variances[rows] -= block
         return variances.clamp_min_(0).sqrt_()
 
     def for_each_class(self, points: Tensor) -> Tensor:
         """(m, A) standard deviations, for the matrix product of one class."""
-        variances = self.kernel.diagonal(points)[:, None].repeat(1, self.kernel.classes)
-        height = max(2 * tile_rows(self.explains) // self.kernel.classes, 32)
-        for rows in spans(len(points), height):
+
+        def explained(rows: slice) -> Tensor:
             terms = zip(self._columns.uncoupled(points[rows]), self.kernel.couplings, strict=True)
             first, *rest = (self._explained(block, *coupling) for block, coupling in terms)
-            variances[rows] -= torch.linalg.vector_norm(sum(rest, first), dim=2).square_().T
+            return torch.linalg.vector_norm(sum(rest, first), dim=2).square_().T
+
+        variances = self.kernel.diagonal(points)[:, None].repeat(1, self.kernel.classes)
+        height = max(2 * tile_rows(self.explains) // self.kernel.classes, 32)
+        for rows, block in Blocks(height).map(explained, len(points)):
+            variances[rows] -= block
         return variances.clamp_min_(0).sqrt_()
 
     def _explained(self, block: Tensor, same: float, different: float) -> Tensor:

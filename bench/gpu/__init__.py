@@ -1,0 +1,1 @@
+"""The GPU path's tests and benchmarks."""

@@ -1,0 +1,86 @@
+"""Prove and time the GPU path in under eight minutes, offline: python -m bench.gpu
+
+Each step has a process and a time limit of its own, so one that fails or hangs costs only itself.
+Without a GPU, the same steps run at small sizes.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+_TEST, _MEASURE = (
+    ["-m", "pytest", "-q", "--tb=short", "--durations=0", "--durations-min=5"],
+    [
+        "-m",
+        "bench.gpu.measurements",
+    ],
+)
+# Most important first: each step's arguments to Python, and the most seconds that it may take.
+STEPS = {
+    "doctor": (["-m", "mf_scale", "doctor", "--device", "{device}"], 60),
+    "path tests": ([*_TEST, "tests/test_gpu.py"], 100),
+    "embedding": ([*_MEASURE, "embedding", "{device}"], 45),
+    "whole fit": ([*_MEASURE, "whole_fit", "{device}"], 80),
+    "products": ([*_MEASURE, "products", "{device}"], 70),
+    "backend tests": ([*_TEST, "tests/test_backends.py", "-k", "{device}"], 90),
+    "streaming": ([*_MEASURE, "streaming", "{device}"], 30),
+    "cg": ([*_MEASURE, "cg", "{device}"], 330),
+    "solver tests": ([*_TEST, "tests/test_solvers.py", "-k", "{device}"], 90),
+}
+
+
+def run(arguments, seconds, file):
+    """Run Python with its output going straight to `file`. Returns how it ended."""
+    with subprocess.Popen(
+        [sys.executable, "-u", *arguments],
+        cwd=ROOT,
+        stdout=file,
+        stderr=file,
+        start_new_session=True,
+    ) as process:
+        try:
+            return "failed" if process.wait(seconds) else "done"
+        except subprocess.TimeoutExpired:
+            return "out of time"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # Its compilers too.
+
+
+def main():
+    start = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--seconds", type=float, default=460, help="for all steps together")
+    parser.add_argument("--out", type=Path, default=Path("bench-results"), help="a folder")
+    given = parser.parse_args()
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    given.out.mkdir(parents=True, exist_ok=True)
+    path, endings = given.out / "gpu.md", []
+    path.write_text("")
+    print(f"Writing to {path} as results come.", file=sys.stderr)
+    with path.open("a", buffering=1) as file:
+        for name in given.steps:
+            (arguments, most), began = STEPS[name], time.monotonic()
+            file.write(f"## {name}\n\n")
+            seconds = min(most, start + given.seconds - began)
+            arguments = [argument.format(device=device) for argument in arguments]
+            endings.append(run(arguments, seconds, file) if seconds > 0 else "out of time")
+            line = f"{name}: {endings[-1]} after {time.monotonic() - began:.0f} s"
+            file.write(f"\n{line}\n\n")
+            print(line, file=sys.stderr)
+    print(path.read_text())
+    if set(endings) != {"done"}:
+        sys.exit("Some steps failed or ran out of time. --steps runs them again.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+"""The timings of `bench.gpu`. Rows are printed one at a time, so a step that is cut off keeps them."""
+
+import math
+import os
+import sys
+import time
+from functools import partial
+
+import numpy as np
+import torch
+
+import mf_scale as mf
+from bench.common import best_times, print_row
+from mf_scale.backends import features_torch
+from mf_scale.backends.checks import Unavailable
+from mf_scale.backends.features import name_sums
+from mf_scale.backends.keops_setup import lazy_tensor, require_keops
+from mf_scale.backends.products import BACKENDS, Shape, product_fault
+from mf_scale.backends.products_torch import TiledProduct, _profile, _with_norms
+from mf_scale.runtime.blocks import spans
+
+FEATURES = 512
+
+
+def sized(device, on_gpu, on_cpu):
+    return on_gpu if device.type == "cuda" else on_cpu
+
+
+def header(*names):
+    print_row(names)
+    print_row(["---"] * len(names))
+
+
+def timed(device, work, rounds=3):
+    """Each entry's best time, until the device has finished."""
+
+    def finished(run):
+        run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+    return best_times({name: partial(finished, run) for name, run in work.items()}, rounds)
+
+
+def ratios(seconds, own, others):
+    return [f"{seconds[name] / seconds[own]:.1f}" if name in seconds else "" for name in others]
+
+
+def normal(device, *shape):
+    return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(0))
+
+
+def keops_sums(states, angular):
+    lazy = lazy_tensor()
+    phases = lazy(states[:, None]) | lazy(angular[None, :, None])
+    backend = "GPU" if states.is_cuda else "CPU"
+    return phases.cos().concat(phases.sin()).sum(dim=2, backend=backend).transpose(1, 2).flatten(1)
+
+
+def torch_sums(states, angular):
+    phases = (states[rows] @ angular.T for rows in spans(len(states), 256))
+    return torch.cat([torch.cat([each.cos().sum(1), each.sin().sum(1)], 1) for each in phases])
+
+
+def embedding(device):
+    """Target: 3 billion agents a second, and 3 times KeOps."""
+    peers = {"KeOps": keops_sums, "torch": torch_sums}
+    try:
+        require_keops(device)
+    except Unavailable as error:
+        del peers["KeOps"]
+        print(f"KeOps is left out: {error}.\n")
+    header(
+        "Populations x agents",
+        "d",
+        "Backend",
+        "Billion agents a second",
+        "Error",
+        "x KeOps",
+        "x torch",
+    )
+    large = [(100_000, 1000, 8), (100_000, 1000, 2), (100, 10**6, 8), (10**6, 32, 4)]
+    for count, agents, width in sized(device, large, [(20, 100, 2)]):
+        states = normal(device, count, agents, width)
+        ours = mf.MeanEmbedding(FEATURES, inner="rbf", device=device).fit(states[:8, :1000])
+        centre, frequencies = (
+            each.to(device) for each in (ours._embedder.centre, ours._embedder.frequencies)
+        )
+        some = states[:16]
+        offsets = np.arange(len(some) + 1) * agents
+        exact = features_torch.feature_sums(some.flatten(0, 1), offsets, None, centre, frequencies)
+        error = (ours.transform(some) * math.sqrt(FEATURES / 2) - exact / agents).abs().max()
+        centred = (states - centre.float()).view(-1, min(agents, 1000), width)
+        angular = (2 * math.pi * frequencies).T.float().contiguous()
+        for peer in peers.values():
+            sums = peer(centred[: some.numel() // centred[0].numel()], angular)
+            found = sums.view(len(some), -1, FEATURES).sum(1).double()
+            torch.testing.assert_close(found / agents, exact / agents, atol=1e-4, rtol=0)
+        work = {name: partial(peer, centred, angular) for name, peer in peers.items()}
+        seconds = timed(device, work | {"ours": partial(ours.transform, states)}, 2)
+        rate = f"{count * agents / seconds['ours'] / 1e9:.2g}"
+        row = [f"{count:,} x {agents:,}", width, name_sums(device, torch.float32), rate]
+        print_row([*row, f"{error:.0e}", *ratios(seconds, "ours", ["KeOps", "torch"])])
+
+
+class Float32Tiles(TiledProduct):
+    """Tiled torch as a user would write it. The library's own tiles are float64 on a GPU."""
+
+    def __call__(self, x, vectors):
+        left, vectors = _with_norms(x, self._centre).float(), vectors.float()
+        tiles = (left[rows] @ self._right.T for rows in spans(len(x), 1024))
+        return torch.cat([_profile(self.name, tile) @ vectors for tile in tiles]).double()
+
+
+def products(device):
+    """Target, at width 512: 10 times KeOps and twice tiled torch. The rest sets the crossover."""
+    header(
+        "n",
+        "Width",
+        "Kernel",
+        "dtype",
+        "Triton, s",
+        "Error",
+        "x KeOps",
+        "x torch",
+        "x float32 torch",
+    )
+    single, double = torch.float32, torch.float64
+    large = [(10**5, 512, "rbf", single)]
+    large += [(50_000, w, "matern32", t) for t in (single, double) for w in (8, 32, 64, 96, 16)]
+    for count, width, name, dtype in sized(device, large, [(200, 4, "rbf", single)]):
+        points, vectors = (
+            normal(device, count, width).double() / width**0.5,
+            normal(device, count, 3).double(),
+        )
+        exact = TiledProduct(name, points)(points[:64], vectors)
+        work, errors = {}, {}
+        for backend, make in (BACKENDS | {"float32": Float32Tiles}).items():
+            if backend == "float32" and dtype == double:
+                continue
+            if backend in BACKENDS and product_fault(backend, Shape(name, width, 3, dtype, device)):
+                continue  # The doctor has said why.
+            work[backend] = partial(make(name, points, dtype), points, vectors)
+            errors[backend] = float((work[backend]()[:64] - exact).norm() / exact.norm())
+            assert errors[backend] < 1e-4, errors
+        seconds = timed(device, work, 2)
+        row = [f"{count:,}", width, name, str(dtype)[6:], f"{seconds['triton']:.3g}"]
+        others = ratios(seconds, "triton", ["keops", "torch", "float32"])
+        print_row([*row, f"{errors['triton']:.0e}", *others])
+
+
+def herding_log(device, count, agents):
+    """Herding, with each agent made of two so that d = 4."""
+    env = mf.envs.make("herding")
+    states, next_states = torch.empty(2, count, agents, 4, device=device)
+    actions, rewards = np.empty(count, np.int64), np.empty(count)
+    for rows in spans(count, 50_000):
+        part = env.sample(rows.stop - rows.start, 2 * agents, rows.start, device)
+        for whole, populations in ((states, part.states), (next_states, part.next_states)):
+            whole[rows] = torch.as_tensor(populations.values).view(-1, agents, 4)
+        actions[rows], rewards[rows] = part.actions, part.rewards
+    return env, mf.Transitions(states, actions, rewards, next_states)
+
+
+def loss(env, model, agents):
+    def policy(states):
+        return model.predict(states.reshape(len(states), agents, 4))
+
+    return env.regret(policy, episodes=32, agents=2 * agents)
+
+
+def whole_fit(device):
+    """Target: 10 s. The first fit includes compiling."""
+    count, agents = sized(device, (10**6, 1000), (150, 20))
+    env, data = herding_log(device, count, agents)
+    print(f"n = {count:,}, N = {agents:,}, d = 4.\n")
+    header("Asked", "Ran", "Seconds", "Embed, tune, prepare, iterate", "Products", "Loss")
+    for backend in sized(device, ["auto", "auto", "torch", "triton", "triton"], ["auto"]):
+        model = mf.MFFQI(env.gamma, backend=backend, device=device)
+        seconds = timed(device, {"fit": partial(model.fit, data)}, 1)["fit"]
+        summary = model.summary()
+        ran = "{embedding}, {solver}, {backend}, {centers} centres".format(**summary["engine"])
+        stages = ", ".join(f"{stage:.1f}" for stage in summary["seconds"].values())
+        products = summary["engine"]["kernel_products"]
+        print_row(
+            [backend, ran, f"{seconds:.1f}", stages, products, f"{loss(env, model, agents):.3f}"]
+        )
+
+
+def streaming(device):
+    """From the host's memory, beside one copy of the same agents."""
+    count = sized(device, 100_000, 20)
+    states = normal(device, count, 1000, 8).cpu()
+    ours = mf.MeanEmbedding(FEATURES, device=device).fit(states[:8])
+    work = {"ours": partial(ours.transform, states), "copy": partial(states.to, device, copy=True)}
+    seconds = timed(device, work)
+    header("GB", "GB a second", "x a plain copy")
+    size = states.nbytes / 1e9
+    print_row([f"{size:.2g}", f"{size / seconds['ours']:.1f}", *ratios(seconds, "ours", ["copy"])])
+
+
+def cg(device):
+    """Target: 300 s for 100 steps. Fewer are timed first, in case time runs out."""
+    env, data = herding_log(device, *sized(device, (10**6, 100), (150, 20)))
+    batch = mf.embed(data, device=device)
+    header("Steps", "Seconds", "For 100 steps (* extrapolated)", "Products", "dtype")
+    for steps in sized(device, (5, 100), (2,)):
+        options = {"solver": "cg", "backend": "keops", "rank": 8, "iterations": steps}
+        model, start = mf.MFFQI(env.gamma, device=device, **options), time.perf_counter()
+        summary = model.fit(batch).summary()
+        seconds, engine = time.perf_counter() - start, summary["engine"]
+        whole = seconds + summary["seconds"]["iterate"] * (100 / steps - 1)
+        times = f"{seconds:.0f}", f"{whole:.0f}" + "*" * (steps < 100)
+        print_row([steps, *times, engine["kernel_products"], engine["dtype"]])
+
+
+if __name__ == "__main__":
+    step, device = sys.argv[1:]
+    if device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+    print(f"{globals()[step].__doc__}\n")
+    globals()[step](torch.device(device))

@@ -1,0 +1,69 @@
+"""Finding the parts of the CUDA toolkit that KeOps compiles with, where KeOps looks for them."""
+
+import os
+import sys
+from ctypes.util import find_library
+from pathlib import Path
+from shlex import quote
+
+_LIBRARIES = "nvrtc", "cudart"
+_HEADERS = "nvrtc.h", "cuda.h"
+_ROOT_VARIABLES = "CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"
+_USUAL_ROOTS = "/usr/local/cuda", "/opt/cuda", "/usr"
+_LINKS = '"$HOME"/.local/share/keops-cuda'
+
+
+def fault() -> str | None:
+    """What KeOps lacks and how to supply it, or None if all is there."""
+    if not find_library("cuda"):
+        return (
+            "it cannot find the driver's libcuda.so; add that folder to LD_LIBRARY_PATH, with a "
+            "link named libcuda.so to libcuda.so.1"
+        )
+    missing = [f"lib{name}.so" for name in _LIBRARIES if not find_library(name)]
+    roots = [*filter(None, map(os.environ.get, _ROOT_VARIABLES)), *_USUAL_ROOTS]
+    if not any(_has_headers(Path(root, "include")) for root in roots):
+        missing += _HEADERS
+    if not missing:
+        return None
+    remedy = "install the CUDA toolkit, set CUDA_PATH to it and add its lib64 to LD_LIBRARY_PATH"
+    if mending_commands():
+        remedy = "run the commands that mf-scale doctor prints, which link to torch's own copies"
+    return f"it cannot find {', '.join(missing)}; {remedy}"
+
+
+def mending_commands() -> list[str]:
+    """Shell lines that lay out NVIDIA's wheels like a toolkit. Empty if those are not installed.
+
+    CUDA builds of torch bring the wheels, but under versioned names that KeOps does not look for.
+    """
+    libraries = [_in_wheels(f"lib/lib{name}.so.*") for name in _LIBRARIES]
+    headers = [_in_wheels(f"include/{name}") for name in _HEADERS]
+    if not all(libraries) or not all(headers):
+        return []
+    lines = [f"mkdir -p {_LINKS}/lib {_LINKS}/include"]
+    for name, (file, *_) in zip(_LIBRARIES, libraries, strict=True):
+        lines.append(f"ln -sf {quote(str(file))} {_LINKS}/lib/lib{name}.so")
+    for folder in sorted({file.parent for file, *_ in headers}):
+        lines.append(f"ln -sf {quote(str(folder))}/* {_LINKS}/include")
+    folders = ":".join(sorted({quote(str(file.parent)) for file, *_ in libraries}))
+    return [
+        *lines,
+        f"export CUDA_PATH={_LINKS}",
+        _prepending("LIBRARY_PATH", f"{_LINKS}/lib"),
+        _prepending("LD_LIBRARY_PATH", f"{_LINKS}/lib:{folders}"),
+    ]
+
+
+def _has_headers(folder: Path) -> bool:
+    return all(os.access(folder / name, os.R_OK) for name in _HEADERS)
+
+
+def _in_wheels(pattern: str) -> list[Path]:
+    """The newest CUDA's first."""
+    found = (file for folder in sys.path for file in Path(folder, "nvidia").glob(f"*/{pattern}"))
+    return sorted(found, key=lambda file: (file.name, "cuda_" not in file.parts[-3]), reverse=True)
+
+
+def _prepending(variable: str, folders: str) -> str:
+    return f'export {variable}={folders}"${{{variable}:+:${variable}}}"'

@@ -1,0 +1,47 @@
+"""Trying every backend on a device, against torch on the CPU."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from mf_scale.backends.features import sums_fault
+from mf_scale.backends.products import Shape, product_fault
+
+
+class Finding(NamedTuple):
+    """`fault` gives the cause and the remedy, and is None for what works."""
+
+    device: str
+    job: str
+    backend: str
+    fault: str | None
+
+
+def devices() -> list[torch.device]:
+    return [
+        torch.device("cpu"),
+        *(torch.device("cuda", k) for k in range(torch.cuda.device_count())),
+    ]
+
+
+def why_no_gpu() -> str | None:
+    if torch.cuda.is_available():
+        return None
+    if torch.version.cuda is None:
+        return "this torch was built without CUDA; to use a GPU, install a CUDA build of it"
+    return (
+        f"torch finds no GPU; check that nvidia-smi shows one, with a driver for CUDA "
+        f"{torch.version.cuda}, and that CUDA_VISIBLE_DEVICES does not hide it"
+    )
+
+
+def examine(device: torch.device) -> Iterator[Finding]:
+    is_gpu = device.type == "cuda"
+    for backend in ("triton" if is_gpu else "numba", "torch"):
+        fault = sums_fault(backend, device, 4, torch.float32, False)
+        yield Finding(str(device), "embedding", backend, fault)
+    dtypes = [torch.float64, torch.float32] if is_gpu else [torch.float64]
+    for backend in ("keops", "triton", "torch") if is_gpu else ("keops", "torch"):
+        faults = (product_fault(backend, Shape("matern32", 4, 3, each, device)) for each in dtypes)
+        yield Finding(str(device), "products", backend, next(filter(None, faults), None))

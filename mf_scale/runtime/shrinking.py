@@ -1,0 +1,63 @@
+"""Carrying on when a GPU has less memory than was planned for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from textwrap import shorten
+from typing import TypeVar
+
+import torch
+
+from mf_scale.errors import report_fallback
+
+Result = TypeVar("Result")
+
+
+class Blocks:
+    """Works through rows `size` at a time, and halves that for good when memory runs out."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def map(
+        self, work: Callable[[slice], Result], stop: int, start: int = 0
+    ) -> Iterator[tuple[slice, Result]]:
+        """Each block's rows and result. `work` may be tried again, so it must change nothing."""
+        while start < stop:
+            rows = slice(start, min(start + self.size, stop))
+            try:
+                result = work(rows)
+            except torch.OutOfMemoryError:
+                if rows.stop - start == 1:
+                    raise
+                self.size = (rows.stop - start) // 2
+                _report("goes on in smaller blocks")
+            else:
+                yield rows, result
+                start = rows.stop
+
+
+def if_it_fits(make: Callable[[], Result]) -> Result | None:
+    """For what is kept only to save time."""
+    try:
+        return make()
+    except torch.OutOfMemoryError:
+        _report("recomputes what it would have stored")
+        return None
+
+
+@contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    """Name the remedy when the GPU lacks room for something that cannot shrink."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(
+            f"the GPU ran out of memory ({shorten(str(error), 100)}); free some, or set memory= "
+            "below what other programs leave, so that the job is planned within that."
+        ) from error
+
+
+def _report(consequence: str) -> None:
+    report_fallback(
+        f"The GPU ran out of memory, so the job {consequence}. Lower memory= to plan for less."
+    )

@@ -1,0 +1,64 @@
+"""Copies between the host and a GPU that never leave the GPU waiting.
+
+An ordinary copy makes the host wait for all queued work, after which the GPU has nothing to do.
+"""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def send(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """`array` on `device`. The copy to a GPU is only queued, from pinned memory."""
+    tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+    if not _goes_to_gpu(tensor, device):
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+class Uploads:
+    """Sends block after block on a stream of its own, while the GPU works on the one before.
+
+    At most two blocks are under way, so torch's allocator takes turns with two pinned buffers.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: Any = None
+        self._work_done: deque[Any] = deque()
+
+    def __call__(self, block: Tensor) -> Tensor:
+        """Call it only once all work on the previous block is queued."""
+        if not _goes_to_gpu(block, self._device):
+            return block.to(self._device)
+        working = torch.cuda.current_stream(self._device)
+        self._stream = self._stream or torch.cuda.Stream(self._device)
+        self._work_done.append(working.record_event())
+        if len(self._work_done) == 2:
+            self._work_done.popleft().synchronize()
+        with torch.cuda.stream(self._stream):
+            sent = send(block, self._device)
+        working.wait_stream(self._stream)
+        sent.record_stream(working)  # Or the next copy could reuse its memory too soon.
+        return sent
+
+
+class Readback:
+    """A tensor on its way to the host. Queue more work before asking for it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy, self._arrival = tensor.to("cpu", non_blocking=tensor.is_cuda), None
+        if tensor.is_cuda:
+            self._arrival = torch.cuda.current_stream(tensor.device).record_event()
+
+    def result(self) -> Tensor:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._copy
+
+
+def _goes_to_gpu(tensor: Tensor, device: torch.device) -> bool:
+    return device.type == "cuda" and tensor.device.type == "cpu"
