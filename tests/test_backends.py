@@ -33,10 +33,12 @@ def backend(request, device):
 
 
 @pytest.fixture
-def sizes_to_try(backend, device):
-    """Around each backend's block sizes. Triton's interpreter is too slow for the largest."""
-    is_slow = backend == "triton" and device.type == "cpu"
-    return [1, 2, 3, 127, 128, 129, *([runs.RUN + 1] if is_slow else [2**14, 40_001])]
+def sizes_to_try(backend, device, monkeypatch):
+    """Around each backend's block sizes. Triton's interpreter is so slow that its runs are cut."""
+    if backend == "triton" and device.type == "cpu":
+        monkeypatch.setattr(runs, "RUN", 40)
+        return [1, 2, 3, 31, 32, 33, 40, 81]
+    return [1, 2, 3, 127, 128, 129, 2**14, 40_001]
 
 
 def on_arrays(sums, device):
@@ -69,7 +71,7 @@ def product(request, device):
 @pytest.mark.parametrize("seed", range(12))
 def test_feature_sums_on_ragged_populations(feature_sums, sizes_to_try, seed):
     rng = np.random.default_rng(seed)
-    width, count = rng.integers(1, 12), rng.choice([1, 7, 64, 100, 130])
+    width, count = rng.integers(1, 12), rng.choice([1, 7, 64, 100, 300])
     sizes = rng.choice(sizes_to_try, size=6)
     offsets = np.concatenate([[0], sizes.cumsum()])
     # Cauchy tails send some agents down the float64 route.
@@ -160,14 +162,14 @@ def test_products(product, name, rows, count, width, columns):
 
 
 @pytest.mark.parametrize("name", ["rbf", "matern12", "matern32", "matern52"])
-@pytest.mark.parametrize(("width", "unit"), [(37, 1e-60), (130, 1.0), (512, 1e60)])
+@pytest.mark.parametrize("width", [37, 130, 512])
 @pytest.mark.parametrize("product", ["triton", "torch"], indirect=True)
-def test_wide_float32_products_are_as_good_as_float32(product, name, width, unit):
+def test_wide_float32_products_are_as_good_as_float32(product, name, width):
     rng = np.random.default_rng(width)
     spreads = rng.permutation(np.geomspace(1, 1e-4, width)) / 3
     y, vectors = spreads * rng.normal(size=(260, width)), rng.normal(size=(260, 3))
     x = np.concatenate([y[:129], 1e7 * y[-1:], 1e-9 * y[-1:] + y.mean(0)])
-    found = product(name, x, y, unit * vectors, torch.float32) / unit
+    found = product(name, x, y, vectors, torch.float32)
     assert_allclose(found, oracle.kernel(name, x, y) @ vectors, atol=2e-5, rtol=0)
 
 
@@ -194,11 +196,12 @@ def test_products_with_many_columns(product):
     assert_allclose(product("rbf", x, y, vectors), oracle.kernel("rbf", x, y) @ vectors, atol=1e-10)
 
 
-def test_float32_products_centre_before_they_round(product):
+@pytest.mark.parametrize("unit", [1e-60, 1.0, 1e60])
+def test_float32_products_centre_and_scale_before_they_round(product, unit):
     rng = np.random.default_rng(0)
     x, vectors = 1e6 + rng.normal(size=(200, 3)), rng.normal(size=(200, 2))
     expected = oracle.kernel("rbf", x, x) @ vectors
-    assert_allclose(product("rbf", x, x, vectors, torch.float32), expected, atol=3e-5)
+    assert_allclose(product("rbf", x, x, unit * vectors, torch.float32) / unit, expected, atol=3e-5)
 
 
 def test_tiles_ignore_the_programs_reduced_precision():

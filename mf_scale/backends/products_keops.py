@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.backends.keops_setup import compiling, lazy_tensor
+from mf_scale.backends.products_torch import normalised
 from mf_scale.runtime.blocks import spans
 
 _MOST_COLUMNS = 16  # More right-hand sides than this spill out of a GPU's registers.
@@ -24,8 +25,9 @@ class KeOpsProduct:
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
         x = _padded(x - self._centre, self._y.dtype)
+        vectors, sizes = normalised(vectors, x.dtype)
         groups = [vectors[:, columns] for columns in spans(vectors.shape[1], _MOST_COLUMNS)]
-        return torch.cat([self._multiply(x, group) for group in groups], dim=1)
+        return torch.cat([self._multiply(x, group) for group in groups], dim=1) * sizes
 
     def _multiply(self, x: Tensor, vectors: Tensor) -> Tensor:
         y, padded = self._y, _padded(vectors, x.dtype)

@@ -35,7 +35,7 @@ class TiledProduct:
         if right.dtype == torch.float32 and not float32_products_are_safe(x.device):
             right = right.double()
         result = vectors.new_empty(len(x), vectors.shape[1])
-        rounded = vectors.to(right.dtype)
+        rounded, sizes = normalised(vectors, right.dtype)
 
         def multiply(rows: slice) -> Tensor:
             left = _with_norms(x[rows], self._centre).to(right.dtype)
@@ -46,7 +46,7 @@ class TiledProduct:
 
         for rows, sums in self._blocks.map(multiply, len(x)):
             result[rows] = sums
-        return result
+        return result.mul_(sizes)
 
     def matrix(self, x: Tensor) -> Tensor:
         """The dense (m, n) matrix k(x_i, y_j), for a product made in float64."""
@@ -65,6 +65,12 @@ class TiledProduct:
         if self.name == "matern32":
             return decay.mul_(3)
         return decay.addcmul_(decay, distance).mul_(5 / 3)
+
+
+def normalised(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each column over its size, and those sizes, so that any units fit float32's range."""
+    sizes = vectors.abs().amax(0).clamp_min(1e-300)
+    return (vectors / sizes).to(dtype), sizes
 
 
 def _with_norms(points: Tensor, centre: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.backends.products_torch import STRETCH, TiledProduct
+from mf_scale.backends.products_torch import STRETCH, TiledProduct, normalised
 from mf_scale.backends.triton_setup import launch
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.shrinking import Blocks
@@ -120,8 +120,8 @@ class TritonProduct:
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
         if self.name == "linear":
             return self._linear(x, vectors)
-        sizes = vectors.abs().amax(0).clamp_min(1e-300)  # Brings any units into float32's range.
-        scaled = pad((vectors / sizes).T.to(self._dtype), (0, len(self._y.norms) - len(vectors)))
+        scaled, sizes = normalised(vectors, self._dtype)
+        scaled = pad(scaled.T, (0, len(self._y.norms) - len(vectors)))
         groups = [scaled[group].contiguous() for group in spans(len(scaled), _MOST_COLUMNS)]
 
         def product(rows: slice) -> Tensor:
