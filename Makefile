@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.ready
 	$(BIN)/mf-scale demo $(ARGS)
 
+# Small problems gain more from two processes than from two threads.
 test: $(VENV)/.ready
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

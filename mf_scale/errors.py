@@ -5,6 +5,8 @@ import warnings
 from functools import cache
 from types import FrameType
 
+_OWN_FRAMES = ("mf_scale.", "contextlib")  # The latter wraps what a context manager decorates.
+
 
 class InputError(ValueError):
     """An argument or a file cannot be used. The message names the cause and the remedy."""
@@ -30,7 +32,7 @@ def warn(message: str, category: type[Warning]) -> None:
     """Warn at the line where the user's code called the library."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").startswith("mf_scale."):
+    while frame and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

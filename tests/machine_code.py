@@ -12,6 +12,7 @@ from collections import Counter
 
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -35,10 +36,14 @@ def product_case(name, width, columns, dtype):
     return products_triton.multiply, types, products_triton.constants(name, width, columns, dtype)
 
 
-WAVES, POWERS = (
-    (features_triton, features_triton.sum_waves),
-    (moments_triton, moments_triton.sum_powers),
-)
+@triton.jit
+def overflowing(values, WIDTH: tl.constexpr):
+    """The mistake that the check on offsets must catch."""
+    tl.store(values + tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), 0.0)
+
+
+WAVES = features_triton, features_triton.sum_waves
+POWERS = moments_triton, moments_triton.sum_powers
 CASES = {
     "waves, d=2": sums_case(*WAVES, 2, "*fp32", False),
     "waves, d=8": sums_case(*WAVES, 8, "*fp32", False),
@@ -47,6 +52,7 @@ CASES = {
     "product, float32, wide": product_case("matern32", 512, 3, torch.float32),
     "product, float32, narrow": product_case("rbf", 9, 16, torch.float32),
     "product, float64": product_case("matern52", 130, 3, torch.float64),
+    "overflowing": (overflowing, {}, {"WIDTH": 64}),
 }
 
 

@@ -44,11 +44,11 @@ def test_products_use_tensor_cores(kernels):
 
 
 def test_offsets_are_64_bit(kernels):
-    for name, each in kernels.items():
-        assert narrow_offsets_from_run_time_values(each["ttir"]) == [], name
+    narrow = [name for name in kernels if narrow_run_time_offsets(kernels[name]["ttir"])]
+    assert narrow == ["overflowing"]
 
 
-def narrow_offsets_from_run_time_values(ttir):
+def narrow_run_time_offsets(ttir):
     """32-bit products and addresses that depend on a program's number, an argument or a load."""
     header = next(line for line in ttir.splitlines() if "tt.func" in line)
     varying, found = set(re.findall(r"(%\w+): i(?:32|64)", header)), []

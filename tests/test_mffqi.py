@@ -222,8 +222,9 @@ def test_settings_from_a_batch_repeat_the_fit_on_the_agents(data, probes):
     assert_allclose(fit(**model.settings_).q_values(probes), model.q_values(probes), atol=1e-9)
 
 
-def test_an_outlier_does_not_flatten_the_context():
-    context = np.r_[1e7, np.random.default_rng(0).normal(size=199)]
+@pytest.mark.parametrize("outliers", [[1e7], [-1e300], [999_999_999] * 2])
+def test_an_outlier_does_not_flatten_the_context(outliers):
+    context = np.r_[outliers, np.random.default_rng(0).normal(size=200 - len(outliers))]
     populations = mf.Populations(np.zeros((200, 1, 1)), context=context)
     model = mf.DistributionRidge().fit(populations[:150], np.tanh(context[:150]))
     assert model.score(populations[150:], np.tanh(context[150:])) > 0.95

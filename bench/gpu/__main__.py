@@ -14,13 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_TEST, _MEASURE = (
-    ["-m", "pytest", "-q", "--tb=short", "--durations=0", "--durations-min=5"],
-    [
-        "-m",
-        "bench.gpu.measurements",
-    ],
-)
+_TEST = ["-m", "pytest", "-q", "--tb=short", "--durations=0", "--durations-min=5"]
+_MEASURE = ["-m", "bench.gpu.measurements"]
 # Most important first: each step's arguments to Python, and the most seconds that it may take.
 STEPS = {
     "doctor": (["-m", "mf_scale", "doctor", "--device", "{device}"], 60),

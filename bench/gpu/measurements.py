@@ -150,12 +150,12 @@ def products(device):
 
 
 def herding_log(device, count, agents):
-    """Herding, with each agent made of two so that d = 4."""
+    """Herding, with each agent made of four so that d = 4."""
     env = mf.envs.make("herding")
     states, next_states = torch.empty(2, count, agents, 4, device=device)
     actions, rewards = np.empty(count, np.int64), np.empty(count)
     for rows in spans(count, 50_000):
-        part = env.sample(rows.stop - rows.start, 2 * agents, rows.start, device)
+        part = env.sample(rows.stop - rows.start, 4 * agents, rows.start, device)
         for whole, populations in ((states, part.states), (next_states, part.next_states)):
             whole[rows] = torch.as_tensor(populations.values).view(-1, agents, 4)
         actions[rows], rewards[rows] = part.actions, part.rewards
@@ -166,7 +166,7 @@ def loss(env, model, agents):
     def policy(states):
         return model.predict(states.reshape(len(states), agents, 4))
 
-    return env.regret(policy, episodes=32, agents=2 * agents)
+    return env.regret(policy, episodes=32, agents=4 * agents)
 
 
 def whole_fit(device):

@@ -16,6 +16,7 @@ from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.shrinking import Blocks
 
 VIEWS = ("moments", "denoised", "raw")
+_FAR_CONTEXT = 20.0  # In robust standard deviations.
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,8 @@ class Projection:
             coordinates = coordinates @ self.basis
         if not len(self.context_centre):
             return coordinates
-        return torch.cat([coordinates, (context - self.context_centre) / self.context_scale], dim=1)
+        context = _reined_in((context - self.context_centre) / self.context_scale)
+        return torch.cat([coordinates, context], dim=1)
 
     def read(
         self,
@@ -101,3 +103,9 @@ class Projection:
 
     def to_tree(self) -> Tree:
         return dict(vars(self))
+
+
+def _reined_in(context: Tensor) -> Tensor:
+    """Logarithmic when far out. Beside a huge value, all distances would be lost to rounding."""
+    near = context.clamp(-_FAR_CONTEXT, _FAR_CONTEXT)
+    return near + (context - near).abs().nan_to_num().log1p() * context.sign()
