@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from mf_scale.data.populations import Populations
     from mf_scale.data.transitions import Transitions
     from mf_scale.embedding.embedded import Embedded, embed
+    from mf_scale.envs.collecting import collect
     from mf_scale.learn.loading import load
     from mf_scale.learn.mean_embedding import MeanEmbedding
     from mf_scale.learn.mffqi import MFFQI
     from mf_scale.learn.ridge import DistributionRidge
+    from mf_scale.tables.read import read_table
 
 __version__ = "0.1.0"
 
@@ -28,9 +30,11 @@ __all__ = [
     "MeanEmbedding",
     "Populations",
     "Transitions",
+    "collect",
     "embed",
     "envs",
     "load",
+    "read_table",
 ]
 
 # Loaded on first use: torch alone takes seconds to import.
@@ -43,6 +47,8 @@ _HOMES = {
     "Transitions": "data.transitions",
     "embed": "embedding.embedded",
     "load": "learn.loading",
+    "read_table": "tables.read",
+    "collect": "envs.collecting",
 }
 
 

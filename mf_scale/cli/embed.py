@@ -7,11 +7,15 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags
+from mf_scale.cli.table_flags import TableFlags, read_transitions, with_table_flags
 from mf_scale.runtime.files import require_writable
 
 
+@with_table_flags
 def embed(
-    data: Annotated[Path, Argument(help="An .npz file, or a folder of .npy files or of shards.")],
+    data: Annotated[
+        Path, Argument(help="A table, an .npz file, or a folder of either or of .npy files.")
+    ],
     out: Annotated[Path, Option(help="Where to save the embedded batch.")],
     features: flags.Features = "auto",
     inner: flags.Inner = "auto",
@@ -21,12 +25,14 @@ def embed(
     seed: flags.Seed = 0,
     progress: flags.ShowProgress = True,
     as_json: flags.Json = False,
+    *,
+    table: TableFlags,
 ) -> None:
     """Embed a log once, so that fits on the result never read an agent."""
     require_writable(out)
-    flags.require_distinct(out, data)
+    flags.require_distinct(out, data, table.steps)
     batch = mf.embed(
-        mf.Transitions.from_chunks(data),
+        read_transitions(data, table, memory),
         features=flags.value(features),
         inner=flags.kernel(inner),
         seed=seed,

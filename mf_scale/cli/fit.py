@@ -7,14 +7,18 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags
+from mf_scale.cli.table_flags import TableFlags, read_batch, with_table_flags
 from mf_scale.runtime.files import require_writable
 from mf_scale.runtime.options import checked_gamma
 
 
+@with_table_flags
 def fit(
     data: Annotated[
         Path,
-        Argument(help="An .npz file, a folder of .npy files or of shards, or an embedded batch."),
+        Argument(
+            help="A table, an .npz file, a folder of either or of .npy files, or an embedded batch."
+        ),
     ],
     gamma: Annotated[float, Option(help="The discount, at least 0 and below 1.")],
     out: Annotated[Path, Option(help="Where to save the policy.")],
@@ -43,11 +47,13 @@ def fit(
     seed: flags.Seed = 0,
     progress: flags.ShowProgress = True,
     as_json: flags.Json = False,
+    *,
+    table: TableFlags,
 ) -> None:
     """Learn a policy from logged transitions and save it."""
     checked_gamma(gamma)
     require_writable(out)
-    flags.require_distinct(out, data)
+    flags.require_distinct(out, data, table.steps)
 
     model = mf.MFFQI(
         gamma,
@@ -72,14 +78,8 @@ def fit(
         seed=seed,
         progress=progress,
     )
-    model.fit(_read(data)).save(out)
+    model.fit(read_batch(data, table, memory)).save(out)
     if as_json:
         flags.print_json(model.summary())
     else:
         print(f"{model.summary()}\nSaved the policy to {out}.")
-
-
-def _read(path: Path) -> "mf.Transitions | mf.Embedded":
-    from mf_scale.runtime.archive import is_archive
-
-    return mf.load(path) if is_archive(path) else mf.Transitions.from_chunks(path)

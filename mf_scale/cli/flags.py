@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+import mf_scale as mf
 from mf_scale.errors import InputError
 
 Solver = Annotated[str, Option(help="auto, direct, nystrom or cg.")]
@@ -47,7 +48,20 @@ def print_json(result: Any) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
 
 
-def require_distinct(out: Path, *inputs: Path) -> None:
-    files = [*inputs, *(file for path in inputs for file in path.rglob("*.np[yz]"))]
+def require_distinct(out: Path, *given: Path | None) -> None:
+    inputs = [path for path in given if path is not None]
+    files = [
+        *inputs,
+        *(file for path in inputs for file in path.rglob("*") if file.suffix != ".mf"),
+    ]
     if out.exists() and any(path.exists() and out.samefile(path) for path in files):
         raise InputError(f"--out {out} would overwrite an input; choose another name.")
+
+
+def load_policy(path: Path) -> "mf.MFFQI":
+    policy = mf.load(path)
+    if not isinstance(policy, mf.MFFQI):
+        raise InputError(
+            f"{path} holds {type(policy).__name__}, not MFFQI; give a policy saved by fit."
+        )
+    return policy

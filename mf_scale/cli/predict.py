@@ -1,21 +1,30 @@
 """`mf-scale predict`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import mf_scale as mf
-from mf_scale.cli import flags
+from mf_scale.cli import flags, table_flags
+from mf_scale.runtime.files import replacing, require_writable
 from mf_scale.runtime.progress import Progress
+
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
 def predict(
     model: Annotated[Path, Argument(help="A policy saved by fit.")],
-    data: Annotated[Path, Argument(help="An .npz file or folder with states, or one .npy file.")],
+    data: Annotated[
+        Path, Argument(help="A table, an .npz file or folder with states, or one .npy file.")
+    ],
     out: Annotated[
-        Path | None, Option(help="Write an .npz file or folder instead of printing.")
+        Path | None,
+        Option(help="Write a .csv, .tsv or .npz file, or a folder, instead of printing."),
     ] = None,
+    steps: table_flags.Steps = None,
+    decimal: table_flags.Decimal = None,
+    memory: flags.Memory = "auto",
     progress: flags.ShowProgress = True,
     as_json: flags.Json = False,
 ) -> None:
@@ -23,26 +32,58 @@ def predict(
     import numpy as np
 
     from mf_scale.data.numpy_files import require_destination, write_arrays
-    from mf_scale.data.readers import read_populations
 
+    is_csv = out is not None and out.suffix.lower() in _DELIMITERS
     if out is not None:
-        require_destination(out)
-        flags.require_distinct(out, model, data)
-    policy = mf.load(model)
-    if not isinstance(policy, mf.MFFQI):
-        raise mf.InputError(
-            f"{model} holds {type(policy).__name__}, not MFFQI; give a policy saved by fit."
-        )
+        (require_writable if is_csv else require_destination)(out)
+        flags.require_distinct(out, model, data, steps)
+    policy = flags.load_policy(model).set_params(memory=memory)
     with Progress(progress).stage("predict") as advance:
-        choices = [policy._choose(shard, advance) for shard in read_populations(data)]
+        batches, keys = _read(policy, data, steps, decimal)
+        choices = [policy._choose([batch], None, advance) for batch in batches]
     actions, q_values = map(np.concatenate, zip(*choices, strict=True))
     arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
-    if out is not None:
+    if out is not None and is_csv:
+        _write_table(out, keys, arrays)
+    elif out is not None:
         write_arrays(out, arrays)
     if as_json:
-        flags.print_json({name: array.tolist() for name, array in arrays.items()})
+        listed = {name: array.tolist() for name, array in arrays.items()}
+        flags.print_json(listed | ({"keys": keys} if keys else {}))
     elif out is None:
         print("\n".join(_on_one_line(label) for label in actions.tolist()))
+
+
+def _read(
+    policy: "mf.MFFQI", data: Path, steps: Path | None, decimal: str | None
+) -> tuple[Any, dict[str, list[object]]]:
+    """Batches of populations, and the episode and step of each if they come from a table."""
+    from mf_scale.data.readers import read_populations
+    from mf_scale.learn.questions import as_batches
+
+    schema = policy._function.schema
+    if steps is None and table_flags.holds_arrays(data):
+        shards = read_populations(data)
+        return (as_batches(shard, schema, None, policy.memory)[0] for shard in shards), {}
+    if schema is None:
+        raise mf.InputError(
+            f"the policy was fitted on arrays, so it cannot match the columns of {data}; give an "
+            ".npz or .npy file, or fit on a table."
+        )
+    from mf_scale.tables.queries import read_query
+
+    populations, scan = read_query(data, steps, schema, policy.memory, policy.actions_, decimal)
+    return [populations], scan.ledger.key_columns(scan.populated)
+
+
+def _write_table(out: Path, keys: dict[str, list[object]], arrays: dict[str, Any]) -> None:
+    from mf_scale.tables.writing import write_csv
+
+    values = zip(arrays["labels"].tolist(), arrays["q_values"].T.tolist(), strict=True)
+    columns = [*keys.items(), ("action", arrays["actions"].tolist())]
+    columns += [(f"q_{label}", column) for label, column in values]
+    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        write_csv(file, columns, _DELIMITERS[out.suffix.lower()])
 
 
 def _on_one_line(label: object) -> str:

@@ -12,7 +12,9 @@ from mf_scale.runtime.progress import Progress
 
 def simulate(
     out: Annotated[Path, Option(help="An .npz file, or a new folder for .npy files.")],
-    env: Annotated[str, Argument(help="herding, epidemic, polarisation or economy.")] = "herding",
+    env: Annotated[
+        str, Argument(help="herding, epidemic, polarisation, economy or air_conditioners.")
+    ] = "herding",
     n: flags.Count = 2000,
     agents: flags.Agents = 500,
     explore: Annotated[
@@ -28,6 +30,8 @@ def simulate(
     from mf_scale.data.numpy_files import require_destination, write_arrays
 
     simulator = mf.envs.make(env)
+    if explore is not None and env not in mf.envs.NAMES:
+        raise mf.InputError(f"no good operator is known for {env}; leave out --explore.")
     require_destination(out)
     with Progress(progress).stage("simulate"):
         if explore is None:

@@ -16,7 +16,9 @@ from mf_scale.data.arrays import (
     select_rows,
     to_numpy,
 )
+from mf_scale.data.coded import Coded
 from mf_scale.data.scattered import Scattered
+from mf_scale.data.schema import Schema
 from mf_scale.data.weights import checked_weights
 from mf_scale.errors import EmptyError, InputError
 from mf_scale.runtime import mapped
@@ -40,6 +42,7 @@ class Populations:
     weights: np.ndarray | None
     context: np.ndarray | None
     allowed: np.ndarray | None
+    _schema: Schema | None = None  # Of the table that the agents came from.
 
     def __init__(
         self,
@@ -56,6 +59,17 @@ class Populations:
             self.weights = checked_weights(weights, self.offsets)
         self._describe(context, allowed)
 
+    @classmethod
+    def _of_table(
+        cls, values: Coded, offsets: np.ndarray, weights: np.ndarray | None, schema: Schema
+    ) -> "Populations":
+        """From parts that are already checked."""
+        populations = cls.__new__(cls)
+        populations.values, populations.offsets, populations.weights = values, offsets, weights
+        populations.context = populations.allowed = None
+        populations._schema = schema
+        return populations
+
     def _hold(self, name: str, values: Any, offsets: Any) -> None:
         self.values, self.offsets = _flatten(name, values, offsets)
         self.weights = self.context = self.allowed = None
@@ -65,7 +79,7 @@ class Populations:
             self.context = _table("context", context, len(self)).astype(np.float64)
             require_finite("context", self.context)
         if allowed is not None:
-            self.allowed = as_flags("allowed", _table("allowed", allowed, len(self)))
+            self.allowed = as_masks(allowed, len(self))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -86,6 +100,8 @@ class Populations:
         agents = np.repeat(self.offsets[rows] - chosen.offsets[:-1], sizes) + np.arange(sizes.sum())
         if isinstance(self.values, Scattered):
             chosen.values = np.concatenate([self.values[self._span(row)] for row in rows])
+        elif isinstance(self.values, Coded):
+            chosen.values = self.values.gather(agents)
         else:
             chosen.values = mapped.gather(self.values, agents)
         chosen.weights = None if self.weights is None else mapped.gather(self.weights, agents)
@@ -130,19 +146,23 @@ class Populations:
 
     def require_finite_in_memory(self, name: str) -> None:
         """A mapped file is checked while it is embedded instead, which saves reading it twice."""
-        if not (isinstance(self.values, Scattered) or mapped.is_mapped(self.values)):
+        if not (isinstance(self.values, Scattered | Coded) or mapped.is_mapped(self.values)):
             self.require_finite(name)
 
 
-def as_populations(name: str, given: Any, context: Any = None, allowed: Any = None) -> Populations:
+def as_populations(name: str, given: Any, context: Any = None) -> Populations:
     """The argument `name` as `Populations`. Bare arrays are not searched for NaN here."""
     if isinstance(given, Populations):
         populations = copy(given)
     else:
         populations = Populations.__new__(Populations)
         populations._hold(name, given, None)
-    populations._describe(context, allowed)
+    populations._describe(context, None)
     return populations
+
+
+def as_masks(allowed: Any, populations: int) -> np.ndarray:
+    return as_flags("allowed", _table("allowed", allowed, populations))
 
 
 def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, np.ndarray]:
@@ -157,6 +177,11 @@ def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, n
         offsets = _checked_offsets(offsets, len(table))
     elif is_ragged or isinstance(values, list | tuple):
         table, offsets = _join(name, values)
+    elif hasattr(values, "columns"):
+        raise InputError(
+            f"{name} is a table, which only a model fitted on mf.read_table can match by name; give "
+            "an (m, N, d) array, or a list with one table for each population."
+        )
     elif not hasattr(values, "__array__"):
         raise InputError(
             f"{name} is of type {type(values).__name__}; give an array, a tensor, a list of them, "

@@ -1,7 +1,6 @@
 """Batches stored as NumPy arrays: an .npz file, a folder of .npy files, or a folder of either."""
 
 import difflib
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ from mf_scale.data.logs import Log, independent, trajectories
 from mf_scale.data.numpy_files import read_arrays
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.errors import InputError, warn
-from mf_scale.runtime.files import PathLike
+from mf_scale.runtime.files import PathLike, in_natural_order
 
 _POPULATION_KEYS = ("states", "next_states", "populations")
 _DETAILS = ("offsets", "weights", "context", "allowed")
@@ -65,10 +64,7 @@ def _shards(path: Path) -> list[Path]:
     if not path.is_dir():
         return []
     shards: list[Path] = []
-    # Numbers in names count as numbers, so part2 comes before part10.
-    for entry in sorted(
-        sorted(path.iterdir()), key=lambda each: re.sub(r"\d+", lambda n: n[0].zfill(20), each.name)
-    ):
+    for entry in in_natural_order(path.iterdir()):
         if entry.name.startswith((".", "__MACOSX")):
             continue
         if not entry.exists():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from mf_scale.data.populations import Populations
+from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
 
 Part = tuple[str, Populations]
@@ -18,9 +19,11 @@ class Store:
 
     def __init__(self, parts: Iterable[Part]) -> None:
         self.parts = parts
-        names, widths, sizes, contexts, masks = zip(
-            *((name, p.width, p.sizes, p.context, p.allowed) for name, p in parts), strict=True
+        names, widths, sizes, contexts, masks, schemas = zip(
+            *((name, p.width, p.sizes, p.context, p.allowed, p._schema) for name, p in parts),
+            strict=True,
         )
+        self.schema = _common_schema(zip(names, schemas, strict=True))
         self.width = _common("columns", zip(names, widths, strict=True))
         self.sizes = np.concatenate(sizes)
         tables = [
@@ -61,3 +64,14 @@ def _common(what: str, counts: Iterable[tuple[str, int]]) -> int:
                 "give them the same width."
             )
     return count
+
+
+def _common_schema(schemas: Iterable[tuple[str, Schema | None]]) -> Schema | None:
+    known = [(name, schema) for name, schema in schemas if schema is not None]
+    for name, schema in known[1:]:
+        if schema.encoding != known[0][1].encoding:
+            raise InputError(
+                f"{known[0][0]} and {name} come from tables with other columns, categories or "
+                "missing cells; read them together, by giving read_table a list or a folder."
+            )
+    return known[0][1] if known else None

@@ -11,6 +11,7 @@ from mf_scale.data import logs
 from mf_scale.data.chunks import join
 from mf_scale.data.populations import Populations
 from mf_scale.data.readers import log_of_arrays, naming, read_log
+from mf_scale.data.report import Report
 from mf_scale.errors import InputError
 from mf_scale.runtime.files import PathLike
 
@@ -26,7 +27,12 @@ class Transitions:
         next_states: the n populations that followed. They need not be the same agents.
         terminals: n flags. Nothing is earned after a flagged transition.
         episodes: n labels that say which transitions belong to one run.
+
+    Attributes:
+        report: for a result of `read_table`, what became of the table's rows; otherwise None.
     """
+
+    report: Report | None = None
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import Array, to_numpy
+from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.data.store import Store
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.fourier import FourierEmbedder, parse_features, parse_inner
@@ -79,6 +80,7 @@ class Vectors:
     sizes: np.ndarray
     allowed: np.ndarray | None
     noise: SamplingNoise
+    schema: Schema | None
 
     @classmethod
     def compute(
@@ -105,7 +107,7 @@ class Vectors:
             noise = SamplingNoise.measure(pilot, embedder, moment_map, budget.device)
         embeddings, moments = (table.finish() for table in tables)
         described = store.context, store.sizes, store.allowed
-        return cls(embedder, moment_map, embeddings, moments, *described, noise)
+        return cls(embedder, moment_map, embeddings, moments, *described, noise, store.schema)
 
     def read(
         self, numbers: np.ndarray, device: torch.device, moments: bool = False
@@ -143,6 +145,7 @@ class Vectors:
             "sizes": torch.from_numpy(self.sizes),
             "allowed": None if self.allowed is None else torch.from_numpy(self.allowed),
             "noise": self.noise.to_tree(),
+            "schema": schema_to_tree(self.schema),
         }
 
     @classmethod
@@ -156,6 +159,7 @@ class Vectors:
             tree["sizes"].numpy(),
             None if tree["allowed"] is None else tree["allowed"].numpy(),
             SamplingNoise(**tree["noise"]),
+            schema_from_tree(tree.get("schema")),
         )
 
 
@@ -168,7 +172,7 @@ class _Table:
         self._filled = 0
         self._arriving: Readback | None = None
         self._rows = (
-            mapped.Spool(scratch, shape, dtype_name(dtype))
+            mapped.Spool(scratch, shape[1:], dtype_name(dtype))
             if scratch
             else large_empty(shape, dtype, device)
         )
@@ -196,7 +200,7 @@ class _Table:
 def _take(table: Array, numbers: np.ndarray, scratch: Path) -> Array:
     if isinstance(table, Tensor):
         return table[numbers]
-    spool = mapped.Spool(scratch, (len(numbers), *table.shape[1:]), table.dtype)
+    spool = mapped.Spool(scratch, table.shape[1:], table.dtype)
     for rows in spans(len(numbers), mapped.rows_per_window(table)):
         spool.append(mapped.gather(table, numbers[rows]))
     return spool.finish()

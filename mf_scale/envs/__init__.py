@@ -1,23 +1,31 @@
-"""Simulators whose optimal Q is known."""
+"""Simulators, which are Gymnasium environments. Those in `NAMES` know their optimal Q."""
 
+from typing import Any
+
+from mf_scale.envs.air_conditioners import AirConditioners
+from mf_scale.envs.collecting import collect
 from mf_scale.envs.economy import Economy
 from mf_scale.envs.epidemic import Epidemic
 from mf_scale.envs.herding import Herding
 from mf_scale.envs.polarisation import Polarisation
-from mf_scale.envs.simulator import Simulator
 from mf_scale.runtime.options import one_of
 
-__all__ = ["NAMES", "make"]
+__all__ = ["NAMES", "collect", "make"]
 
-_SIMULATORS: dict[str, type[Simulator]] = {
+_SOLVED = {
     "herding": Herding,
     "epidemic": Epidemic,
     "polarisation": Polarisation,
     "economy": Economy,
 }
-NAMES = tuple(_SIMULATORS)
+_ALL: dict[str, type] = {**_SOLVED, "air_conditioners": AirConditioners}
+NAMES = tuple(_SOLVED)
 
 
-def make(name: str, *, gamma: float = 0.9) -> Simulator:
-    """The simulator called `name`, one of `NAMES`, with Q* for the discount `gamma`."""
-    return _SIMULATORS[one_of("the simulator's name", name, _SIMULATORS)](gamma)
+def make(name: str, *, gamma: float = 0.9, agents: int = 500, length: int = 100) -> Any:
+    """The simulator called `name`: one of `NAMES`, or "air_conditioners".
+
+    Values are discounted by `gamma`. As an environment, it observes `agents` agents and cuts an
+    episode off after `length` steps.
+    """
+    return _ALL[one_of("the simulator's name", name, _ALL)](gamma, agents, length)

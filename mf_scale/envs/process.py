@@ -1,6 +1,6 @@
 """A decision process on the few hidden parameters that describe a population."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from functools import lru_cache
 
 import numpy as np
@@ -8,24 +8,20 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from mf_scale.envs.environment import Environment
 from mf_scale.envs.grid import interpolation, normal_quadrature, solve_q
-from mf_scale.runtime.options import checked_gamma
 
 
-class Process(ABC):
+class Process(Environment):
     """What a problem must define, and the Q* that follows from it. Actions are 0, 1, ...
 
     The first hidden parameters have one grid axis each. Any further ones change how the agents
     look and nothing else, and stay as they started.
     """
 
-    action_names: tuple[str, ...]
     _axes: tuple[np.ndarray, ...]
     _shocks: int
     _nodes = 5  # Of the quadrature over each shock.
-
-    def __init__(self, gamma: float = 0.9) -> None:
-        self.gamma = checked_gamma(gamma)
 
     @abstractmethod
     def _start(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -54,6 +50,20 @@ class Process(ABC):
     def optimal_q(self, hidden: np.ndarray) -> np.ndarray:
         """(m, A) values of Q* for (m, k) hidden parameters."""
         return interpolation(self._axes, np.asarray(hidden)) @ _q_on_grid(type(self), self.gamma)
+
+    def _begin(self, rng: np.random.Generator) -> np.ndarray:
+        return self._arrive(self._start(1, rng), rng)
+
+    def _act(self, action: int, rng: np.random.Generator) -> tuple[np.ndarray, float, bool]:
+        actions = np.array([action])
+        reward = float(self._logged_reward(self._hidden, self._seen, actions)[0])
+        observation = self._arrive(self._advance(self._hidden, actions, rng), rng)
+        return observation, reward, bool(self._ends(self._hidden)[0])
+
+    def _arrive(self, hidden: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        generator = torch.Generator("cpu").manual_seed(int(rng.integers(2**63)))
+        self._hidden, self._seen = hidden, self._agents(hidden, self.agents, generator)
+        return self._seen[0].numpy().copy()
 
     def _advance(
         self, hidden: np.ndarray, actions: np.ndarray, rng: np.random.Generator

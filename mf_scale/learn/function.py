@@ -1,5 +1,6 @@
 """A fitted function of populations: all that a saved model needs in order to predict."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from mf_scale.backends.products import checked
 from mf_scale.data.populations import Populations
+from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.moments import Moments
@@ -33,6 +35,7 @@ class Function:
     intercept: float
     amplitude: float
     pessimism: Pessimism | None
+    schema: Schema | None
     backend: str = "torch"
 
     @classmethod
@@ -46,18 +49,20 @@ class Function:
             fit.intercept,
             fit.amplitude,
             regression.pessimism,
+            vectors.schema,
             # On a CPU, torch is faster whatever the fit was told to use.
             regression.backend if coefficients.is_cuda else "torch",
         )
 
     def __call__(
-        self, populations: Populations, memory: str | float, advance: Advance = ignore
+        self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore
     ) -> Tensor:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
-        context = self._context(populations)
+        context = torch.cat([self._context(batch) for batch in batches])
+        parts = [("populations", batch) for batch in batches]
         budget = Budget.for_blocks(memory, self.coefficients.device)
         values, rows = [], slice(0)
-        for (means,) in averages([self.agent_map], [("populations", populations)], budget, advance):
+        for (means,) in averages([self.agent_map], parts, budget, advance):
             rows = slice(rows.stop, rows.stop + len(means))
             points = self.space.points(self.space.projection(means.double(), context[rows]))
             penalties = 0 if self.pessimism is None else self.amplitude * self.pessimism(points)
@@ -93,6 +98,7 @@ class Function:
             "intercept": self.intercept,
             "amplitude": self.amplitude,
             "pessimism": None if self.pessimism is None else self.pessimism.to_tree(),
+            "schema": schema_to_tree(self.schema),
         }
 
     @classmethod
@@ -107,4 +113,5 @@ class Function:
             tree["intercept"],
             tree["amplitude"],
             None if pessimism is None else Pessimism.from_tree(pessimism, space.kernel),
+            schema_from_tree(tree.get("schema")),
         )

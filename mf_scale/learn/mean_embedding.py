@@ -6,13 +6,15 @@ import numpy as np
 import torch
 from sklearn.base import TransformerMixin
 
-from mf_scale.data.arrays import Array, like
+from mf_scale.data.arrays import Array
 from mf_scale.data.populations import as_populations
+from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.data.store import Store
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.learn.base import Estimator
+from mf_scale.learn.questions import as_answer, as_batches
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.memory import Budget
@@ -53,27 +55,31 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         given = as_populations("populations", populations)
         given.require_finite_in_memory("populations")
         store = Store([("populations", given)])
-        self._keep(options.fit_embedder(store, np.arange(len(store)))[0])
+        self._keep(
+            options.fit_embedder(store, np.arange(len(store)))[0],
+            store.schema and store.schema.of_agents(),
+        )
         return self
 
     def transform(self, populations: Any) -> Array:
         """(m, features): the cosines, then the sines."""
         self._require_fitted()
-        given = as_populations("populations", populations)
+        batches = as_batches(populations, self._schema, None, self.memory)
         budget = Budget.for_blocks(self.memory, resolve_device(self.device))
-        embedder, rows = self._embedder, slice(0)
-        out = torch.empty(len(given), embedder.features, dtype=embedder.dtype, device=budget.device)
-        for (means,) in averages([embedder], [("populations", given)], budget):
+        embedder, rows, count = self._embedder, slice(0), sum(map(len, batches))
+        out = torch.empty(count, embedder.features, dtype=embedder.dtype, device=budget.device)
+        for (means,) in averages([embedder], [("populations", each) for each in batches], budget):
             rows = slice(rows.stop, rows.stop + len(means))
             out[rows] = means
-        return like(out, given.values)
+        return as_answer(out, batches)
 
-    def _keep(self, embedder: FourierEmbedder) -> None:
-        self._embedder = embedder
+    def _keep(self, embedder: FourierEmbedder, schema: Schema | None) -> None:
+        self._embedder, self._schema = embedder, schema
         self.inner_ = embedder.kernel.to_dict()
 
     def _fitted_to_tree(self) -> Tree:
-        return {"embedder": self._embedder.to_tree()}
+        return {"embedder": self._embedder.to_tree(), "schema": schema_to_tree(self._schema)}
 
     def _restore(self, fitted: Tree) -> None:
-        self._keep(FourierEmbedder.from_tree(fitted["embedder"]))
+        schema = schema_from_tree(fitted.get("schema"))
+        self._keep(FourierEmbedder.from_tree(fitted["embedder"]), schema)

@@ -5,9 +5,9 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from mf_scale.data.arrays import Array, like, require_squarable, to_numpy
+from mf_scale.data.arrays import Array, require_squarable, to_numpy
 from mf_scale.data.labels import labels_from_tree, labels_to_tree
-from mf_scale.data.populations import Populations, as_populations
+from mf_scale.data.populations import Populations, as_masks
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded, embed_transitions
 from mf_scale.embedding.vectors import EmbeddingOptions
@@ -19,6 +19,7 @@ from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.function import Function
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
+from mf_scale.learn.questions import as_answer, as_batches
 from mf_scale.learn.reasons import reasons, why_this_pessimism
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.options import is_auto
@@ -164,22 +165,31 @@ class MFFQI(KernelModel):
     def q_values(self, populations: Any, context: Any = None) -> Array:
         """(m, len(actions_)) estimates of Q*, less any penalty and truncated to `q_bounds`."""
         self._require_fitted()
-        given = as_populations("populations", populations, context)
-        return like(self._function(given, self.memory).clamp(*self._bounds), given.values)
+        batches = as_batches(populations, self._function.schema, context, self.memory)
+        return as_answer(self._function(batches, self.memory).clamp(*self._bounds), batches)
 
     def predict(self, populations: Any, context: Any = None, allowed: Any = None) -> np.ndarray:
-        """(m,) labels of the best allowed actions. `allowed` is (m, len(actions_)) flags."""
+        """(m,) labels of the best allowed actions. `allowed` is (m, len(actions_)) flags.
+
+        A model that was fitted on a table also takes a table, or a list of them. It holds one
+        population for each episode and step, in that order, or just one without those columns.
+        """
         self._require_fitted()
-        return self._choose(as_populations("populations", populations, context, allowed))[0]
+        labels = self.actions_ if allowed is None else None
+        batches = as_batches(populations, self._function.schema, context, self.memory, labels)
+        return self._choose(batches, allowed)[0]
 
     def _choose(
-        self, populations: Populations, advance: Advance = ignore
+        self, batches: list[Populations], allowed: Any = None, advance: Advance = ignore
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best labels and the Q-values, from one pass over the agents."""
-        allowed = populations.allowed
+        if allowed is not None:
+            allowed = as_masks(allowed, sum(map(len, batches)))
+        elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:
+            allowed = np.concatenate(masks)
         if allowed is not None:
             self._require_a_choice(allowed)
-        values = to_numpy(self._function(populations, self.memory, advance))
+        values = to_numpy(self._function(batches, self.memory, advance))
         # Ranked before truncation, which would make ties.
         ranked = values if allowed is None else np.where(allowed, values, -np.inf)
         return self.actions_[ranked.argmax(axis=1)], values.clip(*self._bounds)

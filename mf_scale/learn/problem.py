@@ -151,6 +151,7 @@ class Problem:
             "transitions": len(self.steps),
             "agent_states": int(self.vectors.sizes[used].sum()),
             "columns": len(self.vectors.embedder.centre),
+            **(schema.describe() if (schema := self.vectors.schema) else {}),
             "embeddings_on_disk": self.vectors.is_on_disk,
             "actions": self.labels.tolist(),
             "action_counts": self.actions.bincount().tolist(),

@@ -2,6 +2,7 @@
 
 import torch
 
+from mf_scale.data.schema import Schema
 from mf_scale.learn.search import Search
 from mf_scale.learn.tuning import Tuner
 from mf_scale.runtime.options import is_auto
@@ -24,7 +25,7 @@ def reasons(tuner: Tuner) -> dict[str, str]:
     elif options.outer.name == "linear":
         outer = "lengthscales from the median distance"
     elif best.name == "moments" and tuner.scores:
-        outer += f"; it leans on {_weightiest_moments(best)}"
+        outer += f"; it leans on {_weightiest_moments(best, tuner.schema)}"
     ridge = "at its floor, as the targets show little noise" if best.is_at_ridge_floor else tuned
     if tuner.was_overruled:
         ridge = _OVERRULED
@@ -57,11 +58,12 @@ def _why_this_view(tuner: Tuner) -> str:
     return f"{verdict} (log likelihood beside it: {listed})"
 
 
-def _weightiest_moments(search: Search) -> str:
+def _weightiest_moments(search: Search, schema: Schema | None) -> str:
     space, _ = search.setting
     columns, context = space.projection.summary_width // 2, len(space.projection.context_centre)
-    names = [f"the {kind} of column {k}" for kind in ("mean", "spread") for k in range(columns)]
-    names += [f"context {k}" for k in range(context)]
+    state = schema.state_features if schema else [f"column {k}" for k in range(columns)]
+    names = [f"the {kind} of {name}" for kind in ("mean", "spread") for name in state]
+    names += schema.context_features if schema else [f"context {k}" for k in range(context)]
     weights = space.points(search.sample.points).std(0, correction=0)
     order = torch.argsort(weights, descending=True, stable=True)[:4].tolist()
     return ", ".join(names[k] for k in order if weights[k] >= weights.max() / 4)

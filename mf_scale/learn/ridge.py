@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from sklearn.base import RegressorMixin
 
-from mf_scale.data.arrays import Array, as_column, like, require_finite, require_squarable
+from mf_scale.data.arrays import Array, as_column, require_finite, require_squarable
 from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
 from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
@@ -14,6 +14,7 @@ from mf_scale.learn.base import KernelModel, choices
 from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.function import Function
 from mf_scale.learn.options import ModelOptions
+from mf_scale.learn.questions import as_answer, as_batches
 from mf_scale.learn.reasons import reasons
 from mf_scale.learn.regression import Regression
 from mf_scale.learn.tuning import ROUNDS, Tuner
@@ -115,5 +116,5 @@ class DistributionRidge(RegressorMixin, KernelModel):
     def predict(self, populations: Any, context: Any = None) -> Array:
         """(m,) predictions."""
         self._require_fitted()
-        given = as_populations("populations", populations, context)
-        return like(self._function(given, self.memory)[:, 0], given.values)
+        batches = as_batches(populations, self._function.schema, context, self.memory)
+        return as_answer(self._function(batches, self.memory)[:, 0], batches)

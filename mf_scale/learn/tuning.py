@@ -46,6 +46,7 @@ class Tuner:
         next_states: np.ndarray | None = None,
     ) -> None:
         self.options, self.rows = options, pick_rows(len(states), _ROWS, engine.seed)
+        self.schema = vectors.schema
         names, are_lone_agents = options.views, (vectors.sizes[states] == 1).all()
         if are_lone_agents and len(names) > 1:  # They have no sampling noise to remove.
             names = tuple(name for name in names if name != "denoised")

@@ -1,14 +1,22 @@
-"""Writing a file so that a failure leaves the old one whole."""
+"""Listing files, and writing one so that a failure leaves the old one whole."""
 
 import os
+import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from mf_scale.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """Numbers in names count as numbers, so part2 comes before part10."""
+    return sorted(
+        paths, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(20), path.name), path)
+    )
 
 
 def require_writable(path: PathLike) -> None:

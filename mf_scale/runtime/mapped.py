@@ -59,19 +59,26 @@ def gather(array: Any, rows: np.ndarray) -> Any:
 class Spool:
     """An array that is appended to a nameless file in `folder`, and then mapped."""
 
-    def __init__(self, folder: Path, shape: tuple[int, ...], dtype: Any) -> None:
-        self._shape, self._dtype = shape, np.dtype(dtype)
+    def __init__(self, folder: Path, row_shape: tuple[int, ...], dtype: Any) -> None:
+        self._folder, self._row_shape, self._dtype = folder, row_shape, np.dtype(dtype)
+        self._rows = 0
         # Written, not assigned through a map: a full disk is then an OSError instead of a crash.
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._close = weakref.finalize(self, self._file.close)
 
     def append(self, rows: np.ndarray) -> None:
-        self._file.write(np.ascontiguousarray(rows, self._dtype).data)
+        try:
+            self._file.write(np.ascontiguousarray(rows, self._dtype).data)
+            self._file.flush()
+        except OSError as error:
+            raise OSError(
+                error.errno, f"{error.strerror}, for a scratch file in {self._folder}"
+            ) from None
+        self._rows += len(rows)
 
     def finish(self) -> np.ndarray:
         """The array. Its file is gone when it is."""
-        self._file.flush()
-        array = np.memmap(self._file, self._dtype, "r", shape=self._shape)
+        array = np.memmap(self._file, self._dtype, "r", shape=(self._rows, *self._row_shape))
         self._close()
         return array
 

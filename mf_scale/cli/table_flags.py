@@ -1,0 +1,117 @@
+"""The flags that describe a table, and the reading of a command's DATA with or without them."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import mf_scale as mf
+from mf_scale.errors import InputError
+
+_REQUIRED = ("step", "state", "action", "reward")
+_LISTS = ("state", "episode", "context", "categorical", "late")
+
+
+def _flag(text: str) -> Any:
+    return Option(help=text, rich_help_panel="Tables", show_default=False)
+
+
+Steps = Annotated[Path | None, _flag("A second table, with one row per step.")]
+Decimal = Annotated[str | None, _flag("The decimal mark, where a file leaves it open.")]
+
+
+@dataclass(frozen=True)
+class TableFlags:
+    """Named after the arguments of `read_table`."""
+
+    step: Annotated[str | None, _flag("The column of step numbers or timestamps.")] = None
+    state: Annotated[list[str] | None, _flag("The agents' columns, with commas between.")] = None
+    action: Annotated[str | None, _flag("The column of actions.")] = None
+    reward: Annotated[str | None, _flag("The column of rewards.")] = None
+    episode: Annotated[list[str] | None, _flag("The columns that tell runs apart.")] = None
+    terminal: Annotated[str | None, _flag("The column of terminal flags.")] = None
+    steps: Steps = None
+    context: Annotated[list[str] | None, _flag("Columns that belong to the step.")] = None
+    categorical: Annotated[list[str] | None, _flag("Columns whose numbers are categories.")] = None
+    weight: Annotated[str | None, _flag("The column of agents' weights.")] = None
+    allowed: Annotated[
+        list[str] | None, _flag("ACTION=COLUMN for flags, or a column that lists actions.")
+    ] = None
+    every: Annotated[str | None, _flag("The distance between steps, such as 15min.")] = None
+    late: Annotated[list[str] | None, _flag("Columns that are logged one row late.")] = None
+    size: Annotated[bool, _flag("Let the model see each population's size.")] = False
+    decimal: Decimal = None
+
+    def arguments(self) -> dict[str, Any]:
+        """Those that were given."""
+        given = {name: value for name, value in asdict(self).items() if value not in (None, False)}
+        given |= {name: _split(given[name]) for name in _LISTS if name in given}
+        if "allowed" in given:
+            items = _split(given["allowed"])
+            if all("=" in item for item in items):
+                given["allowed"] = dict(item.rsplit("=", 1) for item in items)
+            else:
+                given["allowed"] = items[0] if len(items) == 1 else items
+        return given
+
+
+def with_table_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer one flag for each field, in place of the command's argument `table`."""
+    own, fields = (inspect.signature(each).parameters for each in (command, TableFlags))
+
+    @wraps(command)
+    def gathering(**given: Any) -> None:
+        table = TableFlags(**{name: given.pop(name) for name in fields})
+        command(**given, table=table)
+
+    parameters = [each for each in (*own.values(), *fields.values()) if each.name != "table"]
+    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathering.__annotations__ = {each.name: each.annotation for each in parameters}
+    return gathering
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether DATA is for the readers of arrays, which also explain a path that is missing."""
+    from mf_scale.runtime.archive import is_archive
+
+    if path.is_dir():
+        return any(path.rglob("*.[nN][pP][yzYZ]")) or not any(path.iterdir())
+    if not path.is_file() or path.suffix.lower() in (".npz", ".npy") or is_archive(path):
+        return True
+    with path.open("rb") as file:
+        return path.suffix.lower() != ".xlsx" and file.read(4) in (b"PK\x03\x04", b"\x93NUM")
+
+
+def read_transitions(path: Path, table: TableFlags, memory: str) -> "mf.Transitions":
+    arguments = table.arguments()
+    if not arguments and holds_arrays(path):
+        return mf.Transitions.from_chunks(path)
+    if missing := [f"--{name}" for name in _REQUIRED if name not in arguments]:
+        raise InputError(
+            f"to read {path} as a table, name its columns with {', '.join(missing)}; arrays go in "
+            "an .npz file, or a folder of .npy files."
+        )
+    data = mf.read_table(path, **arguments, memory=memory)
+    print(data.report, file=sys.stderr)
+    return data
+
+
+def read_batch(path: Path, table: TableFlags, memory: str) -> "mf.Transitions | mf.Embedded":
+    from mf_scale.runtime.archive import is_archive
+
+    if not is_archive(path):
+        return read_transitions(path, table, memory)
+    if arguments := table.arguments():
+        raise InputError(f"{path} is already embedded; leave out --{next(iter(arguments))}.")
+    return mf.load(path)
+
+
+def _split(items: list[str]) -> list[str]:
+    r"""At commas. A name that holds one is written with `\,`."""
+    parts = [part for item in items for part in item.replace("\\,", "\0").split(",")]
+    return [part.replace("\0", ",").strip() for part in parts if part.strip()]

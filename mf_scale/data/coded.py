@@ -1,0 +1,66 @@
+"""Categories and missing cells as numbers, expanded only for the rows that are asked for."""
+
+from typing import Any
+
+import numpy as np
+
+from mf_scale.data.schema import Column, features
+from mf_scale.runtime import mapped
+
+Columns = tuple[Column, ...]
+
+
+class Coded:
+    """Stands for the (M, d) features that the `wanted` columns make of `cells`.
+
+    `cells` has one entry for each of the `found` columns: a number, the place of a category in
+    that column's levels, or NaN if it is missing. A category that is not wanted sets no feature.
+    """
+
+    def __init__(self, cells: np.ndarray, found: Columns, wanted: Columns) -> None:
+        self._cells, self._found, self._wanted = cells, found, wanted
+        self._is_plain = all(c.levels is None and not c.has_missing for c in found + wanted)
+        self.shape = len(cells), len(features(wanted))
+        self.itemsize = cells.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self._expand(mapped.read(self._cells, rows))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def gather(self, rows: np.ndarray) -> np.ndarray:
+        return self._expand(mapped.gather(self._cells, rows))
+
+    def _expand(self, cells: np.ndarray) -> np.ndarray:
+        if self._is_plain:
+            return cells
+        result, first = np.zeros((len(cells), self.shape[1]), cells.dtype), 0
+        for values, found, wanted in zip(cells.T, self._found, self._wanted, strict=True):
+            own = result[:, first : first + len(wanted.features)]
+            first += own.shape[1]
+            is_missing = np.isnan(values)
+            if wanted.has_missing:
+                own[:, -1] = is_missing
+            if wanted.levels is None:
+                own[:, 0] = np.where(is_missing, wanted.fill, values)
+                continue
+            places = {level: place for place, level in enumerate(wanted.levels)}
+            recoded = np.array([places.get(level, -1) for level in found.levels or ()] + [-1])
+            hot = recoded[np.where(is_missing, -1, values).astype(np.intp)]
+            own[hot >= 0, hot[hot >= 0]] = 1
+        return result
+
+
+def cells_of(expanded: np.ndarray, columns: Columns) -> dict[str, np.ndarray]:
+    """Undo `Coded`, column by column."""
+    cells, first = {}, 0
+    for column in columns:
+        own = expanded[:, first : first + len(column.features)]
+        first += own.shape[1]
+        values = own[:, 0] if column.levels is None else own.argmax(axis=1).astype(own.dtype)
+        cells[column.name] = np.where(column.has_missing * own[:, -1], np.nan, values)
+    return cells

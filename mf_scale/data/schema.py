@@ -1,0 +1,111 @@
+"""What a table's columns mean. Batches and models carry it, to match later tables by name."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from mf_scale.runtime.archive import Tree
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of numbers, or of the categories `levels`. `fill` stands in for a missing number."""
+
+    name: str
+    levels: tuple[str, ...] | None = None
+    has_missing: bool = False
+    fill: float = 0.0
+
+    @property
+    def features(self) -> list[str]:
+        """The names of the numbers that a cell becomes."""
+        own = [self.name] if self.levels is None else [f"{self.name}={v}" for v in self.levels]
+        return own + [f"{self.name} is missing"] * self.has_missing
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The arguments of `read_table` that describe a table.
+
+    `allowed` is one column that lists labels, or else flag columns. `allowed_for` then holds the
+    label that each of them is about, once that is known.
+    """
+
+    step: str
+    state: tuple[str, ...]
+    action: str
+    reward: str
+    episode: tuple[str, ...] = ()
+    terminal: str | None = None
+    context: tuple[str, ...] = ()
+    categorical: tuple[str, ...] = ()
+    weight: str | None = None
+    allowed: str | tuple[str, ...] = ()
+    allowed_for: tuple[str, ...] = ()
+    every: str | float | None = None
+    late: tuple[str, ...] = ()
+    size: bool = False
+
+    @property
+    def mask_columns(self) -> tuple[str, ...]:
+        return (self.allowed,) if isinstance(self.allowed, str) else self.allowed
+
+    @property
+    def names(self) -> list[str]:
+        """Every column that is read."""
+        keys, outcome = (*self.episode, self.step), (self.action, self.reward, self.terminal)
+        names = *keys, *self.state, self.weight, *outcome, *self.context, *self.mask_columns
+        return [name for name in dict.fromkeys(names) if name is not None]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A layout, and what its state and context columns were found to hold."""
+
+    layout: Layout
+    state: tuple[Column, ...]
+    context: tuple[Column, ...]
+
+    @property
+    def state_features(self) -> list[str]:
+        return features(self.state)
+
+    @property
+    def context_features(self) -> list[str]:
+        return features(self.context) + ["log of the size"] * self.layout.size
+
+    @property
+    def encoding(self) -> tuple[object, ...]:
+        """Equal for two schemas if their features mean the same."""
+        fills = [column.fill for column in self.state + self.context if column.has_missing]
+        return self.state_features, self.context_features, fills
+
+    def describe(self) -> Tree:
+        return {"state": self.state_features, "context": self.context_features}
+
+    def of_agents(self) -> "Schema":
+        """Without any context."""
+        return Schema(replace(self.layout, context=(), size=False), self.state, ())
+
+
+def features(columns: tuple[Column, ...]) -> list[str]:
+    return [name for column in columns for name in column.features]
+
+
+def schema_to_tree(schema: Schema | None) -> Tree | None:
+    return None if schema is None else _with(list, asdict(schema))
+
+
+def schema_from_tree(tree: Tree | None) -> Schema | None:
+    if tree is None:
+        return None
+    tree = _with(tuple, tree)
+    state, context = (tuple(Column(**each) for each in tree[key]) for key in ("state", "context"))
+    return Schema(Layout(**tree["layout"]), state, context)
+
+
+def _with(sequence: type, node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: _with(sequence, value) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return sequence(_with(sequence, item) for item in node)
+    return node
