@@ -5,12 +5,12 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from bench import contest, disk, embedding, scaling, solvers
+from bench import contest, disk, embedding, scaling, solvers, tables
 from bench.common import print_hardware
 from bench.contest import Case
 from bench.peers import PEERS
 
-PARTS = ("peers", "embedding", "solvers", "scaling", "disk")
+PARTS = ("peers", "embedding", "solvers", "scaling", "disk", "tables")
 
 
 def run(parts, peers, folder, quick):
@@ -36,6 +36,9 @@ def run(parts, peers, folder, quick):
         )
     if "disk" in parts:
         disk.report([(100, 10)] if quick else [(10**4, 100), (10**6, 100), (100, 10**6)], "4GiB")
+    if "tables" in parts:
+        orders = ["by step", "by agent", "shuffled"]
+        tables.report(*((10**4, "2GiB", orders[2:]) if quick else (5 * 10**7, "2GiB", orders)))
     return is_as_good
 
 
@@ -47,11 +50,11 @@ def main():
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     given = parser.parse_args()
     given.out.mkdir(parents=True, exist_ok=True)
-    tables = given.out / "results.md"
-    print(f"Writing to {tables} as results come.", file=sys.stderr)
-    with tables.open("w", buffering=1) as file, redirect_stdout(file):
+    results = given.out / "results.md"
+    print(f"Writing to {results} as results come.", file=sys.stderr)
+    with results.open("w", buffering=1) as file, redirect_stdout(file):
         is_as_good = run(given.parts, given.peers, given.out, given.quick)
-    print(tables.read_text())
+    print(results.read_text())
     if not is_as_good:
         sys.exit("A peer learned a clearly better policy, so the times do not compare.")
 

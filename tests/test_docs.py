@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import contest, disk, scaling
+from bench import contest, disk, scaling, tables
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
 
@@ -34,13 +34,13 @@ def test_links(page):
 
 
 def test_the_benchmarks_run(tmp_path, monkeypatch):
-    for part in (contest, scaling, disk):  # A process for each fit would take minutes.
+    for part in (contest, scaling, disk, tables):  # A process for each fit would take minutes.
         monkeypatch.setattr(part, "apart", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(contest, "_ENOUGH_STEPS", 1000)  # Logs so small rank policies by chance.
     line = f"bench --quick --peers scikit-learn gpytorch --out {tmp_path}"
     monkeypatch.setattr(sys, "argv", line.split())
     runpy.run_module("bench", run_name="__main__")
-    assert (tmp_path / "results.md").read_text().count("\n| --- ") == 10
+    assert (tmp_path / "results.md").read_text().count("\n| --- ") == 11
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
 
 

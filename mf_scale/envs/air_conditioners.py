@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 from mf_scale.data.transitions import Transitions
 from mf_scale.envs.collecting import collect, run
@@ -27,10 +26,8 @@ class AirConditioners(Environment):
 
     action_names = ("normal", "pre-cool", "ease off")
 
-    def sample(
-        self, n: int, agents: int, seed: int = 0, device: str | torch.device = "cpu"
-    ) -> Transitions:
-        """`n` transitions under uniformly random actions. They are made on the CPU, whatever `device`."""
+    def sample(self, n: int, agents: int, seed: int = 0) -> Transitions:
+        """`n` transitions under uniformly random actions."""
         return collect(type(self)(self.gamma, agents, self.length), n=n, seed=seed)
 
     def value(self, policy: Any, *, episodes: int = 32, agents: int = 1000, seed: int = 0) -> float:

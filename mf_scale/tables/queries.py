@@ -149,7 +149,8 @@ def _from_arrays(populations: Populations, schema: Schema, context: Any) -> Popu
         if populations.width != len(schema.state) or any(c.levels for c in schema.state):
             raise InputError(
                 f"populations has {populations.width} columns; give a table with "
-                f"{names.listed(schema.layout.state)}, or arrays with {names.listed(schema.state_features)}."
+                f"{names.listed(schema.layout.state)}, or arrays with "
+                f"{names.listed(schema.state_features)}."
             )
         result.values = Coded(to_numpy(populations.values), schema.state, schema.state)
     if context is None and schema.context:

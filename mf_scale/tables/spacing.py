@@ -48,8 +48,9 @@ def consecutive(
     if every is None:
         length = _inferred(known, tells_time)
         if np.isnan(length):
+            closest = pair(int(np.nanargmin(distances)))
             raise InputError(
-                f"the steps are unevenly spaced, with the closest being {pair(int(np.nanargmin(distances)))}; "
+                f"the steps are unevenly spaced, the closest being {closest}; "
                 "say with every= how far apart consecutive steps are."
             )
     elif isinstance(every, str) != tells_time:
