@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from mf_scale.data.transitions import Transitions
     from mf_scale.embedding.embedded import Embedded, embed
     from mf_scale.envs.collecting import collect
+    from mf_scale.evaluation import plots
+    from mf_scale.evaluation.assessment import assess
+    from mf_scale.evaluation.evaluate import evaluate
+    from mf_scale.evaluation.subjects import LOGGED, Constant
     from mf_scale.learn.loading import load
     from mf_scale.learn.mean_embedding import MeanEmbedding
     from mf_scale.learn.mffqi import MFFQI
@@ -20,7 +24,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "LOGGED",
     "MFFQI",
+    "Constant",
     "ConvergenceWarning",
     "DataWarning",
     "DistributionRidge",
@@ -30,14 +36,18 @@ __all__ = [
     "MeanEmbedding",
     "Populations",
     "Transitions",
+    "assess",
     "collect",
     "embed",
     "envs",
+    "evaluate",
     "load",
+    "plots",
     "read_table",
 ]
 
 # Loaded on first use: torch alone takes seconds to import.
+_MODULES = {"envs": "envs", "plots": "evaluation.plots"}
 _HOMES = {
     "MFFQI": "learn.mffqi",
     "DistributionRidge": "learn.ridge",
@@ -48,13 +58,17 @@ _HOMES = {
     "embed": "embedding.embedded",
     "load": "learn.loading",
     "read_table": "tables.read",
+    "assess": "evaluation.assessment",
+    "evaluate": "evaluation.evaluate",
+    "Constant": "evaluation.subjects",
+    "LOGGED": "evaluation.subjects",
     "collect": "envs.collecting",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "envs":
-        return import_module("mf_scale.envs")
+    if name in _MODULES:
+        return import_module(f"mf_scale.{_MODULES[name]}")
     if name in _HOMES:
         return getattr(import_module(f"mf_scale.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'mf_scale' has no attribute {name!r}")

@@ -10,6 +10,7 @@ from mf_scale import __version__
 from mf_scale.cli.demo import demo
 from mf_scale.cli.doctor import doctor
 from mf_scale.cli.embed import embed
+from mf_scale.cli.evaluate import evaluate, report
 from mf_scale.cli.fit import fit
 from mf_scale.cli.predict import predict
 from mf_scale.cli.simulate import simulate
@@ -19,7 +20,7 @@ from mf_scale.errors import InputError
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, simulate, embed, fit, predict, doctor):
+for command in (demo, simulate, embed, fit, predict, evaluate, report, doctor):
     app.command()(command)
 
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import mf_scale as mf
+from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
 
 _REQUIRED = ("step", "state", "action", "reward")
@@ -87,10 +88,15 @@ def holds_arrays(path: Path) -> bool:
         return path.suffix.lower() != ".xlsx" and file.read(4) in (b"PK\x03\x04", b"\x93NUM")
 
 
-def read_transitions(path: Path, table: TableFlags, memory: str) -> "mf.Transitions":
+def read_transitions(
+    path: Path, table: TableFlags, memory: str, schema: Schema | None = None
+) -> "mf.Transitions":
+    """A model's `schema` says what the flags do not."""
     arguments = table.arguments()
     if not arguments and holds_arrays(path):
         return mf.Transitions.from_chunks(path)
+    if schema is not None:
+        arguments = schema.arguments(arguments)
     if missing := [f"--{name}" for name in _REQUIRED if name not in arguments]:
         raise InputError(
             f"to read {path} as a table, name its columns with {', '.join(missing)}; arrays go in "
@@ -101,11 +107,13 @@ def read_transitions(path: Path, table: TableFlags, memory: str) -> "mf.Transiti
     return data
 
 
-def read_batch(path: Path, table: TableFlags, memory: str) -> "mf.Transitions | mf.Embedded":
+def read_batch(
+    path: Path, table: TableFlags, memory: str, schema: Schema | None = None
+) -> "mf.Transitions | mf.Embedded":
     from mf_scale.runtime.archive import is_archive
 
     if not is_archive(path):
-        return read_transitions(path, table, memory)
+        return read_transitions(path, table, memory, schema)
     if arguments := table.arguments():
         raise InputError(f"{path} is already embedded; leave out --{next(iter(arguments))}.")
     return mf.load(path)

@@ -17,11 +17,30 @@ class Coded:
     that column's levels, or NaN if it is missing. A category that is not wanted sets no feature.
     """
 
-    def __init__(self, cells: np.ndarray, found: Columns, wanted: Columns) -> None:
+    def __init__(
+        self, cells: np.ndarray, found: Columns, wanted: Columns, positions: list[int] | None = None
+    ) -> None:
         self._cells, self._found, self._wanted = cells, found, wanted
-        self._is_plain = all(c.levels is None and not c.has_missing for c in found + wanted)
+        self._positions = list(range(len(found))) if positions is None else positions
+        self._is_plain = self._positions == list(range(len(found))) and all(
+            column.levels is None and not column.has_missing for column in found + wanted
+        )
         self.shape = len(cells), len(features(wanted))
         self.itemsize = cells.itemsize
+
+    @classmethod
+    def undoing(cls, expanded: np.ndarray, columns: Columns) -> "Coded":
+        """From features that are already made."""
+        cells, first = np.empty((len(expanded), len(columns)), expanded.dtype), 0
+        for values, column in zip(cells.T, columns, strict=True):
+            own = expanded[:, first : (first := first + len(column.features))]
+            values[:] = own[:, 0] if column.levels is None else own.argmax(axis=1)
+            values[(own[:, -1] != 0) & column.has_missing] = np.nan
+        return cls(cells, columns, columns)
+
+    def into(self, wanted: Columns, positions: list[int]) -> "Coded":
+        """Other features of the same cells, from the found columns at those positions."""
+        return Coded(self._cells, self._found, wanted, positions)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -39,7 +58,8 @@ class Coded:
         if self._is_plain:
             return cells
         result, first = np.zeros((len(cells), self.shape[1]), cells.dtype), 0
-        for values, found, wanted in zip(cells.T, self._found, self._wanted, strict=True):
+        for position, wanted in zip(self._positions, self._wanted, strict=True):
+            values, found = cells[:, position], self._found[position]
             own = result[:, first : first + len(wanted.features)]
             first += own.shape[1]
             is_missing = np.isnan(values)
@@ -53,14 +73,3 @@ class Coded:
             hot = recoded[np.where(is_missing, -1, values).astype(np.intp)]
             own[hot >= 0, hot[hot >= 0]] = 1
         return result
-
-
-def cells_of(expanded: np.ndarray, columns: Columns) -> dict[str, np.ndarray]:
-    """Undo `Coded`, column by column."""
-    cells, first = {}, 0
-    for column in columns:
-        own = expanded[:, first : first + len(column.features)]
-        first += own.shape[1]
-        values = own[:, 0] if column.levels is None else own.argmax(axis=1).astype(own.dtype)
-        cells[column.name] = np.where(column.has_missing * own[:, -1], np.nan, values)
-    return cells

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from mf_scale.runtime.archive import Tree
+Tree = dict[str, Any]  # As in runtime.archive, which the command line must not import to start.
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,19 @@ class Schema:
         """Equal for two schemas if their features mean the same."""
         fills = [column.fill for column in self.state + self.context if column.has_missing]
         return self.state_features, self.context_features, fills
+
+    def arguments(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """Those of `read_table` for another table like this one."""
+        arguments = asdict(self.layout)
+        if labels := arguments.pop("allowed_for"):
+            arguments["allowed"] = dict(zip(labels, self.layout.allowed, strict=True))
+        roles = {arguments[role]: role for role in ("action", "reward", "terminal")}
+        arguments["late"] = [roles[name] for name in self.layout.late]
+        arguments |= changes
+        known = [each.name for each in self.state + self.context if each.levels is not None]
+        named = *arguments["state"], *arguments["context"], arguments["action"]
+        categorical = dict.fromkeys([*arguments["categorical"], *known])
+        return arguments | {"categorical": [name for name in categorical if name in named]}
 
     def describe(self) -> Tree:
         return {"state": self.state_features, "context": self.context_features}

@@ -9,6 +9,8 @@ from mf_scale.data.labels import labels_from_tree, labels_to_tree
 from mf_scale.errors import InputError
 from mf_scale.runtime.archive import Tree
 
+_ENOUGH_EPISODES, _STRETCHES = 10, 24
+
 
 @dataclass(frozen=True, eq=False)
 class Steps:
@@ -27,6 +29,28 @@ class Steps:
 
     def take(self, rows: np.ndarray) -> "Steps":
         return replace(self, **{name: column[rows] for name, column in self._columns().items()})
+
+    def runs(self) -> np.ndarray:
+        """Numbers the groups of transitions that are about independent of each other.
+
+        They are episodes. Where those are few, they are stretches of episodes.
+        """
+        if self.episode is None:
+            return np.arange(len(self))
+        found, episode = np.unique(self.episode, return_inverse=True)
+        if len(found) >= _ENOUGH_EPISODES:
+            return episode
+        places = np.argsort(np.lexsort([self.state, episode]))
+        return np.unique([episode, places * _STRETCHES // len(self)], axis=1, return_inverse=True)[
+            1
+        ].reshape(-1)
+
+    def first_rows(self) -> np.ndarray:
+        """Each episode's first transition. With one episode or none, all transitions."""
+        if self.episode is None or self.episode.min() == self.episode.max():
+            return np.arange(len(self))
+        order = np.lexsort([self.state, self.episode])
+        return np.sort(order[np.diff(self.episode[order], prepend=-1) != 0])
 
     def require_consistent(self, allowed: np.ndarray | None) -> None:
         """Check the store's masks against what was logged."""

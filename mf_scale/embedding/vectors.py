@@ -55,9 +55,8 @@ class EmbeddingOptions:
             len(store) * (self.features + 2 * store.width) * (self.dtype or torch.float32).itemsize
         )
 
-    def fit_embedder(self, store: Store, candidates: np.ndarray) -> tuple[FourierEmbedder, Pilot]:
-        pilot = Pilot.draw(store, candidates, self.seed)
-        return FourierEmbedder.fit(pilot, self.inner, self.features, self.dtype, self.seed), pilot
+    def fit_embedder(self, pilot: Pilot) -> FourierEmbedder:
+        return FourierEmbedder.fit(pilot, self.inner, self.features, self.dtype, self.seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,17 +89,19 @@ class Vectors:
         options: EmbeddingOptions,
         progress: Progress,
         scratch: Path | None = None,
+        maps: tuple[FourierEmbedder, Moments] | None = None,
     ) -> "Vectors":
         """Embed all of `store`, scaled for its populations numbered `candidates`.
 
         With a `scratch` folder, the embeddings go to a mapped file there instead of to memory.
+        With a model's `maps`, the scaling is theirs.
         """
         shapes = (len(store), 1, options.features), (len(store), 2 * store.width)
         dtype, budget = options.dtype or torch.float32, options.budget
         tables = [_Table(shape, dtype, budget.device, scratch) for shape in shapes]
         with progress.stage("embed", int(store.sizes.sum())) as advance:
-            embedder, pilot = options.fit_embedder(store, candidates)
-            moment_map = Moments.fit(pilot, dtype)
+            pilot = Pilot.draw(store, candidates, options.seed)
+            embedder, moment_map = maps or (options.fit_embedder(pilot), Moments.fit(pilot, dtype))
             for blocks in averages([embedder, moment_map], store.parts, budget, advance):
                 for table, block in zip(tables, blocks, strict=True):
                     table.append(block)
@@ -159,7 +160,7 @@ class Vectors:
             tree["sizes"].numpy(),
             None if tree["allowed"] is None else tree["allowed"].numpy(),
             SamplingNoise(**tree["noise"]),
-            schema_from_tree(tree.get("schema")),
+            schema_from_tree(tree["schema"]),
         )
 
 

@@ -60,7 +60,7 @@ def collect(
         )
     allowed = None
     if any(visit.mask is not None for visit in visits):
-        logged = np.unique(actions) - _first_action(env)
+        logged = np.unique(actions) - actions_of(env)[0]
         allowed = [np.ones(len(logged)) if v.mask is None else v.mask[logged] for v in visits]
     populations = Populations(
         [visit.agents for visit in visits],
@@ -136,13 +136,13 @@ def _visit(episode: int, observation: Any, info: dict[str, Any]) -> Visit:
 def _choose(policy: Any, visit: Visit, env: Any, rng: np.random.Generator) -> Any:
     mask = visit.mask
     if policy is None:
-        choices = np.flatnonzero(np.ones(_action_count(env)) if mask is None else mask)
+        choices = actions_of(env) if mask is None else actions_of(env)[mask]
         if not len(choices):
             raise InputError('info["action_mask"] forbids every action; allow one, or terminate.')
-        return int(rng.choice(choices)) + _first_action(env)
+        return int(rng.choice(choices))
     if hasattr(policy, "actions_"):
         context = None if visit.context is None else visit.context[None]
-        allowed = None if mask is None else mask[policy.actions_ - _first_action(env)][None]
+        allowed = None if mask is None else mask[policy.actions_ - actions_of(env)[0]][None]
         return policy.predict(visit.agents[None], context, allowed)[0].item()
     action = to_numpy(policy(visit.agents.copy()) if callable(policy) else policy)
     if action.size != 1 or action.dtype == object:
@@ -150,19 +150,12 @@ def _choose(policy: Any, visit: Visit, env: Any, rng: np.random.Generator) -> An
     return action.item()
 
 
-def _action_count(env: Any) -> int:
+def actions_of(env: Any) -> np.ndarray:
     if hasattr(env, "action_names"):
-        return len(env.action_names)
-    if (
-        np.ndim(size := getattr(env.action_space, "n", None))
-        or size is None
-        or env.action_space.shape
-    ):
+        return np.arange(len(env.action_names))
+    space = env.action_space
+    if not hasattr(space, "n") or space.shape:
         raise InputError(
-            f"the action space is {env.action_space}; wrap the environment so that it is Discrete."
+            f"the action space is {space}; wrap the environment so that it is Discrete."
         )
-    return int(size)
-
-
-def _first_action(env: Any) -> int:
-    return 0 if hasattr(env, "action_names") else int(getattr(env.action_space, "start", 0))
+    return space.start + np.arange(space.n)

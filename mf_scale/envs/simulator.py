@@ -104,12 +104,7 @@ class Simulator(Process):
         if not callable(decide):
             always = np.full(_EPISODES_WITHOUT_AGENTS, policy)
             return self.optimal_value() - self._shortfall(lambda _: always, len(always), seed)
-        generator = torch.Generator(CPU).manual_seed(seed)
-
-        def choose(hidden: np.ndarray) -> np.ndarray:
-            return np.asarray(decide(self._agents(hidden, agents, generator).numpy()))
-
-        return self.optimal_value() - self._shortfall(choose, episodes, seed)
+        return float(self._returns(decide, episodes, agents, seed).mean())
 
     def regret(
         self, policy: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0
@@ -124,6 +119,17 @@ class Simulator(Process):
             _EPISODES_WITHOUT_AGENTS,
             seed,
         )
+
+    def _returns(
+        self, decide: Callable[[np.ndarray], Any], episodes: int, agents: int, seed: int
+    ) -> np.ndarray:
+        """(episodes,) numbers whose mean is `value`, for a function of populations."""
+        generator = torch.Generator(CPU).manual_seed(seed)
+
+        def choose(hidden: np.ndarray) -> np.ndarray:
+            return np.asarray(decide(self._agents(hidden, agents, generator).numpy()))
+
+        return self.optimal_value() - self._shortfalls(choose, episodes, seed)
 
     def _prepare_log(
         self, populations: int, agents: int, seed: int, device: str | torch.device
@@ -156,13 +162,16 @@ class Simulator(Process):
         return _Runs(*(table[is_seen] for table in (np.stack(hidden, 1), actions, is_step, ends)))
 
     def _shortfall(self, choose: Chooser, episodes: int, seed: int) -> float:
+        return float(self._shortfalls(choose, episodes, seed).mean())
+
+    def _shortfalls(self, choose: Chooser, episodes: int, seed: int) -> np.ndarray:
         """V* minus the policy's value, as the discounted sum of V* - Q* along its own runs.
 
         The two are equal in expectation, and this sum varies far less than a difference of returns.
         """
         rng = np.random.default_rng([seed, 1])  # Not the stream that `sample` logs from.
         hidden = self._start(episodes, rng)
-        lost, weights = 0.0, np.ones(episodes)
+        lost, weights = np.zeros(episodes), np.ones(episodes)
         while weights.max() > _WEIGHT_LEFT_OUT:
             actions = choose(hidden)
             if (
@@ -173,7 +182,7 @@ class Simulator(Process):
                     f"policy must give each population one action from 0 to {len(self.action_names) - 1}."
                 )
             actions, q = actions.astype(np.int64), self.optimal_q(hidden)
-            lost += float(weights @ (q.max(axis=1) - q[np.arange(episodes), actions])) / episodes
+            lost += weights * (q.max(axis=1) - q[np.arange(episodes), actions])
             hidden = self._advance(hidden, actions, rng)
             weights *= self.gamma * ~self._ends(hidden)
         return lost

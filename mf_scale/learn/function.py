@@ -1,6 +1,6 @@
 """A fitted function of populations: all that a saved model needs in order to predict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from mf_scale.backends.products import checked
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
-from mf_scale.embedding.averages import averages
+from mf_scale.embedding.averages import AgentMap, averages
 from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.moments import Moments
 from mf_scale.embedding.vectors import Vectors
@@ -58,16 +58,32 @@ class Function:
         self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore
     ) -> Tensor:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
+        space = self.space
+        return torch.cat(
+            [
+                self.at(space.points(space.projection(means, context)))
+                for _, (means,), context in self.blocks([self.agent_map], batches, memory, advance)
+            ]
+        )
+
+    def blocks(
+        self,
+        maps: Sequence[AgentMap],
+        batches: Sequence[Populations],
+        memory: str | float,
+        advance: Advance = ignore,
+    ) -> Iterator[tuple[slice, list[Tensor], Tensor]]:
+        """Some populations at a time: their rows, each map's float64 means, and their context."""
         context = torch.cat([self._context(batch) for batch in batches])
-        parts = [("populations", batch) for batch in batches]
-        budget = Budget.for_blocks(memory, self.coefficients.device)
-        values, rows = [], slice(0)
-        for (means,) in averages([self.agent_map], parts, budget, advance):
-            rows = slice(rows.stop, rows.stop + len(means))
-            points = self.space.points(self.space.projection(means.double(), context[rows]))
-            penalties = 0 if self.pessimism is None else self.amplitude * self.pessimism(points)
-            values.append(self.mean_at(points) - penalties)
-        return torch.cat(values)
+        budget, rows = Budget.for_blocks(memory, self.coefficients.device), slice(0)
+        for means in averages(maps, [("populations", each) for each in batches], budget, advance):
+            rows = slice(rows.stop, rows.stop + len(means[0]))
+            yield rows, [each.double() for each in means], context[rows]
+
+    def at(self, points: Tensor) -> Tensor:
+        """(m, A) values at the kernel's inputs."""
+        penalties = 0 if self.pessimism is None else self.amplitude * self.pessimism(points)
+        return self.mean_at(points) - penalties
 
     def mean_at(self, points: Tensor) -> Tensor:
         """(m, A) values before any penalty, at the kernel's inputs."""
@@ -113,5 +129,5 @@ class Function:
             tree["intercept"],
             tree["amplitude"],
             None if pessimism is None else Pessimism.from_tree(pessimism, space.kernel),
-            schema_from_tree(tree.get("schema")),
+            schema_from_tree(tree["schema"]),
         )

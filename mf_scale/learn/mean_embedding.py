@@ -12,6 +12,7 @@ from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.data.store import Store
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.fourier import FourierEmbedder
+from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.learn.base import Estimator
 from mf_scale.learn.questions import as_answer, as_batches
@@ -55,10 +56,8 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         given = as_populations("populations", populations)
         given.require_finite_in_memory("populations")
         store = Store([("populations", given)])
-        self._keep(
-            options.fit_embedder(store, np.arange(len(store)))[0],
-            store.schema and store.schema.of_agents(),
-        )
+        embedder = options.fit_embedder(Pilot.draw(store, np.arange(len(store)), options.seed))
+        self._keep(embedder, store.schema and store.schema.of_agents())
         return self
 
     def transform(self, populations: Any) -> Array:
@@ -81,5 +80,5 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         return {"embedder": self._embedder.to_tree(), "schema": schema_to_tree(self._schema)}
 
     def _restore(self, fitted: Tree) -> None:
-        schema = schema_from_tree(fitted.get("schema"))
+        schema = schema_from_tree(fitted["schema"])
         self._keep(FourierEmbedder.from_tree(fitted["embedder"]), schema)

@@ -15,7 +15,9 @@ from mf_scale.errors import InputError
 from mf_scale.learn import diagnosis
 from mf_scale.learn.base import KernelModel, choices
 from mf_scale.learn.bellman import iterate
+from mf_scale.learn.decisions import Decider, Decisions, checked_fallback, with_fallback
 from mf_scale.learn.engine import Engine, Size
+from mf_scale.learn.experience import Experience
 from mf_scale.learn.function import Function
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
@@ -25,6 +27,7 @@ from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.progress import Advance, Progress, ignore
 from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.solvers.uncertainty import Uncertainty
 
 
 class MFFQI(KernelModel):
@@ -159,6 +162,10 @@ class MFFQI(KernelModel):
         }
         chosen = choices(problem.vectors.embedder, setting) | {"pessimism": model.pessimism}
         self.actions_, self._bounds = problem.labels, problem.bounds
+        self._experience = Experience.of(
+            problem.vectors, problem.steps, regression.pairs, engine.seed
+        )
+        self._uncertainty, self._errors = regression.uncertainty(), state.errors
         self._finish(function, regression, chosen, sections, diagnosis.problems(problem, sections))
         return self
 
@@ -179,22 +186,54 @@ class MFFQI(KernelModel):
         batches = as_batches(populations, self._function.schema, context, self.memory, labels)
         return self._choose(batches, allowed)[0]
 
+    def decide(
+        self, populations: Any, context: Any = None, allowed: Any = None, *, fallback: Any = None
+    ) -> Decisions:
+        """`predict`, with each choice's `margin` and its `uncertainty`, and whether it is `flagged`.
+
+        A flag says that the population, or the action for it, is unlike anything logged. Flagged
+        populations get the action `fallback`, if one is named and allowed.
+        """
+        self._require_fitted()
+        fallback = None if fallback is None else checked_fallback(fallback, self.actions_)
+        labels = self.actions_ if allowed is None else None
+        batches = as_batches(populations, self._function.schema, context, self.memory, labels)
+        allowed, decider = self._masks(batches, allowed), self._decider()
+        maps = self._experience.embedder, self._experience.moment_map
+        decisions = Decisions.joined(
+            [
+                decider(means[0], means[1], given, None if allowed is None else allowed[rows])
+                for rows, means, given in self._function.blocks(maps, batches, self.memory)
+            ]
+        )
+        return (
+            decisions
+            if fallback is None
+            else with_fallback(decisions, fallback, self.actions_, allowed)
+        )
+
+    def _decider(self) -> Decider:
+        return Decider(
+            self._function, self._experience, self._uncertainty, self.actions_, self._bounds
+        )
+
     def _choose(
         self, batches: list[Populations], allowed: Any = None, advance: Advance = ignore
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best labels and the Q-values, from one pass over the agents."""
-        if allowed is not None:
-            allowed = as_masks(allowed, sum(map(len, batches)))
-        elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:
-            allowed = np.concatenate(masks)
-        if allowed is not None:
-            self._require_a_choice(allowed)
+        allowed = self._masks(batches, allowed)
         values = to_numpy(self._function(batches, self.memory, advance))
         # Ranked before truncation, which would make ties.
         ranked = values if allowed is None else np.where(allowed, values, -np.inf)
         return self.actions_[ranked.argmax(axis=1)], values.clip(*self._bounds)
 
-    def _require_a_choice(self, allowed: np.ndarray) -> None:
+    def _masks(self, batches: list[Populations], given: Any) -> np.ndarray | None:
+        if given is not None:
+            allowed = as_masks(given, sum(map(len, batches)))
+        elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:
+            allowed = np.concatenate(masks)
+        else:
+            return None
         if allowed.shape[1] != len(self.actions_):
             raise InputError(
                 f"allowed has {allowed.shape[1]} columns; give one for each of the model's "
@@ -204,6 +243,7 @@ class MFFQI(KernelModel):
             raise InputError(
                 f"allowed[{possible.argmin()}] forbids every action; allow at least one."
             )
+        return allowed
 
     def _require_same_embedding(self, batch: Embedded, asked: EmbeddingOptions) -> None:
         embedder = batch._vectors.embedder
@@ -224,12 +264,24 @@ class MFFQI(KernelModel):
         return super()._fitted_to_tree() | {
             "labels": labels_to_tree(self.actions_),
             "bounds": torch.from_numpy(np.array(self._bounds)),
+            "errors": torch.tensor(self._errors, dtype=torch.float64),
+            "experience": self._experience.to_tree(),
+            # Pessimism, where there is any, holds the same.
+            "uncertainty": None if self._function.pessimism else self._uncertainty.to_tree(),
         }
 
     def _restore(self, fitted: Tree) -> None:
         super()._restore(fitted)
         self.actions_ = labels_from_tree(fitted["labels"])
         self._bounds = tuple(fitted["bounds"].tolist())
+        self._errors = fitted["errors"].tolist()
+        self._experience = Experience.from_tree(fitted["experience"])
+        pessimism, kernel = self._function.pessimism, self._function.space.kernel
+        self._uncertainty = (
+            pessimism.uncertainty
+            if pessimism
+            else Uncertainty.from_tree(fitted["uncertainty"], kernel)
+        )
 
 
 def _size(data: Transitions | Embedded, embedding: EmbeddingOptions, model: ModelOptions) -> Size:

@@ -1,7 +1,7 @@
 """Kernel ridge regression on embeddings, set up once for any number of targets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from mf_scale.solvers.kernel import PairKernel, Pairs
 from mf_scale.solvers.nystrom import Nystrom
 from mf_scale.solvers.operator import Evaluator, KernelOperator, StoredEvaluator
 from mf_scale.solvers.trail import Trail, extended
+from mf_scale.solvers.uncertainty import Uncertainty
 
 ACTION_SHARE = 0.8
 
@@ -58,6 +59,12 @@ class Space:
     def read(self, vectors: Vectors, numbers: np.ndarray, budget: Budget) -> Tensor:
         """The kernel's input for some stored populations."""
         return self.projection.read(vectors, numbers, budget, self.points)
+
+    def to(self, device: torch.device) -> "Space":
+        tensors = {
+            k: v.to(device) for k, v in vars(self.projection).items() if isinstance(v, Tensor)
+        }
+        return replace(self, projection=replace(self.projection, **tensors))  # type: ignore[arg-type]
 
     @cached_property
     def _lengthscales(self) -> Tensor:
@@ -149,6 +156,9 @@ class Regression:
         self._failures: list[float] = []
         self._solves = self._steps = self._evaluations = 0
         self._residual = 0.0
+
+    def uncertainty(self) -> Uncertainty:
+        return self._solver.uncertainty() if self.pessimism is None else self.pessimism.uncertainty
 
     def fit(self, targets: Tensor, slack: float = 0.0) -> Fit:
         """An iterative solver may stop at a relative residual of `slack`."""

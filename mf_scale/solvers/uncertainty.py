@@ -60,6 +60,18 @@ class Uncertainty:
             variances[rows] -= block
         return variances.clamp_min_(0).sqrt_()
 
+    def between(self, points: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """(m,) standard deviations of the difference between two classes at each point."""
+
+        def variances(rows: slice) -> Tensor:
+            one, other = Pairs(points[rows], first[rows]), Pairs(points[rows], second[rows])
+            prior = self.kernel.diagonal(one.points) - self.kernel.matrix(one, other).diagonal()
+            explained = (self._columns(one) - self._columns(other)) @ self.explains
+            return 2 * prior - explained.square_().sum(1)
+
+        blocks = [block for _, block in Blocks(256).map(variances, len(points))]
+        return torch.cat(blocks).clamp_min_(0).sqrt_()
+
     def _explained(self, block: Tensor, same: float, different: float) -> Tensor:
         """(A, m, centres): one term's K(x, centres) @ explains, as if x were of each class."""
         parts = block.new_empty(self.kernel.classes, *block.shape)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.coded import Coded, Columns, cells_of
+from mf_scale.data.coded import Coded, Columns
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.schema import Column, Schema
 from mf_scale.errors import DataWarning, InputError, warn
@@ -139,10 +139,10 @@ def _from_arrays(populations: Populations, schema: Schema, context: Any) -> Popu
     own, result, count = populations._schema, copy(populations), len(populations)
     if own is not None:
         if own.state != schema.state:
-            result.values = _recoded(to_numpy(populations.values), own.state, schema.state)
+            result.values = _recoded(populations.values, own.state, schema.state)
         if context is None:
             given = np.empty((count, 0)) if populations.context is None else populations.context
-            rows = _recoded(given, own.context, schema.context)
+            rows = _recoded(given, own.context, schema.context)[:]
             result.context = with_size(rows, result, schema.layout)
             return result
     elif populations.width != len(schema.state_features):
@@ -164,10 +164,9 @@ def _from_arrays(populations: Populations, schema: Schema, context: Any) -> Popu
     return result
 
 
-def _recoded(expanded: np.ndarray, own: Columns, fitted: Columns) -> np.ndarray:
-    header, cells = [column.name for column in own], cells_of(expanded, own)
-    found, table = [], np.empty((len(expanded), len(fitted)), expanded.dtype)
-    for place, column in enumerate(fitted):
+def _recoded(values: Any, own: Columns, fitted: Columns) -> Coded:
+    header, positions = [column.name for column in own], []
+    for column in fitted:
         if (position := names.find(column.name, header, "populations")) is None:
             raise names.not_found(column.name, header, "populations")
         if (own[position].levels is None) != (column.levels is None):
@@ -175,9 +174,10 @@ def _recoded(expanded: np.ndarray, own: Columns, fitted: Columns) -> np.ndarray:
                 f"column {column.name!r} holds categories in one table and numbers in the other; "
                 "name it in categorical= for both."
             )
-        found.append(own[position])
-        table[:, place] = cells[header[position]]
-    return Coded(table, _compared(tuple(found), fitted), fitted)[:]
+        positions.append(position)
+    _compared(tuple(own[position] for position in positions), fitted)
+    coded = values if isinstance(values, Coded) else Coded.undoing(values, own)
+    return coded.into(fitted, positions)
 
 
 def _compared(found: Columns, fitted: Columns) -> Columns:

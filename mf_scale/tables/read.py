@@ -94,12 +94,6 @@ def read_table(
         late=late,
         size=size,
     )
-    return read_layout(source, steps, layout, decimal, memory)
-
-
-def read_layout(
-    source: Any, steps: Any, layout: Layout, decimal: str | None, memory: str | float
-) -> Transitions:
     tables = open_tables(source, steps, layout, decimal, "the table")
     return _Reading(Scan(*tables, layout.episode, layout.step, memory), layout).result()
 

@@ -1,0 +1,100 @@
+"""An estimate with its interval."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+_RESAMPLES, _MOST_GROUPS = 4000, 1000
+_TAIL = 0.025
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """An expected discounted return, with a 95% interval from `low` to `high`.
+
+    After a comparison, those three are of the difference, and `policy` and `baseline` hold the
+    two sides.
+
+    Attributes:
+        doubts: why the result cannot be trusted, in plain words. Empty if it is `trusted`.
+    """
+
+    name: str
+    value: float
+    low: float
+    high: float
+    method: str
+    doubts: list[str] = field(default_factory=list)
+    policy: "Evaluation | None" = None
+    baseline: "Evaluation | None" = None
+
+    @property
+    def trusted(self) -> bool:
+        return not self.doubts
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        sides = {name: getattr(self, name) for name in ("policy", "baseline")}
+        own = {name: value for name, value in asdict(self).items() if name not in sides}
+        return own | {"trusted": self.trusted} | {k: v.to_dict() for k, v in sides.items() if v}
+
+    def figures(self) -> str:
+        """The value and its interval, to the digits that the interval's width makes meaningful."""
+        width = max(self.high - self.low, 1e-6 * abs(self.value)) or 1.0
+        digits = int(np.clip(1 - np.floor(np.log10(width)), 0, 300))
+        form = f",.{digits}f" if digits < 8 and abs(self.value) < 1e15 else ".3g"
+        return f"{self.value:{form}} ({self.low:{form}} to {self.high:{form}})"
+
+    def __str__(self) -> str:
+        lines = [f"{self.name}: {self.figures()}"]
+        if self.doubts:
+            lines += ["This cannot be trusted.", *self.doubts]
+        return "\n".join(lines)
+
+
+class Estimate(NamedTuple):
+    """`shares` is what each run adds to the error, and `unexplored` a deviation beyond those."""
+
+    name: str
+    value: float
+    shares: np.ndarray
+    unexplored: float
+    method: str
+    doubts: list[str]
+
+    def evaluation(self, seed: int) -> Evaluation:
+        below, above = _interval(self.shares, self.unexplored, seed)
+        ends = self.value - below, self.value + above
+        return Evaluation(self.name, self.value, *ends, self.method, self.doubts)
+
+    def against(self, baseline: "Estimate", seed: int) -> Evaluation:
+        """The paired difference: each run counts for both sides or for neither."""
+        shares = self.shares - baseline.shares
+        is_same = self.value == baseline.value and not shares.any()
+        difference = Estimate(
+            f"{self.name} less {baseline.name}",
+            self.value - baseline.value,
+            shares,
+            0.0 if is_same else float(np.hypot(self.unexplored, baseline.unexplored)),
+            self.method,
+            list(dict.fromkeys(self.doubts + baseline.doubts)),
+        ).evaluation(seed)
+        sides = {"policy": self.evaluation(seed), "baseline": baseline.evaluation(seed)}
+        return Evaluation(**vars(difference) | sides)
+
+
+def _interval(shares: np.ndarray, unexplored: float, seed: int) -> tuple[float, float]:
+    """How far it reaches below and above the estimate."""
+    rng = np.random.default_rng([seed, 9])
+    if len(shares) > _MOST_GROUPS:  # Sums of independent runs are independent too.
+        shares = np.bincount(rng.permutation(len(shares)) % _MOST_GROUPS, shares)
+    count = len(shares)
+    errors = (shares - shares.mean())[rng.integers(count, size=(_RESAMPLES, count))].sum(axis=1)
+    # Resampling few runs is too narrow, as a normal quantile is beside Student's.
+    errors *= np.sqrt(count / (count - 1)) * stats.t.ppf(_TAIL, count - 1) / stats.norm.ppf(_TAIL)
+    low, high = np.quantile(
+        errors + unexplored * rng.standard_normal(_RESAMPLES), [_TAIL, 1 - _TAIL]
+    )
+    return max(-float(low), 0.0), max(float(high), 0.0)

@@ -1,0 +1,83 @@
+"""Whether the log has tried what a policy would do, where the policy would be."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.evaluation.choices import Choices
+from mf_scale.evaluation.logbook import Logbook
+from mf_scale.learn.neighbours import Neighbours
+from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.sampling import pick_rows
+
+_MOST_PROBES, _MOST_REFERENCES = 2048, 2**15
+_NEIGHBOURS_PER_ROOT = 2.25  # 100 among 2,000 transitions.
+_ALMOST_NEVER = 1
+_MOST_UNTRIED, _MOST_OUTSIDE = 0.1, 0.1
+
+
+class Support:
+    """Counts each action among the logged neighbours of some starts and some next states."""
+
+    def __init__(self, book: Logbook, before: Tensor, after: Tensor) -> None:
+        self._book, self._before, self._after = book, before, after
+        self._references = pick_rows(len(before), _MOST_REFERENCES, book.seed)
+        self._starts = book.starts[pick_rows(len(book.starts), _MOST_PROBES // 2, book.seed)]
+        going_on = np.flatnonzero(~book.steps.terminal)
+        self._later = going_on[pick_rows(len(going_on), _MOST_PROBES, book.seed)]
+
+    @cached_property
+    def _is_untried(self) -> np.ndarray:
+        """(probes, A), with the starts first."""
+        rows, book = self._references, self._book
+        probes = torch.cat([self._before[self._starts], self._after[self._later]]).float()
+        references, actions = self._before[rows].float(), book.action[rows]
+        count = min(round(_NEIGHBOURS_PER_ROOT * len(rows) ** 0.5), len(rows))
+        counts = np.zeros((len(probes), len(book.labels)))
+        for span in spans(len(probes), 128):
+            distances = torch.cdist(probes[span], references)
+            # Ties count, or a discrete log's neighbours would be arbitrary.
+            reach = distances.topk(count, largest=False, sorted=False)[0].amax(1, keepdim=True)
+            probe, neighbour = (distances <= reach).nonzero().numpy(force=True).T
+            np.add.at(counts, (span.start + probe, actions[neighbour]), 1)
+        return counts <= _ALMOST_NEVER
+
+    @cached_property
+    def _is_outside(self) -> np.ndarray:
+        rows = self._references[:_MOST_PROBES]
+        # Runs apart would be too strict here: a next state is as good as logged if its run goes on.
+        known = Neighbours.fit(self._before[rows].cpu(), np.arange(len(rows)), np.arange(len(rows)))
+        return known.are_strange(self._after[self._later])
+
+    def doubts(self, name: str, policy: Choices, weights: np.ndarray) -> list[str]:
+        """`weights` say how often the policy would make each transition."""
+        book, doubts = self._book, []
+        visits = weights[self._later].clip(min=0)
+        visits /= visits.sum() or 1
+        if policy.tables:
+            rows = np.concatenate([self._starts, self._later])
+            numbers = np.concatenate(
+                [book.steps.state[self._starts], book.steps.next_state[self._later]]
+            )
+            shares = policy.at(numbers, book.fold[rows]).astype(np.float64)
+            untried = np.column_stack([shares * self._is_untried, 1 - shares.sum(axis=1)])
+            first, later = np.split(untried, [len(self._starts)])
+            when, by_action = max(
+                ("first", first.mean(axis=0)),
+                ("later", visits @ later),
+                key=lambda each: each[1].sum(),
+            )
+            if by_action.sum() > _MOST_UNTRIED:
+                labels = [*map(repr, book.labels.tolist()), "one that it lacks altogether"]
+                doubts.append(
+                    f"In {by_action.sum():.0%} of its {when} decisions, {name} takes an action that "
+                    f"the log almost never took for such populations, mostly {labels[by_action.argmax()]}."
+                )
+        if (outside := visits @ self._is_outside) > _MOST_OUTSIDE:
+            doubts.append(
+                f"In {outside:.0%} of its steps, {name} leads to populations unlike those that the "
+                "log acted on, and what follows there is a guess."
+            )
+        return doubts

@@ -1,0 +1,115 @@
+"""The comparison on the command line, and the page."""
+
+import base64
+import json
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+
+import mf_scale as mf
+from mf_scale.cli import main
+
+UP, DOWN, COLUMN = "<script>up()</script>", "_$\\down{$ 冷", "a&b <i>$x^$"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def table():
+    """Going up earns the column's mean, and going down its negative."""
+    rng = np.random.default_rng(0)
+    level, is_up = rng.uniform(-100, 100, 300), rng.random(300) < 0.5
+    steps = {"run": np.arange(300) // 10, "t": np.arange(300) % 10, "gain": level * (2 * is_up - 1)}
+    table = pd.DataFrame(steps | {"act": np.where(is_up, UP, DOWN)}).loc[np.arange(300).repeat(20)]
+    return table.assign(
+        other=rng.normal(size=6000), **{COLUMN: level.repeat(20) + rng.normal(size=6000)}
+    )
+
+
+def read(table):
+    return mf.read_table(
+        table, step="t", episode="run", state=["other", COLUMN], action="act", reward="gain"
+    )
+
+
+@pytest.fixture(scope="module")
+def model(table):
+    return mf.MFFQI(0.5).fit(read(table))
+
+
+def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    table.to_csv("log.csv")
+    model.save("policy.mf")
+    settings = dict(matplotlib.rcParams)
+    assert main(["evaluate", "policy.mf", "log.csv"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("The learned policy beats the logging policy")
+    assert "It beats every constant action." in printed
+    assert main(["report", "policy.mf", "log.csv", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["low"] < 100 < result["high"]  # The mean of |level|, over 1 - gamma.
+    assert len(result["comparisons"]) == 3
+    assert dict(matplotlib.rcParams) == settings
+
+    page = Page(tmp_path / "report.html")
+    assert not page.tags & {"script", "i", "link"}
+    assert all(text in page.text for text in (result["verdict"], UP, DOWN, f"mean of {COLUMN}"))
+    assert [link.partition(",")[0] for link in page.links] == ["data:image/svg+xml;base64"] * 5
+    pictures = [
+        ElementTree.fromstring(base64.b64decode(link.partition(",")[2])) for link in page.links
+    ]
+    assert all(text in "".join(pictures[2].itertext()) for text in (UP, DOWN, COLUMN))
+    assert main(["report", "policy.mf", "log.csv", "--out", "log.csv"]) == 2
+
+
+def test_the_plots_show_the_data(table, model):
+    found = mf.assess(model, read(table))
+    first = mf.plots.columns(found).axes[0]
+    assert first.get_title() == f"mean of {COLUMN}"
+    np.testing.assert_allclose([line.get_xdata()[0] for line in first.lines], [50, -50], atol=12)
+    counts = [len(marks.get_offsets()) for marks in mf.plots.populations(found).axes[0].collections]
+    assert counts == np.unique(model.predict(read(table).states), return_counts=True)[1].tolist()
+    logged = [bar.get_width() for bar in mf.plots.coverage(found).axes[0].containers[0]]
+    assert logged[0] == pytest.approx((read(table).actions == UP).mean())
+    assert mf.plots.values(found).axes[0].lines[0].get_xdata().tolist() == [
+        found.learned.low,
+        found.learned.high,
+    ]
+    assert (
+        len(mf.plots.convergence(found).axes[0].lines[0].get_xdata())
+        == model.summary()["iteration"]["steps"]
+    )
+
+
+def test_bad_news_is_told(table, model):
+    assert "is worse than" in mf.assess(model, read(table.assign(gain=-table.gain))).verdict
+    wrong_way = table.assign(
+        act=np.where(table.groupby(["run", "t"])[COLUMN].transform("mean") > 0, DOWN, UP)
+    )
+    assert "cannot tell" in mf.assess(model, read(wrong_way)).verdict
+
+
+def test_a_log_in_which_nothing_varies(tmp_path):
+    states = np.ones((20, 2, 1))
+    batch = mf.embed(mf.Transitions(states, [7] * 20, [1.0] * 20, states))
+    found = mf.assess(mf.MFFQI(0.5).fit(batch), batch)
+    assert found.learned.value == pytest.approx(2)
+    found.save(tmp_path / "report.html")
+    assert "not clearly better" in Page(tmp_path / "report.html").text
