@@ -36,6 +36,7 @@ def report(sweeps: dict[str, list[Case]], peers, picture):
         )
         times.set(xscale="log", yscale="log", title=title)
         memories.set(yscale="log", xlabel=_AXES[axis])
+        memories.tick_params("x", which="minor", labelbottom=False)
     panels[0, 0].set_ylabel("Seconds (hollow: extrapolated)")
     panels[1, 0].set_ylabel("Peak MiB beyond the data")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=6)

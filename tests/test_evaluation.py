@@ -153,7 +153,7 @@ def test_tables_with_other_categories():
     result = mf.evaluate(model, log(1, ["c", "b"]))
     by_function = mf.evaluate(model.predict, log(1, ["c", "b"]), gamma=0.8, baseline=model)
     assert "held-out" in result.method
-    assert by_function.value == 0
+    assert by_function.high - by_function.low + abs(by_function.value) < 1e-6
 
 
 def test_rollouts():

@@ -1,6 +1,6 @@
 """Gymnasium's interface to the simulators. Without Gymnasium, all but the spaces still work."""
 
-from abc import ABC, abstractmethod
+from abc import ABCMeta, abstractmethod
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ else:
 _BOUND = 1e9  # Beyond any observation. Gymnasium's checker frowns on an infinite one.
 
 
-class Environment(Env, ABC):
+class Environment(Env, metaclass=ABCMeta):
     """Observations are (agents, d) float32 populations, and actions are 0, 1, ...
 
     An episode is cut off after `length` steps. `gamma` is the discount that values are taken at.

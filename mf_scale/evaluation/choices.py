@@ -19,8 +19,10 @@ from mf_scale.learn.problem import IterationOptions, Problem
 from mf_scale.learn.regression import Setting
 from mf_scale.runtime.blocks import clip_offsets, spans
 from mf_scale.runtime.options import is_auto
+from mf_scale.runtime.sampling import pick_rows
 
 _HARMLESS_OVERLAP = 0.02
+_PROBES, _LEAST_AGREEMENT = 1024, 0.6
 _AGENTS_AT_ONCE = 2**21
 
 
@@ -98,13 +100,28 @@ def _cross_fitted(model: MFFQI, vectors: Vectors, book: Logbook) -> Choices:
         tables.append(
             _greedy(Function.of(vectors, regression, state.fit), problem.labels, vectors, book)
         )
+    rows = pick_rows(len(book.steps), _PROBES, book.seed)
+    numbers = book.steps.state[rows]
+    own = _greedy(model._function, model.actions_, vectors, book, numbers)[numbers]
+    agreement = (Choices(tables).at(numbers, book.fold[rows]) == own).all(axis=1).mean()
+    if agreement < _LEAST_AGREEMENT:
+        doubts.append(
+            f"Refits on parts of the log repeat only {agreement:.0%} of the learned policy's "
+            "decisions, so their value may not be its value; evaluate it on data that it has not seen."
+        )
     return Choices(tables, "cross-fitted Q-evaluation, as the model has seen this log", doubts)
 
 
-def _greedy(function: Function, labels: np.ndarray, vectors: Vectors, book: Logbook) -> np.ndarray:
+def _greedy(
+    function: Function,
+    labels: np.ndarray,
+    vectors: Vectors,
+    book: Logbook,
+    used: np.ndarray | None = None,
+) -> np.ndarray:
     is_same = labels.astype(object)[:, None] == book.labels.astype(object)
     table = np.zeros((len(vectors.sizes), len(book.labels)), dtype=bool)
-    used = np.union1d(book.steps.state, book.steps.next_state)
+    used = np.union1d(book.steps.state, book.steps.next_state) if used is None else used
     for rows in spans(len(used), 2**14):
         numbers = used[rows]
         values = function.at(function.space.read(vectors, numbers, book.budget)).numpy(force=True)

@@ -21,23 +21,29 @@ from mf_scale.solvers.kernel import Columns, Pairs
 
 _CENTRES = Centres(512, 1024)
 _ROWS_AT_ONCE = 1024
-import os
-
-_SOFTEN = float(os.environ.get("SOFT", 1))
-_SOFTQ = float(os.environ.get("SOFTQ", 1))
+# Factors on the tuned ridge. At 1, extrapolation can feed on itself from step to step.
+_STIFFENINGS = 3, 10, 30, 100
 
 
 class Terms(NamedTuple):
-    """The estimate is start_values.mean() + (weights * errors).mean(). Each is held out.
+    """The estimate is start_values.mean() + (weights * errors).mean().
 
     Attributes:
-        unexplored: the value's standard deviation under the kernel, for what no weight reaches.
+        unexplored: what the weights miss of the starts. Its norm is a deviation of the value.
     """
 
     start_values: np.ndarray
     weights: np.ndarray
     errors: np.ndarray
-    unexplored: float
+    unexplored: np.ndarray
+
+
+class _Solution(NamedTuple):
+    """The coefficients of Q and of the weights, and what the latter miss."""
+
+    q: Tensor
+    weights: Tensor
+    missed: Tensor
 
 
 class Equations:
@@ -64,8 +70,8 @@ class Equations:
             self._before.new_zeros(FOLDS, size, size),
             self._before.new_zeros(FOLDS, size),
         )
-        # Entry k of a policy sums fold k, or all other folds if its choices depend on the fold.
-        crosses = self._before.new_zeros(len(policies), FOLDS, size, size)
+        # For each policy and fold: the sum over that fold's rows, and over the others.
+        crosses = self._before.new_zeros(len(policies), FOLDS, 2, size, size)
         for fold, rows in self._blocks(np.arange(len(book.steps))):
             features = self._logged(rows) @ self._whitening
             grams[fold].addmm_(features.T, features)
@@ -73,42 +79,46 @@ class Equations:
             features *= self._discounts[rows, None]
             block, numbers = self._uncoupled(self._after[rows]), book.steps.next_state[rows]
             for cross, policy in zip(crosses, policies, strict=True):
-                for entry in set(range(FOLDS)) - {fold} if len(policy.tables) > 1 else [fold]:
-                    cross[entry].addmm_(features.T, self._under(policy, entry, block, numbers))
+                for each in range(FOLDS):
+                    if each < max(len(policy.tables), 1):
+                        product = features.T @ self._under(policy, each, block, numbers)
+                    cross[each, int(each != fold)] += product
         starts = self._mean_starts(policies) @ self._whitening
         solutions = [
-            [
-                self._solve_without(fold, grams, sides, cross, len(policy.tables) > 1, start[fold])
-                for fold in range(FOLDS)
-            ]
-            for policy, cross, start in zip(policies, crosses, starts, strict=True)
+            self._solve_folds(grams, sides, cross @ self._whitening, start)
+            for cross, start in zip(crosses, starts, strict=True)
         ]
         return self._held_out(policies, solutions)
 
-    def _solve_without(
-        self,
-        fold: int,
-        grams: Tensor,
-        sides: Tensor,
-        crosses: Tensor,
-        is_summed: bool,
-        start: Tensor,
-    ) -> tuple[Tensor, Tensor, float]:
-        """The coefficients of Q and of the weights, and the squared norm of what the latter miss."""
-        cross = crosses[fold] if is_summed else crosses.sum(0) - crosses[fold]
-        system = grams.sum(0) - grams[fold] - cross @ self._whitening
-        penalty = len(self._rewards) * self._ridge
-        other = system.clone()
-        system.diagonal()[:-1] += penalty * _SOFTQ
-        other.diagonal()[:-1] += penalty * _SOFTEN
-        q = torch.linalg.solve(system, sides.sum(0) - sides[fold])
-        weights = torch.linalg.solve(other.T, start)
-        missed = float((_SOFTEN * penalty * weights[:-1]).square().sum())
-        rows = int((self._book.fold != fold).sum())
-        return self._whitening @ q, rows * (self._whitening @ weights), missed
+    def _solve_folds(
+        self, grams: Tensor, sides: Tensor, crosses: Tensor, starts: Tensor
+    ) -> list[_Solution]:
+        """Q never sees its fold. The weights, which no reward enters, are far steadier if they do."""
+        gram, count = grams.sum(0), len(self._rewards)
+        penalty = count * self._ridge * torch.eye(len(gram)).to(gram)
+        penalty[-1, -1] = 0
+
+        def weigh(fold: int, stiffening: float) -> tuple[Tensor, Tensor]:
+            system = gram - crosses[fold].sum(0) + stiffening * penalty
+            weights = torch.linalg.solve(system.T, starts[fold])
+            return weights, stiffening * (count * self._ridge) ** 0.5 * weights[:-1]
+
+        def variance(stiffening: float) -> float:
+            weights, missed = weigh(0, stiffening)
+            return float(weights @ gram @ weights + missed @ missed)
+
+        stiffening, solutions = min(_STIFFENINGS, key=variance), []
+        for fold in range(FOLDS):
+            system = gram - grams[fold] - crosses[fold, 1] + stiffening * penalty
+            q = torch.linalg.solve(system, sides.sum(0) - sides[fold])
+            weights, missed = weigh(fold, stiffening)
+            solutions.append(
+                _Solution(self._whitening @ q, count * self._whitening @ weights, missed)
+            )
+        return solutions
 
     def _held_out(
-        self, policies: Sequence[Choices], solutions: list[list[tuple[Tensor, Tensor, float]]]
+        self, policies: Sequence[Choices], solutions: list[list[_Solution]]
     ) -> list[Terms]:
         book = self._book
         values, weights, errors = np.zeros((3, len(policies), len(book.steps)))
@@ -125,15 +135,10 @@ class Equations:
             for place, policy in enumerate(policies):
                 features = self._under(policy, fold, block, book.steps.state[rows])
                 values[place, rows] = (features @ solutions[place][fold][0]).numpy(force=True)
-        noise = len(self._rewards) * self._ridge
+        missed = [torch.cat([s.missed for s in each]).numpy(force=True) for each in solutions]
         return [
-            Terms(
-                v[book.starts],
-                w,
-                e,
-                float(np.sqrt(np.mean([s[2] for s in solved]) * np.mean(e**2) / noise)),
-            )
-            for v, w, e, solved in zip(values, weights, errors, solutions, strict=True)
+            Terms(value[book.starts], weight, error, left * np.sqrt(np.mean(error**2) / FOLDS))
+            for value, weight, error, left in zip(values, weights, errors, missed, strict=True)
         ]
 
     def _mean_starts(self, policies: Sequence[Choices]) -> Tensor:

@@ -17,7 +17,8 @@ from mf_scale.learn.mffqi import MFFQI
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.progress import Progress
 
-_POLICIES_AT_ONCE = 6  # Each takes 25 MB at the most centres.
+_POLICIES_AT_ONCE = 5  # Each takes 50 MB at the most centres.
+_ROUNDING = 1e-9
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
 
 
@@ -69,4 +70,8 @@ def _estimate(
     slack = 0.01 * (high - low) + 1e-6 * max(abs(low), abs(high))
     if not low - slack <= value <= high + slack:
         doubts.append(f"The estimate for {name} is beyond what the logged rewards could add up to.")
-    return Estimate(name, value, shares, unexplored, policy.method, doubts)
+    rounding = _ROUNDING * value  # So that exact ties are not called one way or the other.
+    basis = "pairs" if policy.tables else "states"
+    return Estimate(
+        name, value, shares, np.append(unexplored, rounding), policy.method, doubts, basis
+    )

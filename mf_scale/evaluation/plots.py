@@ -109,7 +109,7 @@ def columns(assessment: Assessment) -> Figure:
     across = min(len(traits), 3)
     down = -(-len(traits) // across)
     figure, panels = _figure(down * (0.8 + 0.28 * len(groups)), down, across)
-    for axes, trait in zip(panels, traits, strict=False):
+    for place, (axes, trait) in enumerate(zip(panels, traits, strict=False)):
         for row, (_, gets, style) in enumerate(groups):
             low, first, middle, third, high = np.quantile(
                 portrait.traits[gets, trait], [0.05, 0.25, 0.5, 0.75, 0.95]
@@ -120,7 +120,7 @@ def columns(assessment: Assessment) -> Figure:
             axes.plot(middle, row, "o", ms=4, color=_INK, mfc="white")
         axes.set_title(_shown(portrait.names[trait]), fontsize=9, parse_math=False, usetex=False)
         axes.xaxis.set_major_locator(MaxNLocator(4))
-    _name_rows(panels[0], [name for name, _, _ in groups])
+        _name_rows(axes, ["" if place % across else name for name, _, _ in groups])
     for unused in panels[len(traits) :]:
         unused.remove()
     return figure
@@ -136,7 +136,7 @@ def _checked(assessment: Any) -> Assessment:
 
 def _figure(height: float, down: int = 1, across: int = 1) -> tuple[Figure, list[Axes]]:
     figure = Figure((_WIDTH, height), layout="constrained")
-    panels = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
+    panels = list(figure.subplots(down, across, squeeze=False).flat)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels

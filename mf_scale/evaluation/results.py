@@ -1,6 +1,6 @@
 """An estimate with its interval."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,34 +55,37 @@ class Evaluation:
 
 
 class Estimate(NamedTuple):
-    """`shares` is what each run adds to the error, and `unexplored` a deviation beyond those."""
+    """`shares` is what each run adds to the error.
+
+    The norm of `unexplored` is a further deviation. Estimates with the same `basis` share its causes.
+    """
 
     name: str
     value: float
     shares: np.ndarray
-    unexplored: float
+    unexplored: np.ndarray
     method: str
     doubts: list[str]
+    basis: str = ""
 
     def evaluation(self, seed: int) -> Evaluation:
-        below, above = _interval(self.shares, self.unexplored, seed)
+        below, above = _interval(self.shares, float(np.linalg.norm(self.unexplored)), seed)
         ends = self.value - below, self.value + above
         return Evaluation(self.name, self.value, *ends, self.method, self.doubts)
 
     def against(self, baseline: "Estimate", seed: int) -> Evaluation:
         """The paired difference: each run counts for both sides or for neither."""
-        shares = self.shares - baseline.shares
-        is_same = self.value == baseline.value and not shares.any()
+        sides = self.unexplored, -baseline.unexplored
+        unexplored = np.add(*sides) if self.basis == baseline.basis else np.concatenate(sides)
         difference = Estimate(
             f"{self.name} less {baseline.name}",
             self.value - baseline.value,
-            shares,
-            0.0 if is_same else float(np.hypot(self.unexplored, baseline.unexplored)),
+            self.shares - baseline.shares,
+            unexplored,
             self.method,
             list(dict.fromkeys(self.doubts + baseline.doubts)),
         ).evaluation(seed)
-        sides = {"policy": self.evaluation(seed), "baseline": baseline.evaluation(seed)}
-        return Evaluation(**vars(difference) | sides)
+        return replace(difference, policy=self.evaluation(seed), baseline=baseline.evaluation(seed))
 
 
 def _interval(shares: np.ndarray, unexplored: float, seed: int) -> tuple[float, float]:

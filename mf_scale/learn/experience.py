@@ -1,6 +1,7 @@
 """What a model remembers of its log, in order to notice what is new and what it has seen."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ class Experience:
         low, span: the logged range of each column's mean and spread, and of the context.
         summaries: those, scaled by their range.
         pairs: the kernel's inputs, with their actions.
-        witnesses: some transitions' moments before and after, and their `rewards`.
+        witnesses: some transitions' moments before and after, with their `actions` and `rewards`.
     """
 
     embedder: FourierEmbedder
@@ -43,6 +44,7 @@ class Experience:
     embeddings: Neighbours
     pairs: Neighbours
     witnesses: Tensor
+    actions: list[Any]
     rewards: Tensor
 
     @classmethod
@@ -68,6 +70,7 @@ class Experience:
                 pairs.points.cpu(), runs[both], np.searchsorted(both, even), pairs.classes.cpu()
             ),
             _ends(vectors, steps, rows[:_WITNESSES]).float(),
+            steps.labels[steps.action[rows[:_WITNESSES]]].tolist(),
             torch.tensor(steps.reward[rows[:_WITNESSES]]),
         )
 
@@ -83,8 +86,10 @@ class Experience:
         """About what share of the model's transitions are among these, under its own maps."""
         is_seen = torch.zeros(len(self.rewards), dtype=torch.bool)
         witnesses, rewards = self.witnesses.double(), torch.tensor(steps.reward)
+        is_its_action = steps.labels.astype(object)[:, None] == np.array(self.actions, object)
         for span in spans(len(steps), 4096):
             is_alike = torch.isclose(rewards[span, None], self.rewards, rtol=1e-6, atol=0)
+            is_alike &= torch.from_numpy(is_its_action[steps.action[span]])
             if len(rows := is_alike.any(1).nonzero()[:, 0]):
                 ends = _ends(vectors, steps, span.start + rows.numpy())
                 is_seen |= (is_alike[rows] & (torch.cdist(ends, witnesses, torch.inf) < _SAME)).any(

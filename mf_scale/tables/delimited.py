@@ -91,7 +91,7 @@ class Delimited(Piece):
             pa.BufferReader(chunk),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(chunk), column_names=names),
             pyarrow.csv.ParseOptions(
-                self.delimiter,
+                delimiter=self.delimiter,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
                 invalid_row_handler=set_aside,
