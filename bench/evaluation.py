@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -13,22 +14,23 @@ import mf_scale as mf
 from bench.common import best_times, print_hardware, print_table
 from bench.peers import dense
 
-LOGS = ("independent", "trajectories")
-_EXPLORE, _LENGTH = 0.5, 20
+# The share of random actions in trajectories of an otherwise optimal operator.
+LOGS = {"independent": None, "random trajectories": 1.0, "operator's trajectories": 0.5}
+_LENGTH = 20
 _SHIFT = 3  # In standard deviations among all agents.
 
 
 def make_log(env, kind, n, agents, seed):
     if kind == "independent":
         return env.sample(n, agents, seed)
-    return env.sample_trajectories(n, agents, seed, explore=_EXPLORE, length=_LENGTH)
+    return env.sample_trajectories(n, agents, seed, explore=LOGS[kind], length=_LENGTH)
 
 
 @cache
 def true_values(name, kind):
     """Of the logging policy, and of each constant action."""
     env, rng = mf.envs.make(name), np.random.default_rng(0)
-    actions, explore = len(env.action_names), 1 if kind == "independent" else _EXPLORE
+    actions, explore = len(env.action_names), LOGS[kind] or 1
 
     def operate(hidden):
         at_random = rng.integers(actions, size=len(hidden))
@@ -58,6 +60,7 @@ def repeat(name, kind, n, agents, seed):
         "best": held[best],
         "gain": gain.low <= truths[0] - truths[best] <= gain.high,
         "told apart": gain.low > 0,
+        "above": found.learned.low > truths[best],
         "trusted": found.learned.trusted,
         "error": found.learned.value - truths[0],
         "width": found.learned.high - found.learned.low,
@@ -91,7 +94,7 @@ def _alone():
 def coverage(pool, problems, n, agents, seeds):
     print(f"## Intervals\n\nn = {n:,}, N = {agents}, {len(seeds)} repetitions.\n")
     rows, flags, constants = [], [], []
-    shares = ("learned", "logged", "best", "gain", "told apart", "trusted")
+    shares = ("learned", "logged", "best", "gain", "above", "told apart", "trusted")
     for name in problems:
         for kind in LOGS:
             runs = list(
@@ -104,9 +107,18 @@ def coverage(pool, problems, n, agents, seeds):
             }
             figures = f"{means['error']:+.2f}", f"{means['width']:.2f}"
             rows.append([f"{name}, {kind}", *(f"{means[key]:.0%}" for key in shares), *figures])
+            print(*rows[-1], file=sys.stderr)
             flags.append([f"{name}, {kind}", f"{means['fresh']:.1%}", f"{means['shifted']:.1%}"])
             constants += [pair for run in runs for pair in run["constants"]]
-    header = ["Learned", "Logging", "Best constant", "Gain over it", "Gain above 0", "Trusted"]
+    header = [
+        "Learned",
+        "Logging",
+        "Best constant",
+        "Gain over it",
+        "Learned above it",
+        "Gain above 0",
+        "Trusted",
+    ]
     print_table(["Problem and log", *header, "Mean error", "Width"], rows)
     held, trusted = np.transpose(constants)
     print(
@@ -141,7 +153,7 @@ def main():
         "--tables", nargs="+", choices=("cost", "coverage"), default=("cost", "coverage")
     )
     parser.add_argument("--problems", nargs="+", choices=mf.envs.NAMES, default=mf.envs.NAMES)
-    parser.add_argument("--repetitions", type=int, default=100)
+    parser.add_argument("--repetitions", type=int, default=30, help="of each problem and log")
     parser.add_argument("--n", type=int, default=1000)
     parser.add_argument("--agents", type=int, default=500)
     given = parser.parse_args()

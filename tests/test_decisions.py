@@ -60,6 +60,12 @@ def test_held_out_populations_are_rarely_flagged(model):
     assert model.decide(populations(400, 3)).flagged.mean() <= 0.05
 
 
+def test_a_column_that_never_varied_is_watched():
+    states = populations(60, 0) * [1, 1, 0] + [0, 0, 2020]
+    model = mf.MFFQI(0.5).fit(mf.Transitions(states, [0] * 60, states[:, 0, 0], states))
+    assert model.decide([states[0], states[0] + [0, 0, 1]]).flagged.tolist() == [False, True]
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -160,6 +160,9 @@ def test_files_of_every_format_version_still_open(folder):
     )
     refitted = mf.MFFQI(**policy.settings_).fit(mf.load(folder / "batch.mf"))
     assert_allclose(refitted.q_values(probes), recorded["paper"], atol=1e-4)
+    decisions = vars(mf.load(folder / "table.mf").decide(recorded["table_probes"]))
+    for name, column in recorded["table"].items():
+        assert decisions[name].tolist() == pytest.approx(column, abs=1e-4)
 
 
 def test_the_current_format_has_its_sample():

@@ -51,7 +51,10 @@ class Assessment:
                 f"The learned policy is worse than the logging policy: it gains {gain.figures()}."
             )
         else:
-            said = f"The learned policy is not clearly better or worse than the logging policy: it gains {gain.figures()}."
+            said = (
+                "The learned policy is not clearly better or worse than the logging policy: "
+                f"it gains {gain.figures()}."
+            )
         return f"{said} {self._about_constants()}"
 
     def _about_constants(self) -> str:

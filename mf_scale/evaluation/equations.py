@@ -16,11 +16,12 @@ from mf_scale.evaluation.choices import Choices
 from mf_scale.evaluation.logbook import FOLDS, Logbook
 from mf_scale.learn.regression import Setting
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.sampling import pick_rows
 from mf_scale.solvers.basis import Basis, Centres
 from mf_scale.solvers.kernel import Columns, Pairs
 
 _CENTRES = Centres(512, 1024)
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE, _BLURRED_ROWS = 1024, 512
 # Factors on the tuned ridge. At 1, extrapolation can feed on itself from step to step.
 _STIFFENINGS = 3, 10, 30, 100
 
@@ -30,12 +31,14 @@ class Terms(NamedTuple):
 
     Attributes:
         unexplored: what the weights miss of the starts. Its norm is a deviation of the value.
+        blur: how far the agents' sampling noise moves some states' values, scaled likewise.
     """
 
     start_values: np.ndarray
     weights: np.ndarray
     errors: np.ndarray
     unexplored: np.ndarray
+    blur: np.ndarray
 
 
 class _Solution(NamedTuple):
@@ -53,7 +56,7 @@ class Equations:
         self, book: Logbook, setting: Setting, before: Tensor, after: Tensor, by_action: bool
     ) -> None:
         self._book, self._before, self._after = book, before, after
-        self._kernel, self._ridge = setting.space.kernel, setting.ridge
+        (self._space, self._ridge), self._kernel = setting, setting.space.kernel
         self._actions = self._tensor(book.action * by_action)
         self._rewards = self._tensor(book.steps.reward)
         self._discounts = self._tensor(book.gamma * ~book.steps.terminal)
@@ -135,11 +138,27 @@ class Equations:
             for place, policy in enumerate(policies):
                 features = self._under(policy, fold, block, book.steps.state[rows])
                 values[place, rows] = (features @ solutions[place][fold][0]).numpy(force=True)
-        missed = [torch.cat([s.missed for s in each]).numpy(force=True) for each in solutions]
-        return [
-            Terms(value[book.starts], weight, error, left * np.sqrt(np.mean(error**2) / FOLDS))
-            for value, weight, error, left in zip(values, weights, errors, missed, strict=True)
+        terms = []
+        for place, (policy, solved) in enumerate(zip(policies, solutions, strict=True)):
+            missed = torch.cat([each.missed for each in solved]).numpy(force=True)
+            missed *= np.sqrt(np.mean(errors[place] ** 2) / FOLDS)
+            blur = self._blur(policy, solved)
+            terms.append(
+                Terms(values[place, book.starts], weights[place], errors[place], missed, blur)
+            )
+        return terms
+
+    def _blur(self, policy: Choices, solved: list[_Solution]) -> np.ndarray:
+        """More transitions never average this noise away: it biases what actions seem to do."""
+        book, space = self._book, self._space
+        rows = pick_rows(len(book.steps), _BLURRED_ROWS, book.seed)
+        noise = space.points(space.projection.draw_errors(book.vectors.noise, len(rows), book.seed))
+        change = self._uncoupled(self._before[rows] + noise) - self._uncoupled(self._before[rows])
+        moves = [
+            self._under(policy, k, change, book.steps.state[rows]) @ solved[k].q
+            for k in range(FOLDS)
         ]
+        return torch.stack(moves).mean(0).numpy(force=True) / np.sqrt(len(rows))
 
     def _mean_starts(self, policies: Sequence[Choices]) -> Tensor:
         book = self._book

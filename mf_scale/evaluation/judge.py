@@ -50,9 +50,9 @@ def judge(policies: Sequence[Any], book: Logbook, progress: Progress) -> list[Es
 def _estimate(
     name: str, policy: Choices, terms: Terms, book: Logbook, support: Support
 ) -> Estimate:
-    values, weights, errors, unexplored = terms
+    values, weights, errors, unexplored, blur = terms
     value = float(values.mean() + (weights * errors).mean())
-    shares = np.bincount(book.run, weights * errors / len(errors))
+    shares = np.bincount(book.run, weights * errors / len(errors)).astype(np.float64)
     shares += np.bincount(book.run[book.starts], values - values.mean(), len(shares)) / len(values)
     doubts = [*policy.doubts, *support.doubts(name, policy, weights)]
     effective = weights.sum() ** 2 / (weights @ weights)
@@ -63,7 +63,8 @@ def _estimate(
         )
     if len(values) < _ENOUGH_STARTS:
         doubts.append(
-            f"The value is over the first states of only {len(values)} episodes, and may not hold for others."
+            f"The value is over the first states of only {len(values)} episodes, and may not "
+            "hold for others."
         )
     rewards = torch.tensor(book.steps.reward)
     low, high = natural_bounds(rewards, book.gamma, endless=not book.steps.terminal.any())
@@ -72,6 +73,5 @@ def _estimate(
         doubts.append(f"The estimate for {name} is beyond what the logged rewards could add up to.")
     rounding = _ROUNDING * value  # So that exact ties are not called one way or the other.
     basis = "pairs" if policy.tables else "states"
-    return Estimate(
-        name, value, shares, np.append(unexplored, rounding), policy.method, doubts, basis
-    )
+    allowances = {basis: np.append(unexplored, rounding), "blur": blur}
+    return Estimate(name, value, shares, allowances, policy.method, doubts)

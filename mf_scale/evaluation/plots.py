@@ -80,7 +80,14 @@ def populations(assessment: Assessment) -> Figure:
     figure, (axes,) = _figure(5)
     groups = _groups(assessment)
     for _, gets, style in groups:
-        axes.scatter(*portrait.places[gets].T, s=14, alpha=0.75, linewidths=0, **style)
+        axes.scatter(
+            portrait.places[gets, 0],
+            portrait.places[gets, 1],
+            s=14,
+            alpha=0.75,
+            linewidths=0,
+            **style,
+        )
     legend = axes.legend(
         axes.collections,
         [name for name, _, _ in groups],
@@ -92,12 +99,11 @@ def populations(assessment: Assessment) -> Figure:
     )
     for text in legend.get_texts():
         text.set(parse_math=False, usetex=False)
-    for set_label, places, order in zip(
-        (axes.set_xlabel, axes.set_ylabel), portrait.places.T, ("First", "Second"), strict=True
+    for axis, places, order in zip(
+        (axes.xaxis, axes.yaxis), portrait.places.T, ("First", "Second"), strict=True
     ):
-        set_label(
-            f"{order} direction{_likeness(assessment, places)}", parse_math=False, usetex=False
-        )
+        label = f"{order} direction{_likeness(assessment, places)}"
+        axis.set_label_text(label, parse_math=False, usetex=False)
     axes.set(xticks=[], yticks=[])
     return figure
 

@@ -100,6 +100,6 @@ def _means_and_spreads(populations: Populations, row: int) -> np.ndarray:
         values, weights = populations._read(slice(span.start + run.start, span.start + run.stop))
         shifted = to_numpy(values) - origin
         weights = np.ones(len(shifted)) if weights is None else weights
-        total, sums = total + weights.sum(), sums + [weights @ shifted, weights @ shifted**2]
+        total, sums = total + weights.sum(), sums + weights @ np.stack([shifted, shifted**2])
     means, squares = sums / total
     return np.concatenate([origin[0] + means, np.sqrt((squares - means**2).clip(min=0))])

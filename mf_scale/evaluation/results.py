@@ -1,5 +1,6 @@
 """An estimate with its interval."""
 
+import math
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -57,38 +58,38 @@ class Evaluation:
 class Estimate(NamedTuple):
     """`shares` is what each run adds to the error.
 
-    The norm of `unexplored` is a further deviation. Estimates with the same `basis` share its causes.
+    The norm of each of the `allowances` is a further deviation. Those of one name have the same
+    causes in any estimate, so they cancel in a difference as far as they agree.
     """
 
     name: str
     value: float
     shares: np.ndarray
-    unexplored: np.ndarray
+    allowances: dict[str, np.ndarray]
     method: str
     doubts: list[str]
-    basis: str = ""
 
     def evaluation(self, seed: int) -> Evaluation:
-        below, above = _interval(self.shares, float(np.linalg.norm(self.unexplored)), seed)
+        allowance = math.hypot(*map(np.linalg.norm, self.allowances.values()))
+        below, above = _interval(self.shares, allowance, seed)
         ends = self.value - below, self.value + above
         return Evaluation(self.name, self.value, *ends, self.method, self.doubts)
 
     def against(self, baseline: "Estimate", seed: int) -> Evaluation:
         """The paired difference: each run counts for both sides or for neither."""
-        sides = self.unexplored, -baseline.unexplored
-        unexplored = np.add(*sides) if self.basis == baseline.basis else np.concatenate(sides)
+        ours, theirs = self.allowances, baseline.allowances
         difference = Estimate(
             f"{self.name} less {baseline.name}",
             self.value - baseline.value,
             self.shares - baseline.shares,
-            unexplored,
+            {name: np.subtract(ours.get(name, 0), theirs.get(name, 0)) for name in ours | theirs},
             self.method,
             list(dict.fromkeys(self.doubts + baseline.doubts)),
         ).evaluation(seed)
         return replace(difference, policy=self.evaluation(seed), baseline=baseline.evaluation(seed))
 
 
-def _interval(shares: np.ndarray, unexplored: float, seed: int) -> tuple[float, float]:
+def _interval(shares: np.ndarray, allowance: float, seed: int) -> tuple[float, float]:
     """How far it reaches below and above the estimate."""
     rng = np.random.default_rng([seed, 9])
     if len(shares) > _MOST_GROUPS:  # Sums of independent runs are independent too.
@@ -98,6 +99,6 @@ def _interval(shares: np.ndarray, unexplored: float, seed: int) -> tuple[float, 
     # Resampling few runs is too narrow, as a normal quantile is beside Student's.
     errors *= np.sqrt(count / (count - 1)) * stats.t.ppf(_TAIL, count - 1) / stats.norm.ppf(_TAIL)
     low, high = np.quantile(
-        errors + unexplored * rng.standard_normal(_RESAMPLES), [_TAIL, 1 - _TAIL]
+        errors + allowance * rng.standard_normal(_RESAMPLES), [_TAIL, 1 - _TAIL]
     )
     return max(-float(low), 0.0), max(float(high), 0.0)

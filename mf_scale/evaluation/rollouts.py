@@ -37,9 +37,7 @@ def roll_out(policy: Any, env: Any, gamma: float, episodes: int, seed: int) -> E
             returns[episode] = [step.reward for step in steps] @ gamma ** np.arange(len(steps))
     if not np.isfinite(returns).all():
         raise InputError("the simulator gave a reward that is NaN or infinite; make it finite.")
-    return Estimate(
-        name_of(policy), float(returns.mean()), returns / episodes, np.zeros(0), _METHOD, []
-    )
+    return Estimate(name_of(policy), float(returns.mean()), returns / episodes, {}, _METHOD, [])
 
 
 def _actions(

@@ -19,7 +19,7 @@ from mf_scale.runtime.sampling import pick_evenly, pick_rows
 from mf_scale.solvers.kernel import Pairs
 
 _MOST_ROWS, _MOST_NUMBERS = 2048, 2**18  # In a sample, and in the references that are kept of it.
-_LEAST_RANGE = 1e-2  # In deviations among agents. Less than this is no change in a population.
+_LEAST_RANGES = 1e-5, 1e-3  # Of a mean and of a spread: well above their rounding errors.
 _BEYOND_RANGE = 0.25
 _WITNESSES, _SAME = 512, 2e-5
 _NEIGHBOURS = ("summaries", "embeddings", "pairs")
@@ -52,8 +52,8 @@ class Experience:
         runs, rows = steps.runs(), pick_rows(len(steps), _MOST_ROWS, seed)
         summaries = _summaries(*vectors.read(steps.state[rows], CPU, moments=True))
         low, span = summaries.amin(0), summaries.amax(0) - summaries.amin(0)
-        width = vectors.moment_map.features
-        span[:width].clamp_min_(_LEAST_RANGE)
+        least = span.new_tensor(_LEAST_RANGES).repeat_interleave(len(vectors.moment_map.centre))
+        span[: len(least)].clamp_min_(least)
         span = torch.maximum(span, 1e-6 * low.abs()).clamp_min(1e-30)
         actions = logged.classes.numpy(force=True)
         even = pick_evenly(actions, _references(logged.points.shape[1]), seed)
@@ -103,7 +103,7 @@ class Experience:
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Experience":
-        maps = {
+        maps: Tree = {
             "embedder": FourierEmbedder.from_tree(tree["embedder"]),
             "moment_map": Moments.from_tree(tree["moment_map"]),
         }

@@ -90,7 +90,8 @@ class Clock:
     @cached_property
     def _is_day_first(self) -> bool:
         """Decided by the whole column, since a single date such as 03/04/2024 cannot tell."""
-        dates, proofs = set(), {}
+        dates: set[str] = set()
+        proofs: dict[bool, str] = {}
         for source in self._sources:
             for _, block in source.blocks([self._name], 2**16):
                 cells = block[self._name]

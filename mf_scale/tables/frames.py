@@ -45,7 +45,7 @@ def _to_arrow(column: pd.Series) -> pa.Array:
     elif isinstance(column.dtype, pd.IntervalDtype):
         column = column.map(str, na_action="ignore")
     elif isinstance(column.dtype, pd.SparseDtype):
-        column = column.sparse.to_dense()
+        column = pd.Series(np.asarray(column))
     if column.dtype == object and any(isinstance(cell, Enum) for cell in column.dropna()[:1]):
         return _to_arrow(column.map(_plain, na_action="ignore")).dictionary_encode()
     try:

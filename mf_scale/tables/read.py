@@ -190,7 +190,7 @@ class _Reading:
         table = np.empty((len(scan.populated), len(self._context)))
         for place, fact in enumerate(self._context_facts):
             table[:, place] = self._context_values(fact, steps)
-        has_missing = np.isnan(table).any(axis=0).tolist()
+        has_missing = [bool(np.isnan(column).any()) for column in table.T]
         seen = tuple(map(Feature.column, self._context, has_missing))
         context = tuple(map(_settled, seen, table.T))
         schema = Schema(layout, state, context)

@@ -7,7 +7,7 @@ import numpy as np
 
 import mf_scale as mf
 from mf_scale.runtime.archive import FORMAT_VERSION
-from tests import samples
+from tests import samples, tables
 
 folder = Path(__file__).parent / f"v{FORMAT_VERSION}"
 folder.mkdir()  # An existing version's files are never rewritten.
@@ -36,4 +36,11 @@ for name, model, method in (
 ):
     model.save(folder / f"{name}.mf")
     expected[name] = getattr(model, method)(probes).tolist()
+
+table = tables.frame().assign(zone=lambda each: np.where(each.y > 0, "north", None))
+model = mf.MFFQI(0.8, features=8).fit(tables.read(table, state=["x", "zone"], size=True))
+model.save(folder / "table.mf")
+expected["table_probes"] = table[:9][["t", "x", "zone"]].replace({np.nan: None}).to_dict("list")
+decisions = model.decide(expected["table_probes"])
+expected["table"] = {name: column.tolist() for name, column in vars(decisions).items()}
 (folder / "expected.json").write_text(json.dumps(expected) + "\n")
