@@ -125,7 +125,7 @@ def columns(assessment: Assessment) -> Figure:
             )
             axes.plot(middle, row, "o", ms=4, color=_INK, mfc="white")
         axes.set_title(_shown(portrait.names[trait]), fontsize=9, parse_math=False, usetex=False)
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(3))
         _name_rows(axes, ["" if place % across else name for name, _, _ in groups])
     for unused in panels[len(traits) :]:
         unused.remove()

@@ -10,7 +10,6 @@ import numpy as np
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 
-_MOST_SORTED_AT_ONCE = 2**21
 _BLOCK = 2**20
 
 
@@ -66,7 +65,8 @@ def regrouped(
     It is a merge sort in two passes, and `tables` is emptied on the way to free their space.
     """
     row_bytes = sum(table[:1].nbytes for table in tables) + 32
-    at_once = int(np.clip(room // (2 * row_bytes), 2**12, _MOST_SORTED_AT_ONCE))
+    # Short runs sort within the cache, and long ones leave fewer parts to merge.
+    at_once = int(max(min(room / (2 * row_bytes), 64 * len(groups) ** 0.5), 2**12))
     bounds = _windows(sizes, at_once)
     piles, cuts = [Pile(room / (len(tables) + 1)) for _ in range(len(tables) + 1)], []
     for rows in spans(len(groups), at_once):

@@ -53,6 +53,8 @@ class Fact:
     def _keep_first(self, values: np.ndarray, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Returns flags for the values that differ from their step's first."""
         is_given = ~np.isnan(values)
+        if (values == self.values[steps]).all():
+            return ~is_given
         # Backwards, since the last assignment wins.
         for is_news in (self.places[steps] == NOWHERE, is_given & np.isnan(self.values[steps])):
             news = np.flatnonzero(is_news)[::-1]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
+import pandas as pd
 
 from mf_scale.errors import InputError
 from mf_scale.tables.cells import Cells, as_number
@@ -134,20 +134,18 @@ class _Numbering:
     """Gives each distinct integer the next free number."""
 
     def __init__(self) -> None:
-        self._sorted, self._numbers = np.empty(0, np.int64), np.empty(0, np.int64)
+        # An index hashes all its keys anew when it grows, so new ones wait in a small one.
+        self._settled = self._recent = pd.Index([], np.int64)
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
-        encoded = pa.array(keys).dictionary_encode()
-        distinct = encoded.dictionary.to_numpy()
-        is_new = np.searchsorted(self._sorted, distinct) == np.searchsorted(
-            self._sorted, distinct, "right"
-        )
-        if len(new := distinct[is_new]):
-            order = np.argsort(new)
-            places = np.searchsorted(self._sorted, new[order])
-            self._numbers = np.insert(self._numbers, places, len(self._sorted) + order)
-            self._sorted = np.insert(self._sorted, places, new[order])
-        return self._numbers[np.searchsorted(self._sorted, distinct)][encoded.indices.to_numpy()]
+        numbers = self._settled.get_indexer(keys)
+        if len(unsettled := np.flatnonzero(numbers < 0)):
+            places, recent = pd.factorize(np.concatenate([self._recent, keys[unsettled]]))
+            numbers[unsettled] = len(self._settled) + places[len(self._recent) :]
+            self._recent = pd.Index(recent)
+            if len(recent) > len(self._settled) / 8:
+                self._settled, self._recent = self._settled.append(self._recent), self._recent[:0]
+        return numbers
 
 
 def _required(cells: Cells, keys: np.ndarray) -> np.ndarray:
