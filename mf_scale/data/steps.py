@@ -41,9 +41,8 @@ class Steps:
         if len(found) >= _ENOUGH_EPISODES:
             return episode
         places = np.argsort(np.lexsort([self.state, episode]))
-        return np.unique([episode, places * _STRETCHES // len(self)], axis=1, return_inverse=True)[
-            1
-        ].reshape(-1)
+        stretch = places * _STRETCHES // len(self)
+        return np.unique(episode * _STRETCHES + stretch, return_inverse=True)[1]
 
     def first_rows(self) -> np.ndarray:
         """Each episode's first transition. With one episode or none, all transitions."""

@@ -92,9 +92,8 @@ class Experience:
             is_alike &= torch.from_numpy(is_its_action[steps.action[span]])
             if len(rows := is_alike.any(1).nonzero()[:, 0]):
                 ends = _ends(vectors, steps, span.start + rows.numpy())
-                is_seen |= (is_alike[rows] & (torch.cdist(ends, witnesses, torch.inf) < _SAME)).any(
-                    0
-                )
+                is_near = torch.cdist(ends, witnesses, torch.inf) < _SAME
+                is_seen |= (is_alike[rows] & is_near).any(0)
         return float(is_seen.double().mean())
 
     def to_tree(self) -> Tree:
@@ -103,11 +102,10 @@ class Experience:
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Experience":
-        maps: Tree = {
-            "embedder": FourierEmbedder.from_tree(tree["embedder"]),
-            "moment_map": Moments.from_tree(tree["moment_map"]),
-        }
-        return cls(**tree | maps | {name: Neighbours(**tree[name]) for name in _NEIGHBOURS})
+        nested: Tree = {name: Neighbours(**tree[name]) for name in _NEIGHBOURS}
+        nested["embedder"] = FourierEmbedder.from_tree(tree["embedder"])
+        nested["moment_map"] = Moments.from_tree(tree["moment_map"])
+        return cls(**tree | nested)
 
 
 def _summaries(moments: Tensor, context: Tensor) -> Tensor:
