@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from mf_scale.learn.mean_embedding import MeanEmbedding
     from mf_scale.learn.mffqi import MFFQI
     from mf_scale.learn.ridge import DistributionRidge
+    from mf_scale.runtime.ranks import alone
     from mf_scale.tables.read import read_table
 
 __version__ = "0.1.0"
@@ -36,6 +37,7 @@ __all__ = [
     "MeanEmbedding",
     "Populations",
     "Transitions",
+    "alone",
     "assess",
     "collect",
     "embed",
@@ -63,6 +65,7 @@ _HOMES = {
     "Constant": "evaluation.subjects",
     "LOGGED": "evaluation.subjects",
     "collect": "envs.collecting",
+    "alone": "runtime.ranks",
 }
 
 

@@ -16,6 +16,10 @@ class EmptyError(InputError):
     """A batch holds nothing, which is forgiven in one chunk among others."""
 
 
+class NewerFileError(InputError):
+    """A file is from a later release, and so must not be taken for a damaged one."""
+
+
 class ConvergenceWarning(UserWarning):
     """A solve or the Bellman iteration ended short of its goal."""
 

@@ -11,6 +11,7 @@ FIXED = {
     "outer": {"name": "rbf", "lengthscale": 0.7},
     "ridge": 1e-4,
 }
+CHECKPOINTED = FIXED | {"solver": "cg", "backend": "torch", "device": "cpu", "ridge": 1e-2}
 
 
 def gaussians(count, agents, width=2, seed=0):

@@ -152,7 +152,7 @@ def test_a_misspelt_array_is_not_dropped_in_silence(run):
         (f"fit absent.npz {FIT}", "does not exist"),
         (f"fit cut.npz {FIT}", "truncated"),
         (f"fit empty.npz {FIT}", "truncated"),
-        (f"fit table.csv {FIT}", "not a NumPy file"),
+        (f"fit table.csv {FIT}", "name its columns with --step"),
         (f"fit objects.npz {FIT}", "Python objects"),
         (f"fit partial.npz {FIT}", "no array named rewards"),
         (f"fit nan.npz {FIT}", "population 0, agent 0, column 0 is NaN"),

@@ -4,7 +4,6 @@ from typing import Any
 
 import mf_scale as mf
 from mf_scale.cli import flags
-from mf_scale.runtime.progress import Progress
 
 
 def demo(
@@ -18,6 +17,8 @@ def demo(
     as_json: flags.Json = False,
 ) -> None:
     """Simulate a herding problem, learn a policy, and compare it with the known optimum."""
+    from mf_scale.runtime.progress import Progress
+
     env, stages = mf.envs.make("herding"), Progress(progress)
     model = mf.MFFQI(
         env.gamma, solver=solver, backend=backend, device=device, seed=seed, progress=progress

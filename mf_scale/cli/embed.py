@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags
+from mf_scale.cli.launch import launched
 from mf_scale.cli.table_flags import TableFlags, read_transitions, with_table_flags
 from mf_scale.runtime.files import require_writable
 
@@ -23,25 +24,30 @@ def embed(
     dtype: flags.Dtype = "auto",
     memory: flags.Memory = "auto",
     seed: flags.Seed = 0,
+    checkpoint: flags.Checkpoint = None,
     progress: flags.ShowProgress = True,
     as_json: flags.Json = False,
     *,
     table: TableFlags,
 ) -> None:
     """Embed a log once, so that fits on the result never read an agent."""
-    require_writable(out)
-    flags.require_distinct(out, data, table.steps)
-    batch = mf.embed(
-        read_transitions(data, table, memory),
-        features=flags.value(features),
-        inner=flags.kernel(inner),
-        seed=seed,
-        device=device,
-        dtype=dtype,
-        memory=memory,
-        out=out,
-        progress=progress,
-    )
+    with launched(device, checkpoint) as is_leader:
+        require_writable(out)
+        flags.require_distinct(out, data, table.steps)
+        batch = mf.embed(
+            read_transitions(data, table, memory),
+            features=flags.value(features),
+            inner=flags.kernel(inner),
+            seed=seed,
+            device=device,
+            dtype=dtype,
+            memory=memory,
+            out=out,
+            checkpoint=checkpoint,
+            progress=progress,
+        )
+    if not is_leader:
+        return
     agents, length = int(batch._vectors.sizes.sum()), batch._vectors.embedder.features
     if as_json:
         flags.print_json(

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags
+from mf_scale.cli.launch import launched
 from mf_scale.cli.table_flags import TableFlags, read_batch, with_table_flags
 from mf_scale.runtime.files import require_writable
 from mf_scale.runtime.options import checked_gamma
@@ -45,6 +46,7 @@ def fit(
     dtype: flags.Dtype = "auto",
     memory: flags.Memory = "auto",
     seed: flags.Seed = 0,
+    checkpoint: flags.Checkpoint = None,
     progress: flags.ShowProgress = True,
     as_json: flags.Json = False,
     *,
@@ -52,9 +54,6 @@ def fit(
 ) -> None:
     """Learn a policy from logged transitions and save it."""
     checked_gamma(gamma)
-    require_writable(out)
-    flags.require_distinct(out, data, table.steps)
-
     model = mf.MFFQI(
         gamma,
         variant=variant,
@@ -78,7 +77,14 @@ def fit(
         seed=seed,
         progress=progress,
     )
-    model.fit(read_batch(data, table, memory)).save(out)
+    with launched(device, checkpoint) as is_leader:
+        if is_leader:
+            require_writable(out)
+            flags.require_distinct(out, data, table.steps)
+        model.fit(read_batch(data, table, memory), checkpoint=checkpoint)
+        if not is_leader:
+            return
+        model.save(out)
     if as_json:
         flags.print_json(model.summary())
     else:

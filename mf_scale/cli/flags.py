@@ -16,6 +16,9 @@ Features = Annotated[str, Option(help="The length of an embedding.")]
 Inner = Annotated[str, Option(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")]
 Dtype = Annotated[str, Option(help="auto, float32 or float64.")]
 Memory = Annotated[str, Option(help="A budget such as 4GiB.")]
+Checkpoint = Annotated[
+    Path | None, Option(help="A folder for finished work, from which the same command resumes.")
+]
 Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Count = Annotated[int, Option("--n", "--transitions", help="The number of transitions.")]
 Agents = Annotated[int, Option(help="Agents seen in each population.")]

@@ -1,94 +1,115 @@
 """One log out of many, whose agents are read again for each pass instead of being kept."""
 
-import zlib
-from collections.abc import Callable, Iterator
-from itertools import zip_longest
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
-from mf_scale.data.arrays import to_numpy
-from mf_scale.data.labels import encode_actions
+from mf_scale.data.labels import encode_actions, labels_from_tree, labels_to_tree
 from mf_scale.data.logs import Log
 from mf_scale.data.steps import Steps
-from mf_scale.data.store import Part, Store
+from mf_scale.data.store import Outline, Part, Store
 from mf_scale.errors import EmptyError, InputError, warn
+from mf_scale.runtime.archive import Tree, digest
+from mf_scale.runtime.blocks import deal
+from mf_scale.runtime.ranks import Ranks, alone, together
 
 # Starts a pass: each chunk's name, and the function that reads it.
 Chunks = Callable[[], Iterator[tuple[str, Callable[[], Log]]]]
-
-_FINGERPRINTED_AGENTS = 16
 
 
 class _Record(NamedTuple):
     """What is kept of a chunk."""
 
+    number: int
     name: str
     steps: Steps
     episodes: np.ndarray | None
-    populations: int
+    outlines: list[Outline]
     is_trajectories: bool
-    fingerprint: int
+    fingerprint: str
+
+    @classmethod
+    def of(cls, number: int, name: str, log: Log) -> "_Record":
+        outlines = [each._replace(name=f"{each.name} of {name}") for each in log.store.outlines]
+        return cls(
+            number, name, log.steps, log.episodes, outlines, log.is_trajectories, _fingerprint(log)
+        )
+
+    def to_tree(self) -> Tree:
+        return self._asdict() | {
+            "steps": self.steps.to_tree(),
+            "episodes": None if self.episodes is None else labels_to_tree(self.episodes),
+            "outlines": [each.to_tree() for each in self.outlines],
+        }
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> "_Record":
+        nested: Tree = {
+            "steps": Steps.from_tree(tree["steps"]),
+            "episodes": tree["episodes"] and labels_from_tree(tree["episodes"]),
+            "outlines": [Outline.from_tree(each) for each in tree["outlines"]],
+        }
+        return cls(**tree | nested)
 
 
-class _Parts:
-    """The chunks' populations. The first pass records the chunks, and later ones must agree."""
+class _ChunkedStore(Store):
+    """Each pass reads the chunks anew, and they must agree with their records."""
 
-    def __init__(self, chunks: Chunks) -> None:
-        self._chunks = chunks
-        self.records: list[_Record] = []
-        self.skipped: set[str] = set()
+    def __init__(
+        self, chunks: Chunks, records: list[_Record], names: list[str], costs: Sequence[int] | None
+    ) -> None:
+        self._chunks, self._records, self._names, self._costs = chunks, records, names, costs
+        self._homes = [record for record in records for _ in record.outlines]
+        super().__init__(self, [each for record in records for each in record.outlines])
 
     def __iter__(self) -> Iterator[Part]:
-        for name, log in self._repeat() if self.records else self._record():
-            for part_name, part in log.store.parts:
-                yield f"{part_name} of {name}", part
+        return (part for _, part in self.select(range(len(self._homes))))
 
-    def _named_logs(self) -> Iterator[tuple[str, Log]]:
-        for name, read in self._chunks():
-            try:
-                yield name, read()
-            except EmptyError:
-                self.skipped.add(name)
+    def select(self, places: Collection[int]) -> Iterator[tuple[int, Part]]:
+        wanted = {self._homes[place].number for place in places}
+        records, first, seen = {record.number: record for record in self._records}, 0, 0
+        for seen, (name, log) in enumerate(_read(self._chunks, wanted.__contains__), 1):
+            record = records.get(seen - 1)
+            if seen > len(self._names):
+                raise _changed(name)
+            if record is not None and record.number in wanted:
+                if log is None or record.fingerprint != _fingerprint(log):
+                    raise _changed(name)
+                inside = [k for k in range(len(record.outlines)) if first + k in places]
+                for k, (_, populations) in log.store.select(inside):
+                    yield first + k, (record.outlines[k].name, populations)
+            first += len(record.outlines) if record else 0
+        if seen < len(self._names):
+            raise _changed(self._names[seen])
 
-    def _record(self) -> Iterator[tuple[str, Log]]:
-        for name, log in self._named_logs():
-            self.records.append(
-                _Record(
-                    name,
-                    log.steps,
-                    log.episodes,
-                    len(log.store),
-                    log.is_trajectories,
-                    _fingerprint(log),
-                )
-            )
-            yield name, log
-        if not self.records:
-            raise InputError("there are no chunks with a transition; give at least one.")
-        if self.skipped:
-            warn(
-                f"{len(self.skipped):,} chunks hold no transition and are skipped, such as "
-                f"{min(self.skipped)}.",
-                UserWarning,
-            )
+    def readers(self, ranks: int) -> list[int]:
+        reader = _reader(self._costs, ranks)
+        return [reader(record.number) for record in self._homes]
 
-    def _repeat(self) -> Iterator[tuple[str, Log]]:
-        for record, found in zip_longest(self.records, self._named_logs()):
-            if not (record and found and record.fingerprint == _fingerprint(found[1])):
-                raise InputError(
-                    f"{(record or found)[0]} is not what it was on the first pass; give the same "
-                    "chunks in the same order each time, with any random numbers seeded inside."
-                )
-            yield found
+    def fingerprint(self) -> str:
+        return digest({"chunks": [record.fingerprint for record in self._records]})
 
 
-def join(chunks: Chunks) -> Log:
-    """The log that the chunks would make if they were put end to end."""
-    parts = _Parts(chunks)
-    store, records = Store(parts), parts.records
+def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
+    """The log that the chunks would make if they were put end to end.
+
+    In a process group each rank reads its own, which are dealt by their `costs` or else in turn.
+    """
+    with together() as ranks:
+        records, names = _record(chunks, costs, ranks)
+    if not records:
+        raise InputError("there are no chunks with a transition; give at least one.")
+    if skipped := set(names) - {record.name for record in records}:
+        warn(
+            f"{len(skipped):,} chunks hold no transition and are skipped, such as {min(skipped)}.",
+            UserWarning,
+        )
+    store = _ChunkedStore(chunks, records, names, costs)
     steps = [record.steps for record in records]
-    firsts = np.cumsum([0] + [record.populations for record in records[:-1]])
+    firsts = store.firsts[np.cumsum([0] + [len(record.outlines) for record in records[:-1]])]
     shifts = firsts.repeat(list(map(len, steps)))
     state, reward, next_state, terminal = (
         np.concatenate([getattr(each, column) for each in steps])
@@ -99,6 +120,59 @@ def join(chunks: Chunks) -> Log:
     episodes, episode = _episodes(records)
     joined = Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
     return Log(store, joined, episodes, all(record.is_trajectories for record in records))
+
+
+def _record(
+    chunks: Chunks, costs: Sequence[int] | None, ranks: Ranks
+) -> tuple[list[_Record], list[str]]:
+    """The first pass: the records of the chunks that hold something, and the names of all."""
+    reader, records, names = _reader(costs, ranks.size), [], []
+    source: Tree = {}
+
+    def is_read(number: int) -> bool:
+        # A function's chunks have no names to compare, so every rank looks at the first.
+        return reader(number) == ranks.rank or (number == 0 and costs is None)
+
+    for number, (name, log) in enumerate(_read(chunks, is_read)):
+        ranks.check()
+        names.append(name)
+        if log is not None and number == 0 and costs is None:
+            source["their first chunk"] = _fingerprint(log)
+        if log is not None and reader(number) == ranks.rank:
+            records.append(_Record.of(number, name, log))
+    if ranks.size > 1:
+        listed = digest({"names": names, "costs": costs})
+        ranks.require_same({"the number of chunks": len(names), "their files": listed} | source)
+        found = ranks.gathered({"records": [record.to_tree() for record in records]})
+        records = [_Record.from_tree(tree) for each in found for tree in each["records"]]
+    return sorted(records, key=lambda record: record.number), names
+
+
+def _reader(costs: Sequence[int] | None, ranks: int) -> Callable[[int], int]:
+    """From a chunk's number to the rank that reads it."""
+    return (lambda number: number % ranks) if costs is None else deal(costs, ranks).__getitem__
+
+
+def _read(chunks: Chunks, is_wanted: Callable[[int], bool]) -> Iterator[tuple[str, Log | None]]:
+    """Each chunk's name, and its log if that is wanted and not empty."""
+    with alone():
+        entries = chunks()
+    for number in count():
+        log = None
+        # A chunk may be made of chunks itself, and no other rank is reading it.
+        with alone():
+            if (entry := next(entries, None)) is None:
+                return
+            with suppress(EmptyError):
+                log = entry[1]() if is_wanted(number) else None
+        yield entry[0], log
+
+
+def _changed(name: str) -> InputError:
+    return InputError(
+        f"{name} is not what it was on the first pass; give the same chunks in the same order "
+        "each time, with any random numbers seeded inside."
+    )
 
 
 def _episodes(records: list[_Record]) -> tuple[np.ndarray | None, np.ndarray | None]:
@@ -139,14 +213,5 @@ def _recoded(places: np.ndarray, coded: list[tuple[int, np.ndarray]]) -> np.ndar
     return np.concatenate([table[codes] for table, (_, codes) in zip(tables, coded, strict=True)])
 
 
-def _fingerprint(log: Log) -> int:
-    """Of all but the agents, and of a few of those. It spares reading the rest."""
-    steps, store, crc = log.steps, log.store, 0
-    arrays: list[Any] = [*vars(steps).values(), store.sizes, store.context, store.allowed]
-    for _, part in store.parts:
-        for agent in np.linspace(0, len(part.values) - 1, _FINGERPRINTED_AGENTS).astype(int):
-            arrays += part._read(slice(agent, agent + 1))
-    for array in arrays:
-        if array is not None:
-            crc = zlib.crc32(to_numpy(array).tobytes(), crc)
-    return crc
+def _fingerprint(log: Log) -> str:
+    return digest({"steps": log.steps.to_tree(), "populations": log.store.fingerprint()})

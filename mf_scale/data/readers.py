@@ -14,7 +14,7 @@ from mf_scale.data.logs import Log, independent, trajectories
 from mf_scale.data.numpy_files import read_arrays
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.errors import InputError, warn
-from mf_scale.runtime.files import PathLike, in_natural_order
+from mf_scale.runtime.files import PathLike, in_natural_order, size_on_disk, stamp
 
 _POPULATION_KEYS = ("states", "next_states", "populations")
 _DETAILS = ("offsets", "weights", "context", "allowed")
@@ -31,8 +31,8 @@ _USUAL_MISNAMINGS = {"done": "terminals", "dones": "terminals", "terminated": "t
 def read_log(path: PathLike) -> Log:
     """The batch at `path`, or that of all the shards in it."""
     if shards := _shards(Path(path)):
-        return join(partial(_shard_readers, shards))
-    return _log(path, _read_arrays(path))
+        return join(partial(_shard_readers, shards), [size_on_disk(shard) for shard in shards])
+    return _stamped(_log(path, _read_arrays(path)), path)
 
 
 def log_of_arrays(name: str, arrays: Mapping[str, Any]) -> Log:
@@ -89,7 +89,12 @@ def _shard_readers(shards: list[Path]) -> Iterator[tuple[str, Callable[[], Log]]
 def _read_shard(path: Path) -> Log:
     arrays = _read_arrays(path)
     with naming(path):
-        return _log("it", arrays)
+        return _stamped(_log("it", arrays), path)
+
+
+def _stamped(log: Log, path: PathLike) -> Log:
+    log.store.outlines = [each._replace(stamp=stamp(path)) for each in log.store.outlines]
+    return log
 
 
 def _holds_trajectories(arrays: dict[str, Any]) -> bool:

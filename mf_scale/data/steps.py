@@ -7,7 +7,7 @@ import torch
 
 from mf_scale.data.labels import labels_from_tree, labels_to_tree
 from mf_scale.errors import InputError
-from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.archive import Tree, digest
 
 _ENOUGH_EPISODES, _STRETCHES = 10, 24
 
@@ -66,6 +66,11 @@ class Steps:
                 f"transition {row} took action {self.labels[self.action[row]].item()!r}, which "
                 f"allowed forbids there; order the mask's columns as {self.labels.tolist()}."
             )
+
+    def identity(self) -> Tree:
+        """Tells logs apart, in terms that a message can use."""
+        checksum = digest(self.to_tree())
+        return {"the data's length": len(self), "the data's actions, rewards or episodes": checksum}
 
     def to_tree(self) -> Tree:
         columns = {name: torch.tensor(column) for name, column in self._columns().items()}

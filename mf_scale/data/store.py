@@ -1,28 +1,59 @@
 """All the populations of a batch under one numbering."""
 
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from mf_scale.data.arrays import to_numpy
 from mf_scale.data.populations import Populations
-from mf_scale.data.schema import Schema
+from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.errors import InputError
+from mf_scale.runtime.archive import Tree, digest
 
 Part = tuple[str, Populations]
+
+_FINGERPRINTED_AGENTS = 16
+
+
+class Outline(NamedTuple):
+    """A part without its agents. If they lie in files, `stamp` changes when those do."""
+
+    name: str
+    width: int
+    sizes: np.ndarray
+    context: np.ndarray | None
+    allowed: np.ndarray | None
+    schema: Schema | None
+    stamp: str | None = None
+
+    @classmethod
+    def of(cls, name: str, part: Populations) -> "Outline":
+        return cls(name, part.width, part.sizes, part.context, part.allowed, part._schema)
+
+    def to_tree(self) -> Tree:
+        return self._asdict() | {"schema": schema_to_tree(self.schema)}
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> "Outline":
+        return cls(**tree)._replace(schema=schema_from_tree(tree["schema"]))
 
 
 class Store:
     """Named parts, numbered on from one to the next, so that none has to be copied.
 
     `parts` is gone through once for each pass, and need hold only one part at a time.
+
+    Attributes:
+        firsts: the number of each part's first population, and then how many there are in all.
     """
 
-    def __init__(self, parts: Iterable[Part]) -> None:
+    def __init__(self, parts: Iterable[Part], outlines: list[Outline] | None = None) -> None:
         self.parts = parts
-        names, widths, sizes, contexts, masks, schemas = zip(
-            *((name, p.width, p.sizes, p.context, p.allowed, p._schema) for name, p in parts),
-            strict=True,
-        )
+        self.outlines = outlines or [Outline.of(*part) for part in parts]
+        names, widths, sizes, contexts, masks, schemas, _ = zip(*self.outlines, strict=True)
+        self.firsts = np.cumsum([0, *map(len, sizes)])
         self.schema = _common_schema(zip(names, schemas, strict=True))
         self.width = _common("columns", zip(names, widths, strict=True))
         self.sizes = np.concatenate(sizes)
@@ -46,13 +77,37 @@ class Store:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def select(self, places: Collection[int]) -> Iterator[tuple[int, Part]]:
+        """In one pass, the parts at those places."""
+        return ((place, part) for place, part in enumerate(self.parts) if place in places)
+
+    def readers(self, ranks: int) -> list[int] | None:
+        """Which of so many ranks reads each part. None if all have every part at hand."""
+        return None
+
     def find(self, numbers: np.ndarray) -> Iterator[tuple[int, Part, int]]:
         """In one pass, each population's place in `numbers`, its part, and its row there."""
-        first = 0
-        for name, part in self.parts:
-            for place in np.flatnonzero((first <= numbers) & (numbers < first + len(part))):
-                yield int(place), (name, part), int(numbers[place]) - first
-            first += len(part)
+        homes = np.searchsorted(self.firsts, numbers, side="right") - 1
+        for home, part in self.select(set(homes.tolist())):
+            for place in np.flatnonzero(homes == home):
+                yield int(place), part, int(numbers[place] - self.firsts[home])
+
+    def fingerprint(self) -> str:
+        """Of all but the agents, and of a few of those. It spares reading the rest."""
+        crc = 0
+        for _, part in self.parts:
+            for agent in np.linspace(0, len(part.values) - 1, _FINGERPRINTED_AGENTS).astype(int):
+                crc = checksum(part, slice(agent, agent + 1), crc)
+        described = self.sizes, self.context, self.allowed, schema_to_tree(self.schema)
+        return digest({"described": described, "agents": crc})
+
+
+def checksum(part: Populations, agents: slice, crc: int = 0) -> int:
+    """Goes on from `crc` over a run of agents."""
+    for array in part._read(agents):
+        if array is not None:
+            crc = zlib.crc32(np.ascontiguousarray(to_numpy(array)).data, crc)
+    return crc
 
 
 def _common(what: str, counts: Iterable[tuple[str, int]]) -> int:

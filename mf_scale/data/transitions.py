@@ -13,6 +13,7 @@ from mf_scale.data.populations import Populations
 from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.data.report import Report
 from mf_scale.errors import InputError
+from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.files import PathLike
 
 
@@ -118,6 +119,9 @@ class Transitions:
     @property
     def terminals(self) -> np.ndarray:
         return self._steps.terminal
+
+    def _identity(self) -> Tree:
+        return self._steps.identity() | {"the data's populations": self._store.fingerprint()}
 
     def _populations(self, name: str, numbers: np.ndarray) -> Populations:
         if not isinstance(self._store.parts, list):

@@ -39,16 +39,21 @@ class AgentMap(Protocol):
 
 
 def averages(
-    maps: Sequence[AgentMap], parts: Iterable[Part], budget: Budget, advance: Advance = ignore
+    maps: Sequence[AgentMap],
+    parts: Iterable[Part],
+    budget: Budget,
+    advance: Advance = ignore,
+    only: range | None = None,
 ) -> Iterator[list[Tensor]]:
     """Each map's means in order, as blocks of rows, reading a bounded run of agents at a time.
 
+    `only` names some rows of each part.
     A NaN among the agents is refused one block late, so that a GPU never waits for the verdict.
     """
     work, verdict = _Pass(maps, budget), None
     for part in parts:
         unfinished: list[Tensor | float] = [0.0] * len(maps)
-        for agents, (means, is_finite, is_cut) in work.blocks(part):
+        for agents, (means, is_finite, is_cut) in work.blocks(part, only):
             earlier, verdict = verdict, _Verdict(part, is_finite)
             if earlier is not None:
                 earlier.enforce()
@@ -86,7 +91,7 @@ class _Pass:
         self._maps, self._budget, self._upload = maps, budget, Uploads(budget.device)
         self._blocks: dict[int, Blocks] = {}  # By planned size, so that one lesson lasts.
 
-    def blocks(self, part: Part) -> Iterator[tuple[slice, _Shares]]:
+    def blocks(self, part: Part, only: range | None) -> Iterator[tuple[slice, _Shares]]:
         name, populations = part
         if populations.width != (fitted := len(self._maps[0].centre)):
             raise InputError(
@@ -94,13 +99,14 @@ class _Pass:
                 "give the same columns in the same order."
             )
         offsets, weights = populations.offsets, populations.weights
-        totals = populations.sizes if weights is None else total_weights(weights, offsets)
+        offsets = offsets if only is None else offsets[only.start : only.stop + 1]
+        totals = np.diff(offsets) if weights is None else total_weights(weights, offsets)
         planned = self._most_agents(populations)
         blocks = self._blocks.setdefault(planned, Blocks(planned))
         most_populations = self._budget.block_rows(16 * sum(each.features for each in self._maps))
-        for rows in spans(len(populations), most_populations):
+        for rows in spans(len(totals), most_populations):
             start, stop = int(offsets[rows.start]), int(offsets[rows.stop])
-            yield from blocks.map(partial(self._shares, populations, totals), stop, start)
+            yield from blocks.map(partial(self._shares, populations, offsets, totals), stop, start)
 
     def _most_agents(self, populations: Populations) -> int:
         values = populations.values
@@ -109,8 +115,10 @@ class _Pass:
         is_on_gpu = isinstance(values, Tensor) and values.is_cuda
         return most if is_on_gpu else min(most, max(_LARGEST_UPLOAD // size, 1))
 
-    def _shares(self, populations: Populations, totals: np.ndarray, agents: slice) -> _Shares:
-        first, ends = clip_offsets(populations.offsets, agents)
+    def _shares(
+        self, populations: Populations, offsets: np.ndarray, totals: np.ndarray, agents: slice
+    ) -> _Shares:
+        first, ends = clip_offsets(offsets, agents)
         stop, device = first + len(ends) - 1, self._budget.device
         states, weights = populations._read(agents)
         values, total, shares = self._upload(to_floats(states)), totals[first:stop], None
@@ -121,4 +129,4 @@ class _Pass:
             reciprocals = send(1 / total, device)[:, None]
             means = [mean.mul_(reciprocals) for mean in means]
         is_finite = torch.stack([mean.sum() for mean in means]).isfinite().all()
-        return _Shares(means, Readback(is_finite), bool(agents.stop < populations.offsets[stop]))
+        return _Shares(means, Readback(is_finite), bool(agents.stop < offsets[stop]))

@@ -25,8 +25,13 @@ class Pilot:
     sizes: np.ndarray
 
     @classmethod
-    def draw(cls, store: Store, candidates: np.ndarray, seed: int) -> "Pilot":
-        """Sample from the store's populations numbered `candidates`."""
+    def draw(
+        cls, store: Store, candidates: np.ndarray, seed: int, held: np.ndarray | None = None
+    ) -> "Pilot":
+        """Sample from the store's populations numbered `candidates`.
+
+        Those that are not among `held` stay zero, for other ranks to fill in.
+        """
         chosen = candidates[pick_rows(len(candidates), _MOST_POPULATIONS, seed)]
         affordable = np.searchsorted(np.cumsum(store.sizes[chosen]), _AGENTS_READ, side="right")
         chosen = chosen[: max(_FEWEST_POPULATIONS, int(affordable))]
@@ -34,8 +39,10 @@ class Pilot:
         rng = np.random.default_rng([seed, 0])
         direction = rng.uniform(1, 2, store.width)
         levels = (np.arange(kept) + rng.random((len(chosen), 1))) / kept
-        agents, sizes = np.empty((len(chosen), kept, store.width)), np.empty(len(chosen))
-        for place, part, row in store.find(chosen):
+        agents, sizes = np.zeros((len(chosen), kept, store.width)), np.zeros(len(chosen))
+        own = np.arange(len(chosen)) if held is None else np.flatnonzero(np.isin(chosen, held))
+        for found, part, row in store.find(chosen[own]):
+            place = own[found]
             agents[place], _, sizes[place] = _sample(part, row, direction, levels[place])
         return cls(agents, sizes)
 

@@ -16,15 +16,16 @@ from mf_scale.embedding.fourier import FourierEmbedder, parse_features, parse_in
 from mf_scale.embedding.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.pilot import Pilot
+from mf_scale.embedding.table import Table
 from mf_scale.kernels import Kernel
 from mf_scale.runtime import mapped
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
-from mf_scale.runtime.memory import Budget, large_empty
+from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import checked_seed
 from mf_scale.runtime.progress import Progress
-from mf_scale.runtime.transfers import Readback, send
+from mf_scale.runtime.transfers import send
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,11 @@ class EmbeddingOptions:
             len(store) * (self.features + 2 * store.width) * (self.dtype or torch.float32).itemsize
         )
 
+    def identity(self) -> Tree:
+        """What the embeddings depend on."""
+        dtype, inner = dtype_name(self.dtype or torch.float32), self.inner.to_dict()
+        return {"features": self.features, "inner": inner, "seed": self.seed, "dtype": dtype}
+
     def fit_embedder(self, pilot: Pilot) -> FourierEmbedder:
         return FourierEmbedder.fit(pilot, self.inner, self.features, self.dtype, self.seed)
 
@@ -69,6 +75,7 @@ class Vectors:
         context: (m, c), with c = 0 if there is none.
         sizes: (m,) agents in each population.
         allowed: (m, A) flags, or None.
+        held: the rising numbers of the populations in `embeddings`, if other ranks have the rest.
     """
 
     embedder: FourierEmbedder
@@ -80,6 +87,7 @@ class Vectors:
     allowed: np.ndarray | None
     noise: SamplingNoise
     schema: Schema | None
+    held: np.ndarray | None = None
 
     @classmethod
     def compute(
@@ -98,7 +106,7 @@ class Vectors:
         """
         shapes = (len(store), 1, options.features), (len(store), 2 * store.width)
         dtype, budget = options.dtype or torch.float32, options.budget
-        tables = [_Table(shape, dtype, budget.device, scratch) for shape in shapes]
+        tables = [Table(shape, dtype, budget.device, scratch) for shape in shapes]
         with progress.stage("embed", int(store.sizes.sum())) as advance:
             pilot = Pilot.draw(store, candidates, options.seed)
             embedder, moment_map = maps or (options.fit_embedder(pilot), Moments.fit(pilot, dtype))
@@ -115,10 +123,14 @@ class Vectors:
     ) -> tuple[Tensor, Tensor]:
         """The embeddings, or else the moments, and the context of some populations, in float64."""
         table = self.moments if moments else self.embeddings[:, 0]
+        rows = numbers
+        if self.held is not None and not moments:
+            rows = np.searchsorted(self.held, numbers)
+            assert np.array_equal(self.held[rows], numbers)
         if isinstance(table, Tensor):
-            stored = table[send(numbers, table.device)]
+            stored = table[send(rows, table.device)]
         else:
-            stored = mapped.gather(table, numbers)
+            stored = mapped.gather(table, rows)
         return send(stored, device).double(), send(self.context[numbers], device)
 
     @property
@@ -136,11 +148,11 @@ class Vectors:
             allowed=None if self.allowed is None else self.allowed[numbers],
         )
 
-    def to_tree(self) -> Tree:
+    def to_tree(self, embeddings: bool = True) -> Tree:
         return {
             "embedder": self.embedder.to_tree(),
             "moment_map": self.moment_map.to_tree(),
-            "embeddings": to_numpy(self.embeddings),
+            "embeddings": to_numpy(self.embeddings) if embeddings else None,
             "moments": to_numpy(self.moments),
             "context": torch.from_numpy(self.context),
             "sizes": torch.from_numpy(self.sizes),
@@ -162,40 +174,6 @@ class Vectors:
             SamplingNoise(**tree["noise"]),
             schema_from_tree(tree["schema"]),
         )
-
-
-class _Table:
-    """Blocks of rows, collected on a device or, with a `scratch` folder, in a file there."""
-
-    def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, scratch: Path | None
-    ) -> None:
-        self._filled = 0
-        self._arriving: Readback | None = None
-        self._rows = (
-            mapped.Spool(scratch, shape[1:], dtype_name(dtype))
-            if scratch
-            else large_empty(shape, dtype, device)
-        )
-
-    def append(self, block: Tensor) -> None:
-        if isinstance(self._rows, mapped.Spool):
-            self._write_arrived(self._rows)
-            self._arriving = Readback(block)
-        else:
-            self._rows.flatten(1)[self._filled : self._filled + len(block)] = block
-        self._filled += len(block)
-
-    def finish(self) -> Array:
-        if not isinstance(self._rows, mapped.Spool):
-            return self._rows
-        self._write_arrived(self._rows)
-        return self._rows.finish()
-
-    def _write_arrived(self, spool: mapped.Spool) -> None:
-        """A block is written one block late, while a GPU works on the next."""
-        if self._arriving is not None:
-            spool.append(self._arriving.result().numpy())
 
 
 def _take(table: Array, numbers: np.ndarray, scratch: Path) -> Array:

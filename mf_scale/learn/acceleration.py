@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.group import Group
 
 DEPTH = 10  # Past steps that the linear model rests on.
@@ -51,6 +52,21 @@ class Anderson:
         jump = self._jump(change, group) if self.recorded and self.pause < 0 else None
         self.has_jumped = jump is not None
         return mapped if jump is None else mapped + jump
+
+    def to_tree(self, group: Group) -> Tree:
+        """With the transitions along the first axis."""
+        secants = None if self.secants is None else group.whole(self.secants.movedim(2, 0))
+        last = self.last and [group.whole(each) for each in self.last]
+        return vars(self) | {"secants": secants, "last": last}
+
+    @classmethod
+    def from_tree(cls, tree: Tree, group: Group, device: torch.device) -> "Anderson":
+        secants, last = tree["secants"], tree["last"]
+        if secants is not None:
+            secants = secants[group.own].movedim(0, 2).contiguous().to(device)
+        last = last and tuple(each[group.own].to(device) for each in last)
+        own: Tree = {"secants": secants, "last": last}
+        return cls(**tree | own)
 
     def _record(self, place: int, move: Tensor, response: Tensor, group: Group) -> None:
         assert self.secants is not None

@@ -33,7 +33,7 @@ class Estimator(BaseEstimator):
     def save(self, path: PathLike) -> None:
         """Write the fitted model to `path`. If that fails, an older file there stays whole."""
         self._require_fitted()
-        options = _options_to_tree(self.get_params(deep=False))
+        options = options_to_tree(self.get_params(deep=False))
         write_archive(path, self._kind, {"options": options, "fitted": self._fitted_to_tree()})
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -76,12 +76,13 @@ class KernelModel(Estimator):
         chosen: Tree,
         sections: Tree,
         problems: Sequence[Warning] = (),
+        warns: bool = True,
     ) -> None:
         """Keep the result and then warn, so that a warning turned into an error loses nothing."""
         embedding = name_sums(function.coefficients.device, function.agent_map.dtype)
         problems = [*map(ConvergenceWarning, regression.problems()), *problems]
         self._function = function
-        self.settings_ = _options_from_tree(_options_to_tree(self.get_params(deep=False) | chosen))
+        self.settings_ = _options_from_tree(options_to_tree(self.get_params(deep=False) | chosen))
         self._summary = {
             "data": sections.pop("data"),
             "model": chosen,
@@ -90,13 +91,13 @@ class KernelModel(Estimator):
             **sections,
             "warnings": [str(problem) for problem in problems],
         }
-        for problem in problems:
+        for problem in problems if warns else ():
             warn(str(problem), type(problem))
 
     def _fitted_to_tree(self) -> Tree:
         return {
             "function": self._function.to_tree(),
-            "settings": _options_to_tree(self.settings_),
+            "settings": options_to_tree(self.settings_),
             "summary": self._summary,
         }
 
@@ -121,7 +122,7 @@ def choices(embedder: FourierEmbedder, setting: Setting) -> Tree:
     }
 
 
-def _options_to_tree(options: dict[str, Any]) -> Tree:
+def options_to_tree(options: dict[str, Any]) -> Tree:
     return {name: _plain(name, value) for name, value in options.items()}
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from mf_scale.learn.acceleration import Anderson
 from mf_scale.learn.regression import Fit, Regression
+from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.group import ALONE, Group
 from mf_scale.runtime.progress import Advance, ignore
 
@@ -89,6 +90,7 @@ class State:
         anderson: the history behind accelerated steps, or None for plain ones.
         slack: the relative residual that is good enough for the next solve.
         errors: after each step, the estimated distance to the fixed point over the targets' spread.
+        lowest_at: the place in `errors` of the last clear gain.
     """
 
     targets: Tensor
@@ -97,6 +99,23 @@ class State:
     fit: Fit | None = None
     next_q: Tensor | None = None
     errors: list[float] = field(default_factory=list)
+    lowest_at: int = 0
+
+    def to_tree(self, group: Group) -> Tree:
+        return {
+            "targets": group.whole(self.targets),
+            "anderson": self.anderson and self.anderson.to_tree(group),
+            "slack": self.slack,
+            "errors": self.errors,
+            "lowest_at": self.lowest_at,
+        }
+
+    @classmethod
+    def from_tree(cls, tree: Tree, group: Group, device: torch.device) -> "State":
+        anderson = tree["anderson"] and Anderson.from_tree(tree["anderson"], group, device)
+        return replace(
+            cls(**tree), targets=tree["targets"][group.own].to(device), anderson=anderson
+        )
 
 
 def step(state: State, bellman: Bellman, regression: Regression) -> None:
@@ -124,13 +143,14 @@ def iterate(
     steps: int | None,
     tol: float,
     advance: Advance = ignore,
+    before_step: Callable[[], None] = lambda: None,
 ) -> str:
     """Take `steps` steps or, with None, go on to the fixed point. Returns why it stopped."""
     horizon = 1 / (1 - bellman.gamma)
     limit = steps or min(100 + round(50 * horizon), 100_000)
     patience = 25 + round(3 * horizon)
-    lowest, lowest_at = math.inf, 0
     while len(state.errors) < limit:
+        before_step()
         step(state, bellman, regression)
         advance(1)
         assert state.fit is not None
@@ -143,11 +163,12 @@ def iterate(
             if not solution.converged or solution.residual <= regression.tolerance:
                 return "converged"
             state.slack = 0.0
-        if error < 0.99 * lowest:
-            lowest, lowest_at = error, len(state.errors)
-        if steps is None and len(state.errors) - lowest_at > patience:
+        latest = len(state.errors) - 1
+        if error < 0.99 * state.errors[state.lowest_at]:
+            state.lowest_at = latest
+        if steps is None and latest - state.lowest_at > patience:
             if state.anderson is None:
                 return "cycling"
             # Only plain steps may find that there is no fixed point to reach.
-            state.anderson, state.slack, lowest = None, 0.0, math.inf
+            state.anderson, state.slack, state.lowest_at = None, 0.0, latest + 1
     return "step limit" if steps is None else "steps done"

@@ -1,5 +1,6 @@
 """Choosing the solver from size and device type, and planning its memory."""
 
+import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -61,6 +62,7 @@ class Engine:
         may_round: whether large stored blocks may be float32.
         held: bytes of the budget that the batch itself takes.
         recycles: whether Nystrom mixes earlier solves where it can. Plain steps repeat themselves.
+        ranks: how many processes share the rows. The budget is each one's.
     """
 
     solver: str
@@ -72,12 +74,14 @@ class Engine:
     seed: int
     held: float = 0
     recycles: bool = False
+    ranks: int = 1
 
     @classmethod
     def plan(
         cls,
         options: EmbeddingOptions,
         size: Size,
+        ranks: int = 1,
         *,
         solver: Any,
         centers: Any,
@@ -111,7 +115,11 @@ class Engine:
         engine = cls(
             solver, centres, backend, dtype or torch.float32, may_round, budget, options.seed
         )
-        engine = replace(engine, recycles=solver == "nystrom" and not is_auto(iterations))
+        engine = replace(
+            engine,
+            recycles=solver == "nystrom" and not is_auto(iterations),
+            ranks=1 if solver == "direct" or rows < ranks else ranks,
+        )
         engine._require(size)
         return engine
 
@@ -134,6 +142,7 @@ class Engine:
             backend="torch",
             dtype=torch.float64,
             recycles=False,
+            ranks=1,
         )
 
     def _require(self, size: Size) -> None:
@@ -175,8 +184,9 @@ class Engine:
         )
         dtype = torch.float32 if rounds else torch.float64
         room = self.budget.plannable - self.held - self.needs(size)
-        rows = int(min(room / (blocks * support * dtype.itemsize), size.rows))
-        return Storage(dtype, rows if rows >= size.rows / 10 else 0)
+        own = math.ceil(size.rows / self.ranks)
+        rows = int(min(room / (blocks * support * dtype.itemsize), own))
+        return Storage(dtype, rows if rows >= own / 10 else 0)
 
     def new_solver(self, tolerance: float, storage: Callable[[int], torch.dtype | None]) -> Solver:
         if self.solver != "nystrom":
@@ -202,13 +212,15 @@ class Engine:
         if size.has_queries:
             history = (trail.LENGTH + 2) * (size.actions + 1) if self.recycles else 2 * DEPTH
             numbers += size.width + 7 * size.actions + history + 8
-        return 8 * size.rows * numbers
+        # Of everyone's rows: the steps, the points with their two sources, and a state to be saved.
+        shared = 12 + 3 * size.width + 2 * DEPTH + 5 if self.ranks > 1 else 0
+        return 8 * size.rows * numbers // self.ranks + 8 * size.rows * shared
 
     def _solver_bytes(self, rows: int) -> int:
         if self.solver == "nystrom":
             most = self.centres.most
             return 8 * most * max(candidate_count(rows, most), 5 * most)
-        return 8 * rows * (rows if self.solver == "direct" else most_pivots(rows))
+        return 8 * rows * (rows if self.solver == "direct" else most_pivots(rows)) // self.ranks
 
 
 def _parse_centres(centers: Any, rows: int, on_cpu: bool) -> Centres:

@@ -8,25 +8,29 @@ import torch
 from mf_scale.data.arrays import Array, require_squarable, to_numpy
 from mf_scale.data.labels import labels_from_tree, labels_to_tree
 from mf_scale.data.populations import Populations, as_masks
+from mf_scale.data.shards import largest_share
 from mf_scale.data.transitions import Transitions
-from mf_scale.embedding.embedded import Embedded, embed_transitions
+from mf_scale.embedding.embedded import Embedded
 from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.errors import InputError
 from mf_scale.learn import diagnosis
-from mf_scale.learn.base import KernelModel, choices
-from mf_scale.learn.bellman import iterate
+from mf_scale.learn.base import KernelModel, choices, options_to_tree
 from mf_scale.learn.decisions import Decider, Decisions, checked_fallback, with_fallback
 from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.experience import Experience
 from mf_scale.learn.function import Function
+from mf_scale.learn.job import Job
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
 from mf_scale.learn.questions import as_answer, as_batches
-from mf_scale.learn.reasons import reasons, why_this_pessimism
+from mf_scale.learn.reasons import why_this_pessimism
 from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.files import PathLike
 from mf_scale.runtime.options import is_auto
-from mf_scale.runtime.progress import Advance, Progress, ignore
+from mf_scale.runtime.progress import Advance, ignore
+from mf_scale.runtime.ranks import Ranks, together
 from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.runtime.signals import Signals
 from mf_scale.solvers.uncertainty import Uncertainty
 
 
@@ -113,8 +117,21 @@ class MFFQI(KernelModel):
         self.progress = progress
 
     @explaining_exhaustion()
-    def fit(self, data: Transitions | Embedded, y: None = None) -> Self:
-        """Learn from transitions, or from a batch that `mf.embed` made of them."""
+    def fit(
+        self, data: Transitions | Embedded, y: None = None, *, checkpoint: PathLike | None = None
+    ) -> Self:
+        """Learn from transitions, or from a batch that `mf.embed` made of them.
+
+        Finished work goes to the folder `checkpoint`, from which the same call resumes. In a
+        process group, all ranks make the call, share the work and get the model.
+        """
+        with Signals(checkpoint is not None) as signals, together() as ranks:
+            self._fit(data, ranks, checkpoint, signals)
+        return self
+
+    def _fit(
+        self, data: Transitions | Embedded, ranks: Ranks, folder: PathLike | None, signals: Signals
+    ) -> None:
         if not isinstance(data, Transitions | Embedded):
             raise InputError(
                 f"data is a {type(data).__name__}; give mf.Transitions(states, actions, rewards, "
@@ -125,24 +142,19 @@ class MFFQI(KernelModel):
         options = IterationOptions.parse(data._steps, **given)
         require_squarable("rewards", data._steps.reward)
         size = _size(data, embedding, model)
-        engine = Engine.plan(embedding, size, **given)
-        progress = Progress(self.progress)
+        engine, scratch = Engine.plan(embedding, size, ranks.size, **given), None
         if isinstance(data, Transitions):
-            engine, scratch = engine.holding(embedding.result_bytes(data._store), size)
-            data = embed_transitions(data, embedding, progress, scratch)
+            own = int(embedding.result_bytes(data._store) * largest_share(data._store, ranks.size))
+            engine, scratch = engine.holding(own, size)
         else:
             self._require_same_embedding(data, embedding)
 
-        problem = Problem(data._vectors, data._steps, options, model.paper, engine)
-        with progress.stage("tune"):
-            tuner = problem.tune(model)
-            setting = tuner.setting
-        with progress.stage("prepare"):
-            regression = problem.regression(setting, model.pessimism, engine)
-        with progress.stage("iterate", options.iterations) as advance:
-            bellman = problem.bellman()
-            state = problem.start(bellman)
-            stopped = iterate(state, bellman, regression, options.iterations, options.tol, advance)
+        job = Job(data, embedding, options_to_tree(given), ranks, folder, signals)
+        problem = Problem(job.vectors(scratch), data._steps, options, model.paper, engine)
+        setting, tuned = job.tune(problem, model)
+        regression = job.prepare(problem, setting, model.pessimism)
+        bellman = problem.bellman(regression.group.own, regression.group)
+        state, stopped = job.iterate(problem, bellman, regression)
         if stopped == "diverged":
             raise InputError(
                 f"Q overflowed after {len(state.errors)} steps; set q_bounds, raise ridge or "
@@ -155,10 +167,10 @@ class MFFQI(KernelModel):
             function, regression.pairs.points, problem.vectors, engine.seed
         )
         sections = {
-            "data": problem.describe() | {"sampling_noise": noise, "explained": tuner.explained},
-            "why": reasons(tuner) | {"pessimism": why_this_pessimism(self.pessimism, model.paper)},
-            "iteration": problem.report(state, stopped),
-            "seconds": progress.seconds,
+            "data": problem.describe() | {"sampling_noise": noise, "explained": tuned["explained"]},
+            "why": tuned["why"] | {"pessimism": why_this_pessimism(self.pessimism, model.paper)},
+            "iteration": problem.report(bellman, state, stopped),
+            **job.report(),
         }
         chosen = choices(problem.vectors.embedder, setting) | {"pessimism": model.pessimism}
         self.actions_, self._bounds = problem.labels, problem.bounds
@@ -166,8 +178,8 @@ class MFFQI(KernelModel):
             problem.vectors, problem.steps, regression.pairs, engine.seed
         )
         self._uncertainty, self._errors = regression.uncertainty(), state.errors
-        self._finish(function, regression, chosen, sections, diagnosis.problems(problem, sections))
-        return self
+        problems = diagnosis.problems(problem, sections)
+        self._finish(function, regression, chosen, sections, problems, warns=ranks.is_leader)
 
     def q_values(self, populations: Any, context: Any = None) -> Array:
         """(m, len(actions_)) estimates of Q*, less any penalty and truncated to `q_bounds`."""

@@ -1,8 +1,9 @@
 """An embedded batch as a fitted Q-iteration problem."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -20,6 +21,7 @@ from mf_scale.learn.engine import Engine
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.regression import Regression, Setting
 from mf_scale.learn.tuning import ROUNDS, Tuner
+from mf_scale.runtime.group import ALONE, Group
 from mf_scale.runtime.options import checked_gamma, is_auto, positive_number, whole_number
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.solvers.kernel import Pairs
@@ -91,33 +93,42 @@ class Problem:
         low, high = natural_bounds(self.rewards, options.gamma, endless)
         self.bounds = options.q_bounds or (-math.inf if paper else low, high)
 
-    def bellman(self, rows: Any = slice(None)) -> Bellman:
+    def bellman(self, rows: Any = slice(None), group: Group = ALONE) -> Bellman:
         backup = greedy(None if self.next_allowed is None else self.next_allowed[rows])
         continues = self._tensor(~self.steps.terminal[rows])
-        return Bellman(self.rewards[rows], continues, self.options.gamma, backup, self.bounds)
+        return Bellman(
+            self.rewards[rows], continues, self.options.gamma, backup, self.bounds, group
+        )
 
     def start(self, bellman: Bellman) -> State:
         """The first targets, from Q_0."""
         initial_q = self.options.initial_q
         if initial_q is None:
             initial_q = np.array(0.0 if self.is_plain else bellman.constant_solution())
+        if initial_q.ndim == 2:
+            initial_q = initial_q[bellman.group.own]
         state = self._start_from(bellman, initial_q)
         return state if self.is_plain else replace(state, anderson=Anderson(), slack=1e-3)
 
     def regression(
-        self, setting: Setting, pessimism: float, engine: Engine, rows: Any = slice(None)
+        self,
+        setting: Setting,
+        pessimism: float,
+        engine: Engine,
+        rows: Any = slice(None),
+        group: Group = ALONE,
+        read: Callable[[np.ndarray], Tensor] | None = None,
     ) -> Regression:
-        """From the logged pairs to Q at the next states."""
+        """From the logged pairs to Q at the next states. `read` gives populations' points."""
         space, ridge = setting
-        states, next_states = (
-            space.read(self.vectors, numbers[rows], engine.budget)
-            for numbers in (self.steps.state, self.steps.next_state)
-        )
+        read = read or partial(space.read, self.vectors, budget=engine.budget)
+        states = read(self.steps.state[rows])
+        next_states = read(self.steps.next_state[rows][group.own])
         ridge *= len(self.steps) / len(states)  # A sample keeps the batch's n * ridge.
         pairs, tolerance = Pairs(states, self.actions[rows]), self.options.solver_tolerance
         # The centres follow the seed that `settings_` keeps.
         engine = replace(engine, seed=self.vectors.embedder.seed)
-        return Regression(space, ridge, pairs, engine, tolerance, next_states, pessimism)
+        return Regression(space, ridge, pairs, engine, tolerance, next_states, pessimism, group)
 
     def tune(self, options: ModelOptions) -> Tuner:
         """Alternate Bellman steps on a sample with tuning, so the full system is built only once.
@@ -157,7 +168,7 @@ class Problem:
             "action_counts": self.actions.bincount().tolist(),
         }
 
-    def report(self, state: State, stopped: str) -> dict[str, Any]:
+    def report(self, bellman: Bellman, state: State, stopped: str) -> dict[str, Any]:
         """How the iteration ended."""
         assert state.fit is not None
         assert state.next_q is not None
@@ -168,7 +179,7 @@ class Problem:
             "converged": state.errors[-1] <= self.options.tol and state.fit.solution.converged,
             "estimated_error": state.errors[-1],
             "q_bounds": [end if math.isfinite(end) else None for end in self.bounds],
-            "ran_to_bound": self.bellman().ran_to_bound(state.next_q),
+            "ran_to_bound": bellman.ran_to_bound(state.next_q),
         }
 
     def _start_from(self, bellman: Bellman, initial_q: np.ndarray) -> State:

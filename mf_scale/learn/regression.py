@@ -17,6 +17,7 @@ from mf_scale.learn.pessimism import Pessimism
 from mf_scale.learn.projection import Projection
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import dtype_name, float32_products_are_safe
+from mf_scale.runtime.group import ALONE, Group
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.solvers.base import Solution
@@ -106,7 +107,10 @@ class Fit:
 
 
 class Regression:
-    """Fits targets on fixed pairs, and evaluates each fit on fixed queries."""
+    """Fits targets on fixed pairs, and evaluates each fit on fixed queries.
+
+    `pairs` are everyone's. Targets and queries are this process's part of the `group`'s rows.
+    """
 
     def __init__(
         self,
@@ -117,6 +121,7 @@ class Regression:
         tolerance: float,
         queries: Tensor | None = None,
         pessimism: float = 0.0,
+        group: Group = ALONE,
     ) -> None:
         kernel, (rows, width) = space.kernel, pairs.points.shape
         self.space, self.pairs, self._engine, self._queries = space, pairs, engine, queries
@@ -135,11 +140,12 @@ class Regression:
         # The queries have a block for each term, and first claim on memory: theirs cost more to stream.
         terms = len(kernel.couplings)
         backend = checked(self.backend, is_named=engine.backend != "auto")
-        self._operator = KernelOperator(kernel, pairs, backend, self._dtype)
+        self._operator = KernelOperator(kernel, pairs, backend, self._dtype, group)
+        self.group = group
 
         def solver_storage(centres: int) -> torch.dtype | None:
             dtype, kept = storage(terms + 1, centres)
-            return dtype if kept == rows else None
+            return dtype if kept >= len(self._operator) else None
 
         self._solver = engine.new_solver(tolerance, solver_storage)
         self._solver.prepare(self._operator, ridge)
@@ -162,7 +168,7 @@ class Regression:
 
     def fit(self, targets: Tensor, slack: float = 0.0) -> Fit:
         """An iterative solver may stop at a relative residual of `slack`."""
-        intercept = 0.0 if self.space.paper else float(self._solver.group.mean(targets))
+        intercept = 0.0 if self.space.paper else float(self.group.mean(targets))
         solution = self._solver.solve((targets - intercept)[:, None], slack)
         self._solves += 1
         self._steps += solution.steps
@@ -202,6 +208,18 @@ class Regression:
             )
         return lambda coefficients: torch.cat([part(coefficients) for part in parts])
 
+    def to_tree(self) -> Tree:
+        """What the solves so far have left behind."""
+        return {
+            "solver": self._solver.to_tree(),
+            "solves": self._solves,
+            "failures": self._failures,
+        }
+
+    def restore(self, tree: Tree) -> None:
+        self._solver.restore(tree["solver"])
+        self._solves, self._failures = tree["solves"], tree["failures"]
+
     def report(self) -> Tree:
         nystrom = self._solver if isinstance(self._solver, Nystrom) else None
         dtype, kept = self._query_storage
@@ -215,7 +233,7 @@ class Regression:
             "dtype": dtype_name(self._operator.dtype),
             "switched_to_float64": self._operator.dtype != self._dtype,
             "stored_blocks": [dtype_name(dtype) for dtype in stored if dtype is not None],
-            "stored_rows": kept,
+            "stored_rows": min(kept, len(self._operator)),
             "solves": self._solves,
             "unconverged_solves": len(self._failures),
             "last_residual": self._residual,

@@ -11,7 +11,8 @@ from mf_scale.learn.directions import clearest_directions, leading, principal_di
 from mf_scale.learn.projection import Projection
 from mf_scale.runtime.sampling import pick_rows
 
-_MOST_ROWS, _FEWEST_ROWS, _MOST_NUMBERS = 4096, 64, 2**23  # In the sample that sets the directions.
+MOST_SAMPLED = 4096  # No stage samples the embeddings of more transitions.
+_FEWEST_ROWS, _MOST_NUMBERS = 64, 2**23  # In the sample that sets the directions.
 _ROWS_FOR_DISTANCES = 512
 _MOST_DENOISED = 32
 _MOST_RAW_NUMBERS = 2**23  # In a whole batch's coordinates, once they are wider than that.
@@ -60,7 +61,7 @@ def build_view(
     device: torch.device,
 ) -> View:
     """The view `name` of the populations numbered `states`. It depends on no target."""
-    most = min(max(_MOST_NUMBERS // vectors.embedder.features, _FEWEST_ROWS), _MOST_ROWS)
+    most = min(max(_MOST_NUMBERS // vectors.embedder.features, _FEWEST_ROWS), MOST_SAMPLED)
     # This follows the embedding's seed, so that the one seed in `settings_` repeats both.
     picked = states[pick_rows(len(states), most, vectors.embedder.seed)]
     stored, context = vectors.read(picked, device, moments=name == "moments")

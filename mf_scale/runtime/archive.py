@@ -4,6 +4,7 @@ Tensors are read back into memory, and NumPy arrays are mapped. The safetensors 
 layout, but it would hold a whole file resident, so the bytes are moved here.
 """
 
+import io
 import json
 import zlib
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from mf_scale.errors import InputError
+from mf_scale.errors import InputError, NewerFileError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.files import PathLike, replacing, require_writable
@@ -28,16 +29,7 @@ _DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 
 
 def write_archive(path: PathLike, kind: str, tree: Tree) -> None:
-    arrays: dict[str, np.ndarray] = {}
-
-    def set_aside(leaf: object) -> Tree:
-        if not isinstance(leaf, torch.Tensor | np.ndarray):
-            raise TypeError(f"a {type(leaf).__name__} cannot be saved")
-        name = str(len(arrays))
-        arrays[name] = leaf if isinstance(leaf, np.ndarray) else leaf.numpy(force=True)
-        return {"$array" if isinstance(leaf, np.ndarray) else "$tensor": name}
-
-    text = json.dumps({"kind": kind, **tree}, default=set_aside, allow_nan=False)
+    text, arrays = _taken_apart({"kind": kind, **tree})
     metadata = {"mf_scale": str(FORMAT_VERSION), "tree": text, "crc32": _checksum(text, arrays)}
     require_writable(path)
     try:
@@ -47,8 +39,8 @@ def write_archive(path: PathLike, kind: str, tree: Tree) -> None:
         raise OSError(f"could not write {path}, which is unchanged: {error}") from error
 
 
-def read_archive(path: PathLike) -> tuple[str, Tree]:
-    """The kind and tree of a saved file."""
+def read_archive(path: PathLike, is_fresh: bool = False) -> tuple[str, Tree]:
+    """The kind and tree of a saved file. One that this job has just written is not read through."""
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file; give the path of a saved mf_scale file.")
     _require_safetensors(path)
@@ -56,22 +48,33 @@ def read_archive(path: PathLike) -> tuple[str, Tree]:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
         _require_known_version(path, metadata.get("mf_scale"))
-        arrays = _map_arrays(path)
+        _, arrays = _parse(np.memmap(path, np.uint8, "r"))
     except (SafetensorError, KeyError) as error:
         raise InputError(
             f"{path} is truncated or damaged ({error}); copy or save it again."
         ) from None
     text = metadata.get("tree", "")
-    if metadata.get("crc32") != _checksum(text, arrays):
+    if not is_fresh and metadata.get("crc32") != _checksum(text, arrays):
         raise InputError(f"{path} is damaged: its checksum does not match; copy or save it again.")
-
-    def put_back(node: Tree) -> Any:
-        if "$tensor" in node:
-            return torch.from_numpy(np.array(arrays[node["$tensor"]])).clone()  # Aligned.
-        return arrays[node["$array"]] if "$array" in node else node
-
-    tree = json.loads(text, object_hook=put_back)
+    tree = _put_together(text, arrays)
     return tree.pop("kind"), tree
+
+
+def to_bytes(tree: Tree) -> bytes:
+    """For a message to another process."""
+    text, arrays = _taken_apart(tree)
+    _write(file := io.BytesIO(), arrays, {"tree": text})
+    return file.getvalue()
+
+
+def from_bytes(message: bytearray) -> Tree:
+    metadata, arrays = _parse(np.frombuffer(message, np.uint8))
+    return _put_together(metadata["tree"], arrays)
+
+
+def digest(tree: Tree) -> str:
+    """Equal for equal trees, and for others only by a chance of one in 2^32."""
+    return _checksum(*_taken_apart(tree))
 
 
 def is_archive(path: PathLike) -> bool:
@@ -80,6 +83,28 @@ def is_archive(path: PathLike) -> bool:
         return False
     with Path(path).open("rb") as file:
         return file.read(10)[8:] == b'{"'
+
+
+def _taken_apart(tree: Tree) -> tuple[str, dict[str, np.ndarray]]:
+    arrays: dict[str, np.ndarray] = {}
+
+    def set_aside(leaf: object) -> Tree:
+        if not isinstance(leaf, torch.Tensor | np.ndarray):
+            raise TypeError(f"a {type(leaf).__name__} cannot be saved")
+        name = str(len(arrays))
+        arrays[name] = leaf if isinstance(leaf, np.ndarray) else leaf.numpy(force=True)
+        return {"$array" if isinstance(leaf, np.ndarray) else "$tensor": name}
+
+    return json.dumps(tree, default=set_aside, allow_nan=False), arrays
+
+
+def _put_together(text: str, arrays: dict[str, np.ndarray]) -> Tree:
+    def put_back(node: Tree) -> Any:
+        if "$tensor" in node:
+            return torch.from_numpy(np.array(arrays[node["$tensor"]])).clone()  # Aligned.
+        return arrays[node["$array"]] if "$array" in node else node
+
+    return json.loads(text, object_hook=put_back)
 
 
 def _require_safetensors(path: PathLike) -> None:
@@ -97,7 +122,7 @@ def _require_known_version(path: PathLike, version: str | None) -> None:
             f"{path} is a safetensors file from another program, not an mf_scale file."
         )
     if version != str(FORMAT_VERSION):
-        raise InputError(
+        raise NewerFileError(
             f"{path} has format version {version}, and this release reads version "
             f"{FORMAT_VERSION}; upgrade mf_scale."
         )
@@ -122,12 +147,10 @@ def _write(file: BinaryIO, arrays: dict[str, np.ndarray], metadata: dict[str, st
         file.writelines(_pieces(array))
 
 
-def _map_arrays(path: PathLike) -> dict[str, np.ndarray]:
-    whole = np.memmap(path, np.uint8, "r")
+def _parse(whole: np.ndarray) -> tuple[dict[str, str], dict[str, np.ndarray]]:
     start = 8 + int.from_bytes(whole[:8].tobytes(), "little")
     header = json.loads(whole[8:start].tobytes())
-    del header["__metadata__"]
-    return {
+    return header.pop("__metadata__"), {
         name: whole[start:][slice(*entry["data_offsets"])]
         .view(_DTYPES[entry["dtype"]])
         .reshape(entry["shape"])

@@ -1,6 +1,7 @@
 """Cutting rows into blocks."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -22,3 +23,12 @@ def clip_offsets(offsets: np.ndarray, rows: slice) -> tuple[int, np.ndarray]:
     first = int(np.searchsorted(offsets, rows.start, side="right")) - 1
     ends = offsets[first : np.searchsorted(offsets, rows.stop) + 1]
     return first, ends.clip(rows.start, rows.stop)
+
+
+def deal(costs: Sequence[int], hands: int) -> list[int]:
+    """Who gets each item: the costliest first, to whoever has least so far."""
+    loads, owners = [(0, hand) for hand in range(hands)], [0] * len(costs)
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        load, owners[item] = loads[0]
+        heapq.heapreplace(loads, (load + costs[item], owners[item]))
+    return owners

@@ -46,3 +46,21 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path) -> None:
+    """What `replacing` leaves behind when its process is killed."""
+    for path in folder.glob(f".{'[0-9a-f]' * 16}.part"):
+        path.unlink(missing_ok=True)
+
+
+def stamp(path: PathLike) -> str:
+    """Changes whenever the file does, or one in the folder."""
+    files = sorted(Path(path).iterdir()) if Path(path).is_dir() else [Path(path)]
+    found = [(file.name, file.stat()) for file in files if file.is_file()]
+    return " ".join(f"{name}:{each.st_size}:{each.st_ctime_ns}" for name, each in found)
+
+
+def size_on_disk(path: Path) -> int:
+    files = path.iterdir() if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files if file.is_file())

@@ -4,27 +4,64 @@ The solvers and the Bellman loop reduce over rows only through this class, so th
 not know whether other processes hold rows too.
 """
 
+from dataclasses import dataclass
+
+import torch
 from torch import Tensor
 
+from mf_scale.runtime.ranks import SOLO, Ranks
 
+
+@dataclass(frozen=True)
 class Group:
-    """The processes that share a batch's rows: here, only this one."""
+    """`ranks` that share `count` rows, each with a run of one or more. One alone has any number."""
+
+    ranks: Ranks = SOLO
+    count: int = 0
+
+    @property
+    def own(self) -> slice:
+        return self.ranks.part_of(self.count) if self.is_shared else slice(0, None)
+
+    @property
+    def is_shared(self) -> bool:
+        return self.ranks.size > 1
 
     def total(self, part: Tensor) -> Tensor:
-        """The sum of every process's `part`."""
-        return part
+        """The sum of every process's `part`, which may be overwritten."""
+        return self.ranks.reduce(part)
+
+    def agreed(self, tensor: Tensor) -> Tensor:
+        """The leader's, for what rounding could make differ."""
+        return self.total(tensor if self.ranks.is_leader else torch.zeros_like(tensor))
+
+    def whole(self, rows: Tensor) -> Tensor:
+        """Everyone's rows, in order."""
+        if not self.is_shared:
+            return rows
+        whole = rows.new_zeros(self.count, *rows.shape[1:])
+        whole[self.own] = rows
+        return self.total(whole)
+
+    def collect(self, rows: Tensor, numbers: Tensor) -> Tensor:
+        """whole(rows)[numbers], without exchanging the others."""
+        if not self.is_shared:
+            return rows[numbers]
+        places = numbers - self.own.start
+        nearest = places.clamp(0, len(rows) - 1)
+        return self.total(rows[nearest].where((nearest == places)[:, None], 0))
 
     def sum(self, rows: Tensor) -> Tensor:
         return self.total(rows.sum(0))
 
     def min(self, rows: Tensor) -> Tensor:
-        return rows.amin(0)
+        return self.ranks.reduce(rows.amin(0), "MIN")
 
     def max(self, rows: Tensor) -> Tensor:
-        return rows.amax(0)
+        return self.ranks.reduce(rows.amax(0), "MAX")
 
     def mean(self, rows: Tensor) -> Tensor:
-        return self.sum(rows) / self.sum(rows.new_ones(len(rows)))
+        return self.sum(rows) / (self.count or len(rows))
 
     def std(self, rows: Tensor) -> Tensor:
         return self.mean((rows - self.mean(rows)).square()).sqrt()

@@ -3,7 +3,9 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+
+from mf_scale.runtime.ranks import SOLO, Ranks
 
 Advance = Callable[[int], None]
 
@@ -13,21 +15,28 @@ def ignore(amount: int) -> None:
 
 
 class Progress:
-    """A live bar on a terminal; there and in a log, one line for each finished stage."""
+    """A live bar on a terminal; there and in a log, one line for each finished stage.
 
-    def __init__(self, show: bool = False) -> None:
-        self.show = show
+    Only the leader of `ranks` shows anything. All look for each other's failures as they advance.
+    """
+
+    def __init__(self, show: bool = False, ranks: Ranks = SOLO) -> None:
+        self.show, self._ranks = show and ranks.is_leader, ranks
         self.seconds: dict[str, float] = {}
+        self.exchanged: dict[str, int] = {}
 
     @contextmanager
     def stage(self, name: str, total: int | None = None) -> Iterator[Advance]:
-        start = time.perf_counter()
-        if self.show and sys.stderr.isatty():
-            with _bar(name, total) as advance:
-                yield advance
-        else:
-            yield ignore
+        start, exchanged = time.perf_counter(), self._ranks.exchanged
+        with _bar(name, total) if self.show and sys.stderr.isatty() else nullcontext(ignore) as bar:
+
+            def advance(amount: int) -> None:
+                self._ranks.check()
+                bar(amount)
+
+            yield advance
         self.seconds[name] = time.perf_counter() - start
+        self.exchanged[name] = self._ranks.exchanged - exchanged
         if self.show:
             print(f"{name}: {self.seconds[name]:.2f} s", file=sys.stderr)
 

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from mf_scale.runtime.group import ALONE, Group
+from mf_scale.runtime.archive import Tree
 from mf_scale.solvers.basis import Basis, Centres
 from mf_scale.solvers.kernel import Pairs
 from mf_scale.solvers.operator import KernelOperator
@@ -39,15 +39,15 @@ class Solution:
 class Solver(ABC):
     """Kernel ridge regression with noise n ridge / weights, to a relative residual of `tolerance`."""
 
-    def __init__(self, tolerance: float, seed: int = 0, group: Group = ALONE) -> None:
-        self.tolerance, self.seed, self.group = tolerance, seed, group
+    def __init__(self, tolerance: float, seed: int = 0) -> None:
+        self.tolerance, self.seed = tolerance, seed
 
     def prepare(
         self, operator: KernelOperator, ridge: float, weights: Tensor | None = None
     ) -> Self:
         """Do all the work that does not depend on the targets. `weights` are (n,) and positive."""
         ones = operator.pairs.points.new_ones(len(operator), 1)
-        self.operator, self.ridge = operator, ridge
+        self.operator, self.group, self.ridge = operator, operator.group, ridge
         self.shift = self.group.sum(ones) * ridge / (ones if weights is None else weights[:, None])
         self._factor()
         return self
@@ -62,22 +62,33 @@ class Solver(ABC):
     @property
     def support(self) -> Pairs:
         """The pairs whose kernel functions the coefficients weigh."""
-        return self.operator.pairs
+        return self.operator.everyone
 
     def uncertainty(self) -> Uncertainty:
-        kernel, pairs = self.operator.kernel, self.operator.pairs
-        basis = Basis.choose(
-            kernel, pairs, Centres(MOST_CENTRES, MOST_CENTRES), self.ridge, self.seed
+        basis = self._choose_basis(Centres(MOST_CENTRES, MOST_CENTRES))
+        return Uncertainty.of(basis, basis.gram(self.operator.pairs, 1 / self.shift, self.group))
+
+    def to_tree(self) -> Tree:
+        """What later solves would start from, over everyone's rows."""
+        return {}
+
+    def restore(self, tree: Tree) -> None:  # noqa: B027
+        """Go on from the `to_tree` of a solver that was prepared alike."""
+
+    def _choose_basis(self, centres: Centres) -> Basis:
+        kernel, pairs = self.operator.kernel, self.operator.everyone
+        tree = self.group.ranks.led(
+            lambda: Basis.choose(kernel, pairs, centres, self.ridge, self.seed).to_tree()
         )
-        return Uncertainty.of(basis, basis.gram(pairs, 1 / self.shift, self.group))
+        return Basis.from_tree(tree, kernel, pairs)
 
     def _apply(self, vectors: Tensor) -> Tensor:
         return self.operator @ vectors + self.shift * vectors
 
     def _rounding_bound(self) -> float:
         """How large a relative residual float64 alone could cause."""
-        condition = self.group.sum(self.operator.diagonal() + self.shift[:, 0]) / self.shift.min()
-        return float(condition) * torch.finfo(torch.float64).eps
+        trace = self.group.sum(self.operator.diagonal() + self.shift[:, 0])
+        return float(trace / self.group.min(self.shift)) * torch.finfo(torch.float64).eps
 
     def _amplitude(self, targets: Tensor, coefficients: Tensor) -> Tensor:
         # Scaled first, since large targets over a small ridge can overflow.

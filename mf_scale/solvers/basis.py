@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products import BACKENDS
+from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans, tile_rows
 from mf_scale.runtime.group import Group
 from mf_scale.runtime.sampling import pick_evenly
@@ -70,6 +71,14 @@ class Basis:
         suffices = len(rows) < centres.most or float(missed.sum()) <= enough(len(rows))
         return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen)), suffices)
 
+    def to_tree(self) -> Tree:
+        return {"rows": self.rows, "whitening": self.whitening, "suffices": self.suffices}
+
+    @classmethod
+    def from_tree(cls, tree: Tree, kernel: PairKernel, pairs: Pairs) -> "Basis":
+        rows, whitening = (tree[name].to(pairs.points.device) for name in ("rows", "whitening"))
+        return cls(kernel, rows, pairs.take(rows), whitening, tree["suffices"])
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -93,6 +102,7 @@ class Basis:
         for rows, scaled in blocks.map(
             lambda rows: self.features(pairs.take(rows)), len(precisions)
         ):
+            group.ranks.check()
             scaled *= precisions[rows].sqrt()
             for strip in spans(len(self), _STRIP):
                 gram[: strip.stop, strip].addmm_(scaled[:, : strip.stop].T, scaled[:, strip])

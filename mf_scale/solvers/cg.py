@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from mf_scale.errors import FallbackWarning, warn
+from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.devices import dtype_name
 from mf_scale.solvers.base import Solution, Solver
 from mf_scale.solvers.krylov import Krylov
 from mf_scale.solvers.preconditioner import Preconditioner
@@ -15,7 +17,7 @@ class ConjugateGradients(Solver):
     """Exact to its tolerance at any n, and never stores the matrix."""
 
     def _factor(self) -> None:
-        precondition = Preconditioner(self.operator, self.shift, self.seed, self.group)
+        precondition = Preconditioner(self.operator, self.shift, self.seed)
         self._krylov = Krylov(self._apply, precondition, self.group, self._audit)
         self._drift = self._rounding_bound()
 
@@ -34,7 +36,15 @@ class ConjugateGradients(Solver):
             found = self._krylov.solve(targets, goal, self._drift)
             steps += found.steps
         amplitude = self._amplitude(targets, found.unknowns)
-        return Solution(found.unknowns, amplitude, found.residual, found.residual <= goal, steps)
+        coefficients = self.group.whole(found.unknowns)
+        return Solution(coefficients, amplitude, found.residual, found.residual <= goal, steps)
+
+    def to_tree(self) -> Tree:
+        return {"krylov": self._krylov.to_tree(), "dtype": dtype_name(self.operator.dtype)}
+
+    def restore(self, tree: Tree) -> None:
+        self._krylov.restore(tree["krylov"], self.shift.device)
+        self.operator.dtype = getattr(torch, tree["dtype"])
 
     def _audit(self, coefficients: Tensor, image: Tensor) -> Tensor:
         """A float32 product can agree with itself and still be off, so its error counts too."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.group import Group
 from mf_scale.runtime.transfers import Readback
 
@@ -74,6 +75,17 @@ class Krylov:
         self._updates.clear()
         if self._last is not None:
             self._last = replace(self._last, image=self._apply(self._last.unknowns))
+
+    def to_tree(self) -> Tree:
+        last = [] if self._last is None else [(self._last.unknowns, self._last.image)]
+        pairs = [[self._group.whole(each) for each in pair] for pair in (*last, *self._updates)]
+        return {"last and updates": pairs}
+
+    def restore(self, tree: Tree, device: torch.device) -> None:
+        own = self._group.own
+        pairs = [(x[own].to(device), y[own].to(device)) for x, y in tree["last and updates"]]
+        self._last = Iterate(*pairs[0], residual=1.0) if pairs else None
+        self._updates.extend(pairs[1:])
 
     def _start(self, targets: Tensor, measures: bool) -> Iterate:
         """The last solution, plus the mix of earlier updates that leaves the least residual."""

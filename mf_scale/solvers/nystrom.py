@@ -13,12 +13,13 @@ from torch import Tensor
 
 from mf_scale.backends.stored import StoredMatrix
 from mf_scale.errors import InputError
-from mf_scale.runtime.group import ALONE, Group
+from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.group import ALONE
 from mf_scale.runtime.memory import large_empty
 from mf_scale.runtime.sampling import pick_evenly
 from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.solvers.base import UNFACTORABLE, Solution, Solver
-from mf_scale.solvers.basis import Basis, Centres, inverse_factor
+from mf_scale.solvers.basis import Centres, inverse_factor
 from mf_scale.solvers.kernel import Pairs
 from mf_scale.solvers.krylov import Krylov
 from mf_scale.solvers.operator import Evaluator
@@ -40,13 +41,12 @@ class Nystrom(Solver):
         self,
         tolerance: float,
         seed: int = 0,
-        group: Group = ALONE,
         *,
         centres: Centres,
         storage: Callable[[int], torch.dtype | None] = lambda centres: None,
         recycles: bool = False,
     ) -> None:
-        super().__init__(tolerance, seed, group)
+        super().__init__(tolerance, seed)
         self._centres, self._storage, self._recycles = centres, storage, recycles
 
     @property
@@ -54,8 +54,7 @@ class Nystrom(Solver):
         return self._basis.centres
 
     def _factor(self) -> None:
-        kernel, pairs = self.operator.kernel, self.operator.pairs
-        self._basis = Basis.choose(kernel, pairs, self._centres, self.ridge, self.seed)
+        self._basis = self._choose_basis(self._centres)
         self.has_enough_centres = self._basis.suffices
         self.stored_dtype: torch.dtype | None = None
         self._stored: StoredMatrix | None = None
@@ -106,8 +105,8 @@ class Nystrom(Solver):
         if self._stored is not None:
             self.operator.products += 1
             return self.group.total(self._stored(targets * self.shift.rsqrt()))
-        sums = self.group.total(self.operator.at(self.support, targets / self.shift))
-        return self._basis.whitening.T @ sums
+        sums = self.operator.at(self.support, targets / self.shift)
+        return self.group.total(self._basis.whitening.T @ sums)  # Other ranks may have stored F.
 
     def _coefficients(self, halfway: Tensor) -> Tensor:
         return self._basis.whitening @ (self._inverse_root @ halfway)
@@ -144,7 +143,7 @@ class IterativeNystrom(Nystrom):
         self._drift = self._rounding_bound()
 
     def _gram(self) -> Tensor:
-        pairs = self.operator.pairs
+        pairs = self.operator.everyone
         classes, centres = pairs.classes.numpy(force=True), self._basis.rows.numpy(force=True)
         most = max(_SAMPLE_PER_CENTRE * len(centres), _LEAST_SAMPLE)
         # Centres tend to be outliers, so each stands for itself alone.
@@ -154,8 +153,10 @@ class IterativeNystrom(Nystrom):
             np.ones(len(centres)), everyone[classes[others]] / sampled[classes[others]]
         ]
         rows = torch.as_tensor(np.r_[centres, others], device=pairs.points.device)
-        precisions = self.shift.new_tensor(stands_for)[:, None] / self.shift[rows]
-        return self._basis.gram(pairs.take(rows), precisions, self.group)
+        shifts = self.group.collect(self.shift, rows)
+        precisions = shifts.new_tensor(stands_for)[:, None] / shifts
+        own = self.group.ranks.part_of(len(rows))
+        return self._basis.gram(pairs.take(rows[own]), precisions[own], self.group)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
         goal, projected = max(self.tolerance, slack), self._inverse_root.T @ self._project(targets)
@@ -169,6 +170,12 @@ class IterativeNystrom(Nystrom):
     def uncertainty(self) -> Uncertainty:
         basis = self._basis.leading(MOST_CENTRES)
         return Uncertainty.of(basis, basis.gram(self.operator.pairs, 1 / self.shift, self.group))
+
+    def to_tree(self) -> Tree:
+        return {"krylov": self._krylov.to_tree()}
+
+    def restore(self, tree: Tree) -> None:
+        self._krylov.restore(tree["krylov"], self.shift.device)
 
     def _scaled_system(self, halfway: Tensor) -> Tensor:
         self.operator.products += 1

@@ -10,6 +10,7 @@ from torch import Tensor
 from mf_scale.backends.products import Backend
 from mf_scale.backends.stored import StoredMatrix
 from mf_scale.runtime.blocks import tile_rows
+from mf_scale.runtime.group import ALONE, Group
 from mf_scale.runtime.memory import large_empty
 from mf_scale.runtime.shrinking import Blocks
 from mf_scale.solvers.kernel import Columns, PairKernel, Pairs
@@ -69,32 +70,44 @@ def _summed(terms: Iterable[Tensor], coefficients: Tensor) -> Tensor:
 
 
 class KernelOperator:
-    """The n x n kernel matrix of `pairs`, never stored."""
+    """The n x n kernel matrix of `everyone`, never stored. Its rows and vectors are the `group`'s.
+
+    Attributes:
+        pairs: this process's part of `everyone`.
+    """
 
     def __init__(
-        self, kernel: PairKernel, pairs: Pairs, backend: Backend, dtype: torch.dtype
+        self,
+        kernel: PairKernel,
+        everyone: Pairs,
+        backend: Backend,
+        dtype: torch.dtype,
+        group: Group = ALONE,
     ) -> None:
-        self.kernel, self.pairs, self.backend, self.dtype = kernel, pairs, backend, dtype
+        self.kernel, self.backend, self.dtype = kernel, backend, dtype
+        self.everyone, self.pairs, self.group = everyone, everyone.take(group.own), group
         self.products = 0
-        self._evaluators: dict[torch.dtype, Evaluator] = {}
+        self._evaluators: dict[tuple[torch.dtype, int], Evaluator] = {}
 
     def __len__(self) -> int:
         return len(self.pairs.points)
 
     def __matmul__(self, vectors: Tensor) -> Tensor:
-        return self.at(self.pairs, vectors)
+        return self._product(self.pairs, self.everyone, self.group.whole(vectors))
 
     def at(self, queries: Pairs, vectors: Tensor) -> Tensor:
-        """K(queries, pairs) @ vectors."""
+        """This process's part of the sum K(queries, everyone) @ vectors."""
+        return self._product(queries, self.pairs, vectors)
+
+    def _product(self, left: Pairs, right: Pairs, vectors: Tensor) -> Tensor:
         self.products += 1
-        if self.dtype not in self._evaluators:
-            evaluator = Evaluator(self.kernel, self.pairs, self.backend, self.dtype)
-            self._evaluators = {self.dtype: evaluator}
-        return self._evaluators[self.dtype].at(queries, vectors)
+        if (key := (self.dtype, len(right.points))) not in self._evaluators:
+            self._evaluators = {key: Evaluator(self.kernel, right, self.backend, self.dtype)}
+        return self._evaluators[key].at(left, vectors)
 
     def rows(self, which: Tensor | slice) -> Tensor:
-        """Some rows of the matrix, in float64."""
-        return self._columns(self.pairs.take(which))
+        """Some of everyone's rows, in this process's columns and in float64."""
+        return self._columns(self.everyone.take(which))
 
     @cached_property
     def _columns(self) -> Columns:
@@ -107,6 +120,9 @@ class KernelOperator:
         """Rows whose column norms estimate how far `product` is from the float64 one."""
         if self.dtype == torch.float64:
             return torch.zeros_like(product[:1])
-        audited = slice(0, None, math.ceil(len(self) / _AUDITED_ROWS))
-        errors = product[audited] - self.rows(audited) @ vectors
-        return errors * math.sqrt(len(self) / len(errors))
+        count = len(self.everyone.points)
+        audited = torch.arange(0, count, math.ceil(count / _AUDITED_ROWS), device=product.device)
+        exact = self.group.total(self.rows(audited) @ vectors)
+        errors = self.group.collect(product, audited) - exact
+        # Every rank has the same errors, and the norm adds them all.
+        return errors * math.sqrt(count / len(errors) / self.group.ranks.size)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.runtime.group import Group
 from mf_scale.runtime.memory import large_empty
 from mf_scale.solvers.operator import KernelOperator
 
@@ -20,7 +19,10 @@ def most_pivots(rows: int) -> int:
 
 
 class LowRank(NamedTuple):
-    """K ~ factor.T @ factor, built from the rows `pivots`, and the diagonal that it misses."""
+    """K ~ factor.T @ factor, built from the rows `pivots`, and the diagonal that it misses.
+
+    Of the factor, each process has its own columns.
+    """
 
     factor: Tensor
     pivots: Tensor
@@ -34,8 +36,8 @@ def pivoted_cholesky(
 
     `enough` is given the number of pivots so far.
     """
-    rng = np.random.default_rng([seed, 4])
-    missed = operator.diagonal()
+    rng, group = np.random.default_rng([seed, 4]), operator.group
+    missed = group.whole(operator.diagonal())
     floor = 1e-12 * float(missed.max())
     factor, rank = large_empty((most, len(operator)), missed.dtype, missed.device), 0
     chosen = operator.pairs.classes[:0]
@@ -44,16 +46,18 @@ def pivoted_cholesky(
         speeds = missed / missed.new_tensor(rng.standard_exponential(len(missed)))
         count = min(_PIVOTS_PER_ROUND, most - len(chosen), int((missed > floor).sum()))
         pivots = speeds.where(missed > floor, 0).topk(count).indices.sort().values
-        rows = operator.rows(pivots).addmm_(factor[:rank, pivots].T, factor[:rank], alpha=-1)
+        known = group.collect(factor[:rank].T, pivots)
+        rows = operator.rows(pivots).addmm_(known, factor[:rank], alpha=-1)
         # Pivots of one round may nearly repeat each other, so keep only their independent part.
-        strengths, directions = torch.linalg.eigh(rows[:, pivots])
+        among = group.collect(rows.T, pivots).T
+        strengths, directions = map(group.agreed, torch.linalg.eigh(among))
         independent = strengths > floor
         if not independent.any():
             break
         fresh = (directions[:, independent] * strengths[independent].rsqrt()).T @ rows
         factor[rank : rank + len(fresh)] = fresh
         rank, chosen = rank + len(fresh), torch.cat([chosen, pivots])
-        missed = (missed - fresh.square().sum(0)).clamp_min(0)
+        missed = (missed - group.whole(fresh.square().sum(0))).clamp_min(0)
         missed[pivots] = 0
     return LowRank(factor[:rank], chosen, missed)
 
@@ -61,15 +65,14 @@ def pivoted_cholesky(
 class Preconditioner:
     """Applies the inverse of F.T @ F + diag(shift + what F misses), by Woodbury's identity."""
 
-    def __init__(self, operator: KernelOperator, shift: Tensor, seed: int, group: Group) -> None:
-        enough = 0.01 * float(shift.min())
-        factor, _, missed = pivoted_cholesky(
-            operator, most_pivots(len(operator)), lambda _: enough, seed
-        )
+    def __init__(self, operator: KernelOperator, shift: Tensor, seed: int) -> None:
+        group, most = operator.group, most_pivots(len(operator.everyone.points))
+        enough = 0.01 * float(group.min(shift))
+        factor, _, missed = pivoted_cholesky(operator, most, lambda _: enough, seed)
         # The floor keeps the small matrix positive definite at any ridge.
         floor = 1e-13 * group.sum(operator.diagonal())
         self._group = group
-        self._scale = (shift + group.mean(missed)).clamp_min(floor).rsqrt()
+        self._scale = (shift + missed.mean()).clamp_min(floor).rsqrt()
         self._factor = factor.T.mul_(self._scale)
         core = group.inner(self._factor, self._factor)
         core.diagonal().add_(1)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import mf_scale as mf
+from mf_scale.learn import job
 from mf_scale.runtime.archive import FORMAT_VERSION
 from tests import samples, tables
 
@@ -44,3 +45,8 @@ expected["table_probes"] = table[:9][["t", "x", "zone"]].replace({np.nan: None})
 decisions = model.decide(expected["table_probes"])
 expected["table"] = {name: column.tolist() for name, column in vars(decisions).items()}
 (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+np.savez(folder / "checkpointed.npz", **log)
+job._LEAST_SECONDS = job._WORK_PER_SAVE = 0  # Every step is saved.
+model = mf.MFFQI(0.5, **samples.CHECKPOINTED)
+model.fit(mf.Transitions(**log), checkpoint=folder / "checkpoint")
