@@ -122,9 +122,11 @@ class FakeGpu(TorchFunctionMode):
         is_own = bool(args) and is_on_gpu(args[0])
         if name == "__get__" and is_own and func.__self__.__name__ in ("device", "is_cuda"):
             return CUDA if func.__self__.__name__ == "device" else True
+        if name == "is_pinned":
+            return "_pinned" in vars(args[0])
         if name == "pin_memory":
             assert not is_own
-            pinned = args[0].clone()
+            pinned = args[0] if "_pinned" in vars(args[0]) else args[0].clone()
             pinned._pinned = True
             return pinned
         if name in ("to", "cpu"):
@@ -169,7 +171,7 @@ class FakeGpu(TorchFunctionMode):
                 self.downloads.append((unready := _garbage(moved), moved))
                 moved = unready
             elif self._current is not self._main:
-                self._current.unawaited.append((unready := _garbage(moved), moved))
+                self._current.unawaited.append((unready := _garbage(moved), tensor))
                 self.uploads, moved = self.uploads + 1, unready
                 self.most_under_way = max(self.most_under_way, self.uploads - self.uploads_done)
         return _placed(moved) if is_for_gpu else moved

@@ -37,7 +37,8 @@ def test_the_benchmarks_run(tmp_path, monkeypatch):
     for part in (contest, scaling, disk, tables):  # A process for each fit would take minutes.
         monkeypatch.setattr(part, "apart", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(contest, "_ENOUGH_STEPS", 1000)  # Logs so small rank policies by chance.
-    line = f"bench --quick --peers scikit-learn gpytorch --out {tmp_path}"
+    parts = "peers embedding solvers scaling disk tables"
+    line = f"bench --quick --parts {parts} --peers scikit-learn gpytorch --out {tmp_path}"
     monkeypatch.setattr(sys, "argv", line.split())
     runpy.run_module("bench", run_name="__main__")
     assert (tmp_path / "results.md").read_text().count("\n| --- ") == 11

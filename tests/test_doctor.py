@@ -52,11 +52,14 @@ def test_an_import_that_dies_for_want_of_cuda_is_not_blamed_on_the_cache(monkeyp
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="CUDA's wheels are laid out so on Linux")
-@pytest.mark.parametrize("folders", [("cu13", "cu13"), ("cuda_nvrtc", "cuda_runtime")])
+@pytest.mark.parametrize(
+    "folders", [("cu13",) * 4, ("cuda_nvrtc", "cuda_runtime", "cuda_nvcc", "cuda_cccl")]
+)
+@pytest.mark.usefixtures("only_a_driver")
 def test_the_printed_commands_make_the_wheels_findable(monkeypatch, tmp_path, folders):
     site = tmp_path / "site's packages"
     for folder, name, header in zip(
-        folders, ("nvrtc", "cudart"), ("nvrtc.h", "cuda.h"), strict=True
+        folders[:2], ("nvrtc", "cudart"), ("nvrtc.h", "cuda.h"), strict=True
     ):
         library = site / "nvidia" / folder / "lib" / f"lib{name}.so.99"
         for part in ("lib", "include"):
@@ -65,7 +68,13 @@ def test_the_printed_commands_make_the_wheels_findable(monkeypatch, tmp_path, fo
         build = ["g++", "-shared", f"-Wl,-soname,{library.name}", "-o", library, "-xc++", "-"]
         subprocess.run(build, input=f"int in_{name}() {{ return 21; }}", text=True, check=True)
     monkeypatch.setattr(sys, "path", [str(site)])
+    assert "pip install" in cuda_toolkit.fault()
+    for folder, name in zip(folders[2:], ("crt/host_defines.h", "nv/target"), strict=True):
+        (header := site / "nvidia" / folder / "include" / name).parent.mkdir(parents=True)
+        header.touch()
+    assert "run the commands" in cuda_toolkit.fault()
     (tmp_path / "use.cpp").write_text(
+        "#include <crt/host_defines.h>\n#include <nv/target>\n"
         "#include <nvrtc.h>\n#include <cuda.h>\nint main() { return in_nvrtc() + in_cudart(); }"
     )
     use = 'g++ use.cpp -I"$CUDA_PATH/include" -lnvrtc -lcudart -o use && ./use'

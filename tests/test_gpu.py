@@ -15,7 +15,9 @@ from mf_scale.backends import features, products
 from mf_scale.backends.products import BACKENDS, Shape, checked, choose_backend
 from mf_scale.cli import main
 from mf_scale.errors import report_fallback
+from mf_scale.learn import job
 from mf_scale.runtime.group import ALONE
+from mf_scale.runtime.transfers import send
 from mf_scale.solvers.krylov import Krylov
 from tests import oracle, samples
 from tests.fake_gpu import CUDA, FakeGpu
@@ -169,6 +171,32 @@ def test_blocks_and_chunks_stream_without_a_wait(gpu, waits, tmp_path, to_file):
     assert_allclose(streamed, whole, atol=1e-6, rtol=0)
     if gpu is not None:
         assert gpu.uploads > 40
+
+
+def test_a_pinned_block_may_be_overwritten_once_it_is_sent():
+    block, side = torch.ones(2**16).pin_memory(), torch.cuda.Stream(CUDA)
+    with torch.cuda.stream(side):
+        sent = send(block, CUDA)
+    block.zero_()
+    torch.cuda.current_stream(CUDA).wait_stream(side)
+    assert sent.cpu().all()
+
+
+def test_a_checkpoint_is_kept_and_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(job, "_WORK_PER_SAVE", 0)
+    model = mf.MFFQI(**OPTIONS, backend="torch", device="cuda")
+    for _ in range(2):
+        model.fit(mf.Transitions(**LOG), checkpoint=tmp_path)
+        assert_same_q(model, fit("cpu"))
+    assert model.summary()["job"]["resumed_at_step"] > 0
+
+
+def test_float32_gives_way_quietly_unless_it_was_named():
+    hard = {"ridge": 1e-6, "tol": 1e-5, "q_bounds": (-9, 9), "iterations": 2}
+    assert fit(**hard).summary()["engine"]["switched_to_float64"]
+    with pytest.warns(mf.FallbackWarning, match="float64"):
+        fit(**hard, dtype="float32")
 
 
 def test_at_most_two_blocks_are_under_way(gpu):

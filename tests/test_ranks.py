@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import mf_scale as mf
+from bench.costs import Job
 from mf_scale.data import readers, shards
 from mf_scale.learn import bellman, engine
 from tests import samples, tables
@@ -157,6 +158,15 @@ def test_nystrom_steps_exchange_nothing_that_grows_with_the_log(log, tmp_path):
     )
     assert 3 * 64 * 8 < small["iterate"] == large["iterate"]
     assert small["prepare"] < large["prepare"]
+
+
+def test_the_cost_model_gives_the_bytes_exchanged(log):
+    _, summary = run(2, fit, log, centers=64, view="moments")[0]
+    model = Job(
+        300, 20, 2, 2, width=4, centres=64, steps=summary["iteration"]["steps"], features=32
+    )
+    for stage, size in model.exchanged().items():
+        assert summary["job"]["exchanged_bytes"][stage] == pytest.approx(size, rel=0.25), stage
 
 
 def fail_and_go_on(bad, good):

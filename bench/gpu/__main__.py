@@ -25,8 +25,8 @@ STEPS = {
     "products": ([*_MEASURE, "products", "{device}"], 70),
     "backend tests": ([*_TEST, "tests/test_backends.py", "-k", "{device}"], 90),
     "streaming": ([*_MEASURE, "streaming", "{device}"], 30),
-    "cg": ([*_MEASURE, "cg", "{device}"], 330),
     "solver tests": ([*_TEST, "tests/test_solvers.py", "-k", "{device}"], 90),
+    "cg": ([*_MEASURE, "cg", "{device}"], 330),
 }
 
 

@@ -8,6 +8,12 @@ from shlex import quote
 
 _LIBRARIES = "nvrtc", "cudart"
 _HEADERS = "nvrtc.h", "cuda.h"
+# What cuda_fp16.h includes, and the wheels that hold it. torch brings neither.
+_FURTHER_HEADERS = "crt/host_defines.h", "nv/target"
+_FURTHER_WHEELS = {
+    "12": "nvidia-cuda-nvcc-cu12 nvidia-cuda-cccl-cu12",
+    "13": "'nvidia-cuda-crt==13.*' 'nvidia-cuda-cccl==13.*'",
+}
 _ROOT_VARIABLES = "CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"
 _USUAL_ROOTS = "/usr/local/cuda", "/opt/cuda", "/usr"
 _LINKS = '"$HOME"/.local/share/keops-cuda'
@@ -22,13 +28,15 @@ def fault() -> str | None:
         )
     missing = [f"lib{name}.so" for name in _LIBRARIES if not find_library(name)]
     roots = [*filter(None, map(os.environ.get, _ROOT_VARIABLES)), *_USUAL_ROOTS]
-    if not any(_has_headers(Path(root, "include")) for root in roots):
-        missing += _HEADERS
+    missing += min((_lacking(Path(root, "include")) for root in roots or [os.devnull]), key=len)
     if not missing:
         return None
     remedy = "install the CUDA toolkit, set CUDA_PATH to it and add its lib64 to LD_LIBRARY_PATH"
     if mending_commands():
         remedy = "run the commands that mf-scale doctor prints, which link to torch's own copies"
+    elif _in_wheels("include/nvrtc.h"):
+        version = "12" if _in_wheels("lib/libnvrtc.so.12") else "13"
+        remedy = f"pip install {_FURTHER_WHEELS[version]}, and then run mf-scale doctor"
     return f"it cannot find {', '.join(missing)}; {remedy}"
 
 
@@ -38,13 +46,13 @@ def mending_commands() -> list[str]:
     CUDA builds of torch bring the wheels, but under versioned names that KeOps does not look for.
     """
     libraries = [_in_wheels(f"lib/lib{name}.so.*") for name in _LIBRARIES]
-    headers = [_in_wheels(f"include/{name}") for name in _HEADERS]
-    if not all(libraries) or not all(headers):
+    headers = {name: _in_wheels(f"include/{name}") for name in _HEADERS + _FURTHER_HEADERS}
+    if not all(libraries) or not all(headers.values()):
         return []
     lines = [f"mkdir -p {_LINKS}/lib {_LINKS}/include"]
     for name, (file, *_) in zip(_LIBRARIES, libraries, strict=True):
         lines.append(f"ln -sf {quote(str(file))} {_LINKS}/lib/lib{name}.so")
-    for folder in sorted({file.parent for file, *_ in headers}):
+    for folder in sorted({files[0].parents[name.count("/")] for name, files in headers.items()}):
         lines.append(f"ln -sf {quote(str(folder))}/* {_LINKS}/include")
     folders = ":".join(sorted({quote(str(file.parent)) for file, *_ in libraries}))
     return [
@@ -55,14 +63,16 @@ def mending_commands() -> list[str]:
     ]
 
 
-def _has_headers(folder: Path) -> bool:
-    return all(os.access(folder / name, os.R_OK) for name in _HEADERS)
+def _lacking(folder: Path) -> list[str]:
+    return [name for name in _HEADERS + _FURTHER_HEADERS if not os.access(folder / name, os.R_OK)]
 
 
 def _in_wheels(pattern: str) -> list[Path]:
     """The newest CUDA's first."""
     found = (file for folder in sys.path for file in Path(folder, "nvidia").glob(f"*/{pattern}"))
-    return sorted(found, key=lambda file: (file.name, "cuda_" not in file.parts[-3]), reverse=True)
+    return sorted(
+        found, key=lambda file: (file.name, "/nvidia/cuda_" not in str(file)), reverse=True
+    )
 
 
 def _prepending(variable: str, folders: str) -> str:

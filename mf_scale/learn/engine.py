@@ -75,6 +75,7 @@ class Engine:
     held: float = 0
     recycles: bool = False
     ranks: int = 1
+    dtype_was_named: bool = False
 
     @classmethod
     def plan(
@@ -119,6 +120,7 @@ class Engine:
             engine,
             recycles=solver == "nystrom" and not is_auto(iterations),
             ranks=1 if solver == "direct" or rows < ranks else ranks,
+            dtype_was_named=options.dtype is not None,
         )
         engine._require(size)
         return engine
@@ -189,8 +191,10 @@ class Engine:
         return Storage(dtype, rows if rows >= own / 10 else 0)
 
     def new_solver(self, tolerance: float, storage: Callable[[int], torch.dtype | None]) -> Solver:
-        if self.solver != "nystrom":
-            return (Direct if self.solver == "direct" else ConjugateGradients)(tolerance, self.seed)
+        if self.solver == "direct":
+            return Direct(tolerance, self.seed)
+        if self.solver == "cg":
+            return ConjugateGradients(tolerance, self.seed, is_planned=not self.dtype_was_named)
         kind = IterativeNystrom if self._iterates else Nystrom
         return kind(
             tolerance, self.seed, centres=self.centres, storage=storage, recycles=self.recycles

@@ -16,6 +16,8 @@ def send(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
     if not _goes_to_gpu(tensor, device):
         return tensor.to(device)
+    if tensor.is_pinned():  # Its owner may overwrite it before the copy is made.
+        tensor = tensor.clone()
     return tensor.pin_memory().to(device, non_blocking=True)
 
 

@@ -14,7 +14,14 @@ from mf_scale.solvers.preconditioner import Preconditioner
 
 
 class ConjugateGradients(Solver):
-    """Exact to its tolerance at any n, and never stores the matrix."""
+    """Exact to its tolerance at any n, and never stores the matrix.
+
+    Float32 products give way to float64 when they stall, with a warning unless that `is_planned`.
+    """
+
+    def __init__(self, tolerance: float, seed: int = 0, is_planned: bool = False) -> None:
+        super().__init__(tolerance, seed)
+        self._is_planned = is_planned
 
     def _factor(self) -> None:
         precondition = Preconditioner(self.operator, self.shift, self.seed)
@@ -26,11 +33,12 @@ class ConjugateGradients(Solver):
         found = self._krylov.solve(targets, goal, math.inf if is_rounded else self._drift)
         steps = found.steps
         if is_rounded and not found.residual <= goal:
-            warn(
-                f"The residual stalled at {found.residual:.1e} in float32, short of {goal:.1e}, so "
-                "kernel products now run in float64.",
-                FallbackWarning,
-            )
+            if not self._is_planned:
+                warn(
+                    f"The residual stalled at {found.residual:.1e} in float32, short of "
+                    f"{goal:.1e}, so kernel products now run in float64.",
+                    FallbackWarning,
+                )
             self.operator.dtype = torch.float64
             self._krylov.remeasure()
             found = self._krylov.solve(targets, goal, self._drift)
