@@ -11,7 +11,7 @@ from mf_scale.errors import InputError
 from mf_scale.runtime.options import one_of, positive_number
 
 MATERN_NU = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
-INNER_NAMES = ("multiscale", "rbf", *MATERN_NU)
+INNER_NAMES = ("multiscale", "rbf", *MATERN_NU, "relu")
 OUTER_NAMES = ("linear", "rbf", *MATERN_NU)
 
 

@@ -150,7 +150,7 @@ def test_saving_keeps_links_and_permissions(path, model):
 def test_files_of_every_format_version_still_open(folder):
     recorded = json.loads((folder / "expected.json").read_text())
     probes = mf.Populations(recorded["probes"], context=recorded["context"])
-    for name in ("policy", "denoised", "paper"):
+    for name in ("policy", "denoised", "exact", "deep_sets", "paper"):
         policy = mf.load(folder / f"{name}.mf")
         assert_allclose(policy.q_values(probes), recorded[name], atol=1e-4)
         assert policy.actions_.tolist() == ["down", "hold", "up"]

@@ -8,7 +8,8 @@ import torch
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
-from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
+from mf_scale.embedding.options import EmbeddingOptions
+from mf_scale.embedding.vectors import Vectors
 from mf_scale.learn import engine
 from mf_scale.learn.engine import Engine, Size
 from mf_scale.runtime.host import free_host_bytes

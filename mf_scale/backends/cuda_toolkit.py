@@ -28,7 +28,8 @@ def fault() -> str | None:
         )
     missing = [f"lib{name}.so" for name in _LIBRARIES if not find_library(name)]
     roots = [*filter(None, map(os.environ.get, _ROOT_VARIABLES)), *_USUAL_ROOTS]
-    missing += min((_lacking(Path(root, "include")) for root in roots or [os.devnull]), key=len)
+    lacking = [_lacking(Path(root, "include")) for root in roots or [os.devnull]]
+    missing += sorted(lacking, key=len)[0]
     if not missing:
         return None
     remedy = "install the CUDA toolkit, set CUDA_PATH to it and add its lib64 to LD_LIBRARY_PATH"

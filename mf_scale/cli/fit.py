@@ -24,7 +24,7 @@ def fit(
     gamma: Annotated[float, Option(help="The discount, at least 0 and below 1.")],
     out: Annotated[Path, Option(help="Where to save the policy.")],
     variant: Annotated[
-        str, Option(help="default, or paper for Algorithm 1 as published.")
+        str, Option(help="default, paper for Algorithm 1 as published, or deep_sets.")
     ] = "default",
     features: flags.Features = "auto",
     inner: flags.Inner = "auto",

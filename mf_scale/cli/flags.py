@@ -12,7 +12,7 @@ from mf_scale.errors import InputError
 Solver = Annotated[str, Option(help="auto, direct, nystrom or cg.")]
 Backend = Annotated[str, Option(help="Kernel products: auto, keops, triton or torch.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or another torch device.")]
-Features = Annotated[str, Option(help="The length of an embedding.")]
+Features = Annotated[str, Option(help="The length of an embedding, or exact.")]
 Inner = Annotated[str, Option(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")]
 Dtype = Annotated[str, Option(help="auto, float32 or float64.")]
 Memory = Annotated[str, Option(help="A budget such as 4GiB.")]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -33,6 +34,10 @@ class AgentMap(Protocol):
 
     @property
     def features(self) -> int: ...
+
+    @property
+    def needs_whole_populations(self) -> bool:
+        """Whether `sums` of two parts of a population would not add up to that of the whole."""
 
     def sums(self, values: Tensor, offsets: np.ndarray, weights: Tensor | None) -> Tensor:
         """(m, features) weighted sums in float64. The arguments are those of `FeatureSums`."""
@@ -101,12 +106,17 @@ class _Pass:
         offsets, weights = populations.offsets, populations.weights
         offsets = offsets if only is None else offsets[only.start : only.stop + 1]
         totals = np.diff(offsets) if weights is None else total_weights(weights, offsets)
+        shares = partial(self._shares, populations, offsets, totals)
+        if any(each.needs_whole_populations for each in self._maps):
+            for start, stop in pairwise(offsets.tolist()):
+                yield slice(start, stop), shares(slice(start, stop))
+            return
         planned = self._most_agents(populations)
         blocks = self._blocks.setdefault(planned, Blocks(planned))
         most_populations = self._budget.block_rows(16 * sum(each.features for each in self._maps))
         for rows in spans(len(totals), most_populations):
             start, stop = int(offsets[rows.start]), int(offsets[rows.stop])
-            yield from blocks.map(partial(self._shares, populations, offsets, totals), stop, start)
+            yield from blocks.map(shares, stop, start)
 
     def _most_agents(self, populations: Populations) -> int:
         values = populations.values

@@ -11,7 +11,8 @@ from mf_scale.data.arrays import select_rows
 from mf_scale.data.steps import Steps
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.job import EmbeddingJob, collected
-from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
+from mf_scale.embedding.options import EmbeddingOptions
+from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
 from mf_scale.runtime.archive import Tree, digest, read_archive, write_archive
 from mf_scale.runtime.files import PathLike, require_writable
@@ -89,7 +90,7 @@ def embed(
             )
         options = EmbeddingOptions.parse(
             features=features, inner=inner, seed=seed, dtype=dtype, device=device, memory=memory
-        )
+        ).on(data._store, len(data._steps.labels))
         ranks.require_same({"having out=": out is not None})
         scratch = _make_room(data, options, out, ranks)
         job = EmbeddingJob(data, options, ranks, checkpoint)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -11,28 +11,10 @@ from torch import Tensor
 from mf_scale.backends.features import choose_sums
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.spectra import draw_frequencies
-from mf_scale.errors import InputError
-from mf_scale.kernels import INNER_NAMES, Kernel, parse_kernel
+from mf_scale.kernels import Kernel
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import dtype_name
-from mf_scale.runtime.options import is_auto, whole_number
 from mf_scale.runtime.transfers import send
-
-_DEFAULT_FEATURES = 512
-_MOST_FEATURES = 2**20
-
-
-def parse_inner(inner: Any) -> Kernel:
-    return parse_kernel("inner", inner, INNER_NAMES, default="multiscale")
-
-
-def parse_features(features: Any) -> int:
-    if is_auto(features):
-        return _DEFAULT_FEATURES
-    count = whole_number("features", features, least=2, most=_MOST_FEATURES)
-    if count % 2:
-        raise InputError(f"features is {count}; give an even number, as sines pair with cosines.")
-    return count
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +29,17 @@ class FourierEmbedder:
     frequencies: Tensor
     dtype: torch.dtype
     seed: int
+    needs_whole_populations: ClassVar[bool] = False
 
     @classmethod
     def fit(
-        cls, pilot: Pilot, kernel: Kernel, features: int, dtype: torch.dtype | None, seed: int
+        cls, pilot: Pilot, kernel: Kernel, features: int, dtype: torch.dtype, seed: int
     ) -> "FourierEmbedder":
-        if kernel.lengthscale is None:
-            kernel = kernel.with_lengthscale(pilot.lengthscales(seed))
         centre = pilot.centre()
         angular = draw_frequencies(kernel.name, len(centre), features // 2, seed)
         turns = angular / (2 * math.pi * kernel.lengthscales(len(centre), "inner"))
         frequencies = torch.from_numpy(turns.T.copy())
-        return cls(kernel, torch.from_numpy(centre), frequencies, dtype or torch.float32, seed)
+        return cls(kernel, torch.from_numpy(centre), frequencies, dtype, seed)
 
     @property
     def features(self) -> int:
@@ -78,8 +59,3 @@ class FourierEmbedder:
             "dtype": dtype_name(self.dtype),
             "seed": self.seed,
         }
-
-    @classmethod
-    def from_tree(cls, tree: Tree) -> "FourierEmbedder":
-        kernel, dtype = parse_inner(tree["kernel"]), getattr(torch, tree["dtype"])
-        return cls(kernel, tree["centre"], tree["frequencies"], dtype, tree["seed"])

@@ -12,12 +12,15 @@ from mf_scale.data.shards import Shard, own_shards
 from mf_scale.data.store import Part
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.averages import averages
-from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
+from mf_scale.embedding.options import (
+    EmbeddingOptions,
+    embedder_from_tree,
+)
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.table import Table
-from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
+from mf_scale.embedding.vectors import Vectors
 from mf_scale.runtime.archive import Tree, digest
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.checkpoint import Checkpoint
@@ -53,7 +56,7 @@ class EmbeddingJob:
         with progress.stage("embed", sum(shard.agents for shard in shards)) as advance:
             tree = self._agree_on_maps(held)
             self._maps_digest = digest(tree)
-            embedder = FourierEmbedder.from_tree(tree["embedder"])
+            embedder = embedder_from_tree(tree["embedder"])
             moment_map = Moments.from_tree(tree["moment_map"])
             self._maps = embedder, moment_map
             shape, dtype = (len(held), 1, embedder.features), embedder.dtype
@@ -78,7 +81,7 @@ class EmbeddingJob:
         pilot = Pilot(*(self._ranks.reduce(part).numpy() for part in parts))
 
         def fit() -> Tree:
-            embedder = options.fit_embedder(pilot)
+            embedder = options.fit_embedder(pilot, self._store)
             moment_map = Moments.fit(pilot, embedder.dtype)
             noise = SamplingNoise.measure(pilot, embedder, moment_map, options.budget.device)
             maps = {"embedder": embedder.to_tree(), "moment_map": moment_map.to_tree()}

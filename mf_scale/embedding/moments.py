@@ -1,6 +1,7 @@
 """A plain summary of a population: each column's mean and spread, with outliers reined in."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ class Moments:
     centre: Tensor
     scales: Tensor
     dtype: torch.dtype
+    needs_whole_populations: ClassVar[bool] = False
 
     @classmethod
     def fit(cls, pilot: Pilot, dtype: torch.dtype) -> "Moments":

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.moments import Moments
+from mf_scale.embedding.options import (
+    Embedder,
+)
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
@@ -34,7 +36,7 @@ class SamplingNoise:
 
     @classmethod
     def measure(
-        cls, pilot: Pilot, embedder: FourierEmbedder, moments: Moments, device: torch.device
+        cls, pilot: Pilot, embedder: Embedder, moments: Moments, device: torch.device
     ) -> "SamplingNoise":
         draws = _draw_errors(pilot, embedder, device)
         factor = draws
@@ -51,7 +53,7 @@ class SamplingNoise:
         return dict(vars(self))
 
 
-def _draw_errors(pilot: Pilot, embedder: FourierEmbedder, device: torch.device) -> Tensor:
+def _draw_errors(pilot: Pilot, embedder: Embedder, device: torch.device) -> Tensor:
     """Vectors with the covariance of an embedding's error.
 
     Half the squared difference of two agents' features estimates their variance, so a draw is a

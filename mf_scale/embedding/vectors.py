@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,57 +11,20 @@ from mf_scale.data.arrays import Array, to_numpy
 from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.data.store import Store
 from mf_scale.embedding.averages import averages
-from mf_scale.embedding.fourier import FourierEmbedder, parse_features, parse_inner
 from mf_scale.embedding.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
+from mf_scale.embedding.options import (
+    Embedder,
+    EmbeddingOptions,
+    embedder_from_tree,
+)
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.table import Table
-from mf_scale.kernels import Kernel
 from mf_scale.runtime import mapped
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
-from mf_scale.runtime.memory import Budget
-from mf_scale.runtime.options import checked_seed
 from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.transfers import send
-
-
-@dataclass(frozen=True)
-class EmbeddingOptions:
-    """The options of an embedding pass, checked before any agent is read."""
-
-    features: int
-    inner: Kernel
-    seed: int
-    dtype: torch.dtype | None
-    budget: Budget
-
-    @classmethod
-    def parse(
-        cls, *, features: Any, inner: Any, seed: Any, dtype: Any, device: Any, memory: Any, **_: Any
-    ) -> "EmbeddingOptions":
-        return cls(
-            parse_features(features),
-            parse_inner(inner),
-            checked_seed(seed),
-            resolve_dtype(dtype),
-            Budget.parse(memory, resolve_device(device)),
-        )
-
-    def result_bytes(self, store: Store) -> int:
-        """The size of the store's embeddings and moments."""
-        return (
-            len(store) * (self.features + 2 * store.width) * (self.dtype or torch.float32).itemsize
-        )
-
-    def identity(self) -> Tree:
-        """What the embeddings depend on."""
-        dtype, inner = dtype_name(self.dtype or torch.float32), self.inner.to_dict()
-        return {"features": self.features, "inner": inner, "seed": self.seed, "dtype": dtype}
-
-    def fit_embedder(self, pilot: Pilot) -> FourierEmbedder:
-        return FourierEmbedder.fit(pilot, self.inner, self.features, self.dtype, self.seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +40,7 @@ class Vectors:
         held: the rising numbers of the populations in `embeddings`, if other ranks have the rest.
     """
 
-    embedder: FourierEmbedder
+    embedder: Embedder
     moment_map: Moments
     embeddings: Array
     moments: Array
@@ -97,7 +59,7 @@ class Vectors:
         options: EmbeddingOptions,
         progress: Progress,
         scratch: Path | None = None,
-        maps: tuple[FourierEmbedder, Moments] | None = None,
+        maps: tuple[Embedder, Moments] | None = None,
     ) -> "Vectors":
         """Embed all of `store`, scaled for its populations numbered `candidates`.
 
@@ -109,7 +71,8 @@ class Vectors:
         tables = [Table(shape, dtype, budget.device, scratch) for shape in shapes]
         with progress.stage("embed", int(store.sizes.sum())) as advance:
             pilot = Pilot.draw(store, candidates, options.seed)
-            embedder, moment_map = maps or (options.fit_embedder(pilot), Moments.fit(pilot, dtype))
+            maps = maps or (options.fit_embedder(pilot, store), Moments.fit(pilot, dtype))
+            embedder, moment_map = maps
             for blocks in averages([embedder, moment_map], store.parts, budget, advance):
                 for table, block in zip(tables, blocks, strict=True):
                     table.append(block)
@@ -164,7 +127,7 @@ class Vectors:
     @classmethod
     def from_tree(cls, tree: Tree) -> "Vectors":
         return cls(
-            FourierEmbedder.from_tree(tree["embedder"]),
+            embedder_from_tree(tree["embedder"]),
             Moments.from_tree(tree["moment_map"]),
             tree["embeddings"],
             tree["moments"],

@@ -11,7 +11,8 @@ from mf_scale.data.populations import Populations
 from mf_scale.data.store import Part, Store
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
-from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
+from mf_scale.embedding.options import EmbeddingOptions
+from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
 from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.mffqi import MFFQI

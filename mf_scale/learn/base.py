@@ -11,7 +11,11 @@ from sklearn.base import BaseEstimator
 
 from mf_scale.backends.features import name_sums
 from mf_scale.data.arrays import as_numbers, to_numpy
-from mf_scale.embedding.fourier import FourierEmbedder, parse_inner
+from mf_scale.embedding.options import (
+    Embedder,
+    features_option,
+    parse_inner,
+)
 from mf_scale.errors import ConvergenceWarning, InputError, warn
 from mf_scale.learn.function import Function
 from mf_scale.learn.regression import Regression, Setting, parse_outer
@@ -107,33 +111,34 @@ class KernelModel(Estimator):
         self._summary = fitted["summary"]
 
 
-def choices(embedder: FourierEmbedder, setting: Setting) -> Tree:
+def choices(embedder: Embedder, setting: Setting) -> Tree:
     """The options that repeat a fit without tuning."""
     space, ridge = setting
+    gates = space.projection.gates
     return {
-        "variant": "paper" if space.paper else "default",
-        "features": embedder.features,
+        "variant": space.variant,
+        "features": features_option(embedder),
         "inner": embedder.kernel.to_dict(),
         "view": space.projection.view,
         "outer": space.outer.to_dict(),
-        "rank": space.projection.rank,
+        "rank": space.projection.rank if gates is None else gates.shape[1],
         "ridge": ridge,
         "seed": embedder.seed,
     }
 
 
 def options_to_tree(options: dict[str, Any]) -> Tree:
-    return {name: _plain(name, value) for name, value in options.items()}
+    return {name: _plain(name, value, options) for name, value in options.items()}
 
 
-def _plain(name: str, value: Any) -> Any:
+def _plain(name: str, value: Any, options: dict[str, Any]) -> Any:
     """An option as JSON or a tensor, with the same meaning."""
     if value is None or isinstance(value, str):
         return value
     if name == "inner":
-        return parse_inner(value).to_dict()
+        return parse_inner(value, options["features"], options.get("variant")).to_dict()
     if name == "outer":
-        return parse_outer(value, paper=False).to_dict()
+        return parse_outer(value, options["variant"]).to_dict()
     if name == "dtype":
         return dtype_name(value)
     if name == "device":

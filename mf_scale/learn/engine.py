@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mf_scale.backends.products import BACKEND_NAMES, require_backend
-from mf_scale.embedding.vectors import EmbeddingOptions
+from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.errors import InputError
 from mf_scale.learn.acceleration import DEPTH
 from mf_scale.runtime.devices import CPU, float32_products_are_safe

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.steps import Steps
-from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.moments import Moments, means_and_spreads
+from mf_scale.embedding.options import (
+    Embedder,
+    embedder_from_tree,
+)
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.learn.neighbours import Neighbours
 from mf_scale.runtime.archive import Tree
@@ -36,7 +39,7 @@ class Experience:
         witnesses: some transitions' moments before and after, with their `actions` and `rewards`.
     """
 
-    embedder: FourierEmbedder
+    embedder: Embedder
     moment_map: Moments
     low: Tensor
     span: Tensor
@@ -103,7 +106,7 @@ class Experience:
     @classmethod
     def from_tree(cls, tree: Tree) -> "Experience":
         nested: Tree = {name: Neighbours(**tree[name]) for name in _NEIGHBOURS}
-        nested["embedder"] = FourierEmbedder.from_tree(tree["embedder"])
+        nested["embedder"] = embedder_from_tree(tree["embedder"])
         nested["moment_map"] = Moments.from_tree(tree["moment_map"])
         return cls(**tree | nested)
 

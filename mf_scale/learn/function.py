@@ -11,8 +11,11 @@ from mf_scale.backends.products import checked
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.embedding.averages import AgentMap, averages
-from mf_scale.embedding.fourier import FourierEmbedder
 from mf_scale.embedding.moments import Moments
+from mf_scale.embedding.options import (
+    Embedder,
+    embedder_from_tree,
+)
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
 from mf_scale.learn.pessimism import Pessimism
@@ -28,7 +31,7 @@ from mf_scale.solvers.operator import Evaluator
 class Function:
     """f(p, a) = intercept + sum_i coefficients_i K((p, a), pair_i) - amplitude * pessimism(p, a)."""
 
-    agent_map: FourierEmbedder | Moments
+    agent_map: Embedder | Moments
     space: Space
     pairs: Pairs
     coefficients: Tensor
@@ -120,9 +123,9 @@ class Function:
     @classmethod
     def from_tree(cls, tree: Tree) -> "Function":
         space, pessimism = Space.from_tree(tree["space"]), tree["pessimism"]
-        kind = Moments if space.projection.uses_moments else FourierEmbedder
+        read = Moments.from_tree if space.projection.uses_moments else embedder_from_tree
         return cls(
-            kind.from_tree(tree["agent_map"]),
+            read(tree["agent_map"]),
             space,
             Pairs(tree["points"], tree["actions"]),
             tree["coefficients"],

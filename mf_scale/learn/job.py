@@ -11,7 +11,8 @@ from torch import Tensor
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.embedding.job import EmbeddingJob, collected
-from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
+from mf_scale.embedding.options import EmbeddingOptions
+from mf_scale.embedding.vectors import Vectors
 from mf_scale.learn.bellman import Bellman, State, iterate
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import Problem

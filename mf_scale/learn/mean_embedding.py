@@ -11,9 +11,12 @@ from mf_scale.data.populations import as_populations
 from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.data.store import Store
 from mf_scale.embedding.averages import averages
-from mf_scale.embedding.fourier import FourierEmbedder
+from mf_scale.embedding.options import (
+    Embedder,
+    EmbeddingOptions,
+    embedder_from_tree,
+)
 from mf_scale.embedding.pilot import Pilot
-from mf_scale.embedding.vectors import EmbeddingOptions
 from mf_scale.learn.base import Estimator
 from mf_scale.learn.questions import as_answer, as_batches
 from mf_scale.runtime.archive import Tree
@@ -56,12 +59,14 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         given = as_populations("populations", populations)
         given.require_finite_in_memory("populations")
         store = Store([("populations", given)])
-        embedder = options.fit_embedder(Pilot.draw(store, np.arange(len(store)), options.seed))
+        options = options.on(store)
+        pilot = Pilot.draw(store, np.arange(len(store)), options.seed)
+        embedder = options.fit_embedder(pilot, store)
         self._keep(embedder, store.schema and store.schema.of_agents())
         return self
 
     def transform(self, populations: Any) -> Array:
-        """(m, features): the cosines, then the sines."""
+        """(m, features). Fourier features are the cosines, then the sines."""
         self._require_fitted()
         batches = as_batches(populations, self._schema, None, self.memory)
         budget = Budget.for_blocks(self.memory, resolve_device(self.device))
@@ -72,7 +77,7 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
             out[rows] = means
         return as_answer(out, batches)
 
-    def _keep(self, embedder: FourierEmbedder, schema: Schema | None) -> None:
+    def _keep(self, embedder: Embedder, schema: Schema | None) -> None:
         self._embedder, self._schema = embedder, schema
         self.inner_ = embedder.kernel.to_dict()
 
@@ -81,4 +86,4 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
 
     def _restore(self, fitted: Tree) -> None:
         schema = schema_from_tree(fitted["schema"])
-        self._keep(FourierEmbedder.from_tree(fitted["embedder"]), schema)
+        self._keep(embedder_from_tree(fitted["embedder"]), schema)

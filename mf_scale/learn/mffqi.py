@@ -11,7 +11,7 @@ from mf_scale.data.populations import Populations, as_masks
 from mf_scale.data.shards import largest_share
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
-from mf_scale.embedding.vectors import EmbeddingOptions
+from mf_scale.embedding.options import EmbeddingOptions, features_option
 from mf_scale.errors import InputError
 from mf_scale.learn import diagnosis
 from mf_scale.learn.base import KernelModel, choices, options_to_tree
@@ -39,10 +39,11 @@ class MFFQI(KernelModel):
 
     Args:
         gamma: the discount, in [0, 1).
-        variant: "default", or "paper" for Algorithm 1 to the letter.
-        features: the length of an embedding; "auto" is 512.
+        variant: "default", "paper" for Algorithm 1 to the letter, or its "deep_sets" form.
+        features: the length of an embedding; "auto" is 512. "exact" sums the inner kernel over
+            all pairs of agents instead, for small batches.
         inner: the kernel on agents: "multiscale" (the default), "rbf", "matern12", "matern32",
-            "matern52", a dict with name and lengthscale, or a gpytorch kernel.
+            "matern52", "relu", a dict with name and lengthscale, or a gpytorch kernel.
         view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", or
             its columns' "moments".
         outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms.
@@ -141,6 +142,8 @@ class MFFQI(KernelModel):
         embedding, model = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
         options = IterationOptions.parse(data._steps, **given)
         require_squarable("rewards", data._steps.reward)
+        if isinstance(data, Transitions):
+            embedding = embedding.on(data._store, len(data._steps.labels))
         size = _size(data, embedding, model)
         engine, scratch = Engine.plan(embedding, size, ranks.size, **given), None
         if isinstance(data, Transitions):
@@ -263,10 +266,11 @@ class MFFQI(KernelModel):
         if inner.lengthscale is None:
             inner = inner.with_lengthscale(embedder.kernel.lengthscale)
         for name, wanted, found in (
-            ("features", asked.features, embedder.features),
+            ("features", asked.identity()["features"], features_option(embedder)),
             ("inner", inner, embedder.kernel),
         ):
-            if not is_auto(getattr(self, name)) and wanted != found:
+            is_implied = name == "inner" and self.variant == "deep_sets"
+            if (is_implied or not is_auto(getattr(self, name))) and wanted != found:
                 raise InputError(
                     f"{name} differs from the embedded batch's, which is {found}; leave it out, "
                     "or embed again with it."
@@ -303,5 +307,6 @@ def _size(data: Transitions | Embedded, embedding: EmbeddingOptions, model: Mode
     else:
         embedder, context = data._vectors.embedder, data._vectors.context
         features, columns = embedder.features, len(embedder.centre)
-    width = model.widest(len(data), features, columns) + context.shape[1]
-    return Size(len(data), width, len(data._steps.labels), has_queries=True, features=features)
+    actions = len(data._steps.labels)
+    width = model.widest(len(data), features, columns, actions) + context.shape[1]
+    return Size(len(data), width, actions, has_queries=True, features=features)

@@ -24,6 +24,7 @@ class Projection:
     """[(summary - mean) @ basis, standardised context]. Without a basis, the summary is kept whole.
 
     The summary is the columns' means and spreads in the "moments" view, and otherwise the embedding.
+    The deep-sets form has a block of coordinates for each action, and the outer `gates` that see one.
     """
 
     view: str
@@ -31,6 +32,7 @@ class Projection:
     basis: Tensor | None
     context_centre: Tensor
     context_scale: Tensor
+    gates: Tensor | None = None
 
     @classmethod
     def fit(cls, view: str, stored: Tensor, context: Tensor, centred: bool) -> "Projection":

@@ -19,6 +19,8 @@ def reasons(tuner: Tuner) -> dict[str, str]:
     rank = "the directions that hold 99.9% of the variance that the kernel sees"
     if not is_auto(options.rank) or best.name == "moments":
         rank = "given" if isinstance(options.rank, int) else "nothing is projected away"
+    if options.is_gated:
+        rank = "the length of each action's vector, and the number of outer gates"
     outer = f"lengthscales with {tuned}"
     if options.outer.lengthscale is not None:
         outer = "given"

@@ -21,6 +21,7 @@ from mf_scale.runtime.group import ALONE, Group
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.solvers.base import Solution
+from mf_scale.solvers.gated import GatedKernel
 from mf_scale.solvers.kernel import PairKernel, Pairs
 from mf_scale.solvers.nystrom import Nystrom
 from mf_scale.solvers.operator import Evaluator, KernelOperator, StoredEvaluator
@@ -30,8 +31,9 @@ from mf_scale.solvers.uncertainty import Uncertainty
 ACTION_SHARE = 0.8
 
 
-def parse_outer(outer: Any, paper: bool) -> Kernel:
-    return parse_kernel("outer", outer, OUTER_NAMES, default="rbf" if paper else "matern32")
+def parse_outer(outer: Any, variant: str = "default") -> Kernel:
+    default = {"paper": "rbf", "deep_sets": "linear"}.get(variant, "matern32")
+    return parse_kernel("outer", outer, OUTER_NAMES, default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,8 +48,15 @@ class Space:
 
     @cached_property
     def kernel(self) -> PairKernel:
-        share = None if self.paper else self.share
-        return PairKernel(self.outer.name, self.actions, share, self.outer.variance)
+        share, gates = None if self.paper else self.share, self.projection.gates
+        described = self.outer.name, self.actions, share, self.outer.variance
+        return PairKernel(*described) if gates is None else GatedKernel(*described, gates=gates)
+
+    @property
+    def variant(self) -> str:
+        if self.projection.gates is not None:
+            return "deep_sets"
+        return "paper" if self.paper else "default"
 
     def points(self, coordinates: Tensor) -> Tensor:
         """The kernel's input for the projection's output."""
@@ -84,7 +93,7 @@ class Space:
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Space":
-        outer = parse_outer(tree["outer"], tree["paper"])
+        outer = parse_outer(tree["outer"])
         projection = Projection(**tree["projection"])
         return cls(projection, outer, tree["actions"], tree["paper"], tree["share"])
 
@@ -132,13 +141,11 @@ class Regression:
         if self.backend == "torch" and not float32_products_are_safe(device):
             self._dtype = torch.float64
         # Without an intercept, the coefficients must also carry Q's level.
-        relative_ridge = (
-            0 if space.paper else ridge / (float(kernel.diagonal(pairs.points).mean()) or 1)
-        )
+        relative_ridge = 0 if space.paper else ridge / (float(kernel.diagonal(pairs).mean()) or 1)
         size = Size(rows, width, kernel.classes, queries is not None)
         storage = partial(engine.rounding_for(relative_ridge, tolerance).storage, size)
         # The queries have a block for each term, and first claim on memory: theirs cost more to stream.
-        terms = len(kernel.couplings)
+        terms = kernel.terms
         backend = checked(self.backend, is_named=engine.backend != "auto")
         self._operator = KernelOperator(kernel, pairs, backend, self._dtype, group)
         self.group = group

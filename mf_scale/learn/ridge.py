@@ -9,7 +9,8 @@ from sklearn.base import RegressorMixin
 from mf_scale.data.arrays import Array, as_column, require_finite, require_squarable
 from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
-from mf_scale.embedding.vectors import EmbeddingOptions, Vectors
+from mf_scale.embedding.options import EmbeddingOptions
+from mf_scale.embedding.vectors import Vectors
 from mf_scale.learn.base import KernelModel, choices
 from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.function import Function
@@ -81,6 +82,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         budget = embedding.budget
         tolerance = 1e-6 if is_auto(self.tol) else positive_number("tol", self.tol)
         store = Store([("populations", as_populations("populations", populations))])
+        embedding = embedding.on(store)
         column = as_column("y", y, len(store), "population")
         require_finite("y", column)
         require_squarable("y", column)

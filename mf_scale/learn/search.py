@@ -55,7 +55,8 @@ class Search:
             ]
         )
         space = self._space(self._place)
-        self._diagonal = float(space.kernel.diagonal(space.points(sample.points)).mean()) or 1.0
+        scaled = sample._replace(points=space.points(sample.points))
+        self._diagonal = float(space.kernel.diagonal(scaled).mean()) or 1.0
 
     @property
     def setting(self) -> Setting:

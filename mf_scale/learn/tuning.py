@@ -50,10 +50,11 @@ class Tuner:
         names, are_lone_agents = options.views, (vectors.sizes[states] == 1).all()
         if are_lone_agents and len(names) > 1:  # They have no sampling noise to remove.
             names = tuple(name for name in names if name != "denoised")
-        self.searches = []
+        self.searches, classes = [], int(actions.max()) + 1
+        gated = classes if options.is_gated else 0
         for name in names:
             view = build_view(
-                name, vectors, states, options.rank, not options.paper, actions.device
+                name, vectors, states, options.rank, not options.paper, actions.device, gated
             )
             before = view.projection.read(vectors, states[self.rows], engine.budget)
             if name == "moments" and are_lone_agents and next_states is not None:
@@ -62,7 +63,7 @@ class Tuner:
                 after = view.projection.read(vectors, next_states[self.rows], engine.budget)
                 view = view.tied(steered(before, actions[self.rows], after))
             sample = Pairs(before, actions[self.rows])
-            self.searches.append(Search(view, options, sample, int(actions.max()) + 1, len(states)))
+            self.searches.append(Search(view, options, sample, classes, len(states)))
         self.best = self.searches[0]
         self.was_overruled = False
         self.scores: dict[str, float] = {}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.embedding.gated import GatedEmbedder
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.learn.directions import clearest_directions, leading, principal_directions
 from mf_scale.learn.projection import Projection
@@ -59,6 +60,7 @@ def build_view(
     rank: int | str | None,
     centred: bool,
     device: torch.device,
+    gated_actions: int = 0,
 ) -> View:
     """The view `name` of the populations numbered `states`. It depends on no target."""
     most = min(max(_MOST_NUMBERS // vectors.embedder.features, _FEWEST_ROWS), MOST_SAMPLED)
@@ -77,6 +79,11 @@ def build_view(
         if not isinstance(rank, int):
             rank = min(leading(weights.square() * variances), _MOST_DENOISED)
         projection, weights = _keep(projection, directions, weights, rank)
+    elif gated_actions:
+        assert isinstance(vectors.embedder, GatedEmbedder)
+        assert isinstance(rank, int)
+        projection = _gated(projection, stored, vectors.embedder, gated_actions, rank)
+        weights = weights.new_ones(projection.summary_width)
     elif rank is not None:
         variances, directions = principal_directions(stored - projection.mean)
         if not isinstance(rank, int):
@@ -119,6 +126,23 @@ def _moment_weights(variances: Tensor, noise: Tensor) -> Tensor:
     varies = variances > (10 * _RESOLUTION) ** 2
     weights = (1 - noise / variances).clamp_min(_LEAST_WEIGHT) * variances.rsqrt()
     return torch.where(varies, weights, _IGNORED)
+
+
+def _gated(
+    projection: Projection, stored: Tensor, embedder: GatedEmbedder, actions: int, rank: int
+) -> Projection:
+    """One fixed matrix for every action's block: the directions that hold most of their length."""
+    length = embedder.block_length
+    blocks = stored[:, : actions * length].reshape(-1, length)
+    directions = principal_directions(blocks)[1][:, :rank]
+    # The gates would see an eigenvector's arbitrary sign.
+    largest = directions.take_along_dim(directions.abs().argmax(0, keepdim=True), dim=0)
+    matrix = torch.nn.functional.pad(directions * largest.sign(), (0, rank - directions.shape[1]))
+    basis = torch.block_diag(*[matrix] * actions)
+    basis = torch.nn.functional.pad(basis, (0, 0, 0, embedder.features - len(basis)))
+    shape = rank + len(projection.context_centre), rank
+    gates = np.random.default_rng([embedder.seed, 10]).standard_normal(shape)
+    return replace(projection.onto(basis), gates=basis.new_tensor(gates))
 
 
 def _keep(

@@ -47,15 +47,19 @@ class PairKernel:
             return [Coupling(self.variance, 0.0), Coupling(0.0, self.variance)]
         return [Coupling(self.variance, self.variance * (self.share or 0.0))]
 
+    @property
+    def terms(self) -> int:
+        return len(self.couplings)
+
     def lefts(self, points: Tensor) -> list[Tensor]:
         """Each term's left argument."""
-        if len(self.couplings) == 1:
+        if self.terms == 1:
             return [points]
         # Between copies the squared distance is |x|^2 + |y|^2, as from (|x|, 0) to (0, |y|).
         return [points, torch.column_stack([points.norm(dim=1), points.new_zeros(len(points))])]
 
-    def rights(self, points: Tensor) -> list[Tensor]:
-        first, *rest = self.lefts(points)
+    def rights(self, pairs: Pairs) -> list[Tensor]:
+        first, *rest = self.lefts(pairs.points)
         return [first, *(apart.flip(1) for apart in rest)]
 
     def factors(self, pairs: Pairs) -> list[Tensor]:
@@ -69,7 +73,8 @@ class PairKernel:
     def matrix(self, left: Pairs, right: Pairs) -> Tensor:
         return Columns(self, right)(left)
 
-    def diagonal(self, points: Tensor) -> Tensor:
+    def diagonal(self, pairs: Pairs) -> Tensor:
+        points = pairs.points
         if self.name == "linear":
             return self.variance * points.square().sum(1)
         return points.new_full(points.shape[:1], self.variance)
@@ -80,7 +85,7 @@ class Columns:
 
     def __init__(self, kernel: PairKernel, pairs: Pairs) -> None:
         self._kernel, self._factors = kernel, kernel.factors(pairs)
-        self._products = [TiledProduct(kernel.name, y) for y in kernel.rights(pairs.points)]
+        self._products = [TiledProduct(kernel.name, y) for y in kernel.rights(pairs)]
 
     def __call__(self, left: Pairs) -> Tensor:
         first, *rest = (

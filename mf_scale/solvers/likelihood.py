@@ -40,7 +40,11 @@ def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tens
     if kernel.name != "linear":
         centred = pairs.points - (0 if kernel.share is None else pairs.points.mean(0))
         pulls = []
-        terms = kernel.lefts(centred), kernel.rights(centred), kernel.factors(pairs)
+        terms = (
+            kernel.lefts(centred),
+            kernel.rights(pairs._replace(points=centred)),
+            kernel.factors(pairs),
+        )
         for x, y, factors in zip(*terms, strict=True):
             weights = TiledProduct(kernel.name, y).slope(x).mul_(strain)
             weights *= factors.index_select(0, pairs.classes)

@@ -25,7 +25,7 @@ class Evaluator:
         self, kernel: PairKernel, pairs: Pairs, backend: Backend, dtype: torch.dtype
     ) -> None:
         self._kernel, self._factors = kernel, kernel.factors(pairs)
-        self._products = [backend(kernel.name, y, dtype) for y in kernel.rights(pairs.points)]
+        self._products = [backend(kernel.name, y, dtype) for y in kernel.rights(pairs)]
 
     def __call__(self, points: Tensor, coefficients: Tensor) -> Tensor:
         """(m, A, c) values for every class, from (n, c) coefficients."""
@@ -114,7 +114,7 @@ class KernelOperator:
         return Columns(self.kernel, self.pairs)
 
     def diagonal(self) -> Tensor:
-        return self.kernel.diagonal(self.pairs.points)
+        return self.kernel.diagonal(self.pairs)
 
     def rounding_error(self, vectors: Tensor, product: Tensor) -> Tensor:
         """Rows whose column norms estimate how far `product` is from the float64 one."""

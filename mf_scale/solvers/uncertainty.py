@@ -41,7 +41,7 @@ class Uncertainty:
         def explained(rows: slice) -> Tensor:
             return (self._columns(queries.take(rows)) @ self.explains).square_().sum(1)
 
-        variances = self.kernel.diagonal(queries.points)
+        variances = self.kernel.diagonal(queries)
         for rows, block in Blocks(tile_rows(self.explains)).map(explained, len(variances)):
             variances[rows] -= block
         return variances.clamp_min_(0).sqrt_()
@@ -54,7 +54,8 @@ class Uncertainty:
             first, *rest = (self._explained(block, *coupling) for block, coupling in terms)
             return torch.linalg.vector_norm(sum(rest, first), dim=2).square_().T
 
-        variances = self.kernel.diagonal(points)[:, None].repeat(1, self.kernel.classes)
+        any_class = Pairs(points, self.centres.classes[:1].expand(len(points)))
+        variances = self.kernel.diagonal(any_class)[:, None].repeat(1, self.kernel.classes)
         height = max(2 * tile_rows(self.explains) // self.kernel.classes, 32)
         for rows, block in Blocks(height).map(explained, len(points)):
             variances[rows] -= block
@@ -65,9 +66,10 @@ class Uncertainty:
 
         def variances(rows: slice) -> Tensor:
             one, other = Pairs(points[rows], first[rows]), Pairs(points[rows], second[rows])
-            prior = self.kernel.diagonal(one.points) - self.kernel.matrix(one, other).diagonal()
+            prior = self.kernel.diagonal(one) + self.kernel.diagonal(other)
+            prior -= 2 * self.kernel.matrix(one, other).diagonal()
             explained = (self._columns(one) - self._columns(other)) @ self.explains
-            return 2 * prior - explained.square_().sum(1)
+            return prior - explained.square_().sum(1)
 
         blocks = [block for _, block in Blocks(256).map(variances, len(points))]
         return torch.cat(blocks).clamp_min_(0).sqrt_()

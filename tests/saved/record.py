@@ -32,6 +32,8 @@ for name, model, method in (
     ("policy", mf.MFFQI(0.8, view="moments").fit(batch), "q_values"),
     ("denoised", mf.MFFQI(0.8, view="denoised").fit(batch), "q_values"),
     ("paper", mf.MFFQI(0.8, variant="paper", iterations=9).fit(batch), "q_values"),
+    ("exact", mf.MFFQI(0.8, features="exact").fit(data), "q_values"),
+    ("deep_sets", mf.MFFQI(0.8, variant="deep_sets", features=12, rank=3).fit(data), "q_values"),
     ("ridge", mf.DistributionRidge(features=8).fit(states, log["rewards"]), "predict"),
     ("embedding", mf.MeanEmbedding(8).fit(states), "transform"),
 ):
