@@ -1,5 +1,6 @@
 """A log gives the same answer however it is cut up, and is never whole in memory."""
 
+import os
 import sys
 import weakref
 from itertools import pairwise
@@ -230,4 +231,6 @@ def peak_after(n, agents):
 before = peak_after(100, 400)
 print(peak_after(100_000, 400) - before)
 """
-    assert int(samples.run_python("-c", script, tmp_path, check=True).stdout) < 200e6
+    # Otherwise glibc keeps a varying amount of what has been freed.
+    tidy = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
+    assert int(samples.run_python("-c", script, tmp_path, check=True, env=tidy).stdout) < 200e6

@@ -4,6 +4,7 @@ from typing import Any
 
 import mf_scale as mf
 from mf_scale.cli import flags
+from mf_scale.runtime.progress import Progress
 
 
 def demo(
@@ -17,8 +18,6 @@ def demo(
     as_json: flags.Json = False,
 ) -> None:
     """Simulate a herding problem, learn a policy, and compare it with the known optimum."""
-    from mf_scale.runtime.progress import Progress
-
     env, stages = mf.envs.make("herding"), Progress(progress)
     model = mf.MFFQI(
         env.gamma, solver=solver, backend=backend, device=device, seed=seed, progress=progress

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags
+from mf_scale.runtime.progress import Progress
 
 
 def simulate(
@@ -27,7 +28,6 @@ def simulate(
     """Log transitions from a built-in simulator, by default under random actions."""
     from mf_scale.data.arrays import to_numpy
     from mf_scale.data.numpy_files import require_destination, write_arrays
-    from mf_scale.runtime.progress import Progress
 
     simulator = mf.envs.make(env)
     if explore is not None and env not in mf.envs.NAMES:

@@ -42,6 +42,9 @@ class Distributed(Ranks):
     def check(self) -> None:
         self._watch.check()
 
+    def meet(self) -> None:
+        self.reduce(torch.zeros(1, device="cpu"))
+
     def abandon(self) -> None:
         self._group.abort()
         if self._work is not None and not self._work.is_completed():

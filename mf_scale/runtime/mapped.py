@@ -21,7 +21,7 @@ from mf_scale.errors import InputError
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import in_words
 
-_WINDOW = 2**25  # Bytes of a file that a gather touches before it gives them back.
+_WINDOW = 2**23  # Bytes of a file that a gather touches before it gives them back.
 _HUGE_PAGE = 2**21  # A touch can map this much around it.
 
 

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
+from typing import TYPE_CHECKING, Any, Literal
 
 from mf_scale.errors import InputError
+
+if TYPE_CHECKING:  # The command line starts without torch.
+    from torch import Tensor
 
 Tree = dict[str, Any]  # As in the archive, which depends on this module.
 Reduction = Literal["SUM", "MIN", "MAX"]
@@ -33,7 +32,7 @@ class Ranks:
         """This rank's part of range(count)."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
-    def reduce(self, part: Tensor, how: Reduction = "SUM") -> Tensor:
+    def reduce(self, part: "Tensor", how: Reduction = "SUM") -> "Tensor":
         """Entry by entry, over every rank's `part`, which may be overwritten."""
         return part
 
@@ -45,7 +44,7 @@ class Ranks:
         return [self.led(lambda: own, leader) for leader in range(self.size)]
 
     def meet(self) -> None:
-        self.reduce(torch.zeros(1, device="cpu"))
+        """Wait until all have come this far."""
 
     def check(self) -> None:
         """Raise if another rank has failed. Long work calls this between blocks."""
@@ -66,6 +65,8 @@ _current: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
 @contextmanager
 def together() -> Iterator[Ranks]:
     """All ranks of torch's default process group, if there is one. If one fails, all do."""
+    import torch.distributed as dist
+
     if (ranks := _current.get()) is not None:
         yield ranks
     elif not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
