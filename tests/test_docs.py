@@ -3,11 +3,14 @@
 import re
 import runpy
 import sys
+from inspect import signature
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
 
+import mf_scale as mf
 from bench import contest, disk, scaling, tables
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
@@ -29,8 +32,19 @@ def test_examples(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def test_the_api_page_has_every_public_name_and_only_real_arguments():
+    text = (ROOT / "docs" / "api.md").read_text()
+    assert set(re.findall(r"`mf\.(\w+)", text)) == set(mf.__all__)
+    for path, listed in re.findall(r"`mf\.([\w.]+)\((.*?)\)`", text):
+        assert set(re.findall(r"\w+", listed)) <= set(signature(attrgetter(path)(mf)).parameters)
 
 
 def test_the_benchmarks_run(tmp_path, monkeypatch):

@@ -118,9 +118,7 @@ class MFFQI(KernelModel):
         self.progress = progress
 
     @explaining_exhaustion()
-    def fit(
-        self, data: Transitions | Embedded, y: None = None, *, checkpoint: PathLike | None = None
-    ) -> Self:
+    def fit(self, data: Transitions | Embedded, checkpoint: PathLike | None = None) -> Self:
         """Learn from transitions, or from a batch that `mf.embed` made of them.
 
         Finished work goes to the folder `checkpoint`, from which the same call resumes. In a
