@@ -7,6 +7,7 @@ from gymnasium.utils.env_checker import check_env
 
 import mf_scale as mf
 from tests import samples
+from tests.tables import fit
 
 
 class Countdown(gymnasium.Env):
@@ -60,6 +61,64 @@ def test_masks_bind_random_play_and_models():
     assert set(data.actions[data.states.sizes == 3]) == {2}
     model = mf.MFFQI(0.9).fit(data)
     assert mf.collect(Countdown(), model, episodes=1).actions[0] == 2
+
+
+class Altered(Countdown):
+    """Gives these instead of its own reward, info or terminal observation."""
+
+    def __init__(self, **changes):
+        self.changes = changes
+
+    def step(self, action):
+        seen, reward, ended, *rest = super().step(action)
+        seen = self.changes.get("last", seen) if ended else seen
+        return seen, self.changes.get("reward", reward), ended, *rest
+
+    def info(self):
+        return super().info() | self.changes
+
+
+@pytest.mark.parametrize(
+    ("env", "policy", "message"),
+    [
+        (Altered(reward=np.ones(3)), 2, r"reward has shape \(3,\)"),
+        (Altered(reward=None), 2, "None as the reward"),
+        (Altered(context="night"), 2, "dict of numbers"),
+        (Altered(action_mask=[1, 1]), None, "2 flags.*3 actions"),
+        (Countdown(), 1, r"chose 1, which info.*forbids there; choose among \[2\]"),
+        (Countdown(), 7, "from 1 to 3"),
+        (Countdown, None, "give an instance"),
+    ],
+)
+def test_odd_answers_are_explained(env, policy, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.collect(env, policy, episodes=1)
+
+
+@pytest.mark.parametrize("policy", [mf.Constant(2), lambda agents: 2.0])
+def test_other_forms_of_answers(policy):
+    env = Altered(reward=np.array([0.5]), context={"b": 1, "a": 7}, last=np.full((2, 1), np.nan))
+    data = mf.collect(env, policy, episodes=1)
+    assert (data.actions.tolist(), data.rewards.tolist()) == ([2] * 3, [0.5] * 3)
+    assert data.terminals.tolist() == [False, False, True]
+    assert data.states.context.tolist() == [[7, 1]] * 3
+
+
+def test_a_model_whose_actions_are_words():
+    states = np.random.default_rng(0).normal(size=(20, 3, 1))
+    states = mf.Populations(states, context=np.arange(20) % 4)
+    model = fit(mf.Transitions(states, ["keep", "take"] * 10, [1, 0] * 10, states))
+    env = Countdown()
+    with pytest.raises(mf.InputError, match=r"action is 'keep'.*action_names"):
+        mf.collect(env, model, episodes=1)
+    env.action_names = "keep", "take", "other"
+    assert mf.collect(env, model, n=2).actions.tolist() == [2, 1]
+
+
+def test_the_fleet_takes_the_usual_arguments():
+    env = mf.envs.make("air_conditioners", gamma=0.1)
+    assert len(env.sample(5, 5, device="cpu")) == 5
+    assert env.value(mf.Constant(1), episodes=1, agents=5) == env.value(1, episodes=1, agents=5)
 
 
 def test_collect_is_seeded():

@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from mf_scale.data.transitions import Transitions
 from mf_scale.envs.collecting import collect, run
 from mf_scale.envs.environment import Environment
+from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.options import whole_number
 
 _SHIFTS = (0.0, -1.5, 1.5)  # In degrees Celsius, like all temperatures here.
@@ -26,8 +28,11 @@ class AirConditioners(Environment):
 
     action_names = ("normal", "pre-cool", "ease off")
 
-    def sample(self, n: int, agents: int, seed: int = 0) -> Transitions:
-        """`n` transitions under uniformly random actions."""
+    def sample(
+        self, n: int, agents: int, seed: int = 0, device: str | torch.device = "cpu"
+    ) -> Transitions:
+        """`n` transitions under uniformly random actions. They are NumPy's on any `device`."""
+        resolve_device(device)
         return collect(type(self)(self.gamma, agents, self.length), n=n, seed=seed)
 
     def value(self, policy: Any, *, episodes: int = 32, agents: int = 1000, seed: int = 0) -> float:

@@ -1,6 +1,7 @@
 """Logging from any environment that has Gymnasium's interface."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from enum import Enum
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
+from mf_scale.envs.environment import Environment
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import checked_seed, whole_number
 
@@ -21,6 +23,7 @@ class Visit(NamedTuple):
     episode: int
     agents: np.ndarray
     context: np.ndarray | None
+    context_names: tuple[str, ...]
     mask: np.ndarray | None
     action: Any = None
     reward: float = np.nan
@@ -43,7 +46,7 @@ def collect(
 
     Args:
         policy: a fitted model, a function from one observation to an action, one action to take
-            always, or None for uniformly random actions.
+            always, also as `mf.Constant`, or None for uniformly random actions.
         n: stop after this many transitions. With neither this nor `episodes`, it is 2,000.
         episodes: stop after this many episodes.
         length: cut an episode off after this many steps.
@@ -54,9 +57,9 @@ def collect(
     steps = [visit for visit in visits if visit.action is not None]
     actions = [visit.action for visit in steps]
     contexts = [visit.context for visit in visits]
-    if len({None if each is None else each.shape for each in contexts}) > 1:
+    if len({(v.context is None or v.context.shape, v.context_names) for v in visits}) > 1:
         raise InputError(
-            'info["context"] is missing at some steps, or changes size; give it at all.'
+            'info["context"] is missing at some steps, or changes its size or keys; give it alike at all.'
         )
     allowed = None
     if any(visit.mask is not None for visit in visits):
@@ -80,27 +83,28 @@ def run(
     env: Any, policy: Any, n: int | None, episodes: int | None, length: int, seed: int
 ) -> Iterator[Visit]:
     """See `collect`."""
+    if isinstance(env, type):
+        raise InputError(f"env is the class {env.__name__}; give an instance, {env.__name__}(...).")
     if not (hasattr(env, "reset") and hasattr(env, "step")) or hasattr(env, "num_envs"):
         raise InputError(f"env is a {type(env).__name__}; give a single Gymnasium environment.")
     left = np.inf if n is None else whole_number("n", n)
     length, seed = whole_number("length", length), checked_seed(seed)
     rng = np.random.default_rng([seed, 1])  # The environment's stream begins at the bare seed.
     for episode in count() if episodes is None else range(whole_number("episodes", episodes)):
-        visit = _visit(episode, *_answer(env.reset(seed=None if episode else seed), 2, "reset"))
+        visit = _visit(
+            env, episode, *_answer(env.reset(seed=None if episode else seed), 2, "reset")
+        )
         for _ in range(int(min(length, left))):
-            action = _choose(policy, visit, env, rng)
+            action = _checked_action(_choose(policy, visit, env, rng), visit, env)
             seen, reward, terminated, truncated, info = _answer(env.step(action), 5, "step")
-            yield visit._replace(action=action, reward=float(reward), terminated=bool(terminated))
+            yield visit._replace(action=action, reward=_reward(reward), terminated=bool(terminated))
             left -= 1
             # Nothing is read from a terminal population, and it may have died out.
-            if terminated and (seen is None or not len(seen)):
+            if terminated and _is_void(seen):
                 break
-            after = _visit(episode, seen, info)
-            visit = (
-                after._replace(context=visit.context)
-                if terminated and after.context is None
-                else after
-            )
+            before, visit = visit, _visit(env, episode, seen, info)
+            if terminated and (visit.context is None or _is_void(visit.context)):
+                visit = visit._replace(context=before.context, context_names=before.context_names)
             if terminated or truncated:
                 break
         yield visit
@@ -116,7 +120,26 @@ def _answer(result: Any, size: int, method: str) -> tuple[Any, ...]:
     return result
 
 
-def _visit(episode: int, observation: Any, info: dict[str, Any]) -> Visit:
+def _is_void(observation: Any) -> bool:
+    if observation is None:
+        return True
+    numbers = to_numpy(as_numbers("the observation", observation))
+    return not numbers.size or not np.isfinite(numbers).all()
+
+
+def _reward(given: Any) -> float:
+    if given is None:
+        raise InputError("env.step() gave None as the reward; give a number, such as 0.")
+    reward = to_numpy(as_numbers("the reward", given))
+    if reward.size != 1:
+        raise InputError(
+            f"the reward has shape {reward.shape}; wrap the environment so that it gives one number "
+            "for the whole population, such as the agents' mean."
+        )
+    return float(reward.item())
+
+
+def _visit(env: Any, episode: int, observation: Any, info: Any) -> Visit:
     # Copies, since an environment may go on writing to its arrays.
     agents = to_numpy(as_numbers("the observation", observation)).copy()
     if agents.ndim != 2 or not agents.size:
@@ -124,38 +147,109 @@ def _visit(episode: int, observation: Any, info: dict[str, Any]) -> Visit:
             f"the observation has shape {agents.shape}; wrap the environment so that it observes "
             "(agents, d), with one agent or more."
         )
-    context, mask = info.get("context"), info.get("action_mask")
+    if not isinstance(info, Mapping):
+        raise InputError(f"the environment's info is a {type(info).__name__}; give a dict.")
     return Visit(
-        episode,
-        agents,
-        None if context is None else np.array(context, np.float64).reshape(-1),
-        None if mask is None else np.array(mask, bool).reshape(-1),
+        episode, agents, *_context(info.get("context")), _mask(info.get("action_mask"), env)
     )
+
+
+def _context(given: Any) -> tuple[np.ndarray | None, tuple[str, ...]]:
+    """The numbers and, for a dict, its keys in sorted order."""
+    if given is None:
+        return None, ()
+    parts = {str(key): each for key, each in given.items()} if isinstance(given, Mapping) else None
+    names = tuple(sorted(parts or ()))
+    try:
+        values = [given] if parts is None else [parts[name] for name in names]
+        numbers = [to_numpy(as_numbers("context", each)).reshape(-1) for each in values]
+    except InputError:
+        raise InputError(
+            f'info["context"] is {given!r:.80}; give numbers or a dict of numbers, with a 0 or 1 for '
+            "each category."
+        ) from None
+    return (np.concatenate(numbers, dtype=np.float64) if numbers else None), names
+
+
+def _mask(given: Any, env: Any) -> np.ndarray | None:
+    if given is None:
+        return None
+    mask = to_numpy(as_numbers('info["action_mask"]', given)).reshape(-1) != 0
+    if len(mask) != (actions := len(actions_of(env))):
+        raise InputError(
+            f'info["action_mask"] has {len(mask)} flags; give one for each of the {actions} actions.'
+        )
+    return mask
 
 
 def _choose(policy: Any, visit: Visit, env: Any, rng: np.random.Generator) -> Any:
     mask = visit.mask
+    if mask is not None and not mask.any():
+        raise InputError('info["action_mask"] forbids every action; allow one, or terminate.')
     if policy is None:
-        choices = actions_of(env) if mask is None else actions_of(env)[mask]
-        if not len(choices):
-            raise InputError('info["action_mask"] forbids every action; allow one, or terminate.')
-        return int(rng.choice(choices))
+        return int(rng.choice(actions_of(env) if mask is None else actions_of(env)[mask]))
     if hasattr(policy, "actions_"):
-        context = None if visit.context is None else visit.context[None]
-        allowed = None if mask is None else mask[policy.actions_ - actions_of(env)[0]][None]
-        return policy.predict(visit.agents[None], context, allowed)[0].item()
-    action = to_numpy(policy(visit.agents.copy()) if callable(policy) else policy)
+        return _ask(policy, visit, env)
+    action = to_numpy(plain_action(policy(visit.agents.copy()) if callable(policy) else policy))
     if action.size != 1 or action.dtype == object:
         raise InputError(f"policy gave {action!r}; give one action, or a model that is fitted.")
     return action.item()
 
 
+def _ask(model: Any, visit: Visit, env: Any) -> Any:
+    context: Any = None if visit.context is None else visit.context[None]
+    names = visit.context_names
+    if names and len(names) == context.size and model._function.schema is not None:
+        context = dict(zip(names, context[0], strict=True))  # The model knows them by name.
+    allowed = None
+    if visit.mask is not None:
+        allowed = visit.mask[[_place(label, env) for label in model.actions_.tolist()]][None]
+    return model.predict(visit.agents[None], context, allowed)[0].item()
+
+
+def plain_action(action: Any) -> Any:
+    """The label of an `mf.Constant`, whose layer is above this one, or the value of an enum."""
+    action = action.label if hasattr(action, "place_in") else action
+    return action.value if isinstance(action, Enum) else action
+
+
+def _checked_action(action: Any, visit: Visit, env: Any) -> Any:
+    """As the environment numbers it, unless its actions are not numbered."""
+    is_discrete = isinstance(env, Environment) or hasattr(getattr(env, "action_space", None), "n")
+    if not is_discrete and visit.mask is None:
+        return action
+    place = _place(action, env)
+    if visit.mask is not None and not visit.mask[place]:
+        raise InputError(
+            f'policy chose {action!r}, which info["action_mask"] forbids there; choose among '
+            f"{actions_of(env)[visit.mask].tolist()}, or give a fitted model, which honours the mask."
+        )
+    return int(actions_of(env)[place])
+
+
+def _place(action: Any, env: Any) -> int:
+    """That of a number, or of one of the environment's `action_names`."""
+    actions = actions_of(env).tolist()
+    names = list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
+    if action in actions:
+        return actions.index(action)
+    if action in names and len(names) == len(actions):
+        return names.index(action)
+    remedy = ", or list its actions' names in the environment's action_names" * isinstance(
+        action, str
+    )
+    raise InputError(
+        f"the policy's action is {action!r}; give one from {actions[0]} to {actions[-1]}{remedy}."
+    )
+
+
 def actions_of(env: Any) -> np.ndarray:
-    if hasattr(env, "action_names"):
+    # The built-in environments have spaces only where Gymnasium is installed.
+    space = None if isinstance(env, Environment) else getattr(env, "action_space", None)
+    if space is None and hasattr(env, "action_names"):
         return np.arange(len(env.action_names))
-    space = env.action_space
-    if not hasattr(space, "n") or space.shape:
+    if space is None or not hasattr(space, "n") or getattr(space, "shape", None):
         raise InputError(
             f"the action space is {space}; wrap the environment so that it is Discrete."
         )
-    return space.start + np.arange(space.n)
+    return getattr(space, "start", 0) + np.arange(space.n)
