@@ -35,6 +35,11 @@ def predict(
 
     is_csv = out is not None and out.suffix.lower() in _DELIMITERS
     if out is not None:
+        suffix = out.suffix.lower()
+        if suffix[1:].isalpha() and not (is_csv or suffix == ".npz" or out.is_dir()):
+            raise mf.InputError(
+                f"cannot write {out.suffix} files; name a .csv, .tsv or .npz file, or a new folder."
+            )
         (require_writable if is_csv else require_destination)(out)
         flags.require_distinct(out, model, data, steps)
     policy = flags.load_policy(model).set_params(memory=memory)

@@ -96,6 +96,7 @@ def read_transitions(
     if not arguments and holds_arrays(path):
         return mf.Transitions.from_chunks(path)
     if schema is not None:
+        _require_fitted_columns(arguments, schema)
         arguments = schema.arguments(arguments)
     if missing := [f"--{name}" for name in _REQUIRED if name not in arguments]:
         raise InputError(
@@ -117,6 +118,19 @@ def read_batch(
     if arguments := table.arguments():
         raise InputError(f"{path} is already embedded; leave out --{next(iter(arguments))}.")
     return mf.load(path)
+
+
+def _require_fitted_columns(arguments: dict[str, Any], schema: Schema) -> None:
+    """A policy finds these by name, so no flag can put others in their place."""
+    from mf_scale.tables.names import folded, listed
+
+    for flag, fitted in (("state", schema.layout.state), ("context", schema.layout.context)):
+        given = set(map(folded, arguments.get(flag, fitted)))
+        if lacking := [name for name in fitted if folded(name) not in given]:
+            raise InputError(
+                f"--{flag} leaves out {listed(lacking)}, which the policy finds by name; leave out "
+                f"--{flag}, and give the table's columns the names they had in the fit."
+            )
 
 
 def _split(items: list[str]) -> list[str]:
