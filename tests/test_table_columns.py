@@ -129,9 +129,9 @@ def test_weight_two_is_a_duplicate(model):
 
 def test_masks_in_other_forms():
     lists = TABLE.can_heat.map({True: ["heat", "idle"], False: ["idle"]})
-    table = TABLE.assign(lists=lists, text=lists.str.join("|"), can_idle=True, first=TABLE.can_heat)
+    table = TABLE.assign(lists=lists, text=lists.str.join("|"), can_idle=True)
     expected = read(TABLE, allowed=RICH["allowed"])
-    for allowed in ("lists", "text", ["can_idle", "can_heat"], ["first", "can_idle"]):
+    for allowed in ("lists", "text", ["can_idle", "can_heat"], "can_heat"):
         assert_same(read(table, allowed=allowed), expected)
     with pytest.raises(mf.InputError, match=r"row \d+ .*'can_heat'.*forbids 'idle'"):
         read(TABLE, allowed={"idle": "can_heat"})

@@ -62,6 +62,8 @@ VARIANTS = {
     "separator hint": f"sep=;\n{GERMAN}",
     "empty rows": CLEAN.replace("\n1,", "\n\n,,,,,\n  \n,,\n1,") + "\n\n",
     "spaces": CLEAN.replace(",", " , "),
+    "spaces before quotes": TABLE.to_csv(index=False, quoting=1).replace(",", ", "),
+    "spaces within quotes": TABLE.assign(note='a, "b", "').to_csv(index=False),
     "letter case": f"{HEADER.upper()}\n{BODY}",
     "NA": TABLE.to_csv(index=False, na_rep="NA"),
     "n/a": TABLE.to_csv(index=False, na_rep="n/a"),

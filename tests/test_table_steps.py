@@ -103,6 +103,10 @@ TIMES = pd.Timestamp("2024-03-12 23:30") + pd.to_timedelta([0, 15, 30, 60, 75], 
         (TIMES.strftime("%m/%d/%y %I:%M %p"), None),
         (TIMES.strftime("%d.%m.%Y %H:%M"), None),
         (TIMES - TIMES[0], "15 minutes"),
+        ((TIMES - TIMES[0] + pd.Timedelta("23.5h")).astype(str), None),
+        ((TIMES + pd.Timedelta("12h")).strftime("%I:%M %p"), None),
+        (["14/01/24", "15/01/24", "16/01/24", "18/01/24", "19/01/24"], None),
+        (TIMES.strftime("%d-%b-%y %H:%M"), None),
         (pd.to_datetime(["2024-01", "2024-02", "2024-03", "2024-05", "2024-06"]), None),
         (
             pd.PeriodIndex(["2023-01", "2023-02", "2023-03", "2023-05", "2023-06"], freq="M"),
@@ -130,6 +134,11 @@ def test_times_match_between_formats(tmp_path):
         (["13/02/2024", "02/14/2024"], None, "day first in 13/02/2024"),
         (["2024-01-01", "2024-01-32"], None, "row 1 .*is not a step"),
         (["2024-01-01 10:00", "2024-01-01 11:00Z"], None, "with a zone"),
+        (TIMES.strftime("%H:%M"), None, "runs over midnight"),
+        (TIMES.time, None, "runs over midnight"),
+        ([f"{hour % 24}:00" for hour in range(12, 36)], None, "runs over midnight"),
+        ([f"24-01-{day}" for day in range(14, 29)], None, "year may come first or last"),
+        ([f"24-Jan-{day}" for day in range(14, 29)], None, "year may come first or last"),
         ([0, 0.5, 3, 7, 12], None, "unevenly spaced.*every="),
         (TIMES, "1h", "closer than one step"),
         (TIMES, 15, "give a duration"),
@@ -140,6 +149,52 @@ def test_times_match_between_formats(tmp_path):
 def test_unclear_times(steps, every, message):
     with pytest.raises(mf.InputError, match=message):
         read(line(steps), every=every)
+
+
+def test_times_of_day_within_dated_episodes():
+    assert len(read(line([f"{hour}:00" for hour in range(24)], run="2024-03-01"))) == 23
+
+
+def test_steps_that_all_episodes_share():
+    weather = pd.DataFrame({"t": np.arange(9, -1, -0.5), "sun": np.arange(18, -2, -1)})
+    data = read(TABLE, steps=weather, context="sun")
+    assert data.states.context[:, 0].tolist() == [0, 2, 4, 6, 8] * 4
+    assert "episodes share its rows" in str(data.report)
+    with pytest.raises(mf.InputError, match="no column 'run', but has 'run_id'"):
+        read(TABLE, steps=weather.assign(run_id=0), context="sun")
+    with pytest.raises(mf.InputError, match=r"'sun': 0.01 differs from 0.02 in the same step"):
+        read(TABLE, steps=pd.DataFrame({"t": 0, "sun": [0.02, 0.01]}), context="sun")
+    ends = line([0, 1, 2], done=[0, 0, 1], act=["a", "a", None], gain=[1, 2, None])
+    agents = line([0, 1, 0, 1], run=[0, 0, 1, 1])[AGENTS.columns]
+    data = read(agents, steps=ends.drop(columns="run"), terminal="done")
+    assert data.terminals.tolist() == [False, True] * 2
+
+
+MESA = line(range(6)).assign(AgentID=1)[["t", "AgentID", "x", "y"]]
+REPORTED = pd.DataFrame({"act": "a", "gain": np.arange(6) ** 2, "alive": np.arange(6, 0, -1)})
+
+
+@pytest.mark.parametrize("name", ["ts", "tick", "zeit"])
+def test_rows_are_paired_by_order_unless_a_column_says_otherwise(name):
+    steps = REPORTED.assign(**{name: range(6)})
+    data = read(MESA, steps=steps, episode=None)
+    assert data.rewards.tolist() == [0, 1, 4, 9, 16]
+    assert "paired by order" in str(data.report)
+    order = [3, 0, 5, 1, 4, 2] if name == "zeit" else [5, 4, 3, 2, 1, 0]
+    with pytest.raises(mf.InputError, match=f"column '{name}' counts them otherwise"):
+        read(
+            MESA, steps=steps.iloc[order].reset_index(drop=True).drop(columns="alive"), episode=None
+        )
+
+
+@pytest.mark.parametrize(("late", "rewards"), [((), [0, 1, 4]), (["act", "gain"], [1, 4, 9])])
+def test_mesa_agents_that_die_out(late, rewards):
+    steps = REPORTED.assign(done=np.arange(6) >= 3)
+    data = read(MESA[:3], steps=steps, episode=None, terminal="done", late=late)
+    assert (data.rewards.tolist(), data.terminals.tolist()) == (rewards, [False, False, True])
+    for agents, terminal in ((MESA[:3], None), (MESA[2:5], "done"), (MESA[:2], "done")):
+        with pytest.raises(mf.InputError, match="do not pair off"):
+            read(agents, steps=steps, episode=None, terminal=terminal)
 
 
 @pytest.mark.parametrize("labels", [[2, 10], [-0.5, 1.5], [False, True], ["none", "some"]])

@@ -1,5 +1,6 @@
 """Categories and missing cells as numbers, expanded only for the rows that are asked for."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,17 @@ class Coded:
             values[(own[:, -1] != 0) & column.has_missing] = np.nan
         return cls(cells, columns, columns)
 
-    def into(self, wanted: Columns, positions: list[int]) -> "Coded":
-        """Other features of the same cells, from the found columns at those positions."""
-        return Coded(self._cells, self._found, wanted, positions)
+    def into(self, wanted: Columns, positions: list[int], names: list[dict[str, str]]) -> "Coded":
+        """Other features of the same cells, from the found columns at those positions.
+
+        `names` says, for each of them, what its categories are called among the wanted.
+        """
+        found = list(self._found)
+        for position, renamed in zip(positions, names, strict=True):
+            if (levels := found[position].levels) is not None:
+                levels = tuple(renamed.get(level, level) for level in levels)
+                found[position] = replace(found[position], levels=levels)
+        return Coded(self._cells, tuple(found), wanted, positions)
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -11,6 +11,9 @@ class Report:
         every: the distance between consecutive steps, in words.
         left_out: how many steps begin no transition, for each reason.
         missing: how many cells are missing, for each state or context column that has any.
+        categories: how many categories there are, for each column that was read as such.
+        is_paired_by_order: whether the table of steps had no step column.
+        shared_by: the episode columns that the table of steps did not have.
     """
 
     rows: int
@@ -20,6 +23,9 @@ class Report:
     every: str
     left_out: dict[str, int]
     missing: dict[str, int]
+    categories: dict[str, int]
+    is_paired_by_order: bool
+    shared_by: tuple[str, ...]
 
     def __str__(self) -> str:
         lines = [
@@ -34,6 +40,14 @@ class Report:
             f"Column {name!r} has {_count(cells, 'missing cell')}, which the model sees as such."
             for name, cells in self.missing.items()
         ]
+        if self.categories:
+            counts = (f"{name!r} ({count})" for name, count in self.categories.items())
+            lines.append(f"Read as categories: {', '.join(counts)}.")
+        if self.is_paired_by_order:
+            lines.append("The table of steps has no step column, so its rows were paired by order.")
+        if self.shared_by:
+            lacking = ", ".join(map(repr, self.shared_by))
+            lines.append(f"The table of steps has no column {lacking}, so episodes share its rows.")
         return "\n".join(lines)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from mf_scale.data.arrays import Array, require_squarable, to_numpy
 from mf_scale.data.labels import labels_from_tree, labels_to_tree
-from mf_scale.data.populations import Populations, as_masks
+from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded, embed_transitions
 from mf_scale.embedding.vectors import EmbeddingOptions
@@ -21,7 +21,7 @@ from mf_scale.learn.experience import Experience
 from mf_scale.learn.function import Function
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
-from mf_scale.learn.questions import as_answer, as_batches
+from mf_scale.learn.questions import as_allowed, as_answer, as_batches
 from mf_scale.learn.reasons import reasons, why_this_pessimism
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.options import is_auto
@@ -178,6 +178,7 @@ class MFFQI(KernelModel):
     def predict(self, populations: Any, context: Any = None, allowed: Any = None) -> np.ndarray:
         """(m,) labels of the best allowed actions. `allowed` is (m, len(actions_)) flags.
 
+        It may also be a table or dict of flags, named after the actions.
         A model that was fitted on a table also takes a table, or a list of them. It holds one
         population for each episode and step, in that order, or just one without those columns.
         """
@@ -229,7 +230,9 @@ class MFFQI(KernelModel):
 
     def _masks(self, batches: list[Populations], given: Any) -> np.ndarray | None:
         if given is not None:
-            allowed = as_masks(given, sum(map(len, batches)))
+            allowed = as_allowed(
+                given, self.actions_, self._function.schema, sum(map(len, batches))
+            )
         elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:
             allowed = np.concatenate(masks)
         else:

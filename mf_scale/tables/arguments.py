@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
 from mf_scale.tables.names import folded, listed
@@ -40,7 +42,7 @@ def parse_layout(
         allowed = tuple(_one("allowed", name) for name in allowed.values())
     elif not isinstance(allowed, str):
         allowed = _several("allowed", allowed)
-    if size not in (True, False):
+    if np.ndim(size) or size not in (True, False):
         raise InputError(f"size is {size!r}; give True or False, or name a column in context=.")
     return Layout(
         _one("step", step),

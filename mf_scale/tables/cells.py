@@ -1,6 +1,5 @@
 """A block of one column, read as numbers, flags or labels. It knows where each cell came from."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,34 +8,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_scale.errors import InputError
-from mf_scale.tables.decimals import OTHER, Decimals, is_text, number_pattern, trimmed, with_points
+from mf_scale.tables.decimals import Decimals, is_text, number_pattern, trimmed, with_points
 from mf_scale.tables.names import quoted
 from mf_scale.tables.piece import Piece
+from mf_scale.tables.spelling import FLAGS, MISSING, NO_NUMBER, NUMBER, TRUTHS, spelling, with_point
 
-MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat")
-_NO_NUMBER = (*MISSING, "none", "-nan")  # As a label, "none" is often an action.
-# Spreadsheets write these in their own language.
-_TRUTHS = {"true": True, "wahr": True, "vrai": True, "false": False, "falsch": False, "faux": False}
-_ANSWERS = {
-    "yes": 1,
-    "y": 1,
-    "t": 1,
-    "true": 1,
-    "1": 1,
-    "no": 0,
-    "n": 0,
-    "f": 0,
-    "false": 0,
-    "0": 0,
-}
-_NUMBER = {mark: re.compile(number_pattern(mark), re.ASCII) for mark in OTHER}
+
+class NotANumber(InputError):
+    """A cell holds a word."""
 
 
 class Parsed(NamedTuple):
-    """`numbers` has NaN for a cell that is missing, and for one that `is_word`."""
+    """`numbers` has NaN for a cell that is missing, and for a word unless it `is_truth`."""
 
     numbers: np.ndarray
     is_word: np.ndarray | None = None
+    is_truth: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +57,16 @@ class Cells:
     def is_text(self) -> bool:
         return is_text(self.values.type)
 
+    @property
+    def is_typed_text(self) -> bool:
+        """Then "NA" and "1.0" are what someone meant, and not how a file writes a value."""
+        return self.is_text and self.piece.delimiter is None
+
+    def is_given(self) -> np.ndarray:
+        texts, _, places = self.distinct()
+        return np.array([text.lower() not in MISSING for text in texts], dtype=bool)[places]
+
     def take(self, indices: np.ndarray) -> "Cells":
-        if len(indices) == len(self):
-            return self
         return replace(self, values=self.values.take(indices), rows=self.rows[indices])
 
     def error(self, index: int | np.integer, complaint: str) -> InputError:
@@ -108,44 +102,44 @@ class Cells:
             values = values.cast(pa.float64(), safe=False)
         return Parsed(values.to_numpy(zero_copy_only=False))
 
-    def numbers(self, remedy: str = "") -> np.ndarray:
-        """Finite numbers, with NaN where they are missing."""
-        return self.checked(self.parse(), remedy)
-
     def checked(self, parsed: Parsed, remedy: str = "") -> np.ndarray:
-        numbers, is_word = parsed
+        """Finite numbers, with NaN where they are missing."""
+        numbers, is_word, _ = parsed
         if is_word is not None and is_word.any():
             word = self.values[int(is_word.argmax())].as_py().strip()
-            if any(pattern.match(word) for pattern in _NUMBER.values()):
+            if any(pattern.match(word) for pattern in NUMBER.values()):
                 remedy = f". Other cells mark decimals with {self.decimals.mark!r}"
-            raise self.error(is_word.argmax(), f"is not a number; correct it or empty it{remedy}.")
+            complaint = f"is not a number; correct it or empty it{remedy}."
+            raise NotANumber(*self.error(is_word.argmax(), complaint).args)
         if (is_infinite := np.isinf(numbers)).any():
             raise self.error(is_infinite.argmax(), "is infinite; correct it or empty it.")
         return numbers
 
     def flags(self) -> np.ndarray:
         """1, 0, or NaN where missing."""
-        labels, codes = self.labels()
-        words = [(label or "").lower() for label in labels]
-        answers = np.array([np.nan if w in _NO_NUMBER else _ANSWERS.get(w, -1) for w in words])
+        texts, mark, codes = self.distinct()
+        words = [spelling(with_point(text, mark)).lower() for text in texts]
+        answers = np.array([np.nan if w in NO_NUMBER else FLAGS.get(w, -1) for w in words])
         if (is_wrong := (answers < 0)[codes]).any():
             raise self.error(is_wrong.argmax(), "is no flag; write true or false, or 1 or 0.")
         return answers[codes].astype(np.float64)
 
-    def labels(self) -> tuple[list[str | None], np.ndarray]:
-        """Distinct cells as text, or None if missing, and each row's place among them."""
+    def distinct(self) -> tuple[list[str], str, np.ndarray]:
+        """Distinct cells as trimmed text, their decimal mark, and each row's place among them."""
         encoded = pc.dictionary_encode(self.values, null_encoding="encode")
         texts = encoded.dictionary.cast(pa.string())
-        mark = self.decimals.mark_for(texts) if self.is_text else "."
-        labels = [spelling(text, mark) for text in texts.to_pylist()]
-        return labels, encoded.indices.to_numpy()
+        mark = self.decimals.mark_for(texts) if self.is_text and not self.is_typed_text else "."
+        stripped = [(text or "").strip() for text in texts.to_pylist()]
+        return stripped, mark, encoded.indices.to_numpy()
 
     def _parse_text(self) -> Parsed:
         mark = self.decimals.mark_for(self.values)
         if mark == ".":
             try:
                 self.values[:64].cast(pa.float64())  # A failing cast is slow, so fail early.
-                return Parsed(self.values.cast(pa.float64()).to_numpy(zero_copy_only=False))
+                numbers = self.values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+                if not np.isinf(numbers).any():  # "inf" may be a category.
+                    return Parsed(numbers)
             except pa.ArrowInvalid:
                 pass
         texts = trimmed(self.values.fill_null(""))
@@ -154,37 +148,11 @@ class Cells:
         numbers = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
         others = np.flatnonzero(np.isnan(numbers))
         words, is_word = pc.utf8_lower(texts.take(others)), np.zeros(len(numbers), dtype=bool)
-        is_word[others] = ~_is_in(words, _NO_NUMBER)
-        is_truth = _is_in(words, tuple(_TRUTHS))
-        if (
-            is_truth.sum() > (len(numbers) - len(others))
-            and np.isin(np.delete(numbers, others), (0, 1)).all()
-        ):
-            truths = tuple(word for word, truth in _TRUTHS.items() if truth)
-            numbers[others[is_truth]] = _is_in(words, truths)[is_truth]
-            is_word[others[is_truth]] = False
-        return Parsed(numbers, is_word)
-
-
-def spelling(text: str | None, mark: str = ".") -> str | None:
-    """One spelling for a label, so that 1, 1.0 and 1,00 are the same in every format."""
-    if text is None or (word := (text := text.strip()).lower()) in MISSING:
-        return None
-    if word in _TRUTHS:
-        return str(_TRUTHS[word])
-    # Identifiers such as 007 and 1e5 keep their form.
-    if (mark in text or "e-" in word or "e+" in word) and _NUMBER[mark].match(text):
-        number = float(re.sub(rf"[^\d{mark}e+-]", "", word).replace(mark, "."))
-        return str(int(number)) if number.is_integer() else repr(number)
-    return "0" if text == "-0" else text
-
-
-def as_number(label: str) -> int | float | None:
-    if not _NUMBER["."].match(label) or not re.fullmatch(r"[\d.eE+-]{1,400}", label):
-        return None
-    if label.lstrip("+-").isdigit():
-        return int(label) if abs(int(label)) < 2**63 else None
-    return float(label) if np.isfinite(float(label)) else None
+        is_word[others], is_truth = ~_is_in(words, NO_NUMBER), np.zeros_like(is_word)
+        is_truth[others] = _is_in(words, tuple(TRUTHS))
+        truths = tuple(word for word, truth in TRUTHS.items() if truth)
+        numbers[is_truth] = _is_in(words, truths)[is_truth[others]]
+        return Parsed(numbers, is_word, is_truth)
 
 
 def _plain(values: pa.Array) -> pa.Array:

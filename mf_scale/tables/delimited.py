@@ -1,6 +1,7 @@
 """CSV and its relatives. Cells stay text here, and rows are numbered as a spreadsheet shows them."""
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from pathlib import Path
@@ -80,6 +81,7 @@ class Delimited(Piece):
     def _parse(self, chunk: bytes, columns: Sequence[int], first: int) -> tuple[Block, int, bool]:
         """The chunk's rows, the number of the next, and whether it ends outside quotation marks."""
         names, odd = [str(place) for place in range(len(self.header))], []
+        chunk = _without_spaces_before_quotes(chunk, self.delimiter)
         chunk += b"\n" * (not chunk.endswith(b"\n"))
         chunk += (self.delimiter.join(_END * len(names)) + "\n").encode()
 
@@ -124,12 +126,20 @@ class Delimited(Piece):
         return numbers[is_kept], [array.filter(is_kept) for array in arrays]
 
 
+def _without_spaces_before_quotes(chunk: bytes, delimiter: str) -> bytes:
+    """pyarrow takes a quotation mark after a space for part of the cell."""
+    if b' "' not in chunk:
+        return chunk
+    quoted_cell = rf'(?<![^\n{delimiter}]) *+("(?:[^"]++|"")*+"?)'
+    return re.sub(quoted_cell.encode(), rb"\1", chunk)
+
+
 def _is_blank(cells: pa.Array) -> pa.Array:
     return pc.equal(pc.utf8_trim_whitespace(cells), "")
 
 
 def _record(lines: list[str], first: int, delimiter: str) -> _Record:
-    reader = csv.reader(lines[first:], delimiter=delimiter)
+    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
     try:
         return _Record(next(reader, []), delimiter, first, reader.line_num)
     except csv.Error:

@@ -7,6 +7,7 @@ import numpy as np
 
 from mf_scale.errors import InputError
 from mf_scale.tables.cells import Cells
+from mf_scale.tables.columns import Numbers
 from mf_scale.tables.names import quoted
 from mf_scale.tables.source import Source
 
@@ -66,7 +67,7 @@ class Average(Fact):
     """A number on the agents' rows. Where they disagree, the step gets their weighted mean."""
 
     def __init__(self, name: str, source: Source) -> None:
-        super().__init__(name, source, Cells.numbers, "")
+        super().__init__(name, source, Numbers(), "")
         self._sums, self._weights, self.varies = np.empty(0), np.empty(0), np.empty(0, bool)
 
     def grow(self, steps: int) -> None:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from mf_scale.runtime.blocks import spans
 from mf_scale.tables.piece import Block, Piece
+from mf_scale.tables.spelling import spelling
 
 
 class Frame(Piece):
@@ -50,11 +51,15 @@ def _to_arrow(column: pd.Series) -> pa.Array:
         return _to_arrow(column.map(_plain, na_action="ignore")).dictionary_encode()
     try:
         array = pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError):  # Cells of mixed types are read like a file's text.
+    except (pa.ArrowException, OverflowError):  # Cells of mixed types are read as text.
         array = pa.array(
-            column.astype(object).map(str, na_action="ignore"), pa.string(), from_pandas=True
+            column.astype(object).map(_as_text, na_action="ignore"), pa.string(), from_pandas=True
         )
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def _as_text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else spelling(str(cell))
 
 
 def _plain(cell: Any) -> Any:

@@ -1,23 +1,28 @@
 """The populations that a fitted model is asked about, matched to its columns by name."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.coded import Coded, Columns
 from mf_scale.data.populations import Populations, as_populations
-from mf_scale.data.schema import Column, Schema
+from mf_scale.data.schema import Column, Layout, Schema
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables import names
-from mf_scale.tables.columns import Feature
+from mf_scale.tables.columns import FittedFeature
+from mf_scale.tables.context import are_tables, as_table, is_array, is_table, unnamed_index
+from mf_scale.tables.facts import Fact
+from mf_scale.tables.hindsight import Hindsight, with_hindsight
 from mf_scale.tables.masks import Masks
+from mf_scale.tables.pairing import Queue, wrong_row_count
+from mf_scale.tables.permissions import TablePopulations
 from mf_scale.tables.scan import Scan, open_tables, with_size
 from mf_scale.tables.source import Source
+from mf_scale.tables.vocabulary import Levels
 
 
 class Query(NamedTuple):
@@ -25,13 +30,6 @@ class Query(NamedTuple):
 
     populations: Populations
     scan: Scan
-
-
-def is_table(given: Any) -> bool:
-    kinds = str | os.PathLike | pd.DataFrame | Mapping
-    return isinstance(given, kinds) or (
-        hasattr(given, "__arrow_c_stream__") and hasattr(given, "columns")
-    )
 
 
 def matched(
@@ -42,26 +40,19 @@ def matched(
     labels: np.ndarray | None = None,
 ) -> list[Populations]:
     """`given` as the model's features. With `labels`, tables are searched for masks too."""
-    if isinstance(given, list | tuple) and given and all(map(is_table, given)):
-        tables = {f"populations[{number}]": each for number, each in enumerate(given)}
-    elif is_table(given):
-        tables = {"populations": given}
+    layout = schema.layout
+    may_have_keys = not is_array(context)
+    context = None if context is None else as_table(context, layout)
+    if is_table(given) or (are_tables(given) and len(given) == 1):
+        agents, steps = open_tables(given, context, layout, None, "populations", "context")
+        tables = [agents]
+    elif are_tables(given):
+        tables = [Source(each, f"populations[{k}]", layout.names) for k, each in enumerate(given)]
+        steps = None if context is None else Source(context, "context", layout.names)
     else:
-        return [_from_arrays(as_populations("populations", given), schema, context)]
-    steps = context if _has_steps(context, schema) and len(tables) == 1 else None
-    is_apart = context is not None and steps is None
-    within = schema.of_agents() if is_apart else schema
-    batches = [
-        read_query(table, steps, within, memory, labels, argument=name).populations
-        for name, table in tables.items()
-    ]
-    if is_apart:
-        rows, first = _context_rows(context, schema, sum(map(len, batches))), 0
-        for batch in batches:
-            batch.context = with_size(
-                rows[first : (first := first + len(batch))], batch, schema.layout
-            )
-    return batches
+        return [_from_arrays(as_populations("populations", given), schema, context, labels)]
+    queue = Queue(len(tables), unnamed_index(context), may_have_keys)
+    return [query.populations for query in _read(tables, steps, schema, memory, labels, queue)]
 
 
 def read_query(
@@ -71,113 +62,185 @@ def read_query(
     memory: str | float,
     labels: np.ndarray | None,
     decimal: str | None = None,
-    argument: str = "the table",
 ) -> Query:
     """One population for each episode and step, as far as the table has those columns."""
-    layout = schema.layout
-    agents, steps = open_tables(table, steps, layout, decimal, argument)
-    step = layout.step if agents.has(layout.step) else None
-    scan = Scan(agents, steps, [name for name in layout.episode if agents.has(name)], step, memory)
-    state, context = ([*map(Feature.like, each)] for each in (schema.state, schema.context))
-    facts = [scan.ask_context(feature) for feature in context]
-    masks = None if labels is None else Masks(scan, layout)
-    scan.run(state, layout.weight)
-    cells = np.reshape([fact.values[scan.populated] for fact in facts], (-1, len(scan.populated))).T
-    found = _compared(tuple(each.column(each.missing > 0) for each in state), schema.state)
-    populations = scan.populations(found, schema, _expanded(cells, context, schema.context))
-    if masks is not None and labels is not None:
-        populations.allowed = masks.table(scan.populated, labels)
-    return Query(populations, scan)
+    agents, steps = open_tables(table, steps, schema.layout, decimal)
+    return _read([agents], steps, schema, memory, labels, Queue(1))[0]
 
 
-def _has_steps(context: Any, schema: Schema) -> bool:
-    """Whether `context` is a table of steps, and not just one row per population."""
-    step = schema.layout.step
-    is_keyed = is_table(context) and Source(context, "context", schema.layout.names).has(step)
-    return is_keyed and step not in schema.layout.context
+def _read(
+    tables: list[Source],
+    steps: Source | None,
+    schema: Schema,
+    memory: str | float,
+    labels: np.ndarray | None,
+    queue: Queue,
+) -> list[Query]:
+    present = [_keys_in(agents, schema.layout) for agents in tables]
+
+    def read(hindsight: Hindsight) -> list[Query]:
+        turns = copy(queue)
+        scans = [
+            Scan(agents, steps, schema.layout, memory, hindsight, keys, turns)
+            for agents, keys in zip(tables, present, strict=True)
+        ]
+        readings = [_Reading(scan, schema, labels, hindsight) for scan in scans]
+        turns.require_used_up(steps.name if steps else "")
+        return [reading.result() for reading in readings]
+
+    return with_hindsight(read)
 
 
-def _context_rows(context: Any, schema: Schema, populations: int) -> np.ndarray:
-    """From a table or an array, with one row for each population or one for all."""
-    wanted = [column.name for column in schema.context]
-    if not wanted:
-        raise InputError("context is given, but the model was fitted without; leave it out.")
-    if not is_table(context):
-        array = to_numpy(context)
-        array = (
-            array.reshape(populations, -1)
-            if array.ndim < 2 and array.size % populations == 0
-            else array
+def _keys_in(agents: Source, layout: Layout) -> list[str]:
+    """The episode and step columns that the table has."""
+    keys = [*layout.episode, layout.step]
+    absent = [name for name in keys if not agents.has(name)]
+    for name in absent:
+        agents.require_no_near_miss(name, layout.names)
+    present = [name for name in keys if name not in absent]
+    if absent and present:
+        warn(
+            f"{agents.name} has no column {names.listed(absent)}, so all rows with the same "
+            f"{names.listed(present)} count as one population.",
+            DataWarning,
         )
-        if array.ndim != 2 or array.shape[1] != len(wanted):
-            raise InputError(
-                f"context has shape {array.shape}; give one row per population, with the columns "
-                f"{names.listed(wanted)}."
-            )
-        context = pd.DataFrame(array, columns=wanted)
-    readers = [*map(Feature.like, schema.context)]
-    blocks = [
-        np.column_stack([read(block[read.name]) for read in readers])
-        for _, block in Source(context, "context", wanted).blocks(wanted, 2**16)
-    ]
-    if (rows := sum(map(len, blocks))) not in (1, populations):
-        raise InputError(
-            f"context has {rows:,} rows, but there are {populations:,} populations; give one row "
-            "for each, or one for all."
-        )
-    expanded = _expanded(np.concatenate(blocks, dtype=np.float64), readers, schema.context)
-    return expanded.repeat(populations // rows, axis=0)
+    return present
 
 
-def _expanded(cells: np.ndarray, readers: Sequence[Feature], fitted: Columns) -> np.ndarray:
-    found = tuple(map(Feature.column, readers, np.isnan(cells).any(axis=0).tolist()))
+class _Reading:
+    def __init__(
+        self, scan: Scan, schema: Schema, labels: np.ndarray | None, hindsight: Hindsight
+    ) -> None:
+        self._scan, self._schema, self._labels = scan, schema, labels
+        self._state = [*map(FittedFeature, schema.state)]
+        self._context = [*map(FittedFeature, schema.context)]
+        self._facts = [scan.ask_context(feature) for feature in self._context]
+        self._masks = None if labels is None else Masks(schema.layout, scan.home, hindsight)
+        for fact in self._masks.facts if self._masks else ():
+            scan.ask(fact)
+        scan.run(self._state)
+
+    def result(self) -> Query:
+        scan, schema, steps = self._scan, self._schema, self._scan.populated
+        cells = np.reshape([fact.values[steps] for fact in self._facts], (-1, len(steps))).T
+        found = tuple(each.column(each.missing > 0) for each in self._state)
+        context = _expanded(cells, self._context, schema.context)
+        populations = scan.populations(_compared(found, schema.state), schema, context)
+        if self._masks is not None and self._labels is not None:
+            self._masks.warn_of_unknown(self._labels)
+            populations.permit(self._masks.permissions(steps, self._labels), self._labels)
+        return Query(populations, scan)
+
+
+def _expanded(cells: np.ndarray, readers: Sequence[FittedFeature], fitted: Columns) -> np.ndarray:
+    found = tuple(map(FittedFeature.column, readers, np.isnan(cells).any(axis=0).tolist()))
     return Coded(cells, _compared(found, fitted), fitted)[:]
 
 
-def _from_arrays(populations: Populations, schema: Schema, context: Any) -> Populations:
+def _from_arrays(
+    populations: Populations, schema: Schema, context: Any, labels: np.ndarray | None
+) -> Populations:
     """Populations from another table are matched by name; bare arrays by position."""
-    own, result, count = populations._schema, copy(populations), len(populations)
+    own, result, layout = populations._schema, copy(populations), schema.layout
     if own is not None:
         if own.state != schema.state:
             result.values = _recoded(populations.values, own.state, schema.state)
-        if context is None:
-            given = np.empty((count, 0)) if populations.context is None else populations.context
-            rows = _recoded(given, own.context, schema.context)[:]
-            result.context = with_size(rows, result, schema.layout)
-            return result
     elif populations.width != len(schema.state_features):
         if populations.width != len(schema.state) or any(c.levels for c in schema.state):
             raise InputError(
                 f"populations has {populations.width} columns; give a table with "
-                f"{names.listed(schema.layout.state)}, or arrays with "
-                f"{names.listed(schema.state_features)}."
+                f"{names.listed(layout.state)}, or arrays with {names.listed(schema.state_features)}."
             )
         result.values = Coded(to_numpy(populations.values), schema.state, schema.state)
-    if context is None and schema.context:
-        context = populations.context
-    if context is None and schema.context:
-        raise InputError(
-            f"context is missing; give the columns {names.listed(schema.layout.context)}."
-        )
-    rows = np.empty((count, 0)) if context is None else _context_rows(context, schema, count)
-    result.context = with_size(rows, result, schema.layout)
+    table = None if context is None else Source(context, "context", layout.names)
+    result.context = with_size(_context_of(populations, schema, table), result, layout)
+    if labels is not None:
+        result.allowed = _masks_of(populations, layout, table, labels)
     return result
 
 
+def _context_of(populations: Populations, schema: Schema, table: Source | None) -> np.ndarray:
+    """From the table if it has any, and else the populations' own."""
+    own, layout, count = populations._schema, schema.layout, len(populations)
+    if not schema.context:
+        return np.empty((count, 0))
+    if table is None or not any(map(table.has, layout.context)):
+        given = np.empty((count, 0)) if populations.context is None else populations.context
+        if own is not None:
+            return _recoded(given, own.context, schema.context)[:]
+        if not given.size:
+            raise InputError(
+                f"context is missing; give the columns {names.listed(layout.context)}."
+            )
+        table = Source(as_table(given, layout), "context", ())
+    readers = [*map(FittedFeature, schema.context)]
+    facts = [Fact(read.name, table, read, "") for read in readers]
+    rows = _record_rows(table, facts, count)
+    cells = np.column_stack([fact.values[rows] for fact in facts])
+    return _expanded(cells, readers, schema.context)
+
+
+def _masks_of(
+    populations: Populations, layout: Layout, table: Source | None, labels: np.ndarray
+) -> np.ndarray | None:
+    """The populations' own, except where the table has mask columns."""
+    allowed, is_named = populations.allowed, populations._schema is not None
+    if isinstance(populations, TablePopulations):
+        allowed = populations.allowed_of(labels)
+    given = [name for name in layout.mask_columns if table is not None and table.has(name)]
+    if is_named and allowed is None and len(given) < len(layout.mask_columns):
+        raise InputError(
+            f"populations were read without the masks in {names.listed(layout.mask_columns)}; give "
+            "allowed= to read_table, or here."
+        )
+    if table is None or not given:
+        return allowed
+    if not isinstance(layout.allowed, str):
+        about = dict(zip(layout.allowed, layout.allowed_for, strict=True))
+        layout = replace(
+            layout, allowed=tuple(given), allowed_for=tuple(map(about.__getitem__, given))
+        )
+
+    def read(hindsight: Hindsight) -> np.ndarray | None:
+        masks = Masks(layout, lambda _: table, hindsight)
+        permissions = masks.permissions(_record_rows(table, masks.facts, len(populations)), labels)
+        masks.warn_of_unknown(labels)
+        return None if permissions is None else permissions.of(labels, allowed)
+
+    return with_hindsight(read)
+
+
+def _record_rows(table: Source, facts: list[Fact], populations: int) -> np.ndarray:
+    """Returns each population's row, of one for each or one for all."""
+    rows = 0
+    for origin, block in table.blocks([fact.name for fact in facts], 2**16):
+        own = np.arange(rows, rows := rows + len(block[facts[0].name]))
+        for fact in facts:
+            fact.grow(rows)
+            fact.record(block[fact.name], origin, own, np.ones(len(own)))
+    if rows not in (1, populations):
+        raise wrong_row_count(table.name, rows, populations)
+    return np.arange(populations) % rows
+
+
 def _recoded(values: Any, own: Columns, fitted: Columns) -> Coded:
-    header, positions = [column.name for column in own], []
+    header, positions, renamings, found = [column.name for column in own], [], [], []
     for column in fitted:
         if (position := names.find(column.name, header, "populations")) is None:
             raise names.not_found(column.name, header, "populations")
-        if (own[position].levels is None) != (column.levels is None):
+        if ((levels := own[position].levels) is None) != (column.levels is None):
             raise InputError(
                 f"column {column.name!r} holds categories in one table and numbers in the other; "
                 "name it in categorical= for both."
             )
+        known = Levels(column.levels or ())
+        renamed = {level: known.known_as(level, is_name=True) for level in levels or ()}
         positions.append(position)
-    _compared(tuple(own[position] for position in positions), fitted)
+        renamings.append(renamed)
+        found.append(replace(own[position], levels=levels and tuple(renamed.values())))
+    _compared(tuple(found), fitted)
     coded = values if isinstance(values, Coded) else Coded.undoing(values, own)
-    return coded.into(fitted, positions)
+    return coded.into(fitted, positions, renamings)
 
 
 def _compared(found: Columns, fitted: Columns) -> Columns:

@@ -10,7 +10,6 @@ import numpy as np
 from mf_scale.data.coded import Coded
 from mf_scale.data.labels import MAX_ACTIONS, encode_actions
 from mf_scale.data.logs import Log
-from mf_scale.data.populations import Populations
 from mf_scale.data.report import Report
 from mf_scale.data.schema import Column, Layout, Schema
 from mf_scale.data.steps import Steps
@@ -21,13 +20,17 @@ from mf_scale.runtime.mapped import gather
 from mf_scale.tables import timeline
 from mf_scale.tables.agents import median
 from mf_scale.tables.arguments import parse_layout
-from mf_scale.tables.cells import Cells, as_number
-from mf_scale.tables.columns import Feature, Vocabulary
+from mf_scale.tables.cells import Cells
+from mf_scale.tables.columns import Feature, Numbers
 from mf_scale.tables.facts import Average, Fact
+from mf_scale.tables.hindsight import Hindsight, with_hindsight
 from mf_scale.tables.masks import Masks
 from mf_scale.tables.names import quoted
+from mf_scale.tables.permissions import TablePopulations
 from mf_scale.tables.scan import Scan, open_tables
+from mf_scale.tables.spelling import as_number, spelling
 from mf_scale.tables.timeline import Timeline
+from mf_scale.tables.vocabulary import Vocabulary
 
 Names = str | Sequence[str]
 
@@ -71,7 +74,7 @@ def read_table(
         steps: a second table, with one row per step, for the columns that belong to a step.
         context: columns that belong to the step, such as the weather.
         categorical: columns whose numbers are names of categories.
-        weight: a column of weights. Weight 2 counts like a duplicate.
+        weight: a column of weights. Weight 2 embeds like a duplicate.
         allowed: a mapping from actions to columns of flags, or one column that lists actions.
         every: the distance between consecutive steps, such as 5 or "15min", if it is not obvious.
         late: which of the action, reward and terminal columns are logged on the next step's rows.
@@ -94,27 +97,42 @@ def read_table(
         late=late,
         size=size,
     )
-    tables = open_tables(source, steps, layout, decimal, "the table")
-    return _Reading(Scan(*tables, layout.episode, layout.step, memory), layout).result()
+    tables = open_tables(source, steps, layout, decimal)
+    return with_hindsight(
+        lambda known: _Reading(Scan(*tables, layout, memory, known), layout, known)
+    ).result()
 
 
 class _Reading:
-    def __init__(self, scan: Scan, layout: Layout) -> None:
+    def __init__(self, scan: Scan, layout: Layout, hindsight: Hindsight) -> None:
         self._scan, self._layout = scan, layout
         self._state, self._context = (
-            [Feature(name, name in layout.categorical or None) for name in names]
+            [Feature(name, name in layout.categorical, hindsight) for name in names]
             for names in (layout.state, layout.context)
         )
         self._context_facts = [scan.ask_context(feature) for feature in self._context]
-        self._actions = Vocabulary(MAX_ACTIONS, "round a continuous action to a few levels")
-        self._masks = Masks(scan, layout)
+        self._actions = Vocabulary(
+            layout.action,
+            hindsight,
+            MAX_ACTIONS,
+            "round a continuous action to a few levels",
+            may_be_names=layout.action in layout.categorical,
+        )
+        self._masks = Masks(layout, scan.home, hindsight)
+        for fact in self._masks.facts:
+            scan.ask(fact)
         facts = self._ask_outcomes()
-        scan.run(self._state, layout.weight)
+        scan.run(self._state)
+        for feature in self._state:
+            feature.settle()
+        for feature, fact in zip(self._context, self._context_facts, strict=True):
+            feature.settle(fact.values)
         if isinstance(reward := facts[1], Average):
             _settle(reward)
         self._line = line = Timeline(scan.ledger, scan.order, layout)
         self._action, self._reward, *terminal = map(line.outcome, facts)
-        line.join(self._action, self._reward, terminal[0] if terminal else None)
+        may_die_out = scan.pairing is not None and scan.pairing.is_by_order
+        line.join(self._action, self._reward, terminal[0] if terminal else None, may_die_out)
         self._kept = np.flatnonzero(line.is_kept)
 
     def result(self) -> Transitions:
@@ -131,7 +149,9 @@ class _Reading:
         reward, following = self._reward.values[kept], state + line.goes_on[kept]
         steps = Steps(labels, state, action, reward, following, line.terminal[kept], episode)
         populations = self._populations(self._masks.settle(labels), steps)
-        populations.allowed = self._checked_masks(steps)
+        populations.permit(self._masks.permissions(self._scan.populated, labels), labels)
+        if populations.allowed is not None:
+            self._check_masks(populations.allowed, steps)
         for reason in (timeline.GAP, timeline.NO_AGENTS):
             if (left := line.left_out.get(reason)) is not None:
                 warn(
@@ -152,7 +172,7 @@ class _Reading:
         if (home := scan.home(layout.reward)) is scan.agents:
             facts.append(Average(layout.reward, home))
         else:
-            facts.append(Fact(layout.reward, home, Cells.numbers, f"a step has one reward{runs}"))
+            facts.append(Fact(layout.reward, home, Numbers(), f"a step has one reward{runs}"))
         if (name := layout.terminal) is not None:
             remedy = "the flag ends the episode for the whole population"
             facts.append(Fact(name, scan.home(name), Cells.flags, remedy, bool))
@@ -162,12 +182,13 @@ class _Reading:
         """The actions' table and codes. Labels are numbers or booleans if all that are used are."""
         used, codes = np.unique(self._action.values[self._kept], return_inverse=True)
         labels: list[Any] = [self._actions.show(code) for code in used]
-        numbers = list(map(as_number, labels))
+        plain = list(map(spelling, labels))
+        numbers = list(map(as_number, plain))
         is_word = np.array([number is None for number in numbers])[codes]
-        if self._actions.is_typed_text:
+        if self._actions.holds_names:
             pass
-        elif set(labels) <= {"True", "False"}:
-            labels = [label == "True" for label in labels]
+        elif set(plain) <= {"True", "False"}:
+            labels = [label == "True" for label in plain]
         elif not is_word.any():
             labels = numbers
         elif is_word.mean() < _STRAY_SHARE and self._layout.action not in self._layout.categorical:
@@ -180,7 +201,7 @@ class _Reading:
         table, places = encode_actions(np.array(labels))
         return table, places[codes]
 
-    def _populations(self, layout: Layout, steps: Steps) -> Populations:
+    def _populations(self, layout: Layout, steps: Steps) -> TablePopulations:
         scan = self._scan
         found = tuple(feature.column(feature.missing > 0) for feature in self._state)
         state = tuple(
@@ -212,10 +233,8 @@ class _Reading:
                 )
         return values
 
-    def _checked_masks(self, steps: Steps) -> np.ndarray | None:
+    def _check_masks(self, allowed: np.ndarray, steps: Steps) -> None:
         populated = self._scan.populated
-        if (allowed := self._masks.table(populated, steps.labels)) is None:
-            return None
         if (forbidden := ~allowed[steps.state, steps.action]).any():
             label = steps.labels[steps.action[forbidden.argmax()]].item()
             raise self._masks.error(
@@ -229,13 +248,13 @@ class _Reading:
                 None,
                 "this step allows no logged action; allow one, or flag the step as terminal.",
             )
-        return allowed
 
     def _report(self) -> Report:
         scan, line = self._scan, self._line
         missing = {feature.name: feature.missing for feature in self._state}
         for fact in self._context_facts:
             missing[fact.name] = int(np.isnan(fact.values[scan.order[self._kept]]).sum())
+        columns = [feature.column(False) for feature in (*self._state, *self._context)]
         return Report(
             rows=len(scan.cells),
             steps=len(scan.order),
@@ -244,6 +263,9 @@ class _Reading:
             every=line.every,
             left_out={reason: len(steps) for reason, steps in line.left_out.items()},
             missing={name: count for name, count in missing.items() if count},
+            categories={each.name: len(each.levels) for each in columns if each.levels},
+            is_paired_by_order=scan.pairing is not None and scan.pairing.is_by_order,
+            shared_by=tuple(scan.pairing.shared_by if scan.pairing else ()),
         )
 
 

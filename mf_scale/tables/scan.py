@@ -1,7 +1,7 @@
 """From a table's rows to populations, one per step, in the order of episode and time."""
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,15 @@ from mf_scale.runtime.options import one_of
 from mf_scale.tables import names
 from mf_scale.tables.agents import Pile, regrouped
 from mf_scale.tables.cells import Cells
-from mf_scale.tables.columns import Feature
+from mf_scale.tables.columns import Feature, FittedFeature, Numbers
 from mf_scale.tables.facts import Fact
+from mf_scale.tables.hindsight import Hindsight
 from mf_scale.tables.ledger import Block, Ledger
+from mf_scale.tables.pairing import MESA_AGENT, Pairing, Queue
+from mf_scale.tables.permissions import TablePopulations
 from mf_scale.tables.source import Source
 
 _MOST_ROWS_AT_ONCE = 2**18
-_MESA_AGENT = "AgentID"
 
 
 class Scan:
@@ -34,28 +36,27 @@ class Scan:
         order: the ledger's steps, in order. Those that only the table of steps has are among them.
         populated: those of `order` that have agents.
         cells: the agents' state columns, as `Feature` reads them.
+        pairing: how the table of steps was joined, if there is one.
     """
 
     def __init__(
         self,
         agents: Source,
         steps: Source | None,
-        episode: Sequence[str],
-        step: str | None,
+        layout: Layout,
         memory: str | float,
+        hindsight: Hindsight,
+        keys: Sequence[str] | None = None,
+        queue: Queue | None = None,
     ) -> None:
-        self.agents, self.steps, self._step, self._budget = (
-            agents,
-            steps,
-            step,
-            Budget.parse(memory, CPU),
-        )
-        # Mesa's frame of model variables has a row per step, but does not say which.
-        self._is_by_position = bool(
-            steps and step and not steps.has(step) and agents.has(_MESA_AGENT)
-        )
-        timed = [agents] if steps is None or self._is_by_position else [agents, steps]
-        self.ledger = Ledger(episode, step, timed)
+        """A prediction gives the `keys` that its table has, and a `queue`."""
+        self.agents, self.steps, self._layout, self._queue = agents, steps, layout, queue
+        self._budget = Budget.parse(memory, CPU)
+        episode = [name for name in layout.episode if keys is None or name in keys]
+        step = layout.step if keys is None or layout.step in keys else None
+        timed = [agents, steps] if steps is not None and steps.has(layout.step) else [agents]
+        self.ledger = Ledger(episode, step, timed, hindsight)
+        self.pairing: Pairing | None = None
 
     def home(self, name: str) -> Source:
         """The table from which a step's own column is read."""
@@ -72,19 +73,19 @@ class Scan:
         self.ledger.facts.append(fact)
         return fact
 
-    def ask_context(self, feature: Feature) -> Fact:
+    def ask_context(self, feature: Feature | FittedFeature) -> Fact:
         remedy = (
             "context belongs to the step, so name a column that differs between agents in state="
         )
         return self.ask(Fact(feature.name, self.home(feature.name), feature, remedy, feature.show))
 
-    def run(self, state: Sequence[Feature], weight: str | None) -> None:
-        room = self._budget.size / 8
+    def run(self, state: Sequence[Feature | FittedFeature]) -> None:
+        room, weight, numbers = self._budget.size / 8, self._layout.weight, Numbers()
         cells, weights, groups = Pile(room), Pile(room / 2), Pile(room / 2)
         ledger, runs = self.ledger, _Runs()
         wanted = [feature.name for feature in state] + [weight] * (weight is not None)
         for origin, block in self._blocks(self.agents, ledger.names, wanted):
-            shares = None if weight is None else _weights(block[weight])
+            shares = None if weight is None else _weights(block[weight], numbers)
             steps, lengths = ledger.enter(self.agents, origin, block, shares)
             np.add.at(ledger.sizes, steps, lengths)
             runs.follow(steps)
@@ -94,7 +95,11 @@ class Scan:
                 weights.append(shares)
         if not len(ledger):
             raise InputError(f"{self.agents.name} has no rows; give one per agent and step.")
-        self._read_steps()
+        if self.steps is not None:
+            blocks = partial(self._blocks, self.steps)
+            self.pairing = Pairing(ledger, self.agents, self.steps, self._layout, blocks)
+            self.pairing.enter(self._queue)
+        ledger.require_dates_alike()
         self.order = ledger.order()
         self.populated = self.order[ledger.sizes[self.order] > 0]
         tables = [cells.finish()] + ([] if weight is None else [weights.finish()])
@@ -112,34 +117,19 @@ class Scan:
                 f"{ledger.describe(self.populated[totals.argmin()])}; give one a positive weight."
             )
 
-    def populations(self, found: Columns, schema: Schema, context: np.ndarray) -> Populations:
+    def populations(self, found: Columns, schema: Schema, context: np.ndarray) -> TablePopulations:
         """`context` is already expanded."""
         values = Coded(self.cells, found, schema.state)
-        populations = Populations._of_table(values, self.offsets, self.weights, schema)
+        populations = TablePopulations._of_table(values, self.offsets, self.weights, schema)
+        assert isinstance(populations, TablePopulations)
         populations.context = with_size(context, populations, schema.layout)
         return populations
-
-    def _read_steps(self) -> None:
-        ledger, steps = self.ledger, self.steps
-        if steps is None:
-            return
-        if self._is_by_position:
-            ledger.enter_in_order(steps, list(self._blocks(steps, ledger.names[:-1], [])))
-            return
-        agents_steps = len(ledger)
-        is_shared = False
-        for origin, block in self._blocks(steps, ledger.names, []):
-            is_shared |= bool(ledger.enter(steps, origin, block)[0].min() < agents_steps)
-        if not is_shared:
-            raise InputError(
-                f"{steps.name} shares no step with {self.agents.name}, which has "
-                f"{ledger.describe(0)}; write episodes and steps alike in both."
-            )
 
     def _blocks(
         self, source: Source, keys: Sequence[str], others: Sequence[Any]
     ) -> Iterable[tuple[int, Block]]:
         wanted = [*keys, *others, *(fact.name for fact in self.ledger.facts_in(source))]
+        wanted = wanted or source.header[:1]  # Only to count the rows.
         rows = int(
             np.clip(self._budget.size / 16 / (64 * len(wanted) + 64), 2**8, _MOST_ROWS_AT_ONCE)
         )
@@ -161,16 +151,24 @@ class _Runs:
 
 
 def open_tables(
-    agents: Any, steps: Any, layout: Layout, decimal: str | None, argument: str
+    agents: Any,
+    steps: Any,
+    layout: Layout,
+    decimal: str | None,
+    argument: str = "the table",
+    steps_argument: str = "steps",
 ) -> tuple[Source, Source | None]:
     if decimal is not None:
         one_of("decimal", decimal, (".", ","))
-    if isinstance(steps, pd.DataFrame) and layout.step not in [*steps.columns, *steps.index.names]:
-        steps = steps if steps.index.has_duplicates else steps.sort_index()
-    return (
-        Source(agents, argument, layout.names, decimal),
-        None if steps is None else Source(steps, "steps", layout.names, decimal),
-    )
+    agents = Source(agents, argument, layout.names, decimal)
+    if (
+        isinstance(steps, pd.DataFrame)
+        and agents.has(MESA_AGENT)
+        and layout.step not in [*steps.columns, *steps.index.names]
+        and not steps.index.has_duplicates
+    ):
+        steps = steps.sort_index()  # Mesa's index counts the rows.
+    return agents, None if steps is None else Source(steps, steps_argument, layout.names, decimal)
 
 
 def with_size(context: np.ndarray, populations: Populations, layout: Layout) -> np.ndarray | None:
@@ -192,8 +190,8 @@ def _without_empty_rows(block: Block, keys: Sequence[str]) -> Block:
     return {name: cells.take(np.flatnonzero(is_kept)) for name, cells in block.items()}
 
 
-def _weights(cells: Cells) -> np.ndarray:
-    weights = cells.numbers().astype(np.float64)
+def _weights(cells: Cells, numbers: Numbers) -> np.ndarray:
+    weights = numbers(cells).astype(np.float64)
     if (is_wrong := ~(weights >= 0)).any():
         raise cells.error(is_wrong.argmax(), "is no weight; give every agent zero or more.")
     return weights

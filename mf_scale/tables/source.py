@@ -50,6 +50,17 @@ class Source:
     def has(self, name: str) -> bool:
         return any(names.find(name, each.header, each.name) is not None for each in self._pieces)
 
+    def require_no_near_miss(self, name: str, others: Sequence[str]) -> None:
+        """For a column that may be left out, but not misspelt as one that is none of `others`."""
+        taken = set(map(names.folded, others))
+        for piece in () if self.has(name) else self._pieces:
+            for column in piece.header:
+                if names.folded(column) not in taken and names.is_near_miss(column, name):
+                    raise InputError(
+                        f"{piece.header_place} has no column {name!r}, but has {column.strip()!r}; "
+                        "rename that if it is the same, or else leave it out."
+                    )
+
     def blocks(self, wanted: Sequence[str], rows: int) -> Iterator[tuple[int, dict[str, Cells]]]:
         """Blocks of the wanted columns. Adding the number to a row's gives a place for `where`."""
         found = [{name: _position(name, piece) for name in wanted} for piece in self._pieces]
@@ -69,6 +80,15 @@ class Source:
         return self._pieces[number].place(row)
 
 
+def as_frame(columns: Mapping[Any, Any], argument: str) -> pd.DataFrame:
+    """Single values make one row."""
+    try:
+        index = None if any(map(np.ndim, columns.values())) else [0]
+        return pd.DataFrame(dict(columns), index=index)
+    except ValueError as error:
+        raise InputError(f"{argument} is no table ({error}); give equal columns.") from None
+
+
 def _position(name: str, piece: Piece) -> int:
     if (position := names.find(name, piece.header, piece.name)) is None:
         raise names.not_found(name, piece.header, piece.header_place)
@@ -84,13 +104,7 @@ def _pieces(given: Any, argument: str, expected: Sequence[str]) -> Iterator[Piec
     elif isinstance(given, pd.Series):
         yield Frame(given.to_frame(), argument)
     elif isinstance(given, Mapping):
-        try:
-            frame = pd.DataFrame(
-                dict(given), index=None if any(map(np.ndim, given.values())) else [0]
-            )
-        except ValueError as error:
-            raise InputError(f"{argument} is no table ({error}); give equal columns.") from None
-        yield Frame(frame, argument)
+        yield Frame(as_frame(given, argument), argument)
     elif hasattr(given, "__arrow_c_stream__"):
         yield ArrowTable(given, argument)
     elif isinstance(given, list | tuple):

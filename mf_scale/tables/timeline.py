@@ -6,6 +6,7 @@ import numpy as np
 
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
+from mf_scale.tables.clock import DAY
 from mf_scale.tables.facts import NOWHERE, Fact
 from mf_scale.tables.ledger import Ledger
 from mf_scale.tables.spacing import consecutive
@@ -37,16 +38,21 @@ class Timeline:
         self._has_next, self.every = consecutive(
             distances, layout.every, ledger.clock.tells_time, self._pair
         )
+        if ledger.clock.lacks_dates and not ledger.has_dated_episodes:
+            self._require_within_a_day(distances[self._has_next])
 
     def outcome(self, fact: Fact) -> Outcome:
         values, is_late = fact.values[self._order], fact.name in self._layout.late
         return Outcome(fact, self._of_next(values, np.nan) if is_late else values, is_late)
 
-    def join(self, action: Outcome, reward: Outcome, terminal: Outcome | None) -> None:
+    def join(
+        self, action: Outcome, reward: Outcome, terminal: Outcome | None, may_die_out: bool
+    ) -> None:
         """Sets `is_kept`, `goes_on`, `terminal` and `left_out`. See `from_trajectories` for the rules."""
         lacks_action, lacks_reward = np.isnan(action.values), np.isnan(reward.values)
         flagged = np.zeros_like(lacks_action) if terminal is None else terminal.values == 1
         is_final = flagged & (lacks_action | (lacks_reward & ~self._has_next))
+        is_final |= flagged & ~self.has_agents & may_die_out
         if terminal is not None and terminal.is_late:
             is_final, self.terminal = terminal.fact.values[self._order] == 1, flagged
         else:
@@ -77,6 +83,19 @@ class Timeline:
 
     def _of_next(self, values: np.ndarray, otherwise: float) -> np.ndarray:
         return np.where(self._has_next, np.roll(values, -1), otherwise)
+
+    def _require_within_a_day(self, one_step: np.ndarray) -> None:
+        """Times of day that meet at midnight do not show where their episode begins."""
+        times, last = self._ledger.times(self._order), np.flatnonzero(self._is_last)
+        first = np.append(0, last[:-1] + 1)
+        overnight = times[first] + DAY - times[last]
+        if (meets := (last > first) & (overnight < 1.5 * one_step.max(initial=0))).any():
+            earliest, latest = (self.describe(ends[meets.argmax()]) for ends in (first, last))
+            raise InputError(
+                f"{earliest} may come before or after {latest}, as times of day do not show whether "
+                "an episode runs over midnight; write steps like 2024-03-01 14:30, or name a column "
+                "of dates in episode=."
+            )
 
     def _require_earned(self, lacks_action: np.ndarray, reward: Outcome) -> None:
         if (unearned := lacks_action & (np.nan_to_num(reward.values) != 0)).any():
