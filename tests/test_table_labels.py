@@ -98,6 +98,14 @@ def test_labels_that_only_look_like_one_number(tmp_path):
     assert read(path, categorical="act").actions.tolist() == ["1.1", "1.10", "1.1"]
 
 
+def test_accents_and_padding_make_no_new_label(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_bytes(
+        steps(x=["éco", "e\u0301co", "éco?", "b"]).to_csv().encode().replace(b"?", b"\0")
+    )
+    assert levels(read(path)) == ("b", "éco")
+
+
 DAY = pd.Timestamp("2024-03-14")
 
 

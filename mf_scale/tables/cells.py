@@ -1,5 +1,6 @@
 """A block of one column, read as numbers, flags or labels. It knows where each cell came from."""
 
+import unicodedata
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -129,7 +130,9 @@ class Cells:
         encoded = pc.dictionary_encode(self.values, null_encoding="encode")
         texts = encoded.dictionary.cast(pa.string())
         mark = self.decimals.mark_for(texts) if self.is_text and not self.is_typed_text else "."
-        stripped = [(text or "").strip() for text in texts.to_pylist()]
+        stripped = [(text or "").rstrip("\0").strip() for text in texts.to_pylist()]
+        if not self.is_typed_text:  # Some systems write an accent apart from its letter.
+            stripped = [unicodedata.normalize("NFC", text) for text in stripped]
         return stripped, mark, encoded.indices.to_numpy()
 
     def _parse_text(self) -> Parsed:

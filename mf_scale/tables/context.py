@@ -44,6 +44,8 @@ def as_table(context: Any, layout: Layout) -> Any:
     table, wanted = Source(context, "context", layout.names), layout.context + layout.mask_columns
     if not table.has(layout.step):  # A log's own table of steps may have nothing that is needed.
         _require_use(wanted)
+        if not table.header:
+            raise InputError(f"context is empty; give {names.listed(wanted)}, or leave it out.")
         for name in wanted:
             table.require_no_near_miss(name, layout.names)
         if not any(map(table.has, wanted)):

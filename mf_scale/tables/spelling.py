@@ -1,6 +1,7 @@
 """The ways in which formats write one number, truth or date."""
 
 import re
+import unicodedata
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -36,7 +37,7 @@ def spelling(text: str) -> str:
             return str(time.astimezone(UTC) if time.tzinfo else time).removesuffix(" 00:00:00")
     if match := _WHOLE_SECONDS.fullmatch(text):
         return match[1]
-    return "0" if text == "-0" else text
+    return "0" if text == "-0" else unicodedata.normalize("NFC", text)
 
 
 def with_point(text: str, mark: str) -> str:
