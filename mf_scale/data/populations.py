@@ -32,7 +32,7 @@ class Populations:
             array or a list of (N_i, d) arrays. Memory maps and contiguous arrays are not copied.
         offsets: m + 1 rising row numbers from 0 to M. Population i is
             `values[offsets[i]:offsets[i + 1]]`.
-        weights: one non-negative weight per agent. Weight 2 counts like a duplicate.
+        weights: one non-negative weight per agent. Weight 2 embeds like a duplicate.
         context: (m, c) numbers that belong to a population as a whole, such as the hour.
         allowed: (m, A) flags for the actions that may be taken, in the order of the sorted labels.
     """

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mf_scale.data.arrays import Array
 from mf_scale.data.transitions import Transitions
+from mf_scale.envs.collecting import plain_action
 from mf_scale.envs.process import Process
 from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU, resolve_device
@@ -102,7 +103,7 @@ class Simulator(Process):
         seed = checked_seed(seed)
         decide = getattr(policy, "predict", policy)
         if not callable(decide):
-            always = np.full(_EPISODES_WITHOUT_AGENTS, policy)
+            always = np.full(_EPISODES_WITHOUT_AGENTS, plain_action(policy))
             return self.optimal_value() - self._shortfall(lambda _: always, len(always), seed)
         return float(self._returns(decide, episodes, agents, seed).mean())
 
