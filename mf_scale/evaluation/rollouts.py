@@ -1,10 +1,11 @@
 """Estimates from running policies in a simulator."""
 
-from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from mf_scale.data.populations import Populations
 from mf_scale.envs.collecting import actions_of, run
 from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
@@ -21,13 +22,10 @@ def roll_out(policy: Any, env: Any, gamma: float, episodes: int, seed: int) -> E
     if policy is LOGGED:
         raise InputError("a simulator has no logging policy; evaluate mf.LOGGED on a log.")
     rng = np.random.default_rng([seed, 10])
+    actor = policy if isinstance(policy, MFFQI) else _Actor(policy, actions_of(env), rng)
     if isinstance(env, Simulator):
-        choose = partial(_actions, policy, actions_of(env), rng)
-        returns = type(env)(gamma)._returns(choose, episodes, env.agents, seed)
+        returns = type(env)(gamma)._returns(actor.predict, episodes, env.agents, seed)
     else:
-        actor = (
-            policy if isinstance(policy, MFFQI) else partial(_action, policy, actions_of(env), rng)
-        )
         length = int(np.log(_WEIGHT_LEFT_OUT) / np.log(max(gamma, _WEIGHT_LEFT_OUT))) + 1
         returns = np.zeros(episodes)
         for episode, own in enumerate(
@@ -40,16 +38,19 @@ def roll_out(policy: Any, env: Any, gamma: float, episodes: int, seed: int) -> E
     return Estimate(name_of(policy), float(returns.mean()), returns / episodes, {}, _METHOD, [])
 
 
-def _actions(
-    policy: Any, labels: np.ndarray, rng: np.random.Generator, populations: np.ndarray
-) -> np.ndarray:
-    if isinstance(policy, MFFQI):
-        return policy.predict(populations)
-    if isinstance(policy, Constant):
-        return labels[np.full(len(populations), policy.place_in(labels))]
-    below = as_probabilities(policy(populations), len(populations), labels).cumsum(axis=1)
-    return labels[(rng.random((len(below), 1)) * below[:, -1:] < below).argmax(axis=1)]
+class _Actor:
+    """A constant or a function with a model's interface, so that it gets context and masks too."""
 
+    _function = SimpleNamespace(schema=None)  # It knows no context by name.
 
-def _action(policy: Any, labels: np.ndarray, rng: np.random.Generator, agents: np.ndarray) -> Any:
-    return _actions(policy, labels, rng, agents[None])[0]
+    def __init__(self, policy: Any, labels: np.ndarray, rng: np.random.Generator) -> None:
+        self._policy, self.actions_, self._rng = policy, labels, rng
+
+    def predict(self, agents: np.ndarray, context: Any = None, allowed: Any = None) -> np.ndarray:
+        labels, count = self.actions_, len(agents)
+        if isinstance(self._policy, Constant):
+            return labels[np.full(count, self._policy.place_in(labels))]
+        is_plain = context is None and allowed is None
+        given = agents if is_plain else Populations(agents, context=context, allowed=allowed)
+        below = as_probabilities(self._policy(given), count, labels).cumsum(axis=1)
+        return labels[(self._rng.random((count, 1)) * below[:, -1:] < below).argmax(axis=1)]
