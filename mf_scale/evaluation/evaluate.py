@@ -11,7 +11,7 @@ from mf_scale.evaluation.judge import judge
 from mf_scale.evaluation.logbook import Logbook
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.evaluation.rollouts import roll_out
-from mf_scale.evaluation.subjects import name_of
+from mf_scale.evaluation.subjects import name_of, unwrapped
 from mf_scale.learn.mffqi import MFFQI
 from mf_scale.runtime.options import checked_gamma, checked_seed, whole_number
 from mf_scale.runtime.progress import Progress
@@ -44,6 +44,7 @@ def evaluate(
         baseline: another policy. The result is then the paired difference, policy less baseline.
         episodes: how many to run in an environment.
     """
+    policy, baseline = unwrapped(policy), unwrapped(baseline)
     name_of(policy)
     policies, seed = [policy], checked_seed(seed)
     if baseline is not None:

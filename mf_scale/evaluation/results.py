@@ -43,8 +43,9 @@ class Evaluation:
 
     def figures(self) -> str:
         """The value and its interval, to the digits that the interval's width makes meaningful."""
-        width = max(self.high - self.low, 1e-6 * abs(self.value)) or 1.0
-        digits = int(np.clip(1 - np.floor(np.log10(width)), 0, 300))
+        if self.high - self.low <= 1e-6 * abs(self.value):
+            return f"{self.value:,.6g} (no spread)"
+        digits = int(np.clip(1 - np.floor(np.log10(self.high - self.low)), 0, 300))
         form = f",.{digits}f" if digits < 8 and abs(self.value) < 1e15 else ".3g"
         return f"{self.value:{form}} ({self.low:{form}} to {self.high:{form}})"
 

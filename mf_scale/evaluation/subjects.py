@@ -8,6 +8,7 @@ import numpy as np
 
 from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.errors import InputError
+from mf_scale.learn.decisions import Decisions
 from mf_scale.learn.mffqi import MFFQI
 
 
@@ -34,6 +35,11 @@ class _Logged(Enum):
 LOGGED = _Logged.LOGGED
 
 
+def unwrapped(policy: Any) -> Any:
+    """`model.predict` stands for the model, which can tell whether it has seen a log."""
+    return policy.__self__ if getattr(policy, "__func__", None) is MFFQI.predict else policy
+
+
 def name_of(policy: Any, argument: str = "policy") -> str:
     """It also refuses what is no policy."""
     if isinstance(policy, MFFQI):
@@ -43,6 +49,11 @@ def name_of(policy: Any, argument: str = "policy") -> str:
         return f"always {getattr(policy.label, 'item', lambda: policy.label)()!r}"
     if policy is LOGGED:
         return LOGGED.value
+    if isinstance(policy, type):
+        raise InputError(
+            f"{argument} is the class {policy.__name__} itself; give an instance, such as "
+            "mf.Constant(label) or mf.MFFQI(gamma).fit(data)."
+        )
     if callable(policy):
         return "the given function"
     raise InputError(
@@ -52,8 +63,14 @@ def name_of(policy: Any, argument: str = "policy") -> str:
 
 
 def as_probabilities(answer: Any, count: int, labels: np.ndarray) -> np.ndarray:
-    """(count, A), from a function's probabilities or labels."""
-    answer = to_numpy(answer)
+    """(count, A), from a function's probabilities, labels or `Decisions`."""
+    try:
+        answer = to_numpy(answer.action if isinstance(answer, Decisions) else answer)
+    except ValueError:
+        raise InputError(
+            "the policy gave rows of different lengths; give a label for each population, or a "
+            f"probability for each of {labels.tolist()}."
+        ) from None
     if answer.shape == (count,):
         chosen = answer.astype(object)[:, None] == labels.astype(object)
         if not (is_known := chosen.any(axis=1)).all():
