@@ -97,6 +97,36 @@ def test_an_action_that_was_never_tried_there_is_flagged():
     assert "never logged" in found.reason[level.argmax()]
 
 
+FIXED = {"view": "moments", "outer": {"name": "rbf", "lengthscale": 3.0}, "ridge": 1e-3}
+
+
+@pytest.mark.parametrize("watched", [[0, 1, 0], [1, -1, 0]])
+def test_contradicting_a_strict_operator_is_flagged(watched, tmp_path):
+    def operate(given):
+        return (given.mean(1) @ watched > 0).astype(int)
+
+    states, fresh = populations(400, 0), populations(200, 1)
+    data = mf.Transitions(states, operate(states), states[:, :, 0].mean(1), states[::-1])
+    blind = {"name": "rbf", "lengthscale": [1.0] + [1e6] * 5}
+    mf.MFFQI(0.5, **FIXED | {"outer": blind}).fit(data).save(tmp_path / "policy.mf")
+    model, as_logged = mf.load(tmp_path / "policy.mf"), np.eye(2)[operate(fresh)]
+    assert model.decide(fresh, allowed=1 - as_logged).flagged.mean() > 0.8
+    assert model.decide(fresh, allowed=as_logged).flagged.mean() <= 0.05
+
+
+@pytest.mark.parametrize("in_context", [False, True])
+def test_glitches_in_the_log_do_not_hide_a_shift(in_context):
+    rng = np.random.default_rng(0)
+    states, fresh, context = populations(400, 0), populations(100, 1), rng.random(400)
+    (context if in_context else states[:, :, 0].T)[..., :6] = rng.uniform(50, 1000, 6)
+    logged = mf.Populations(states, context=context)
+    model = mf.MFFQI(0.5, **FIXED).fit(mf.Transitions(logged, [0] * 400, rng.random(400), logged))
+    for shift, share in ((0, 0), (10, 1), (30, 1)):
+        moved = fresh + np.array([shift * (not in_context), 0, 0])
+        found = model.decide(moved, rng.random(100) + shift * in_context)
+        assert found.flagged.mean() == pytest.approx(share, abs=0.05)
+
+
 def test_an_unknown_fallback_is_refused(model):
     with pytest.raises(mf.InputError, match="fallback is 'wait'"):
         model.decide(populations(2, 0), fallback="wait")

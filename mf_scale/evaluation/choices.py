@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from mf_scale.data.arrays import to_numpy
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
-from mf_scale.evaluation.logbook import FOLDS, Logbook
-from mf_scale.evaluation.subjects import LOGGED, Constant, as_probabilities
+from mf_scale.evaluation.logbook import Logbook
+from mf_scale.evaluation.subjects import LOGGED, Constant, as_probabilities, name_of
 from mf_scale.learn.bellman import iterate
 from mf_scale.learn.function import Function
+from mf_scale.learn.habit import FOLDS
 from mf_scale.learn.mffqi import MFFQI
 from mf_scale.learn.problem import IterationOptions, Problem
 from mf_scale.learn.regression import Setting
 from mf_scale.runtime.blocks import clip_offsets, spans
+from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
 
@@ -50,34 +51,65 @@ def choices_of(policy: Any, book: Logbook) -> Choices:
         return Choices([])
     if isinstance(policy, Constant):
         row = np.arange(len(book.labels)) == policy.place_in(book.labels)
-        return Choices([np.broadcast_to(row, (len(book.vectors.sizes), len(row)))])
+        return _unmasked(policy, np.broadcast_to(row, (len(book.vectors.sizes), len(row))), book)
     if not isinstance(policy, MFFQI):
-        return Choices([_of_function(policy, book)])
+        return _unmasked(policy, _of_function(policy, book), book)
     if not set(policy.actions_.tolist()) & set(book.labels.tolist()):
         raise InputError(
             f"the model's actions are {policy.actions_.tolist()}, but the log's are "
             f"{book.labels.tolist()}; give a log with the same labels."
         )
-    vectors = book.vectors_for(policy)
-    if book.overlap(policy) > _HARMLESS_OVERLAP:
-        return _cross_fitted(policy, vectors, book)
+    vectors, (share, rewards) = book.vectors_for(policy), book.recognition(policy)
+    if share > _HARMLESS_OVERLAP and rewards is not None:
+        return _cross_fitted(policy, vectors, rewards, book)
     table = _greedy(policy._function, policy.actions_, vectors, book)
+    if share > _HARMLESS_OVERLAP:
+        doubt = (
+            "The learned policy was fitted on these populations and actions with other rewards, so "
+            "this log may flatter it; evaluate it on data that it has not seen."
+        )
+        return Choices([table], doubts=[doubt])
     return Choices([table], "fitted Q-evaluation on held-out data")
 
 
-def _cross_fitted(model: MFFQI, vectors: Vectors, book: Logbook) -> Choices:
-    """The model has seen this log, so each fold judges a refit that has not seen the fold."""
-    given, space = dict(model.settings_), model._function.space.to(book.budget.device)
+def _unmasked(policy: Any, table: np.ndarray, book: Logbook) -> Choices:
+    """Unlike a model, a constant or a function is not held to the masks."""
+    if book.allowed is None:
+        return Choices([table])
+    numbers = np.union1d(book.steps.state, book.steps.next_state[~book.steps.terminal])
+    forbidden = (table[numbers] * ~book.allowed[numbers]).sum(axis=1)
+    if forbidden.max() < 1e-6:
+        return Choices([table])
+    share = f"{forbidden.mean():.0%}" if forbidden.mean() >= 0.01 else "under 1%"
+    doubt = (
+        f"For {share} of the populations, {name_of(policy)} takes an action that is not allowed."
+    )
+    return Choices([table], doubts=[doubt])
+
+
+def _refit_options(model: MFFQI, book: Logbook) -> dict[str, Any]:
+    """The model's settings, less those that only suited the machine that it was fitted on."""
+    given = dict(model.settings_)
+    if given["backend"] != "torch" or book.budget.device == CPU:
+        given["backend"] = "auto"
+    if given["solver"] in ("direct", "cg"):
+        given |= {"solver": "auto", "centers": "auto"}
     if np.ndim(given["initial_q"]):
         given["initial_q"] = "auto"
     if is_auto(given["tol"]):
         given["tol"] = 1e-2  # Closer than this changes next to no decision.
+    return given
+
+
+def _cross_fitted(model: MFFQI, vectors: Vectors, rewards: np.ndarray, book: Logbook) -> Choices:
+    """The model has seen this log, so each fold judges a refit that has not seen the fold."""
+    given, space = _refit_options(model, book), model._function.space.to(book.budget.device)
     fitted_on, tables, doubts = model._summary["data"]["transitions"], [], []
     shuffled = np.random.default_rng([book.seed, 8]).permutation(book.run.max() + 1)[book.run]
     for fold in range(FOLDS):
         rows = np.flatnonzero(book.fold != fold)
         # With more rows than the model had, a refit would be better than the model.
-        steps = book.steps.take(
+        steps = replace(book.steps, reward=rewards).take(
             np.sort(rows[np.argsort(shuffled[rows], kind="stable")[:fitted_on]])
         )
         options = IterationOptions.parse(steps, **given)
@@ -148,5 +180,5 @@ def _of_function(policy: Any, book: Logbook) -> np.ndarray:
             block: Populations = part[first : (first := first + count)]
             is_dense = is_plain and block.weights is None
             given = block.values.reshape(len(block), -1, block.width) if is_dense else block
-            answers.append(as_probabilities(to_numpy(policy(given)), len(block), book.labels))
+            answers.append(as_probabilities(policy(given), len(block), book.labels))
     return np.concatenate(answers)

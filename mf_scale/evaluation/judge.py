@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mf_scale.evaluation.choices import Choices, choices_of
+from mf_scale.evaluation.controls import Controls
 from mf_scale.evaluation.equations import Equations, Terms
 from mf_scale.evaluation.logbook import Logbook
 from mf_scale.evaluation.results import Estimate
@@ -15,6 +16,7 @@ from mf_scale.evaluation.support import Support
 from mf_scale.learn.bellman import natural_bounds
 from mf_scale.learn.mffqi import MFFQI
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.progress import Progress
 
 _POLICIES_AT_ONCE = 5  # Each takes 50 MB at the most centres.
@@ -33,14 +35,15 @@ def judge(policies: Sequence[Any], book: Logbook, progress: Progress) -> list[Es
             setting.space.read(book.vectors, each, book.budget)
             for each in (steps.state, steps.next_state)
         )
+        controls = Controls(book)
         terms: dict[int, Terms] = {}
         for by_action in (True, False):
             if keys := [key for key in chosen if bool(chosen[key].tables) == by_action]:
-                equations = Equations(book, setting, before, after, by_action)
+                equations = Equations(book, setting, controls, before, after, by_action)
                 for span in spans(len(keys), _POLICIES_AT_ONCE):
                     solved = equations.solve([chosen[key] for key in keys[span]])
                     terms.update(zip(keys[span], solved, strict=True))
-        support = Support(book, before, after)
+        support = Support(book, controls, before, after)
         return [
             _estimate(name_of(each), chosen[id(each)], terms[id(each)], book, support)
             for each in policies
@@ -54,7 +57,7 @@ def _estimate(
     value = float(values.mean() + (weights * errors).mean())
     shares = np.bincount(book.run, weights * errors / len(errors)).astype(np.float64)
     shares += np.bincount(book.run[book.starts], values - values.mean(), len(shares)) / len(values)
-    doubts = [*policy.doubts, *support.doubts(name, policy, weights)]
+    doubts = [*book.doubts, *policy.doubts, *support.doubts(name, policy, weights)]
     effective = weights.sum() ** 2 / (weights @ weights)
     if effective < _ENOUGH_TRANSITIONS:
         doubts.append(
@@ -66,7 +69,7 @@ def _estimate(
             f"The value is over the first states of only {len(values)} episodes, and may not "
             "hold for others."
         )
-    rewards = torch.tensor(book.steps.reward)
+    rewards = torch.tensor(book.steps.reward, device=CPU)
     low, high = natural_bounds(rewards, book.gamma, endless=not book.steps.terminal.any())
     slack = 0.01 * (high - low) + 1e-6 * max(abs(low), abs(high))
     if not low - slack <= value <= high + slack:

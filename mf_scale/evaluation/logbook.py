@@ -14,15 +14,17 @@ from mf_scale.embedding.embedded import Embedded
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
+from mf_scale.evaluation.starts import find_starts
 from mf_scale.learn.engine import Engine, Size
+from mf_scale.learn.habit import FOLDS, deal
 from mf_scale.learn.mffqi import MFFQI
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
 from mf_scale.learn.questions import as_batches
 from mf_scale.learn.regression import Setting
+from mf_scale.learn.witnesses import Recognition
 from mf_scale.runtime.progress import Progress
 
-FOLDS = 3
 _LEAST_TRANSITIONS = 4 * FOLDS
 _TUNED = ("view", "outer", "rank", "ridge")
 
@@ -35,6 +37,7 @@ class Logbook:
         run: each transition's episode, or stretch of one. Runs are resampled whole.
         fold: the part of the log that each transition is held out with.
         starts: the transitions over whose states a value is averaged.
+        doubts: those that hold for any policy.
     """
 
     def __init__(
@@ -57,9 +60,10 @@ class Logbook:
         else:
             self.vectors = data._vectors if isinstance(data, Embedded) else self._embed(data._store)
         self.allowed = None if self.vectors.allowed is None else self.vectors.allowed[:, logged]
-        self.run, self.starts = self.steps.runs(), self.steps.first_rows()
-        order = np.random.default_rng([self.seed, 7]).permutation(self.run.max() + 1)
-        self.fold = order[self.run] % FOLDS
+        self.run = self.steps.runs()
+        self.fold = deal(self.run, self.seed)
+        self.starts, self.doubts = find_starts(self.steps, self.vectors)
+        self._recognised: dict[MFFQI, Recognition] = {}
 
     def vectors_for(self, model: MFFQI) -> Vectors:
         """The populations as that model sees them."""
@@ -85,10 +89,15 @@ class Logbook:
             ~self.allowed[numbers] @ (self.labels.astype(object)[:, None] == labels.astype(object))
         )
 
-    def overlap(self, model: MFFQI) -> float:
-        """About what share of the log the model was fitted on."""
-        seen = model._experience.share_seen(self.vectors_for(model), self.steps)
-        return seen * model._summary["data"]["transitions"] / len(self.steps)
+    def recognition(self, model: MFFQI) -> Recognition:
+        """With about what share of this log the model was fitted on."""
+        if model not in self._recognised:
+            seen, rewards = model._experience.witnesses.recognise(
+                self.vectors_for(model), self.steps
+            )
+            share = seen * model._summary["data"]["transitions"] / len(self.steps)
+            self._recognised[model] = Recognition(share, rewards)
+        return self._recognised[model]
 
     def setting(self, model: MFFQI | None) -> Setting:
         """The kernel for this log. A model's own choices would pass its blind spots on."""
@@ -107,11 +116,13 @@ class Logbook:
             isinstance(v := getattr(model, name), str) and v == "auto" for name in _TUNED
         )
         space, counts = model._function.space, np.bincount(self.action).tolist()
+        share, rewards = self.recognition(model)
         return (
             is_default
             and not space.paper
             and (model.gamma, model._summary["data"]["action_counts"]) == (self.gamma, counts)
-            and self.overlap(model) > 0.9
+            and share > 0.9
+            and rewards is not None
         )
 
     def _embed(self, store: Store, maps: Any = None) -> Vectors:

@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 
 from mf_scale.evaluation.choices import Choices
+from mf_scale.evaluation.controls import Controls
 from mf_scale.evaluation.logbook import Logbook
+from mf_scale.learn.habit import rarity
 from mf_scale.learn.neighbours import Neighbours
+from mf_scale.learn.traits import are_strays
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_PROBES, _MOST_REFERENCES = 2048, 2**15
-_NEIGHBOURS_PER_ROOT = 2.25  # 100 among 2,000 transitions.
 _ALMOST_NEVER = 1
 _MOST_UNTRIED, _MOST_OUTSIDE = 0.1, 0.1
 
 
 class Support:
-    """Counts each action among the logged neighbours of some starts and some next states."""
+    """Finds the actions that the log avoided, at some starts and some next states."""
 
-    def __init__(self, book: Logbook, before: Tensor, after: Tensor) -> None:
-        self._book, self._before, self._after = book, before, after
+    def __init__(self, book: Logbook, controls: Controls, before: Tensor, after: Tensor) -> None:
+        self._book, self._controls, self._before, self._after = book, controls, before, after
         self._references = pick_rows(len(before), _MOST_REFERENCES, book.seed)
         self._starts = book.starts[pick_rows(len(book.starts), _MOST_PROBES // 2, book.seed)]
         going_on = np.flatnonzero(~book.steps.terminal)
@@ -31,10 +33,16 @@ class Support:
     @cached_property
     def _is_untried(self) -> np.ndarray:
         """(probes, A), with the starts first."""
+        before, after = self._controls.traits
+        traits = np.concatenate([before[self._starts], after[self._later]])
+        return self._controls.habit.are_untried(traits) | self._is_rare_nearby()
+
+    def _is_rare_nearby(self) -> np.ndarray:
+        """Among neighbours as the kernel sees them, which may ignore what the operator watched."""
         rows, book = self._references, self._book
-        probes = torch.cat([self._before[self._starts], self._after[self._later]]).float()
-        references, actions = self._before[rows].float(), book.action[rows]
-        count = min(round(_NEIGHBOURS_PER_ROOT * len(rows) ** 0.5), len(rows))
+        probes = torch.cat([self._before[self._starts], self._after[self._later]])
+        references, actions = self._before[rows], book.action[rows]
+        count = rarity(len(rows))
         counts = np.zeros((len(probes), len(book.labels)))
         for span in spans(len(probes), 128):
             distances = torch.cdist(probes[span], references)
@@ -48,7 +56,9 @@ class Support:
     def _is_outside(self) -> np.ndarray:
         rows = self._references[:_MOST_PROBES]
         # Runs apart would be too strict here: a next state is as good as logged if its run goes on.
-        known = Neighbours.fit(self._before[rows].cpu(), np.arange(len(rows)), np.arange(len(rows)))
+        each, book = np.arange(len(rows)), self._book
+        is_stray = are_strays(book.vectors, book.steps.state[rows])
+        known = Neighbours.fit(self._before[rows].cpu(), each, is_stray, each)
         return known.are_strange(self._after[self._later])
 
     def doubts(self, name: str, policy: Choices, weights: np.ndarray) -> list[str]:

@@ -10,10 +10,11 @@ from torch import Tensor
 from mf_scale.errors import InputError
 from mf_scale.learn.experience import Experience
 from mf_scale.learn.function import Function
+from mf_scale.solvers.kernel import Pairs
 from mf_scale.solvers.uncertainty import Uncertainty
 
 NEW_POPULATION = "the population is unlike any logged"
-NEW_ACTION = "the action was never logged for a population like this"
+NEW_ACTION = "the action was almost never logged for a population like this"
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,8 @@ class Decider:
             points, best, torch.where(has_rival, order[:, 1], best)
         )
         is_new = self.experience.are_new(embeddings, moments, context)
-        is_untried = self.experience.pairs.are_strange(points, best)
+        traits = self.experience.traits(embeddings, moments, context)
+        is_untried = self.experience.are_untried(traits, Pairs(points, best))
         return Decisions(
             self.labels[best.numpy(force=True)],
             margin.numpy(force=True),

@@ -1,31 +1,34 @@
 """What a model remembers of its log, in order to notice what is new and what it has seen."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.data.steps import Steps
-from mf_scale.embedding.moments import Moments, means_and_spreads
-from mf_scale.embedding.options import (
-    Embedder,
-    embedder_from_tree,
-)
+from mf_scale.embedding.moments import Moments
+from mf_scale.embedding.options import Embedder, embedder_from_tree
 from mf_scale.embedding.vectors import Vectors
+from mf_scale.learn.habit import Habit, deal
 from mf_scale.learn.neighbours import Neighbours
+from mf_scale.learn.traits import Traits, are_strays
+from mf_scale.learn.witnesses import Witnesses
 from mf_scale.runtime.archive import Tree
-from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_evenly, pick_rows
 from mf_scale.solvers.kernel import Pairs
 
 _MOST_ROWS, _MOST_NUMBERS = 2048, 2**18  # In a sample, and in the references that are kept of it.
-_LEAST_RANGES = 1e-5, 1e-3  # Of a mean and of a spread: well above their rounding errors.
 _BEYOND_RANGE = 0.25
-_WITNESSES, _SAME = 512, 2e-5
-_NEIGHBOURS = ("summaries", "embeddings", "pairs")
+_WITNESSES = 512
+_RECORDS = {
+    "traits": Traits,
+    "summaries": Neighbours,
+    "embeddings": Neighbours,
+    "pairs": Neighbours,
+    "witnesses": Witnesses,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,96 +36,80 @@ class Experience:
     """It looks at all columns, also those that the fitted kernel ignores.
 
     Attributes:
-        low, span: the logged range of each column's mean and spread, and of the context.
-        summaries: those, scaled by their range.
+        extremes: the least and the most of each scaled summary, counting the strays.
         pairs: the kernel's inputs, with their actions.
-        witnesses: some transitions' moments before and after, with their `actions` and `rewards`.
     """
 
     embedder: Embedder
     moment_map: Moments
-    low: Tensor
-    span: Tensor
+    traits: Traits
+    extremes: Tensor
     summaries: Neighbours
     embeddings: Neighbours
     pairs: Neighbours
-    witnesses: Tensor
-    actions: list[Any]
-    rewards: Tensor
+    habit: Habit
+    witnesses: Witnesses
 
     @classmethod
     def of(cls, vectors: Vectors, steps: Steps, logged: Pairs, seed: int) -> "Experience":
         runs, rows = steps.runs(), pick_rows(len(steps), _MOST_ROWS, seed)
-        summaries = _summaries(*vectors.read(steps.state[rows], CPU, moments=True))
-        low, span = summaries.amin(0), summaries.amax(0) - summaries.amin(0)
-        least = span.new_tensor(_LEAST_RANGES).repeat_interleave(len(vectors.moment_map.centre))
-        span[: len(least)].clamp_min_(least)
-        span = torch.maximum(span, 1e-6 * low.abs()).clamp_min(1e-30)
-        actions = logged.classes.numpy(force=True)
+        numbers, actions = steps.state[rows], logged.classes.numpy(force=True)
+        traits, is_stray = Traits.fit(vectors, numbers), are_strays(vectors, numbers)
+        summaries = traits.scaled(*vectors.read(numbers, CPU, moments=True))
         even = pick_evenly(actions, _references(logged.points.shape[1]), seed)
         both = np.union1d(rows, even)
         pairs = logged.take(torch.as_tensor(both, device=logged.points.device))
+
+        def neighbours(points: Tensor) -> Neighbours:
+            first, kept = slice(len(points)), np.arange(len(points))[: _references(points.shape[1])]
+            return Neighbours.fit(points, runs[rows[first]], is_stray[first], kept)
+
         return cls(
             vectors.embedder,
             vectors.moment_map,
-            low,
-            span,
-            _neighbours((summaries - low) / span, runs[rows]),
-            _neighbours(vectors.read(steps.state[rows[:1024]], CPU)[0], runs[rows[:1024]]),
+            traits,
+            torch.stack(summaries.aminmax(dim=0)),
+            neighbours(summaries),
+            neighbours(vectors.read(numbers[:1024], CPU)[0]),
             Neighbours.fit(
-                pairs.points.cpu(), runs[both], np.searchsorted(both, even), pairs.classes.cpu()
+                pairs.points.cpu(),
+                runs[both],
+                are_strays(vectors, steps.state[both]),
+                np.searchsorted(both, even),
+                pairs.classes.cpu(),
             ),
-            _ends(vectors, steps, rows[:_WITNESSES]).float(),
-            steps.labels[steps.action[rows[:_WITNESSES]]].tolist(),
-            torch.tensor(steps.reward[rows[:_WITNESSES]]),
+            Habit.fit(traits.read(vectors, numbers), actions, deal(runs, seed), rows, seed),
+            Witnesses.of(vectors, steps, rows[:_WITNESSES]),
         )
 
     def are_new(self, embeddings: Tensor, moments: Tensor, context: Tensor) -> np.ndarray:
         """Flags the populations that are unlike anything logged."""
-        scaled = (_summaries(moments.cpu(), context.cpu()) - self.low) / self.span
-        is_beyond = ((scaled - 0.5).abs() > 0.5 + _BEYOND_RANGE).any(1).numpy()
+        scaled, (least, most) = self.traits.scaled(moments, context), self.extremes
+        is_beyond = (torch.maximum(least - scaled, scaled - most) > _BEYOND_RANGE).any(1).numpy()
         return (
             is_beyond | self.summaries.are_strange(scaled) | self.embeddings.are_strange(embeddings)
         )
 
-    def share_seen(self, vectors: Vectors, steps: Steps) -> float:
-        """About what share of the model's transitions are among these, under its own maps."""
-        is_seen = torch.zeros(len(self.rewards), dtype=torch.bool)
-        witnesses, rewards = self.witnesses.double(), torch.tensor(steps.reward)
-        is_its_action = steps.labels.astype(object)[:, None] == np.array(self.actions, object)
-        for span in spans(len(steps), 4096):
-            is_alike = torch.isclose(rewards[span, None], self.rewards, rtol=1e-6, atol=0)
-            is_alike &= torch.from_numpy(is_its_action[steps.action[span]])
-            if len(rows := is_alike.any(1).nonzero()[:, 0]):
-                ends = _ends(vectors, steps, span.start + rows.numpy())
-                is_near = torch.cdist(ends, witnesses, torch.inf) < _SAME
-                is_seen |= (is_alike[rows] & is_near).any(0)
-        return float(is_seen.double().mean())
+    def are_untried(self, traits: np.ndarray, chosen: Pairs) -> np.ndarray:
+        """Flags the actions that the log almost never took for such populations."""
+        avoided = self.habit.are_untried(traits)
+        is_avoided = avoided[np.arange(len(traits)), chosen.classes.numpy(force=True)]
+        return is_avoided | self.pairs.are_strange(*chosen)
 
     def to_tree(self) -> Tree:
-        nested = ("embedder", "moment_map", *_NEIGHBOURS)
-        return vars(self) | {name: getattr(self, name).to_tree() for name in nested}
+        nested = {
+            name: getattr(self, name).to_tree() for name in ("embedder", "moment_map", "habit")
+        }
+        return vars(self) | nested | {name: dict(vars(getattr(self, name))) for name in _RECORDS}
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Experience":
-        nested: Tree = {name: Neighbours(**tree[name]) for name in _NEIGHBOURS}
+        nested: Tree = {name: kind(**tree[name]) for name, kind in _RECORDS.items()}
         nested["embedder"] = embedder_from_tree(tree["embedder"])
         nested["moment_map"] = Moments.from_tree(tree["moment_map"])
+        nested["habit"] = Habit.from_tree(tree["habit"])
         return cls(**tree | nested)
-
-
-def _summaries(moments: Tensor, context: Tensor) -> Tensor:
-    return torch.cat([means_and_spreads(moments), context], dim=1)
 
 
 def _references(width: int) -> int:
     return int(np.clip(_MOST_NUMBERS // width, 256, _MOST_ROWS // 2))
-
-
-def _neighbours(points: Tensor, runs: np.ndarray) -> Neighbours:
-    return Neighbours.fit(points, runs, np.arange(min(len(points), _references(points.shape[1]))))
-
-
-def _ends(vectors: Vectors, steps: Steps, rows: np.ndarray) -> Tensor:
-    numbers = steps.state[rows], steps.next_state[rows]
-    return torch.cat([vectors.read(each, CPU, moments=True)[0] for each in numbers], dim=1)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import CPU
 
 _USUAL_QUANTILE, _LEEWAY = 0.995, 1.2
 _ROUNDING = 1e-3
@@ -23,13 +23,21 @@ class Neighbours:
 
     @classmethod
     def fit(
-        cls, points: Tensor, runs: np.ndarray, kept: np.ndarray, classes: Tensor | None = None
+        cls,
+        points: Tensor,
+        runs: np.ndarray,
+        is_stray: np.ndarray,
+        kept: np.ndarray,
+        classes: Tensor | None = None,
     ) -> "Neighbours":
-        """Keep the rows `kept`. A row's own run does not count, as a new one will have none."""
-        classes = torch.zeros(len(points), dtype=torch.int64) if classes is None else classes
+        """Keep the rows `kept`. A row's own run does not count, as a new one will have none.
+
+        Strays may be kept, but have no say in the reach.
+        """
+        classes = _one_class(points) if classes is None else classes
         unset = cls(points[kept].float(), classes[kept], 0.0)
         distances = unset.nearest(points, classes, torch.from_numpy(runs[:, None] == runs[kept]))
-        distances = distances[distances.isfinite()]
+        distances = distances[distances.isfinite() & torch.from_numpy(~is_stray)]
         usual = (
             float(distances.quantile(_USUAL_QUANTILE, interpolation="higher"))
             if len(distances)
@@ -39,7 +47,7 @@ class Neighbours:
 
     def nearest(self, points: Tensor, classes: Tensor, is_barred: Tensor | None = None) -> Tensor:
         nearest, references = (
-            torch.empty(len(points), dtype=torch.float64),
+            torch.empty(len(points), dtype=torch.float64, device=CPU),
             self.references.double(),
         )
         for rows in spans(len(points), 512):
@@ -51,8 +59,9 @@ class Neighbours:
         return nearest
 
     def are_strange(self, points: Tensor, classes: Tensor | None = None) -> np.ndarray:
-        classes = torch.zeros(len(points), dtype=torch.int64) if classes is None else classes
+        classes = _one_class(points) if classes is None else classes
         return ~(self.nearest(points, classes) <= self.reach).numpy()
 
-    def to_tree(self) -> Tree:
-        return dict(vars(self))
+
+def _one_class(points: Tensor) -> Tensor:
+    return torch.zeros(len(points), dtype=torch.int64, device=CPU)
