@@ -17,6 +17,7 @@ from bench.peers import dense
 # The share of random actions in trajectories of an otherwise optimal operator.
 LOGS = {"independent": None, "random trajectories": 1.0, "operator's trajectories": 0.5}
 _LENGTH = 20
+_START_STATES = 2**15  # For a true value.
 _SHIFT = 3  # In standard deviations among all agents.
 
 
@@ -39,7 +40,7 @@ def true_values(name, kind):
         )
 
     policies = [operate, *(lambda hidden, a=a: np.full(len(hidden), a) for a in range(actions))]
-    return [env.optimal_value() - env._shortfall(policy, 2**15, 0) for policy in policies]
+    return [env.optimal_value() - env._shortfall(policy, _START_STATES, 0) for policy in policies]
 
 
 def repeat(name, kind, n, agents, seed):
@@ -156,11 +157,14 @@ def main():
     parser.add_argument("--repetitions", type=int, default=30, help="of each problem and log")
     parser.add_argument("--n", type=int, default=1000)
     parser.add_argument("--agents", type=int, default=500)
+    parser.add_argument(
+        "--sizes", type=int, nargs="+", default=(1000, 4000, 30_000), help="n in the cost table"
+    )
     given = parser.parse_args()
     print_hardware()
     warnings.simplefilter("ignore")
     if "cost" in given.tables:
-        cost([given.n, 4 * given.n, 30 * given.n])
+        cost(given.sizes)
     if "coverage" in given.tables:
         with ProcessPoolExecutor(
             torch.get_num_threads(), multiprocessing.get_context("spawn"), _alone
