@@ -7,6 +7,7 @@ from mf_scale.errors import ConvergenceWarning, DataWarning, FallbackWarning, In
 
 if TYPE_CHECKING:
     from mf_scale import envs
+    from mf_scale.data.labels import Constant
     from mf_scale.data.populations import Populations
     from mf_scale.data.transitions import Transitions
     from mf_scale.embedding.embedded import Embedded, embed
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from mf_scale.evaluation import plots
     from mf_scale.evaluation.assessment import assess
     from mf_scale.evaluation.evaluate import evaluate
-    from mf_scale.evaluation.subjects import LOGGED, Constant
+    from mf_scale.evaluation.subjects import LOGGED
     from mf_scale.learn.loading import load
     from mf_scale.learn.mean_embedding import MeanEmbedding
     from mf_scale.learn.mffqi import MFFQI
@@ -62,7 +63,7 @@ _HOMES = {
     "read_table": "tables.read",
     "assess": "evaluation.assessment",
     "evaluate": "evaluation.evaluate",
-    "Constant": "evaluation.subjects",
+    "Constant": "data.labels",
     "LOGGED": "evaluation.subjects",
     "collect": "envs.collecting",
     "alone": "runtime.ranks",

@@ -1,6 +1,7 @@
 """The flags that describe a table, and the reading of a command's DATA with or without them."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -104,7 +105,8 @@ def read_transitions(
             "an .npz file, or a folder of .npy files."
         )
     data = mf.read_table(path, **arguments, memory=memory)
-    print(data.report, file=sys.stderr)
+    if os.environ.get("RANK", "0") == "0":
+        print(data.report, file=sys.stderr)
     return data
 
 

@@ -1,5 +1,6 @@
 """Action and episode labels: any numbers or strings, held as codes into a sorted table."""
 
+from dataclasses import dataclass
 from enum import Enum
 from numbers import Real
 from typing import Any
@@ -12,6 +13,25 @@ from mf_scale.errors import InputError
 from mf_scale.runtime.archive import Tree
 
 MAX_ACTIONS = 256
+
+
+@dataclass(frozen=True)
+class Constant:
+    """The policy that always takes the action `label`."""
+
+    label: Any
+
+    def _place_in(self, labels: np.ndarray) -> int:
+        label = plain_action(self)
+        if np.ndim(label) or label not in labels.tolist():
+            raise InputError(f"there is no action {label!r}; give one of {labels.tolist()}.")
+        return labels.tolist().index(label)
+
+
+def plain_action(action: Any) -> Any:
+    """The label that a `Constant` or an enum stands for."""
+    action = action.label if isinstance(action, Constant) else action
+    return action.value if isinstance(action, Enum) else action
 
 
 def as_labels(name: str, given: Any) -> np.ndarray:

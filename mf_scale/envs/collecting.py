@@ -1,13 +1,13 @@
 """Logging from any environment that has Gymnasium's interface."""
 
 from collections.abc import Iterator, Mapping
-from enum import Enum
 from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mf_scale.data.arrays import as_numbers, to_numpy
+from mf_scale.data.labels import plain_action
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.envs.environment import Environment
@@ -199,18 +199,13 @@ def _choose(policy: Any, visit: Visit, env: Any, rng: np.random.Generator) -> An
 def _ask(model: Any, visit: Visit, env: Any) -> Any:
     context: Any = None if visit.context is None else visit.context[None]
     names = visit.context_names
-    if names and len(names) == context.size and model._function.schema is not None:
+    has_schema = hasattr(model, "_function") and model._function.schema is not None
+    if names and len(names) == context.size and has_schema:
         context = dict(zip(names, context[0], strict=True))  # The model knows them by name.
     allowed = None
     if visit.mask is not None:
         allowed = visit.mask[[_place(label, env) for label in model.actions_.tolist()]][None]
     return model.predict(visit.agents[None], context, allowed)[0].item()
-
-
-def plain_action(action: Any) -> Any:
-    """The label of an `mf.Constant`, whose layer is above this one, or the value of an enum."""
-    action = action.label if hasattr(action, "place_in") else action
-    return action.value if isinstance(action, Enum) else action
 
 
 def _checked_action(action: Any, visit: Visit, env: Any) -> Any:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import Array
+from mf_scale.data.labels import plain_action
 from mf_scale.data.transitions import Transitions
-from mf_scale.envs.collecting import plain_action
 from mf_scale.envs.process import Process
 from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU, resolve_device

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mf_scale.data.labels import Constant
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.errors import InputError
@@ -14,7 +15,7 @@ from mf_scale.evaluation.judge import judge
 from mf_scale.evaluation.logbook import Logbook
 from mf_scale.evaluation.portrait import Portrait
 from mf_scale.evaluation.results import Evaluation
-from mf_scale.evaluation.subjects import LOGGED, Constant
+from mf_scale.evaluation.subjects import LOGGED
 from mf_scale.learn.mffqi import MFFQI
 from mf_scale.runtime.files import PathLike
 from mf_scale.runtime.options import checked_gamma

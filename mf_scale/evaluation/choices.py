@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from mf_scale.data.labels import Constant
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.vectors import Vectors
 from mf_scale.errors import InputError
 from mf_scale.evaluation.logbook import Logbook
-from mf_scale.evaluation.subjects import LOGGED, Constant, as_probabilities, name_of
+from mf_scale.evaluation.subjects import LOGGED, as_probabilities, name_of
 from mf_scale.learn.bellman import iterate
 from mf_scale.learn.function import Function
 from mf_scale.learn.habit import FOLDS
@@ -50,7 +51,7 @@ def choices_of(policy: Any, book: Logbook) -> Choices:
     if policy is LOGGED:
         return Choices([])
     if isinstance(policy, Constant):
-        row = np.arange(len(book.labels)) == policy.place_in(book.labels)
+        row = np.arange(len(book.labels)) == policy._place_in(book.labels)
         return _unmasked(policy, np.broadcast_to(row, (len(book.vectors.sizes), len(row))), book)
     if not isinstance(policy, MFFQI):
         return _unmasked(policy, _of_function(policy, book), book)

@@ -1,16 +1,16 @@
 """Estimates from running policies in a simulator."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from mf_scale.data.labels import Constant
 from mf_scale.data.populations import Populations
 from mf_scale.envs.collecting import actions_of, run
 from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
 from mf_scale.evaluation.results import Estimate
-from mf_scale.evaluation.subjects import LOGGED, Constant, as_probabilities, name_of
+from mf_scale.evaluation.subjects import LOGGED, as_probabilities, name_of
 from mf_scale.learn.mffqi import MFFQI
 
 _WEIGHT_LEFT_OUT = 1e-3
@@ -41,15 +41,13 @@ def roll_out(policy: Any, env: Any, gamma: float, episodes: int, seed: int) -> E
 class _Actor:
     """A constant or a function with a model's interface, so that it gets context and masks too."""
 
-    _function = SimpleNamespace(schema=None)  # It knows no context by name.
-
     def __init__(self, policy: Any, labels: np.ndarray, rng: np.random.Generator) -> None:
         self._policy, self.actions_, self._rng = policy, labels, rng
 
     def predict(self, agents: np.ndarray, context: Any = None, allowed: Any = None) -> np.ndarray:
         labels, count = self.actions_, len(agents)
         if isinstance(self._policy, Constant):
-            return labels[np.full(count, self._policy.place_in(labels))]
+            return labels[np.full(count, self._policy._place_in(labels))]
         is_plain = context is None and allowed is None
         given = agents if is_plain else Populations(agents, context=context, allowed=allowed)
         below = as_probabilities(self._policy(given), count, labels).cumsum(axis=1)

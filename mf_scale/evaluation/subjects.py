@@ -1,28 +1,15 @@
 """The policies that can be evaluated, besides models and functions."""
 
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 import numpy as np
 
 from mf_scale.data.arrays import as_numbers, to_numpy
+from mf_scale.data.labels import Constant
 from mf_scale.errors import InputError
 from mf_scale.learn.decisions import Decisions
 from mf_scale.learn.mffqi import MFFQI
-
-
-@dataclass(frozen=True)
-class Constant:
-    """The policy that always takes the action `label`."""
-
-    label: Any
-
-    def place_in(self, labels: np.ndarray) -> int:
-        label = self.label.value if isinstance(self.label, Enum) else self.label
-        if np.ndim(label) or label not in labels.tolist():
-            raise InputError(f"there is no action {label!r}; give one of {labels.tolist()}.")
-        return labels.tolist().index(label)
 
 
 class _Logged(Enum):
