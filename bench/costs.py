@@ -36,7 +36,7 @@ class Job(NamedTuple):
         return {
             "embed": 4 * features**2 + 8 * self.columns * (_PILOT + features // 2 + populations),
             "sample": 4 * features * min(populations, _SAMPLED),
-            "prepare": 8 * self.width * populations + 16 * self.centres**2,
+            "prepare": 8 * self.width * populations + 24 * self.centres**2,
             "iterate": self.steps * (8 * self.centres + _ANDERSON_BYTES),
         }
 

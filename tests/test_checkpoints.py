@@ -200,6 +200,16 @@ def test_a_damaged_file_is_noticed_and_redone(log, expected, finished, name, is_
     assert summary["job"]["shards"]["embedded"] == ("populations" in name)
 
 
+def test_the_iteration_is_not_resumed_on_other_agents(log, finished, tmp_path):
+    other = shutil.copytree(log, tmp_path / "other")
+    arrays = dict(np.load(other / "part2.npz"))
+    arrays["states"][3, 7, 1] += 1
+    np.savez(other / "part2.npz", **arrays)
+    shutil.rmtree(finished / "embedding")
+    with pytest.raises(mf.InputError, match=r"differs in the data's agents.*delete .*fit"):
+        fit(other, finished, **NYSTROM)
+
+
 def short_of_disk(log, folder):
     job._LEAST_SECONDS = 0
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))

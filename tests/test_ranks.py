@@ -14,6 +14,7 @@ import mf_scale as mf
 from bench.costs import Job
 from mf_scale.data import readers, shards
 from mf_scale.learn import bellman, engine
+from mf_scale.solvers import nystrom
 from tests import samples, tables
 from tests.ranks import PROBES, fit, free_port, run, write_shards
 
@@ -60,6 +61,22 @@ def test_nystrom_by_conjugate_gradients(log):
     (alone,), shared = run(1, fit_iteratively, log), run(3, fit_iteratively, log)
     assert alone[1]["engine"]["cg_steps"] > 0
     assert_all_give(shared, alone[0])
+
+
+def fit_with_other_rounding(log, **options):
+    """As on a host with another processor, and a program that has made float32 coarser."""
+    engine._MOST_FACTORED = 16
+    if dist.get_rank():
+        torch.set_float32_matmul_precision("medium")
+        exact = nystrom.IterativeNystrom._scaled_system
+        nystrom.IterativeNystrom._scaled_system = lambda *given: exact(*given) * (1 + 1e-9)
+    return fit(log, **options)
+
+
+@pytest.mark.parametrize("options", [{"centers": 64}, {"solver": "cg", "dtype": "float32"}])
+def test_ranks_that_round_differently_stay_in_step(log, options):
+    expected, _ = fit(log, **options | {"dtype": "auto"})
+    assert_all_give(run(2, fit_with_other_rounding, log, **options), expected, 1e-3)
 
 
 def fit_with_uneven_storage(log):
@@ -188,6 +205,22 @@ def test_bad_input_on_one_rank_stops_all_with_its_message(log, tmp_path, key):
     assert messages[1] == str(alone.value)
     assert messages[0] == messages[2] == f"on rank 1: {alone.value}"
     assert_all_give(later, fit(log, centers=64)[0])
+
+
+def recover(log):
+    with pytest.raises(mf.InputError, match="unmounted does not exist"):
+        mf.Transitions.from_chunks(log / "unmounted" if dist.get_rank() else log)
+    if dist.get_rank() == 0:
+        os.environ["MF_SCALE_TIMEOUT"] = "1"
+        with pytest.raises(TimeoutError, match=r"mf\.alone"):
+            mf.Transitions.from_chunks(log)
+    dist.barrier()
+    os.environ["MF_SCALE_TIMEOUT"] = "60"
+    return len(mf.Transitions.from_chunks(log))
+
+
+def test_later_calls_work_after_a_missing_path_and_a_call_on_one_rank(log):
+    assert run(2, recover, log) == [300, 300]
 
 
 def own_seed(log):

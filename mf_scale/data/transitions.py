@@ -15,6 +15,7 @@ from mf_scale.data.report import Report
 from mf_scale.errors import InputError
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.files import PathLike
+from mf_scale.runtime.ranks import together
 
 
 class Transitions:
@@ -71,15 +72,16 @@ class Transitions:
         tuples of this class's arguments, or paths. It is called once now and twice for an embedding,
         and must give the same chunks each time. The path of a folder of shards can take its place.
         """
-        if isinstance(make_iterator, str | os.PathLike):
-            return cls._of(read_log(make_iterator))
-        if not callable(make_iterator):
-            raise InputError(
-                f"make_iterator is a {type(make_iterator).__name__}, but the chunks are read more "
-                "than once; give a function that starts them anew, such as lambda: chunks(path)."
-            )
-
-        return cls._of(join(partial(_chunks, make_iterator)))
+        with together():
+            if isinstance(make_iterator, str | os.PathLike):
+                return cls._of(read_log(make_iterator))
+            if not callable(make_iterator):
+                raise InputError(
+                    f"make_iterator is a {type(make_iterator).__name__}, but the chunks are read "
+                    "more than once; give a function that starts them anew, such as "
+                    "lambda: chunks(path)."
+                )
+            return cls._of(join(partial(_chunks, make_iterator)))
 
     @classmethod
     def _of(cls, log: logs.Log) -> "Transitions":

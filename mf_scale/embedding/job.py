@@ -33,7 +33,12 @@ _NUMBERS_PER_EXCHANGE = 2**22
 
 
 class EmbeddingJob:
-    """`counts` says how many shards all ranks together have embedded, and how many they resumed."""
+    """Both attributes are over all ranks, once it has run.
+
+    Attributes:
+        counts: how many shards were embedded, and how many resumed.
+        checksum: of every agent, if there is a checkpoint.
+    """
 
     def __init__(
         self, data: Transitions, options: EmbeddingOptions, ranks: Ranks, folder: PathLike | None
@@ -44,7 +49,7 @@ class EmbeddingJob:
         identity = {} if self._is_plain else data._identity() | options.identity()
         ranks.require_same(identity | {"having a checkpoint": folder is not None})
         self._checkpoint = Checkpoint(folder, "embedding", identity, ranks)
-        self.counts = {"embedded": 0, "resumed": 0}
+        self.counts, self.checksum = {"embedded": 0, "resumed": 0}, 0
 
     def run(self, progress: Progress, scratch: Path | None) -> Vectors:
         """All populations, but only this rank's embeddings."""
@@ -65,9 +70,11 @@ class EmbeddingJob:
             for shard, means in self._means(shards, advance):
                 table.append(means["embeddings"])
                 moments[shard.numbers.start : shard.numbers.stop] = means["moments"]
+                self.checksum += means.get("agents", 0)
             embeddings, moments = table.finish(), ranks.reduce(moments)
-            counts = ranks.reduce(torch.tensor(list(self.counts.values()), device=CPU))
-            self.counts = dict(zip(self.counts, counts.tolist(), strict=True))
+            own = torch.tensor([self.checksum, *self.counts.values()], device=CPU)
+            self.checksum, *counts = ranks.reduce(own).tolist()
+            self.counts = dict(zip(self.counts, counts, strict=True))
         described = store.context, store.sizes, store.allowed, SamplingNoise(**tree["noise"])
         vectors = Vectors(embedder, moment_map, embeddings, moments, *described, store.schema)
         return vectors if ranks.size == 1 else replace(vectors, held=held)
@@ -133,7 +140,7 @@ class EmbeddingJob:
         if self._checkpoint.folder is not None:
             stamp = self._store.outlines[shard.place].stamp
             origin = {"maps": self._maps_digest, "stamp": stamp, "agents": shard.checksum(part)}
-            self._checkpoint.save(shard.name, means | origin)
+            self._checkpoint.save(shard.name, means := means | origin)
         self.counts["embedded"] += 1
         return means
 

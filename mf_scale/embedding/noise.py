@@ -16,6 +16,7 @@ from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.transfers import send
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWS_PER_POPULATION = 2**14, 32, 32
+_MOST_EXACT_DRAWS = 512  # Each of those passes over every logged agent.
 _MOST_NUMBERS = 2**23  # In all the draws together.
 _AGENTS_PER_DRAW = 4
 
@@ -61,7 +62,8 @@ def _draw_errors(pilot: Pilot, embedder: Embedder, device: torch.device) -> Tens
     """
     populations, kept, width = pilot.agents.shape
     affordable = max(_MOST_NUMBERS // embedder.features, _FEWEST_DRAWS)
-    count = min(_MOST_DRAWS, _DRAWS_PER_POPULATION * populations, affordable)
+    most = _MOST_EXACT_DRAWS if embedder.needs_whole_populations else _MOST_DRAWS
+    count = min(most, _DRAWS_PER_POPULATION * populations, affordable)
     owners = np.arange(count) % populations
     picks = np.random.default_rng([embedder.seed, 3]).integers(kept, size=(count, _AGENTS_PER_DRAW))
     size = (_AGENTS_PER_DRAW * np.maximum(pilot.sizes[owners] - 1, 1)) ** -0.5

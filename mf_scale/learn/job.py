@@ -62,6 +62,7 @@ class Job:
             return self._own
         self._own, steps = self._embedding.run(self.progress, scratch), self._data._steps
         self._shards = self._embedding.counts
+        self._checkpoint.narrow({"the data's agents": self._embedding.checksum})
         if self._own.held is None:
             return self._own
         with self.progress.stage("sample"):

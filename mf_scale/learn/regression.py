@@ -138,7 +138,8 @@ class Regression:
         self.backend = choose_backend(
             engine.backend, Shape(kernel.name, width, kernel.classes, engine.dtype, device)
         )
-        if self.backend == "torch" and not float32_products_are_safe(device):
+        is_unsafe = self.backend == "torch" and not float32_products_are_safe(device)
+        if group.ranks.reduce(torch.tensor([is_unsafe], device="cpu").int()):  # On any rank.
             self._dtype = torch.float64
         # Without an intercept, the coefficients must also carry Q's level.
         relative_ridge = 0 if space.paper else ridge / (float(kernel.diagonal(pairs).mean()) or 1)

@@ -22,6 +22,10 @@ class Checkpoint:
         if self.folder is not None:
             ranks.led(self._inspect)
 
+    def narrow(self, more: Tree) -> None:
+        """Add to the identity what was not known at the start."""
+        self._identity = self._identity | more
+
     def load(self, name: str) -> Tree | None:
         """None if it was never saved, or is damaged."""
         if self.folder is None or not (path := self.folder / f"{name}.mf").exists():
@@ -75,7 +79,8 @@ class Checkpoint:
             raise _DamagedError from None
         if kind != "checkpoint":
             raise InputError(f"{path} is not part of a checkpoint; move it, or name another one.")
-        if difference := first_difference(saved["identity"], self._identity):
+        known = {name: saved["identity"].get(name) for name in self._identity}
+        if difference := first_difference(known, self._identity):
             raise self.refusal(difference)
         return saved["content"]
 

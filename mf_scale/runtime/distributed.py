@@ -26,8 +26,12 @@ class Distributed(Ranks):
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group, self._watch = group, watch
         self._work: Any = None
+        self._has_used_gpu = False
 
     def reduce(self, part: Tensor, how: Reduction = "SUM") -> Tensor:
+        if part.is_cuda and not self._has_used_gpu:
+            self._has_used_gpu = True
+            self.meet()  # NCCL connects at its first call, where no rank can be watched.
         part = part.contiguous()  # gloo would silently get a strided view wrong.
         self._exchange(dist.all_reduce, part, getattr(dist.ReduceOp, how))
         return part
@@ -74,7 +78,7 @@ def joined() -> Iterator[Ranks]:
     ranks = group = None
     try:
         watch.await_everyone()
-        backend = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend() else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend_config() else "gloo"
         group = dist.new_group(backend=backend, timeout=timedelta(seconds=seconds))
         group.set_timeout(_LONGEST_WAIT)
         ranks = Distributed(group, watch)
@@ -99,4 +103,7 @@ def _own_store(rank: int) -> dist.Store:
     world: Any = dist.group.WORLD
     store = world.get_group_store().clone()
     attempt = f"mf_scale/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    return dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/jobs of {rank}', 1)}", store)
+    while True:
+        own = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/jobs of {rank}', 1)}", store)
+        if not own.check(["alarm"]):  # Or the others gave up waiting for this rank, and moved on.
+            return own

@@ -14,7 +14,7 @@ from mf_scale.runtime.ranks import SOLO, Ranks
 
 @dataclass(frozen=True)
 class Group:
-    """`ranks` that share `count` rows, each with a run of one or more. One alone has any number."""
+    """`ranks` that share `count` rows, each with a run of them. One alone has any number."""
 
     ranks: Ranks = SOLO
     count: int = 0

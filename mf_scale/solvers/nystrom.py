@@ -14,7 +14,7 @@ from torch import Tensor
 from mf_scale.backends.stored import StoredMatrix
 from mf_scale.errors import InputError
 from mf_scale.runtime.archive import Tree
-from mf_scale.runtime.group import ALONE
+from mf_scale.runtime.group import Group
 from mf_scale.runtime.memory import large_empty
 from mf_scale.runtime.sampling import pick_evenly
 from mf_scale.runtime.shrinking import if_it_fits
@@ -66,7 +66,7 @@ class Nystrom(Solver):
         lower, failed = torch.linalg.cholesky_ex(gram)
         if failed:
             raise InputError(UNFACTORABLE)
-        self._inverse_root = inverse_factor(lower)
+        self._inverse_root = self.group.agreed(inverse_factor(lower))
         # Cholesky's error follows the condition of the matrix scaled to a unit diagonal.
         condition = gram.diagonal() @ self._inverse_root.square().sum(1)
         self._residual_bound = float(condition) * torch.finfo(torch.float64).eps
@@ -139,7 +139,9 @@ class IterativeNystrom(Nystrom):
         operator = self.operator
         self._evaluator = Evaluator(operator.kernel, self.support, operator.backend, operator.dtype)
         # Scaled by the factor on both sides, the residual measures the error in the fitted values.
-        self._krylov = Krylov(self._scaled_system, lambda residual: residual, ALONE)
+        # Ranks share its unknowns out, since copies would drift apart and stop at other steps.
+        self._unknowns = Group(self.group.ranks, len(self._basis))
+        self._krylov = Krylov(self._scaled_system, lambda residual: residual, self._unknowns)
         self._drift = self._rounding_bound()
 
     def _gram(self) -> Tensor:
@@ -160,11 +162,12 @@ class IterativeNystrom(Nystrom):
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
         goal, projected = max(self.tolerance, slack), self._inverse_root.T @ self._project(targets)
-        found = self._krylov.solve(projected, goal, self._drift)
+        found = self._krylov.solve(projected[self._unknowns.own], goal, self._drift)
+        halfway, image = map(self._unknowns.whole, (found.unknowns, found.image))
         # This form of the misfit is off only by the square of the residual.
-        corrected = 2 * projected - found.image
+        corrected = 2 * projected - image
         return self._solution(
-            targets, corrected, found.unknowns, found.residual, found.residual <= goal, found.steps
+            targets, corrected, halfway, found.residual, found.residual <= goal, found.steps
         )
 
     def uncertainty(self) -> Uncertainty:
@@ -177,7 +180,9 @@ class IterativeNystrom(Nystrom):
     def restore(self, tree: Tree) -> None:
         self._krylov.restore(tree["krylov"], self.shift.device)
 
-    def _scaled_system(self, halfway: Tensor) -> Tensor:
+    def _scaled_system(self, own: Tensor) -> Tensor:
         self.operator.products += 1
+        halfway = self._unknowns.whole(own)
         fitted = self._evaluator.at(self.operator.pairs, self._coefficients(halfway))
-        return self._inverse_root.T @ (self._inverse_root @ halfway + self._project(fitted))
+        image = self._inverse_root.T @ (self._inverse_root @ halfway + self._project(fitted))
+        return image[self._unknowns.own]
