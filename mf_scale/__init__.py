@@ -7,6 +7,7 @@ from mf_scale.errors import ConvergenceWarning, DataWarning, FallbackWarning, In
 
 if TYPE_CHECKING:
     from mf_scale import envs
+    from mf_scale.data.labels import Constant
     from mf_scale.data.populations import Populations
     from mf_scale.data.transitions import Transitions
     from mf_scale.embedding.embedded import Embedded, embed
@@ -14,11 +15,12 @@ if TYPE_CHECKING:
     from mf_scale.evaluation import plots
     from mf_scale.evaluation.assessment import assess
     from mf_scale.evaluation.evaluate import evaluate
-    from mf_scale.evaluation.subjects import LOGGED, Constant
+    from mf_scale.evaluation.subjects import LOGGED
     from mf_scale.learn.loading import load
     from mf_scale.learn.mean_embedding import MeanEmbedding
     from mf_scale.learn.mffqi import MFFQI
     from mf_scale.learn.ridge import DistributionRidge
+    from mf_scale.runtime.ranks import alone
     from mf_scale.tables.read import read_table
 
 __version__ = "0.1.0"
@@ -36,6 +38,7 @@ __all__ = [
     "MeanEmbedding",
     "Populations",
     "Transitions",
+    "alone",
     "assess",
     "collect",
     "embed",
@@ -60,9 +63,10 @@ _HOMES = {
     "read_table": "tables.read",
     "assess": "evaluation.assessment",
     "evaluate": "evaluation.evaluate",
-    "Constant": "evaluation.subjects",
+    "Constant": "data.labels",
     "LOGGED": "evaluation.subjects",
     "collect": "envs.collecting",
+    "alone": "runtime.ranks",
 }
 
 

@@ -146,3 +146,8 @@ def test_trajectories_have_the_asked_size_and_join_up(env, n, length):
 def test_bad_requests(call, message):
     with pytest.raises(mf.InputError, match=message):
         call()
+
+
+def test_a_constant_policy_is_its_label():
+    env = mf.envs.make("herding")
+    assert env.value(mf.Constant(1)) == env.value(1) != env.value(0)

@@ -12,10 +12,13 @@ from mf_scale.errors import InputError
 Solver = Annotated[str, Option(help="auto, direct, nystrom or cg.")]
 Backend = Annotated[str, Option(help="Kernel products: auto, keops, triton or torch.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or another torch device.")]
-Features = Annotated[str, Option(help="The length of an embedding.")]
+Features = Annotated[str, Option(help="The length of an embedding, or exact.")]
 Inner = Annotated[str, Option(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")]
 Dtype = Annotated[str, Option(help="auto, float32 or float64.")]
 Memory = Annotated[str, Option(help="A budget such as 4GiB.")]
+Checkpoint = Annotated[
+    Path | None, Option(help="A folder for finished work, from which the same command resumes.")
+]
 Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Count = Annotated[int, Option("--n", "--transitions", help="The number of transitions.")]
 Agents = Annotated[int, Option(help="Agents seen in each population.")]

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,51 +11,20 @@ from mf_scale.data.arrays import Array, to_numpy
 from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.data.store import Store
 from mf_scale.embedding.averages import averages
-from mf_scale.embedding.fourier import FourierEmbedder, parse_features, parse_inner
 from mf_scale.embedding.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
+from mf_scale.embedding.options import (
+    Embedder,
+    EmbeddingOptions,
+    embedder_from_tree,
+)
 from mf_scale.embedding.pilot import Pilot
-from mf_scale.kernels import Kernel
+from mf_scale.embedding.table import Table
 from mf_scale.runtime import mapped
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
-from mf_scale.runtime.memory import Budget, large_empty
-from mf_scale.runtime.options import checked_seed
 from mf_scale.runtime.progress import Progress
-from mf_scale.runtime.transfers import Readback, send
-
-
-@dataclass(frozen=True)
-class EmbeddingOptions:
-    """The options of an embedding pass, checked before any agent is read."""
-
-    features: int
-    inner: Kernel
-    seed: int
-    dtype: torch.dtype | None
-    budget: Budget
-
-    @classmethod
-    def parse(
-        cls, *, features: Any, inner: Any, seed: Any, dtype: Any, device: Any, memory: Any, **_: Any
-    ) -> "EmbeddingOptions":
-        return cls(
-            parse_features(features),
-            parse_inner(inner),
-            checked_seed(seed),
-            resolve_dtype(dtype),
-            Budget.parse(memory, resolve_device(device)),
-        )
-
-    def result_bytes(self, store: Store) -> int:
-        """The size of the store's embeddings and moments."""
-        return (
-            len(store) * (self.features + 2 * store.width) * (self.dtype or torch.float32).itemsize
-        )
-
-    def fit_embedder(self, pilot: Pilot) -> FourierEmbedder:
-        return FourierEmbedder.fit(pilot, self.inner, self.features, self.dtype, self.seed)
+from mf_scale.runtime.transfers import send
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,9 +37,10 @@ class Vectors:
         context: (m, c), with c = 0 if there is none.
         sizes: (m,) agents in each population.
         allowed: (m, A) flags, or None.
+        held: the rising numbers of the populations in `embeddings`, if other ranks have the rest.
     """
 
-    embedder: FourierEmbedder
+    embedder: Embedder
     moment_map: Moments
     embeddings: Array
     moments: Array
@@ -80,6 +49,7 @@ class Vectors:
     allowed: np.ndarray | None
     noise: SamplingNoise
     schema: Schema | None
+    held: np.ndarray | None = None
 
     @classmethod
     def compute(
@@ -89,7 +59,7 @@ class Vectors:
         options: EmbeddingOptions,
         progress: Progress,
         scratch: Path | None = None,
-        maps: tuple[FourierEmbedder, Moments] | None = None,
+        maps: tuple[Embedder, Moments] | None = None,
     ) -> "Vectors":
         """Embed all of `store`, scaled for its populations numbered `candidates`.
 
@@ -98,10 +68,11 @@ class Vectors:
         """
         shapes = (len(store), 1, options.features), (len(store), 2 * store.width)
         dtype, budget = options.dtype or torch.float32, options.budget
-        tables = [_Table(shape, dtype, budget.device, scratch) for shape in shapes]
+        tables = [Table(shape, dtype, budget.device, scratch) for shape in shapes]
         with progress.stage("embed", int(store.sizes.sum())) as advance:
             pilot = Pilot.draw(store, candidates, options.seed)
-            embedder, moment_map = maps or (options.fit_embedder(pilot), Moments.fit(pilot, dtype))
+            maps = maps or (options.fit_embedder(pilot, store), Moments.fit(pilot, dtype))
+            embedder, moment_map = maps
             for blocks in averages([embedder, moment_map], store.parts, budget, advance):
                 for table, block in zip(tables, blocks, strict=True):
                     table.append(block)
@@ -115,10 +86,14 @@ class Vectors:
     ) -> tuple[Tensor, Tensor]:
         """The embeddings, or else the moments, and the context of some populations, in float64."""
         table = self.moments if moments else self.embeddings[:, 0]
+        rows = numbers
+        if self.held is not None and not moments:
+            rows = np.searchsorted(self.held, numbers)
+            assert np.array_equal(self.held[rows], numbers)
         if isinstance(table, Tensor):
-            stored = table[send(numbers, table.device)]
+            stored = table[send(rows, table.device)]
         else:
-            stored = mapped.gather(table, numbers)
+            stored = mapped.gather(table, rows)
         return send(stored, device).double(), send(self.context[numbers], device)
 
     @property
@@ -136,11 +111,11 @@ class Vectors:
             allowed=None if self.allowed is None else self.allowed[numbers],
         )
 
-    def to_tree(self) -> Tree:
+    def to_tree(self, embeddings: bool = True) -> Tree:
         return {
             "embedder": self.embedder.to_tree(),
             "moment_map": self.moment_map.to_tree(),
-            "embeddings": to_numpy(self.embeddings),
+            "embeddings": to_numpy(self.embeddings) if embeddings else None,
             "moments": to_numpy(self.moments),
             "context": torch.from_numpy(self.context),
             "sizes": torch.from_numpy(self.sizes),
@@ -152,7 +127,7 @@ class Vectors:
     @classmethod
     def from_tree(cls, tree: Tree) -> "Vectors":
         return cls(
-            FourierEmbedder.from_tree(tree["embedder"]),
+            embedder_from_tree(tree["embedder"]),
             Moments.from_tree(tree["moment_map"]),
             tree["embeddings"],
             tree["moments"],
@@ -162,40 +137,6 @@ class Vectors:
             SamplingNoise(**tree["noise"]),
             schema_from_tree(tree["schema"]),
         )
-
-
-class _Table:
-    """Blocks of rows, collected on a device or, with a `scratch` folder, in a file there."""
-
-    def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, scratch: Path | None
-    ) -> None:
-        self._filled = 0
-        self._arriving: Readback | None = None
-        self._rows = (
-            mapped.Spool(scratch, shape[1:], dtype_name(dtype))
-            if scratch
-            else large_empty(shape, dtype, device)
-        )
-
-    def append(self, block: Tensor) -> None:
-        if isinstance(self._rows, mapped.Spool):
-            self._write_arrived(self._rows)
-            self._arriving = Readback(block)
-        else:
-            self._rows.flatten(1)[self._filled : self._filled + len(block)] = block
-        self._filled += len(block)
-
-    def finish(self) -> Array:
-        if not isinstance(self._rows, mapped.Spool):
-            return self._rows
-        self._write_arrived(self._rows)
-        return self._rows.finish()
-
-    def _write_arrived(self, spool: mapped.Spool) -> None:
-        """A block is written one block late, while a GPU works on the next."""
-        if self._arriving is not None:
-            spool.append(self._arriving.result().numpy())
 
 
 def _take(table: Array, numbers: np.ndarray, scratch: Path) -> Array:

@@ -7,26 +7,30 @@ import torch
 
 from mf_scale.data.arrays import Array, require_squarable, to_numpy
 from mf_scale.data.labels import labels_from_tree, labels_to_tree
-from mf_scale.data.populations import Populations, as_masks
+from mf_scale.data.populations import Populations
+from mf_scale.data.shards import largest_share
 from mf_scale.data.transitions import Transitions
-from mf_scale.embedding.embedded import Embedded, embed_transitions
-from mf_scale.embedding.vectors import EmbeddingOptions
+from mf_scale.embedding.embedded import Embedded
+from mf_scale.embedding.options import EmbeddingOptions, features_option
 from mf_scale.errors import InputError
 from mf_scale.learn import diagnosis
-from mf_scale.learn.base import KernelModel, choices
-from mf_scale.learn.bellman import iterate
+from mf_scale.learn.base import KernelModel, choices, options_to_tree
 from mf_scale.learn.decisions import Decider, Decisions, checked_fallback, with_fallback
 from mf_scale.learn.engine import Engine, Size
 from mf_scale.learn.experience import Experience
 from mf_scale.learn.function import Function
+from mf_scale.learn.job import Job
 from mf_scale.learn.options import ModelOptions
 from mf_scale.learn.problem import IterationOptions, Problem
-from mf_scale.learn.questions import as_answer, as_batches
-from mf_scale.learn.reasons import reasons, why_this_pessimism
+from mf_scale.learn.questions import as_allowed, as_answer, as_batches
+from mf_scale.learn.reasons import why_this_pessimism
 from mf_scale.runtime.archive import Tree
+from mf_scale.runtime.files import PathLike
 from mf_scale.runtime.options import is_auto
-from mf_scale.runtime.progress import Advance, Progress, ignore
+from mf_scale.runtime.progress import Advance, ignore
+from mf_scale.runtime.ranks import Ranks, together
 from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.runtime.signals import Signals
 from mf_scale.solvers.uncertainty import Uncertainty
 
 
@@ -35,10 +39,11 @@ class MFFQI(KernelModel):
 
     Args:
         gamma: the discount, in [0, 1).
-        variant: "default", or "paper" for Algorithm 1 to the letter.
-        features: the length of an embedding; "auto" is 512.
+        variant: "default", "paper" for Algorithm 1 to the letter, or its "deep_sets" form.
+        features: the length of an embedding; "auto" is 512. "exact" sums the inner kernel over
+            all pairs of agents instead, for small batches.
         inner: the kernel on agents: "multiscale" (the default), "rbf", "matern12", "matern32",
-            "matern52", a dict with name and lengthscale, or a gpytorch kernel.
+            "matern52", "relu", a dict with name and lengthscale, or a gpytorch kernel.
         view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", or
             its columns' "moments".
         outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms.
@@ -113,8 +118,19 @@ class MFFQI(KernelModel):
         self.progress = progress
 
     @explaining_exhaustion()
-    def fit(self, data: Transitions | Embedded, y: None = None) -> Self:
-        """Learn from transitions, or from a batch that `mf.embed` made of them."""
+    def fit(self, data: Transitions | Embedded, checkpoint: PathLike | None = None) -> Self:
+        """Learn from transitions, or from a batch that `mf.embed` made of them.
+
+        Finished work goes to the folder `checkpoint`, from which the same call resumes. In a
+        process group, all ranks make the call, share the work and get the model.
+        """
+        with Signals(checkpoint is not None) as signals, together() as ranks:
+            self._fit(data, ranks, checkpoint, signals)
+        return self
+
+    def _fit(
+        self, data: Transitions | Embedded, ranks: Ranks, folder: PathLike | None, signals: Signals
+    ) -> None:
         if not isinstance(data, Transitions | Embedded):
             raise InputError(
                 f"data is a {type(data).__name__}; give mf.Transitions(states, actions, rewards, "
@@ -124,25 +140,22 @@ class MFFQI(KernelModel):
         embedding, model = EmbeddingOptions.parse(**given), ModelOptions.parse(**given)
         options = IterationOptions.parse(data._steps, **given)
         require_squarable("rewards", data._steps.reward)
-        size = _size(data, embedding, model)
-        engine = Engine.plan(embedding, size, **given)
-        progress = Progress(self.progress)
         if isinstance(data, Transitions):
-            engine, scratch = engine.holding(embedding.result_bytes(data._store), size)
-            data = embed_transitions(data, embedding, progress, scratch)
+            embedding = embedding.on(data._store, len(data._steps.labels))
+        size = _size(data, embedding, model)
+        engine, scratch = Engine.plan(embedding, size, ranks.size, **given), None
+        if isinstance(data, Transitions):
+            own = int(embedding.result_bytes(data._store) * largest_share(data._store, ranks.size))
+            engine, scratch = engine.holding(own, size)
         else:
             self._require_same_embedding(data, embedding)
 
-        problem = Problem(data._vectors, data._steps, options, model.paper, engine)
-        with progress.stage("tune"):
-            tuner = problem.tune(model)
-            setting = tuner.setting
-        with progress.stage("prepare"):
-            regression = problem.regression(setting, model.pessimism, engine)
-        with progress.stage("iterate", options.iterations) as advance:
-            bellman = problem.bellman()
-            state = problem.start(bellman)
-            stopped = iterate(state, bellman, regression, options.iterations, options.tol, advance)
+        job = Job(data, embedding, options_to_tree(given), ranks, folder, signals)
+        problem = Problem(job.vectors(scratch), data._steps, options, model.paper, engine)
+        setting, tuned = job.tune(problem, model)
+        regression = job.prepare(problem, setting, model.pessimism)
+        bellman = problem.bellman(regression.group.own, regression.group)
+        state, stopped = job.iterate(problem, bellman, regression)
         if stopped == "diverged":
             raise InputError(
                 f"Q overflowed after {len(state.errors)} steps; set q_bounds, raise ridge or "
@@ -155,10 +168,10 @@ class MFFQI(KernelModel):
             function, regression.pairs.points, problem.vectors, engine.seed
         )
         sections = {
-            "data": problem.describe() | {"sampling_noise": noise, "explained": tuner.explained},
-            "why": reasons(tuner) | {"pessimism": why_this_pessimism(self.pessimism, model.paper)},
-            "iteration": problem.report(state, stopped),
-            "seconds": progress.seconds,
+            "data": problem.describe() | {"sampling_noise": noise, "explained": tuned["explained"]},
+            "why": tuned["why"] | {"pessimism": why_this_pessimism(self.pessimism, model.paper)},
+            "iteration": problem.report(bellman, state, stopped),
+            **job.report(),
         }
         chosen = choices(problem.vectors.embedder, setting) | {"pessimism": model.pessimism}
         self.actions_, self._bounds = problem.labels, problem.bounds
@@ -166,8 +179,8 @@ class MFFQI(KernelModel):
             problem.vectors, problem.steps, regression.pairs, engine.seed
         )
         self._uncertainty, self._errors = regression.uncertainty(), state.errors
-        self._finish(function, regression, chosen, sections, diagnosis.problems(problem, sections))
-        return self
+        problems = diagnosis.problems(problem, sections)
+        self._finish(function, regression, chosen, sections, problems, warns=ranks.is_leader)
 
     def q_values(self, populations: Any, context: Any = None) -> Array:
         """(m, len(actions_)) estimates of Q*, less any penalty and truncated to `q_bounds`."""
@@ -178,6 +191,7 @@ class MFFQI(KernelModel):
     def predict(self, populations: Any, context: Any = None, allowed: Any = None) -> np.ndarray:
         """(m,) labels of the best allowed actions. `allowed` is (m, len(actions_)) flags.
 
+        It may also be a table or dict of flags, named after the actions.
         A model that was fitted on a table also takes a table, or a list of them. It holds one
         population for each episode and step, in that order, or just one without those columns.
         """
@@ -229,7 +243,9 @@ class MFFQI(KernelModel):
 
     def _masks(self, batches: list[Populations], given: Any) -> np.ndarray | None:
         if given is not None:
-            allowed = as_masks(given, sum(map(len, batches)))
+            allowed = as_allowed(
+                given, self.actions_, self._function.schema, sum(map(len, batches))
+            )
         elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:
             allowed = np.concatenate(masks)
         else:
@@ -251,10 +267,11 @@ class MFFQI(KernelModel):
         if inner.lengthscale is None:
             inner = inner.with_lengthscale(embedder.kernel.lengthscale)
         for name, wanted, found in (
-            ("features", asked.features, embedder.features),
+            ("features", asked.identity()["features"], features_option(embedder)),
             ("inner", inner, embedder.kernel),
         ):
-            if not is_auto(getattr(self, name)) and wanted != found:
+            is_implied = name == "inner" and self.variant == "deep_sets"
+            if (is_implied or not is_auto(getattr(self, name))) and wanted != found:
                 raise InputError(
                     f"{name} differs from the embedded batch's, which is {found}; leave it out, "
                     "or embed again with it."
@@ -291,5 +308,6 @@ def _size(data: Transitions | Embedded, embedding: EmbeddingOptions, model: Mode
     else:
         embedder, context = data._vectors.embedder, data._vectors.context
         features, columns = embedder.features, len(embedder.centre)
-    width = model.widest(len(data), features, columns) + context.shape[1]
-    return Size(len(data), width, len(data._steps.labels), has_queries=True, features=features)
+    actions = len(data._steps.labels)
+    width = model.widest(len(data), features, columns, actions) + context.shape[1]
+    return Size(len(data), width, actions, has_queries=True, features=features)

@@ -17,9 +17,11 @@ from mf_scale.learn.pessimism import Pessimism
 from mf_scale.learn.projection import Projection
 from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import dtype_name, float32_products_are_safe
+from mf_scale.runtime.group import ALONE, Group
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.solvers.base import Solution
+from mf_scale.solvers.gated import GatedKernel
 from mf_scale.solvers.kernel import PairKernel, Pairs
 from mf_scale.solvers.nystrom import Nystrom
 from mf_scale.solvers.operator import Evaluator, KernelOperator, StoredEvaluator
@@ -29,8 +31,9 @@ from mf_scale.solvers.uncertainty import Uncertainty
 ACTION_SHARE = 0.8
 
 
-def parse_outer(outer: Any, paper: bool) -> Kernel:
-    return parse_kernel("outer", outer, OUTER_NAMES, default="rbf" if paper else "matern32")
+def parse_outer(outer: Any, variant: str = "default") -> Kernel:
+    default = {"paper": "rbf", "deep_sets": "linear"}.get(variant, "matern32")
+    return parse_kernel("outer", outer, OUTER_NAMES, default)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +48,15 @@ class Space:
 
     @cached_property
     def kernel(self) -> PairKernel:
-        share = None if self.paper else self.share
-        return PairKernel(self.outer.name, self.actions, share, self.outer.variance)
+        share, gates = None if self.paper else self.share, self.projection.gates
+        described = self.outer.name, self.actions, share, self.outer.variance
+        return PairKernel(*described) if gates is None else GatedKernel(*described, gates=gates)
+
+    @property
+    def variant(self) -> str:
+        if self.projection.gates is not None:
+            return "deep_sets"
+        return "paper" if self.paper else "default"
 
     def points(self, coordinates: Tensor) -> Tensor:
         """The kernel's input for the projection's output."""
@@ -83,7 +93,7 @@ class Space:
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Space":
-        outer = parse_outer(tree["outer"], tree["paper"])
+        outer = parse_outer(tree["outer"])
         projection = Projection(**tree["projection"])
         return cls(projection, outer, tree["actions"], tree["paper"], tree["share"])
 
@@ -106,7 +116,10 @@ class Fit:
 
 
 class Regression:
-    """Fits targets on fixed pairs, and evaluates each fit on fixed queries."""
+    """Fits targets on fixed pairs, and evaluates each fit on fixed queries.
+
+    `pairs` are everyone's. Targets and queries are this process's part of the `group`'s rows.
+    """
 
     def __init__(
         self,
@@ -117,6 +130,7 @@ class Regression:
         tolerance: float,
         queries: Tensor | None = None,
         pessimism: float = 0.0,
+        group: Group = ALONE,
     ) -> None:
         kernel, (rows, width) = space.kernel, pairs.points.shape
         self.space, self.pairs, self._engine, self._queries = space, pairs, engine, queries
@@ -127,19 +141,18 @@ class Regression:
         if self.backend == "torch" and not float32_products_are_safe(device):
             self._dtype = torch.float64
         # Without an intercept, the coefficients must also carry Q's level.
-        relative_ridge = (
-            0 if space.paper else ridge / (float(kernel.diagonal(pairs.points).mean()) or 1)
-        )
+        relative_ridge = 0 if space.paper else ridge / (float(kernel.diagonal(pairs).mean()) or 1)
         size = Size(rows, width, kernel.classes, queries is not None)
         storage = partial(engine.rounding_for(relative_ridge, tolerance).storage, size)
         # The queries have a block for each term, and first claim on memory: theirs cost more to stream.
-        terms = len(kernel.couplings)
+        terms = kernel.terms
         backend = checked(self.backend, is_named=engine.backend != "auto")
-        self._operator = KernelOperator(kernel, pairs, backend, self._dtype)
+        self._operator = KernelOperator(kernel, pairs, backend, self._dtype, group)
+        self.group = group
 
         def solver_storage(centres: int) -> torch.dtype | None:
             dtype, kept = storage(terms + 1, centres)
-            return dtype if kept == rows else None
+            return dtype if kept >= len(self._operator) else None
 
         self._solver = engine.new_solver(tolerance, solver_storage)
         self._solver.prepare(self._operator, ridge)
@@ -162,7 +175,7 @@ class Regression:
 
     def fit(self, targets: Tensor, slack: float = 0.0) -> Fit:
         """An iterative solver may stop at a relative residual of `slack`."""
-        intercept = 0.0 if self.space.paper else float(self._solver.group.mean(targets))
+        intercept = 0.0 if self.space.paper else float(self.group.mean(targets))
         solution = self._solver.solve((targets - intercept)[:, None], slack)
         self._solves += 1
         self._steps += solution.steps
@@ -202,6 +215,18 @@ class Regression:
             )
         return lambda coefficients: torch.cat([part(coefficients) for part in parts])
 
+    def to_tree(self) -> Tree:
+        """What the solves so far have left behind."""
+        return {
+            "solver": self._solver.to_tree(),
+            "solves": self._solves,
+            "failures": self._failures,
+        }
+
+    def restore(self, tree: Tree) -> None:
+        self._solver.restore(tree["solver"])
+        self._solves, self._failures = tree["solves"], tree["failures"]
+
     def report(self) -> Tree:
         nystrom = self._solver if isinstance(self._solver, Nystrom) else None
         dtype, kept = self._query_storage
@@ -215,7 +240,7 @@ class Regression:
             "dtype": dtype_name(self._operator.dtype),
             "switched_to_float64": self._operator.dtype != self._dtype,
             "stored_blocks": [dtype_name(dtype) for dtype in stored if dtype is not None],
-            "stored_rows": kept,
+            "stored_rows": min(kept, len(self._operator)),
             "solves": self._solves,
             "unconverged_solves": len(self._failures),
             "last_residual": self._residual,

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import mf_scale as mf
+from mf_scale.learn import job
 from mf_scale.runtime.archive import FORMAT_VERSION
 from tests import samples, tables
 
@@ -31,6 +32,8 @@ for name, model, method in (
     ("policy", mf.MFFQI(0.8, view="moments").fit(batch), "q_values"),
     ("denoised", mf.MFFQI(0.8, view="denoised").fit(batch), "q_values"),
     ("paper", mf.MFFQI(0.8, variant="paper", iterations=9).fit(batch), "q_values"),
+    ("exact", mf.MFFQI(0.8, features="exact").fit(data), "q_values"),
+    ("deep_sets", mf.MFFQI(0.8, variant="deep_sets", features=12, rank=3).fit(data), "q_values"),
     ("ridge", mf.DistributionRidge(features=8).fit(states, log["rewards"]), "predict"),
     ("embedding", mf.MeanEmbedding(8).fit(states), "transform"),
 ):
@@ -44,3 +47,8 @@ expected["table_probes"] = table[:9][["t", "x", "zone"]].replace({np.nan: None})
 decisions = model.decide(expected["table_probes"])
 expected["table"] = {name: column.tolist() for name, column in vars(decisions).items()}
 (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+np.savez(folder / "checkpointed.npz", **log)
+job._LEAST_SECONDS = job._WORK_PER_SAVE = 0  # Every step is saved.
+model = mf.MFFQI(0.5, **samples.CHECKPOINTED)
+model.fit(mf.Transitions(**log), checkpoint=folder / "checkpoint")
