@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import mf_scale as mf
-from bench.claims.drawing import add_legend, curve, panels
+from bench.claims.drawing import add_legend, curve, label_regrets, panels
 from bench.claims.estimates import mean_and_error, slope_and_error
 from bench.claims.populations import sampled, whole
 from bench.claims.records import Row
@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     most_starting_agents: int = 3_200_000  # Over all episodes, which are fewer for the largest N.
 
 
-FULL, QUICK = Plan(), Plan(("herding",), (1,), (10, 100), 40, 4)
+FULL, QUICK = Plan(), Plan(("epidemic",), (1,), agents=(10,), n=40, episodes=2)
 
 
 def measure(plan: Plan) -> Iterator[Row]:
@@ -65,10 +65,10 @@ def report(rows: pd.DataFrame) -> Figure:
             halves = own[own.agents <= _MANY], own[own.agents >= _MANY]
             fitted = [slope_and_error(half, sight, "agents") for half in halves]
             table.append([problem, variant, seen, *regrets, *fitted])
-        axes.set(title=problem, xscale="log", yscale="log", xlabel="Agents, N")
+        axes.set(title=problem, xscale="log", xlabel="Agents, N")
+        label_regrets(axes)
     header = [*(f"N = {size:,}" for size in sizes), f"Slope to {_MANY:,}", "Slope beyond"]
     print_table(["Problem", "Variant", "Shown", *header], table)
     print(f"{(~rows.converged).sum()} of {len(rows)} fits did not converge.")
-    line[0].set_ylabel("Regret")
     add_legend(figure, columns=2)
     return figure

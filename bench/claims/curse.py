@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import mf_scale as mf
-from bench.claims.drawing import add_legend, curve, panels
+from bench.claims.drawing import add_legend, curve, label_regrets, panels
 from bench.claims.estimates import mean_and_error
 from bench.claims.populations import sampled
 from bench.claims.records import Row
@@ -34,7 +34,8 @@ class Plan(NamedTuple):
     longer: int = 4  # At the largest N, deep sets also get this many times the seconds.
 
 
-FULL, QUICK = Plan(), Plan(("herding",), (1,), (10,), 40, 4, 2, 0.05, 2, 2)
+FULL = Plan()
+QUICK = Plan(("epidemic",), (1,), (10,), n=40, episodes=2, candidates=1, seconds=0.03, sweeps=2)
 
 
 def measure(plan: Plan) -> Iterator[Row]:
@@ -97,7 +98,8 @@ def report(rows: pd.DataFrame) -> Figure:
                     f"{tuning.get((problem, learner, agents), 0):.0f}",
                 )
                 table.append([problem, learner, f"{agents:,}", mean_and_error(runs.regret), *spent])
-        axes.set(title=problem, xscale="log", yscale="log", xlabel="Agents, N", ylabel="Regret")
+        axes.set(title=problem, xscale="log", xlabel="Agents, N")
+        label_regrets(axes)
     for learner, own in rows[~is_tuning].groupby("learner", sort=False):
         by_seed = own.groupby(["agents", "seed"], as_index=False).seconds.mean()
         curve(time_axes, by_seed, "agents", "seconds", learner)

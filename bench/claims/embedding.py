@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     true_agents: int = 2**18
 
 
-FULL, QUICK = Plan(), Plan(("herding",), (1, 2), (10, 100), 4, 2**12)
+FULL, QUICK = Plan(), Plan(("epidemic",), (1, 2), (10, 100), populations=4, true_agents=2**12)
 
 
 def bound(agents: np.ndarray, confidence: float = CONFIDENCE) -> np.ndarray:

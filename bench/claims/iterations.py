@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     episodes: int = 128
 
 
-FULL, QUICK = Plan(), Plan(("herding",), (1,), (1, 8), 40, 20, 4)
+FULL, QUICK = Plan(), Plan(("epidemic",), (1,), steps=(1, 8), n=40, agents=20, episodes=2)
 
 
 def iteration_term(gamma: float, steps: int, largest_reward: float) -> float:

@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     episodes: int = 64
 
 
-FULL, QUICK = Plan(), Plan(("herding",), (1,), (16, 32), (4, 2048), 2**15, 4)
+FULL, QUICK = Plan(), Plan(("epidemic",), (1,), n=(16,), agents=(4, 2048), episodes=2)
 
 
 def scheduled_ridge(n: int, agents: int) -> float:
