@@ -17,6 +17,7 @@ from bench.costs import Job
 from bench.disk import write_shards
 
 _COLUMNS = 6
+_SAME = 2e-3  # Twice the default tol.
 
 
 def work(folder):
@@ -57,6 +58,9 @@ def report(small, large):
     rows = []
     for (job, run), (_, alone) in zip(runs, [runs[0]] * 2 + [runs[2]] * 2, strict=True):
         exchanged = run["job"]["exchanged_bytes"]["iterate"] if job.ranks > 1 else 0
+        difference = np.abs(np.subtract(run["q"], alone["q"])).max() / np.std(alone["q"])
+        if difference > _SAME:
+            sys.exit(f"Q on {job.ranks} ranks is off by {difference:.1e} of its spread.")
         rows.append(
             [
                 *(f"{each:,}" for each in (job.n, job.agents, job.ranks, job.centres)),
@@ -64,7 +68,7 @@ def report(small, large):
                 f"{alone['fit'] / run['fit']:.2f}",
                 f"{alone['whole'] / run['whole']:.2f}",
                 f"{exchanged / job.steps:,.0f}",
-                f"{np.abs(np.subtract(run['q'], alone['q'])).max() / np.std(alone['q']):.0e}",
+                f"{difference:.0e}",
             ]
         )
     header = ["n", "N", "Ranks", "Centres", "Seconds", "Speed-up", "With start-up"]

@@ -63,6 +63,17 @@ def test_nystrom_by_conjugate_gradients(log):
     assert_all_give(shared, alone[0])
 
 
+def fit_with_float32_blocks(log):
+    engine._FLOAT32_FROM = 0
+    return fit(log, centers=64, ridge=1e-3)
+
+
+def test_blocks_that_are_stored_in_float32(log):
+    shared = run(2, fit_with_float32_blocks, log)
+    assert shared[0][1]["engine"]["stored_blocks"] == ["float32", "float32"]
+    assert_all_give(shared, fit(log, centers=64, ridge=1e-3)[0], 1e-3)
+
+
 def fit_with_other_rounding(log, **options):
     """As on a host with another processor, and a program that has made float32 coarser."""
     engine._MOST_FACTORED = 16

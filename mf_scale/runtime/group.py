@@ -28,8 +28,8 @@ class Group:
         return self.ranks.size > 1
 
     def total(self, part: Tensor) -> Tensor:
-        """The sum of every process's `part`, which may be overwritten."""
-        return self.ranks.reduce(part)
+        """The sum of every process's `part`."""
+        return self.ranks.reduce(part.clone()) if self.is_shared else part
 
     def agreed(self, tensor: Tensor) -> Tensor:
         """The leader's, for what rounding could make differ."""
@@ -41,7 +41,7 @@ class Group:
             return rows
         whole = rows.new_zeros(self.count, *rows.shape[1:])
         whole[self.own] = rows
-        return self.total(whole)
+        return self.ranks.reduce(whole)
 
     def collect(self, rows: Tensor, numbers: Tensor) -> Tensor:
         """whole(rows)[numbers], without exchanging the others."""
