@@ -21,9 +21,8 @@ bench: $(VENV)/.ready
 	$(BIN)/python -m bench $(ARGS)
 
 # torch goes in first, so that no other package pulls a different build.
-# Compiling every module beforehand would double the time.
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
