@@ -51,13 +51,7 @@ class Watch:
             self._silence = 0.0
         self._looked, self._counted = now, beats
         if self._silence > self._patience and self._news is None:
-            cause = "has been silent" if beats else "has not made the same call"
-            self._sound(
-                TimeoutError(
-                    f"rank {self._next} {cause} for {self._patience:g} s. If it is only slow, "
-                    "raise MF_SCALE_TIMEOUT; to work on one rank only, use `with mf.alone():`."
-                )
-            )
+            self._sound(self._timed_out())
         return self._news is not None
 
     def check(self) -> None:
@@ -77,6 +71,18 @@ class Watch:
             self._own = error
             self._closing.set()
             self._thread.join(2 * _FAREWELL)
+
+    def _timed_out(self) -> TimeoutError:
+        seconds, remedy = f"{self._patience:g} s", "If it is only slow, raise MF_SCALE_TIMEOUT"
+        if self._everyone_came.is_set():
+            return TimeoutError(
+                f"rank {self._next} has been silent for {seconds}, or the host at MASTER_ADDR has. "
+                f"{remedy}."
+            )
+        return TimeoutError(
+            f"rank {self._next} has not made the same call for {seconds}. {remedy}; to work on one "
+            "rank only, use `with mf.alone():`."
+        )
 
     def _sound(self, error: Exception) -> None:
         self.close(error)
