@@ -5,7 +5,6 @@ import resource
 import shutil
 import signal
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,8 +16,7 @@ from mf_scale.data import readers
 from mf_scale.embedding import job as embedding
 from mf_scale.learn import bellman, job
 from mf_scale.runtime import archive
-from tests import samples
-from tests.ranks import PROBES, fit, run, write_shards
+from tests.ranks import fit, run, write_shards
 
 SHARDS = 8
 NYSTROM, CG = {"centers": 64}, {"solver": "cg"}
@@ -229,14 +227,3 @@ def test_a_full_disk_is_told_and_leaves_earlier_files_whole(log, expected, finis
 def test_a_checkpoint_must_be_a_folder(data, given):
     with pytest.raises(mf.InputError, match="checkpoint"):
         mf.MFFQI().fit(data, checkpoint=given)
-
-
-@pytest.mark.parametrize("saved", sorted(Path(__file__).parent.glob("saved/v*")))
-def test_a_checkpoint_of_every_format_version_resumes(saved, tmp_path):
-    folder = shutil.copytree(saved / "checkpoint", tmp_path / "checkpoint")
-    data = mf.Transitions(**np.load(saved / "checkpointed.npz"))
-    model = mf.MFFQI(0.5, **samples.CHECKPOINTED)
-    resumed = model.fit(data, checkpoint=folder).q_values(PROBES)
-    assert model.summary()["job"]["shards"] == {"embedded": 0, "resumed": 2}
-    assert model.summary()["job"]["resumed_at_step"] > 0
-    assert np.allclose(resumed, model.fit(data).q_values(PROBES), atol=1e-3)

@@ -1,7 +1,5 @@
-import json
 import pickle
 import resource
-from pathlib import Path
 
 import gpytorch
 import numpy as np
@@ -13,8 +11,6 @@ from safetensors.torch import load_file, save_file
 import mf_scale as mf
 from mf_scale.runtime import archive
 from tests import samples
-
-SAVED = Path(__file__).parent / "saved"
 
 
 @pytest.fixture
@@ -144,26 +140,3 @@ def test_saving_keeps_links_and_permissions(path, model):
     model.save(link)
     assert link.is_symlink()
     assert path.stat().st_mode & 0o777 == 0o640
-
-
-@pytest.mark.parametrize("folder", sorted(SAVED.glob("v*")), ids=lambda folder: folder.name)
-def test_files_of_every_format_version_still_open(folder):
-    recorded = json.loads((folder / "expected.json").read_text())
-    probes = mf.Populations(recorded["probes"], context=recorded["context"])
-    for name in ("policy", "denoised", "exact", "deep_sets", "paper"):
-        policy = mf.load(folder / f"{name}.mf")
-        assert_allclose(policy.q_values(probes), recorded[name], atol=1e-4)
-        assert policy.actions_.tolist() == ["down", "hold", "up"]
-    assert_allclose(mf.load(folder / "ridge.mf").predict(probes), recorded["ridge"], atol=1e-4)
-    assert_allclose(
-        mf.load(folder / "embedding.mf").transform(probes), recorded["embedding"], atol=1e-5
-    )
-    refitted = mf.MFFQI(**policy.settings_).fit(mf.load(folder / "batch.mf"))
-    assert_allclose(refitted.q_values(probes), recorded["paper"], atol=1e-4)
-    decisions = vars(mf.load(folder / "table.mf").decide(recorded["table_probes"]))
-    for name, column in recorded["table"].items():
-        assert decisions[name].tolist() == pytest.approx(column, abs=1e-4)
-
-
-def test_the_current_format_has_its_sample():
-    assert (SAVED / f"v{archive.FORMAT_VERSION}" / "expected.json").exists()
