@@ -7,7 +7,7 @@ import torch
 
 import mf_scale as mf
 from bench.common import best_times, print_table
-from mf_scale.backends.products import BACKENDS
+from mf_scale.backends.products.choose import BACKENDS
 
 
 def compare_backends(rows: int, width: int) -> list[object]:

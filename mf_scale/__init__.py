@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from mf_scale.data.transitions import Transitions
     from mf_scale.embedding.embedded import Embedded, embed
     from mf_scale.envs.collecting import collect
-    from mf_scale.evaluation import plots
-    from mf_scale.evaluation.assessment import assess
+    from mf_scale.estimators.distribution_ridge import DistributionRidge
+    from mf_scale.estimators.loading import load
+    from mf_scale.estimators.mean_embedding import MeanEmbedding
+    from mf_scale.estimators.mffqi import MFFQI
     from mf_scale.evaluation.evaluate import evaluate
-    from mf_scale.evaluation.subjects import LOGGED
-    from mf_scale.learn.loading import load
-    from mf_scale.learn.mean_embedding import MeanEmbedding
-    from mf_scale.learn.mffqi import MFFQI
-    from mf_scale.learn.ridge import DistributionRidge
-    from mf_scale.runtime.ranks import alone
+    from mf_scale.evaluation.policies import LOGGED
+    from mf_scale.parallel.ranks import alone
+    from mf_scale.report import plots
+    from mf_scale.report.assessment import assess
     from mf_scale.tables.read import read_table
 
 __version__ = "0.1.0"
@@ -50,23 +50,23 @@ __all__ = [
 ]
 
 # Loaded on first use: torch alone takes seconds to import.
-_MODULES = {"envs": "envs", "plots": "evaluation.plots"}
+_MODULES = {"envs": "envs", "plots": "report.plots"}
 _HOMES = {
-    "MFFQI": "learn.mffqi",
-    "DistributionRidge": "learn.ridge",
+    "MFFQI": "estimators.mffqi",
+    "DistributionRidge": "estimators.distribution_ridge",
     "Embedded": "embedding.embedded",
-    "MeanEmbedding": "learn.mean_embedding",
+    "MeanEmbedding": "estimators.mean_embedding",
     "Populations": "data.populations",
     "Transitions": "data.transitions",
     "embed": "embedding.embedded",
-    "load": "learn.loading",
+    "load": "estimators.loading",
     "read_table": "tables.read",
-    "assess": "evaluation.assessment",
+    "assess": "report.assessment",
     "evaluate": "evaluation.evaluate",
     "Constant": "data.labels",
-    "LOGGED": "evaluation.subjects",
+    "LOGGED": "evaluation.policies",
     "collect": "envs.collecting",
-    "alone": "runtime.ranks",
+    "alone": "parallel.ranks",
 }
 
 

@@ -14,7 +14,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from mf_scale.backends import features_torch, keops_setup, moments_torch, products, products_keops
+from mf_scale.backends.products import choose as products
+from mf_scale.backends.products import products_keops
+from mf_scale.backends.setup import keops_setup
+from mf_scale.backends.sums import features_torch, moments_torch
 
 CUDA = torch.device("cuda", 0)
 _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "__format__"}
@@ -100,7 +103,7 @@ class FakeGpu(TorchFunctionMode):
         monkeypatch.setattr(Tensor, "record_stream", lambda *_: None)
         from triton.runtime.interpreter import InterpretedFunction
 
-        from mf_scale.backends import features_triton, moments_triton
+        from mf_scale.backends.sums import features_triton, moments_triton
 
         monkeypatch.setattr(features_triton, "launch", _summing(features_torch.feature_sums))
         monkeypatch.setattr(moments_triton, "launch", _summing(_moments_from_rates))

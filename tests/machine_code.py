@@ -16,8 +16,9 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from mf_scale.backends import features_triton, moments_triton, products_triton
-from mf_scale.backends.triton_setup import OPTIONS
+from mf_scale.backends.products import products_triton
+from mf_scale.backends.setup.triton_setup import OPTIONS
+from mf_scale.backends.sums import features_triton, moments_triton
 
 UNALIGNED = ("values", "weights")
 

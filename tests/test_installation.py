@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import mf_scale as mf
-from mf_scale.backends import keops_setup, products
+from mf_scale.backends.products import choose as products
+from mf_scale.backends.setup import keops_setup
 from mf_scale.errors import report_fallback
 from tests import samples
 

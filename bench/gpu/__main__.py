@@ -19,13 +19,13 @@ _MEASURE = ["-m", "bench.gpu.measurements"]
 # Most important first: each step's arguments to Python, and the most seconds that it may take.
 STEPS = {
     "doctor": (["-m", "mf_scale", "doctor", "--device", "{device}"], 60),
-    "path tests": ([*_TEST, "tests/test_gpu.py"], 100),
+    "path tests": ([*_TEST, "tests/backends/test_gpu.py"], 100),
     "embedding": ([*_MEASURE, "embedding", "{device}"], 45),
     "whole fit": ([*_MEASURE, "whole_fit", "{device}"], 80),
     "products": ([*_MEASURE, "products", "{device}"], 70),
-    "backend tests": ([*_TEST, "tests/test_backends.py", "-k", "{device}"], 90),
+    "backend tests": ([*_TEST, "tests/backends/test_backends.py", "-k", "{device}"], 90),
     "streaming": ([*_MEASURE, "streaming", "{device}"], 30),
-    "solver tests": ([*_TEST, "tests/test_solvers.py", "-k", "{device}"], 90),
+    "solver tests": ([*_TEST, "tests/ridge/test_solvers.py", "-k", "{device}"], 90),
     "cg": ([*_MEASURE, "cg", "{device}"], 330),
 }
 

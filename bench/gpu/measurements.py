@@ -11,12 +11,12 @@ import torch
 
 import mf_scale as mf
 from bench.common import best_times, print_row
-from mf_scale.backends import features_torch
-from mf_scale.backends.checks import Unavailable
-from mf_scale.backends.features import name_sums
-from mf_scale.backends.keops_setup import lazy_tensor, require_keops
-from mf_scale.backends.products import BACKENDS, Shape, product_fault
-from mf_scale.backends.products_torch import TiledProduct, _profile, _with_norms
+from mf_scale.backends.products.choose import BACKENDS, Shape, product_fault
+from mf_scale.backends.products.products_torch import TiledProduct, _profile, _with_norms
+from mf_scale.backends.setup.checks import Unavailable
+from mf_scale.backends.setup.keops_setup import lazy_tensor, require_keops
+from mf_scale.backends.sums import features_torch
+from mf_scale.backends.sums.choose import name_sums
 from mf_scale.runtime.blocks import spans
 
 FEATURES = 512

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from mf_scale.backends.features import sums_fault
-from mf_scale.backends.products import Shape, product_fault
+from mf_scale.backends.products.choose import Shape, product_fault
+from mf_scale.backends.sums.choose import sums_fault
 
 
 class Finding(NamedTuple):

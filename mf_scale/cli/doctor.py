@@ -19,7 +19,8 @@ def doctor(
     """Try each backend on each device, and say how to mend those that fail."""
     import torch
 
-    from mf_scale.backends import cuda_toolkit, health
+    from mf_scale.backends import health
+    from mf_scale.backends.setup import cuda_toolkit
     from mf_scale.runtime.devices import resolve_device
 
     def say(line: str) -> None:

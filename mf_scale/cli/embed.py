@@ -9,7 +9,7 @@ import mf_scale as mf
 from mf_scale.cli import flags
 from mf_scale.cli.launch import launched
 from mf_scale.cli.table_flags import TableFlags, read_transitions, with_table_flags
-from mf_scale.runtime.files import require_writable
+from mf_scale.storage.files import require_writable
 
 
 @with_table_flags

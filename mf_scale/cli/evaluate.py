@@ -8,10 +8,10 @@ from typer import Argument, Option
 import mf_scale as mf
 from mf_scale.cli import flags
 from mf_scale.cli.table_flags import TableFlags, read_batch, with_table_flags
-from mf_scale.runtime.files import require_writable
+from mf_scale.storage.files import require_writable
 
 if TYPE_CHECKING:
-    from mf_scale.evaluation.assessment import Assessment
+    from mf_scale.report.assessment import Assessment
 
 Model = Annotated[Path, Argument(help="A policy saved by fit.")]
 Data = Annotated[

@@ -13,7 +13,7 @@ from mf_scale.errors import InputError
 @contextmanager
 def launched(device: str, checkpoint: Path | None) -> Iterator[bool]:
     """One job for the whole block. Yields whether this is the rank that writes and prints."""
-    from mf_scale.runtime.ranks import together
+    from mf_scale.parallel.ranks import together
 
     is_leader = True
     try:
@@ -30,7 +30,7 @@ def _process_group(device: str) -> Iterator[None]:
     import torch
     import torch.distributed as dist
 
-    from mf_scale.runtime.watch import patience
+    from mf_scale.parallel.heartbeat import patience
 
     is_launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     if not is_launched or dist.is_initialized():

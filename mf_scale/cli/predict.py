@@ -7,8 +7,8 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags, table_flags
-from mf_scale.runtime.files import replacing, require_writable
 from mf_scale.runtime.progress import Progress
+from mf_scale.storage.files import replacing, require_writable
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
@@ -64,7 +64,7 @@ def _read(
 ) -> tuple[Any, dict[str, list[object]]]:
     """Batches of populations, and the episode and step of each if they come from a table."""
     from mf_scale.data.readers import read_populations
-    from mf_scale.learn.questions import as_batches
+    from mf_scale.model.inputs import as_batches
 
     schema = policy._function.schema
     if steps is None and table_flags.holds_arrays(data):
@@ -77,8 +77,8 @@ def _read(
         )
     from mf_scale.tables.queries import read_query
 
-    populations, scan = read_query(data, steps, schema, policy.memory, policy.actions_, decimal)
-    return [populations], scan.ledger.key_columns(scan.populated)
+    query = read_query(data, steps, schema, policy.memory, policy.actions_, decimal)
+    return [query.populations], query.keys()
 
 
 def _write_table(out: Path, keys: dict[str, list[object]], arrays: dict[str, Any]) -> None:

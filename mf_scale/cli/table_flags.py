@@ -79,7 +79,7 @@ def with_table_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def holds_arrays(path: Path) -> bool:
     """Whether DATA is for the readers of arrays, which also explain a path that is missing."""
-    from mf_scale.runtime.archive import is_archive
+    from mf_scale.storage.archive import is_archive
 
     if path.is_dir():
         return any(path.rglob("*.[nN][pP][yzYZ]")) or not any(path.iterdir())
@@ -113,7 +113,7 @@ def read_transitions(
 def read_batch(
     path: Path, table: TableFlags, memory: str, schema: Schema | None = None
 ) -> "mf.Transitions | mf.Embedded":
-    from mf_scale.runtime.archive import is_archive
+    from mf_scale.storage.archive import is_archive
 
     if not is_archive(path):
         return read_transitions(path, table, memory, schema)

@@ -12,9 +12,9 @@ from mf_scale.data.logs import Log
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Outline, Part, Store
 from mf_scale.errors import EmptyError, InputError, warn
-from mf_scale.runtime.archive import Tree, digest
+from mf_scale.parallel.ranks import Ranks, alone, together
 from mf_scale.runtime.blocks import deal
-from mf_scale.runtime.ranks import Ranks, alone, together
+from mf_scale.storage.archive import Tree, digest
 
 # Starts a pass: each chunk's name, and the function that reads it.
 Chunks = Callable[[], Iterator[tuple[str, Callable[[], Log]]]]

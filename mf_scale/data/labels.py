@@ -10,7 +10,7 @@ import torch
 
 from mf_scale.data.arrays import to_numpy
 from mf_scale.errors import InputError
-from mf_scale.runtime.archive import Tree
+from mf_scale.storage.archive import Tree
 
 MAX_ACTIONS = 256
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from mf_scale.errors import InputError
-from mf_scale.runtime.archive import is_archive
-from mf_scale.runtime.files import PathLike, replacing, require_writable
+from mf_scale.storage.archive import is_archive
+from mf_scale.storage.files import PathLike, replacing, require_writable
 
 _LARGEST_UNPACKED = 2**26  # Bytes of one array of an .npz file that are read into memory.
 

@@ -42,7 +42,7 @@ class Populations:
     weights: np.ndarray | None
     context: np.ndarray | None
     allowed: np.ndarray | None
-    _schema: Schema | None = None  # Of the table that the agents came from.
+    schema: Schema | None = None  # Of the table that the agents came from.
 
     def __init__(
         self,
@@ -58,17 +58,6 @@ class Populations:
         if weights is not None:
             self.weights = checked_weights(weights, self.offsets)
         self._describe(context, allowed)
-
-    @classmethod
-    def _of_table(
-        cls, values: Coded, offsets: np.ndarray, weights: np.ndarray | None, schema: Schema
-    ) -> "Populations":
-        """From parts that are already checked."""
-        populations = cls.__new__(cls)
-        populations.values, populations.offsets, populations.weights = values, offsets, weights
-        populations.context = populations.allowed = None
-        populations._schema = schema
-        return populations
 
     def _hold(self, name: str, values: Any, offsets: Any) -> None:
         self.values, self.offsets = _flatten(name, values, offsets)

@@ -14,7 +14,7 @@ from mf_scale.data.logs import Log, independent, trajectories
 from mf_scale.data.numpy_files import read_arrays
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.errors import InputError, warn
-from mf_scale.runtime.files import PathLike, in_natural_order, size_on_disk, stamp
+from mf_scale.storage.files import PathLike, in_natural_order, size_on_disk, stamp
 
 _POPULATION_KEYS = ("states", "next_states", "populations")
 _DETAILS = ("offsets", "weights", "context", "allowed")

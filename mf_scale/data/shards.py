@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_scale.data.store import Part, Store, checksum
+from mf_scale.parallel.ranks import Ranks
 from mf_scale.runtime.blocks import deal, spans
-from mf_scale.runtime.ranks import Ranks
 
 _SHARDS, _FEWEST_AGENTS, _MOST_AGENTS = 512, 2**20, 2**28
 _MOST_NUMBERS = 2**22  # In one shard's embeddings, or in one step of a checksum.

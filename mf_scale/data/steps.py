@@ -7,7 +7,7 @@ import torch
 
 from mf_scale.data.labels import labels_from_tree, labels_to_tree
 from mf_scale.errors import InputError
-from mf_scale.runtime.archive import Tree, digest
+from mf_scale.storage.archive import Tree, digest
 
 _ENOUGH_EPISODES, _STRETCHES = 10, 24
 

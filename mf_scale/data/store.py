@@ -10,7 +10,7 @@ from mf_scale.data.arrays import to_numpy
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
 from mf_scale.errors import InputError
-from mf_scale.runtime.archive import Tree, digest
+from mf_scale.storage.archive import Tree, digest
 
 Part = tuple[str, Populations]
 
@@ -30,7 +30,7 @@ class Outline(NamedTuple):
 
     @classmethod
     def of(cls, name: str, part: Populations) -> "Outline":
-        return cls(name, part.width, part.sizes, part.context, part.allowed, part._schema)
+        return cls(name, part.width, part.sizes, part.context, part.allowed, part.schema)
 
     def to_tree(self) -> Tree:
         return self._asdict() | {"schema": schema_to_tree(self.schema)}

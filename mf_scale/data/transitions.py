@@ -13,9 +13,9 @@ from mf_scale.data.populations import Populations
 from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.data.report import Report
 from mf_scale.errors import InputError
-from mf_scale.runtime.archive import Tree
-from mf_scale.runtime.files import PathLike
-from mf_scale.runtime.ranks import together
+from mf_scale.parallel.ranks import together
+from mf_scale.storage.archive import Tree
+from mf_scale.storage.files import PathLike
 
 
 class Transitions:
@@ -62,7 +62,9 @@ class Transitions:
         that step is flagged terminal. Then it is a final transition if it has both, and otherwise
         the terminal state that the step before led to.
         """
-        return cls._of(logs.trajectories(populations, actions, rewards, episodes, terminals))
+        return transitions_of(
+            logs.trajectories(populations, actions, rewards, episodes, terminals), cls
+        )
 
     @classmethod
     def from_chunks(cls, make_iterator: Callable[[], Iterable[Any]] | PathLike) -> "Transitions":
@@ -74,20 +76,14 @@ class Transitions:
         """
         with together():
             if isinstance(make_iterator, str | os.PathLike):
-                return cls._of(read_log(make_iterator))
+                return transitions_of(read_log(make_iterator), cls)
             if not callable(make_iterator):
                 raise InputError(
                     f"make_iterator is a {type(make_iterator).__name__}, but the chunks are read "
                     "more than once; give a function that starts them anew, such as "
                     "lambda: chunks(path)."
                 )
-            return cls._of(join(partial(_chunks, make_iterator)))
-
-    @classmethod
-    def _of(cls, log: logs.Log) -> "Transitions":
-        transitions = cls.__new__(cls)
-        transitions._hold(log)
-        return transitions
+            return transitions_of(join(partial(_chunks, make_iterator)), cls)
 
     def _hold(self, log: logs.Log) -> None:
         log.steps.require_consistent(log.store.allowed)
@@ -132,6 +128,16 @@ class Transitions:
             )
         parts = dict(self._store.parts)
         return parts[name] if name in parts else parts["populations"][numbers]
+
+
+def transitions_of(log: logs.Log, kind: type[Transitions] = Transitions) -> Transitions:
+    transitions = kind.__new__(kind)
+    transitions._hold(log)
+    return transitions
+
+
+def log_of(transitions: Transitions) -> logs.Log:
+    return transitions._log
 
 
 def _chunks(

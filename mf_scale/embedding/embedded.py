@@ -10,17 +10,17 @@ import torch
 from mf_scale.data.arrays import select_rows
 from mf_scale.data.steps import Steps
 from mf_scale.data.transitions import Transitions
-from mf_scale.embedding.job import EmbeddingJob, collected
 from mf_scale.embedding.options import EmbeddingOptions
-from mf_scale.embedding.vectors import Vectors
+from mf_scale.embedding.sharding import EmbeddingJob, collected
+from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
-from mf_scale.runtime.archive import Tree, digest, read_archive, write_archive
-from mf_scale.runtime.files import PathLike, require_writable
+from mf_scale.parallel.ranks import Ranks, together
+from mf_scale.parallel.signals import Signals
 from mf_scale.runtime.mapped import require_disk
 from mf_scale.runtime.progress import Progress
-from mf_scale.runtime.ranks import Ranks, together
 from mf_scale.runtime.shrinking import explaining_exhaustion
-from mf_scale.runtime.signals import Signals
+from mf_scale.storage.archive import Tree, digest, read_archive, write_archive
+from mf_scale.storage.files import PathLike, require_writable
 
 
 class Embedded:
@@ -29,7 +29,7 @@ class Embedded:
     `batch[rows]` selects transitions by slice, integers or mask, and shares the embeddings.
     """
 
-    def __init__(self, vectors: Vectors, steps: Steps) -> None:
+    def __init__(self, vectors: Summaries, steps: Steps) -> None:
         self._vectors, self._steps = vectors, steps
 
     def __len__(self) -> int:
@@ -58,7 +58,7 @@ class Embedded:
 
     @classmethod
     def _from_tree(cls, tree: Tree) -> "Embedded":
-        return cls(Vectors.from_tree(tree["vectors"]), Steps.from_tree(tree["steps"]))
+        return cls(Summaries.from_tree(tree["vectors"]), Steps.from_tree(tree["steps"]))
 
 
 @explaining_exhaustion()
@@ -101,7 +101,7 @@ def embed(
             return batch
         if ranks.is_leader:
             batch.save(out)
-        ranks.meet()
+        ranks.barrier()
         return Embedded._from_tree(read_archive(out, is_fresh=True)[1])
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.moments import Moments
+from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.options import (
     Embedder,
 )
 from mf_scale.embedding.pilot import Pilot
-from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.transfers import send
+from mf_scale.storage.archive import Tree
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWS_PER_POPULATION = 2**14, 32, 32
 _MOST_EXACT_DRAWS = 512  # Each of those passes over every logged agent.

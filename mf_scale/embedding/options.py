@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from mf_scale.backends.products import BACKEND_NAMES
+from mf_scale.backends.products.choose import BACKEND_NAMES
 from mf_scale.data.store import Store
-from mf_scale.embedding.exact import ExactEmbedder, require_small
-from mf_scale.embedding.fourier import FourierEmbedder
-from mf_scale.embedding.gated import GatedEmbedder
+from mf_scale.embedding.maps.exact import ExactEmbedder, require_small
+from mf_scale.embedding.maps.fourier import FourierEmbedder
+from mf_scale.embedding.maps.gated import GatedEmbedder
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.errors import InputError
 from mf_scale.kernels import INNER_NAMES, Kernel, parse_kernel
-from mf_scale.runtime.archive import Tree
 from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import checked_seed, is_auto, one_of, whole_number
+from mf_scale.storage.archive import Tree
 
 Embedder = FourierEmbedder | GatedEmbedder | ExactEmbedder
 

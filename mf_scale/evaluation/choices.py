@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.data.labels import Constant
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
-from mf_scale.embedding.vectors import Vectors
+from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
-from mf_scale.evaluation.logbook import Logbook
-from mf_scale.evaluation.subjects import LOGGED, as_probabilities, name_of
-from mf_scale.learn.bellman import iterate
-from mf_scale.learn.function import Function
-from mf_scale.learn.habit import FOLDS
-from mf_scale.learn.mffqi import MFFQI
-from mf_scale.learn.problem import IterationOptions, Problem
-from mf_scale.learn.regression import Setting
+from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.policies import LOGGED, as_probabilities, name_of
+from mf_scale.fqi.bellman import iterate
+from mf_scale.fqi.problem import IterationOptions, Problem
+from mf_scale.model.function import KernelFunction
+from mf_scale.ridge.prepare import Hyperparameters
 from mf_scale.runtime.blocks import clip_offsets, spans
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.options import is_auto
@@ -47,7 +47,7 @@ class Choices:
         return result
 
 
-def choices_of(policy: Any, book: Logbook) -> Choices:
+def choices_of(policy: Any, book: EvaluationData) -> Choices:
     if policy is LOGGED:
         return Choices([])
     if isinstance(policy, Constant):
@@ -73,7 +73,7 @@ def choices_of(policy: Any, book: Logbook) -> Choices:
     return Choices([table], "fitted Q-evaluation on held-out data")
 
 
-def _unmasked(policy: Any, table: np.ndarray, book: Logbook) -> Choices:
+def _unmasked(policy: Any, table: np.ndarray, book: EvaluationData) -> Choices:
     """Unlike a model, a constant or a function is not held to the masks."""
     if book.allowed is None:
         return Choices([table])
@@ -88,7 +88,7 @@ def _unmasked(policy: Any, table: np.ndarray, book: Logbook) -> Choices:
     return Choices([table], doubts=[doubt])
 
 
-def _refit_options(model: MFFQI, book: Logbook) -> dict[str, Any]:
+def _refit_options(model: MFFQI, book: EvaluationData) -> dict[str, Any]:
     """The model's settings, less those that only suited the machine that it was fitted on."""
     given = dict(model.settings_)
     if given["backend"] != "torch" or book.budget.device == CPU:
@@ -102,7 +102,9 @@ def _refit_options(model: MFFQI, book: Logbook) -> dict[str, Any]:
     return given
 
 
-def _cross_fitted(model: MFFQI, vectors: Vectors, rewards: np.ndarray, book: Logbook) -> Choices:
+def _cross_fitted(
+    model: MFFQI, vectors: Summaries, rewards: np.ndarray, book: EvaluationData
+) -> Choices:
     """The model has seen this log, so each fold judges a refit that has not seen the fold."""
     given, space = _refit_options(model, book), model._function.space.to(book.budget.device)
     fitted_on, tables, doubts = model._summary["data"]["transitions"], [], []
@@ -116,7 +118,7 @@ def _cross_fitted(model: MFFQI, vectors: Vectors, rewards: np.ndarray, book: Log
         options = IterationOptions.parse(steps, **given)
         engine = book.engine(given, space.projection.width, len(steps))
         problem = Problem(vectors, steps, options, space.paper, engine)
-        setting = Setting(
+        setting = Hyperparameters(
             replace(space, actions=len(problem.labels)), given["ridge"] * fitted_on / len(steps)
         )
         regression, bellman = (
@@ -131,7 +133,9 @@ def _cross_fitted(model: MFFQI, vectors: Vectors, rewards: np.ndarray, book: Log
             doubts = [f"A refit on part of the log broke down ({stopped})."]
         assert state.fit is not None
         tables.append(
-            _greedy(Function.of(vectors, regression, state.fit), problem.labels, vectors, book)
+            _greedy(
+                KernelFunction.of(vectors, regression, state.fit), problem.labels, vectors, book
+            )
         )
     rows = pick_rows(len(book.steps), _PROBES, book.seed)
     numbers = book.steps.state[rows]
@@ -146,10 +150,10 @@ def _cross_fitted(model: MFFQI, vectors: Vectors, rewards: np.ndarray, book: Log
 
 
 def _greedy(
-    function: Function,
+    function: KernelFunction,
     labels: np.ndarray,
-    vectors: Vectors,
-    book: Logbook,
+    vectors: Summaries,
+    book: EvaluationData,
     used: np.ndarray | None = None,
 ) -> np.ndarray:
     is_same = labels.astype(object)[:, None] == book.labels.astype(object)
@@ -164,7 +168,7 @@ def _greedy(
     return table
 
 
-def _of_function(policy: Any, book: Logbook) -> np.ndarray:
+def _of_function(policy: Any, book: EvaluationData) -> np.ndarray:
     if not isinstance(book.data, Transitions):
         raise InputError(
             "a function needs the agents, which an embedded batch no longer has; give the log itself."

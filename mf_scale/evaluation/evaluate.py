@@ -7,12 +7,12 @@ import torch
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.errors import DataWarning, InputError, warn
-from mf_scale.evaluation.judge import judge
-from mf_scale.evaluation.logbook import Logbook
+from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.offline import judge
+from mf_scale.evaluation.policies import name_of, unwrapped
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.evaluation.rollouts import roll_out
-from mf_scale.evaluation.subjects import name_of, unwrapped
-from mf_scale.learn.mffqi import MFFQI
 from mf_scale.runtime.options import checked_gamma, checked_seed, whole_number
 from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.shrinking import explaining_exhaustion
@@ -54,7 +54,7 @@ def evaluate(
     gamma = _discount(gamma, models, data)
     if isinstance(data, Transitions | Embedded):
         options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
-        book = Logbook(data, gamma, models[0] if models else None, **options)
+        book = EvaluationData(data, gamma, models[0] if models else None, **options)
         estimates = judge(policies, book, Progress(progress))
     elif hasattr(data, "reset") and hasattr(data, "step"):
         episodes = whole_number("episodes", episodes, least=2)

@@ -9,9 +9,9 @@ from mf_scale.data.populations import Populations
 from mf_scale.envs.collecting import actions_of, run
 from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
+from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.evaluation.policies import LOGGED, as_probabilities, name_of
 from mf_scale.evaluation.results import Estimate
-from mf_scale.evaluation.subjects import LOGGED, as_probabilities, name_of
-from mf_scale.learn.mffqi import MFFQI
 
 _WEIGHT_LEFT_OUT = 1e-3
 _METHOD = "rollouts"

@@ -7,9 +7,9 @@ from scipy import stats
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
+from mf_scale.coverage.descriptors import summaries_of
 from mf_scale.data.steps import Steps
-from mf_scale.embedding.vectors import Vectors
-from mf_scale.learn.traits import summaries_of
+from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
 
@@ -28,7 +28,7 @@ class Starts(NamedTuple):
     doubts: list[str]
 
 
-def find_starts(steps: Steps, vectors: Vectors) -> Starts:
+def find_starts(steps: Steps, vectors: Summaries) -> Starts:
     """The first rows stand, unless another order joins next states to states far better."""
     first = steps.first_rows()
     is_chained = np.isin(steps.next_state, steps.state).any()  # As trajectories and tables are.
@@ -73,7 +73,7 @@ def find_starts(steps: Steps, vectors: Vectors) -> Starts:
 class _Links:
     """Squared distances between populations' summaries. Up to 1, they are the same population."""
 
-    def __init__(self, steps: Steps, vectors: Vectors) -> None:
+    def __init__(self, steps: Steps, vectors: Summaries) -> None:
         numbers = steps.state, steps.next_state
         before, after = (summaries_of(*vectors.read(each, CPU, True)).numpy() for each in numbers)
         noise = vectors.noise.moments.numpy(force=True)

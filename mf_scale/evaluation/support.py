@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.coverage.behaviour import rarity
+from mf_scale.coverage.descriptors import are_strays
+from mf_scale.coverage.neighbours import Neighbours
+from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.choices import Choices
-from mf_scale.evaluation.controls import Controls
-from mf_scale.evaluation.logbook import Logbook
-from mf_scale.learn.habit import rarity
-from mf_scale.learn.neighbours import Neighbours
-from mf_scale.learn.traits import are_strays
+from mf_scale.evaluation.data import EvaluationData
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
@@ -23,7 +23,9 @@ _MOST_UNTRIED, _MOST_OUTSIDE = 0.1, 0.1
 class Support:
     """Finds the actions that the log avoided, at some starts and some next states."""
 
-    def __init__(self, book: Logbook, controls: Controls, before: Tensor, after: Tensor) -> None:
+    def __init__(
+        self, book: EvaluationData, controls: BalancingFeatures, before: Tensor, after: Tensor
+    ) -> None:
         self._book, self._controls, self._before, self._after = book, controls, before, after
         self._references = pick_rows(len(before), _MOST_REFERENCES, book.seed)
         self._starts = book.starts[pick_rows(len(book.starts), _MOST_PROBES // 2, book.seed)]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from mf_scale.errors import InputError
+from mf_scale.parallel.ranks import sharing_this_host
 from mf_scale.runtime.host import free_host_bytes
 from mf_scale.runtime.options import is_auto, positive_number
-from mf_scale.runtime.ranks import sharing_this_host
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _PLANNED_SHARE = 0.75

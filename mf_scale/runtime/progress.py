@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
-from mf_scale.runtime.ranks import SOLO, Ranks
+from mf_scale.parallel.ranks import SOLO, Ranks
 
 Advance = Callable[[int], None]
 

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mf_scale.data.arrays import select_rows
+from mf_scale.data.coded import Coded
 from mf_scale.data.populations import Populations
-from mf_scale.data.schema import Layout
+from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import InputError
 from mf_scale.tables.actions import named_in, place_of
 from mf_scale.tables.names import folded, listed
@@ -44,6 +45,13 @@ class TablePopulations(Populations):
 
     _labels: np.ndarray
     _permissions: Permissions | None = None
+
+    def __init__(
+        self, values: Coded, offsets: np.ndarray, weights: np.ndarray | None, schema: Schema
+    ) -> None:
+        """The reader has checked these parts, so the base class's checks are skipped."""
+        self.values, self.offsets, self.weights, self.schema = values, offsets, weights, schema
+        self.context = self.allowed = None
 
     def permit(self, permissions: Permissions | None, labels: np.ndarray) -> None:
         self._permissions, self._labels = permissions, labels

@@ -26,10 +26,12 @@ from mf_scale.tables.vocabulary import Levels
 
 
 class Query(NamedTuple):
-    """`scan.ledger` knows each population's episode and step."""
-
     populations: Populations
     scan: Scan
+
+    def keys(self) -> dict[str, list[object]]:
+        """The episode and step columns, with one entry for each population."""
+        return self.scan.ledger.key_columns(self.scan.populated)
 
 
 def matched(
@@ -141,7 +143,7 @@ def _from_arrays(
     populations: Populations, schema: Schema, context: Any, labels: np.ndarray | None
 ) -> Populations:
     """Populations from another table are matched by name; bare arrays by position."""
-    own, result, layout = populations._schema, copy(populations), schema.layout
+    own, result, layout = populations.schema, copy(populations), schema.layout
     if own is not None:
         if own.state != schema.state:
             result.values = _recoded(populations.values, own.state, schema.state)
@@ -161,7 +163,7 @@ def _from_arrays(
 
 def _context_of(populations: Populations, schema: Schema, table: Source | None) -> np.ndarray:
     """From the table if it has any, and else the populations' own."""
-    own, layout, count = populations._schema, schema.layout, len(populations)
+    own, layout, count = populations.schema, schema.layout, len(populations)
     if not schema.context:
         return np.empty((count, 0))
     if table is None or not any(map(table.has, layout.context)):
@@ -184,7 +186,7 @@ def _masks_of(
     populations: Populations, layout: Layout, table: Source | None, labels: np.ndarray
 ) -> np.ndarray | None:
     """The populations' own, except where the table has mask columns."""
-    allowed, is_named = populations.allowed, populations._schema is not None
+    allowed, is_named = populations.allowed, populations.schema is not None
     if isinstance(populations, TablePopulations):
         allowed = populations.allowed_of(labels)
     given = [name for name in layout.mask_columns if table is not None and table.has(name)]

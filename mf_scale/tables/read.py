@@ -14,7 +14,7 @@ from mf_scale.data.report import Report
 from mf_scale.data.schema import Column, Layout, Schema
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
-from mf_scale.data.transitions import Transitions
+from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.errors import DataWarning, EmptyError, warn
 from mf_scale.runtime.mapped import gather
 from mf_scale.tables import timeline
@@ -160,7 +160,7 @@ class _Reading:
                     DataWarning,
                 )
         store = Store([("populations", populations)])
-        transitions = Transitions._of(Log(store, steps, episodes, is_trajectories=True))
+        transitions = transitions_of(Log(store, steps, episodes, is_trajectories=True))
         transitions.report = report
         return transitions
 

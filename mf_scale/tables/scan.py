@@ -120,7 +120,7 @@ class Scan:
     def populations(self, found: Columns, schema: Schema, context: np.ndarray) -> TablePopulations:
         """`context` is already expanded."""
         values = Coded(self.cells, found, schema.state)
-        populations = TablePopulations._of_table(values, self.offsets, self.weights, schema)
+        populations = TablePopulations(values, self.offsets, self.weights, schema)
         assert isinstance(populations, TablePopulations)
         populations.context = with_size(context, populations, schema.layout)
         return populations

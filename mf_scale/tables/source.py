@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from mf_scale.errors import EmptyError, InputError, warn
-from mf_scale.runtime.files import in_natural_order
+from mf_scale.storage.files import in_natural_order
 from mf_scale.tables import names
 from mf_scale.tables.arrow import ArrowTable, Parquet, Partition
 from mf_scale.tables.cells import Cells

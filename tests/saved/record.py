@@ -10,9 +10,9 @@ from unittest.mock import patch
 import numpy as np
 
 import mf_scale as mf
-from mf_scale.learn import bellman
-from mf_scale.runtime.archive import FORMAT_VERSION
-from tests import samples, tables
+from mf_scale.fqi import bellman
+from mf_scale.storage.archive import FORMAT_VERSION
+from tests import sample_table, samples
 from tests.saved import cases
 
 
@@ -27,7 +27,7 @@ def write_logs(folder):
         "next_states_allowed": [[1, 1, 0], [1, 1, 1]] * 12,
     }
     np.savez(folder / "log.npz", **log | details)
-    table = tables.frame()
+    table = sample_table.frame()
     table.assign(
         y=table.y.where(table.index % 7 > 0),
         zone=np.where(table.y > 0, "north", "south"),

@@ -1,0 +1,141 @@
+"""The second primitive: multiplying by a kernel matrix."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products.products_keops import KeOpsProduct
+from mf_scale.backends.products.products_torch import TiledProduct
+from mf_scale.backends.setup.checks import Unavailable, mismatch
+from mf_scale.backends.setup.keops_setup import require_keops
+from mf_scale.backends.setup.triton_setup import require_triton
+from mf_scale.errors import InputError, report_fallback
+
+BACKEND_NAMES = ("auto", "keops", "triton", "torch")
+
+# KeOps documents itself for vectors of up to about this length. `bench.gpu` measures the crossover.
+_KEOPS_WIDEST = 100
+_MOST_CHECKED_NUMBERS = 2**22
+_TITLES = {"keops": "KeOps", "triton": "Triton", "torch": "torch tiles"}
+_REQUIREMENTS = {"keops": require_keops, "triton": require_triton}
+
+
+class Product(Protocol):
+    def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        """k(x, y) @ vectors, from (m, r) and (n, c) to (m, c), all in float64."""
+
+
+# (kernel name, y, dtype of the arithmetic), with y (n, r) in float64.
+Backend = Callable[[str, Tensor, torch.dtype], Product]
+
+
+def _triton_product(name: str, y: Tensor, dtype: torch.dtype) -> Product:
+    from mf_scale.backends.products.products_triton import TritonProduct
+
+    return TritonProduct(name, y, dtype)
+
+
+BACKENDS: dict[str, Backend] = {
+    "keops": KeOpsProduct,
+    "triton": _triton_product,
+    "torch": TiledProduct,
+}
+
+
+class Shape(NamedTuple):
+    """All that a backend may compile a product anew for."""
+
+    name: str
+    width: int
+    columns: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def choose_backend(asked: str, shape: Shape) -> str:
+    """The fastest backend that works. One that the user named works or raises."""
+    ranking = _ranking(shape) if asked == "auto" else [asked]
+    return _first_working(ranking, shape, is_named=asked != "auto")
+
+
+def checked(backend: str, is_named: bool = False) -> Backend:
+    """`backend`, held to the same standard for every other shape that comes up."""
+    return TiledProduct if backend == "torch" else partial(_CheckedProduct, backend, is_named)
+
+
+def require_backend(backend: str, device: torch.device) -> None:
+    """Refuse a named backend at once where it is plain that it cannot run."""
+    try:
+        if backend in _REQUIREMENTS:
+            _REQUIREMENTS[backend](device)
+    except Unavailable as error:
+        raise _refusal(backend, str(error)) from error
+
+
+@cache
+def product_fault(backend: str, shape: Shape) -> str | None:
+    """Why a backend fails at products of that shape, or None if it matches torch on a CPU."""
+    name, width, columns, dtype, device = shape
+    rng = np.random.default_rng(0)
+    # A long sum for a few rows is shared out, by other code than a short one.
+    count = max(min(2100 if device.type == "cuda" else 200, _MOST_CHECKED_NUMBERS // width), 8)
+    y = torch.from_numpy(rng.normal(size=(count, width)) / width**0.5)
+    x, vectors = y[:5] + 0.1 * y[-5:], torch.from_numpy(rng.normal(size=(count, columns)))
+
+    def products(backend: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if backend in _REQUIREMENTS:
+            _REQUIREMENTS[backend](device)
+        results = []
+        for rows in (7, count):
+            product = BACKENDS[backend](name, y[:rows].to(device), dtype)
+            results.append(product(x.to(device), vectors[:rows].to(device)) / rows**0.5)
+        return torch.cat(results)
+
+    expected = products("torch", torch.float64, y.device)
+    tolerance = 2e-5 if dtype == torch.float32 else 1e-11
+    return mismatch(partial(products, backend, dtype, device), expected, tolerance)
+
+
+class _CheckedProduct:
+    def __init__(
+        self, backend: str, is_named: bool, name: str, y: Tensor, dtype: torch.dtype
+    ) -> None:
+        self._ranking, self._is_named = [backend, "torch"], is_named
+        self._shape = Shape(name, y.shape[1], 0, dtype, y.device)
+        self._y = y
+        self._products: dict[str, Product] = {}
+
+    def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        shape = self._shape._replace(columns=vectors.shape[1])
+        backend = _first_working(self._ranking, shape, self._is_named)
+        if backend not in self._products:
+            self._products[backend] = BACKENDS[backend](shape.name, self._y, shape.dtype)
+        return self._products[backend](x, vectors)
+
+
+def _ranking(shape: Shape) -> list[str]:
+    # On a CPU, torch tiles won at every width measured (bench/solvers.py).
+    if shape.device.type != "cuda" or shape.name == "linear":
+        return ["torch"]
+    return ["keops", "triton", "torch"] if shape.width <= _KEOPS_WIDEST else ["triton", "torch"]
+
+
+def _first_working(ranking: list[str], shape: Shape, is_named: bool) -> str:
+    faults = []
+    for backend in ranking:
+        if backend == "torch" or not (fault := product_fault(backend, shape)):
+            break
+        if is_named:
+            raise _refusal(backend, fault)
+        faults.append(f"{_TITLES[backend]} cannot run: {fault}.")
+    if faults:
+        report_fallback(" ".join([f"Kernel products fell back to {_TITLES[backend]}.", *faults]))
+    return backend
+
+
+def _refusal(backend: str, fault: str) -> InputError:
+    return InputError(f"backend={backend!r} cannot run: {fault}, or use backend='torch'.")

@@ -1,0 +1,161 @@
+"""Kernel products on tensor cores: distances, the exponential and the product in one kernel.
+
+Tensor cores take float16 or float64. So a float32 product splits each number into two float16
+halves, and three products of halves keep 22 of float32's 24 bits at twice the rate of TF32.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mf_scale.backends.products.products_torch import STRETCH, TiledProduct, normalised
+from mf_scale.backends.setup.triton_setup import launch
+from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.shrinking import Blocks
+
+_MOST_COLUMNS = 16
+_WHOLE_TILES = 128
+_NUMBERS_AT_ONCE = 2**26
+_LARGEST_HALF = 2.0**14  # Each row is scaled up to this, which keeps its low halves from underflow.
+# The sum over y is shared among programs, so that a few rows fill the GPU. Many rows gain too,
+# as neighbouring programs then read the same tile of x from the cache.
+_ENOUGH_PROGRAMS, _FEWEST_SHARES = 2048, 8
+
+
+@triton.jit
+def _profile(stretched: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """Kernel values from squared distances that are multiplied by `STRETCH`."""
+    if NAME == "rbf":
+        return tl.exp(tl.minimum(stretched, 0, tl.PropagateNan.ALL))
+    distance = tl.sqrt(tl.maximum(stretched, 0, tl.PropagateNan.ALL))
+    decay = tl.exp(-distance)
+    if NAME == "matern32":
+        decay += decay * distance
+    elif NAME == "matern52":
+        decay += decay * (distance + stretched * tl.full([], 1 / 3, stretched.dtype))
+    return decay
+
+
+@triton.jit(do_not_specialize=["rows", "count", "shares"])
+def multiply(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    x_norms: tl.tensor,
+    y: tl.tensor,
+    y_scales: tl.tensor,
+    y_norms: tl.tensor,
+    vectors: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int64,
+    count: tl.int64,
+    shares: tl.int64,
+    NAME: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """One program takes `HEIGHT` rows of x, and every `shares`-th tile of y.
+
+    All are padded to whole tiles. `vectors` is (COLUMNS, count) and `out` (shares, COLUMNS, rows).
+    """
+    program = tl.program_id(0).to(tl.int64)
+    share, own = program % shares, program // shares * HEIGHT + tl.arange(0, HEIGHT)
+    steps, start = tl.arange(0, STEP), share * WIDTH
+    dtype: tl.constexpr = x_norms.dtype.element_ty
+    while start < count:
+        others = start + tl.arange(0, WIDTH)
+        left = x + own[:, None] * DEPTH + steps[None, :]
+        right = y + others[None, :] * DEPTH + steps[:, None]
+        inner = tl.zeros([HEIGHT, WIDTH], dtype)
+        for depth in range(0, DEPTH, STEP):
+            inner = tl.dot(tl.load(left + depth), tl.load(right + depth), inner, out_dtype=dtype)
+        inner *= tl.load(x_scales + own)[:, None] * tl.load(y_scales + others)[None, :]
+        norms = tl.load(x_norms + own)[:, None] + tl.load(y_norms + others)[None, :]
+        kernel = _profile(inner + norms, NAME)
+        for column in range(COLUMNS):
+            sums = tl.sum(kernel * tl.load(vectors + column * count + others)[None, :], 1)
+            totals = out + (share * COLUMNS + column) * rows + own
+            tl.store(totals, tl.load(totals) + sums.to(tl.float64))
+        start += shares * WIDTH
+
+
+def constants(name: str, width: int, columns: int, dtype: torch.dtype) -> dict[str, Any]:
+    """`multiply`'s compile-time arguments."""
+    padded = _padded_width(width)
+    if dtype == torch.float32:
+        depth, tile = 3 * padded, {"HEIGHT": 128, "WIDTH": 128, "STEP": min(padded, 64)}
+    else:
+        depth, tile = padded, {"HEIGHT": 64, "WIDTH": 64, "STEP": 16}
+    return {"NAME": name, "DEPTH": depth, "COLUMNS": columns, "num_warps": 8, **tile}
+
+
+class _Operand(NamedTuple):
+    """Points as `multiply` takes them: inner products of `numbers`, times both `scales`, plus both
+    `norms` give the stretched squared distances."""
+
+    numbers: Tensor
+    scales: Tensor
+    norms: Tensor
+
+
+class TritonProduct:
+    """See `Product`."""
+
+    def __init__(self, name: str, y: Tensor, dtype: torch.dtype) -> None:
+        self.name, self._blocks = name, Blocks(max(_NUMBERS_AT_ONCE // y.shape[1], 1))
+        # Matern 1/2 has a kink at zero, where float32 distances are too coarse.
+        self._dtype = torch.float64 if name == "matern12" else dtype
+        if name == "linear":  # Two thin products, with nothing to fuse.
+            self._linear = TiledProduct(name, y)
+        else:
+            self._centre = y.mean(0)
+            self._y = self._operand(y, is_left=False)
+
+    def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        if self.name == "linear":
+            return self._linear(x, vectors)
+        scaled, sizes = normalised(vectors, self._dtype)
+        scaled = pad(scaled.T, (0, len(self._y.norms) - len(vectors)))
+        groups = [scaled[group].contiguous() for group in spans(len(scaled), _MOST_COLUMNS)]
+
+        def product(rows: slice) -> Tensor:
+            left = self._operand(x[rows], is_left=True)
+            sums = torch.cat([self._multiply(left, group) for group in groups])
+            return sums.T[: rows.stop - rows.start] * sizes
+
+        return torch.cat([block for _, block in self._blocks.map(product, len(x))])
+
+    def _multiply(self, x: _Operand, vectors: Tensor) -> Tensor:
+        rows, (columns, count) = len(x.norms), vectors.shape
+        fixed = constants(self.name, len(self._centre), columns, self._dtype)
+        strips = rows // fixed["HEIGHT"]
+        shares = min(max(_ENOUGH_PROGRAMS // strips, _FEWEST_SHARES), count // fixed["WIDTH"])
+        out = vectors.new_zeros(shares, columns, rows, dtype=torch.float64)
+        launch(multiply, strips * shares, *x, *self._y, vectors, out, rows, count, shares, **fixed)
+        return out.sum(0)
+
+    def _operand(self, points: Tensor, is_left: bool) -> _Operand:
+        count, width = points.shape
+        filler = 0, _padded_width(width) - width, 0, -count % _WHOLE_TILES
+        numbers = pad(points - self._centre, filler).contiguous()
+        norms = STRETCH[self.name] * torch.linalg.vecdot(numbers, numbers)
+        scales = torch.ones_like(norms)
+        if self._dtype == torch.float32:
+            scales = (numbers.abs().amax(1) / _LARGEST_HALF).float().clamp_min(1e-30).double()
+            high = numbers.div_(scales[:, None]).half()
+            low = numbers.sub_(high).half()
+            # The small products go first, as tensor cores truncate at each addition.
+            numbers = torch.cat([high, low, high] if is_left else [low, high, high], dim=1)
+        if is_left:
+            scales *= -2 * STRETCH[self.name]
+        return _Operand(numbers, scales.to(self._dtype), norms.to(self._dtype))
+
+
+def _padded_width(width: int) -> int:
+    return max(triton.next_power_of_2(width), 16) if width < 64 else -(-width // 64) * 64

@@ -1,0 +1,1 @@
+"""Finding the compilers that the backends need, and checking what they build."""

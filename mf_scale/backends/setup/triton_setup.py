@@ -1,0 +1,34 @@
+"""Whether Triton can run on a device, and launching its kernels there."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from mf_scale.backends.setup.checks import Unavailable
+
+_FIRST_WITH_FLOAT64_TILES = 8  # In compute capability.
+OPTIONS = {"enable_fp_fusion": True}  # Not every release fuses multiply and add unasked.
+
+
+def require_triton(device: torch.device) -> None:
+    """Raise `Unavailable` where it is plain that the kernels cannot run."""
+    try:
+        from triton import knobs
+    except ImportError as error:
+        raise Unavailable(
+            f"it cannot be imported ({error}); install a CUDA build of torch for Linux, which brings it"
+        ) from error
+    if knobs.runtime.interpret:
+        return
+    if device.type != "cuda":
+        raise Unavailable(f"it runs on CUDA GPUs, not on {device}; use device='cuda'")
+    if torch.cuda.get_device_capability(device)[0] < _FIRST_WITH_FLOAT64_TILES:
+        raise Unavailable("it needs compute capability 8.0; use an Ampere or later GPU")
+
+
+def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+    """Triton launches on the current GPU, wherever the first argument and the others are."""
+    first = arguments[0]
+    with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
+        kernel[(programs,)](*arguments, **constants, **OPTIONS)

@@ -1,0 +1,101 @@
+"""A small classifier of the logged action, held as tensors."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.coverage.descriptors import deviations
+
+_TREES, _MOST_LEAVES, _LEAST_IN_LEAF = 5, 32, 8
+_MOST_TRAITS, _MOST_SCORES = 32, 6
+_RIDGE = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Randomised trees on the most telling traits, and on linear scores for slanted boundaries.
+
+    Attributes:
+        kept, slopes: those traits, and the scores' weights on them.
+        column, threshold, children, shares: one entry per node. A leaf is its own child.
+    """
+
+    kept: Tensor
+    slopes: Tensor
+    roots: Tensor
+    column: Tensor
+    threshold: Tensor
+    children: Tensor
+    shares: Tensor
+
+    @classmethod
+    def fit(
+        cls, traits: np.ndarray, actions: np.ndarray, count: int, rng: np.random.Generator
+    ) -> "Forest":
+        """The `actions` are numbered below `count`."""
+        kept, slopes = _scores(traits, actions)
+        inputs = _inputs(traits, kept, slopes)
+        trees = [_grow(inputs, actions, int(seed)) for seed in rng.integers(2**31, size=_TREES)]
+        *roots, size = np.cumsum([0, *(tree.node_count for tree in trees)])
+        children = np.concatenate(
+            [np.column_stack([tree.children_left, tree.children_right]) for tree in trees]
+        )
+        first = np.repeat(roots, [tree.node_count for tree in trees])[:, None]
+        shares = np.zeros((size, count), np.float32)
+        shares[:, np.unique(actions)] = np.concatenate([tree.value[:, 0] for tree in trees])
+        arrays = (
+            kept,
+            slopes,
+            np.array(roots),
+            np.concatenate([tree.feature for tree in trees]).clip(min=0),
+            np.concatenate([tree.threshold for tree in trees]),
+            np.where(children < 0, np.arange(size)[:, None], first + children),
+            shares,
+        )
+        return cls(*map(torch.from_numpy, arrays))
+
+    def __call__(self, traits: np.ndarray) -> np.ndarray:
+        """(m, count) probabilities."""
+        kept, slopes, roots, column, threshold, children, shares = (
+            each.numpy() for each in vars(self).values()
+        )
+        inputs, rows = _inputs(traits, kept, slopes), np.arange(len(traits))
+        nodes = np.repeat(roots[:, None], len(traits), axis=1)
+        while True:
+            goes_right = inputs[rows, column[nodes]] > threshold[nodes]
+            nodes, parents = children[nodes, goes_right.view(np.int8)], nodes
+            if np.array_equal(nodes, parents):
+                return shares[nodes].mean(0)
+
+
+def _scores(traits: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The traits that differ most between actions, and a linear fit of the commonest actions."""
+    scales, counts = deviations(traits), np.bincount(actions)
+    standard = (traits - traits.mean(0, dtype=np.float64)) / scales
+    sums = np.column_stack([np.bincount(actions, each) for each in standard.T])
+    between = (sums**2 / counts.clip(min=1)[:, None]).sum(0)
+    kept = np.sort(np.argsort(-between, kind="stable")[:_MOST_TRAITS])
+    common = np.argsort(-counts, kind="stable")[:_MOST_SCORES]
+    gram = standard[:, kept].T @ standard[:, kept] + _RIDGE * len(traits) * np.eye(len(kept))
+    return kept, np.linalg.solve(gram, sums[common][:, kept].T) / scales[kept, None]
+
+
+def _inputs(traits: np.ndarray, kept: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    return np.column_stack([traits[:, kept], traits[:, kept] @ slopes]).astype(np.float32, "F")
+
+
+def _grow(inputs: np.ndarray, actions: np.ndarray, seed: int) -> Any:
+    from sklearn.tree import ExtraTreeClassifier  # Slow to load, and predicting needs none.
+
+    tree = ExtraTreeClassifier(
+        max_features=None,
+        max_leaf_nodes=_MOST_LEAVES,
+        min_samples_leaf=_LEAST_IN_LEAF,
+        random_state=seed,
+    )
+    with warnings.catch_warnings(action="ignore"):  # It takes many actions for a mistake.
+        return tree.fit(inputs, actions, check_input=False).tree_

@@ -1,0 +1,131 @@
+"""The inner kernel itself, summed over all pairs of agents, for small batches."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products.choose import Shape, checked, choose_backend
+from mf_scale.data.arrays import to_floats
+from mf_scale.data.store import Store
+from mf_scale.embedding.pilot import Pilot
+from mf_scale.errors import InputError
+from mf_scale.kernels import Kernel
+from mf_scale.runtime.devices import CPU, dtype_name
+from mf_scale.runtime.transfers import send
+from mf_scale.storage.archive import Tree
+
+MOST_POPULATIONS, MOST_AGENTS = 2**11, 2**16
+_RESOLUTION = 1e-12  # Of the populations' Gram matrix, as a share of its largest eigenvalue.
+
+
+def require_small(store: Store) -> None:
+    if len(store) > MOST_POPULATIONS or store.sizes.sum() > MOST_AGENTS:
+        raise InputError(
+            f"features='exact' takes at most {MOST_POPULATIONS:,} populations and {MOST_AGENTS:,} "
+            f"agents in all, and there are {len(store):,} and {store.sizes.sum():,}; give a number "
+            "of random features instead."
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ExactEmbedder:
+    """An embedding's coordinates in the span of the logged ones, and then its distance from that.
+
+    So its inner product with any logged embedding, and its own length, are exact.
+
+    Attributes:
+        agents: (M, d) the logged agents, centred and scaled.
+        shares, owners: (M,) each one's share of its population, and that population's number.
+        whitening: (m, m), from inner products with the logged embeddings to coordinates.
+    """
+
+    kernel: Kernel
+    centre: Tensor
+    agents: Tensor
+    shares: Tensor
+    owners: Tensor
+    whitening: Tensor
+    dtype: torch.dtype
+    seed: int
+    backend: str = "auto"
+    needs_whole_populations: ClassVar[bool] = True
+
+    @classmethod
+    def fit(
+        cls,
+        store: Store,
+        pilot: Pilot,
+        kernel: Kernel,
+        dtype: torch.dtype,
+        seed: int,
+        backend: str,
+        device: torch.device,
+    ) -> "ExactEmbedder":
+        states, weights = _everyone(store)
+        centre, offsets = torch.from_numpy(pilot.centre()), np.r_[0, store.sizes.cumsum()]
+        agents = (states - centre) / torch.from_numpy(kernel.lengthscales(store.width, "inner"))
+        shares = weights / np.add.reduceat(weights, offsets[:-1]).repeat(store.sizes)
+        owners = np.arange(len(store)).repeat(store.sizes)
+        tensors = agents, torch.from_numpy(shares), torch.from_numpy(owners)
+        identity = torch.eye(len(store), dtype=torch.float64, device=CPU)
+        plain = cls(kernel, centre, *tensors, identity, dtype, seed, backend)
+        gram, _ = plain._inner_products(states.to(device), offsets, plain.shares.to(device))
+        strengths, directions = torch.linalg.eigh(gram.cpu())
+        is_resolved = strengths > _RESOLUTION * strengths[-1]
+        whitening = directions * strengths.rsqrt().where(is_resolved, 0)
+        return replace(plain, whitening=whitening.contiguous())
+
+    @property
+    def features(self) -> int:
+        return len(self.whitening) + 1
+
+    def sums(self, values: Tensor, offsets: np.ndarray, weights: Tensor | None) -> Tensor:
+        if (largest := np.diff(offsets).max()) > MOST_AGENTS:
+            raise InputError(
+                f"a population has {largest:,} agents, and features='exact' takes at most "
+                f"{MOST_AGENTS:,}; give a sample of them."
+            )
+        with_logged, with_itself = self._inner_products(values, offsets, weights)
+        coordinates = with_logged @ send(self.whitening, values.device)
+        beyond = (with_itself - coordinates.square().sum(1)).clamp_min(0).sqrt()
+        return torch.column_stack([coordinates, beyond])
+
+    def _inner_products(
+        self, values: Tensor, offsets: np.ndarray, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Of each weighted sum of kernel functions: with the logged embeddings, and with itself."""
+        device, name = values.device, self.kernel.name
+        centre, agents, shares, owners = (
+            send(each, device) for each in (self.centre, self.agents, self.shares, self.owners)
+        )
+        points = (values - centre) / send(self.kernel.lengthscales(len(centre), "inner"), device)
+        weights = points.new_ones(len(points)) if weights is None else weights
+        chosen = choose_backend(self.backend, Shape(name, len(centre), 1, torch.float64, device))
+        backend = checked(chosen, is_named=self.backend != "auto")
+        with_logged = points.new_zeros(len(offsets) - 1, len(self.whitening))
+        with_itself = points.new_zeros(len(with_logged))
+        for row, ends in enumerate(pairwise(offsets)):
+            own, masses = points[slice(*ends)], weights[slice(*ends)]
+            at = backend(name, own, torch.float64)(torch.cat([agents, own]), masses[:, None])[:, 0]
+            with_logged[row].index_add_(0, owners, at[: len(agents)] * shares)
+            with_itself[row] = at[len(agents) :] @ masses
+        return self.kernel.variance * with_logged, self.kernel.variance * with_itself
+
+    def to_tree(self) -> Tree:
+        plain = {"type": "exact", "kernel": self.kernel.to_dict(), "dtype": dtype_name(self.dtype)}
+        # The file may be opened where the backend of the fit does not run.
+        return vars(self) | plain | {"backend": "auto"}
+
+
+def _everyone(store: Store) -> tuple[Tensor, np.ndarray]:
+    states, weights = [], []
+    for name, part in store.parts:
+        part.require_finite(name)
+        values, given = part._read(slice(0, len(part.values)))
+        states.append(to_floats(values).cpu().double())
+        weights.append(np.ones(len(values)) if given is None else given)
+    return torch.cat(states), np.concatenate(weights)

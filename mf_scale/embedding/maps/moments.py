@@ -1,0 +1,70 @@
+"""A plain summary of a population: each column's mean and spread, with outliers reined in."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.backends.sums import moments_torch
+from mf_scale.backends.sums.choose import choose_sums
+from mf_scale.embedding.pilot import Pilot, column_scales
+from mf_scale.runtime.devices import dtype_name
+from mf_scale.runtime.transfers import send
+from mf_scale.storage.archive import Tree
+
+_LEAST_VARIANCE = 1e-3  # The square root would magnify the rounding error of a smaller one.
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Maps an agent to [u, u^2], where u is its standardised and squashed columns."""
+
+    centre: Tensor
+    scales: Tensor
+    dtype: torch.dtype
+    needs_whole_populations: ClassVar[bool] = False
+
+    @classmethod
+    def fit(cls, pilot: Pilot, dtype: torch.dtype) -> "Moments":
+        scales = column_scales(pilot.pooled)
+        return cls(torch.from_numpy(pilot.centre()), torch.from_numpy(scales), dtype)
+
+    @property
+    def features(self) -> int:
+        return 2 * len(self.centre)
+
+    def sums(self, values: Tensor, offsets: np.ndarray, weights: Tensor | None) -> Tensor:
+        scaling = (send(each, values.device) for each in (self.centre, self.scales))
+        return choose_sums(values, weights, self.dtype).moments(values, offsets, weights, *scaling)
+
+    def sampling_variances(self, pilot: Pilot) -> Tensor:
+        """(2 d,) the variance of `means_and_spreads` that comes from having N agents only."""
+        squashed = moments_torch.squash(
+            (torch.from_numpy(pilot.agents) - self.centre) / self.scales
+        )
+        squares = (squashed - squashed.mean(1, keepdim=True)).square()
+        variances = squares.mean(1)
+        of_spreads = squares.var(1, correction=0) / (4 * (variances + _LEAST_VARIANCE))
+        degrees = torch.from_numpy(pilot.sizes - 1).clamp_min(1)
+        return (torch.cat([variances, of_spreads], dim=1) / degrees[:, None]).mean(0)
+
+    def to_tree(self) -> Tree:
+        return {
+            "type": "moments",
+            "centre": self.centre,
+            "scales": self.scales,
+            "dtype": dtype_name(self.dtype),
+        }
+
+    @classmethod
+    def from_tree(cls, tree: Tree) -> "Moments":
+        return cls(tree["centre"], tree["scales"], getattr(torch, tree["dtype"]))
+
+
+def means_and_spreads(averaged: Tensor) -> Tensor:
+    """(m, 2 d): all the means, then all the spreads, from populations' averages of `Moments`."""
+    means, squares = averaged.chunk(2, dim=1)
+    spreads = ((squares - means.square()).clamp_min(0) + _LEAST_VARIANCE).sqrt()
+    return torch.cat([means, spreads], dim=1)

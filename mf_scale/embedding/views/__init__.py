@@ -1,0 +1,1 @@
+"""Views: the few coordinates of a population that the outer kernel sees."""

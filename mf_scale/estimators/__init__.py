@@ -1,0 +1,1 @@
+"""The public estimators. Each `fit` lists the stages that it runs."""

@@ -1,0 +1,68 @@
+"""Features that no reward has chosen, which an evaluation fits beside the kernel's.
+
+Tuning smooths away what the rewards show only weakly. Alone, such a kernel would call two policies
+equal, and be sure of it. The weights balance these features, so the estimate sees what depends on
+them and the interval pays for it.
+"""
+
+import numpy as np
+
+from mf_scale.coverage.behaviour import BehaviourPolicy
+from mf_scale.coverage.descriptors import Descriptors, deviations
+from mf_scale.evaluation.choices import Choices
+from mf_scale.evaluation.data import EvaluationData
+from mf_scale.runtime.sampling import pick_rows
+
+_MOST_ROWS, _MOST_DIRECTIONS = 4096, 24
+# In standard errors: an effect of a trait that is larger than this is one that tuning would see.
+_UNSEEN_EFFECT = 5.0
+_LEAST_SHARE = 0.05
+
+
+class BalancingFeatures:
+    """The populations' traits, and how likely the policy was to act as the log did.
+
+    They are scaled for a ridge of 1 on the sum of squares. Both `traits` and the logging policy's
+    `shares` hold a table for the transitions' states, and one for their next states.
+    """
+
+    def __init__(self, book: EvaluationData) -> None:
+        steps, rows = book.steps, pick_rows(len(book.steps), _MOST_ROWS, book.seed)
+        self._book, self._numbers = book, (steps.state, steps.next_state)
+        reader = Descriptors.fit(book.vectors, steps.state[rows])
+        self.traits = [reader.read(book.vectors, each) for each in self._numbers]
+        sample = self.traits[0][rows]
+        self.habit = BehaviourPolicy.fit(sample, book.action, book.fold, rows, book.seed)
+        self._shares = [self.habit.shares(each, book.fold) for each in self.traits]
+        self._centre, scales = sample.mean(0, dtype=np.float64), deviations(sample)
+        directions = np.linalg.svd((sample - self._centre) / scales, full_matrices=False)[2]
+        self._basis = (
+            (directions[:_MOST_DIRECTIONS] / scales).T * _UNSEEN_EFFECT / len(steps) ** 0.5
+        )
+        self.width = self._basis.shape[1] + 2
+
+    def logged(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
+        """(rows, width) at the logged pairs."""
+        is_taken = self._book.action[rows, None] == np.arange(len(self._book.labels))
+        return self._features(policy, rows, 0, is_taken)
+
+    def before(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
+        """At the rows' states, averaged over the policy's actions."""
+        return self._features(policy, rows, 0)
+
+    def after(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
+        """Likewise at their next states."""
+        return self._features(policy, rows, 1)
+
+    def _features(
+        self, policy: Choices, rows: np.ndarray, end: int, taken: np.ndarray | None = None
+    ) -> np.ndarray:
+        of_states = (self.traits[end][rows] - self._centre) @ self._basis
+        if not policy.tables:
+            return np.pad(of_states, [(0, 0), (0, 2)])
+        # A refit is asked only about its own fold, where it cannot have copied the logged action.
+        chosen = policy.at(self._numbers[end][rows], self._book.fold[rows]).astype(np.float64)
+        agreement = chosen * (chosen if taken is None else taken)
+        over_habit = agreement / self._shares[end][rows].clip(min=_LEAST_SHARE)
+        scale = _UNSEEN_EFFECT / len(self._book.steps) ** 0.5
+        return np.column_stack([of_states, agreement.sum(1), scale * over_habit.sum(1)])

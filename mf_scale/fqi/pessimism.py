@@ -1,0 +1,64 @@
+"""A penalty on actions that the log says unusually little about."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.uncertainty import Uncertainty
+from mf_scale.runtime.sampling import pick_evenly, pick_rows
+from mf_scale.storage.archive import Tree
+
+DEFAULT_PESSIMISM = 3.0
+_USUAL_QUANTILE = 0.75
+_ROWS = 4096  # Behind those quantiles.
+_RARE_ACTION_SHARE = 1 / 3
+
+
+@dataclass(frozen=True, eq=False)
+class Pessimism:
+    """`strength` times the predictive deviation beyond the usual, in units of the amplitude.
+
+    Attributes:
+        usual: the deviation that three in four logged pairs stay under.
+        usual_by_action: (A,) the same among each action's pairs, and no less than `usual`.
+    """
+
+    strength: float
+    uncertainty: Uncertainty
+    usual: float
+    usual_by_action: Tensor
+
+    @classmethod
+    def fit(cls, strength: float, uncertainty: Uncertainty, pairs: Pairs, seed: int) -> "Pessimism":
+        actions = pairs.classes.numpy(force=True)
+        typical, even = pick_rows(len(actions), _ROWS, seed), pick_evenly(actions, _ROWS, seed)
+        rows, logged = np.union1d(typical, even), np.zeros(len(actions))
+        sample = pairs.take(torch.as_tensor(rows, device=pairs.points.device))
+        logged[rows] = uncertainty.at(sample).numpy(force=True)
+        usual = float(np.quantile(logged[typical], _USUAL_QUANTILE))
+        by_action = pairs.points.new_full((uncertainty.kernel.classes,), usual)
+        for action in np.unique(actions[even]):
+            own = logged[even[actions[even] == action]]
+            by_action[action] = max(np.quantile(own, _USUAL_QUANTILE), usual)
+        return cls(strength, uncertainty, usual, by_action)
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """(m, A) penalties."""
+        deviations = self.uncertainty.for_each_class(points)
+        unusual = (deviations - self.usual).clamp_min(0)
+        for_its_action = (deviations - self.usual_by_action).clamp_min(0)
+        # A rare action is uncertain everywhere. In full, that would rule it out even where it is needed.
+        excess = torch.lerp(for_its_action, unusual, _RARE_ACTION_SHARE)
+        # What all actions share decides nothing here, and would only drag down the states before.
+        return self.strength * (excess - excess.amin(1, keepdim=True))
+
+    def to_tree(self) -> Tree:
+        return vars(self) | {"uncertainty": self.uncertainty.to_tree()}
+
+    @classmethod
+    def from_tree(cls, tree: Tree, kernel: PairKernel) -> "Pessimism":
+        uncertainty = Uncertainty.from_tree(tree["uncertainty"], kernel)
+        return cls(tree["strength"], uncertainty, tree["usual"], tree["usual_by_action"])

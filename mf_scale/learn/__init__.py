@@ -1,1 +1,0 @@
-"""The estimators, the Bellman loop, tuning and saved models."""

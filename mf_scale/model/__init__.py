@@ -1,0 +1,1 @@
+"""A kernel function of populations: a view, an outer kernel and fitted coefficients."""

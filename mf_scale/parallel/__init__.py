@@ -1,0 +1,1 @@
+"""Jobs that several processes (ranks) share, and that can stop and resume."""

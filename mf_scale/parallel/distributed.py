@@ -1,0 +1,109 @@
+"""Exchanges between ranks through torch.distributed, none of which can hang."""
+
+import ctypes
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mf_scale.parallel.heartbeat import Heartbeat, patience
+from mf_scale.parallel.ranks import Ranks, Reduction
+from mf_scale.storage.archive import Tree, from_bytes, to_bytes
+
+_LONGEST_WAIT = timedelta(days=20)  # For a rank that is alive, and has more work than the others.
+_LONGEST_NAP = 0.02
+
+
+class Distributed(Ranks):
+    def __init__(self, group: Any, watch: Heartbeat) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._group, self._watch = group, watch
+        self._work: Any = None
+        self._has_used_gpu = False
+
+    def reduce(self, part: Tensor, how: Reduction = "SUM") -> Tensor:
+        if part.is_cuda and not self._has_used_gpu:
+            self._has_used_gpu = True
+            self.barrier()  # NCCL connects at its first call, where no rank can be watched.
+        part = part.contiguous()  # gloo would silently get a strided view wrong.
+        self._exchange(dist.all_reduce, part, getattr(dist.ReduceOp, how))
+        return part
+
+    def broadcast(self, make: Callable[[], Tree], leader: int = 0) -> Tree:
+        packed = to_bytes(make()) if self.rank == leader else b""
+        length = int(self.reduce(torch.tensor([len(packed)], device="cpu")))
+        buffer = bytearray(packed or length)
+        self._exchange(dist.broadcast, torch.frombuffer(buffer, dtype=torch.uint8), leader)
+        return from_bytes(buffer)
+
+    def check(self) -> None:
+        self._watch.check()
+
+    def barrier(self) -> None:
+        self.reduce(torch.zeros(1, device="cpu"))
+
+    def abandon(self) -> None:
+        self._group.abort()
+        if self._work is not None and not self._work.is_completed():
+            # Its destructor would wait for that exchange, and so keep the process from ending.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+
+    def _exchange(self, collective: Callable[..., Any], tensor: Tensor, argument: Any) -> None:
+        self.exchanged += tensor.nbytes
+        start = time.perf_counter()
+        try:
+            self._work = work = collective(tensor, argument, group=self._group, async_op=True)
+            while not work.is_completed() and not self._watch.has_news():
+                time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
+            if work.is_completed():
+                work.wait()
+                return
+        except RuntimeError as error:
+            self._watch.lose_contact(error)
+        self.check()
+
+
+@contextmanager
+def joined() -> Iterator[Ranks]:
+    """A group of the job's own, so that a failure leaves the program's group fit for use."""
+    rank, seconds = dist.get_rank(), patience()
+    watch = Heartbeat(_own_store(rank), rank, dist.get_world_size(), seconds)
+    ranks = group = None
+    try:
+        watch.await_everyone()
+        backend = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend_config() else "gloo"
+        group = dist.new_group(backend=backend, timeout=timedelta(seconds=seconds))
+        group.set_timeout(_LONGEST_WAIT)
+        ranks = Distributed(group, watch)
+        host = {"name": socket.gethostname()}
+        ranks.on_this_host = ranks.gathered(host).count(host)
+        yield ranks
+        ranks.barrier()
+        watch.close()
+        ranks.barrier()  # Or the store's host might leave while others still use it.
+    except BaseException as error:
+        watch.close(error)
+        if ranks is not None:
+            ranks.abandon()
+        raise
+    finally:
+        if group is not None:
+            dist.destroy_process_group(group)
+
+
+def _own_store(rank: int) -> dist.Store:
+    """Keys that no earlier job has used, on a connection that nothing else can block."""
+    world: Any = dist.group.WORLD
+    store = world.get_group_store().clone()
+    attempt = f"mf_scale/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    while True:
+        own = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/jobs of {rank}', 1)}", store)
+        if not own.check(["alarm"]):  # Or the others gave up waiting for this rank, and moved on.
+            return own

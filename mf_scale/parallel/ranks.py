@@ -1,0 +1,105 @@
+"""The processes that share a job, and how a call finds out whether there are others."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Literal
+
+from mf_scale.errors import InputError
+
+if TYPE_CHECKING:  # The command line starts without torch.
+    from torch import Tensor
+
+Tree = dict[str, Any]  # As in the archive, which depends on this module.
+Reduction = Literal["SUM", "MIN", "MAX"]
+
+
+class Ranks:
+    """One process alone. Where there are more, all must make the same calls in the same order.
+
+    Attributes:
+        on_this_host: how many of them share this one's memory.
+        exchanged: bytes that this one has put into exchanges, or taken from them.
+    """
+
+    rank, size, on_this_host, exchanged = 0, 1, 1, 0
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def part_of(self, count: int) -> slice:
+        """This rank's part of range(count)."""
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def reduce(self, part: "Tensor", how: Reduction = "SUM") -> "Tensor":
+        """Entry by entry, over every rank's `part`, which may be overwritten."""
+        return part
+
+    def broadcast(self, make: Callable[[], Tree], leader: int = 0) -> Tree:
+        """What one rank makes, for all. Its tensors may come back on the CPU."""
+        return make()
+
+    def gathered(self, own: Tree) -> list[Tree]:
+        return [self.broadcast(lambda: own, leader) for leader in range(self.size)]
+
+    def barrier(self) -> None:
+        """Wait until all have come this far."""
+
+    def check(self) -> None:
+        """Raise if another rank has failed. Long work calls this between blocks."""
+
+    def require_same(self, own: Tree) -> None:
+        for rank, theirs in enumerate(found := self.gathered(own)):
+            if difference := first_difference(found[0], theirs):
+                raise InputError(
+                    f"ranks 0 and {rank} differ in {difference}; give every rank the same source "
+                    "and options, or fit separately inside `with mf.alone():`."
+                )
+
+
+SOLO = Ranks()
+_current: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
+
+
+@contextmanager
+def together() -> Iterator[Ranks]:
+    """All ranks of torch's default process group, if there is one. If one fails, all do."""
+    import torch.distributed as dist
+
+    if (ranks := _current.get()) is not None:
+        yield ranks
+    elif not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        yield SOLO
+    else:
+        from mf_scale.parallel.distributed import joined
+
+        with joined() as ranks, _using(ranks):
+            yield ranks
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within this block, calls run in this process only, even inside a process group."""
+    with _using(SOLO):
+        yield
+
+
+def sharing_this_host() -> int:
+    return (_current.get() or SOLO).on_this_host
+
+
+def first_difference(left: Tree, right: Tree) -> str | None:
+    for name in left | right:
+        if left.get(name) != right.get(name):
+            return f"{name} ({left.get(name)} against {right.get(name)})"
+    return None
+
+
+@contextmanager
+def _using(ranks: Ranks) -> Iterator[None]:
+    token = _current.set(ranks)
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,144 @@
+"""`assess`: a model beside the logging policy and every constant action, with a verdict."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from mf_scale.data.labels import Constant
+from mf_scale.data.transitions import Transitions
+from mf_scale.embedding.embedded import Embedded
+from mf_scale.errors import InputError
+from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.offline import judge
+from mf_scale.evaluation.policies import LOGGED
+from mf_scale.evaluation.results import Evaluation
+from mf_scale.report.sample import ReportSample
+from mf_scale.runtime.options import checked_gamma
+from mf_scale.runtime.progress import Progress
+from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.storage.files import PathLike
+
+_MOST_CONSTANTS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Assessment:
+    """It prints as a table, and `save` writes it as a web page.
+
+    Attributes:
+        learned: the model's value.
+        comparisons: the model less the logging policy, and then less each constant action. Of more
+            than 12 actions, the 12 most logged are compared.
+    """
+
+    learned: Evaluation
+    comparisons: list[Evaluation]
+    _model: MFFQI
+    _book: EvaluationData
+
+    @property
+    def verdict(self) -> str:
+        gain = self.comparisons[0]
+        if gain.doubts:
+            return " ".join(["The log cannot tell what the learned policy is worth.", *gain.doubts])
+        if gain.low > 0:
+            said = f"The learned policy beats the logging policy, by {gain.figures()}."
+        elif gain.high < 0:
+            said = (
+                f"The learned policy is worse than the logging policy: it gains {gain.figures()}."
+            )
+        else:
+            said = (
+                "The learned policy is not clearly better or worse than the logging policy: "
+                f"it gains {gain.figures()}."
+            )
+        return f"{said} {self._about_constants()}"
+
+    def _about_constants(self) -> str:
+        constants = self.comparisons[1:]
+        judged = [each for each in constants if each.trusted]
+        if not judged:
+            return "The log cannot judge any constant action."
+        closest = min(judged, key=lambda each: each.low)
+        assert closest.baseline is not None
+        if closest.high < 0:
+            return f"It loses to a simpler policy: {closest.baseline.name}."
+        if closest.low <= 0:
+            return f"It is not clearly better than a simpler policy: {closest.baseline.name}."
+        is_all = len(judged) == len(self._book.labels)
+        return f"It beats every constant action{'' if is_all else ' that could be judged'}."
+
+    @property
+    def values(self) -> list[Evaluation]:
+        """The model's, the logging policy's and the constant actions'."""
+        return [self.learned, *(each.baseline for each in self.comparisons if each.baseline)]
+
+    @cached_property
+    def _portrait(self) -> ReportSample:
+        return ReportSample.of(self._model, self._book)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        return {
+            "verdict": self.verdict,
+            "gamma": self._book.gamma,
+            **self.learned.to_dict(),
+            "comparisons": [each.to_dict() for each in self.comparisons],
+        }
+
+    def save(self, path: PathLike) -> None:
+        """Write one self-contained HTML page."""
+        from mf_scale.report.page import write_page
+
+        write_page(self, path)
+
+    def __str__(self) -> str:
+        gains = ["", *(each.figures() for each in self.comparisons)]
+        rows = [("", "Value (95% interval)", "The learned policy's gain")] + [
+            (each.name + " *" * bool(each.doubts), each.figures(), gain)
+            for each, gain in zip(self.values, gains, strict=True)
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        doubts = dict.fromkeys(doubt for each in self.values for doubt in each.doubts)
+        notes = ["", "* Cannot be trusted.", *doubts] if doubts else []
+        method = f"By {self.learned.method}, with gamma = {self._book.gamma}."
+        return "\n".join([self.verdict, "", *table, *notes, "", method])
+
+    __repr__ = __str__
+
+
+@explaining_exhaustion()
+def assess(
+    model: MFFQI,
+    data: Transitions | Embedded,
+    *,
+    gamma: float | None = None,
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    memory: float | str = "auto",
+    progress: bool = False,
+) -> Assessment:
+    """Evaluate a model on a log, against the logging policy and each constant action.
+
+    The arguments are those of `evaluate`. `mf.plots` draws the result.
+    """
+    if not isinstance(model, MFFQI) or not isinstance(data, Transitions | Embedded):
+        raise InputError(
+            f"assess got a {type(model).__name__} and a {type(data).__name__}; give a fitted MFFQI, "
+            "and mf.Transitions or an embedded batch."
+        )
+    model._require_fitted()
+    gamma = checked_gamma(model.settings_["gamma"] if gamma is None else gamma)
+    book = EvaluationData(
+        data, gamma, model, seed=seed, device=device, memory=memory, progress=progress
+    )
+    common = np.sort(np.argsort(-np.bincount(book.action), kind="stable")[:_MOST_CONSTANTS])
+    rivals = [LOGGED, *map(Constant, book.labels[common].tolist())]
+    learned, *others = judge([model, *rivals], book, Progress(progress))
+    comparisons = [learned.against(other, book.seed) for other in others]
+    return Assessment(learned.evaluation(book.seed), comparisons, model, book)

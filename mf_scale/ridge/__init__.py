@@ -1,0 +1,1 @@
+"""Kernel ridge regression on tensors. It knows nothing of agents or control."""

@@ -1,0 +1,133 @@
+"""A few well-chosen pairs, whose kernel functions stand in for those of all."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products.choose import BACKENDS
+from mf_scale.parallel.partition import RowPartition
+from mf_scale.ridge.operator import KernelOperator
+from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
+from mf_scale.ridge.pivoting import pivoted_cholesky
+from mf_scale.runtime.blocks import spans, tile_rows
+from mf_scale.runtime.sampling import pick_evenly
+from mf_scale.runtime.shrinking import Blocks
+from mf_scale.storage.archive import Tree
+
+_CANDIDATES = 4096
+_JITTER = 1e-12
+_MISSED_OVER_NOISE = 2.0
+_STRIP = 128  # Triangular and symmetric products go by strips of columns, and skip the other half.
+
+
+class Centres(NamedTuple):
+    """How many to take. Past `least`, more are added while they matter beside the noise."""
+
+    least: int
+    most: int
+
+
+def candidate_count(rows: int, centres: int) -> int:
+    return min(rows, max(_CANDIDATES, 2 * centres))
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    """features(x) = K(x, centres) @ whitening, whose inner products approximate K.
+
+    `whitening` is upper triangular, so the first centres make a basis of their own.
+
+    Attributes:
+        rows: where the centres are among the pairs that they were chosen from.
+        suffices: whether what they miss is small beside the noise.
+    """
+
+    kernel: PairKernel
+    rows: Tensor
+    centres: Pairs
+    whitening: Tensor
+    suffices: bool = False
+
+    @classmethod
+    def choose(
+        cls, kernel: PairKernel, pairs: Pairs, centres: Centres, ridge: float, seed: int
+    ) -> "Basis":
+        """By randomly pivoted Cholesky, which also stops once the centres span every other pair."""
+        count = candidate_count(len(pairs.points), centres.most)
+
+        def enough(chosen: int) -> float:
+            # Noise leaves a variance of about the ridge for each weight that is fitted.
+            return _MISSED_OVER_NOISE * ridge * chosen * count if chosen >= centres.least else 0.0
+
+        picked = pick_evenly(pairs.classes.numpy(force=True), count, seed)
+        candidates = torch.as_tensor(picked, device=pairs.points.device)
+        operator = KernelOperator(kernel, pairs.take(candidates), BACKENDS["torch"], torch.float64)
+        _, pivots, missed = pivoted_cholesky(operator, min(centres.most, count), enough, seed)
+        rows = candidates[pivots if len(pivots) else slice(1)]
+        chosen = pairs.take(rows)
+        suffices = len(rows) < centres.most or float(missed.sum()) <= enough(len(rows))
+        return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen)), suffices)
+
+    def to_tree(self) -> Tree:
+        return {"rows": self.rows, "whitening": self.whitening, "suffices": self.suffices}
+
+    @classmethod
+    def from_tree(cls, tree: Tree, kernel: PairKernel, pairs: Pairs) -> "Basis":
+        rows, whitening = (tree[name].to(pairs.points.device) for name in ("rows", "whitening"))
+        return cls(kernel, rows, pairs.take(rows), whitening, tree["suffices"])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def leading(self, count: int) -> "Basis":
+        first = slice(count)
+        whitening = self.whitening[first, first]
+        return Basis(self.kernel, self.rows[first], self.centres.take(first), whitening)
+
+    def features(self, pairs: Pairs) -> Tensor:
+        block = self._columns(pairs)
+        for strip in reversed(list(spans(len(self), _STRIP))):
+            block[:, strip] = block[:, : strip.stop] @ self.whitening[: strip.stop, strip]
+        return block
+
+    def gram(
+        self, pairs: Pairs, precisions: Tensor, group: RowPartition, keep: Tensor | None = None
+    ) -> Tensor:
+        """F.T @ F for F = sqrt(precisions) * features(pairs), which is also written to `keep`."""
+        gram = torch.zeros_like(self.whitening)
+        blocks = Blocks(max(tile_rows(self.rows), 512))
+        for rows, scaled in blocks.map(
+            lambda rows: self.features(pairs.take(rows)), len(precisions)
+        ):
+            group.ranks.check()
+            scaled *= precisions[rows].sqrt()
+            for strip in spans(len(self), _STRIP):
+                gram[: strip.stop, strip].addmm_(scaled[:, : strip.stop].T, scaled[:, strip])
+            if keep is not None:
+                keep[rows] = scaled
+        gram = group.total(gram.triu_())
+        return gram.add_(gram.triu(1).T)
+
+    @cached_property
+    def _columns(self) -> Columns:
+        return Columns(self.kernel, self.centres)
+
+
+def inverse_factor(lower: Tensor) -> Tensor:
+    """The upper triangular U with U @ U.T = inverse(lower @ lower.T)."""
+    identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+    return torch.linalg.solve_triangular(lower.T, identity, upper=True)
+
+
+def _whitening(among: Tensor) -> Tensor:
+    """Centres may repeat each other, so the diagonal is raised until rounding cannot matter."""
+    jitter = _JITTER * (float(among.diagonal().max()) or 1.0)
+    while True:
+        among.diagonal().add_(jitter)
+        lower, failed = torch.linalg.cholesky_ex(among)
+        if not failed or not among.isfinite().all():
+            return inverse_factor(lower)
+        jitter *= 100

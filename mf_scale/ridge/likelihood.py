@@ -1,0 +1,67 @@
+"""How well a kernel and a noise level suit some targets, as a Gaussian process would judge."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products.products_torch import TiledProduct
+from mf_scale.ridge.pairs import PairKernel, Pairs
+
+
+class Likelihood(NamedTuple):
+    """The log likelihood, up to a constant, and its derivatives by the logarithms of the settings.
+
+    Attributes:
+        by_noise: for the noise variance.
+        by_scale: for a factor on all the lengthscales.
+        by_column: (r,) for each one. These hold only for a kernel with a `share`.
+    """
+
+    value: float
+    by_noise: float
+    by_scale: float
+    by_column: Tensor
+
+
+def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tensor) -> Likelihood:
+    """For targets ~ N(0, amplitude^2 (K + noise I)), at the best amplitude.
+
+    A linear kernel's lengthscales are never tuned, and their derivatives are given as zero.
+    """
+    lower = _factor(kernel, pairs, noise)
+    inverse = torch.cholesky_inverse(lower)
+    coefficients = inverse @ targets
+    misfit = targets @ coefficients / len(targets)
+    value = -len(targets) / 2 * misfit.log() - lower.diagonal().log().sum()
+    # Minus twice the derivative by each entry of the matrix.
+    strain = inverse.addr_(coefficients, coefficients, alpha=-1 / float(misfit))
+    pulls = [torch.zeros_like(pairs.points[0])]
+    if kernel.name != "linear":
+        centred = pairs.points - (0 if kernel.share is None else pairs.points.mean(0))
+        pulls = []
+        terms = (
+            kernel.lefts(centred),
+            kernel.rights(pairs._replace(points=centred)),
+            kernel.factors(pairs),
+        )
+        for x, y, factors in zip(*terms, strict=True):
+            weights = TiledProduct(kernel.name, y).slope(x).mul_(strain)
+            weights *= factors.index_select(0, pairs.classes)
+            # The sum of weights_ij (x_i - y_j)^2, for symmetric weights.
+            squares = weights.sum(1) @ (x.square() + y.square()) - 2 * (x * (weights @ y)).sum(0)
+            pulls.append(-squares / 2)
+    by_scale = sum(float(pull.sum()) for pull in pulls)
+    return Likelihood(float(value), -noise * float(strain.trace()) / 2, by_scale, pulls[0])
+
+
+def left_out_errors(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tensor) -> Tensor:
+    """Each target, less its prediction from all the other rows."""
+    inverse = torch.cholesky_inverse(_factor(kernel, pairs, noise))
+    return inverse @ targets / inverse.diagonal()
+
+
+def _factor(kernel: PairKernel, pairs: Pairs, noise: float) -> Tensor:
+    matrix = kernel.matrix(pairs, pairs)
+    matrix.diagonal().add_(noise)
+    return torch.linalg.cholesky(matrix)

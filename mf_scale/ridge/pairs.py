@@ -1,0 +1,100 @@
+"""The outer kernel, on pairs of a point and one of A classes (for Q, the actions)."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products.products_torch import TiledProduct
+
+
+class Pairs(NamedTuple):
+    """(n, r) float64 points, already divided by their lengthscales, and their (n,) classes."""
+
+    points: Tensor
+    classes: Tensor
+
+    def take(self, rows: Tensor | slice) -> "Pairs":
+        return Pairs(self.points[rows], self.classes[rows])
+
+
+class Coupling(NamedTuple):
+    """A term's factor within a class, and between two."""
+
+    same: float
+    different: float
+
+
+@dataclass(frozen=True)
+class PairKernel:
+    """A sum of terms coupling(a, a') k(left, right), so that backends know nothing of classes.
+
+    With a `share`, it is B(a, a') k(x, x'), where B is 1 within a class and `share` between two.
+    With None, each class has its own copy of the space, at right angles to the others, and k acts
+    on the distance or inner product there. That is the paper's kernel.
+    """
+
+    name: str
+    classes: int
+    share: float | None
+    variance: float = 1.0
+
+    @property
+    def couplings(self) -> list[Coupling]:
+        """One for each term."""
+        if self.share is None and self.name != "linear" and self.classes > 1:
+            return [Coupling(self.variance, 0.0), Coupling(0.0, self.variance)]
+        return [Coupling(self.variance, self.variance * (self.share or 0.0))]
+
+    @property
+    def terms(self) -> int:
+        return len(self.couplings)
+
+    def lefts(self, points: Tensor) -> list[Tensor]:
+        """Each term's left argument."""
+        if self.terms == 1:
+            return [points]
+        # Between copies the squared distance is |x|^2 + |y|^2, as from (|x|, 0) to (0, |y|).
+        return [points, torch.column_stack([points.norm(dim=1), points.new_zeros(len(points))])]
+
+    def rights(self, pairs: Pairs) -> list[Tensor]:
+        first, *rest = self.lefts(pairs.points)
+        return [first, *(apart.flip(1) for apart in rest)]
+
+    def factors(self, pairs: Pairs) -> list[Tensor]:
+        """Each term's (A, n) coupling of every class with the classes of `pairs`."""
+        is_same = torch.arange(self.classes, device=pairs.classes.device)[:, None] == pairs.classes
+        return [
+            pairs.points.new_full(is_same.shape, different).masked_fill_(is_same, same)
+            for same, different in self.couplings
+        ]
+
+    def matrix(self, left: Pairs, right: Pairs) -> Tensor:
+        return Columns(self, right)(left)
+
+    def diagonal(self, pairs: Pairs) -> Tensor:
+        points = pairs.points
+        if self.name == "linear":
+            return self.variance * points.square().sum(1)
+        return points.new_full(points.shape[:1], self.variance)
+
+
+class Columns:
+    """Dense float64 blocks K(., pairs), with the work on `pairs` done once."""
+
+    def __init__(self, kernel: PairKernel, pairs: Pairs) -> None:
+        self._kernel, self._factors = kernel, kernel.factors(pairs)
+        self._products = [TiledProduct(kernel.name, y) for y in kernel.rights(pairs)]
+
+    def __call__(self, left: Pairs) -> Tensor:
+        first, *rest = (
+            block.mul_(factors.index_select(0, left.classes))
+            for block, factors in zip(self.uncoupled(left.points), self._factors, strict=True)
+        )
+        return sum(rest, first)
+
+    def uncoupled(self, points: Tensor) -> list[Tensor]:
+        """Each term's k(left, right)."""
+        lefts = self._kernel.lefts(points)
+        return [product.matrix(x) for product, x in zip(self._products, lefts, strict=True)]

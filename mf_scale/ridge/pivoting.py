@@ -1,0 +1,86 @@
+"""A low-rank stand-in for the kernel matrix that is cheap to invert."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.ridge.operator import KernelOperator
+from mf_scale.runtime.memory import large_empty
+
+_PIVOTS_PER_ROUND = 64
+
+
+def most_pivots(rows: int) -> int:
+    """The rank limit. It depends on n alone, and keeps the factor under 8 GiB and well under n^2."""
+    return max(1, min(max(rows // 4, min(rows // 2, 256)), 2048, 2**30 // rows))
+
+
+class LowRank(NamedTuple):
+    """K ~ factor.T @ factor, built from the rows `pivots`, and the diagonal that it misses.
+
+    Of the factor, each process has its own columns.
+    """
+
+    factor: Tensor
+    pivots: Tensor
+    missed: Tensor
+
+
+def pivoted_cholesky(
+    operator: KernelOperator, most: int, enough: Callable[[int], float], seed: int
+) -> LowRank:
+    """Draw up to `most` pivots in proportion to the missed diagonal, until its sum is `enough`.
+
+    `enough` is given the number of pivots so far.
+    """
+    rng, group = np.random.default_rng([seed, 4]), operator.group
+    missed = group.whole(operator.diagonal())
+    floor = 1e-12 * float(missed.max())
+    factor, rank = large_empty((most, len(operator)), missed.dtype, missed.device), 0
+    chosen = operator.pairs.classes[:0]
+    while len(chosen) < most and missed.sum() > enough(len(chosen)) and missed.max() > floor:
+        # A race between exponential clocks. Rounding in the data almost never changes who wins.
+        speeds = missed / missed.new_tensor(rng.standard_exponential(len(missed)))
+        count = min(_PIVOTS_PER_ROUND, most - len(chosen), int((missed > floor).sum()))
+        pivots = speeds.where(missed > floor, 0).topk(count).indices.sort().values
+        known = group.collect(factor[:rank].T, pivots)
+        rows = operator.rows(pivots).addmm_(known, factor[:rank], alpha=-1)
+        # Pivots of one round may nearly repeat each other, so keep only their independent part.
+        among = group.collect(rows.T, pivots).T
+        strengths, directions = map(group.agreed, torch.linalg.eigh(among))
+        independent = strengths > floor
+        if not independent.any():
+            break
+        fresh = (directions[:, independent] * strengths[independent].rsqrt()).T @ rows
+        factor[rank : rank + len(fresh)] = fresh
+        rank, chosen = rank + len(fresh), torch.cat([chosen, pivots])
+        missed = (missed - group.whole(fresh.square().sum(0))).clamp_min(0)
+        missed[pivots] = 0
+    return LowRank(factor[:rank], chosen, missed)
+
+
+class Preconditioner:
+    """Applies the inverse of F.T @ F + diag(shift + what F misses), by Woodbury's identity."""
+
+    def __init__(self, operator: KernelOperator, shift: Tensor, seed: int) -> None:
+        group, most = operator.group, most_pivots(len(operator.everyone.points))
+        enough = 0.01 * float(group.min(shift))
+        factor, _, missed = pivoted_cholesky(operator, most, lambda _: enough, seed)
+        # The floor keeps the small matrix positive definite at any ridge.
+        floor = 1e-13 * group.sum(operator.diagonal())
+        self._group = group
+        self._scale = (shift + missed.mean()).clamp_min(floor).rsqrt()
+        self._factor = factor.T.mul_(self._scale)
+        core = group.inner(self._factor, self._factor)
+        core.diagonal().add_(1)
+        self._lower = torch.linalg.cholesky(core)
+
+    def __call__(self, residual: Tensor) -> Tensor:
+        scaled = self._scale * residual
+        projected = self._group.inner(self._factor, scaled)
+        halfway = torch.linalg.solve_triangular(self._lower, projected, upper=False)
+        weights = torch.linalg.solve_triangular(self._lower.T, halfway, upper=True)
+        return self._scale * (scaled - self._factor @ weights)

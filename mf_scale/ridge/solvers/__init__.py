@@ -1,0 +1,1 @@
+"""Ways to solve one ridge system for many targets."""

@@ -1,0 +1,36 @@
+"""One Cholesky factorisation, then two triangular solves per target."""
+
+import torch
+from torch import Tensor
+
+from mf_scale.errors import InputError
+from mf_scale.ridge.solvers.base import UNFACTORABLE, Solution, Solver
+from mf_scale.runtime.blocks import tile_rows
+from mf_scale.runtime.memory import large_empty
+from mf_scale.runtime.shrinking import Blocks
+
+
+class Direct(Solver):
+    """Exact and fastest for small n. It stores one n x n float64 matrix."""
+
+    def _factor(self) -> None:
+        count, points = len(self.operator), self.operator.pairs.points
+        matrix = large_empty((count, count), points.dtype, points.device)
+        for rows, block in Blocks(tile_rows(points)).map(self.operator.rows, count):
+            matrix[rows] = block
+        matrix.diagonal().add_(self.shift[:, 0])
+        self._residual_bound = self._rounding_bound()
+        # The transpose is in LAPACK's order, so the factor can overwrite it without a copy.
+        failed = matrix.new_empty((), dtype=torch.int32)
+        self._lower, _ = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, failed))
+        if failed:
+            raise InputError(UNFACTORABLE)
+
+    def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
+        halfway = torch.linalg.solve_triangular(self._lower, targets, upper=False)
+        coefficients = torch.linalg.solve_triangular(self._lower.T, halfway, upper=True)
+        residual = self._residual_bound
+        if residual > self.tolerance:  # So ill-conditioned that it has to be measured.
+            residual = self.group.relative(targets - self._apply(coefficients), targets)
+        amplitude = self._amplitude(targets, coefficients)
+        return Solution(coefficients, amplitude, residual, residual <= self.tolerance)

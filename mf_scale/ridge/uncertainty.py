@@ -1,0 +1,104 @@
+"""The predictive deviation of a ridge regression, at a cost per query that does not grow with n."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mf_scale.ridge.basis import Basis
+from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
+from mf_scale.runtime.blocks import tile_rows
+from mf_scale.runtime.shrinking import Blocks
+from mf_scale.storage.archive import Tree
+
+MOST_CENTRES = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    """variance(x) = K(x, x) - |K(x, centres) @ explains|^2, with the centres sorted by class.
+
+    The data informs only the part of the function that the centres span. The rest keeps its prior
+    variance, so a query far from every centre is never taken for a certain one.
+    """
+
+    kernel: PairKernel
+    centres: Pairs
+    explains: Tensor
+
+    @classmethod
+    def of(cls, basis: Basis, gram: Tensor) -> "Uncertainty":
+        """`gram` is that of the rows' features over their noise's standard deviation."""
+        evidence, directions = torch.linalg.eigh(gram)
+        evidence = evidence.clamp_min(0)
+        explains = basis.whitening @ (directions * (evidence / (evidence + 1)).sqrt())
+        return cls._sorted(basis.kernel, basis.centres, explains)
+
+    def at(self, queries: Pairs) -> Tensor:
+        """(m,) standard deviations, in units of the process's amplitude."""
+
+        def explained(rows: slice) -> Tensor:
+            return (self._columns(queries.take(rows)) @ self.explains).square_().sum(1)
+
+        variances = self.kernel.diagonal(queries)
+        for rows, block in Blocks(tile_rows(self.explains)).map(explained, len(variances)):
+            variances[rows] -= block
+        return variances.clamp_min_(0).sqrt_()
+
+    def for_each_class(self, points: Tensor) -> Tensor:
+        """(m, A) standard deviations, for the matrix product of one class."""
+
+        def explained(rows: slice) -> Tensor:
+            terms = zip(self._columns.uncoupled(points[rows]), self.kernel.couplings, strict=True)
+            first, *rest = (self._explained(block, *coupling) for block, coupling in terms)
+            return torch.linalg.vector_norm(sum(rest, first), dim=2).square_().T
+
+        any_class = Pairs(points, self.centres.classes[:1].expand(len(points)))
+        variances = self.kernel.diagonal(any_class)[:, None].repeat(1, self.kernel.classes)
+        height = max(2 * tile_rows(self.explains) // self.kernel.classes, 32)
+        for rows, block in Blocks(height).map(explained, len(points)):
+            variances[rows] -= block
+        return variances.clamp_min_(0).sqrt_()
+
+    def between(self, points: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """(m,) standard deviations of the difference between two classes at each point."""
+
+        def variances(rows: slice) -> Tensor:
+            one, other = Pairs(points[rows], first[rows]), Pairs(points[rows], second[rows])
+            prior = self.kernel.diagonal(one) + self.kernel.diagonal(other)
+            prior -= 2 * self.kernel.matrix(one, other).diagonal()
+            explained = (self._columns(one) - self._columns(other)) @ self.explains
+            return prior - explained.square_().sum(1)
+
+        blocks = [block for _, block in Blocks(256).map(variances, len(points))]
+        return torch.cat(blocks).clamp_min_(0).sqrt_()
+
+    def _explained(self, block: Tensor, same: float, different: float) -> Tensor:
+        """(A, m, centres): one term's K(x, centres) @ explains, as if x were of each class."""
+        parts = block.new_empty(self.kernel.classes, *block.shape)
+        for part, columns, explains in zip(
+            parts, block.split(self._counts, dim=1), self.explains.split(self._counts), strict=True
+        ):
+            torch.mm(columns, explains, out=part)
+        return torch.add(parts.sum(0).mul_(different), parts, alpha=same - different, out=parts)
+
+    @cached_property
+    def _columns(self) -> Columns:
+        return Columns(self.kernel, self.centres)
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        return self.centres.classes.bincount(minlength=self.kernel.classes).tolist()
+
+    def to_tree(self) -> Tree:
+        return self.centres._asdict() | {"explains": self.explains}
+
+    @classmethod
+    def from_tree(cls, tree: Tree, kernel: PairKernel) -> "Uncertainty":
+        return cls._sorted(kernel, Pairs(tree["points"], tree["classes"]), tree["explains"])
+
+    @classmethod
+    def _sorted(cls, kernel: PairKernel, centres: Pairs, explains: Tensor) -> "Uncertainty":
+        order = centres.classes.argsort(stable=True)
+        return cls(kernel, centres.take(order), explains[order])

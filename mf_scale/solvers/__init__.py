@@ -1,1 +1,0 @@
-"""Kernel ridge regression on vectors. This layer knows nothing of rewards or agents."""

@@ -1,0 +1,1 @@
+"""Saved files: their format, its migrations, and checkpoints."""

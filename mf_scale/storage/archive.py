@@ -1,0 +1,173 @@
+"""The saved-file format: a tree of JSON values, tensors and arrays in one safetensors file.
+
+Tensors are read back into memory, and NumPy arrays are mapped. The safetensors library checks the
+layout, but it would hold a whole file resident, so the bytes are moved here.
+"""
+
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+
+from mf_scale.errors import InputError, NewerFileError
+from mf_scale.runtime import mapped
+from mf_scale.runtime.blocks import spans
+from mf_scale.storage.files import PathLike, replacing, require_writable
+
+FORMAT_VERSION = 1
+
+Tree = dict[str, Any]
+
+_CODES = {"float64": "F64", "float32": "F32", "int64": "I64", "int32": "I32", "bool": "BOOL"}
+_DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
+
+
+def write_archive(path: PathLike, kind: str, tree: Tree) -> None:
+    text, arrays = _taken_apart({"kind": kind, **tree})
+    metadata = {"mf_scale": str(FORMAT_VERSION), "tree": text, "crc32": _checksum(text, arrays)}
+    require_writable(path)
+    try:
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            _write(file, arrays, metadata)
+    except OSError as error:
+        raise OSError(f"could not write {path}, which is unchanged: {error}") from error
+
+
+def read_archive(path: PathLike, is_fresh: bool = False) -> tuple[str, Tree]:
+    """The kind and tree of a saved file. One that this job has just written is not read through."""
+    if not Path(path).is_file():
+        raise InputError(f"{path} is not a file; give the path of a saved mf_scale file.")
+    _require_safetensors(path)
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+        _require_known_version(path, metadata.get("mf_scale"))
+        _, arrays = _parse(np.memmap(path, np.uint8, "r"))
+    except (SafetensorError, KeyError) as error:
+        raise InputError(
+            f"{path} is truncated or damaged ({error}); copy or save it again."
+        ) from None
+    text = metadata.get("tree", "")
+    if not is_fresh and metadata.get("crc32") != _checksum(text, arrays):
+        raise InputError(f"{path} is damaged: its checksum does not match; copy or save it again.")
+    tree = _put_together(text, arrays)
+    return tree.pop("kind"), tree
+
+
+def to_bytes(tree: Tree) -> bytes:
+    """For a message to another process."""
+    text, arrays = _taken_apart(tree)
+    _write(file := io.BytesIO(), arrays, {"tree": text})
+    return file.getvalue()
+
+
+def from_bytes(message: bytearray) -> Tree:
+    metadata, arrays = _parse(np.frombuffer(message, np.uint8))
+    return _put_together(metadata["tree"], arrays)
+
+
+def digest(tree: Tree) -> str:
+    """Equal for equal trees, and for others only by a chance of one in 2^32."""
+    return _checksum(*_taken_apart(tree))
+
+
+def is_archive(path: PathLike) -> bool:
+    """Whether `path` is a file that begins like one."""
+    if not Path(path).is_file():
+        return False
+    with Path(path).open("rb") as file:
+        return file.read(10)[8:] == b'{"'
+
+
+def _taken_apart(tree: Tree) -> tuple[str, dict[str, np.ndarray]]:
+    arrays: dict[str, np.ndarray] = {}
+
+    def set_aside(leaf: object) -> Tree:
+        if not isinstance(leaf, torch.Tensor | np.ndarray):
+            raise TypeError(f"a {type(leaf).__name__} cannot be saved")
+        name = str(len(arrays))
+        arrays[name] = leaf if isinstance(leaf, np.ndarray) else leaf.numpy(force=True)
+        return {"$array" if isinstance(leaf, np.ndarray) else "$tensor": name}
+
+    return json.dumps(tree, default=set_aside, allow_nan=False), arrays
+
+
+def _put_together(text: str, arrays: dict[str, np.ndarray]) -> Tree:
+    def put_back(node: Tree) -> Any:
+        if "$tensor" in node:
+            return torch.from_numpy(np.array(arrays[node["$tensor"]])).clone()  # Aligned.
+        return arrays[node["$array"]] if "$array" in node else node
+
+    return json.loads(text, object_hook=put_back)
+
+
+def _require_safetensors(path: PathLike) -> None:
+    if Path(path).stat().st_size < 10:
+        raise InputError(f"{path} is empty or truncated; copy or save it again.")
+    if not is_archive(path):
+        raise InputError(
+            f"{path} is not an mf_scale file; give one written by save() or fit --out."
+        )
+
+
+def _require_known_version(path: PathLike, version: str | None) -> None:
+    if version is None:
+        raise InputError(
+            f"{path} is a safetensors file from another program, not an mf_scale file."
+        )
+    if version != str(FORMAT_VERSION):
+        raise NewerFileError(
+            f"{path} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}; upgrade mf_scale."
+        )
+
+
+def _write(file: BinaryIO, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
+    # The widest types go first, which keeps every array aligned.
+    ordered = sorted(arrays.items(), key=lambda entry: -entry[1].itemsize)
+    header: Tree = {"__metadata__": metadata}
+    end = 0
+    for name, array in ordered:
+        place = [end, end := end + array.nbytes]
+        header[name] = {
+            "dtype": _CODES[array.dtype.name],
+            "shape": array.shape,
+            "data_offsets": place,
+        }
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    file.write(len(encoded).to_bytes(8, "little") + encoded)
+    for _, array in ordered:
+        file.writelines(_pieces(array))
+
+
+def _parse(whole: np.ndarray) -> tuple[dict[str, str], dict[str, np.ndarray]]:
+    start = 8 + int.from_bytes(whole[:8].tobytes(), "little")
+    header = json.loads(whole[8:start].tobytes())
+    return header.pop("__metadata__"), {
+        name: whole[start:][slice(*entry["data_offsets"])]
+        .view(_DTYPES[entry["dtype"]])
+        .reshape(entry["shape"])
+        for name, entry in header.items()
+    }
+
+
+def _pieces(array: np.ndarray) -> Iterator[memoryview]:
+    array = np.atleast_1d(array)
+    for rows in spans(len(array), mapped.rows_per_window(array)):
+        yield mapped.read(array, rows).ravel().data
+
+
+def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
+    crc = zlib.crc32(text.encode())
+    for name, array in sorted(arrays.items()):
+        crc = zlib.crc32(f"{name}torch.{array.dtype}{array.shape}".encode(), crc)
+        for piece in _pieces(array):
+            crc = zlib.crc32(piece, crc)
+    return f"{crc:08x}"

@@ -1,0 +1,101 @@
+"""A folder of finished work, from which the same job can go on."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from mf_scale.errors import FallbackWarning, InputError, NewerFileError, warn
+from mf_scale.parallel.ranks import Ranks, first_difference
+from mf_scale.storage.archive import Tree, read_archive, write_archive
+from mf_scale.storage.files import PathLike, remove_scratch
+
+
+class Checkpoint:
+    """Named trees in `folder / stage`. With no folder, nothing is kept.
+
+    Every file holds the job's `identity`, so none can be mistaken for another job's.
+    """
+
+    def __init__(self, folder: PathLike | None, stage: str, identity: Tree, ranks: Ranks) -> None:
+        self.folder = None if folder is None else _prepared(folder, stage)
+        self._identity, self._ranks = identity, ranks
+        if self.folder is not None:
+            ranks.broadcast(self._inspect)
+
+    def narrow(self, more: Tree) -> None:
+        """Add to the identity what was not known at the start."""
+        self._identity = self._identity | more
+
+    def load(self, name: str) -> Tree | None:
+        """None if it was never saved, or is damaged."""
+        if self.folder is None or not (path := self.folder / f"{name}.mf").exists():
+            return None
+        try:
+            return self._read(path)
+        except _DamagedError:
+            warn(f"{path} is damaged, so that work is done again.", FallbackWarning)
+            return None
+
+    def save(self, name: str, tree: Tree) -> None:
+        if self.folder is not None:
+            saved = {"identity": self._identity, "content": tree}
+            write_archive(self.folder / f"{name}.mf", "checkpoint", saved)
+
+    def agreed(self, name: str, make: Callable[[], Tree]) -> Tree:
+        """What was saved, or else what the leader now makes and saves."""
+
+        def kept() -> Tree:
+            if (tree := self.load(name)) is None:
+                self.save(name, tree := make())
+            return tree
+
+        return self._ranks.broadcast(kept)
+
+    def refusal(self, reason: str) -> InputError:
+        assert self.folder is not None
+        return InputError(
+            f"the checkpoint {self.folder.parent} is from a job that differs in {reason}; repeat "
+            f"that job, name another checkpoint, or delete {self.folder}."
+        )
+
+    def _inspect(self) -> Tree:
+        """Refuse another job's folder before any work, and clear away half-written files."""
+        assert self.folder is not None
+        for path in sorted(self.folder.glob("*.mf"), key=lambda path: path.stat().st_size):
+            try:
+                self._read(path)
+                break
+            except _DamagedError:
+                continue
+        remove_scratch(self.folder)
+        return {}
+
+    def _read(self, path: Path) -> Tree:
+        try:
+            kind, saved = read_archive(path)
+        except NewerFileError:
+            raise
+        except InputError:
+            raise _DamagedError from None
+        if kind != "checkpoint":
+            raise InputError(f"{path} is not part of a checkpoint; move it, or name another one.")
+        known = {name: saved["identity"].get(name) for name in self._identity}
+        if difference := first_difference(known, self._identity):
+            raise self.refusal(difference)
+        return saved["content"]
+
+
+class _DamagedError(Exception):
+    pass
+
+
+def _prepared(folder: PathLike, stage: str) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise InputError(f"checkpoint is {folder!r}; give the path of a folder.")
+    try:
+        (path := Path(folder, stage)).mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError, PermissionError) as error:
+        raise InputError(
+            f"cannot keep a checkpoint in {folder} ({error.strerror}); give a writable folder."
+        ) from None
+    return path

@@ -1,0 +1,1 @@
+"""Choosing the hyperparameters that the user left open."""

@@ -1,0 +1,371 @@
+"""The GPU path: on a GPU where there is one, and otherwise on the stand-in."""
+
+import json
+import warnings
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from torch.overrides import TorchFunctionMode
+
+import mf_scale as mf
+from mf_scale.backends.products import choose as products
+from mf_scale.backends.products.choose import BACKENDS, Shape, checked, choose_backend
+from mf_scale.backends.sums import choose as features
+from mf_scale.cli import main
+from mf_scale.errors import report_fallback
+from mf_scale.estimators import stages as job
+from mf_scale.parallel.partition import UNSHARED
+from mf_scale.ridge.solvers.krylov import Krylov
+from mf_scale.runtime.transfers import send
+from tests import oracle, samples
+from tests.fake_gpu import CUDA, FakeGpu
+
+pytest.importorskip("triton")
+from mf_scale.backends.products import products_triton
+from mf_scale.backends.sums import features_triton
+
+HAS_GPU = torch.cuda.is_available()
+LOG = samples.log(count=60, agents=8)
+OPTIONS = {"gamma": 0.5, "rank": 3, **samples.FIXED, "ridge": 1e-3}
+PROBES = samples.gaussians(5, 8, seed=99)
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    for remembered in (features.sums_fault, products.product_fault, report_fallback):
+        remembered.cache_clear()
+    monkeypatch.setattr(features, "_FALLEN_BACK", set())
+    if HAS_GPU:
+        yield None
+    else:
+        with FakeGpu(monkeypatch) as fake:
+            yield fake
+    products.product_fault.cache_clear()
+
+
+@pytest.fixture
+def waits(gpu):
+    """Counts how often a function makes the host wait for all of the GPU's work."""
+
+    def count(function):
+        if gpu is not None:
+            before = gpu.waits
+            function()
+            return gpu.waits - before
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                function()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    return count
+
+
+class Cramped(TorchFunctionMode):
+    """Runs out of memory at any new tensor over `most` bytes that one of `functions` makes."""
+
+    def __init__(self, most, *functions):
+        super().__init__()
+        self.most, self.functions, self.refusals = most, functions, 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if func.__name__ in self.functions and result.is_cuda and result.nbytes > self.most:
+            self.refusals += 1
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return result
+
+
+def fit(device="cuda", data=None, **options):
+    return mf.MFFQI(**OPTIONS | options, device=device).fit(data or mf.Transitions(**LOG))
+
+
+def assert_same_q(model, other):
+    assert_allclose(model.q_values(PROBES), other.q_values(PROBES), atol=5e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "ran"),
+    [
+        ({}, ("cg", "keops", "float32")),
+        ({"centers": 60}, ("nystrom", "keops", "float64")),
+        ({"backend": "triton"}, ("cg", "triton", "float32")),
+        ({"backend": "triton", "centers": 60}, ("nystrom", "triton", "float64")),
+        ({"backend": "torch"}, ("cg", "torch", "float64")),
+        ({"backend": "torch", "centers": 60, "iterations": 30}, ("nystrom", "torch", "float64")),
+        ({"solver": "direct"}, ("direct", "torch", "float64")),
+    ],
+)
+def test_every_engine_gives_the_cpus_answer(options, ran):
+    model = fit(**options)
+    engine = model.summary()["engine"]
+    assert (engine["solver"], engine["backend"], engine["dtype"]) == ran
+    assert (engine["embedding"], engine["device"]) == ("triton", "cuda:0")
+    assert_same_q(model, fit("cpu", dtype="float64"))
+
+
+@pytest.mark.parametrize("variant", ["default", "paper"])
+def test_tuning_context_masks_and_weights(variant):
+    rng = np.random.default_rng(0)
+    extras = {
+        "weights": rng.random((60, 8)),
+        "context": rng.random(60),
+        "allowed": np.ones((60, 3)),
+    }
+    log = LOG | {key: mf.Populations(LOG[key], **extras) for key in ("states", "next_states")}
+    on_gpu, on_cpu = (
+        mf.MFFQI(0.5, features=16, variant=variant, backend="torch", dtype="float64", device=device)
+        .fit(mf.Transitions(**log))
+        .q_values(PROBES, context=np.zeros(5))
+        for device in ("cuda", "cpu")
+    )
+    assert_allclose(on_gpu, on_cpu, atol=1e-3, rtol=0)
+
+
+def test_the_regression_alone():
+    on_gpu, on_cpu = (
+        mf.DistributionRidge(features=16, backend="torch", dtype="float64", device=device)
+        .fit(LOG["states"], LOG["rewards"])
+        .predict(PROBES)
+        for device in ("cuda", "cpu")
+    )
+    assert_allclose(on_gpu, on_cpu, atol=1e-4, rtol=0)
+
+
+def test_tensors_stay_on_the_gpu_and_models_and_batches_leave_it(tmp_path):
+    log = {key: torch.tensor(array, device="cuda") for key, array in LOG.items()}
+    batch = mf.embed(mf.Transitions(**log), features=16, inner=OPTIONS["inner"], device="cuda")
+    model = fit(data=batch, backend="triton")
+    q = model.q_values(torch.tensor(PROBES, device="cuda"))
+    assert q.is_cuda
+    model.save(tmp_path / "policy.mf")
+    batch[:50].save(tmp_path / "batch.mf")
+    loaded = mf.load(tmp_path / "policy.mf")
+    assert not loaded._function.coefficients.is_cuda
+    assert_allclose(loaded.q_values(PROBES), q.cpu(), atol=2e-5, rtol=0)
+    assert_same_q(
+        fit("cpu", batch[:50]), fit("cuda", mf.load(tmp_path / "batch.mf"), solver="direct")
+    )
+
+
+@pytest.mark.parametrize("to_file", [False, True])
+def test_blocks_and_chunks_stream_without_a_wait(gpu, waits, tmp_path, to_file):
+    results = []
+
+    def embed(memory, chunks):
+        parts = [
+            {key: array[rows] for key, array in LOG.items()}
+            for rows in np.split(np.arange(60), chunks)
+        ]
+        out = tmp_path / f"{len(results)}.mf" if to_file else None
+        data = mf.Transitions.from_chunks(lambda: parts)
+        results.append(mf.embed(data, features=4, memory=memory, out=out, device="cuda"))
+
+    embed("1GB", 1)  # The kernels check themselves.
+    assert waits(lambda: embed("6kB", 3)) == waits(lambda: embed("1GB", 1))
+    whole, streamed = (b._vectors.read(b._steps.next_state, CUDA)[0].cpu() for b in results[:2])
+    assert_allclose(streamed, whole, atol=1e-6, rtol=0)
+    if gpu is not None:
+        assert gpu.uploads > 40
+
+
+def test_a_pinned_block_may_be_overwritten_once_it_is_sent():
+    block, side = torch.ones(2**16).pin_memory(), torch.cuda.Stream(CUDA)
+    with torch.cuda.stream(side):
+        sent = send(block, CUDA)
+    block.zero_()
+    torch.cuda.current_stream(CUDA).wait_stream(side)
+    assert sent.cpu().all()
+
+
+def test_a_checkpoint_is_kept_and_resumed(tmp_path, monkeypatch):
+    monkeypatch.setattr(job, "_LEAST_SECONDS", 0)
+    monkeypatch.setattr(job, "_WORK_PER_SAVE", 0)
+    model = mf.MFFQI(**OPTIONS, backend="torch", device="cuda")
+    for _ in range(2):
+        model.fit(mf.Transitions(**LOG), checkpoint=tmp_path)
+        assert_same_q(model, fit("cpu"))
+    assert model.summary()["job"]["resumed_at_step"] > 0
+
+
+def test_float32_gives_way_quietly_unless_it_was_named():
+    hard = {"ridge": 1e-6, "tol": 1e-5, "q_bounds": (-9, 9), "iterations": 2}
+    assert fit(**hard).summary()["engine"]["switched_to_float64"]
+    with pytest.warns(mf.FallbackWarning, match="float64"):
+        fit(**hard, dtype="float32")
+
+
+def test_at_most_two_blocks_are_under_way(gpu):
+    if gpu is None:
+        pytest.skip("only the stand-in counts them")
+    mf.MeanEmbedding(4, memory="4kB", device="cuda").fit(PROBES).transform(LOG["states"])
+    assert gpu.most_under_way == 2
+
+
+@pytest.mark.parametrize("population", [0, 59])
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_a_bad_agent_is_named_though_the_verdict_comes_late(population, place):
+    states = torch.tensor(LOG["states"], device=place)
+    states[population, 3, 1] = torch.inf
+    embedding = mf.MeanEmbedding(4, memory="20kB", device="cuda").fit(PROBES)
+    with pytest.raises(mf.InputError, match=f"population {population}, agent 3, column 1 is inf"):
+        embedding.transform(states)
+
+
+def test_cg_steps_neither_wait_nor_waste_a_product(waits):
+    counts = {}
+    for distinct in (2, 12):  # CG takes as many steps as there are eigenvalues.
+        diagonal = 1.0 + torch.arange(24, device="cuda").double()[:, None] % distinct
+        calls, targets = [], torch.ones_like(diagonal)
+
+        def apply(vectors, diagonal=diagonal, calls=calls):
+            calls.append(1)
+            return diagonal * vectors
+
+        krylov = Krylov(apply, lambda residual: residual, UNSHARED)
+        counts[distinct] = waits(lambda: krylov.solve(targets, 1e-10, 0))  # noqa: B023
+        assert len(calls) == distinct
+        assert_allclose(krylov._last.unknowns.cpu(), 1 / diagonal.cpu(), rtol=1e-9)
+    assert counts[2] == counts[12]
+
+
+@contextmanager
+def tf32():
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("options", [{"backend": "triton"}, {"backend": "torch"}])
+def test_tf32_has_no_product_to_change(options):
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if any(part in func.__name__ for part in ("matmul", "mm", "einsum")):
+                assert result.dtype == torch.float64, func
+            return result
+
+    with Watch():
+        plain = fit(**options).q_values(PROBES)
+    with tf32():
+        assert_array_equal(fit(**options).q_values(PROBES), plain)
+
+
+def test_the_embedding_shrinks_its_blocks_when_memory_runs_out():
+    embedding = mf.MeanEmbedding(4, device="cuda").fit(PROBES)
+    expected = embedding.transform(LOG["states"])
+    with Cramped(1000, "to") as cramped, pytest.warns(mf.FallbackWarning, match="smaller blocks"):
+        assert_allclose(embedding.transform(torch.tensor(LOG["states"])), expected, atol=1e-6)
+    assert cramped.refusals == 3  # 7,680 bytes are halved three times, and stay so.
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+def test_products_shrink_their_tiles_when_memory_runs_out(backend):
+    x, vectors = (np.random.default_rng(c).normal(size=(300, c)) for c in (3, 2))
+    points = torch.tensor(x, device="cuda")
+    product = BACKENDS[backend]("rbf", points, torch.float64)
+    with Cramped(20_000, "matmul", "pad"), pytest.warns(mf.FallbackWarning, match="smaller blocks"):
+        found = product(points, torch.tensor(vectors, device="cuda"))
+    assert_allclose(found.cpu(), oracle.kernel("rbf", x, x) @ vectors, atol=1e-10)
+
+
+def test_a_block_that_does_not_fit_is_recomputed():
+    data = mf.Transitions(**samples.log(count=300, agents=2))
+    options = {"backend": "torch", "centers": 100, "pessimism": 0, "dtype": "float64", "data": data}
+
+    class NoRoom(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.empty and args[0] == (300, len(stored._function.pairs.points)):
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return func(*args, **kwargs or {})
+
+    stored = fit(**options)
+    with NoRoom(), pytest.warns(mf.FallbackWarning, match="recomputes"):
+        streamed = fit(**options)
+    assert [len(m.summary()["engine"]["stored_blocks"]) for m in (stored, streamed)] == [2, 0]
+    assert_same_q(streamed, stored)
+
+
+def test_what_cannot_shrink_names_the_remedy():
+    with Cramped(1000, "empty"), pytest.raises(MemoryError, match="set memory="):
+        fit()
+
+
+def broken_launch(*_, **__):
+    raise RuntimeError("ptxas died")
+
+
+def wrong_launch(kernel, programs, *arguments, **constants):
+    arguments[kernel.arg_names.index("out")].fill_(0.5)
+
+
+FAULTS = [(broken_launch, "failed to compile.*ptxas died"), (wrong_launch, "is off by")]
+
+
+@pytest.mark.parametrize(("launch", "reason"), FAULTS)
+def test_a_faulty_embedding_kernel_falls_back(monkeypatch, launch, reason):
+    monkeypatch.setattr(features_triton, "launch", launch)
+    with pytest.warns(mf.FallbackWarning, match=f"embedding fell back.*{reason}") as caught:
+        model = fit(backend="torch")
+    assert [warning.category for warning in caught].count(mf.FallbackWarning) == 1
+    assert model.summary()["engine"]["embedding"] == "torch"
+    assert_same_q(model, fit("cpu"))
+
+
+@pytest.mark.parametrize(("launch", "reason"), FAULTS)
+def test_a_faulty_product_kernel_falls_back_unless_it_was_named(monkeypatch, launch, reason):
+    monkeypatch.setattr(products_triton, "launch", launch)
+    wide = {"features": 128, "rank": None}
+    with pytest.warns(mf.FallbackWarning, match=f"fell back to torch.*{reason}"):
+        model = fit(**wide)
+    assert model.summary()["engine"]["backend"] == "torch"
+    assert_same_q(model, fit("cpu", **wide))
+    with pytest.raises(mf.InputError, match=f"backend='triton' cannot run.*{reason}"):
+        fit(backend="triton")
+
+
+def test_a_shape_that_comes_up_later_is_checked_too(monkeypatch):
+    points = torch.tensor(PROBES[0], device="cuda")
+    product = checked("triton")("rbf", points, torch.float64)
+    product(points, points[:, :1])
+    monkeypatch.setattr(products_triton, "launch", wrong_launch)
+    with pytest.warns(mf.FallbackWarning, match="is off by"):
+        found = product(points, points)
+    assert_allclose(found.cpu(), oracle.kernel("rbf", PROBES[0], PROBES[0]) @ PROBES[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "device", "failing", "expected"),
+    [
+        ("matern32", 100, "cuda", None, "keops"),
+        ("rbf", 101, "cuda", None, "triton"),
+        ("rbf", 8, "cuda", "keops", "triton"),
+        ("linear", 8, "cuda", None, "torch"),
+        ("matern32", 8, "cpu", None, "torch"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::mf_scale.FallbackWarning")
+def test_what_auto_takes(monkeypatch, name, width, device, failing, expected):
+    with monkeypatch.context() as patch:
+        patch.setattr(products, "product_fault", lambda backend, _: "no" * (backend == failing))
+        shape = Shape(name, width, 4, torch.float32, torch.device(device))
+        assert choose_backend("auto", shape) == expected
+
+
+def test_the_doctor_names_what_fails_on_the_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(products_triton, "launch", broken_launch)
+    monkeypatch.setitem(BACKENDS, "keops", BACKENDS["torch"])  # Spares compiling more formulas.
+    assert main(["doctor", "--device", "cuda", "--json"]) == 1
+    checks = json.loads(capsys.readouterr().out)["checks"]
+    faults = {(check["job"], check["backend"]): check["fault"] for check in checks}
+    assert "ptxas died" in faults.pop(("products", "triton"))
+    assert list(faults.values()) == [None] * 4

@@ -1,0 +1,48 @@
+"""The benchmarks still run."""
+
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+
+from bench import contest, disk, scaling, tables
+from bench.gpu import __main__ as gpu_command
+from bench.gpu import measurements
+
+
+def test_the_benchmarks_run(tmp_path, monkeypatch):
+    for part in (contest, scaling, disk, tables):  # A process for each fit would take minutes.
+        monkeypatch.setattr(part, "apart", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(contest, "_ENOUGH_STEPS", 1000)  # Logs so small rank policies by chance.
+    parts = "peers embedding solvers scaling disk tables"
+    line = f"bench --quick --parts {parts} --peers scikit-learn gpytorch --out {tmp_path}"
+    monkeypatch.setattr(sys, "argv", line.split())
+    runpy.run_module("bench", run_name="__main__")
+    assert (tmp_path / "results.md").read_text().count("\n| --- ") == 11
+    assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("step", ["embedding", "products", "whole_fit", "streaming", "cg"])
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run python -m bench.gpu")
+def test_the_gpu_measurements_run_on_a_cpu(step, capsys):
+    pytest.importorskip("triton")
+    assert any(step in arguments for arguments, _ in gpu_command.STEPS.values())
+    getattr(measurements, step)(torch.device("cpu"))
+    names, _, row = re.findall(r"(?m)^\| .*", capsys.readouterr().out)
+    assert names.count("|") == row.count("|")
+
+
+def test_the_gpu_command_outlives_its_steps(tmp_path, monkeypatch):
+    steps = {
+        "hangs": (["-c", "import time; print('so far'); time.sleep(600)"], 2),
+        "dies": (["-c", "import os; os.kill(os.getpid(), 9)"], 60),
+        "streaming": gpu_command.STEPS["streaming"],
+    }
+    monkeypatch.setattr(gpu_command, "STEPS", steps)
+    monkeypatch.setattr(sys, "argv", ["bench.gpu", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match="failed or ran out of time"):
+        gpu_command.main()
+    pattern = r"so far.*hangs: out of time.*dies: failed.*GB a second.*streaming: done"
+    assert re.search(pattern, (tmp_path / "gpu.md").read_text(), re.DOTALL)

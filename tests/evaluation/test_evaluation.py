@@ -1,0 +1,367 @@
+"""Values from logs, against exact ones."""
+
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import mf_scale as mf
+from bench import evaluation as benchmark
+from mf_scale.evaluation.data import EvaluationData
+from tests import sample_table, samples
+from tests.fake_gpu import FakeGpu
+
+GAMMA = 0.7
+# A chain of four states. MOVES[s, a] is the next state's distribution.
+MOVES = np.random.default_rng(0).dirichlet(np.ones(4) / 2, size=(4, 2))
+REWARDS = np.array([[0.0, 1.0], [1.0, 0.0], [2.0, 0.5], [-1.0, 0.0]])
+HABIT = np.array([[0.7, 0.3], [0.5, 0.5], [0.3, 0.7], [0.6, 0.4]])
+
+
+def exact(policy, is_end=(0, 0, 0, 0)):
+    """Each state's value, for (4, 2) probabilities."""
+    moves = np.einsum("sa,sat->st", policy, MOVES) * np.logical_not(is_end)
+    return np.linalg.solve(np.eye(4) - GAMMA * moves, (policy * REWARDS).sum(1))
+
+
+def agents_of(states, rng):
+    return states[:, None, None] + 0.05 * rng.standard_normal((len(states), 4, 1))
+
+
+def states_of(populations):
+    return populations.mean(axis=(1, 2)).round().astype(int)
+
+
+def step(states, rng, habit=HABIT):
+    actions = (rng.random(len(states)) > habit[states, 0]).astype(int)
+    following = (rng.random((len(states), 1)) > MOVES[states, actions].cumsum(1)).sum(1)
+    return actions, REWARDS[states, actions] + 0.3 * rng.standard_normal(len(states)), following
+
+
+def independent(n=600, seed=0, habit=HABIT, is_end=(0, 0, 0, 0)):
+    rng = np.random.default_rng(seed)
+    states = rng.integers(4, size=n)
+    actions, rewards, following = step(states, rng, habit)
+    ends = np.array(is_end)[following]
+    return mf.Transitions(agents_of(states, rng), actions, rewards, agents_of(following, rng), ends)
+
+
+def trajectories(episodes=60, length=10, seed=0):
+    """They all begin in state 3."""
+    rng, states, rows = np.random.default_rng(seed), np.full(episodes, 3), []
+    for _ in range(length + 1):
+        actions, rewards, following = step(states, rng)
+        rows.append((agents_of(states, rng), actions, rewards, np.arange(episodes)))
+        states = following
+    *columns, labels = map(np.concatenate, zip(*rows, strict=True))
+    return mf.Transitions.from_trajectories(*columns, episodes=labels)
+
+
+def assert_holds(result, truth, width):
+    """With room, so that no seed has to be lucky."""
+    assert result.trusted
+    assert result.low < result.value < result.high < result.low + width
+    assert abs(result.value - truth) < 0.8 * (result.high - result.low)
+
+
+MIXED = np.array([[0.1, 0.9], [0.8, 0.2], [1.0, 0.0], [0.5, 0.5]])
+POLICIES = {
+    "constant": (mf.Constant(1), np.tile([0.0, 1.0], (4, 1))),
+    "logged": (mf.LOGGED, HABIT),
+    "stochastic": (lambda populations: MIXED[states_of(populations)], MIXED),
+    "labels": (lambda populations: states_of(populations) % 2, np.eye(2)[[0, 1, 0, 1]]),
+}
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_values(name):
+    policy, table = POLICIES[name]
+    assert_holds(mf.evaluate(policy, independent(), gamma=GAMMA), exact(table).mean(), 0.8)
+    assert_holds(mf.evaluate(policy, trajectories(), gamma=GAMMA), exact(table)[3], 0.8)
+
+
+def test_terminal_states():
+    is_end = (0, 1, 0, 0)
+    result = mf.evaluate(mf.LOGGED, independent(is_end=is_end), gamma=GAMMA)
+    assert_holds(result, exact(HABIT, is_end).mean(), 0.5)
+
+
+def test_one_long_episode_is_valued_over_all_its_states():
+    data = trajectories(1, 600)
+    visited = states_of(data.states.values.reshape(600, 4, 1))
+    assert_holds(mf.evaluate(mf.LOGGED, data, gamma=GAMMA), exact(HABIT)[visited].mean(), 0.9)
+
+
+def test_a_model_and_its_paired_gain():
+    data = independent()
+    model = mf.MFFQI(GAMMA).fit(data)
+    best = max(exact(np.eye(2)[list(each)]).mean() for each in itertools.product((0, 1), repeat=4))
+    own, other = (
+        mf.evaluate(model, log, baseline=mf.LOGGED) for log in (data, independent(seed=1))
+    )
+    assert "cross-fitted" in own.method
+    assert "held-out" in other.method
+    for result in (own, other):
+        assert_holds(result.policy, best, 0.8)
+        assert_holds(result, best - exact(HABIT).mean(), 0.8)
+    same = mf.evaluate(model, data, baseline=model)
+    assert (same.low, same.value, same.high) == (0, 0, 0)
+
+
+def test_whole_episodes_are_resampled():
+    rng = np.random.default_rng(0)
+    luck = rng.standard_normal(30).repeat(20)  # Unseen, and shared within an episode.
+    arrays = rng.normal(size=(600, 3, 1)), [0] * 600, luck, rng.normal(size=(600, 3, 1))
+    result = mf.evaluate(mf.LOGGED, mf.Transitions(*arrays, episodes=np.arange(600) // 20), gamma=0)
+    assert result.high - result.low == pytest.approx(2 * 2.05 * luck.std() / 29**0.5, rel=0.25)
+
+
+@pytest.fixture(scope="module")
+def memorised():
+    """Every policy is worth 0, and this model has learned the noise by heart."""
+    rng = np.random.default_rng(0)
+    states, following = rng.normal(size=(2, 400, 1, 6))
+    data = mf.Transitions(states, rng.integers(2, size=400), rng.normal(size=400), following)
+    outer = {"name": "rbf", "lengthscale": 0.5}
+    model = mf.MFFQI(0.0, view="moments", outer=outer, ridge=1e-6, pessimism=0).fit(data)
+    assert data.rewards[model.predict(states) == data.actions].mean() > 0.5
+    return model, data
+
+
+def repaid(data, rewards, rows=slice(None)):
+    states, following = data.states[rows], data.next_states[rows]
+    return mf.Transitions(states, data.actions[rows], rewards[rows], following)
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1), slice(200)])
+def test_a_model_is_not_flattered_by_its_own_log(memorised, rows):
+    model, data = memorised
+    assert abs(mf.evaluate(model, mf.embed(data)[rows]).value) < 0.25
+
+
+def test_nor_by_other_units_or_through_its_method(memorised):
+    model, data = memorised
+    result = mf.evaluate(
+        model.predict, repaid(data, (100 * data.rewards).round(), slice(150, 0, -1))
+    )
+    assert "cross-fitted" in result.method
+    assert result.low < 0 < result.high
+
+
+def test_its_own_populations_with_other_rewards_are_not_called_held_out(memorised):
+    model, data = memorised
+    result = mf.evaluate(model, repaid(data, data.rewards > 0, slice(60)))
+    assert "with other rewards" in result.doubts[0]
+    assert "held-out" not in result.method
+
+
+def test_populations_that_always_recur_are_not_taken_for_the_models_own():
+    def log(seed):
+        rng = np.random.default_rng(seed)
+        states, following = rng.integers(5, size=(2, 100, 1, 1))
+        return mf.Transitions(states, rng.integers(2, size=100), rng.normal(size=100), following)
+
+    model = mf.MFFQI(0.5, **samples.FIXED).fit(log(0))
+    seen = [log(1), repaid(log(0), 3 * log(0).rewards)]
+    assert [EvaluationData(each, 0.5, model).recognition(model).share for each in seen] == [0, 1]
+
+
+def scattered(n, columns):
+    rng = np.random.default_rng(0)
+    centres = rng.uniform(-1, 1, (2, n, 1, columns))
+    return rng, *(centres + 0.1 * rng.standard_normal((2, n, 10, columns)))
+
+
+def test_a_gain_that_the_kernel_cannot_see_is_not_called_zero():
+    def policy(populations):
+        return (np.sin(200 * populations.mean(axis=(1, 2))) > 0).astype(int)
+
+    rng, states, following = scattered(200, 1)
+    actions = rng.integers(2, size=200)
+    rewards = 0.6 * (actions == policy(states)) + rng.standard_normal(200)
+    data = mf.Transitions(states, actions, rewards, following)
+    gain = mf.evaluate(policy, data, gamma=0.5, baseline=mf.LOGGED)
+    assert_holds(gain, 0.6, 0.9)
+    assert gain.high - gain.low > 0.5  # Even with the propensities known, it would be 0.55.
+
+
+@pytest.mark.parametrize("columns", [1, 4])
+def test_an_untried_action_is_noticed_whatever_the_rewards_depend_on(columns):
+    rng, states, following = scattered(300, columns)
+    actions = rng.integers(2, size=300) * (states[:, :, 0].mean(1) < 0.6)
+    rewards = actions if columns == 1 else states[:, :, -1].mean(1)
+    result = mf.evaluate(
+        mf.Constant(1), mf.Transitions(states, actions, rewards, following), gamma=0
+    )
+    assert "almost never took" in result.doubts[0]
+
+
+def starts_of(levels, rows, noise, terminal=False, resampled=False):
+    """What is found in 20 episodes that pass through `levels`, with their rows in that order."""
+    rng, length = np.random.default_rng(0), len(levels) - 1
+    agents = np.reshape(levels, (-1, 1, 1)) + noise * rng.standard_normal(
+        (2, 20, length + 1, 30, 1)
+    )
+    states, following = agents[0, :, :-1], agents[int(resampled), :, 1:]
+    step, episode = np.arange(20 * length)[rows] % length, np.arange(20 * length)[rows] // length
+    ends = terminal & (step == length - 1)
+    arrays = states[episode, step], 0 * step, step, following[episode, step], ends
+    book = EvaluationData(mf.Transitions(*arrays, episodes=episode), 0.9, None)
+    return set(step[book.starts]), len(book.starts), len(book.doubts)
+
+
+SHUFFLED = np.random.default_rng(0).permutation(100)
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1), SHUFFLED])
+def test_starts_are_found_in_any_order(rows):
+    countdown = [5, 4, 3, 2, 1, 0]
+    assert starts_of(countdown, rows, 0.1, terminal=True, resampled=True) == ({0}, 20, 0)
+    assert starts_of(countdown, rows, 100) == ({0}, 20, 0)
+    assert starts_of([0, 1, 2, 1, 2, 3], rows, 0) == ({0}, 20, 0)
+
+
+def test_starts_that_cannot_be_found_are_doubted():
+    circuit = [0, 1, 2, 3, 4, 0]
+    assert starts_of(circuit, slice(None), 0) == ({0}, 20, 0)
+    assert starts_of(range(6), np.arange(100) % 5 != 2, 0) == ({0}, 20, 0)
+    assert starts_of(circuit, SHUFFLED, 0)[2] == 1
+
+
+class Gated(gymnasium.Env):
+    """Action 1 pays 1, and is allowed at every other step, as the context also says."""
+
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.is_open = True
+        return self._seen()
+
+    def step(self, action):
+        self.is_open = not self.is_open
+        agents, info = self._seen()
+        return agents, float(action), False, False, info
+
+    def _seen(self):
+        return np.zeros((2, 1)), {
+            "context": {"open": self.is_open},
+            "action_mask": [1, self.is_open],
+        }
+
+
+def when_open(populations):
+    return populations.context[:, 0].astype(int)
+
+
+def test_a_forbidden_action_is_doubted_on_a_log():
+    data = mf.envs.collect(Gated(), n=120, length=10)
+    result = mf.evaluate(when_open, data, gamma=0.5, baseline=mf.Constant(1))
+    assert result.policy.trusted
+    assert result.policy.value == pytest.approx(4 / 3, abs=0.02)
+    assert "always 1 takes an action that is not allowed" in result.baseline.doubts[0]
+
+
+def test_rollouts_pass_the_context_and_refuse_a_forbidden_action():
+    assert mf.evaluate(when_open, Gated(), gamma=0.5, episodes=2).figures() == "1.33203 (no spread)"
+    with pytest.raises(mf.InputError, match="forbids there"):
+        mf.evaluate(mf.Constant(1), Gated(), gamma=0.5)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it simulates a GPU")
+def test_a_default_device_and_a_model_from_another_machine(monkeypatch):
+    pytest.importorskip("triton")
+    data, options = independent(40), {"backend": "torch", "solver": "cg", **samples.FIXED}
+    with FakeGpu(monkeypatch), torch.device("cuda"):
+        model = mf.MFFQI(GAMMA, **options).fit(data)
+        assert not model.decide(data.states).flagged.all()
+        on_gpu = mf.evaluate(model, data)
+    monkeypatch.undo()
+    model = mf.MFFQI(GAMMA, **options).fit(data)
+    model.settings_["backend"] = "one that this machine lacks"
+    assert mf.evaluate(model, data).value == pytest.approx(on_gpu.value, abs=0.05)
+
+
+def test_the_benchmark_runs(monkeypatch, capsys):
+    line = "evaluation --problems epidemic --repetitions 1 --n 20 --agents 5 --sizes 20"
+    monkeypatch.setattr(sys, "argv", line.split())
+    monkeypatch.setattr(benchmark, "LOGS", {"operator's trajectories": 0.5})
+    monkeypatch.setattr(benchmark, "_START_STATES", 16)
+    monkeypatch.setattr(benchmark, "best_times", lambda work, _: {k: bool(work[k]()) for k in work})
+    monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    benchmark.main()
+    assert capsys.readouterr().out.count("\n| --- ") == 3
+
+
+def test_an_action_that_the_log_avoided_there_is_not_trusted():
+    habit = np.array([[0.5, 0.5], [0.5, 0.5], [1.0, 0.0], [0.999, 0.001]])
+    data = independent(habit=habit)
+    with pytest.warns(mf.DataWarning, match="cannot be trusted.*almost never took.*mostly 1"):
+        result = mf.evaluate(mf.Constant(1), data, gamma=GAMMA, baseline=mf.Constant(0))
+    assert (result.trusted, result.policy.trusted, result.baseline.trusted) == (False, False, True)
+    assert "cannot be trusted" in str(result)
+
+
+def test_leaving_the_log_is_not_trusted():
+    states = np.random.default_rng(0).uniform(size=(300, 1, 1))
+    data = mf.Transitions(states, [0] * 300, states[:, 0, 0], states + 0.6)
+    assert "unlike those" in " ".join(mf.evaluate(mf.LOGGED, data, gamma=0.9).doubts)
+
+
+def test_tables_with_other_categories():
+    def log(seed, zones):
+        table = sample_table.frame(runs=12, seed=seed)
+        return sample_table.read(
+            table.assign(zone=np.resize(zones, len(table))), state=["x", "zone"]
+        )
+
+    model = sample_table.fit(log(0, ["a", "b", "c"]))
+    result = mf.evaluate(model, log(1, ["c", "b"]))
+    by_function = mf.evaluate(
+        lambda x: model.decide(x), log(1, ["c", "b"]), gamma=0.8, baseline=model
+    )
+    assert "held-out" in result.method
+    assert by_function.high - by_function.low + abs(by_function.value) < 1e-6
+
+
+def test_rollouts():
+    env = mf.envs.make("herding", agents=20)
+    result = mf.evaluate(mf.Constant(0), env, baseline=lambda x: np.ones(len(x)), episodes=300)
+    assert_holds(result, env.value(0) - env.value(1), 1.2)
+    wrapped = gymnasium.Wrapper(env)
+    assert_holds(
+        mf.evaluate(mf.Constant(0), wrapped, gamma=0.5),
+        mf.envs.make("herding", gamma=0.5).value(0),
+        0.4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("policy", "gamma", "message"),
+    [
+        (mf.LOGGED, None, "gamma is needed"),
+        (1, 0.5, r"mf.Constant\(label\)"),
+        (mf.Constant("up"), 0.5, "no action 'up'"),
+        (mf.MFFQI(), 0.5, "not fitted"),
+        (lambda x: np.ones((len(x), 2)), 0.5, "add up to 1"),
+        (mf.Constant, 0.5, "the class Constant itself"),
+        (mf.MFFQI, 0.5, "the class MFFQI itself"),
+        (lambda x: [[1], [1, 0]], 0.5, "different lengths"),
+        (lambda x: np.ones((len(x), 3)), 0.5, "gave shape"),
+        (lambda x: np.full(len(x), 7), 0.5, "chose 7"),
+    ],
+)
+def test_bad_policies(policy, gamma, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.evaluate(policy, independent(40), gamma=gamma)
+
+
+def test_embedded_batches_that_cannot_serve(model):
+    batch = mf.embed(independent(40))
+    with pytest.raises(mf.InputError, match="needs the agents"):
+        mf.evaluate(states_of, batch, gamma=0.5)
+    with pytest.raises(mf.InputError, match="another scaling"):
+        mf.evaluate(model, batch)

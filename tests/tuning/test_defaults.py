@@ -1,0 +1,238 @@
+"""The tuned defaults against known answers, on smaller logs than the benchmark's."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mf_scale as mf
+from bench import control, hard_cases
+from mf_scale.embedding.views.directions import clearest_directions
+from mf_scale.embedding.views.raw import steered
+from tests import samples
+
+HERDING = mf.envs.make("herding")
+
+
+def loss(env, model, agents=500):
+    return env.regret(model, episodes=32, agents=agents)
+
+
+def ridge_score(populations, y, **options):
+    model = mf.DistributionRidge(**options).fit(populations[:400], y[:400])
+    return model.score(populations[400:], y[400:]), model
+
+
+@pytest.mark.parametrize("name", mf.envs.NAMES)
+def test_well_covered_logs_give_q_star_and_a_good_policy(name):
+    env = mf.envs.make(name)
+    model = mf.MFFQI(env.gamma).fit(env.sample(1500, 500, seed=11))
+    hidden = env._start(200, np.random.default_rng(0))
+    probes, truth = (
+        env._agents(hidden, 500, torch.Generator().manual_seed(0)),
+        env.optimal_q(hidden),
+    )
+    assert np.sqrt(np.mean((model.q_values(probes.numpy()) - truth) ** 2)) < 0.4 * truth.std()
+    assert loss(env, model) < 0.2
+    assert model.summary()["warnings"] == []
+
+
+@pytest.mark.filterwarnings("ignore::mf_scale.ConvergenceWarning")
+def test_pessimism_rescues_an_operators_log():
+    env = mf.envs.make("polarisation")
+    batch = mf.embed(env.sample_trajectories(1500, 500, seed=11))
+    model = mf.MFFQI(env.gamma).fit(batch)
+    trusting = mf.MFFQI(**model.settings_ | {"pessimism": 0}).fit(batch)
+    assert loss(env, model) < 0.25 < loss(env, trusting)
+    assert model.settings_["view"] != "moments"  # They cannot see a shape.
+
+
+def test_one_observed_agent_balances_a_pole():
+    task = control.CartPole()
+    model = mf.MFFQI(task.gamma).fit(task.play_at_random(1500, seed=11))
+    assert task.mean_return(model.predict, seed=0, episodes=8) > 150  # Random play lasts 22 steps.
+    assert model.summary()["warnings"] == []
+
+
+@pytest.mark.parametrize("name", ["economy", "polarisation"])
+def test_units_and_origins_leave_the_policy_alone(name):
+    data = mf.envs.make(name).sample_trajectories(700, 100, seed=2, explore=0.5)
+    before, after = (
+        part.values.reshape(700, 100, -1).astype(float) for part in (data.states, data.next_states)
+    )
+    rng, width = np.random.default_rng(0), before.shape[2]
+    unit, origin = 10 ** rng.uniform(-6, 6, width), 1e3 * rng.normal(size=width)
+    plain = mf.MFFQI(0.9).fit(mf.Transitions(before, data.actions, data.rewards, after))
+    moved = mf.MFFQI(0.9).fit(
+        mf.Transitions(
+            unit * (before + origin), data.actions, 1e-3 * data.rewards + 5, unit * (after + origin)
+        )
+    )
+    found = 1e3 * (moved.q_values(unit * (after + origin)) - 50)
+    assert_allclose(found, plain.q_values(after), atol=1e-3)
+    assert_array_equal(found.argmax(axis=1), plain.predict(after))
+
+
+def test_moments_win_among_columns_that_vary_for_no_reason():
+    rng = np.random.default_rng(0)
+    means = rng.uniform(-1, 1, (500, 1, 8))
+    score, model = ridge_score(means + rng.normal(size=(500, 200, 8)), np.sin(3 * means[:, 0, 5]))
+    assert score > 0.9
+    assert model.settings_["view"] == "moments"
+    assert model.summary()["why"]["outer"].endswith("leans on the mean of column 5")
+
+
+def test_denoising_finds_a_correlation_among_irrelevant_columns():
+    rng = np.random.default_rng(0)
+    correlation, agents = rng.uniform(-0.8, 0.8, (500, 1)), rng.normal(size=(500, 300, 6))
+    agents[:, :, 1] = correlation * agents[:, :, 0] + np.sqrt(1 - correlation**2) * agents[:, :, 1]
+    score, model = ridge_score(agents, correlation[:, 0])
+    assert model.settings_["view"] == "denoised"
+    assert model.settings_["rank"] <= 4
+    assert score > 0.97  # The sample's own correlation reaches 0.99.
+
+
+def test_the_clearest_direction_is_the_quiet_one_and_noise_is_dropped():
+    rng = np.random.default_rng(0)
+    noise = np.r_[0.05, np.ones(39)]
+    rows = noise * rng.normal(size=(1000, 40))
+    rows[:, 0] += 0.15 * rng.normal(size=1000)  # The least variance, and the only signal.
+    _, directions, signal = clearest_directions(
+        torch.tensor(rows), torch.tensor(np.diag(noise)), 10**5
+    )
+    assert directions[0, 0].abs() > 0.99 * directions[:, 0].norm()
+    assert signal[0] == pytest.approx(0.9, abs=0.02)
+    assert signal[1:].max() < 0.01
+
+
+def test_steered_coordinates_are_told_from_those_that_wander():
+    rng = np.random.default_rng(0)
+    before, actions = rng.normal(size=(300, 5)) * [1, 1, 1, 1, 0], rng.integers(2, size=300)
+    place, speed, weather, tag, constant = before.T
+    after = [place + 0.02 * speed, speed + actions, weather + rng.normal(size=300), tag, constant]
+    flags = steered(*map(torch.tensor, (before, actions, np.column_stack(after))))
+    assert flags.tolist() == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("view", ["moments", "denoised", "raw"])
+def test_each_view_is_respected_repeated_saved_and_fits_other_data(view, data, probes, tmp_path):
+    model = mf.MFFQI(0.8, view=view).fit(data)
+    settings = json.loads(json.dumps(model.settings_))
+    assert settings["view"] == view
+    again = mf.MFFQI(**settings).fit(data)
+    assert_allclose(again.q_values(probes), model.q_values(probes), atol=1e-9)
+    assert {again.summary()["why"][name] for name in ("outer", "ridge", "pessimism")} == {"given"}
+    model.save(tmp_path / "policy.mf")
+    assert_array_equal(mf.load(tmp_path / "policy.mf").q_values(probes), model.q_values(probes))
+    on_few = mf.MFFQI(**settings | {"ridge": 0.01}).fit(mf.embed(data)[:12])
+    assert on_few.settings_["outer"] == settings["outer"]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"ridge": 0.003},
+        {"rank": 3},
+        {"rank": None},
+        {"view": "denoised", "rank": 11},
+        {"pessimism": 0.5},
+        {"outer": {"name": "matern52", "lengthscale": [0.4], "variance": 2.0}},
+        {"view": "moments", "outer": {"name": "rbf", "lengthscale": [1, 2, 3, 4], "variance": 1}},
+    ],
+    ids=str,
+)
+def test_given_settings_are_kept(data, given):
+    settings = mf.MFFQI(0.5, **given).fit(data).settings_
+    assert {name: settings[name] for name in given} == given
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"variant": "paper", "view": "moments"},
+        {"variant": "paper", "pessimism": 1},
+        {"view": "moments", "rank": 2},
+        {"view": "denoised", "rank": None},
+    ],
+    ids=str,
+)
+def test_settings_that_clash_are_refused(data, given):
+    with pytest.raises(mf.InputError, match=list(given)[1]):
+        mf.MFFQI(0.5, **given).fit(data)
+
+
+@pytest.mark.parametrize(("count", "agents"), [(1, 1), (2, 1), (2, 2), (3, 900), (40, 1), (40, 2)])
+@pytest.mark.parametrize("view", ["auto", "denoised"])
+@pytest.mark.parametrize("features", [2, 1100])
+def test_any_size_of_log_gives_the_mean_of_a_reward_that_is_noise(count, agents, view, features):
+    populations = samples.gaussians(count, agents)
+    y = 5 + 0.01 * np.random.default_rng(1).normal(size=count)
+    model = mf.DistributionRidge(view=view, features=features).fit(populations, y)
+    assert_allclose(model.predict(samples.gaussians(9, agents, seed=1)), 5, atol=0.04)
+
+
+def test_too_few_agents_are_reported():
+    with pytest.warns(mf.DataWarning, match="Too few agents: with about 15 per") as caught:
+        model = mf.MFFQI(0.9).fit(mf.envs.make("polarisation").sample(500, 15))
+    assert model.summary()["warnings"] == [str(caught[0].message)]
+
+
+def test_a_single_sampled_agent_is_reported():
+    with pytest.warns(mf.DataWarning, match="each population has one"):
+        mf.MFFQI(0.5).fit(HERDING.sample(400, 1))
+
+
+def test_the_noise_share_is_the_scatter_of_q_over_repeated_samples():
+    model = mf.MFFQI(0.9, pessimism=0).fit(HERDING.sample(500, 60))
+    hidden, generator = (
+        HERDING._start(2000, np.random.default_rng(0)),
+        torch.Generator().manual_seed(0),
+    )
+    first, second = (model.q_values(HERDING._agents(hidden, 60, generator)) for _ in range(2))
+    measured = float((first - second).square().mean() / 2 / first.var(0).mean())
+    assert 0.5 < model.summary()["data"]["sampling_noise"] / measured < 2
+
+
+def test_a_barely_logged_action_is_reported():
+    with pytest.warns(mf.DataWarning, match=r"Barely logged: action 3 \(6 of 600 transitions\)"):
+        mf.MFFQI(0.9).fit(hard_cases.with_rare_action(HERDING, 600, 100, seed=0))
+
+
+def test_actions_that_are_all_scarce_are_reported():
+    with pytest.warns(mf.DataWarning, match="Barely logged.*and 25 more"):
+        mf.MFFQI(0.5).fit(mf.Transitions(**samples.log() | {"actions": np.arange(90) % 30}))
+
+
+def test_a_reward_that_the_populations_do_not_explain_is_reported():
+    log, rng = samples.log(400), np.random.default_rng(0)
+    unseen = rng.integers(2, size=400)
+    changes = {"actions": unseen, "rewards": rng.normal(size=400) - 3 * unseen}
+    with pytest.warns(mf.DataWarning, match="populations explain only [0-4]%"):
+        mf.MFFQI(0.5).fit(mf.Transitions(**log | changes))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_events_are_not_fitted_exactly(seed):
+    rng = np.random.default_rng(seed)
+    stress = rng.random(1500) ** 4  # Most populations are calm, and never have an event.
+    populations, risk = 4 * stress[:, None, None] + rng.normal(size=(1500, 100, 1)), stress**2 / 1.5
+    model = mf.DistributionRidge().fit(populations[:1000], rng.random(1000) < risk[:1000])
+    assert model.score(populations[1000:], risk[1000:]) > 0.85
+
+
+def test_settings_repeat_the_centres_of_a_batch_with_its_own_seed(probes):
+    data = mf.Transitions(**samples.log(600))
+    model = mf.MFFQI(0.5).fit(mf.embed(data, seed=5))
+    assert_allclose(
+        mf.MFFQI(**model.settings_).fit(data).q_values(probes), model.q_values(probes), atol=1e-9
+    )
+
+
+def test_what_follows_a_terminal_transition_is_ignored():
+    task = control.CartPole()
+    data = task.play_at_random(300, seed=0)
+    filled = np.where(data.terminals[:, None], 999, data.next_states.values)[:, None]
+    other = mf.Transitions(data.states, data.actions, data.rewards, filled, data.terminals)
+    assert_allclose(*(mf.MFFQI(0.8).fit(log).q_values(data.states) for log in (data, other)))
