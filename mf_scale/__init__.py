@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from mf_scale.data.labels import Constant
     from mf_scale.data.populations import Populations
     from mf_scale.data.transitions import Transitions
-    from mf_scale.embedding.embedded import Embedded, embed
+    from mf_scale.embedding.embedded import Embedded
     from mf_scale.envs.collecting import collect
     from mf_scale.estimators.distribution_ridge import DistributionRidge
+    from mf_scale.estimators.embed import embed
     from mf_scale.estimators.loading import load
     from mf_scale.estimators.mean_embedding import MeanEmbedding
     from mf_scale.estimators.mffqi import MFFQI
@@ -58,7 +59,7 @@ _HOMES = {
     "MeanEmbedding": "estimators.mean_embedding",
     "Populations": "data.populations",
     "Transitions": "data.transitions",
-    "embed": "embedding.embedded",
+    "embed": "estimators.embed",
     "load": "estimators.loading",
     "read_table": "tables.read",
     "assess": "report.assessment",

@@ -7,6 +7,7 @@ import torch
 
 from mf_scale.backends.products.choose import Shape, product_fault
 from mf_scale.backends.sums.choose import sums_fault
+from mf_scale.kernels.stationary import Matern32
 
 
 class Finding(NamedTuple):
@@ -43,5 +44,5 @@ def examine(device: torch.device) -> Iterator[Finding]:
         yield Finding(str(device), "embedding", backend, fault)
     dtypes = [torch.float64, torch.float32] if is_gpu else [torch.float64]
     for backend in ("keops", "triton", "torch") if is_gpu else ("keops", "torch"):
-        faults = (product_fault(backend, Shape("matern32", 4, 3, each, device)) for each in dtypes)
+        faults = (product_fault(backend, Shape(Matern32(), 4, 3, each, device)) for each in dtypes)
         yield Finding(str(device), "products", backend, next(filter(None, faults), None))

@@ -31,6 +31,9 @@ def embed(
     table: TableFlags,
 ) -> None:
     """Embed a log once, so that fits on the result never read an agent."""
+    from mf_scale.embedding.embedded import unpack
+    from mf_scale.embedding.summaries import Summaries
+
     with launched(device, checkpoint) as is_leader:
         require_writable(out)
         flags.require_distinct(out, data, table.steps)
@@ -48,7 +51,9 @@ def embed(
         )
     if not is_leader:
         return
-    agents, length = int(batch._vectors.sizes.sum()), batch._vectors.embedder.features
+    summaries, _ = unpack(batch)
+    assert isinstance(summaries, Summaries)
+    agents, length = int(summaries.sizes.sum()), summaries.embedder.features
     if as_json:
         flags.print_json(
             {"out": str(out), "transitions": len(batch), "agent_states": agents, "features": length}

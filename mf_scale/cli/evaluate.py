@@ -73,5 +73,5 @@ def report(
 def _assess(model: Path, data: Path, table: TableFlags, **options: Any) -> "Assessment":
     policy = flags.load_policy(model)
     return mf.assess(
-        policy, read_batch(data, table, options["memory"], policy._function.schema), **options
+        policy, read_batch(data, table, options["memory"], policy.fitted_.schema), **options
     )

@@ -8,7 +8,7 @@ from typer import Argument, Option
 import mf_scale as mf
 from mf_scale.cli import flags, table_flags
 from mf_scale.runtime.progress import Progress
-from mf_scale.storage.files import replacing, require_writable
+from mf_scale.storage.files import replacing
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
@@ -35,17 +35,12 @@ def predict(
 
     is_csv = out is not None and out.suffix.lower() in _DELIMITERS
     if out is not None:
-        suffix = out.suffix.lower()
-        if suffix[1:].isalpha() and not (is_csv or suffix == ".npz" or out.is_dir()):
-            raise mf.InputError(
-                f"cannot write {out.suffix} files; name a .csv, .tsv or .npz file, or a new folder."
-            )
-        (require_writable if is_csv else require_destination)(out)
+        require_destination(out, [*_DELIMITERS, ".npz"])
         flags.require_distinct(out, model, data, steps)
     policy = flags.load_policy(model).set_params(memory=memory)
     with Progress(progress).stage("predict") as advance:
         batches, keys = _read(policy, data, steps, decimal)
-        choices = [policy._choose([batch], None, advance) for batch in batches]
+        choices = [policy.fitted_.choose([batch], None, memory, advance) for batch in batches]
     actions, q_values = map(np.concatenate, zip(*choices, strict=True))
     arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
     if out is not None and is_csv:
@@ -66,7 +61,7 @@ def _read(
     from mf_scale.data.readers import read_populations
     from mf_scale.model.inputs import as_batches
 
-    schema = policy._function.schema
+    schema = policy.fitted_.schema
     if steps is None and table_flags.holds_arrays(data):
         shards = read_populations(data)
         return (as_batches(shard, schema, None, policy.memory)[0] for shard in shards), {}

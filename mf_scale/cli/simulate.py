@@ -28,6 +28,7 @@ def simulate(
     """Log transitions from a built-in simulator, by default under random actions."""
     from mf_scale.data.arrays import to_numpy
     from mf_scale.data.numpy_files import require_destination, write_arrays
+    from mf_scale.data.transitions import log_of
 
     simulator = mf.envs.make(env)
     if explore is not None and env not in mf.envs.NAMES:
@@ -39,8 +40,8 @@ def simulate(
         else:
             data = simulator.sample_trajectories(n, agents, seed, explore=explore)
         arrays = {"actions": data.actions, "rewards": data.rewards}
-        if data._steps.episode is not None:
-            arrays["episodes"] = data._steps.episode
+        if (episode := log_of(data).steps.episode) is not None:
+            arrays["episodes"] = episode
         for name, populations in (("states", data.states), ("next_states", data.next_states)):
             arrays[name] = to_numpy(populations.values).reshape(n, agents, -1)
         write_arrays(out, arrays)

@@ -1,19 +1,21 @@
 """The flags that describe a table, and the reading of a command's DATA with or without them."""
 
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 import mf_scale as mf
-from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
+from mf_scale.parallel.ranks import current_ranks
+
+if TYPE_CHECKING:
+    from mf_scale.data.schema import Schema
 
 _REQUIRED = ("step", "state", "action", "reward")
 _LISTS = ("state", "episode", "context", "categorical", "late")
@@ -90,7 +92,7 @@ def holds_arrays(path: Path) -> bool:
 
 
 def read_transitions(
-    path: Path, table: TableFlags, memory: str, schema: Schema | None = None
+    path: Path, table: TableFlags, memory: str, schema: "Schema | None" = None
 ) -> "mf.Transitions":
     """A model's `schema` says what the flags do not."""
     arguments = table.arguments()
@@ -105,13 +107,13 @@ def read_transitions(
             "an .npz file, or a folder of .npy files."
         )
     data = mf.read_table(path, **arguments, memory=memory)
-    if os.environ.get("RANK", "0") == "0":
+    if current_ranks().is_leader:
         print(data.report, file=sys.stderr)
     return data
 
 
 def read_batch(
-    path: Path, table: TableFlags, memory: str, schema: Schema | None = None
+    path: Path, table: TableFlags, memory: str, schema: "Schema | None" = None
 ) -> "mf.Transitions | mf.Embedded":
     from mf_scale.storage.archive import is_archive
 
@@ -122,7 +124,7 @@ def read_batch(
     return mf.load(path)
 
 
-def _require_fitted_columns(arguments: dict[str, Any], schema: Schema) -> None:
+def _require_fitted_columns(arguments: dict[str, Any], schema: "Schema") -> None:
     """A policy finds these by name, so no flag can put others in their place."""
     from mf_scale.tables.names import folded, listed
 

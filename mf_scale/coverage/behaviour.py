@@ -1,4 +1,4 @@
-"""What the logging policy did for which populations, and what it never did."""
+"""An estimate of the logging policy, and of the actions that it almost never took."""
 
 from dataclasses import dataclass
 
@@ -7,29 +7,31 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.forest import Forest
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import stored
 
 FOLDS = 3
 _RARITY_PER_ROOT, _MOST_RARITY = 2.25, 400
-_TELLING_ABSENCES = 5  # So many expected actions are all missing by chance under 1% of the time.
+# If an action is expected this many times, chance alone makes it absent under 1% of the time.
+_TELLING_ABSENCES = 5
 
 
 def rarity(transitions: int) -> int:
-    """An action that is taken once in so many times is almost never taken: 100 in 2,000 rows."""
+    """An action counts as almost never taken below one time in this many: 100 for 2,000 rows."""
     return min(round(_RARITY_PER_ROOT * transitions**0.5), _MOST_RARITY, transitions)
 
 
-def deal(runs: np.ndarray, seed: int) -> np.ndarray:
-    """Each transition's fold. Runs stay whole."""
+def assign_folds(runs: np.ndarray, seed: int) -> np.ndarray:
+    """Each transition's fold. All transitions of a run get the same one."""
     return np.random.default_rng([seed, 7]).permutation(runs.max() + 1)[runs] % FOLDS
 
 
+@stored("forests", "limits")
 @dataclass(frozen=True, eq=False)
 class BehaviourPolicy:
-    """Forests that estimate each action's probability from populations' traits.
+    """Forests that estimate each action's probability from populations' descriptors.
 
     Attributes:
-        forests: each has not seen the fold of its number.
+        forests: one for each fold, fitted on the other folds.
         limits: for each action, the estimate up to which held-out rows almost never took it.
     """
 
@@ -39,46 +41,42 @@ class BehaviourPolicy:
     @classmethod
     def fit(
         cls,
-        traits: np.ndarray,
+        descriptors: np.ndarray,
         actions: np.ndarray,
         folds: np.ndarray,
         rows: np.ndarray,
         seed: int,
     ) -> "BehaviourPolicy":
-        """`actions` and `folds` are a whole log's, and `traits` are those of its `rows`."""
+        """`actions` and `folds` are a whole log's, and `descriptors` are those of its `rows`."""
         count, once_in = actions.max() + 1, rarity(len(actions))
         actions, folds, rng = actions[rows], folds[rows], np.random.default_rng([seed, 12])
         others = [(folds != fold) | (folds == fold).all() for fold in range(FOLDS)]
-        forests = [Forest.fit(traits[each], actions[each], count, rng) for each in others]
-        held_out = _held_out(forests, traits, folds)
+        forests = [Forest.fit(descriptors[each], actions[each], count, rng) for each in others]
+        held_out = _held_out(forests, descriptors, folds)
         limits = [_limit(held_out[:, each], actions == each, once_in) for each in range(count)]
         return cls(forests, torch.from_numpy(np.array(limits, np.float32)))
 
-    def shares(self, traits: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    def shares(self, descriptors: np.ndarray, folds: np.ndarray) -> np.ndarray:
         """(m, A) probabilities for logged populations, each from the forest that did not see it."""
-        return _held_out(self.forests, traits, folds)
+        return _held_out(self.forests, descriptors, folds)
 
-    def are_untried(self, traits: np.ndarray) -> np.ndarray:
+    def are_untried(self, descriptors: np.ndarray) -> np.ndarray:
         """(m, A) flags, by the forests' majority."""
-        return np.median([forest(traits) for forest in self.forests], axis=0) <= self.limits.numpy()
-
-    def to_tree(self) -> Tree:
-        return {"forests": [dict(vars(forest)) for forest in self.forests], "limits": self.limits}
-
-    @classmethod
-    def from_tree(cls, tree: Tree) -> "BehaviourPolicy":
-        return cls([Forest(**forest) for forest in tree["forests"]], tree["limits"])
+        return (
+            np.median([forest(descriptors) for forest in self.forests], axis=0)
+            <= self.limits.numpy()
+        )
 
 
-def _held_out(forests: list[Forest], traits: np.ndarray, folds: np.ndarray) -> np.ndarray:
-    shares = np.empty((len(traits), forests[0].shares.shape[1]), np.float32)
+def _held_out(forests: list[Forest], descriptors: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    shares = np.empty((len(descriptors), forests[0].shares.shape[1]), np.float32)
     for fold, forest in enumerate(forests):
-        shares[folds == fold] = forest(traits[folds == fold])
+        shares[folds == fold] = forest(descriptors[folds == fold])
     return shares
 
 
 def _limit(estimates: np.ndarray, is_taken: np.ndarray, once_in: int) -> float:
-    """Where the action stops being rarer than `once_in`, or -1 if that stretch could be chance."""
+    """The estimate below which the action is rarer than one in `once_in`, or -1 if none is clear."""
     levels, level = np.unique(estimates, return_inverse=True)
     absences = np.bincount(level, 1 - once_in * is_taken).cumsum()
     most = absences.max()

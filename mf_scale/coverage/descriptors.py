@@ -1,4 +1,4 @@
-"""A description of populations that no reward has shaped."""
+"""A general description of populations, which does not depend on the rewards."""
 
 from dataclasses import dataclass
 
@@ -11,21 +11,21 @@ from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
+from mf_scale.storage.records import stored
 
 _LEAST_RANGES = 1e-5, 1e-3  # Of a mean and of a spread: well above their rounding errors.
-_MOST_STRAYS = 0.025
+_MOST_OUTLIERS = 0.025
 _DIRECTIONS, _ROWS_FOR_DIRECTIONS = 8, 512
 _NUMBERS_AT_ONCE = 2**19
 
 
+@stored("low", "span", "directions")
 @dataclass(frozen=True, eq=False)
 class Descriptors:
     """Each column's mean and spread, the context, and the embedding's main directions.
 
-    All is on the CPU.
-
     Attributes:
-        low, span: the range of each of the `summaries_of` populations, without the strays.
+        low, span: the range of each column of `statistics_of`, without the outliers.
     """
 
     low: Tensor
@@ -33,57 +33,59 @@ class Descriptors:
     directions: Tensor
 
     @classmethod
-    def fit(cls, vectors: Summaries, numbers: np.ndarray) -> "Descriptors":
-        usual = numbers[~are_strays(vectors, numbers)]
-        summaries = summaries_of(*vectors.read(usual, CPU, moments=True))
-        low, high = summaries.aminmax(dim=0)
-        embeddings = vectors.read(usual[:_ROWS_FOR_DIRECTIONS], CPU)[0]
-        return cls(low, _widths(low, high, vectors), _main_directions(embeddings))
+    def fit(cls, summaries: Summaries, numbers: np.ndarray) -> "Descriptors":
+        usual = numbers[~are_outliers(summaries, numbers)]
+        statistics = statistics_of(*summaries.read(usual, CPU, moments=True))
+        low, high = statistics.aminmax(dim=0)
+        embeddings = summaries.read(usual[:_ROWS_FOR_DIRECTIONS], CPU)[0]
+        return cls(low, _widths(low, high, summaries), _main_directions(embeddings))
 
     def scaled(self, moments: Tensor, context: Tensor) -> Tensor:
-        """The summaries, from 0 to 1 within their range."""
-        return (summaries_of(moments.cpu(), context.cpu()) - self.low) / self.span
+        """The statistics, from 0 to 1 within their range."""
+        return (statistics_of(moments.cpu(), context.cpu()) - self.low) / self.span
 
     def __call__(self, embeddings: Tensor, moments: Tensor, context: Tensor) -> np.ndarray:
-        """All of them, with the strays reined in."""
-        summaries = self.scaled(moments, context).clamp(-0.25, 1.25)
-        return torch.cat([summaries, embeddings.cpu() @ self.directions], dim=1).float().numpy()
+        """All the descriptors. Statistics far outside their range are clipped."""
+        statistics = self.scaled(moments, context).clamp(-0.25, 1.25)
+        return torch.cat([statistics, embeddings.cpu() @ self.directions], dim=1).float().numpy()
 
-    def read(self, vectors: Summaries, numbers: np.ndarray) -> np.ndarray:
+    def read(self, summaries: Summaries, numbers: np.ndarray) -> np.ndarray:
         blocks = spans(len(numbers), max(_NUMBERS_AT_ONCE // len(self.directions), 1))
         return np.concatenate(
             [
-                self(vectors.read(numbers[rows], CPU)[0], *vectors.read(numbers[rows], CPU, True))
+                self(
+                    summaries.read(numbers[rows], CPU)[0], *summaries.read(numbers[rows], CPU, True)
+                )
                 for rows in blocks
             ]
         )
 
 
-def summaries_of(moments: Tensor, context: Tensor) -> Tensor:
+def statistics_of(moments: Tensor, context: Tensor) -> Tensor:
     return torch.cat([means_and_spreads(moments), context], dim=1)
 
 
-def are_strays(vectors: Summaries, numbers: np.ndarray) -> np.ndarray:
+def are_outliers(summaries: Summaries, numbers: np.ndarray) -> np.ndarray:
     """Flags the few populations, such as glitches, that lie a whole range beyond the bulk."""
-    summaries = summaries_of(*vectors.read(numbers, CPU, moments=True))
+    statistics = statistics_of(*summaries.read(numbers, CPU, moments=True))
     # Squashing has left even the wildest mean close to the others, so it is undone.
-    means = summaries[:, : len(vectors.moment_map.centre)]
+    means = statistics[:, : len(summaries.moment_map.centre)]
     means /= (1 - (means / SQUASH_LIMIT).square()).clamp_min(1e-6).sqrt()
-    bulk = np.quantile(summaries.numpy(), [_MOST_STRAYS, 1 - _MOST_STRAYS], axis=0)
+    bulk = np.quantile(statistics.numpy(), [_MOST_OUTLIERS, 1 - _MOST_OUTLIERS], axis=0)
     low, high = torch.from_numpy(bulk)
-    excess = torch.maximum(low - summaries, summaries - high) / _widths(low, high, vectors)
+    excess = torch.maximum(low - statistics, statistics - high) / _widths(low, high, summaries)
     remoteness = excess.amax(1).numpy()
-    return remoteness > max(1, np.quantile(remoteness, 1 - _MOST_STRAYS, method="higher"))
+    return remoteness > max(1, np.quantile(remoteness, 1 - _MOST_OUTLIERS, method="higher"))
 
 
-def deviations(traits: np.ndarray) -> np.ndarray:
-    """To standardise by. A trait that varies by rounding only stays small."""
-    return traits.std(0, dtype=np.float64) + 1e-4
+def deviations(descriptors: np.ndarray) -> np.ndarray:
+    """To standardise by. A descriptor that varies by rounding only stays small."""
+    return descriptors.std(0, dtype=np.float64) + 1e-4
 
 
-def _widths(low: Tensor, high: Tensor, vectors: Summaries) -> Tensor:
+def _widths(low: Tensor, high: Tensor, summaries: Summaries) -> Tensor:
     widths = high - low
-    least = widths.new_tensor(_LEAST_RANGES).repeat_interleave(len(vectors.moment_map.centre))
+    least = widths.new_tensor(_LEAST_RANGES).repeat_interleave(len(summaries.moment_map.centre))
     widths[: len(least)].clamp_min_(least)
     return torch.maximum(widths, 1e-6 * low.abs()).clamp_min(1e-30)
 

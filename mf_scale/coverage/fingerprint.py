@@ -1,4 +1,4 @@
-"""Some of a model's transitions, by which it recognises its log."""
+"""A sample of the transitions that a model was fitted on, by which it recognises that log."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from mf_scale.data.steps import Steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
+from mf_scale.storage.records import stored
 
 _SAME = 2e-5
 _LEAST_CORRELATION = 0.95
@@ -30,6 +31,7 @@ class Recognition(NamedTuple):
     rewards: np.ndarray | None
 
 
+@stored("rows", "ends", "actions", "rewards")
 @dataclass(frozen=True, eq=False)
 class LogFingerprint:
     """`ends` are the moments before and after each of the log's `rows`."""
@@ -40,30 +42,30 @@ class LogFingerprint:
     rewards: Tensor
 
     @classmethod
-    def of(cls, vectors: Summaries, steps: Steps, rows: np.ndarray) -> "LogFingerprint":
+    def of(cls, summaries: Summaries, steps: Steps, rows: np.ndarray) -> "LogFingerprint":
         return cls(
             torch.from_numpy(rows.copy()),
-            torch.from_numpy(_ends(vectors, steps, rows)).float(),
+            torch.from_numpy(_ends(summaries, steps, rows)).float(),
             steps.labels[steps.action[rows]].tolist(),
             torch.from_numpy(steps.reward[rows]),
         )
 
-    def recognise(self, vectors: Summaries, steps: Steps) -> Recognition:
-        """By populations and actions. `vectors` must come from the model's own maps."""
+    def recognise(self, summaries: Summaries, steps: Steps) -> Recognition:
+        """Match transitions by populations and actions. `summaries` must use the model's own maps."""
         places = {label: place for place, label in enumerate(steps.labels.tolist())}
         actions = [places.get(label, -1) for label in self.actions]
         own, rewards = np.column_stack([self.ends.numpy(), actions]), self.rewards.numpy()
 
         def keys(rows: np.ndarray) -> np.ndarray:
-            return np.column_stack([_ends(vectors, steps, rows), steps.action[rows]])
+            return np.column_stack([_ends(summaries, steps, rows), steps.action[rows]])
 
         unit = 1e-6 * np.abs(rewards).max() / _SAME or 1.0
         found, is_exact = np.full(len(own), -1), np.zeros(len(own), bool)
         for span in spans(len(steps), _ROWS_AT_ONCE):
             block = keys(rows := np.arange(span.start, span.stop))
-            found = np.where((twin := _twins(own, block)) < 0, found, rows[twin])
+            found = np.where((match := _matches(own, block)) < 0, found, rows[match])
             paid = (steps.reward[rows] / unit).clip(-1e6, 1e6)
-            is_exact |= _twins(np.c_[own, rewards / unit], np.c_[block, paid]) >= 0
+            is_exact |= _matches(np.c_[own, rewards / unit], np.c_[block, paid]) >= 0
 
         rows = self.rows.numpy().clip(max=len(steps) - 1)
         if (is_in_place := np.abs(keys(rows) - own).max(axis=1) < _SAME).mean() > 0.9:
@@ -81,12 +83,12 @@ class LogFingerprint:
         return Recognition(float(is_found.mean()), restored)
 
 
-def _ends(vectors: Summaries, steps: Steps, rows: np.ndarray) -> np.ndarray:
+def _ends(summaries: Summaries, steps: Steps, rows: np.ndarray) -> np.ndarray:
     numbers = steps.state[rows], steps.next_state[rows]
-    return np.hstack([vectors.read(each, CPU, moments=True)[0].numpy() for each in numbers])
+    return np.hstack([summaries.read(each, CPU, moments=True)[0].numpy() for each in numbers])
 
 
-def _twins(points: np.ndarray, among: np.ndarray) -> np.ndarray:
+def _matches(points: np.ndarray, among: np.ndarray) -> np.ndarray:
     """For each point, a row that is the same up to rounding, or -1."""
     distances, rows = KDTree(among).query(points, p=np.inf, distance_upper_bound=_SAME)
     return np.where(np.isfinite(distances), rows, -1)

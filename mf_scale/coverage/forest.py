@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.descriptors import deviations
+from mf_scale.storage.records import stored
 
 _TREES, _MOST_LEAVES, _LEAST_IN_LEAF = 5, 32, 8
-_MOST_TRAITS, _MOST_SCORES = 32, 6
+_MOST_DESCRIPTORS, _MOST_SCORES = 32, 6
 _RIDGE = 1e-3
 
 
+@stored("kept", "slopes", "roots", "column", "threshold", "children", "shares")
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Randomised trees on the most telling traits, and on linear scores for slanted boundaries.
+    """Randomised trees on the most telling descriptors, and on linear scores for slanted boundaries.
 
     Attributes:
-        kept, slopes: those traits, and the scores' weights on them.
+        kept, slopes: those descriptors, and the scores' weights on them.
         column, threshold, children, shares: one entry per node. A leaf is its own child.
     """
 
@@ -34,11 +36,11 @@ class Forest:
 
     @classmethod
     def fit(
-        cls, traits: np.ndarray, actions: np.ndarray, count: int, rng: np.random.Generator
+        cls, descriptors: np.ndarray, actions: np.ndarray, count: int, rng: np.random.Generator
     ) -> "Forest":
         """The `actions` are numbered below `count`."""
-        kept, slopes = _scores(traits, actions)
-        inputs = _inputs(traits, kept, slopes)
+        kept, slopes = _scores(descriptors, actions)
+        inputs = _inputs(descriptors, kept, slopes)
         trees = [_grow(inputs, actions, int(seed)) for seed in rng.integers(2**31, size=_TREES)]
         *roots, size = np.cumsum([0, *(tree.node_count for tree in trees)])
         children = np.concatenate(
@@ -58,13 +60,13 @@ class Forest:
         )
         return cls(*map(torch.from_numpy, arrays))
 
-    def __call__(self, traits: np.ndarray) -> np.ndarray:
+    def __call__(self, descriptors: np.ndarray) -> np.ndarray:
         """(m, count) probabilities."""
         kept, slopes, roots, column, threshold, children, shares = (
             each.numpy() for each in vars(self).values()
         )
-        inputs, rows = _inputs(traits, kept, slopes), np.arange(len(traits))
-        nodes = np.repeat(roots[:, None], len(traits), axis=1)
+        inputs, rows = _inputs(descriptors, kept, slopes), np.arange(len(descriptors))
+        nodes = np.repeat(roots[:, None], len(descriptors), axis=1)
         while True:
             goes_right = inputs[rows, column[nodes]] > threshold[nodes]
             nodes, parents = children[nodes, goes_right.view(np.int8)], nodes
@@ -72,20 +74,22 @@ class Forest:
                 return shares[nodes].mean(0)
 
 
-def _scores(traits: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The traits that differ most between actions, and a linear fit of the commonest actions."""
-    scales, counts = deviations(traits), np.bincount(actions)
-    standard = (traits - traits.mean(0, dtype=np.float64)) / scales
+def _scores(descriptors: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The descriptors that differ most between actions, and a linear fit of the commonest actions."""
+    scales, counts = deviations(descriptors), np.bincount(actions)
+    standard = (descriptors - descriptors.mean(0, dtype=np.float64)) / scales
     sums = np.column_stack([np.bincount(actions, each) for each in standard.T])
     between = (sums**2 / counts.clip(min=1)[:, None]).sum(0)
-    kept = np.sort(np.argsort(-between, kind="stable")[:_MOST_TRAITS])
+    kept = np.sort(np.argsort(-between, kind="stable")[:_MOST_DESCRIPTORS])
     common = np.argsort(-counts, kind="stable")[:_MOST_SCORES]
-    gram = standard[:, kept].T @ standard[:, kept] + _RIDGE * len(traits) * np.eye(len(kept))
+    gram = standard[:, kept].T @ standard[:, kept] + _RIDGE * len(descriptors) * np.eye(len(kept))
     return kept, np.linalg.solve(gram, sums[common][:, kept].T) / scales[kept, None]
 
 
-def _inputs(traits: np.ndarray, kept: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    return np.column_stack([traits[:, kept], traits[:, kept] @ slopes]).astype(np.float32, "F")
+def _inputs(descriptors: np.ndarray, kept: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    return np.column_stack([descriptors[:, kept], descriptors[:, kept] @ slopes]).astype(
+        np.float32, "F"
+    )
 
 
 def _grow(inputs: np.ndarray, actions: np.ndarray, seed: int) -> Any:
@@ -97,5 +101,5 @@ def _grow(inputs: np.ndarray, actions: np.ndarray, seed: int) -> Any:
         min_samples_leaf=_LEAST_IN_LEAF,
         random_state=seed,
     )
-    with warnings.catch_warnings(action="ignore"):  # It takes many actions for a mistake.
+    with warnings.catch_warnings(action="ignore"):  # It warns if there are many classes.
         return tree.fit(inputs, actions, check_input=False).tree_

@@ -1,4 +1,4 @@
-"""How far a point is from a sample of the log, beside how far logged points are from each other."""
+"""Finding points that are further from the log than logged points are from each other."""
 
 from dataclasses import dataclass
 
@@ -8,36 +8,39 @@ from torch import Tensor
 
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
+from mf_scale.storage.records import Key, stored
 
 _USUAL_QUANTILE, _LEEWAY = 0.995, 1.2
 _ROUNDING = 1e-3
 
 
+@stored("references", "classes", Key("reach", "radius"))
 @dataclass(frozen=True, eq=False)
 class Neighbours:
-    """A point is strange if no reference of its class is within `reach`. All is on the CPU."""
+    """A point is novel if no reference of its class is within `radius`. All is on the CPU."""
 
     references: Tensor
     classes: Tensor
-    reach: float
+    radius: float
 
     @classmethod
     def fit(
         cls,
         points: Tensor,
         runs: np.ndarray,
-        is_stray: np.ndarray,
+        is_outlier: np.ndarray,
         kept: np.ndarray,
         classes: Tensor | None = None,
     ) -> "Neighbours":
-        """Keep the rows `kept`. A row's own run does not count, as a new one will have none.
+        """Keep the rows `kept` as references, and set the radius from their usual distances.
 
-        Strays may be kept, but have no say in the reach.
+        A new point has no neighbours from its own run, so those are ignored here too. Outliers may
+        be references, but do not affect the radius.
         """
         classes = _one_class(points) if classes is None else classes
         unset = cls(points[kept].float(), classes[kept], 0.0)
         distances = unset.nearest(points, classes, torch.from_numpy(runs[:, None] == runs[kept]))
-        distances = distances[distances.isfinite() & torch.from_numpy(~is_stray)]
+        distances = distances[distances.isfinite() & torch.from_numpy(~is_outlier)]
         usual = (
             float(distances.quantile(_USUAL_QUANTILE, interpolation="higher"))
             if len(distances)
@@ -58,9 +61,9 @@ class Neighbours:
             nearest[rows] = distances.amin(1)
         return nearest
 
-    def are_strange(self, points: Tensor, classes: Tensor | None = None) -> np.ndarray:
+    def are_novel(self, points: Tensor, classes: Tensor | None = None) -> np.ndarray:
         classes = _one_class(points) if classes is None else classes
-        return ~(self.nearest(points, classes) <= self.reach).numpy()
+        return ~(self.nearest(points, classes) <= self.radius).numpy()
 
 
 def _one_class(points: Tensor) -> Tensor:

@@ -7,26 +7,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mf_scale.data.labels import encode_actions, labels_from_tree, labels_to_tree
+from mf_scale.data.labels import Labels, encode_actions
 from mf_scale.data.logs import Log
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Outline, Part, Store
 from mf_scale.errors import EmptyError, InputError, warn
-from mf_scale.parallel.ranks import Ranks, alone, together
-from mf_scale.runtime.blocks import deal
-from mf_scale.storage.archive import Tree, digest
+from mf_scale.parallel.ranks import Ranks, alone, current_ranks
+from mf_scale.runtime.blocks import balance
+from mf_scale.storage import Tree
+from mf_scale.storage.archive import digest
+from mf_scale.storage.records import from_tree, stored, to_tree
 
 # Starts a pass: each chunk's name, and the function that reads it.
 Chunks = Callable[[], Iterator[tuple[str, Callable[[], Log]]]]
 
 
+@stored("number", "name", "steps", "episodes", "outlines", "is_trajectories", "fingerprint")
 class _Record(NamedTuple):
     """What is kept of a chunk."""
 
     number: int
     name: str
     steps: Steps
-    episodes: np.ndarray | None
+    episodes: Labels | None
     outlines: list[Outline]
     is_trajectories: bool
     fingerprint: str
@@ -37,22 +40,6 @@ class _Record(NamedTuple):
         return cls(
             number, name, log.steps, log.episodes, outlines, log.is_trajectories, _fingerprint(log)
         )
-
-    def to_tree(self) -> Tree:
-        return self._asdict() | {
-            "steps": self.steps.to_tree(),
-            "episodes": None if self.episodes is None else labels_to_tree(self.episodes),
-            "outlines": [each.to_tree() for each in self.outlines],
-        }
-
-    @classmethod
-    def from_tree(cls, tree: Tree) -> "_Record":
-        nested: Tree = {
-            "steps": Steps.from_tree(tree["steps"]),
-            "episodes": tree["episodes"] and labels_from_tree(tree["episodes"]),
-            "outlines": [Outline.from_tree(each) for each in tree["outlines"]],
-        }
-        return cls(**tree | nested)
 
 
 class _ChunkedStore(Store):
@@ -71,9 +58,13 @@ class _ChunkedStore(Store):
     def select(self, places: Collection[int]) -> Iterator[tuple[int, Part]]:
         wanted = {self._homes[place].number for place in places}
         records, first, seen = {record.number: record for record in self._records}, 0, 0
+        if len(wanted) == len(
+            records
+        ):  # A full pass also checks that empty chunks are still empty.
+            wanted = set(range(len(self._names)))
         for seen, (name, log) in enumerate(_read(self._chunks, wanted.__contains__), 1):
             record = records.get(seen - 1)
-            if seen > len(self._names):
+            if seen > len(self._names) or (record is None and log is not None):
                 raise _changed(name)
             if record is not None and record.number in wanted:
                 if log is None or record.fingerprint != _fingerprint(log):
@@ -96,10 +87,9 @@ class _ChunkedStore(Store):
 def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
     """The log that the chunks would make if they were put end to end.
 
-    In a process group each rank reads its own, which are dealt by their `costs` or else in turn.
+    Within a `together` block, the ranks share the chunks out by their `costs`, or else in turn.
     """
-    with together() as ranks:
-        records, names = _record(chunks, costs, ranks)
+    records, names = _record(chunks, costs, current_ranks())
     if not records:
         raise InputError("there are no chunks with a transition; give at least one.")
     if skipped := set(names) - {record.name for record in records}:
@@ -136,21 +126,24 @@ def _record(
     for number, (name, log) in enumerate(_read(chunks, is_read)):
         ranks.check()
         names.append(name)
-        if log is not None and number == 0 and costs is None:
-            source["their first chunk"] = _fingerprint(log)
-        if log is not None and reader(number) == ranks.rank:
-            records.append(_Record.of(number, name, log))
+        if log is None:
+            continue
+        record = _Record.of(number, name, log)
+        if number == 0 and costs is None:
+            source["their first chunk"] = record.fingerprint
+        if reader(number) == ranks.rank:
+            records.append(record)
     if ranks.size > 1:
         listed = digest({"names": names, "costs": costs})
         ranks.require_same({"the number of chunks": len(names), "their files": listed} | source)
-        found = ranks.gathered({"records": [record.to_tree() for record in records]})
-        records = [_Record.from_tree(tree) for each in found for tree in each["records"]]
+        found = ranks.gathered({"records": to_tree(records)})
+        records = [from_tree(_Record, tree) for each in found for tree in each["records"]]
     return sorted(records, key=lambda record: record.number), names
 
 
 def _reader(costs: Sequence[int] | None, ranks: int) -> Callable[[int], int]:
     """From a chunk's number to the rank that reads it."""
-    return (lambda number: number % ranks) if costs is None else deal(costs, ranks).__getitem__
+    return (lambda number: number % ranks) if costs is None else balance(costs, ranks).__getitem__
 
 
 def _read(chunks: Chunks, is_wanted: Callable[[int], bool]) -> Iterator[tuple[str, Log | None]]:

@@ -3,16 +3,25 @@
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Real
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 
 from mf_scale.data.arrays import to_numpy
 from mf_scale.errors import InputError
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import Codec
 
 MAX_ACTIONS = 256
+
+# A tensor cannot hold strings, so labels are stored as JSON.
+Labels = Annotated[
+    np.ndarray,
+    Codec(
+        lambda labels: {"values": labels.tolist(), "dtype": labels.dtype.str},
+        lambda tree: np.array(tree["values"], dtype=tree["dtype"]),
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -21,11 +30,13 @@ class Constant:
 
     label: Any
 
-    def _place_in(self, labels: np.ndarray) -> int:
-        label = plain_action(self)
-        if np.ndim(label) or label not in labels.tolist():
-            raise InputError(f"there is no action {label!r}; give one of {labels.tolist()}.")
-        return labels.tolist().index(label)
+
+def place_of(action: Any, labels: np.ndarray) -> int:
+    """Where an action is among the `labels`."""
+    label = plain_action(action)
+    if np.ndim(label) or label not in labels.tolist():
+        raise InputError(f"there is no action {label!r}; give one of {labels.tolist()}.")
+    return labels.tolist().index(label)
 
 
 def plain_action(action: Any) -> Any:
@@ -98,11 +109,3 @@ def encode_actions(
             "round a continuous action to a few levels."
         )
     return table, codes
-
-
-def labels_to_tree(labels: np.ndarray) -> Tree:
-    return {"values": labels.tolist(), "dtype": labels.dtype.str}
-
-
-def labels_from_tree(tree: Tree) -> np.ndarray:
-    return np.array(tree["values"], dtype=tree["dtype"])

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -19,15 +19,15 @@ from mf_scale.storage.files import PathLike, replacing, require_writable
 _LARGEST_UNPACKED = 2**26  # Bytes of one array of an .npz file that are read into memory.
 
 
-def require_destination(path: PathLike) -> None:
-    """Refuse a place where `write_arrays` would fail or mix old arrays with new ones."""
-    path = Path(path)
-    if path.suffix.lower() == ".npz":
+def require_destination(path: PathLike, suffixes: Sequence[str] = (".npz",)) -> None:
+    """Refuse anything but a file with one of the `suffixes`, or a folder without old arrays."""
+    path, files = Path(path), f"a file ending in {' or '.join(suffixes)}"
+    if path.suffix.lower() in suffixes:
         require_writable(path)
     elif path.is_file() or any(path.glob("*.npy")):
-        raise InputError(f"{path} already holds data; name a new folder or a file ending in .npz.")
+        raise InputError(f"{path} already holds data; name a new folder or {files}.")
     elif path.suffix[1:].isalpha() and not path.is_dir():
-        raise InputError(f"cannot write {path.suffix} files; name an .npz file or a new folder.")
+        raise InputError(f"cannot write {path.suffix} files; name {files}, or a new folder.")
 
 
 def write_arrays(path: PathLike, arrays: dict[str, np.ndarray]) -> None:

@@ -88,7 +88,7 @@ class Populations:
         chosen.offsets = np.concatenate([[0], np.cumsum(sizes)])
         agents = np.repeat(self.offsets[rows] - chosen.offsets[:-1], sizes) + np.arange(sizes.sum())
         if isinstance(self.values, Scattered):
-            chosen.values = np.concatenate([self.values[self._span(row)] for row in rows])
+            chosen.values = np.concatenate([self.values[span_of(self, row)] for row in rows])
         elif isinstance(self.values, Coded):
             chosen.values = self.values.gather(agents)
         else:
@@ -112,17 +112,6 @@ class Populations:
     def sizes(self) -> np.ndarray:
         """The number of agents in each population."""
         return np.diff(self.offsets)
-
-    def _span(self, row: int) -> slice:
-        """Where one population's agents are."""
-        return slice(int(self.offsets[row]), int(self.offsets[row + 1]))
-
-    def _read(self, agents: slice) -> tuple[Array, np.ndarray | None]:
-        """The states and float64 weights of a run of agents."""
-        values = mapped.read(self.values, agents)
-        if self.weights is None:
-            return values, None
-        return values, mapped.read(self.weights, agents).astype(np.float64, copy=False)
 
     def require_finite(self, name: str) -> None:
         if (index := first_non_finite(self.values)) is not None:
@@ -148,6 +137,19 @@ def as_populations(name: str, given: Any, context: Any = None) -> Populations:
         populations._hold(name, given, None)
     populations._describe(context, None)
     return populations
+
+
+def span_of(populations: Populations, row: int) -> slice:
+    """Where one population's agents are in `values`."""
+    return slice(int(populations.offsets[row]), int(populations.offsets[row + 1]))
+
+
+def read_agents(populations: Populations, agents: slice) -> tuple[Array, np.ndarray | None]:
+    """The states and float64 weights of some consecutive agents."""
+    values, weights = mapped.read(populations.values, agents), populations.weights
+    if weights is None:
+        return values, None
+    return values, mapped.read(weights, agents).astype(np.float64, copy=False)
 
 
 def as_masks(allowed: Any, populations: int) -> np.ndarray:

@@ -93,7 +93,8 @@ def _read_shard(path: Path) -> Log:
 
 
 def _stamped(log: Log, path: PathLike) -> Log:
-    log.store.outlines = [each._replace(stamp=stamp(path)) for each in log.store.outlines]
+    current = stamp(path)
+    log.store.outlines = [each._replace(stamp=current) for each in log.store.outlines]
     return log
 
 

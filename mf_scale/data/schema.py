@@ -3,9 +3,10 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-Tree = dict[str, Any]  # As in runtime.archive, which the command line must not import to start.
+from mf_scale.storage.records import stored
 
 
+@stored("name", "levels", "has_missing", "fill")
 @dataclass(frozen=True)
 class Column:
     """A column of numbers, or of the categories `levels`. `fill` stands in for a missing number."""
@@ -22,6 +23,10 @@ class Column:
         return own + [f"{self.name} is missing"] * self.has_missing
 
 
+@stored(
+    *("step", "state", "action", "reward", "episode", "terminal", "context", "categorical"),
+    *("weight", "allowed", "allowed_for", "every", "late", "size"),
+)
 @dataclass(frozen=True)
 class Layout:
     """The arguments of `read_table` that describe a table.
@@ -57,6 +62,7 @@ class Layout:
         return [name for name in dict.fromkeys(names) if name is not None]
 
 
+@stored("layout", "state", "context")
 @dataclass(frozen=True)
 class Schema:
     """A layout, and what its state and context columns were found to hold."""
@@ -92,33 +98,17 @@ class Schema:
         categorical = dict.fromkeys([*arguments["categorical"], *known])
         return arguments | {"categorical": [name for name in categorical if name in named]}
 
-    def describe(self) -> Tree:
-        return {"state": self.state_features, "context": self.context_features}
-
     def of_agents(self) -> "Schema":
         """Without any context."""
         return Schema(replace(self.layout, context=(), size=False), self.state, ())
 
 
+def moment_names(schema: Schema | None, columns: int, context: int, unit: str = "") -> list[str]:
+    """Names for each column's mean, each column's spread and the context, in that order."""
+    state = schema.state_features if schema else [f"column {k}" for k in range(columns)]
+    names = [f"{kind} of {name}{unit}" for kind in ("mean", "spread") for name in state]
+    return names + (schema.context_features if schema else [f"context {k}" for k in range(context)])
+
+
 def features(columns: tuple[Column, ...]) -> list[str]:
     return [name for column in columns for name in column.features]
-
-
-def schema_to_tree(schema: Schema | None) -> Tree | None:
-    return None if schema is None else _with(list, asdict(schema))
-
-
-def schema_from_tree(tree: Tree | None) -> Schema | None:
-    if tree is None:
-        return None
-    tree = _with(tuple, tree)
-    state, context = (tuple(Column(**each) for each in tree[key]) for key in ("state", "context"))
-    return Schema(Layout(**tree["layout"]), state, context)
-
-
-def _with(sequence: type, node: Any) -> Any:
-    if isinstance(node, dict):
-        return {key: _with(sequence, value) for key, value in node.items()}
-    if isinstance(node, list | tuple):
-        return sequence(_with(sequence, item) for item in node)
-    return node

@@ -7,7 +7,7 @@ import numpy as np
 
 from mf_scale.data.store import Part, Store, checksum
 from mf_scale.parallel.ranks import Ranks
-from mf_scale.runtime.blocks import deal, spans
+from mf_scale.runtime.blocks import balance, spans
 
 _SHARDS, _FEWEST_AGENTS, _MOST_AGENTS = 512, 2**20, 2**28
 _MOST_NUMBERS = 2**22  # In one shard's embeddings, or in one step of a checksum.
@@ -29,15 +29,15 @@ class Shard(NamedTuple):
         """Of all its agents."""
         populations, crc = part[1], 0
         first = int(populations.offsets[self.rows.start])
-        for run in spans(self.agents, max(_MOST_NUMBERS // populations.width, 1)):
-            crc = checksum(populations, slice(first + run.start, first + run.stop), crc)
+        for run in spans(first + self.agents, max(_MOST_NUMBERS // populations.width, 1), first):
+            crc = checksum(populations, run, crc)
         return crc
 
 
 def own_shards(store: Store, features: int, ranks: Ranks) -> list[Shard]:
     shards, readers = _cut(store, features), store.readers(ranks.size)
     if readers is None:
-        owners = deal([shard.agents for shard in shards], ranks.size)
+        owners = balance([shard.agents for shard in shards], ranks.size)
     else:
         owners = [readers[shard.place] for shard in shards]
     return [shard for shard, owner in zip(shards, owners, strict=True) if owner == ranks.rank]

@@ -1,15 +1,16 @@
 """The transitions themselves, with populations given by their numbers in a store."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from mf_scale.data.labels import labels_from_tree, labels_to_tree
+from mf_scale.data.labels import Labels
 from mf_scale.errors import InputError
-from mf_scale.storage.archive import Tree, digest
+from mf_scale.storage import Tree
+from mf_scale.storage.records import from_tree, to_tree
 
 _ENOUGH_EPISODES, _STRETCHES = 10, 24
+_COLUMN_KEYS = "state", "action", "reward", "next_state", "terminal", "episode"
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,21 +68,25 @@ class Steps:
                 f"allowed forbids there; order the mask's columns as {self.labels.tolist()}."
             )
 
-    def identity(self) -> Tree:
-        """Tells logs apart, in terms that a message can use."""
-        checksum = digest(self.to_tree())
-        return {"the data's length": len(self), "the data's actions, rewards or episodes": checksum}
+    def used(self) -> np.ndarray:
+        """The numbers of the populations that the transitions refer to, sorted."""
+        return np.union1d(self.state, self.next_state)
+
+    def logged_actions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The places in `labels` of the actions that occur, and each transition's place in those."""
+        logged, action = np.unique(self.action, return_inverse=True)
+        return logged, action
 
     def to_tree(self) -> Tree:
-        columns = {name: torch.tensor(column) for name, column in self._columns().items()}
-        return {"labels": labels_to_tree(self.labels), "columns": columns}
+        columns = {key: to_tree(column, np.ndarray) for key, column in self._columns().items()}
+        return {"labels": to_tree(self.labels, Labels), "columns": columns}
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Steps":
-        columns = {name: column.numpy() for name, column in tree["columns"].items()}
-        episode = columns.pop("episode", None)
-        return cls(labels_from_tree(tree["labels"]), episode=episode, **columns)
+        columns = (from_tree(np.ndarray, tree["columns"].get(key)) for key in _COLUMN_KEYS)
+        return cls(from_tree(Labels, tree["labels"]), *columns)
 
     def _columns(self) -> dict[str, np.ndarray]:
-        named = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
-        return {name: column for name, column in named.items() if column is not None}
+        columns = self.state, self.action, self.reward, self.next_state, self.terminal, self.episode
+        named = zip(_COLUMN_KEYS, columns, strict=True)
+        return {key: column for key, column in named if column is not None}

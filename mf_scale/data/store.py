@@ -7,16 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.populations import Populations
-from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
+from mf_scale.data.populations import Populations, read_agents
+from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
-from mf_scale.storage.archive import Tree, digest
+from mf_scale.storage.archive import digest
+from mf_scale.storage.records import stored, to_tree
 
 Part = tuple[str, Populations]
 
 _FINGERPRINTED_AGENTS = 16
 
 
+@stored("name", "width", "sizes", "context", "allowed", "schema", "stamp")
 class Outline(NamedTuple):
     """A part without its agents. If they lie in files, `stamp` changes when those do."""
 
@@ -31,13 +33,6 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, name: str, part: Populations) -> "Outline":
         return cls(name, part.width, part.sizes, part.context, part.allowed, part.schema)
-
-    def to_tree(self) -> Tree:
-        return self._asdict() | {"schema": schema_to_tree(self.schema)}
-
-    @classmethod
-    def from_tree(cls, tree: Tree) -> "Outline":
-        return cls(**tree)._replace(schema=schema_from_tree(tree["schema"]))
 
 
 class Store:
@@ -98,13 +93,13 @@ class Store:
         for _, part in self.parts:
             for agent in np.linspace(0, len(part.values) - 1, _FINGERPRINTED_AGENTS).astype(int):
                 crc = checksum(part, slice(agent, agent + 1), crc)
-        described = self.sizes, self.context, self.allowed, schema_to_tree(self.schema)
+        described = self.sizes, self.context, self.allowed, to_tree(self.schema)
         return digest({"described": described, "agents": crc})
 
 
 def checksum(part: Populations, agents: slice, crc: int = 0) -> int:
     """Goes on from `crc` over a run of agents."""
-    for array in part._read(agents):
+    for array in read_agents(part, agents):
         if array is not None:
             crc = zlib.crc32(np.ascontiguousarray(to_numpy(array)).data, crc)
     return crc

@@ -14,7 +14,6 @@ from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.data.report import Report
 from mf_scale.errors import InputError
 from mf_scale.parallel.ranks import together
-from mf_scale.storage.archive import Tree
 from mf_scale.storage.files import PathLike
 
 
@@ -118,9 +117,6 @@ class Transitions:
     def terminals(self) -> np.ndarray:
         return self._steps.terminal
 
-    def _identity(self) -> Tree:
-        return self._steps.identity() | {"the data's populations": self._store.fingerprint()}
-
     def _populations(self, name: str, numbers: np.ndarray) -> Populations:
         if not isinstance(self._store.parts, list):
             raise InputError(
@@ -152,7 +148,7 @@ def _chunks(
 
 def _as_log(name: str, chunk: Any) -> logs.Log:
     if isinstance(chunk, Transitions):
-        return chunk._log
+        return log_of(chunk)
     if isinstance(chunk, str | os.PathLike):
         return read_log(chunk)
     if isinstance(chunk, Mapping):

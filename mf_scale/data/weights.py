@@ -7,7 +7,7 @@ import numpy as np
 from mf_scale.data.arrays import as_numbers, require_finite, to_numpy
 from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
-from mf_scale.runtime.blocks import clip_offsets
+from mf_scale.runtime.blocks import clip_offsets, spans
 
 _BLOCK = 2**20
 
@@ -43,8 +43,7 @@ def checked_weights(given: Any, offsets: np.ndarray) -> np.ndarray:
 
 def total_weights(weights: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     totals = np.zeros(len(offsets) - 1)
-    for start in range(offsets[0], offsets[-1], _BLOCK):
-        agents = slice(start, min(start + _BLOCK, offsets[-1]))
+    for agents in spans(offsets[-1], _BLOCK, start=offsets[0]):
         block = mapped.read(weights, agents).astype(np.float64, copy=False)
         if block.min() < 0:
             raise InputError(

@@ -1,4 +1,4 @@
-"""The one pass over the agents: the mean of some functions over each population."""
+"""The mean of some feature maps over each population, computed a block of agents at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import to_floats
-from mf_scale.data.populations import Populations
+from mf_scale.data.populations import Populations, read_agents
 from mf_scale.data.store import Part
 from mf_scale.data.weights import total_weights
 from mf_scale.errors import InputError
@@ -23,7 +23,7 @@ from mf_scale.runtime.transfers import Readback, Uploads, send
 _LARGEST_UPLOAD = 2**26  # Bytes. More would only pin more of the host's memory.
 
 
-class AgentMap(Protocol):
+class FeatureMap(Protocol):
     """`features` functions of an agent that has `len(centre)` columns."""
 
     @property
@@ -44,7 +44,7 @@ class AgentMap(Protocol):
 
 
 def averages(
-    maps: Sequence[AgentMap],
+    maps: Sequence[FeatureMap],
     parts: Iterable[Part],
     budget: Budget,
     advance: Advance = ignore,
@@ -53,13 +53,13 @@ def averages(
     """Each map's means in order, as blocks of rows, reading a bounded run of agents at a time.
 
     `only` names some rows of each part.
-    A NaN among the agents is refused one block late, so that a GPU never waits for the verdict.
+    A NaN among the agents is refused one block late, so that a GPU never waits for the check.
     """
-    work, verdict = _Pass(maps, budget), None
+    work, check = _Pass(maps, budget), None
     for part in parts:
         unfinished: list[Tensor | float] = [0.0] * len(maps)
         for agents, (means, is_finite, is_cut) in work.blocks(part, only):
-            earlier, verdict = verdict, _Verdict(part, is_finite)
+            earlier, check = check, _FiniteCheck(part, is_finite)
             if earlier is not None:
                 earlier.enforce()
             for mean, begun in zip(means, unfinished, strict=True):
@@ -68,11 +68,11 @@ def averages(
             advance(agents.stop - agents.start)
             if finished := len(means[0]) - is_cut:
                 yield [mean[:finished].to(maps[0].dtype) for mean in means]
-    if verdict is not None:
-        verdict.enforce()
+    if check is not None:
+        check.enforce()
 
 
-class _Shares(NamedTuple):
+class _PartialMeans(NamedTuple):
     """What a run of agents adds to its populations' means. With `is_cut`, the last one goes on."""
 
     means: list[Tensor]
@@ -80,7 +80,7 @@ class _Shares(NamedTuple):
     is_cut: bool
 
 
-class _Verdict(NamedTuple):
+class _FiniteCheck(NamedTuple):
     part: Part
     is_finite: Readback
 
@@ -92,11 +92,13 @@ class _Verdict(NamedTuple):
 
 
 class _Pass:
-    def __init__(self, maps: Sequence[AgentMap], budget: Budget) -> None:
+    def __init__(self, maps: Sequence[FeatureMap], budget: Budget) -> None:
         self._maps, self._budget, self._upload = maps, budget, Uploads(budget.device)
-        self._blocks: dict[int, Blocks] = {}  # By planned size, so that one lesson lasts.
+        self._blocks: dict[
+            int, Blocks
+        ] = {}  # Kept by planned size, so a block that shrank stays small.
 
-    def blocks(self, part: Part, only: range | None) -> Iterator[tuple[slice, _Shares]]:
+    def blocks(self, part: Part, only: range | None) -> Iterator[tuple[slice, _PartialMeans]]:
         name, populations = part
         if populations.width != (fitted := len(self._maps[0].centre)):
             raise InputError(
@@ -106,17 +108,17 @@ class _Pass:
         offsets, weights = populations.offsets, populations.weights
         offsets = offsets if only is None else offsets[only.start : only.stop + 1]
         totals = np.diff(offsets) if weights is None else total_weights(weights, offsets)
-        shares = partial(self._shares, populations, offsets, totals)
+        means_of = partial(self._partial_means, populations, offsets, totals)
         if any(each.needs_whole_populations for each in self._maps):
             for start, stop in pairwise(offsets.tolist()):
-                yield slice(start, stop), shares(slice(start, stop))
+                yield slice(start, stop), means_of(slice(start, stop))
             return
         planned = self._most_agents(populations)
         blocks = self._blocks.setdefault(planned, Blocks(planned))
         most_populations = self._budget.block_rows(16 * sum(each.features for each in self._maps))
         for rows in spans(len(totals), most_populations):
             start, stop = int(offsets[rows.start]), int(offsets[rows.stop])
-            yield from blocks.map(shares, stop, start)
+            yield from blocks.map(means_of, stop, start)
 
     def _most_agents(self, populations: Populations) -> int:
         values = populations.values
@@ -125,12 +127,12 @@ class _Pass:
         is_on_gpu = isinstance(values, Tensor) and values.is_cuda
         return most if is_on_gpu else min(most, max(_LARGEST_UPLOAD // size, 1))
 
-    def _shares(
+    def _partial_means(
         self, populations: Populations, offsets: np.ndarray, totals: np.ndarray, agents: slice
-    ) -> _Shares:
+    ) -> _PartialMeans:
         first, ends = clip_offsets(offsets, agents)
         stop, device = first + len(ends) - 1, self._budget.device
-        states, weights = populations._read(agents)
+        states, weights = read_agents(populations, agents)
         values, total, shares = self._upload(to_floats(states)), totals[first:stop], None
         if weights is not None:
             shares = send(weights / total.repeat(np.diff(ends)), device)
@@ -139,4 +141,4 @@ class _Pass:
             reciprocals = send(1 / total, device)[:, None]
             means = [mean.mul_(reciprocals) for mean in means]
         is_finite = torch.stack([mean.sum() for mean in means]).isfinite().all()
-        return _Shares(means, Readback(is_finite), bool(agents.stop < offsets[stop]))
+        return _PartialMeans(means, Readback(is_finite), bool(agents.stop < offsets[stop]))

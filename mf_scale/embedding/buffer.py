@@ -12,7 +12,7 @@ from mf_scale.runtime.memory import large_empty
 from mf_scale.runtime.transfers import Readback
 
 
-class Table:
+class RowBuffer:
     """Blocks of rows, collected on a device or, with a `scratch` folder, in a file there."""
 
     def __init__(

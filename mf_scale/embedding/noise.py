@@ -1,4 +1,4 @@
-"""How far a population's summaries stray because only N of its agents were seen."""
+"""The error in a population's summaries that comes from seeing only N of its agents."""
 
 from dataclasses import dataclass
 
@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.maps.moments import Moments
-from mf_scale.embedding.options import (
+from mf_scale.embedding.maps import (
     Embedder,
 )
+from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import stored
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWS_PER_POPULATION = 2**14, 32, 32
 _MOST_EXACT_DRAWS = 512  # Each of those passes over every logged agent.
@@ -21,6 +21,7 @@ _MOST_NUMBERS = 2**23  # In all the draws together.
 _AGENTS_PER_DRAW = 4
 
 
+@stored("factor", "draws", "moments")
 @dataclass(frozen=True, eq=False)
 class SamplingNoise:
     """The error of a typical population.
@@ -49,9 +50,6 @@ class SamplingNoise:
             factor = (directions * variances.clamp_min(0).sqrt()).T
         factor = (factor * len(draws) ** -0.5).float().contiguous()
         return cls(factor, len(draws), moments.sampling_variances(pilot))
-
-    def to_tree(self) -> Tree:
-        return dict(vars(self))
 
 
 def _draw_errors(pilot: Pilot, embedder: Embedder, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_scale.data.arrays import to_numpy
+from mf_scale.data.populations import read_agents, span_of
 from mf_scale.data.store import Part, Store
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
@@ -85,11 +86,11 @@ class _Run(NamedTuple):
 def _sample(part: Part, row: int, direction: np.ndarray, levels: np.ndarray) -> _Run:
     """One population, thinned. A huge one is thinned run by run first."""
     name, populations = part
-    span = populations._span(row)
+    span = span_of(populations, row)
     runs: list[_Run] = []
     at_once = max(_NUMBERS_AT_ONCE // (populations.width + 4), 2 * len(levels))
-    for run in spans(span.stop - span.start, at_once):
-        states, weights = populations._read(slice(span.start + run.start, span.start + run.stop))
+    for run in spans(span.stop, at_once, span.start):
+        states, weights = read_agents(populations, run)
         values = to_numpy(states)
         if not np.isfinite(values).all():
             populations.require_finite(name)

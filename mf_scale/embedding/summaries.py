@@ -1,35 +1,36 @@
-"""A store of populations after its one pass through the embedder."""
+"""What is left of the populations after the pass over their agents."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import Array, to_numpy
-from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
-from mf_scale.data.store import Store
-from mf_scale.embedding.averages import averages
-from mf_scale.embedding.buffer import Table
+from mf_scale.data.schema import Schema
+from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
-from mf_scale.embedding.options import (
-    Embedder,
-    EmbeddingOptions,
-    embedder_from_tree,
-)
-from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.archive import digest
+from mf_scale.storage.records import Codec, stored, to_tree
+
+# A NumPy array in a tree stays mapped when its file is opened, whereas a tensor is read.
+Mapped = Annotated[Array, Codec(to_numpy, lambda array: array)]
 
 
+@stored(
+    *("embedder", "moment_map", "embeddings", "moments", "context", "sizes", "allowed", "noise"),
+    "schema",
+    without=("held",),
+)
 @dataclass(frozen=True, eq=False)
 class Summaries:
-    """What is left of m populations once the agents are gone.
+    """All that later stages know of m populations.
 
     Attributes:
         embeddings: (m, 1, D), a tensor or else an array that is mapped from a file.
@@ -37,49 +38,28 @@ class Summaries:
         context: (m, c), with c = 0 if there is none.
         sizes: (m,) agents in each population.
         allowed: (m, A) flags, or None.
-        held: the rising numbers of the populations in `embeddings`, if other ranks have the rest.
+        held: the sorted numbers of the populations in `embeddings`, if other ranks have the rest.
     """
 
     embedder: Embedder
     moment_map: Moments
-    embeddings: Array
-    moments: Array
+    noise: SamplingNoise
+    embeddings: Mapped
+    moments: Mapped
     context: np.ndarray
     sizes: np.ndarray
     allowed: np.ndarray | None
-    noise: SamplingNoise
     schema: Schema | None
     held: np.ndarray | None = None
 
-    @classmethod
-    def compute(
-        cls,
-        store: Store,
-        candidates: np.ndarray,
-        options: EmbeddingOptions,
-        progress: Progress,
-        scratch: Path | None = None,
-        maps: tuple[Embedder, Moments] | None = None,
-    ) -> "Summaries":
-        """Embed all of `store`, scaled for its populations numbered `candidates`.
+    @property
+    def width(self) -> int:
+        """The number of columns in an agent's state."""
+        return len(self.embedder.centre)
 
-        With a `scratch` folder, the embeddings go to a mapped file there instead of to memory.
-        With a model's `maps`, the scaling is theirs.
-        """
-        shapes = (len(store), 1, options.features), (len(store), 2 * store.width)
-        dtype, budget = options.dtype or torch.float32, options.budget
-        tables = [Table(shape, dtype, budget.device, scratch) for shape in shapes]
-        with progress.stage("embed", int(store.sizes.sum())) as advance:
-            pilot = Pilot.draw(store, candidates, options.seed)
-            maps = maps or (options.fit_embedder(pilot, store), Moments.fit(pilot, dtype))
-            embedder, moment_map = maps
-            for blocks in averages([embedder, moment_map], store.parts, budget, advance):
-                for table, block in zip(tables, blocks, strict=True):
-                    table.append(block)
-            noise = SamplingNoise.measure(pilot, embedder, moment_map, budget.device)
-        embeddings, moments = (table.finish() for table in tables)
-        described = store.context, store.sizes, store.allowed
-        return cls(embedder, moment_map, embeddings, moments, *described, noise, store.schema)
+    def fingerprint(self) -> str:
+        """The embeddings are left out. They are long, and the moments tell populations apart too."""
+        return digest(to_tree(replace(self, embeddings=np.empty(0))) | {"embeddings": None})
 
     def read(
         self, numbers: np.ndarray, device: torch.device, moments: bool = False
@@ -90,11 +70,10 @@ class Summaries:
         if self.held is not None and not moments:
             rows = np.searchsorted(self.held, numbers)
             assert np.array_equal(self.held[rows], numbers)
-        if isinstance(table, Tensor):
-            stored = table[send(rows, table.device)]
-        else:
-            stored = mapped.gather(table, rows)
-        return send(stored, device).double(), send(self.context[numbers], device)
+        found = mapped.gather(
+            table, send(rows, table.device) if isinstance(table, Tensor) else rows
+        )
+        return send(found, device).double(), send(self.context[numbers], device)
 
     @property
     def is_on_disk(self) -> bool:
@@ -109,33 +88,6 @@ class Summaries:
             context=self.context[numbers],
             sizes=self.sizes[numbers],
             allowed=None if self.allowed is None else self.allowed[numbers],
-        )
-
-    def to_tree(self, embeddings: bool = True) -> Tree:
-        return {
-            "embedder": self.embedder.to_tree(),
-            "moment_map": self.moment_map.to_tree(),
-            "embeddings": to_numpy(self.embeddings) if embeddings else None,
-            "moments": to_numpy(self.moments),
-            "context": torch.from_numpy(self.context),
-            "sizes": torch.from_numpy(self.sizes),
-            "allowed": None if self.allowed is None else torch.from_numpy(self.allowed),
-            "noise": self.noise.to_tree(),
-            "schema": schema_to_tree(self.schema),
-        }
-
-    @classmethod
-    def from_tree(cls, tree: Tree) -> "Summaries":
-        return cls(
-            embedder_from_tree(tree["embedder"]),
-            Moments.from_tree(tree["moment_map"]),
-            tree["embeddings"],
-            tree["moments"],
-            tree["context"].numpy(),
-            tree["sizes"].numpy(),
-            None if tree["allowed"] is None else tree["allowed"].numpy(),
-            SamplingNoise(**tree["noise"]),
-            schema_from_tree(tree["schema"]),
         )
 
 

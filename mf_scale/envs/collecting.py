@@ -199,7 +199,7 @@ def _choose(policy: Any, visit: Visit, env: Any, rng: np.random.Generator) -> An
 def _ask(model: Any, visit: Visit, env: Any) -> Any:
     context: Any = None if visit.context is None else visit.context[None]
     names = visit.context_names
-    has_schema = hasattr(model, "_function") and model._function.schema is not None
+    has_schema = getattr(getattr(model, "fitted_", None), "schema", None) is not None
     if names and len(names) == context.size and has_schema:
         context = dict(zip(names, context[0], strict=True))  # The model knows them by name.
     allowed = None

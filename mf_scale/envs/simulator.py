@@ -105,7 +105,7 @@ class Simulator(Process):
         if not callable(decide):
             always = np.full(_EPISODES_WITHOUT_AGENTS, plain_action(policy))
             return self.optimal_value() - self._shortfall(lambda _: always, len(always), seed)
-        return float(self._returns(decide, episodes, agents, seed).mean())
+        return float(self.returns(decide, episodes, agents, seed).mean())
 
     def regret(
         self, policy: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0
@@ -121,7 +121,7 @@ class Simulator(Process):
             seed,
         )
 
-    def _returns(
+    def returns(
         self, decide: Callable[[np.ndarray], Any], episodes: int, agents: int, seed: int
     ) -> np.ndarray:
         """(episodes,) numbers whose mean is `value`, for a function of populations."""

@@ -9,31 +9,31 @@ import numpy as np
 
 from mf_scale.coverage.behaviour import BehaviourPolicy
 from mf_scale.coverage.descriptors import Descriptors, deviations
-from mf_scale.evaluation.choices import Choices
 from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.policies import Choices
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_ROWS, _MOST_DIRECTIONS = 4096, 24
-# In standard errors: an effect of a trait that is larger than this is one that tuning would see.
+# In standard errors: an effect of a descriptor that is larger than this is one that tuning would see.
 _UNSEEN_EFFECT = 5.0
 _LEAST_SHARE = 0.05
 
 
 class BalancingFeatures:
-    """The populations' traits, and how likely the policy was to act as the log did.
+    """The populations' descriptors, and how likely the policy was to act as the log did.
 
-    They are scaled for a ridge of 1 on the sum of squares. Both `traits` and the logging policy's
+    They are scaled for a ridge of 1 on the sum of squares. Both `descriptors` and the logging policy's
     `shares` hold a table for the transitions' states, and one for their next states.
     """
 
-    def __init__(self, book: EvaluationData) -> None:
-        steps, rows = book.steps, pick_rows(len(book.steps), _MOST_ROWS, book.seed)
-        self._book, self._numbers = book, (steps.state, steps.next_state)
-        reader = Descriptors.fit(book.vectors, steps.state[rows])
-        self.traits = [reader.read(book.vectors, each) for each in self._numbers]
-        sample = self.traits[0][rows]
-        self.habit = BehaviourPolicy.fit(sample, book.action, book.fold, rows, book.seed)
-        self._shares = [self.habit.shares(each, book.fold) for each in self.traits]
+    def __init__(self, data: EvaluationData) -> None:
+        steps, rows = data.steps, pick_rows(len(data.steps), _MOST_ROWS, data.seed)
+        self._data, self._numbers = data, (steps.state, steps.next_state)
+        reader = Descriptors.fit(data.summaries, steps.state[rows])
+        self.descriptors = [reader.read(data.summaries, each) for each in self._numbers]
+        sample = self.descriptors[0][rows]
+        self.behaviour = BehaviourPolicy.fit(sample, data.action, data.fold, rows, data.seed)
+        self._shares = [self.behaviour.shares(each, data.fold) for each in self.descriptors]
         self._centre, scales = sample.mean(0, dtype=np.float64), deviations(sample)
         directions = np.linalg.svd((sample - self._centre) / scales, full_matrices=False)[2]
         self._basis = (
@@ -43,7 +43,7 @@ class BalancingFeatures:
 
     def logged(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
         """(rows, width) at the logged pairs."""
-        is_taken = self._book.action[rows, None] == np.arange(len(self._book.labels))
+        is_taken = self._data.action[rows, None] == np.arange(len(self._data.labels))
         return self._features(policy, rows, 0, is_taken)
 
     def before(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
@@ -57,12 +57,12 @@ class BalancingFeatures:
     def _features(
         self, policy: Choices, rows: np.ndarray, end: int, taken: np.ndarray | None = None
     ) -> np.ndarray:
-        of_states = (self.traits[end][rows] - self._centre) @ self._basis
+        of_states = (self.descriptors[end][rows] - self._centre) @ self._basis
         if not policy.tables:
             return np.pad(of_states, [(0, 0), (0, 2)])
         # A refit is asked only about its own fold, where it cannot have copied the logged action.
-        chosen = policy.at(self._numbers[end][rows], self._book.fold[rows]).astype(np.float64)
+        chosen = policy.at(self._numbers[end][rows], self._data.fold[rows]).astype(np.float64)
         agreement = chosen * (chosen if taken is None else taken)
-        over_habit = agreement / self._shares[end][rows].clip(min=_LEAST_SHARE)
-        scale = _UNSEEN_EFFECT / len(self._book.steps) ** 0.5
-        return np.column_stack([of_states, agreement.sum(1), scale * over_habit.sum(1)])
+        over_behaviour = agreement / self._shares[end][rows].clip(min=_LEAST_SHARE)
+        scale = _UNSEEN_EFFECT / len(self._data.steps) ** 0.5
+        return np.column_stack([of_states, agreement.sum(1), scale * over_behaviour.sum(1)])

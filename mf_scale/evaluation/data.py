@@ -1,169 +1,151 @@
-"""A log, made ready for judging policies on it."""
+"""A log, made ready for evaluating policies on it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from mf_scale.coverage.behaviour import FOLDS, deal
-from mf_scale.coverage.fingerprint import Recognition
-from mf_scale.data.populations import Populations
+from mf_scale.config import Config
+from mf_scale.coverage.behaviour import FOLDS, assign_folds
+from mf_scale.data.schema import Schema
+from mf_scale.data.steps import Steps
 from mf_scale.data.store import Part, Store
-from mf_scale.data.transitions import Transitions
-from mf_scale.embedding.embedded import Embedded
-from mf_scale.embedding.options import EmbeddingOptions
+from mf_scale.embedding.embedded import Source, unpack
+from mf_scale.embedding.maps import Embedder
+from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.summarise import summarise
 from mf_scale.errors import InputError
-from mf_scale.estimators.mffqi import MFFQI
 from mf_scale.evaluation.starts import find_starts
-from mf_scale.fqi.problem import IterationOptions, Problem
 from mf_scale.model.inputs import as_batches
-from mf_scale.ridge.plan import Size, SolverPlan
-from mf_scale.ridge.prepare import Hyperparameters
-from mf_scale.runtime.progress import Progress
-from mf_scale.tuning.options import ModelOptions
+from mf_scale.parallel.job import Job
+from mf_scale.ridge.plan import Size, plan_solver
+from mf_scale.runtime.memory import Budget
+from mf_scale.storage.archive import digest
+from mf_scale.storage.records import to_tree
 
 _LEAST_TRANSITIONS = 4 * FOLDS
-_TUNED = ("view", "outer", "rank", "ridge")
 
 
+class Encoding(NamedTuple):
+    """How a model reads populations: its feature maps, its table's schema, and its context's width."""
+
+    maps: tuple[Embedder, Moments]
+    schema: Schema | None
+    context: int
+
+    def made(self, summaries: Summaries) -> bool:
+        theirs = summaries.embedder, summaries.moment_map
+        return digest({"maps": to_tree(self.maps)}) == digest({"maps": to_tree(theirs)})
+
+    def matched(self, source: Source) -> Source:
+        """The agents, with a table's columns matched to the model's by name."""
+        if self.schema is None or isinstance(source, Summaries):
+            return source
+        return Store(_MatchedParts(source, self.schema))
+
+
+@dataclass(frozen=True, eq=False)
 class EvaluationData:
-    """`model` lends its scaling, so that the agents are read only once.
+    """`summaries` use the first model's maps, so that the agents are read only once.
 
     Attributes:
         labels, action: the actions that occur, and each transition's place among them.
+        allowed: each population's flags for those actions, if the log has masks.
         run: each transition's episode, or stretch of one. Runs are resampled whole.
         fold: the part of the log that each transition is held out with.
         starts: the transitions over whose states a value is averaged.
         doubts: those that hold for any policy.
     """
 
-    def __init__(
-        self, data: Transitions | Embedded, gamma: float, model: MFFQI | None, **options: Any
-    ) -> None:
-        if len(data) < _LEAST_TRANSITIONS:
-            raise InputError(
-                f"data has {len(data)} transitions; an evaluation needs {_LEAST_TRANSITIONS} or more."
-            )
-        self.data, self.gamma, self.steps = data, gamma, data._steps
-        self._given = MFFQI(gamma, **options).get_params(deep=False)
-        self._options = EmbeddingOptions.parse(**self._given)
-        self.budget, self.seed = self._options.budget, self._options.seed
-        logged, self.action = np.unique(self.steps.action, return_inverse=True)
-        self.labels = self.steps.labels[logged]
-        self.store: Store | None = None  # That of `vectors`.
-        self._embedded: list[Summaries] = [data._vectors] if isinstance(data, Embedded) else []
-        if model is not None:
-            self.vectors = self.vectors_for(model)
-        else:
-            self.vectors = data._vectors if isinstance(data, Embedded) else self._embed(data._store)
-        self.allowed = None if self.vectors.allowed is None else self.vectors.allowed[:, logged]
-        self.run = self.steps.runs()
-        self.fold = deal(self.run, self.seed)
-        self.starts, self.doubts = find_starts(self.steps, self.vectors)
-        self._recognised: dict[MFFQI, Recognition] = {}
+    source: Source
+    steps: Steps
+    config: Config
+    summaries: Summaries
+    labels: np.ndarray
+    action: np.ndarray
+    allowed: np.ndarray | None
+    run: np.ndarray
+    fold: np.ndarray
+    starts: np.ndarray
+    doubts: list[str]
 
-    def vectors_for(self, model: MFFQI) -> Summaries:
-        """The populations as that model sees them."""
-        own, schema = model._experience, model._function.schema
-        for vectors in self._embedded:
-            is_alike = _same(own.embedder.to_tree(), vectors.embedder.to_tree())
-            if is_alike and _same(own.moment_map.to_tree(), vectors.moment_map.to_tree()):
-                return _with_context_for(model, vectors)
-        if isinstance(self.data, Embedded):
+    @classmethod
+    def of(cls, data: object, config: Config, encoding: Encoding | None) -> "EvaluationData":
+        source, steps = unpack(data)
+        if len(steps) < _LEAST_TRANSITIONS:
             raise InputError(
-                "data was embedded with another scaling than the model's; give the log itself, or "
-                "embed it whole and take the rows for fitting and for evaluation from one batch."
+                f"data has {len(steps)} transitions; an evaluation needs {_LEAST_TRANSITIONS} or more."
             )
-        store = self.data._store
-        store = store if schema is None else Store(_Matched(store, model))
-        return _with_context_for(model, self._embed(store, (own.embedder, own.moment_map)))
+        summaries, run = _summarised(source, steps, config, encoding), steps.runs()
+        logged, action = steps.logged_actions()
+        allowed = None if summaries.allowed is None else summaries.allowed[:, logged]
+        actions, fold = (steps.labels[logged], action, allowed), assign_folds(run, config.seed)
+        return cls(
+            source, steps, config, summaries, *actions, run, fold, *find_starts(steps, summaries)
+        )
+
+    @property
+    def gamma(self) -> float:
+        return self.config.iteration.gamma
+
+    @property
+    def seed(self) -> int:
+        return self.config.seed
+
+    @property
+    def budget(self) -> Budget:
+        return self.config.budget
+
+    def summaries_for(self, encoding: Encoding) -> Summaries:
+        """The populations as one model sees them."""
+        source = self.summaries if encoding.made(self.summaries) else self.source
+        return _summarised(source, self.steps, self.config, encoding)
+
+    def same_actions(self, labels: np.ndarray) -> np.ndarray:
+        """(len(labels), A) flags for which of a model's labels is which logged action."""
+        return labels.astype(object)[:, None] == self.labels.astype(object)
 
     def allowed_of(self, labels: np.ndarray, numbers: np.ndarray) -> np.ndarray | None:
-        """The masks of some populations, for a model's labels. What the log lacks is allowed."""
+        """The masks of some populations, for a model's labels. An action never logged is allowed."""
         if self.allowed is None:
             return None
-        return ~(
-            ~self.allowed[numbers] @ (self.labels.astype(object)[:, None] == labels.astype(object))
-        )
+        return ~(~self.allowed[numbers] @ self.same_actions(labels).T)
 
-    def recognition(self, model: MFFQI) -> Recognition:
-        """With about what share of this log the model was fitted on."""
-        if model not in self._recognised:
-            seen, rewards = model._experience.witnesses.recognise(
-                self.vectors_for(model), self.steps
-            )
-            share = seen * model._summary["data"]["transitions"] / len(self.steps)
-            self._recognised[model] = Recognition(share, rewards)
-        return self._recognised[model]
 
-    def setting(self, model: MFFQI | None) -> Hyperparameters:
-        """The kernel for this log. A model's own choices would pass its blind spots on."""
-        if model is not None and self._is_default_fit(model):
-            return Hyperparameters(
-                model._function.space.to(self.budget.device), model.settings_["ridge"]
-            )
-        options = ModelOptions.parse(**self._given)
-        iteration = IterationOptions.parse(self.steps, **self._given)
-        engine = self.engine(self._given, 1)
-        return Problem(self.vectors, self.steps, iteration, False, engine).tune(options).setting
-
-    def engine(self, given: dict[str, Any], width: int, rows: int = 1) -> SolverPlan:
-        return SolverPlan.plan(self._options, Size(rows, width, len(self.labels), True), **given)
-
-    def _is_default_fit(self, model: MFFQI) -> bool:
-        is_default = all(
-            isinstance(v := getattr(model, name), str) and v == "auto" for name in _TUNED
-        )
-        space, counts = model._function.space, np.bincount(self.action).tolist()
-        share, rewards = self.recognition(model)
-        return (
-            is_default
-            and not space.paper
-            and (model.gamma, model._summary["data"]["action_counts"]) == (self.gamma, counts)
-            and share > 0.9
-            and rewards is not None
-        )
-
-    def _embed(self, store: Store, maps: Any = None) -> Summaries:
-        options, self.store = self._options, self.store or store
-        if maps is not None:
+def _summarised(
+    source: Source, steps: Steps, config: Config, encoding: Encoding | None
+) -> Summaries:
+    source = encoding.matched(source) if encoding else source
+    if isinstance(source, Store):
+        options, maps = config.embedding, encoding.maps if encoding else None
+        if maps:
             options = replace(options, features=maps[0].features, dtype=maps[0].dtype)
-        size = Size(len(self.steps), 32, len(self.labels), True)
-        _, scratch = self.engine(self._given, 1).holding(options.result_bytes(store), size)
-        progress = Progress(self._given["progress"])
-        self._embedded.append(
-            Summaries.compute(store, self.steps.state, options, progress, scratch, maps)
+        size = Size(len(steps), 32, len(steps.labels), has_queries=True)
+        plan = plan_solver(config.solver, Size(1, 1)).holding(options.result_bytes(source), size)
+        job = Job(config.given["progress"])
+        source = summarise(source, steps.state, options, job, plan.scratch, maps)
+    elif encoding and not encoding.made(source):
+        raise InputError(
+            "data was embedded with another scaling than the model's; give the log itself, or "
+            "embed it whole and take the rows for fitting and for evaluation from one batch."
         )
-        return self._embedded[-1]
+    if encoding and source.context.shape[1] != encoding.context:
+        raise InputError(
+            f"data has {source.context.shape[1]} context columns, but the model was fitted on "
+            f"{encoding.context}; give the same context as in training."
+        )
+    return source
 
 
-class _Matched:
-    """A store's parts, with their columns matched to a model's."""
-
-    def __init__(self, store: Store, model: MFFQI) -> None:
-        self._store, self._schema = store, model._function.schema
+@dataclass(frozen=True)
+class _MatchedParts:
+    store: Store
+    schema: Schema
 
     def __iter__(self) -> Iterator[Part]:
-        for name, part in self._store.parts:
-            matched: Populations = as_batches(part, self._schema, None, "auto")[0]
-            matched.schema = self._schema
+        for name, part in self.store.parts:
+            matched = as_batches(part, self.schema, None, "auto")[0]
+            matched.schema = self.schema
             yield name, matched
-
-
-def _with_context_for(model: MFFQI, vectors: Summaries) -> Summaries:
-    fitted = len(model._function.space.projection.context_centre)
-    if vectors.context.shape[1] != fitted:
-        raise InputError(
-            f"data has {vectors.context.shape[1]} context columns, but the model was fitted on "
-            f"{fitted}; give the same context as in training."
-        )
-    return vectors
-
-
-def _same(left: Any, right: Any) -> bool:
-    if isinstance(left, dict):
-        return left.keys() == right.keys() and all(_same(left[key], right[key]) for key in left)
-    return torch.equal(left.cpu(), right.cpu()) if isinstance(left, torch.Tensor) else left == right

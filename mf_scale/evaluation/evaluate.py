@@ -4,17 +4,16 @@ from typing import Any
 
 import torch
 
+from mf_scale.config import Config
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.errors import DataWarning, InputError, warn
-from mf_scale.estimators.mffqi import MFFQI
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.offline import judge
-from mf_scale.evaluation.policies import name_of, unwrapped
+from mf_scale.evaluation.offline import estimate_offline
+from mf_scale.evaluation.policies import Policy, as_policy
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.evaluation.rollouts import roll_out
 from mf_scale.runtime.options import checked_gamma, checked_seed, whole_number
-from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.shrinking import explaining_exhaustion
 
 
@@ -44,18 +43,15 @@ def evaluate(
         baseline: another policy. The result is then the paired difference, policy less baseline.
         episodes: how many to run in an environment.
     """
-    policy, baseline = unwrapped(policy), unwrapped(baseline)
-    name_of(policy)
-    policies, seed = [policy], checked_seed(seed)
+    policies, seed = [as_policy(policy)], checked_seed(seed)
     if baseline is not None:
-        name_of(baseline, "baseline")
-        policies.append(baseline)
-    models = [each for each in policies if isinstance(each, MFFQI)]
-    gamma = _discount(gamma, models, data)
+        policies.append(policies[0] if baseline is policy else as_policy(baseline, "baseline"))
+    gamma = _discount(gamma, policies, data)
     if isinstance(data, Transitions | Embedded):
         options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
-        book = EvaluationData(data, gamma, models[0] if models else None, **options)
-        estimates = judge(policies, book, Progress(progress))
+        encoding = next((each.encoding for each in policies if each.encoding), None)
+        log = EvaluationData.of(data, Config.parse(options | {"gamma": gamma}), encoding)
+        estimates = estimate_offline(policies, log)
     elif hasattr(data, "reset") and hasattr(data, "step"):
         episodes = whole_number("episodes", episodes, least=2)
         estimates = [roll_out(each, data, gamma, episodes, seed) for each in policies]
@@ -71,8 +67,9 @@ def evaluate(
     return result
 
 
-def _discount(gamma: float | None, models: list[MFFQI], data: Any) -> float:
-    known = {model.settings_["gamma"] for model in models} or {getattr(data, "gamma", None)}
+def _discount(gamma: float | None, policies: list[Policy], data: Any) -> float:
+    models = {each.gamma for each in policies if each.gamma is not None}
+    known: set[Any] = models.copy() or {getattr(data, "gamma", None)}
     if gamma is None and (len(known) > 1 or None in known):
         cause = "the two models differ in it" if models else "only a model brings its own"
         raise InputError(f"gamma is needed, as {cause}; give the discount, such as gamma=0.9.")

@@ -15,18 +15,18 @@ from torch import Tensor
 
 from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.evaluation.balancing import BalancingFeatures
-from mf_scale.evaluation.choices import Choices
 from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.policies import Choices
+from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.pairs import Columns, Pairs
-from mf_scale.ridge.prepare import Hyperparameters
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
 _CENTRES = Centres(512, 1024)
-_ROWS_AT_ONCE, _BLURRED_ROWS = 1024, 512
+_ROWS_AT_ONCE, _PERTURBED_ROWS = 1024, 512
 # Factors on the tuned ridge. At 1, extrapolation can feed on itself from step to step.
-_STIFFENINGS = 3, 10, 30, 100
+_RIDGE_FACTORS = 3, 10, 30, 100
 
 
 class Terms(NamedTuple):
@@ -34,20 +34,20 @@ class Terms(NamedTuple):
 
     Attributes:
         unexplored: what the weights miss of the starts. Its norm is a deviation of the value.
-        blur: how far the agents' sampling noise moves some states' values, scaled likewise.
+        sampling_error: how far the agents' sampling noise moves some states' values, scaled likewise.
     """
 
     start_values: np.ndarray
     weights: np.ndarray
     errors: np.ndarray
     unexplored: np.ndarray
-    blur: np.ndarray
+    sampling_error: np.ndarray
 
 
 class _Solution(NamedTuple):
     """The coefficients of Q and of the weights, and what the latter miss.
 
-    `kernel_q` is Q without the controls, whose response to sampling noise is not known.
+    `kernel_q` is Q without the balancing, whose response to sampling noise is not known.
     """
 
     q: Tensor
@@ -61,44 +61,44 @@ class FittedQEvaluation:
 
     def __init__(
         self,
-        book: EvaluationData,
-        setting: Hyperparameters,
-        controls: BalancingFeatures,
+        data: EvaluationData,
+        hyperparameters: Hyperparameters,
+        balancing: BalancingFeatures,
         before: Tensor,
         after: Tensor,
         by_action: bool,
     ) -> None:
-        self._book, self._controls, self._before, self._after = book, controls, before, after
-        (self._space, self._ridge), self._kernel = setting, setting.space.kernel
-        self._actions = self._tensor(book.action * by_action)
-        self._rewards = self._tensor(book.steps.reward)
-        self._discounts = self._tensor(book.gamma * ~book.steps.terminal)
+        self._data, self._balancing, self._before, self._after = data, balancing, before, after
+        (self._spec, self._ridge), self._kernel = hyperparameters, hyperparameters.spec.kernel
+        self._actions = self._tensor(data.action * by_action)
+        self._rewards = self._tensor(data.steps.reward)
+        self._discounts = self._tensor(data.gamma * ~data.steps.terminal)
         basis = Basis.choose(
-            self._kernel, Pairs(before, self._actions), _CENTRES, self._ridge, book.seed
+            self._kernel, Pairs(before, self._actions), _CENTRES, self._ridge, data.seed
         )
         self._columns, self._classes = Columns(self._kernel, basis.centres), basis.centres.classes
         self._whitening = torch.block_diag(basis.whitening, before.new_ones(1, 1))
 
     def solve(self, policies: Sequence[Choices]) -> list[Terms]:
-        shared, book, zeros = len(self._whitening), self._book, self._before.new_zeros
-        size = shared + self._controls.width
+        shared, data, zeros = len(self._whitening), self._data, self._before.new_zeros
+        size = shared + self._balancing.width
         grams, sides = zeros(FOLDS, shared, shared), zeros(len(policies), FOLDS, size)
-        borders = zeros(len(policies), FOLDS, size, size - shared)  # The controls' part of a gram.
+        borders = zeros(len(policies), FOLDS, size, size - shared)  # The balancing' part of a gram.
         # For each policy and fold: the sum over that fold's rows, and over the others.
         crosses = zeros(len(policies), FOLDS, 2, size, size)
-        for fold, rows in self._blocks(np.arange(len(book.steps))):
+        for fold, rows in self._blocks(np.arange(len(data.steps))):
             whitened = self._logged(rows) @ self._whitening
             grams[fold].addmm_(whitened.T, whitened)
-            block, numbers = self._uncoupled(self._after[rows]), book.steps.next_state[rows]
+            block, numbers = self._uncoupled(self._after[rows]), data.steps.next_state[rows]
             for side, border, cross, policy in zip(sides, borders, crosses, policies, strict=True):
-                features = self._beside(whitened, self._controls.logged(policy, rows))
+                features = self._beside(whitened, self._balancing.logged(policy, rows))
                 border[fold].addmm_(features.T, features[:, shared:])
                 side[fold] += self._rewards[rows] @ features
                 features *= self._discounts[rows, None]
-                controls = self._controls.after(policy, rows)
+                balancing = self._balancing.after(policy, rows)
                 for each in range(FOLDS):
                     if each < max(len(policy.tables), 1):
-                        ahead = self._beside(self._under(policy, each, block, numbers), controls)
+                        ahead = self._beside(self._under(policy, each, block, numbers), balancing)
                         product = features.T @ ahead
                     cross[each, int(each != fold)] += product
         solutions, starts = [], self._mean_starts(policies)
@@ -115,30 +115,30 @@ class FittedQEvaluation:
         """Q never sees its fold. The weights, which no reward enters, are far steadier if they do."""
         gram, count, shared = grams.sum(0), len(self._rewards), len(self._whitening)
 
-        def ridges(stiffening: float) -> Tensor:
+        def ridges(factor: float) -> Tensor:
             each = gram.new_ones(len(gram))
-            each[: shared - 1], each[shared - 1] = stiffening * count * self._ridge, 0
+            each[: shared - 1], each[shared - 1] = factor * count * self._ridge, 0
             return each
 
-        def weigh(fold: int, stiffening: float) -> tuple[Tensor, Tensor]:
-            system = gram - crosses[fold].sum(0) + ridges(stiffening).diag()
+        def weigh(fold: int, factor: float) -> tuple[Tensor, Tensor]:
+            system = gram - crosses[fold].sum(0) + ridges(factor).diag()
             weights = torch.linalg.solve(system.T, starts[fold])
-            return weights, ridges(stiffening**2).sqrt() * weights
+            return weights, ridges(factor**2).sqrt() * weights
 
-        def variance(stiffening: float) -> float:
-            weights, missed = weigh(0, stiffening)
+        def variance(factor: float) -> float:
+            weights, missed = weigh(0, factor)
             return float(weights @ gram @ weights + missed @ missed)
 
         def unwhitened(coefficients: Tensor) -> Tensor:
             return torch.cat([self._whitening @ coefficients[:shared], coefficients[shared:]])
 
-        stiffening, solutions = min(_STIFFENINGS, key=variance), []
+        factor, solutions = min(_RIDGE_FACTORS, key=variance), []
         for fold in range(FOLDS):
-            system = gram - grams[fold] - crosses[fold, 1] + ridges(stiffening).diag()
+            system = gram - grams[fold] - crosses[fold, 1] + ridges(factor).diag()
             side = sides.sum(0) - sides[fold]
             q = torch.linalg.solve(system, side)
             kernel_q = self._whitening @ torch.linalg.solve(system[:shared, :shared], side[:shared])
-            weights, missed = weigh(fold, stiffening)
+            weights, missed = weigh(fold, factor)
             solutions.append(
                 _Solution(unwhitened(q), count * unwhitened(weights), missed, kernel_q)
             )
@@ -147,19 +147,19 @@ class FittedQEvaluation:
     def _held_out(
         self, policies: Sequence[Choices], solutions: list[list[_Solution]]
     ) -> list[Terms]:
-        book = self._book
-        values, weights, errors = np.zeros((3, len(policies), len(book.steps)))
-        for fold, rows in self._blocks(np.arange(len(book.steps))):
+        data = self._data
+        values, weights, errors = np.zeros((3, len(policies), len(data.steps)))
+        for fold, rows in self._blocks(np.arange(len(data.steps))):
             taken, block = self._logged(rows), self._uncoupled(self._after[rows])
             for place, policy in enumerate(policies):
                 q, visits, *_ = solutions[place][fold]
-                logged = self._beside(taken, self._controls.logged(policy, rows))
-                chosen = self._under(policy, fold, block, book.steps.next_state[rows])
-                ahead = self._beside(chosen, self._controls.after(policy, rows)) @ q
+                logged = self._beside(taken, self._balancing.logged(policy, rows))
+                chosen = self._under(policy, fold, block, data.steps.next_state[rows])
+                ahead = self._beside(chosen, self._balancing.after(policy, rows)) @ q
                 error = self._rewards[rows] + self._discounts[rows] * ahead - logged @ q
                 errors[place, rows] = error.numpy(force=True)
                 weights[place, rows] = (logged @ visits).numpy(force=True)
-        for fold, rows in self._blocks(book.starts):
+        for fold, rows in self._blocks(data.starts):
             block = self._uncoupled(self._before[rows])
             for place, policy in enumerate(policies):
                 features = self._at_states(policy, fold, block, rows)
@@ -168,40 +168,46 @@ class FittedQEvaluation:
         for place, (policy, solved) in enumerate(zip(policies, solutions, strict=True)):
             missed = torch.cat([each.missed for each in solved]).numpy(force=True)
             missed *= np.sqrt(np.mean(errors[place] ** 2) / FOLDS)
-            blur = self._blur(policy, solved)
+            sampling_error = self._sampling_error(policy, solved)
             terms.append(
-                Terms(values[place, book.starts], weights[place], errors[place], missed, blur)
+                Terms(
+                    values[place, data.starts],
+                    weights[place],
+                    errors[place],
+                    missed,
+                    sampling_error,
+                )
             )
         return terms
 
-    def _blur(self, policy: Choices, solved: list[_Solution]) -> np.ndarray:
+    def _sampling_error(self, policy: Choices, solved: list[_Solution]) -> np.ndarray:
         """More transitions never average this noise away: it biases what actions seem to do."""
-        book, space = self._book, self._space
-        rows = pick_rows(len(book.steps), _BLURRED_ROWS, book.seed)
-        noise = space.points(space.projection.draw_errors(book.vectors.noise, len(rows), book.seed))
+        data, spec = self._data, self._spec
+        rows = pick_rows(len(data.steps), _PERTURBED_ROWS, data.seed)
+        noise = spec.draw_errors(data.summaries, len(rows), data.seed)
         change = self._uncoupled(self._before[rows] + noise) - self._uncoupled(self._before[rows])
         moves = [
-            self._under(policy, k, change, book.steps.state[rows]) @ solved[k].kernel_q
+            self._under(policy, k, change, data.steps.state[rows]) @ solved[k].kernel_q
             for k in range(FOLDS)
         ]
         return torch.stack(moves).mean(0).numpy(force=True) / np.sqrt(len(rows))
 
     def _mean_starts(self, policies: Sequence[Choices]) -> Tensor:
-        book = self._book
+        data = self._data
         sums = self._before.new_zeros(
-            len(policies), FOLDS, len(self._whitening) + self._controls.width
+            len(policies), FOLDS, len(self._whitening) + self._balancing.width
         )
-        for _, rows in self._blocks(book.starts):
+        for _, rows in self._blocks(data.starts):
             block = self._uncoupled(self._before[rows])
             for own, policy in zip(sums, policies, strict=True):
                 for fold in range(FOLDS) if len(policy.tables) > 1 else [0]:
                     total = self._at_states(policy, fold, block, rows).sum(0)
                     own[fold if len(policy.tables) > 1 else slice(None)] += total
-        return sums / len(book.starts)
+        return sums / len(data.starts)
 
     def _blocks(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         for fold in range(FOLDS):
-            own = rows[self._book.fold[rows] == fold]
+            own = rows[self._data.fold[rows] == fold]
             yield from ((fold, own[span]) for span in spans(len(own), _ROWS_AT_ONCE))
 
     def _logged(self, rows: np.ndarray) -> Tensor:
@@ -218,11 +224,11 @@ class FittedQEvaluation:
         return couplings[:, torch.nn.functional.pad(self._classes, (0, 1), value=-1)].mul_(block)
 
     def _at_states(self, policy: Choices, fold: int, block: Tensor, rows: np.ndarray) -> Tensor:
-        chosen = self._under(policy, fold, block, self._book.steps.state[rows])
-        return self._beside(chosen, self._controls.before(policy, rows))
+        chosen = self._under(policy, fold, block, self._data.steps.state[rows])
+        return self._beside(chosen, self._balancing.before(policy, rows))
 
-    def _beside(self, block: Tensor, controls: np.ndarray) -> Tensor:
-        return torch.cat([block, self._tensor(controls)], dim=1)
+    def _beside(self, block: Tensor, balancing: np.ndarray) -> Tensor:
+        return torch.cat([block, self._tensor(balancing)], dim=1)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self._before.device)

@@ -1,22 +1,21 @@
 """Estimates of several policies from one log."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch
 
-from mf_scale.estimators.mffqi import MFFQI
 from mf_scale.evaluation.balancing import BalancingFeatures
-from mf_scale.evaluation.choices import Choices, choices_of
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.fqe import FittedQEvaluation, Terms
-from mf_scale.evaluation.policies import name_of
+from mf_scale.evaluation.policies import Choices, Policy
 from mf_scale.evaluation.results import Estimate
 from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
+from mf_scale.fqi.problem import Problem
+from mf_scale.fqi.tune import tune_q
+from mf_scale.model.spec import Hyperparameters
+from mf_scale.ridge.plan import Size, plan_solver
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.progress import Progress
 
 _POLICIES_AT_ONCE = 5  # Each takes 50 MB at the most centres.
@@ -24,40 +23,46 @@ _ROUNDING = 1e-9
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
 
 
-def judge(policies: Sequence[Any], book: EvaluationData, progress: Progress) -> list[Estimate]:
-    model = next((policy for policy in policies if isinstance(policy, MFFQI)), None)
+def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[Estimate]:
+    progress, steps = Progress(data.config.given["progress"]), data.steps
     with progress.stage("decide"):
-        distinct = {id(policy): policy for policy in policies}
-        chosen = {key: choices_of(policy, book) for key, policy in distinct.items()}
+        chosen = {policy: policy.choices(data) for policy in dict.fromkeys(policies)}
     with progress.stage("evaluate"):
-        setting, steps = book.setting(model), book.steps
+        # The summaries were made with the first model's maps, so only its tuning can apply.
+        tuned = next((chosen[each].tuned for each in policies if each.encoding), None) or _tune(
+            data
+        )
         before, after = (
-            setting.space.read(book.vectors, each, book.budget)
+            tuned.spec.read(data.summaries, each, data.budget)
             for each in (steps.state, steps.next_state)
         )
-        controls = BalancingFeatures(book)
-        terms: dict[int, Terms] = {}
+        balancing = BalancingFeatures(data)
+        terms: dict[Policy, Terms] = {}
         for by_action in (True, False):
-            if keys := [key for key in chosen if bool(chosen[key].tables) == by_action]:
-                equations = FittedQEvaluation(book, setting, controls, before, after, by_action)
-                for span in spans(len(keys), _POLICIES_AT_ONCE):
-                    solved = equations.solve([chosen[key] for key in keys[span]])
-                    terms.update(zip(keys[span], solved, strict=True))
-        support = Support(book, controls, before, after)
-        return [
-            _estimate(name_of(each), chosen[id(each)], terms[id(each)], book, support)
-            for each in policies
-        ]
+            if alike := [each for each in chosen if bool(chosen[each].tables) == by_action]:
+                fqe = FittedQEvaluation(data, tuned, balancing, before, after, by_action)
+                for span in spans(len(alike), _POLICIES_AT_ONCE):
+                    solved = fqe.solve([chosen[each] for each in alike[span]])
+                    terms.update(zip(alike[span], solved, strict=True))
+        support = Support(data, balancing, before, after)
+        return [_estimate(each.name, chosen[each], terms[each], data, support) for each in policies]
+
+
+def _tune(data: EvaluationData) -> Hyperparameters:
+    config = data.config
+    problem = Problem.of(data.steps, data.summaries.allowed, config.iteration, data.budget.device)
+    plan = plan_solver(config.iteration.for_solver(config.solver), Size(1, 1))
+    return tune_q(problem, data.summaries, config.model, plan, data.seed).hyperparameters
 
 
 def _estimate(
-    name: str, policy: Choices, terms: Terms, book: EvaluationData, support: Support
+    name: str, policy: Choices, terms: Terms, data: EvaluationData, support: Support
 ) -> Estimate:
-    values, weights, errors, unexplored, blur = terms
+    values, weights, errors, unexplored, sampling_error = terms
     value = float(values.mean() + (weights * errors).mean())
-    shares = np.bincount(book.run, weights * errors / len(errors)).astype(np.float64)
-    shares += np.bincount(book.run[book.starts], values - values.mean(), len(shares)) / len(values)
-    doubts = [*book.doubts, *policy.doubts, *support.doubts(name, policy, weights)]
+    shares = np.bincount(data.run, weights * errors / len(errors)).astype(np.float64)
+    shares += np.bincount(data.run[data.starts], values - values.mean(), len(shares)) / len(values)
+    doubts = [*data.doubts, *policy.doubts, *support.doubts(name, policy, weights)]
     effective = weights.sum() ** 2 / (weights @ weights)
     if effective < _ENOUGH_TRANSITIONS:
         doubts.append(
@@ -69,12 +74,11 @@ def _estimate(
             f"The value is over the first states of only {len(values)} episodes, and may not "
             "hold for others."
         )
-    rewards = torch.tensor(book.steps.reward, device=CPU)
-    low, high = natural_bounds(rewards, book.gamma, endless=not book.steps.terminal.any())
+    low, high = natural_bounds(data.steps.reward, data.gamma, endless=not data.steps.terminal.any())
     slack = 0.01 * (high - low) + 1e-6 * max(abs(low), abs(high))
     if not low - slack <= value <= high + slack:
         doubts.append(f"The estimate for {name} is beyond what the logged rewards could add up to.")
     rounding = _ROUNDING * value  # So that exact ties are not called one way or the other.
     basis = "pairs" if policy.tables else "states"
-    allowances = {basis: np.append(unexplored, rounding), "blur": blur}
+    allowances = {basis: np.append(unexplored, rounding), "sampling_error": sampling_error}
     return Estimate(name, value, shares, allowances, policy.method, doubts)

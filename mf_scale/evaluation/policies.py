@@ -1,15 +1,62 @@
-"""The policies that can be evaluated, besides models and functions."""
+"""What evaluation needs from a policy, and the policies that need no fitting."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from mf_scale.data.arrays import as_numbers, to_numpy
-from mf_scale.data.labels import Constant
+from mf_scale.data.labels import Constant, place_of
+from mf_scale.data.populations import Populations
+from mf_scale.data.store import Store
 from mf_scale.errors import InputError
-from mf_scale.estimators.mffqi import MFFQI
-from mf_scale.fqi.decisions import Decisions
+from mf_scale.evaluation.data import Encoding, EvaluationData
+from mf_scale.fqi.policy import Decisions
+from mf_scale.model.spec import Hyperparameters
+from mf_scale.runtime.blocks import clip_offsets
+
+Method = TypeVar("Method")
+
+_AGENTS_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Choices:
+    """What a policy would do at each logged population.
+
+    Attributes:
+        tables: (populations, A) probabilities of the logged actions. A row adds up to less than 1
+            where the policy takes an action that the log lacks. A cross-fitted policy has a table
+            for each fold, the logging policy has none, and any other has one.
+        tuned: hyperparameters that suit this log, if the policy has some. They spare a new tuning.
+    """
+
+    tables: list[np.ndarray]
+    method: str = "fitted Q-evaluation"
+    doubts: list[str] = field(default_factory=list)
+    tuned: Hyperparameters | None = None
+
+    def at(self, numbers: np.ndarray, folds: np.ndarray | int) -> np.ndarray:
+        result = self.tables[0][numbers]
+        for fold, table in enumerate(self.tables[1:], 1):
+            result = np.where(np.equal(folds, fold)[..., None], table[numbers], result)
+        return result
+
+
+class Policy(Protocol):
+    """A model offers one through a method `__policy__`. Only a model has a `gamma` or `encoding`."""
+
+    name: str
+    gamma: float | None = None
+    encoding: Encoding | None = None
+
+    def choices(self, data: EvaluationData) -> Choices:
+        """What it would do on a log."""
+
+    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
+        """An object with `actions_` and `predict`, for a simulator whose actions are `labels()`."""
 
 
 class _Logged(Enum):
@@ -22,34 +69,118 @@ class _Logged(Enum):
 LOGGED = _Logged.LOGGED
 
 
-def unwrapped(policy: Any) -> Any:
-    """`model.predict` stands for the model, which can tell whether it has seen a log."""
-    return policy.__self__ if getattr(policy, "__func__", None) is MFFQI.predict else policy
+class LoggingPolicy(Policy):
+    name = LOGGED.value
+
+    def choices(self, data: EvaluationData) -> Choices:
+        return Choices([])
+
+    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
+        raise InputError("a simulator has no logging policy; evaluate mf.LOGGED on a log.")
 
 
-def name_of(policy: Any, argument: str = "policy") -> str:
-    """It also refuses what is no policy."""
-    if isinstance(policy, MFFQI):
-        policy._require_fitted()
-        return "the learned policy"
-    if isinstance(policy, Constant):
-        return f"always {getattr(policy.label, 'item', lambda: policy.label)()!r}"
-    if policy is LOGGED:
-        return LOGGED.value
-    if isinstance(policy, type):
+class ConstantPolicy(Policy):
+    def __init__(self, constant: Constant) -> None:
+        self._label = label = constant.label
+        self.name = f"always {getattr(label, 'item', lambda: label)()!r}"
+
+    def choices(self, data: EvaluationData) -> Choices:
+        row = np.arange(len(data.labels)) == place_of(self._label, data.labels)
+        return _unmasked(self, np.broadcast_to(row, (len(data.summaries.sizes), len(row))), data)
+
+    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
+        action = (known := labels())[place_of(self._label, known)]
+        return _Actor(known, lambda populations: np.full(len(populations), action), rng)
+
+
+class FunctionPolicy(Policy):
+    name = "the given function"
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def choices(self, data: EvaluationData) -> Choices:
+        if not isinstance(store := data.source, Store):
+            raise InputError(
+                "a function needs the agents, which an embedded batch no longer has; give the log "
+                "itself."
+            )
+        is_plain = store.schema is None and store.allowed is None and not store.context.size
+        is_plain = is_plain and store.sizes.min() == store.sizes.max()
+        answers = []
+        for _, part in store.parts:
+            first = 0
+            while first < len(part):
+                reach = slice(part.offsets[first], part.offsets[first] + _AGENTS_AT_ONCE)
+                count = max(len(clip_offsets(part.offsets, reach)[1]) - 2, 1)
+                block = part[first : (first := first + count)]
+                is_dense = is_plain and block.weights is None
+                given = block.values.reshape(len(block), -1, block.width) if is_dense else block
+                answers.append(_as_probabilities(self._function(given), len(block), data.labels))
+        return _unmasked(self, np.concatenate(answers), data)
+
+    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
+        return _Actor(labels(), self._function, rng)
+
+
+def stands_for_its_model(method: Method) -> Method:
+    """Evaluate `model.method` as the model itself, which can tell whether it has seen a log."""
+    method.stands_for_its_model = True  # type: ignore[attr-defined]
+    return method
+
+
+def as_policy(given: Any, argument: str = "policy") -> Policy:
+    if isinstance(given, type):
         raise InputError(
-            f"{argument} is the class {policy.__name__} itself; give an instance, such as "
+            f"{argument} is the class {given.__name__} itself; give an instance, such as "
             "mf.Constant(label) or mf.MFFQI(gamma).fit(data)."
         )
-    if callable(policy):
-        return "the given function"
+    if hasattr(given, "stands_for_its_model"):
+        given = getattr(given, "__self__", given)
+    if hasattr(given, "__policy__"):
+        return given.__policy__()
+    if isinstance(given, Constant):
+        return ConstantPolicy(given)
+    if given is LOGGED:
+        return LoggingPolicy()
+    if callable(given):
+        return FunctionPolicy(given)
     raise InputError(
-        f"{argument} is a {type(policy).__name__}; give a fitted MFFQI, mf.Constant(label), "
+        f"{argument} is a {type(given).__name__}; give a fitted MFFQI, mf.Constant(label), "
         "mf.LOGGED or a function of populations."
     )
 
 
-def as_probabilities(answer: Any, count: int, labels: np.ndarray) -> np.ndarray:
+@dataclass(frozen=True, eq=False)
+class _Actor:
+    """Gives a function a model's interface, so that a simulator passes it context and masks too."""
+
+    actions_: np.ndarray
+    function: Callable[[Any], Any]
+    rng: np.random.Generator
+
+    def predict(self, agents: np.ndarray, context: Any = None, allowed: Any = None) -> np.ndarray:
+        is_plain = context is None and allowed is None
+        given = agents if is_plain else Populations(agents, context=context, allowed=allowed)
+        below = _as_probabilities(self.function(given), len(agents), self.actions_).cumsum(axis=1)
+        draws = self.rng.random((len(agents), 1)) * below[:, -1:]
+        return self.actions_[(draws < below).argmax(axis=1)]
+
+
+def _unmasked(policy: Policy, table: np.ndarray, data: EvaluationData) -> Choices:
+    """A constant or a function is not held to the masks. If it breaks them, that is a doubt."""
+    if data.allowed is None:
+        return Choices([table])
+    numbers = np.union1d(data.steps.state, data.steps.next_state[~data.steps.terminal])
+    forbidden = (table[numbers] * ~data.allowed[numbers]).sum(axis=1)
+    if forbidden.max() < 1e-6:
+        return Choices([table])
+    share = f"{forbidden.mean():.0%}" if forbidden.mean() >= 0.01 else "under 1%"
+    doubt = f"For {share} of the populations, {policy.name} takes an action that is not allowed."
+    return Choices([table], doubts=[doubt])
+
+
+def _as_probabilities(answer: Any, count: int, labels: np.ndarray) -> np.ndarray:
     """(count, A), from a function's probabilities, labels or `Decisions`."""
     try:
         answer = to_numpy(answer.action if isinstance(answer, Decisions) else answer)

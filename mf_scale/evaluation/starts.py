@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
-from mf_scale.coverage.descriptors import summaries_of
+from mf_scale.coverage.descriptors import statistics_of
 from mf_scale.data.steps import Steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.devices import CPU
@@ -28,7 +28,7 @@ class Starts(NamedTuple):
     doubts: list[str]
 
 
-def find_starts(steps: Steps, vectors: Summaries) -> Starts:
+def find_starts(steps: Steps, summaries: Summaries) -> Starts:
     """The first rows stand, unless another order joins next states to states far better."""
     first = steps.first_rows()
     is_chained = np.isin(steps.next_state, steps.state).any()  # As trajectories and tables are.
@@ -36,7 +36,7 @@ def find_starts(steps: Steps, vectors: Summaries) -> Starts:
         return Starts(first, [])
     order = np.lexsort([steps.state, steps.episode])
     episodes = np.split(order, np.flatnonzero(np.diff(steps.episode[order])) + 1)
-    links, starts = _Links(steps, vectors), np.array([rows[0] for rows in episodes])
+    links, starts = _Links(steps, summaries), np.array([rows[0] for rows in episodes])
     to_previous = np.zeros(len(steps))
     to_previous[order[1:]] = links.gaps(order[:-1], order[1:])
     to_previous[starts] = 0
@@ -73,17 +73,19 @@ def find_starts(steps: Steps, vectors: Summaries) -> Starts:
 class _Links:
     """Squared distances between populations' summaries. Up to 1, they are the same population."""
 
-    def __init__(self, steps: Steps, vectors: Summaries) -> None:
+    def __init__(self, steps: Steps, summaries: Summaries) -> None:
         numbers = steps.state, steps.next_state
-        before, after = (summaries_of(*vectors.read(each, CPU, True)).numpy() for each in numbers)
-        noise = vectors.noise.moments.numpy(force=True)
+        before, after = (
+            statistics_of(*summaries.read(each, CPU, True)).numpy() for each in numbers
+        )
+        noise = summaries.noise.moments.numpy(force=True)
         rounding = _ROUNDING * np.r_[np.ones(len(noise)), before[:, len(noise) :].std(0) + 1e-30]
         self._terminal = steps.terminal
         self.are_exact = _states_recur(before / rounding, after / rounding, steps)
-        variances, rates = rounding**2, np.ones(len(vectors.sizes))
+        variances, rates = rounding**2, np.ones(len(summaries.sizes))
         if not self.are_exact:  # Each population was sampled anew.
             variances[: len(noise)] += noise * stats.chi2.isf(_NOISE_TAIL, len(noise))
-            rates = 1 / vectors.sizes / np.mean(1 / vectors.sizes)
+            rates = 1 / summaries.sizes / np.mean(1 / summaries.sizes)
         self._before, self._after = before / np.sqrt(variances), after / np.sqrt(variances)
         self._before_rates, self._after_rates = (rates[each] for each in numbers)
 

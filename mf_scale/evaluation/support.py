@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.behaviour import rarity
-from mf_scale.coverage.descriptors import are_strays
+from mf_scale.coverage.descriptors import are_outliers
 from mf_scale.coverage.neighbours import Neighbours
 from mf_scale.evaluation.balancing import BalancingFeatures
-from mf_scale.evaluation.choices import Choices
 from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.policies import Choices
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
@@ -24,28 +24,28 @@ class Support:
     """Finds the actions that the log avoided, at some starts and some next states."""
 
     def __init__(
-        self, book: EvaluationData, controls: BalancingFeatures, before: Tensor, after: Tensor
+        self, data: EvaluationData, balancing: BalancingFeatures, before: Tensor, after: Tensor
     ) -> None:
-        self._book, self._controls, self._before, self._after = book, controls, before, after
-        self._references = pick_rows(len(before), _MOST_REFERENCES, book.seed)
-        self._starts = book.starts[pick_rows(len(book.starts), _MOST_PROBES // 2, book.seed)]
-        going_on = np.flatnonzero(~book.steps.terminal)
-        self._later = going_on[pick_rows(len(going_on), _MOST_PROBES, book.seed)]
+        self._data, self._balancing, self._before, self._after = data, balancing, before, after
+        self._references = pick_rows(len(before), _MOST_REFERENCES, data.seed)
+        self._starts = data.starts[pick_rows(len(data.starts), _MOST_PROBES // 2, data.seed)]
+        going_on = np.flatnonzero(~data.steps.terminal)
+        self._later = going_on[pick_rows(len(going_on), _MOST_PROBES, data.seed)]
 
     @cached_property
     def _is_untried(self) -> np.ndarray:
         """(probes, A), with the starts first."""
-        before, after = self._controls.traits
-        traits = np.concatenate([before[self._starts], after[self._later]])
-        return self._controls.habit.are_untried(traits) | self._is_rare_nearby()
+        before, after = self._balancing.descriptors
+        descriptors = np.concatenate([before[self._starts], after[self._later]])
+        return self._balancing.behaviour.are_untried(descriptors) | self._is_rare_nearby()
 
     def _is_rare_nearby(self) -> np.ndarray:
         """Among neighbours as the kernel sees them, which may ignore what the operator watched."""
-        rows, book = self._references, self._book
+        rows, data = self._references, self._data
         probes = torch.cat([self._before[self._starts], self._after[self._later]])
-        references, actions = self._before[rows], book.action[rows]
+        references, actions = self._before[rows], data.action[rows]
         count = rarity(len(rows))
-        counts = np.zeros((len(probes), len(book.labels)))
+        counts = np.zeros((len(probes), len(data.labels)))
         for span in spans(len(probes), 128):
             distances = torch.cdist(probes[span], references)
             # Ties count, or a discrete log's neighbours would be arbitrary.
@@ -58,22 +58,22 @@ class Support:
     def _is_outside(self) -> np.ndarray:
         rows = self._references[:_MOST_PROBES]
         # Runs apart would be too strict here: a next state is as good as logged if its run goes on.
-        each, book = np.arange(len(rows)), self._book
-        is_stray = are_strays(book.vectors, book.steps.state[rows])
-        known = Neighbours.fit(self._before[rows].cpu(), each, is_stray, each)
-        return known.are_strange(self._after[self._later])
+        each, data = np.arange(len(rows)), self._data
+        is_outlier = are_outliers(data.summaries, data.steps.state[rows])
+        known = Neighbours.fit(self._before[rows].cpu(), each, is_outlier, each)
+        return known.are_novel(self._after[self._later])
 
     def doubts(self, name: str, policy: Choices, weights: np.ndarray) -> list[str]:
         """`weights` say how often the policy would make each transition."""
-        book, doubts = self._book, []
+        data, doubts = self._data, []
         visits = weights[self._later].clip(min=0)
         visits /= visits.sum() or 1
         if policy.tables:
             rows = np.concatenate([self._starts, self._later])
             numbers = np.concatenate(
-                [book.steps.state[self._starts], book.steps.next_state[self._later]]
+                [data.steps.state[self._starts], data.steps.next_state[self._later]]
             )
-            shares = policy.at(numbers, book.fold[rows]).astype(np.float64)
+            shares = policy.at(numbers, data.fold[rows]).astype(np.float64)
             untried = np.column_stack([shares * self._is_untried, 1 - shares.sum(axis=1)])
             first, later = np.split(untried, [len(self._starts)])
             when, by_action = max(
@@ -82,7 +82,7 @@ class Support:
                 key=lambda each: each[1].sum(),
             )
             if by_action.sum() > _MOST_UNTRIED:
-                labels = [*map(repr, book.labels.tolist()), "one that it lacks altogether"]
+                labels = [*map(repr, data.labels.tolist()), "one that it lacks altogether"]
                 doubts.append(
                     f"In {by_action.sum():.0%} of its {when} decisions, {name} takes an action that "
                     f"the log almost never took for such populations, mostly {labels[by_action.argmax()]}."

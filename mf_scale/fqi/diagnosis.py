@@ -1,4 +1,7 @@
-"""Plain-word warnings about a log or a fit."""
+"""How a fit went, with plain-word warnings about the log and the iteration."""
+
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -6,13 +9,12 @@ from torch import Tensor
 
 from mf_scale.data.steps import Steps
 from mf_scale.embedding.summaries import Summaries
-from mf_scale.embedding.views.raw import unforeseen
-from mf_scale.errors import ConvergenceWarning, DataWarning
-from mf_scale.fqi.problem import Problem
+from mf_scale.errors import ConvergenceWarning, DataWarning, InputError
+from mf_scale.fqi.iteration import FittedQ, Stop
 from mf_scale.model.function import KernelFunction
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
-from mf_scale.storage.archive import Tree
+from mf_scale.tuning.steering import linear_residuals
 
 _ROUNDING_LEVEL = 1e-7  # A smaller error in Q says more about `tol` than about the problem.
 _PROBES = 256
@@ -22,24 +24,88 @@ _FEW_AGENTS = 10
 _LEAST_EXPLAINED = 0.05
 
 
-def problems(problem: Problem, summary: Tree) -> list[Warning]:
-    """All that should be said of a fit, given the data and iteration sections of its summary."""
-    data, vectors, steps = summary["data"], problem.vectors, problem.steps
-    return [
-        *_iteration_problems(summary["iteration"], problem.options.q_bounds is not None),
-        *_signal_problems(data["explained"]),
-        *_agent_problems(data["sampling_noise"], vectors.sizes[steps.state]),
-        *_lone_agent_problems(vectors, steps, problem.engine.seed),
-        *_action_problems(problem.labels, np.array(data["action_counts"])),
+class DataReport(TypedDict):
+    transitions: int
+    agent_states: int
+    columns: int
+    state: NotRequired[list[str]]
+    context: NotRequired[list[str]]
+    embeddings_on_disk: bool
+    actions: list[object]
+    action_counts: list[int]
+    sampling_noise: float
+    explained: float | None
+
+
+class IterationReport(TypedDict):
+    gamma: float
+    steps: int
+    stopped: str
+    converged: bool
+    estimated_error: float
+    q_bounds: list[float | None]
+    ran_to_bound: bool
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    data: DataReport
+    iteration: IterationReport
+    warnings: list[Warning]
+
+
+def diagnose(
+    fitted: FittedQ, summaries: Summaries, explained: float | None, seed: int
+) -> Diagnosis:
+    """`explained` comes from tuning. A Q that overflowed is refused."""
+    system, problem, error = fitted.system, fitted.system.problem, fitted.errors[-1]
+    if fitted.stop is Stop.DIVERGED:
+        raise InputError(
+            f"Q overflowed after {len(fitted.errors)} steps; set q_bounds, raise ridge or rescale "
+            "the rewards."
+        )
+    steps, options, schema = problem.steps, problem.options, summaries.schema
+    logged, counts = system.ridge.regression.pairs.points, problem.actions.bincount().tolist()
+    noise = _noise_share(fitted.function(summaries), logged, summaries, seed)
+    names: Any = (
+        {"state": schema.state_features, "context": schema.context_features} if schema else {}
+    )
+    data: DataReport = {
+        "transitions": len(steps),
+        "agent_states": int(summaries.sizes[steps.used()].sum()),
+        "columns": summaries.width,
+        **names,
+        "embeddings_on_disk": summaries.is_on_disk,
+        "actions": problem.labels.tolist(),
+        "action_counts": counts,
+        "sampling_noise": noise,
+        "explained": explained,
+    }
+    iteration = IterationReport(
+        gamma=options.gamma,
+        steps=len(fitted.errors),
+        stopped=fitted.stop.value,
+        converged=error <= options.tol and fitted.fit.solution.converged,
+        estimated_error=error,
+        q_bounds=[end if np.isfinite(end) else None for end in problem.bounds],
+        ran_to_bound=system.bellman.ran_to_bound(fitted.next_q),
+    )
+    warnings = [
+        *_iteration_warnings(fitted, iteration["ran_to_bound"] and options.q_bounds is None),
+        *_signal_warnings(explained),
+        *_agent_warnings(noise, summaries.sizes[steps.state]),
+        *_lone_agent_warnings(summaries, steps, seed),
+        *_action_warnings(problem.labels, np.array(counts)),
     ]
+    return Diagnosis(data, iteration, warnings)
 
 
-def noise_share(function: KernelFunction, logged: Tensor, vectors: Summaries, seed: int) -> float:
+def _noise_share(
+    function: KernelFunction, logged: Tensor, summaries: Summaries, seed: int
+) -> float:
     """The share of the fit's variance over the logged populations that sampling noise would cause."""
-    space = function.space
     points = logged[pick_rows(len(logged), _PROBES, seed)]
-    errors = space.projection.draw_errors(vectors.noise, len(points), seed)
-    shift = space.points(errors) - space.points(0 * errors)
+    shift = function.spec.draw_errors(summaries, len(points), seed)
     values = function.mean_at(points)
     variance = float(values.var(0, correction=0).mean())
     if variance <= (1e-9 * float(values.abs().max())) ** 2:
@@ -47,7 +113,7 @@ def noise_share(function: KernelFunction, logged: Tensor, vectors: Summaries, se
     return min(float((function.mean_at(points + shift) - values).square().mean()) / variance, 1.0)
 
 
-def _signal_problems(explained: float | None) -> list[Warning]:
+def _signal_warnings(explained: float | None) -> list[Warning]:
     if explained is None or explained >= _LEAST_EXPLAINED:
         return []
     message = (
@@ -58,8 +124,8 @@ def _signal_problems(explained: float | None) -> list[Warning]:
     return [DataWarning(message)]
 
 
-def _agent_problems(share: float, sizes: np.ndarray) -> list[Warning]:
-    """`share` is the `noise_share`."""
+def _agent_warnings(share: float, sizes: np.ndarray) -> list[Warning]:
+    """`share` comes from `_noise_share`."""
     agents = int(np.median(sizes))
     if share <= (_MOST_NOISE if agents > _FEW_AGENTS else _MOST_NOISE_OF_FEW):
         return []
@@ -71,18 +137,18 @@ def _agent_problems(share: float, sizes: np.ndarray) -> list[Warning]:
     return [DataWarning(message)]
 
 
-def _lone_agent_problems(vectors: Summaries, steps: Steps, seed: int) -> list[Warning]:
-    """A lone agent's noise cannot be measured. But a system's next state follows from its last."""
+def _lone_agent_warnings(summaries: Summaries, steps: Steps, seed: int) -> list[Warning]:
+    """One agent gives no estimate of noise. It is suspect if its next state is hard to predict."""
     rows = np.flatnonzero(~steps.terminal)
     rows = rows[pick_rows(len(rows), _ROWS_FOR_PERSISTENCE, seed)]
-    columns = vectors.moments.shape[1] // 2
-    if (vectors.sizes[steps.state] > 1).any() or len(rows) < 10 * (columns + len(steps.labels)):
+    columns = summaries.moments.shape[1] // 2
+    if (summaries.sizes[steps.state] > 1).any() or len(rows) < 10 * (columns + len(steps.labels)):
         return []
     before, after = (
-        vectors.read(numbers[rows], CPU, moments=True)[0][:, :columns]
+        summaries.read(numbers[rows], CPU, moments=True)[0][:, :columns]
         for numbers in (steps.state, steps.next_state)
     )
-    errors = unforeseen(before, torch.tensor(steps.action[rows]).long(), after)
+    errors = linear_residuals(before, torch.tensor(steps.action[rows]).long(), after)
     varies = after.var(0) > 1e-8
     if not varies.any() or (errors.var(0) < after.var(0) / 2)[varies].any():
         return []
@@ -94,7 +160,7 @@ def _lone_agent_problems(vectors: Summaries, steps: Steps, seed: int) -> list[Wa
     return [DataWarning(message)]
 
 
-def _action_problems(labels: np.ndarray, counts: np.ndarray) -> list[Warning]:
+def _action_warnings(labels: np.ndarray, counts: np.ndarray) -> list[Warning]:
     shares = counts / counts.sum()
     is_scarce = (counts < 30) | ((counts < 300) & (shares <= 0.015))
     is_rare = is_scarce & (shares < 0.5 / len(counts)) | (counts < 10) & (len(counts) > 1)
@@ -112,16 +178,15 @@ def _action_problems(labels: np.ndarray, counts: np.ndarray) -> list[Warning]:
     return [DataWarning(message)]
 
 
-def _iteration_problems(report: Tree, has_own_bounds: bool) -> list[Warning]:
-    messages = []
-    if report["stopped"] not in ("converged", "steps done"):
-        error = report["estimated_error"]
+def _iteration_warnings(fitted: FittedQ, ran_to_bound: bool) -> list[Warning]:
+    messages, error = [], fitted.errors[-1]
+    if fitted.stop not in (Stop.CONVERGED, Stop.STEPS_DONE):
         remedy = "tol" if error < _ROUNDING_LEVEL else "ridge, lower gamma or log more transitions"
         messages.append(
-            f"Q-iteration did not converge ({report['stopped']} after {report['steps']} steps): Q "
+            f"Q-iteration did not converge ({fitted.stop} after {len(fitted.errors)} steps): Q "
             f"may be off by {error:.2g} times its spread. Raise {remedy}."
         )
-    if not has_own_bounds and report["ran_to_bound"]:
+    if ran_to_bound:
         messages.append(
             "Q ran to its bound: it counts on the most extreme logged reward at nearly every step, "
             "which may be extrapolation. Raise ridge, lower gamma or log more transitions."

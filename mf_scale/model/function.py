@@ -8,32 +8,39 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products.choose import checked
+from mf_scale.coverage.pessimism import Pessimism
 from mf_scale.data.populations import Populations
-from mf_scale.data.schema import Schema, schema_from_tree, schema_to_tree
-from mf_scale.embedding.averages import AgentMap, averages
+from mf_scale.data.schema import Schema
+from mf_scale.embedding.averages import FeatureMap, averages
+from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
-from mf_scale.embedding.options import (
-    Embedder,
-    embedder_from_tree,
-)
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
-from mf_scale.fqi.pessimism import Pessimism
+from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import Pairs
-from mf_scale.ridge.prepare import Fit, ModelSpec, Regression
+from mf_scale.ridge.prepare import PreparedRidge, RidgeFit
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance, ignore
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import Key, stored
 
 
+@stored(
+    *(Key("agent_map", "feature_map"), Key("space", "spec"), "points", "actions", "coefficients"),
+    *("intercept", "amplitude", "pessimism", "schema"),
+    without=("backend",),
+)
 @dataclass(frozen=True, eq=False)
 class KernelFunction:
-    """f(p, a) = intercept + sum_i coefficients_i K((p, a), pair_i) - amplitude * pessimism(p, a)."""
+    """f(p, a) = intercept + sum_i coefficients_i K((p, a), (points_i, actions_i)) - penalty(p, a).
 
-    agent_map: Embedder | Moments
-    space: ModelSpec
-    pairs: Pairs
+    The penalty is `amplitude` times `pessimism`.
+    """
+
+    feature_map: Embedder | Moments
+    spec: ModelSpec
+    points: Tensor
+    actions: Tensor
     coefficients: Tensor
     intercept: float
     amplitude: float
@@ -42,36 +49,38 @@ class KernelFunction:
     backend: str = "torch"
 
     @classmethod
-    def of(cls, vectors: Summaries, regression: Regression, fit: Fit) -> "KernelFunction":
-        coefficients, space = fit.solution.coefficients, regression.space
-        return cls(
-            vectors.moment_map if space.projection.uses_moments else vectors.embedder,
-            space,
-            regression.support,
-            coefficients,
-            fit.intercept,
-            fit.amplitude,
-            regression.pessimism,
-            vectors.schema,
-            # On a CPU, torch is faster whatever the fit was told to use.
-            regression.backend if coefficients.is_cuda else "torch",
-        )
+    def of(
+        cls,
+        summaries: Summaries,
+        spec: ModelSpec,
+        ridge: PreparedRidge,
+        fit: RidgeFit,
+        pessimism: Pessimism | None = None,
+    ) -> "KernelFunction":
+        feature_map = summaries.moment_map if spec.view.uses_moments else summaries.embedder
+        fitted = fit.solution.coefficients, fit.intercept, fit.amplitude, pessimism
+        # On a CPU, torch is faster whatever the fit was told to use.
+        backend = ridge.backend if fit.solution.coefficients.is_cuda else "torch"
+        points, actions = ridge.solver.support
+        return cls(feature_map, spec, points, actions, *fitted, summaries.schema, backend)
 
     def __call__(
         self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore
     ) -> Tensor:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
-        space = self.space
+        spec = self.spec
         return torch.cat(
             [
-                self.at(space.points(space.projection(means, context)))
-                for _, (means,), context in self.blocks([self.agent_map], batches, memory, advance)
+                self.at(spec.points(spec.view(means, context)))
+                for _, (means,), context in self.blocks(
+                    [self.feature_map], batches, memory, advance
+                )
             ]
         )
 
     def blocks(
         self,
-        maps: Sequence[AgentMap],
+        maps: Sequence[FeatureMap],
         batches: Sequence[Populations],
         memory: str | float,
         advance: Advance = ignore,
@@ -94,43 +103,16 @@ class KernelFunction:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self.space.kernel, self.pairs, checked(self.backend), torch.float64)
+        support = Pairs(self.points, self.actions)
+        return Evaluator(self.spec.kernel, support, checked(self.backend), torch.float64)
 
     def _context(self, populations: Populations) -> Tensor:
         context = self.coefficients.new_empty(len(populations), 0)
         if populations.context is not None:
             context = torch.as_tensor(populations.context, device=context.device)
-        if context.shape[1] != (fitted := len(self.space.projection.context_centre)):
+        if context.shape[1] != (fitted := len(self.spec.view.context_centre)):
             raise InputError(
                 f"context has {context.shape[1]} columns, but the model was fitted on {fitted}; "
                 "give the same context as in training."
             )
         return context
-
-    def to_tree(self) -> Tree:
-        return {
-            "agent_map": self.agent_map.to_tree(),
-            "space": self.space.to_tree(),
-            "points": self.pairs.points,
-            "actions": self.pairs.classes,
-            "coefficients": self.coefficients,
-            "intercept": self.intercept,
-            "amplitude": self.amplitude,
-            "pessimism": None if self.pessimism is None else self.pessimism.to_tree(),
-            "schema": schema_to_tree(self.schema),
-        }
-
-    @classmethod
-    def from_tree(cls, tree: Tree) -> "KernelFunction":
-        space, pessimism = ModelSpec.from_tree(tree["space"]), tree["pessimism"]
-        read = Moments.from_tree if space.projection.uses_moments else embedder_from_tree
-        return cls(
-            read(tree["agent_map"]),
-            space,
-            Pairs(tree["points"], tree["actions"]),
-            tree["coefficients"],
-            tree["intercept"],
-            tree["amplitude"],
-            None if pessimism is None else Pessimism.from_tree(pessimism, space.kernel),
-            schema_from_tree(tree["schema"]),
-        )

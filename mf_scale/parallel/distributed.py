@@ -15,16 +15,17 @@ from torch import Tensor
 
 from mf_scale.parallel.heartbeat import Heartbeat, patience
 from mf_scale.parallel.ranks import Ranks, Reduction
-from mf_scale.storage.archive import Tree, from_bytes, to_bytes
+from mf_scale.storage import Tree
+from mf_scale.storage.archive import from_bytes, to_bytes
 
 _LONGEST_WAIT = timedelta(days=20)  # For a rank that is alive, and has more work than the others.
 _LONGEST_NAP = 0.02
 
 
 class Distributed(Ranks):
-    def __init__(self, group: Any, watch: Heartbeat) -> None:
+    def __init__(self, group: Any, heartbeat: Heartbeat) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group, self._watch = group, watch
+        self._group, self._heartbeat = group, heartbeat
         self._work: Any = None
         self._has_used_gpu = False
 
@@ -44,7 +45,7 @@ class Distributed(Ranks):
         return from_bytes(buffer)
 
     def check(self) -> None:
-        self._watch.check()
+        self._heartbeat.check()
 
     def barrier(self) -> None:
         self.reduce(torch.zeros(1, device="cpu"))
@@ -60,13 +61,13 @@ class Distributed(Ranks):
         start = time.perf_counter()
         try:
             self._work = work = collective(tensor, argument, group=self._group, async_op=True)
-            while not work.is_completed() and not self._watch.has_news():
+            while not work.is_completed() and not self._heartbeat.has_news():
                 time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
             if work.is_completed():
                 work.wait()
                 return
         except RuntimeError as error:
-            self._watch.lose_contact(error)
+            self._heartbeat.lose_contact(error)
         self.check()
 
 
@@ -74,22 +75,22 @@ class Distributed(Ranks):
 def joined() -> Iterator[Ranks]:
     """A group of the job's own, so that a failure leaves the program's group fit for use."""
     rank, seconds = dist.get_rank(), patience()
-    watch = Heartbeat(_own_store(rank), rank, dist.get_world_size(), seconds)
+    heartbeat = Heartbeat(_own_store(rank), rank, dist.get_world_size(), seconds)
     ranks = group = None
     try:
-        watch.await_everyone()
+        heartbeat.await_everyone()
         backend = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend_config() else "gloo"
         group = dist.new_group(backend=backend, timeout=timedelta(seconds=seconds))
         group.set_timeout(_LONGEST_WAIT)
-        ranks = Distributed(group, watch)
+        ranks = Distributed(group, heartbeat)
         host = {"name": socket.gethostname()}
         ranks.on_this_host = ranks.gathered(host).count(host)
         yield ranks
         ranks.barrier()
-        watch.close()
+        heartbeat.close()
         ranks.barrier()  # Or the store's host might leave while others still use it.
     except BaseException as error:
-        watch.close(error)
+        heartbeat.close(error)
         if ranks is not None:
             ranks.abandon()
         raise

@@ -36,7 +36,7 @@ class Heartbeat:
         self._own: BaseException | None = None  # To be told to the others.
         self._news: BaseException | None = None
         self._everyone_came, self._closing = Event(), Event()
-        self._thread = Thread(target=self._run, name="mf_scale watch", daemon=True)
+        self._thread = Thread(target=self._run, name="mf_scale heartbeat", daemon=True)
         self._thread.start()
 
     def await_everyone(self) -> None:

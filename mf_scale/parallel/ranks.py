@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from mf_scale.errors import InputError
+from mf_scale.runtime.host import processes_on_host
+from mf_scale.storage import Tree, first_difference
 
 if TYPE_CHECKING:  # The command line starts without torch.
     from torch import Tensor
 
-Tree = dict[str, Any]  # As in the archive, which depends on this module.
 Reduction = Literal["SUM", "MIN", "MAX"]
 
 
@@ -85,21 +86,16 @@ def alone() -> Iterator[None]:
         yield
 
 
-def sharing_this_host() -> int:
-    return (_current.get() or SOLO).on_this_host
-
-
-def first_difference(left: Tree, right: Tree) -> str | None:
-    for name in left | right:
-        if left.get(name) != right.get(name):
-            return f"{name} ({left.get(name)} against {right.get(name)})"
-    return None
+def current_ranks() -> Ranks:
+    """The ranks of the enclosing `together` block, or this process alone."""
+    return _current.get() or SOLO
 
 
 @contextmanager
 def _using(ranks: Ranks) -> Iterator[None]:
-    token = _current.set(ranks)
+    token, sharers = _current.set(ranks), processes_on_host.set(ranks.on_this_host)
     try:
         yield
     finally:
         _current.reset(token)
+        processes_on_host.reset(sharers)

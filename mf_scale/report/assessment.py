@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from mf_scale.config import Config
 from mf_scale.data.labels import Constant
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.errors import InputError
 from mf_scale.estimators.mffqi import MFFQI
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.offline import judge
-from mf_scale.evaluation.policies import LOGGED
+from mf_scale.evaluation.learned import LearnedPolicy
+from mf_scale.evaluation.offline import estimate_offline
+from mf_scale.evaluation.policies import LOGGED, as_policy
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.report.sample import ReportSample
-from mf_scale.runtime.options import checked_gamma
-from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.files import PathLike
 
@@ -37,8 +37,8 @@ class Assessment:
 
     learned: Evaluation
     comparisons: list[Evaluation]
-    _model: MFFQI
-    _book: EvaluationData
+    _policy: LearnedPolicy
+    _data: EvaluationData
 
     @property
     def verdict(self) -> str:
@@ -69,7 +69,7 @@ class Assessment:
             return f"It loses to a simpler policy: {closest.baseline.name}."
         if closest.low <= 0:
             return f"It is not clearly better than a simpler policy: {closest.baseline.name}."
-        is_all = len(judged) == len(self._book.labels)
+        is_all = len(judged) == len(self._data.labels)
         return f"It beats every constant action{'' if is_all else ' that could be judged'}."
 
     @property
@@ -78,14 +78,15 @@ class Assessment:
         return [self.learned, *(each.baseline for each in self.comparisons if each.baseline)]
 
     @cached_property
-    def _portrait(self) -> ReportSample:
-        return ReportSample.of(self._model, self._book)
+    def sample(self) -> ReportSample:
+        """What the plots and the page are drawn from. It is internal."""
+        return ReportSample.of(self._policy, self._data)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
         return {
             "verdict": self.verdict,
-            "gamma": self._book.gamma,
+            "gamma": self._data.gamma,
             **self.learned.to_dict(),
             "comparisons": [each.to_dict() for each in self.comparisons],
         }
@@ -106,7 +107,7 @@ class Assessment:
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         doubts = dict.fromkeys(doubt for each in self.values for doubt in each.doubts)
         notes = ["", "* Cannot be trusted.", *doubts] if doubts else []
-        method = f"By {self.learned.method}, with gamma = {self._book.gamma}."
+        method = f"By {self.learned.method}, with gamma = {self._data.gamma}."
         return "\n".join([self.verdict, "", *table, *notes, "", method])
 
     __repr__ = __str__
@@ -132,13 +133,12 @@ def assess(
             f"assess got a {type(model).__name__} and a {type(data).__name__}; give a fitted MFFQI, "
             "and mf.Transitions or an embedded batch."
         )
-    model._require_fitted()
-    gamma = checked_gamma(model.settings_["gamma"] if gamma is None else gamma)
-    book = EvaluationData(
-        data, gamma, model, seed=seed, device=device, memory=memory, progress=progress
-    )
-    common = np.sort(np.argsort(-np.bincount(book.action), kind="stable")[:_MOST_CONSTANTS])
-    rivals = [LOGGED, *map(Constant, book.labels[common].tolist())]
-    learned, *others = judge([model, *rivals], book, Progress(progress))
-    comparisons = [learned.against(other, book.seed) for other in others]
-    return Assessment(learned.evaluation(book.seed), comparisons, model, book)
+    policy = model.__policy__()
+    options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
+    config = Config.parse(options | {"gamma": policy.gamma if gamma is None else gamma})
+    log = EvaluationData.of(data, config, policy.encoding)
+    common = np.sort(np.argsort(-np.bincount(log.action), kind="stable")[:_MOST_CONSTANTS])
+    rivals = map(as_policy, [LOGGED, *map(Constant, log.labels[common].tolist())])
+    learned, *others = estimate_offline([policy, *rivals], log)
+    comparisons = [learned.against(other, log.seed) for other in others]
+    return Assessment(learned.evaluation(log.seed), comparisons, policy, log)

@@ -12,46 +12,37 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from mf_scale import __version__
+from mf_scale.evaluation.results import Evaluation
 from mf_scale.report import plots
 from mf_scale.report.assessment import Assessment
 from mf_scale.storage.files import PathLike, replacing, require_writable
 
-_SVG_SETTINGS = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "mf_scale",
-}  # The browser's fonts know more scripts.
+# Text stays text, because the browser's fonts cover more scripts than matplotlib's.
+_SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "mf_scale"}
 
 
 def write_page(assessment: Assessment, path: PathLike) -> None:
     require_writable(path)
-    portrait, book, gain = assessment._portrait, assessment._book, assessment.comparisons[0]
+    sample, data, gain = assessment.sample, assessment.sample.data, assessment.comparisons[0]
     source = files(__package__).joinpath("page.html").read_text("utf-8")
-    template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(
-        source
-    )
-    chosen = portrait.chosen()
+    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
+    chosen = sample.chosen()
     page = template.render(
         assessment=assessment,
-        tone="doubt"
-        if gain.doubts
-        else "good"
-        if gain.low > 0
-        else "bad"
-        if gain.high < 0
-        else "doubt",
+        tone=_tone(gain),
         rows=zip(assessment.values, [None, *assessment.comparisons], strict=True),
         doubts=dict.fromkeys(doubt for each in assessment.values for doubt in each.doubts),
-        summary=assessment._model.summary(),
-        transitions=len(book.steps),
-        starts=len(book.starts),
-        gamma=book.gamma,
-        sampled=len(portrait.logged),
-        flagged=portrait.decisions.flagged.mean(),
-        actions=[_coverage(assessment, label) for label in portrait.labels.tolist()],
+        summary=sample.policy.summary,
+        transitions=len(data.steps),
+        starts=len(data.starts),
+        gamma=data.gamma,
+        sampled=len(sample.logged),
+        flagged=sample.decisions.flagged.mean(),
+        actions=[_coverage(assessment, label) for label in sample.labels.tolist()],
         chosen=[label for label, _ in chosen],
         traits=[
-            (portrait.names[trait], [np.median(portrait.traits[gets, trait]) for _, gets in chosen])
-            for trait in portrait.telling_traits()
+            (sample.names[trait], [np.median(sample.statistics[gets, trait]) for _, gets in chosen])
+            for trait in sample.telling_statistics()
         ],
         pictures={name: _picture(getattr(plots, name)(assessment)) for name in plots.__all__},
         version=__version__,
@@ -60,14 +51,20 @@ def write_page(assessment: Assessment, path: PathLike) -> None:
         scratch.write_text(page, "utf-8", "backslashreplace")
 
 
+def _tone(gain: Evaluation) -> str:
+    if gain.doubts or gain.low <= 0 <= gain.high:
+        return "doubt"
+    return "good" if gain.low > 0 else "bad"
+
+
 def _coverage(assessment: Assessment, label: object) -> dict[str, Any]:
-    portrait, book = assessment._portrait, assessment._book
-    gets = portrait.decisions.action == label
+    sample, data = assessment.sample, assessment.sample.data
+    gets = sample.decisions.action == label
     return {
         "label": label,
-        "logged": int((book.labels == label)[book.action].sum()),
+        "logged": int((data.labels == label)[data.action].sum()),
         "chosen": gets.mean(),
-        "tried": (portrait.logged[gets] == label).mean() if gets.any() else None,
+        "tried": (sample.logged[gets] == label).mean() if gets.any() else None,
     }
 
 

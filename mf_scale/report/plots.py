@@ -42,7 +42,7 @@ def values(assessment: Assessment) -> Figure:
 
 def convergence(assessment: Assessment) -> Figure:
     """The fit's estimated distance from its fixed point after each step."""
-    errors = np.maximum(_checked(assessment)._model._errors, 1e-16)
+    errors = np.maximum(_checked(assessment).sample.policy.greedy.errors, 1e-16)
     figure, (axes,) = _figure(2.6)
     axes.semilogy(np.arange(1, len(errors) + 1), errors, ".-", color=_COLOURS[0])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -52,9 +52,9 @@ def convergence(assessment: Assessment) -> Figure:
 
 def coverage(assessment: Assessment) -> Figure:
     """For each action: how often the log took it, the policy chooses it, and the two agree."""
-    portrait = _checked(assessment)._portrait
+    sample = _checked(assessment).sample
     logged, chosen = (
-        each[:, None] == portrait.labels for each in (portrait.logged, portrait.decisions.action)
+        each[:, None] == sample.labels for each in (sample.logged, sample.decisions.action)
     )
     shown = np.sort(np.argsort(-logged.sum(0) - chosen.sum(0), kind="stable")[:_MOST_ACTIONS])
     figure, (axes,) = _figure(1.2 + 0.6 * len(shown))
@@ -67,7 +67,7 @@ def coverage(assessment: Assessment) -> Figure:
         axes.barh(
             np.arange(len(shown)) + offset, flags.mean(0)[shown], 0.24, color=colour, label=label
         )
-    _name_rows(axes, [_shown(label) for label in portrait.labels[shown].tolist()])
+    _name_rows(axes, [_shown(label) for label in sample.labels[shown].tolist()])
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("Share of the logged populations")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
@@ -76,13 +76,13 @@ def coverage(assessment: Assessment) -> Figure:
 
 def populations(assessment: Assessment) -> Figure:
     """A map of logged populations as the model sees them, coloured by the action that it chooses."""
-    portrait = _checked(assessment)._portrait
+    sample = _checked(assessment).sample
     figure, (axes,) = _figure(5)
     groups = _groups(assessment)
     for _, gets, style in groups:
         axes.scatter(
-            portrait.places[gets, 0],
-            portrait.places[gets, 1],
+            sample.places[gets, 0],
+            sample.places[gets, 1],
             s=14,
             alpha=0.75,
             linewidths=0,
@@ -100,7 +100,7 @@ def populations(assessment: Assessment) -> Figure:
     for text in legend.get_texts():
         text.set(parse_math=False, usetex=False)
     for axis, places, order in zip(
-        (axes.xaxis, axes.yaxis), portrait.places.T, ("First", "Second"), strict=True
+        (axes.xaxis, axes.yaxis), sample.places.T, ("First", "Second"), strict=True
     ):
         label = f"{order} direction{_likeness(assessment, places)}"
         axis.set_label_text(label, parse_math=False, usetex=False)
@@ -110,21 +110,21 @@ def populations(assessment: Assessment) -> Figure:
 
 def columns(assessment: Assessment) -> Figure:
     """How the populations that get each action differ, in the nine traits that differ most."""
-    portrait, groups = _checked(assessment)._portrait, _groups(assessment)
-    traits = portrait.telling_traits()[:_MOST_TRAITS].tolist() or [0]
+    sample, groups = _checked(assessment).sample, _groups(assessment)
+    traits = sample.telling_statistics()[:_MOST_TRAITS].tolist() or [0]
     across = min(len(traits), 3)
     down = -(-len(traits) // across)
     figure, panels = _figure(down * (0.8 + 0.28 * len(groups)), down, across)
     for place, (axes, trait) in enumerate(zip(panels, traits, strict=False)):
         for row, (_, gets, style) in enumerate(groups):
             low, first, middle, third, high = np.quantile(
-                portrait.traits[gets, trait], [0.05, 0.25, 0.5, 0.75, 0.95]
+                sample.statistics[gets, trait], [0.05, 0.25, 0.5, 0.75, 0.95]
             )
             axes.hlines(
                 [row, row], [low, first], [high, third], style["color"], linewidths=[1.2, 7]
             )
             axes.plot(middle, row, "o", ms=4, color=_INK, mfc="white")
-        axes.set_title(_shown(portrait.names[trait]), fontsize=9, parse_math=False, usetex=False)
+        axes.set_title(_shown(sample.names[trait]), fontsize=9, parse_math=False, usetex=False)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         _name_rows(axes, ["" if place % across else name for name, _, _ in groups])
     for unused in panels[len(traits) :]:
@@ -155,7 +155,7 @@ def _name_rows(axes: Axes, names: list[str]) -> None:
 
 def _groups(assessment: Assessment) -> list[tuple[str, np.ndarray, dict[str, Any]]]:
     """The name, members and style of each chosen action. Past twelve, the rarest are merged."""
-    chosen = assessment._portrait.chosen()
+    chosen = assessment.sample.chosen()
     common = sorted(np.argsort([-gets.sum() for _, gets in chosen], kind="stable")[:_MOST_ACTIONS])
     colours = (
         _COLOURS if len(common) <= len(_COLOURS) else [colormaps["Paired"](k) for k in range(12)]
@@ -178,15 +178,15 @@ def _groups(assessment: Assessment) -> list[tuple[str, np.ndarray, dict[str, Any
 
 def _likeness(assessment: Assessment, places: np.ndarray) -> str:
     """The trait that a direction of the map follows closely, if there is one."""
-    portrait = assessment._portrait
-    traits = portrait.telling_traits()
+    sample = assessment.sample
+    traits = sample.telling_statistics()
     if not len(traits) or places.std() <= 1e-9:
         return ""
-    correlations = np.corrcoef(places, portrait.traits[:, traits].T)[0, 1:]
+    correlations = np.corrcoef(places, sample.statistics[:, traits].T)[0, 1:]
     best = np.abs(correlations).argmax()
     if abs(correlations[best]) < 0.8:
         return ""
-    return f": {'rising' if correlations[best] > 0 else 'falling'} {_shown(portrait.names[traits[best]])}"
+    return f": {'rising' if correlations[best] > 0 else 'falling'} {_shown(sample.names[traits[best]])}"
 
 
 def _shown(label: object) -> str:

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.populations import Populations
+from mf_scale.data.populations import Populations, read_agents, span_of
+from mf_scale.data.schema import moment_names
+from mf_scale.data.store import Store
 from mf_scale.embedding.maps.moments import means_and_spreads
-from mf_scale.estimators.mffqi import MFFQI
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.fqi.decisions import Decisions
+from mf_scale.evaluation.learned import LearnedPolicy
+from mf_scale.fqi.policy import Decisions
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
@@ -25,43 +27,43 @@ class ReportSample:
         labels: the model's actions and the log's, sorted.
         logged: the action that the log took.
         places: the two main directions of the model's view.
-        traits: each column's mean and spread, and the context, as `names` lists them.
+        statistics: each column's mean and spread, and the context, as `names` lists them.
     """
 
+    policy: LearnedPolicy
+    data: EvaluationData
     labels: np.ndarray
     logged: np.ndarray
     decisions: Decisions
     places: np.ndarray
     names: list[str]
-    traits: np.ndarray
+    statistics: np.ndarray
 
     @classmethod
-    def of(cls, model: MFFQI, book: EvaluationData) -> "ReportSample":
-        rows = pick_rows(len(book.steps), _MOST_POPULATIONS, book.seed)
-        numbers, vectors, function = book.steps.state[rows], book.vectors, model._function
-        device, allowed = function.coefficients.device, book.allowed_of(model.actions_, numbers)
-        (embeddings, context), (moments, _) = (
-            vectors.read(numbers, device, each) for each in (False, True)
-        )
-        points = function.space.read(vectors, numbers, book.budget).cpu()
+    def of(cls, policy: LearnedPolicy, data: EvaluationData) -> "ReportSample":
+        rows, greedy = pick_rows(len(data.steps), _MOST_POPULATIONS, data.seed), policy.greedy
+        numbers, summaries, function = data.steps.state[rows], data.summaries, greedy.function
+        device, allowed = function.coefficients.device, data.allowed_of(greedy.labels, numbers)
+        embeddings, context = summaries.read(numbers, device)
+        moments, _ = summaries.read(numbers, device, moments=True)
+        points = function.spec.read(summaries, numbers, data.budget).cpu()
         points -= points.mean(0)
         places = points @ torch.linalg.svd(points, full_matrices=False)[2][:2].T
-        schema, columns = function.schema, moments.shape[1] // 2
-        state = schema.state_features if schema else [f"column {k}" for k in range(columns)]
-        traits, unit = _agents_traits(book, numbers), ""
-        if traits is None:
-            traits, unit = means_and_spreads(moments).numpy(force=True), ", standardised"
-        names = [f"{kind} of {name}{unit}" for kind in ("mean", "spread") for name in state]
-        names += (
-            schema.context_features if schema else [f"context {k}" for k in range(context.shape[1])]
-        )
+        if isinstance(store := policy.encoding.matched(data.source), Store):
+            statistics, unit = np.empty((len(numbers), 2 * store.width)), ""
+            for place, (_, populations), row in store.find(numbers):
+                statistics[place] = _means_and_spreads(populations, row)
+        else:  # An embedded batch does not keep the data's own units.
+            statistics, unit = means_and_spreads(moments).numpy(force=True), ", standardised"
         return cls(
-            np.union1d(model.actions_, book.labels),
-            book.labels[book.action[rows]],
-            model._decider()(embeddings, moments, context, allowed),
+            policy,
+            data,
+            np.union1d(greedy.labels, data.labels),
+            data.labels[data.action[rows]],
+            greedy.decide_from(embeddings, moments, context, allowed),
             torch.nn.functional.pad(places, (0, 2 - places.shape[1])).numpy(),
-            names,
-            np.column_stack([traits, vectors.context[numbers]]),
+            moment_names(greedy.schema, summaries.width, context.shape[1], unit),
+            np.column_stack([statistics, summaries.context[numbers]]),
         )
 
     def chosen(self) -> list[tuple[object, np.ndarray]]:
@@ -69,35 +71,29 @@ class ReportSample:
         pairs = [(label, self.decisions.action == label) for label in self.labels.tolist()]
         return [(label, gets) for label, gets in pairs if gets.any()]
 
-    def telling_traits(self) -> np.ndarray:
-        """The traits that vary, by how much of their variance the chosen action explains."""
-        ranks = np.column_stack([np.searchsorted(np.sort(each), each) for each in self.traits.T])
+    def telling_statistics(self) -> np.ndarray:
+        """The statistics that vary, by how much of their variance the chosen action explains."""
+        ranks = np.column_stack(
+            [np.searchsorted(np.sort(each), each) for each in self.statistics.T]
+        )
         ranks = ranks - ranks.mean(axis=0)
         between = sum(gets.sum() * ranks[gets].mean(axis=0) ** 2 for _, gets in self.chosen())
         varies = np.flatnonzero(
-            np.ptp(self.traits, axis=0) > 1e-9 * np.abs(self.traits).max(axis=0)
+            np.ptp(self.statistics, axis=0) > 1e-9 * np.abs(self.statistics).max(axis=0)
         )
         return varies[
             np.argsort(-np.asarray(between)[varies] / np.square(ranks[:, varies]).sum(axis=0))
         ]
 
 
-def _agents_traits(book: EvaluationData, numbers: np.ndarray) -> np.ndarray | None:
-    """Means and spreads in the data's own units, which an embedded batch does not keep."""
-    if book.store is None:
-        return None
-    traits = np.empty((len(numbers), 2 * book.store.width))
-    for place, (_, populations), row in book.store.find(numbers):
-        traits[place] = _means_and_spreads(populations, row)
-    return traits
-
-
 def _means_and_spreads(populations: Populations, row: int) -> np.ndarray:
-    span = populations._span(row)
-    origin = to_numpy(populations._read(slice(span.start, span.start + 1))[0]).astype(np.float64)
+    span = span_of(populations, row)
+    origin = to_numpy(read_agents(populations, slice(span.start, span.start + 1))[0]).astype(
+        np.float64
+    )
     total, sums = 0.0, np.zeros((2, populations.width))
-    for run in spans(span.stop - span.start, 2**16):
-        values, weights = populations._read(slice(span.start + run.start, span.start + run.stop))
+    for run in spans(span.stop, 2**16, span.start):
+        values, weights = read_agents(populations, run)
         shifted = to_numpy(values) - origin
         weights = np.ones(len(shifted)) if weights is None else weights
         total, sums = total + weights.sum(), sums + weights @ np.stack([shifted, shifted**2])

@@ -1,4 +1,4 @@
-"""A few well-chosen pairs, whose kernel functions stand in for those of all."""
+"""Nystrom centres: a few pairs whose kernel functions approximate those of all the others."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from mf_scale.ridge.pivoting import pivoted_cholesky
 from mf_scale.runtime.blocks import spans, tile_rows
 from mf_scale.runtime.sampling import pick_evenly
 from mf_scale.runtime.shrinking import Blocks
-from mf_scale.storage.archive import Tree
+from mf_scale.storage import Tree
 
 _CANDIDATES = 4096
 _JITTER = 1e-12
@@ -24,7 +24,7 @@ _STRIP = 128  # Triangular and symmetric products go by strips of columns, and s
 
 
 class Centres(NamedTuple):
-    """How many to take. Past `least`, more are added while they matter beside the noise."""
+    """How many centres to take. Past `least`, more are added while the error exceeds the noise."""
 
     least: int
     most: int
@@ -42,7 +42,7 @@ class Basis:
 
     Attributes:
         rows: where the centres are among the pairs that they were chosen from.
-        suffices: whether what they miss is small beside the noise.
+        suffices: whether their approximation error is small compared with the noise.
     """
 
     kernel: PairKernel
@@ -71,11 +71,12 @@ class Basis:
         suffices = len(rows) < centres.most or float(missed.sum()) <= enough(len(rows))
         return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen)), suffices)
 
-    def to_tree(self) -> Tree:
+    def to_message(self) -> Tree:
+        """For other ranks, which have the pairs already."""
         return {"rows": self.rows, "whitening": self.whitening, "suffices": self.suffices}
 
     @classmethod
-    def from_tree(cls, tree: Tree, kernel: PairKernel, pairs: Pairs) -> "Basis":
+    def from_message(cls, tree: Tree, kernel: PairKernel, pairs: Pairs) -> "Basis":
         rows, whitening = (tree[name].to(pairs.points.device) for name in ("rows", "whitening"))
         return cls(kernel, rows, pairs.take(rows), whitening, tree["suffices"])
 
@@ -94,7 +95,7 @@ class Basis:
         return block
 
     def gram(
-        self, pairs: Pairs, precisions: Tensor, group: RowPartition, keep: Tensor | None = None
+        self, pairs: Pairs, precisions: Tensor, partition: RowPartition, keep: Tensor | None = None
     ) -> Tensor:
         """F.T @ F for F = sqrt(precisions) * features(pairs), which is also written to `keep`."""
         gram = torch.zeros_like(self.whitening)
@@ -102,13 +103,13 @@ class Basis:
         for rows, scaled in blocks.map(
             lambda rows: self.features(pairs.take(rows)), len(precisions)
         ):
-            group.ranks.check()
+            partition.ranks.check()
             scaled *= precisions[rows].sqrt()
             for strip in spans(len(self), _STRIP):
                 gram[: strip.stop, strip].addmm_(scaled[:, : strip.stop].T, scaled[:, strip])
             if keep is not None:
                 keep[rows] = scaled
-        gram = group.total(gram.triu_())
+        gram = partition.total(gram.triu_())
         return gram.add_(gram.triu(1).T)
 
     @cached_property

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products.products_torch import TiledProduct
+from mf_scale.kernels.stationary import Radial
 from mf_scale.ridge.pairs import PairKernel, Pairs
 
 
@@ -35,24 +36,24 @@ def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tens
     misfit = targets @ coefficients / len(targets)
     value = -len(targets) / 2 * misfit.log() - lower.diagonal().log().sum()
     # Minus twice the derivative by each entry of the matrix.
-    strain = inverse.addr_(coefficients, coefficients, alpha=-1 / float(misfit))
-    pulls = [torch.zeros_like(pairs.points[0])]
-    if kernel.name != "linear":
+    sensitivity = inverse.addr_(coefficients, coefficients, alpha=-1 / float(misfit))
+    gradients = [torch.zeros_like(pairs.points[0])]
+    if isinstance(base := kernel.base, Radial):
         centred = pairs.points - (0 if kernel.share is None else pairs.points.mean(0))
-        pulls = []
+        gradients = []
         terms = (
             kernel.lefts(centred),
             kernel.rights(pairs._replace(points=centred)),
             kernel.factors(pairs),
         )
         for x, y, factors in zip(*terms, strict=True):
-            weights = TiledProduct(kernel.name, y).slope(x).mul_(strain)
+            weights = base.slope(TiledProduct(base, y).stretched_distances(x)).mul_(sensitivity)
             weights *= factors.index_select(0, pairs.classes)
             # The sum of weights_ij (x_i - y_j)^2, for symmetric weights.
             squares = weights.sum(1) @ (x.square() + y.square()) - 2 * (x * (weights @ y)).sum(0)
-            pulls.append(-squares / 2)
-    by_scale = sum(float(pull.sum()) for pull in pulls)
-    return Likelihood(float(value), -noise * float(strain.trace()) / 2, by_scale, pulls[0])
+            gradients.append(-squares / 2)
+    by_scale = sum(float(gradient.sum()) for gradient in gradients)
+    return Likelihood(float(value), -noise * float(sensitivity.trace()) / 2, by_scale, gradients[0])
 
 
 def left_out_errors(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class Evaluator:
         self, kernel: PairKernel, pairs: Pairs, backend: Backend, dtype: torch.dtype
     ) -> None:
         self._kernel, self._factors = kernel, kernel.factors(pairs)
-        self._products = [backend(kernel.name, y, dtype) for y in kernel.rights(pairs)]
+        self._products = [backend(kernel.base, y, dtype) for y in kernel.rights(pairs)]
 
     def __call__(self, points: Tensor, coefficients: Tensor) -> Tensor:
         """(m, A, c) values for every class, from (n, c) coefficients."""
@@ -70,7 +70,7 @@ def _summed(terms: Iterable[Tensor], coefficients: Tensor) -> Tensor:
 
 
 class KernelOperator:
-    """The n x n kernel matrix of `everyone`, never stored. Its rows and vectors are the `group`'s.
+    """The n x n kernel matrix of `everyone`, never stored. Each rank holds its part of the rows.
 
     Attributes:
         pairs: this process's part of `everyone`.
@@ -82,10 +82,14 @@ class KernelOperator:
         everyone: Pairs,
         backend: Backend,
         dtype: torch.dtype,
-        group: RowPartition = UNSHARED,
+        partition: RowPartition = UNSHARED,
     ) -> None:
         self.kernel, self.backend, self.dtype = kernel, backend, dtype
-        self.everyone, self.pairs, self.group = everyone, everyone.take(group.own), group
+        self.everyone, self.pairs, self.partition = (
+            everyone,
+            everyone.take(partition.own),
+            partition,
+        )
         self.products = 0
         self._evaluators: dict[tuple[torch.dtype, int], Evaluator] = {}
 
@@ -93,7 +97,7 @@ class KernelOperator:
         return len(self.pairs.points)
 
     def __matmul__(self, vectors: Tensor) -> Tensor:
-        return self._product(self.pairs, self.everyone, self.group.whole(vectors))
+        return self._product(self.pairs, self.everyone, self.partition.whole(vectors))
 
     def at(self, queries: Pairs, vectors: Tensor) -> Tensor:
         """This process's part of the sum K(queries, everyone) @ vectors."""
@@ -122,7 +126,7 @@ class KernelOperator:
             return torch.zeros_like(product[:1])
         count = len(self.everyone.points)
         audited = torch.arange(0, count, math.ceil(count / _AUDITED_ROWS), device=product.device)
-        exact = self.group.total(self.rows(audited) @ vectors)
-        errors = self.group.collect(product, audited) - exact
+        exact = self.partition.total(self.rows(audited) @ vectors)
+        errors = self.partition.collect(product, audited) - exact
         # Every rank has the same errors, and the norm adds them all.
-        return errors * math.sqrt(count / len(errors) / self.group.ranks.size)
+        return errors * math.sqrt(count / len(errors) / self.partition.ranks.size)

@@ -1,4 +1,4 @@
-"""The outer kernel, on pairs of a point and one of A classes (for Q, the actions)."""
+"""The outer kernel, on pairs of a point and one of A classes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products.products_torch import TiledProduct
+from mf_scale.backends.products.products_torch import torch_product
+from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.stationary import Radial
 
 
 class Pairs(NamedTuple):
@@ -28,14 +30,17 @@ class Coupling(NamedTuple):
 
 @dataclass(frozen=True)
 class PairKernel:
-    """A sum of terms coupling(a, a') k(left, right), so that backends know nothing of classes.
+    """A kernel on pairs, built from the unscaled kernel k = `base` on points.
 
     With a `share`, it is B(a, a') k(x, x'), where B is 1 within a class and `share` between two.
     With None, each class has its own copy of the space, at right angles to the others, and k acts
     on the distance or inner product there. That is the paper's kernel.
+
+    Both are written as a sum of terms coupling(a, a') k(left, right), so that backends need not
+    know about classes.
     """
 
-    name: str
+    base: Kernel
     classes: int
     share: float | None
     variance: float = 1.0
@@ -43,7 +48,7 @@ class PairKernel:
     @property
     def couplings(self) -> list[Coupling]:
         """One for each term."""
-        if self.share is None and self.name != "linear" and self.classes > 1:
+        if self.share is None and isinstance(self.base, Radial) and self.classes > 1:
             return [Coupling(self.variance, 0.0), Coupling(0.0, self.variance)]
         return [Coupling(self.variance, self.variance * (self.share or 0.0))]
 
@@ -75,7 +80,7 @@ class PairKernel:
 
     def diagonal(self, pairs: Pairs) -> Tensor:
         points = pairs.points
-        if self.name == "linear":
+        if not isinstance(self.base, Radial):
             return self.variance * points.square().sum(1)
         return points.new_full(points.shape[:1], self.variance)
 
@@ -85,7 +90,7 @@ class Columns:
 
     def __init__(self, kernel: PairKernel, pairs: Pairs) -> None:
         self._kernel, self._factors = kernel, kernel.factors(pairs)
-        self._products = [TiledProduct(kernel.name, y) for y in kernel.rights(pairs)]
+        self._products = [torch_product(kernel.base, y) for y in kernel.rights(pairs)]
 
     def __call__(self, left: Pairs) -> Tensor:
         first, *rest = (

@@ -1,4 +1,4 @@
-"""A low-rank stand-in for the kernel matrix that is cheap to invert."""
+"""Randomly pivoted Cholesky, and the preconditioner that is built from it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -36,51 +36,52 @@ def pivoted_cholesky(
 
     `enough` is given the number of pivots so far.
     """
-    rng, group = np.random.default_rng([seed, 4]), operator.group
-    missed = group.whole(operator.diagonal())
+    rng, partition = np.random.default_rng([seed, 4]), operator.partition
+    missed = partition.whole(operator.diagonal())
     floor = 1e-12 * float(missed.max())
     factor, rank = large_empty((most, len(operator)), missed.dtype, missed.device), 0
     chosen = operator.pairs.classes[:0]
     while len(chosen) < most and missed.sum() > enough(len(chosen)) and missed.max() > floor:
-        # A race between exponential clocks. Rounding in the data almost never changes who wins.
+        # Dividing by exponential draws samples in proportion to `missed`. Unlike with cumulative
+        # sums, rounding in the data almost never changes which rows are drawn.
         speeds = missed / missed.new_tensor(rng.standard_exponential(len(missed)))
         count = min(_PIVOTS_PER_ROUND, most - len(chosen), int((missed > floor).sum()))
         pivots = speeds.where(missed > floor, 0).topk(count).indices.sort().values
-        known = group.collect(factor[:rank].T, pivots)
+        known = partition.collect(factor[:rank].T, pivots)
         rows = operator.rows(pivots).addmm_(known, factor[:rank], alpha=-1)
         # Pivots of one round may nearly repeat each other, so keep only their independent part.
-        among = group.collect(rows.T, pivots).T
-        strengths, directions = map(group.agreed, torch.linalg.eigh(among))
+        among = partition.collect(rows.T, pivots).T
+        strengths, directions = map(partition.agreed, torch.linalg.eigh(among))
         independent = strengths > floor
         if not independent.any():
             break
         fresh = (directions[:, independent] * strengths[independent].rsqrt()).T @ rows
         factor[rank : rank + len(fresh)] = fresh
         rank, chosen = rank + len(fresh), torch.cat([chosen, pivots])
-        missed = (missed - group.whole(fresh.square().sum(0))).clamp_min(0)
+        missed = (missed - partition.whole(fresh.square().sum(0))).clamp_min(0)
         missed[pivots] = 0
     return LowRank(factor[:rank], chosen, missed)
 
 
 class Preconditioner:
-    """Applies the inverse of F.T @ F + diag(shift + what F misses), by Woodbury's identity."""
+    """Applies the inverse of F.T @ F + diag(noise + what F misses), by Woodbury's identity."""
 
-    def __init__(self, operator: KernelOperator, shift: Tensor, seed: int) -> None:
-        group, most = operator.group, most_pivots(len(operator.everyone.points))
-        enough = 0.01 * float(group.min(shift))
+    def __init__(self, operator: KernelOperator, noise: Tensor, seed: int) -> None:
+        partition, most = operator.partition, most_pivots(len(operator.everyone.points))
+        enough = 0.01 * float(partition.min(noise))
         factor, _, missed = pivoted_cholesky(operator, most, lambda _: enough, seed)
         # The floor keeps the small matrix positive definite at any ridge.
-        floor = 1e-13 * group.sum(operator.diagonal())
-        self._group = group
-        self._scale = (shift + missed.mean()).clamp_min(floor).rsqrt()
+        floor = 1e-13 * partition.sum(operator.diagonal())
+        self._partition = partition
+        self._scale = (noise + missed.mean()).clamp_min(floor).rsqrt()
         self._factor = factor.T.mul_(self._scale)
-        core = group.inner(self._factor, self._factor)
+        core = partition.inner(self._factor, self._factor)
         core.diagonal().add_(1)
         self._lower = torch.linalg.cholesky(core)
 
     def __call__(self, residual: Tensor) -> Tensor:
         scaled = self._scale * residual
-        projected = self._group.inner(self._factor, scaled)
+        projected = self._partition.inner(self._factor, scaled)
         halfway = torch.linalg.solve_triangular(self._lower, projected, upper=False)
         weights = torch.linalg.solve_triangular(self._lower.T, halfway, upper=True)
         return self._scale * (scaled - self._factor @ weights)

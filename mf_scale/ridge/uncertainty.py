@@ -10,21 +10,24 @@ from mf_scale.ridge.basis import Basis
 from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
 from mf_scale.runtime.blocks import tile_rows
 from mf_scale.runtime.shrinking import Blocks
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import stored
 
 MOST_CENTRES = 512
 
 
+@stored("points", "classes", "explains", without=("kernel",))
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
-    """variance(x) = K(x, x) - |K(x, centres) @ explains|^2, with the centres sorted by class.
+    """variance(x) = K(x, x) - |K(x, centres) @ explains|^2.
 
-    The data informs only the part of the function that the centres span. The rest keeps its prior
-    variance, so a query far from every centre is never taken for a certain one.
+    The centres are `points` and `classes`, sorted by class. The data informs only the part of the
+    function that they span. The rest keeps its prior variance, so a query far from every centre is
+    never taken for a certain one.
     """
 
     kernel: PairKernel
-    centres: Pairs
+    points: Tensor
+    classes: Tensor
     explains: Tensor
 
     @classmethod
@@ -33,7 +36,8 @@ class Uncertainty:
         evidence, directions = torch.linalg.eigh(gram)
         evidence = evidence.clamp_min(0)
         explains = basis.whitening @ (directions * (evidence / (evidence + 1)).sqrt())
-        return cls._sorted(basis.kernel, basis.centres, explains)
+        order = basis.centres.classes.argsort(stable=True)
+        return cls(basis.kernel, *basis.centres.take(order), explains[order])
 
     def at(self, queries: Pairs) -> Tensor:
         """(m,) standard deviations, in units of the process's amplitude."""
@@ -47,14 +51,14 @@ class Uncertainty:
         return variances.clamp_min_(0).sqrt_()
 
     def for_each_class(self, points: Tensor) -> Tensor:
-        """(m, A) standard deviations, for the matrix product of one class."""
+        """(m, A) standard deviations. All classes together cost about as much as one."""
 
         def explained(rows: slice) -> Tensor:
             terms = zip(self._columns.uncoupled(points[rows]), self.kernel.couplings, strict=True)
             first, *rest = (self._explained(block, *coupling) for block, coupling in terms)
             return torch.linalg.vector_norm(sum(rest, first), dim=2).square_().T
 
-        any_class = Pairs(points, self.centres.classes[:1].expand(len(points)))
+        any_class = Pairs(points, self.classes[:1].expand(len(points)))
         variances = self.kernel.diagonal(any_class)[:, None].repeat(1, self.kernel.classes)
         height = max(2 * tile_rows(self.explains) // self.kernel.classes, 32)
         for rows, block in Blocks(height).map(explained, len(points)):
@@ -85,20 +89,8 @@ class Uncertainty:
 
     @cached_property
     def _columns(self) -> Columns:
-        return Columns(self.kernel, self.centres)
+        return Columns(self.kernel, Pairs(self.points, self.classes))
 
     @cached_property
     def _counts(self) -> list[int]:
-        return self.centres.classes.bincount(minlength=self.kernel.classes).tolist()
-
-    def to_tree(self) -> Tree:
-        return self.centres._asdict() | {"explains": self.explains}
-
-    @classmethod
-    def from_tree(cls, tree: Tree, kernel: PairKernel) -> "Uncertainty":
-        return cls._sorted(kernel, Pairs(tree["points"], tree["classes"]), tree["explains"])
-
-    @classmethod
-    def _sorted(cls, kernel: PairKernel, centres: Pairs, explains: Tensor) -> "Uncertainty":
-        order = centres.classes.argsort(stable=True)
-        return cls(kernel, centres.take(order), explains[order])
+        return self.classes.bincount(minlength=self.kernel.classes).tolist()

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 
-def spans(count: int, size: int) -> Iterator[slice]:
-    """Consecutive slices of at most `size` that cover range(count)."""
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+def spans(stop: int, size: int, start: int = 0) -> Iterator[slice]:
+    """Consecutive slices of at most `size` that cover range(start, stop)."""
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def tile_rows(columns: Tensor) -> int:
@@ -25,9 +25,9 @@ def clip_offsets(offsets: np.ndarray, rows: slice) -> tuple[int, np.ndarray]:
     return first, ends.clip(rows.start, rows.stop)
 
 
-def deal(costs: Sequence[int], hands: int) -> list[int]:
-    """Who gets each item: the costliest first, to whoever has least so far."""
-    loads, owners = [(0, hand) for hand in range(hands)], [0] * len(costs)
+def balance(costs: Sequence[int], workers: int) -> list[int]:
+    """The worker for each item. The costliest item goes first, to whoever has least so far."""
+    loads, owners = [(0, worker) for worker in range(workers)], [0] * len(costs)
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
         load, owners[item] = loads[0]
         heapq.heapreplace(loads, (load + costs[item], owners[item]))

@@ -4,7 +4,11 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
+
+# How many ranks of the current job share this host's memory.
+processes_on_host = ContextVar("processes_on_host", default=1)
 
 # For each version of cgroups: the mount, the limit's and the usage's files, and the statistics' prefix.
 _VERSIONS = {

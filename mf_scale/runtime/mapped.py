@@ -41,7 +41,7 @@ def read(array: Any, rows: slice) -> Any:
     return copy
 
 
-def gather(array: Any, rows: np.ndarray) -> Any:
+def gather(array: Any, rows: Any) -> Any:
     """array[rows], for row numbers in any order."""
     if not is_mapped(array) or not len(rows):
         return array[rows]

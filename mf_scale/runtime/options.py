@@ -7,8 +7,13 @@ from numbers import Integral, Real
 from mf_scale.errors import InputError
 
 
+def is_word(value: object, word: str) -> bool:
+    """Unlike `==`, this is safe for an option that may be an array."""
+    return isinstance(value, str) and value == word
+
+
 def is_auto(value: object) -> bool:
-    return isinstance(value, str) and value == "auto"
+    return is_word(value, "auto")
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
-from mf_scale.parallel.ranks import SOLO, Ranks
-
 Advance = Callable[[int], None]
 
 
@@ -15,28 +13,18 @@ def ignore(amount: int) -> None:
 
 
 class Progress:
-    """A live bar on a terminal; there and in a log, one line for each finished stage.
+    """Prints one line for each finished stage. On a terminal it also shows a live bar."""
 
-    Only the leader of `ranks` shows anything. All look for each other's failures as they advance.
-    """
-
-    def __init__(self, show: bool = False, ranks: Ranks = SOLO) -> None:
-        self.show, self._ranks = show and ranks.is_leader, ranks
+    def __init__(self, show: bool = False) -> None:
+        self.show = show
         self.seconds: dict[str, float] = {}
-        self.exchanged: dict[str, int] = {}
 
     @contextmanager
     def stage(self, name: str, total: int | None = None) -> Iterator[Advance]:
-        start, exchanged = time.perf_counter(), self._ranks.exchanged
+        start = time.perf_counter()
         with _bar(name, total) if self.show and sys.stderr.isatty() else nullcontext(ignore) as bar:
-
-            def advance(amount: int) -> None:
-                self._ranks.check()
-                bar(amount)
-
-            yield advance
+            yield bar
         self.seconds[name] = time.perf_counter() - start
-        self.exchanged[name] = self._ranks.exchanged - exchanged
         if self.show:
             print(f"{name}: {self.seconds[name]:.2f} s", file=sys.stderr)
 

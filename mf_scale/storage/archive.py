@@ -18,18 +18,16 @@ from safetensors import SafetensorError, safe_open
 from mf_scale.errors import InputError, NewerFileError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
+from mf_scale.storage import Tree
 from mf_scale.storage.files import PathLike, replacing, require_writable
-
-FORMAT_VERSION = 1
-
-Tree = dict[str, Any]
+from mf_scale.storage.migrate import FORMAT_VERSION, migrate
 
 _CODES = {"float64": "F64", "float32": "F32", "int64": "I64", "int32": "I32", "bool": "BOOL"}
 _DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 
 
 def write_archive(path: PathLike, kind: str, tree: Tree) -> None:
-    text, arrays = _taken_apart({"kind": kind, **tree})
+    text, arrays = _flatten({"kind": kind, **tree})
     metadata = {"mf_scale": str(FORMAT_VERSION), "tree": text, "crc32": _checksum(text, arrays)}
     require_writable(path)
     try:
@@ -40,14 +38,14 @@ def write_archive(path: PathLike, kind: str, tree: Tree) -> None:
 
 
 def read_archive(path: PathLike, is_fresh: bool = False) -> tuple[str, Tree]:
-    """The kind and tree of a saved file. One that this job has just written is not read through."""
+    """The kind and tree of a saved file. With `is_fresh`, its checksum is not verified."""
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file; give the path of a saved mf_scale file.")
     _require_safetensors(path)
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
-        _require_known_version(path, metadata.get("mf_scale"))
+        version = _known_version(path, metadata.get("mf_scale"))
         _, arrays = _parse(np.memmap(path, np.uint8, "r"))
     except (SafetensorError, KeyError) as error:
         raise InputError(
@@ -56,25 +54,34 @@ def read_archive(path: PathLike, is_fresh: bool = False) -> tuple[str, Tree]:
     text = metadata.get("tree", "")
     if not is_fresh and metadata.get("crc32") != _checksum(text, arrays):
         raise InputError(f"{path} is damaged: its checksum does not match; copy or save it again.")
-    tree = _put_together(text, arrays)
+    tree = migrate(_unflatten(text, arrays), version)
     return tree.pop("kind"), tree
+
+
+def peek_archive(path: PathLike) -> Tree:
+    """A file's tree without its tensors, or {} if it cannot be read. Nothing is verified."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return json.loads((file.metadata() or {})["tree"])
+    except (OSError, SafetensorError, KeyError, ValueError):
+        return {}
 
 
 def to_bytes(tree: Tree) -> bytes:
     """For a message to another process."""
-    text, arrays = _taken_apart(tree)
+    text, arrays = _flatten(tree)
     _write(file := io.BytesIO(), arrays, {"tree": text})
     return file.getvalue()
 
 
 def from_bytes(message: bytearray) -> Tree:
     metadata, arrays = _parse(np.frombuffer(message, np.uint8))
-    return _put_together(metadata["tree"], arrays)
+    return _unflatten(metadata["tree"], arrays)
 
 
 def digest(tree: Tree) -> str:
     """Equal for equal trees, and for others only by a chance of one in 2^32."""
-    return _checksum(*_taken_apart(tree))
+    return _checksum(*_flatten(tree))
 
 
 def is_archive(path: PathLike) -> bool:
@@ -85,7 +92,7 @@ def is_archive(path: PathLike) -> bool:
         return file.read(10)[8:] == b'{"'
 
 
-def _taken_apart(tree: Tree) -> tuple[str, dict[str, np.ndarray]]:
+def _flatten(tree: Tree) -> tuple[str, dict[str, np.ndarray]]:
     arrays: dict[str, np.ndarray] = {}
 
     def set_aside(leaf: object) -> Tree:
@@ -98,7 +105,7 @@ def _taken_apart(tree: Tree) -> tuple[str, dict[str, np.ndarray]]:
     return json.dumps(tree, default=set_aside, allow_nan=False), arrays
 
 
-def _put_together(text: str, arrays: dict[str, np.ndarray]) -> Tree:
+def _unflatten(text: str, arrays: dict[str, np.ndarray]) -> Tree:
     def put_back(node: Tree) -> Any:
         if "$tensor" in node:
             return torch.from_numpy(np.array(arrays[node["$tensor"]])).clone()  # Aligned.
@@ -116,16 +123,17 @@ def _require_safetensors(path: PathLike) -> None:
         )
 
 
-def _require_known_version(path: PathLike, version: str | None) -> None:
+def _known_version(path: PathLike, version: str | None) -> int:
     if version is None:
         raise InputError(
             f"{path} is a safetensors file from another program, not an mf_scale file."
         )
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise NewerFileError(
-            f"{path} has format version {version}, and this release reads version "
+            f"{path} has format version {version}, and this release reads up to version "
             f"{FORMAT_VERSION}; upgrade mf_scale."
         )
+    return int(version)
 
 
 def _write(file: BinaryIO, arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> None:

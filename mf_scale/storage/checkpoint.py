@@ -1,30 +1,24 @@
 """A folder of finished work, from which the same job can go on."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from mf_scale.errors import FallbackWarning, InputError, NewerFileError, warn
-from mf_scale.parallel.ranks import Ranks, first_difference
-from mf_scale.storage.archive import Tree, read_archive, write_archive
+from mf_scale.storage import Tree, first_difference
+from mf_scale.storage.archive import peek_archive, read_archive, write_archive
 from mf_scale.storage.files import PathLike, remove_scratch
 
 
 class Checkpoint:
     """Named trees in `folder / stage`. With no folder, nothing is kept.
 
-    Every file holds the job's `identity`, so none can be mistaken for another job's.
+    Every file holds the job's `identity`, so none can be mistaken for another job's. An option that
+    a file lacks was added in a later release, so the file is taken to have its value in `defaults`.
     """
 
-    def __init__(self, folder: PathLike | None, stage: str, identity: Tree, ranks: Ranks) -> None:
+    def __init__(self, folder: PathLike | None, stage: str, identity: Tree, defaults: Tree) -> None:
         self.folder = None if folder is None else _prepared(folder, stage)
-        self._identity, self._ranks = identity, ranks
-        if self.folder is not None:
-            ranks.broadcast(self._inspect)
-
-    def narrow(self, more: Tree) -> None:
-        """Add to the identity what was not known at the start."""
-        self._identity = self._identity | more
+        self.identity, self._defaults = identity, defaults
 
     def load(self, name: str) -> Tree | None:
         """None if it was never saved, or is damaged."""
@@ -36,20 +30,14 @@ class Checkpoint:
             warn(f"{path} is damaged, so that work is done again.", FallbackWarning)
             return None
 
+    def peek(self, name: str) -> Tree:
+        """A quick look at what `load` would give, without its tensors and without any check."""
+        return peek_archive(self.folder / f"{name}.mf").get("content", {}) if self.folder else {}
+
     def save(self, name: str, tree: Tree) -> None:
         if self.folder is not None:
-            saved = {"identity": self._identity, "content": tree}
+            saved = {"identity": self.identity, "content": tree}
             write_archive(self.folder / f"{name}.mf", "checkpoint", saved)
-
-    def agreed(self, name: str, make: Callable[[], Tree]) -> Tree:
-        """What was saved, or else what the leader now makes and saves."""
-
-        def kept() -> Tree:
-            if (tree := self.load(name)) is None:
-                self.save(name, tree := make())
-            return tree
-
-        return self._ranks.broadcast(kept)
 
     def refusal(self, reason: str) -> InputError:
         assert self.folder is not None
@@ -58,7 +46,7 @@ class Checkpoint:
             f"that job, name another checkpoint, or delete {self.folder}."
         )
 
-    def _inspect(self) -> Tree:
+    def inspect(self) -> Tree:
         """Refuse another job's folder before any work, and clear away half-written files."""
         assert self.folder is not None
         for path in sorted(self.folder.glob("*.mf"), key=lambda path: path.stat().st_size):
@@ -79,8 +67,8 @@ class Checkpoint:
             raise _DamagedError from None
         if kind != "checkpoint":
             raise InputError(f"{path} is not part of a checkpoint; move it, or name another one.")
-        known = {name: saved["identity"].get(name) for name in self._identity}
-        if difference := first_difference(known, self._identity):
+        known = {name: (self._defaults | saved["identity"]).get(name) for name in self.identity}
+        if difference := first_difference(known, self.identity):
             raise self.refusal(difference)
         return saved["content"]
 

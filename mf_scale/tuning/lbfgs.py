@@ -19,27 +19,27 @@ def descend(
     evaluations: int,
     enough: float,
 ) -> tuple[np.ndarray, float]:
-    """The lowest place found and its cost, given a function that returns value and gradient.
+    """The lowest point found and its cost, given a function that returns value and gradient.
 
     No step moves a coordinate by more than one. It stops once a step promises less than `enough`.
     """
-    place, (value, gradient) = start, cost(start)
+    point, (value, gradient) = start, cost(start)
     history: list[tuple[np.ndarray, np.ndarray]] = []
     length = 1.0
     for _ in range(evaluations - 1):
-        is_free = np.where(gradient > 0, place > low, place < high)
+        is_free = np.where(gradient > 0, point > low, point < high)
         direction = -_scaled(gradient, history, is_free)
         direction *= length / max(np.abs(direction).max(), 1)
         if -(gradient * direction).sum() < enough:
             break
-        trial = np.clip(place + direction, low, high)
+        trial = np.clip(point + direction, low, high)
         trial_value, trial_gradient = cost(trial)
-        history.append((trial - place, trial_gradient - gradient))
+        history.append((trial - point, trial_gradient - gradient))
         if trial_value < value:
-            place, value, gradient, length = trial, trial_value, trial_gradient, 1.0
+            point, value, gradient, length = trial, trial_value, trial_gradient, 1.0
         else:
             length /= 2
-    return place, value
+    return point, value
 
 
 def _scaled(

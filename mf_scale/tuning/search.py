@@ -1,4 +1,4 @@
-"""Climbing the marginal likelihood over one view's lengthscales and the ridge."""
+"""Maximising the marginal likelihood over one view's lengthscales and the ridge."""
 
 import math
 from copy import copy
@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.views.raw import View
+from mf_scale.embedding.views.base import ScaledView
+from mf_scale.kernels.base import Linear
+from mf_scale.model.spec import Hyperparameters, ModelSpec
 from mf_scale.ridge.likelihood import left_out_errors, log_likelihood
 from mf_scale.ridge.pairs import PairKernel, Pairs
-from mf_scale.ridge.prepare import Hyperparameters, ModelSpec
 from mf_scale.tuning.lbfgs import descend
 from mf_scale.tuning.options import ModelOptions
 
@@ -26,27 +27,27 @@ _GRID = 16  # Results are rounded to 1 / this, so that rounding in the data cann
 
 
 class Search:
-    """Holds its place between calls, so each set of targets starts from the last one's best.
+    """It keeps its position between calls, so each new set of targets starts from the last optimum.
 
-    The place is [log(ridge / floor), log scale, each group's log factor in prior deviations].
+    The position is [log(ridge / floor), log scale, each group's log factor in prior deviations].
     """
 
     def __init__(
-        self, view: View, options: ModelOptions, sample: Pairs, actions: int, count: int
+        self, scaled: ScaledView, options: ModelOptions, sample: Pairs, actions: int, count: int
     ) -> None:
         """`sample` holds unscaled coordinates of some of the batch's `count` rows."""
-        self.view, self.name, self.sample = view, view.projection.view, sample
+        self._scaled, self.view, self.sample = scaled, scaled.view, sample
         self.score = -math.inf
         self._options, self._actions, self._count = options, actions, count
-        tunes_scale = options.outer.lengthscale is None and options.outer.name != "linear"
-        groups = int(view.groups.max()) + 1
-        if groups == 1 or options.paper or not tunes_scale:
+        tunes_scale = options.outer.lengthscale is None and not isinstance(options.outer, Linear)
+        groups = int(scaled.groups.max()) + 1
+        if groups == 1 or not options.is_centred or not tunes_scale:
             groups = 0
         first, most = (
             max(math.log(noise / (count * _RIDGE_FLOOR)), 0)
             for noise in (_FIRST_NOISE, _MOST_NOISE)
         )
-        self._place = np.r_[first, math.log(_FIRST_SCALE) * tunes_scale, np.zeros(groups)]
+        self._position = np.r_[first, math.log(_FIRST_SCALE) * tunes_scale, np.zeros(groups)]
         self._low, self._high = np.transpose(
             [
                 (0, most) if options.ridge is None else (first, first),
@@ -54,61 +55,66 @@ class Search:
                 *[(-_GROUP_REACH, _GROUP_REACH)] * groups,
             ]
         )
-        space = self._space(self._place)
-        scaled = sample._replace(points=space.points(sample.points))
-        self._diagonal = float(space.kernel.diagonal(scaled).mean()) or 1.0
+        spec = self._spec(self._position)
+        pairs = sample._replace(points=spec.points(sample.points))
+        self._diagonal = float(spec.kernel.diagonal(pairs).mean()) or 1.0
 
     @property
-    def setting(self) -> Hyperparameters:
-        return self._setting(self._place)
+    def hyperparameters(self) -> Hyperparameters:
+        return self._hyperparameters(self._position)
 
     @property
     def is_at_ridge_floor(self) -> bool:
-        return self._options.ridge is None and self._place[0] == 0
+        return self._options.ridge is None and self._position[0] == 0
 
-    def climb(self, targets: Tensor) -> None:
-        """Move toward the likeliest setting for `targets`, and update `score`."""
+    def maximise(self, targets: Tensor) -> None:
+        """Move toward the likeliest position for `targets`, and update `score`."""
         cost, low, high = partial(self._cost, targets), self._low, self._high
-        place, lowest = descend(cost, self._place, low, high, _EVALUATIONS, _WORTH_A_STEP)
-        self._place, self.score = np.clip(np.round(place * _GRID) / _GRID, low, high), -lowest
+        position, lowest = descend(cost, self._position, low, high, _EVALUATIONS, _WORTH_A_STEP)
+        self._position, self.score = np.clip(np.round(position * _GRID) / _GRID, low, high), -lowest
 
-    def stiffened(self, factor: float) -> "Search":
+    def with_ridge_times(self, factor: float) -> "Search":
         """A copy with the ridge `factor` times as large, as far as it may rise."""
         other = copy(self)
-        other._place = np.r_[min(self._place[0] + math.log(factor), self._high[0]), self._place[1:]]
+        other._position = np.r_[
+            min(self._position[0] + math.log(factor), self._high[0]), self._position[1:]
+        ]
         return other
 
     def left_out_error(self, targets: Tensor) -> float:
         """The mean squared error in predicting each row from the others."""
-        return float(left_out_errors(*self._process(self._place), targets).square().mean())
+        return float(left_out_errors(*self._process(self._position), targets).square().mean())
 
-    def _cost(self, targets: Tensor, place: np.ndarray) -> tuple[float, np.ndarray]:
+    def _cost(self, targets: Tensor, position: np.ndarray) -> tuple[float, np.ndarray]:
         """Minus the log posterior, and its gradient."""
-        found = log_likelihood(*self._process(place), targets)
-        factors, by_group = place[2:], np.zeros(0)
+        found = log_likelihood(*self._process(position), targets)
+        factors, by_group = position[2:], np.zeros(0)
         if len(factors):
-            groups, pulls = self.view.groups.numpy(force=True), found.by_column.numpy(force=True)
-            by_group = _GROUP_DEVIATION * np.bincount(groups, pulls) - factors
+            groups, by_column = (
+                self._scaled.groups.numpy(force=True),
+                found.by_column.numpy(force=True),
+            )
+            by_group = _GROUP_DEVIATION * np.bincount(groups, by_column) - factors
         gradient = np.r_[found.by_noise, found.by_scale, by_group]
         return np.square(factors).sum() / 2 - found.value, -gradient
 
-    def _process(self, place: np.ndarray) -> tuple[PairKernel, Pairs, float]:
-        space, ridge = self._setting(place)
-        pairs = Pairs(space.points(self.sample.points), self.sample.classes)
+    def _process(self, position: np.ndarray) -> tuple[PairKernel, Pairs, float]:
+        spec, ridge = self._hyperparameters(position)
+        pairs = Pairs(spec.points(self.sample.points), self.sample.classes)
         # n * ridge is the noise variance, which a sample shares with the whole batch.
-        return space.kernel, pairs, max(self._count * ridge, 1e-9 * self._diagonal)
+        return spec.kernel, pairs, max(self._count * ridge, 1e-9 * self._diagonal)
 
-    def _setting(self, place: np.ndarray) -> Hyperparameters:
-        tuned = _RIDGE_FLOOR * math.exp(place[0]) * self._diagonal
-        return Hyperparameters(self._space(place), self._options.ridge or tuned)
+    def _hyperparameters(self, position: np.ndarray) -> Hyperparameters:
+        tuned = _RIDGE_FLOOR * math.exp(position[0]) * self._diagonal
+        return Hyperparameters(self._spec(position), self._options.ridge or tuned)
 
-    def _space(self, place: np.ndarray) -> ModelSpec:
-        outer, view = self._options.outer, self.view
+    def _spec(self, position: np.ndarray) -> ModelSpec:
+        outer, scaled = self._options.outer, self._scaled
         if outer.lengthscale is None:
-            lengthscales = view.lengthscales * math.exp(place[1])
-            if len(place) > 2:
-                factors = torch.as_tensor(place[2:], device=lengthscales.device)
-                lengthscales = lengthscales * (_GROUP_DEVIATION * factors).exp()[view.groups]
+            lengthscales = scaled.lengthscales * math.exp(position[1])
+            if len(position) > 2:
+                factors = torch.as_tensor(position[2:], device=lengthscales.device)
+                lengthscales = lengthscales * (_GROUP_DEVIATION * factors).exp()[scaled.groups]
             is_shared = (lengthscales == lengthscales[0]).all()
             outer = outer.with_lengthscale(lengthscales[: 1 if is_shared else None].tolist())
-        return ModelSpec(view.projection, outer, self._actions, self._options.paper)
+        return ModelSpec(self.view, outer, self._actions, self._options.is_centred)

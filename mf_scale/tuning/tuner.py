@@ -8,115 +8,110 @@ import torch
 from torch import Tensor
 
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.views.base import Request
 from mf_scale.embedding.views.directions import leading
-from mf_scale.embedding.views.raw import build_view, steered
+from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.pairs import Pairs
-from mf_scale.ridge.plan import SolverPlan
-from mf_scale.ridge.prepare import Hyperparameters
-from mf_scale.runtime.options import is_auto
+from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.search import Search
+from mf_scale.tuning.steering import steered
 
-ROUNDS = 2
-_ROWS = 512
-# Both in log likelihood per row.
-_PLAINNESS = {"moments": 0.03}  # Moments extrapolate best, so a rival must win clearly.
-_HOPELESS = 0.3  # A view this far behind is not tuned again.
-_STIFFENINGS = 1, 20, 400  # Factors on the ridge to cross-check. The first leaves it be.
+_ROUNDS, _ROWS = 2, 512
+# These two are in log likelihood per row.
+_MOMENTS_BONUS = 0.03  # Moments extrapolate best, so another view must win clearly.
+_HOPELESS = 0.3  # A view that is this far behind is not tuned again.
+_RIDGE_FACTORS = 1, 20, 400  # Cross-validation tries the tuned ridge times each of these.
 _CLEARLY_WORSE = 1.25
 
 
 class Tuner:
-    """Moves `setting` toward the best for targets on the sample `rows`.
+    """Runs one `Search` for each view on the sample `rows`, and keeps the `best`.
 
     Attributes:
-        scores: each view's log likelihood beside the winner's. Empty until some targets have varied.
-        was_overruled: whether leave-one-out error set that winner aside.
+        rounds: how many times to call `improve`. It is 0 if the options leave nothing to tune.
+        scores: each view's log likelihood, less the best one's. Empty if the targets were constant.
+        was_overruled: whether leave-one-out error chose another setting than the likelihood did.
         explained: the share of the targets' variance within actions that left-out rows confirm.
     """
 
     def __init__(
         self,
         options: ModelOptions,
-        vectors: Summaries,
+        summaries: Summaries,
         states: np.ndarray,
         actions: Tensor,
-        engine: SolverPlan,
+        budget: Budget,
+        seed: int,
         next_states: np.ndarray | None = None,
     ) -> None:
-        self.options, self.rows = options, pick_rows(len(states), _ROWS, engine.seed)
-        self.schema = vectors.schema
-        names, are_lone_agents = options.views, (vectors.sizes[states] == 1).all()
-        if are_lone_agents and len(names) > 1:  # They have no sampling noise to remove.
-            names = tuple(name for name in names if name != "denoised")
-        self.searches, classes = [], int(actions.max()) + 1
-        gated = classes if options.is_gated else 0
-        for name in names:
-            view = build_view(
-                name, vectors, states, options.rank, not options.paper, actions.device, gated
-            )
-            before = view.projection.read(vectors, states[self.rows], engine.budget)
-            if name == "moments" and are_lone_agents and next_states is not None:
-                # A coordinate that seems not to matter is safe to drop only if no policy can push
-                # it beyond the log.
-                after = view.projection.read(vectors, next_states[self.rows], engine.budget)
-                view = view.tied(steered(before, actions[self.rows], after))
-            sample = Pairs(before, actions[self.rows])
-            self.searches.append(Search(view, options, sample, classes, len(states)))
+        self.options, self.schema = options, summaries.schema
+        self.rows = rows = pick_rows(len(states), _ROWS, seed)
+        self.rounds = _ROUNDS * (options.outer.lengthscale is None or options.ridge is None)
+        kinds, are_lone_agents = options.views, (summaries.sizes[states] == 1).all()
+        if are_lone_agents and len(kinds) > 1:  # One agent gives no estimate of sampling noise.
+            kinds = tuple(kind for kind in kinds if not kind.removes_noise)
+        count = int(actions.max()) + 1
+        request = Request(summaries, states, count, options.rank, options.is_centred)
+        self.searches = []
+        for kind in kinds:
+            scaled = kind.fit(request, actions.device)
+            sample = Pairs(scaled.view.read(summaries, states[rows], budget), actions[rows])
+            if kind.uses_moments and are_lone_agents and next_states is not None:
+                # Tuning must not drop a coordinate that the actions move, even if it seems not to
+                # matter: a policy could push it beyond the logged range.
+                after = scaled.view.read(summaries, next_states[rows], budget)
+                scaled = scaled.tied(steered(*sample, after))
+            self.searches.append(Search(scaled, options, sample, count, len(states)))
         self.best = self.searches[0]
         self.was_overruled = False
         self.scores: dict[str, float] = {}
         self.explained: float | None = None
 
     @property
-    def has_choices(self) -> bool:
-        return self.options.outer.lengthscale is None or self.options.ridge is None
-
-    @property
-    def setting(self) -> Hyperparameters:
-        """The best so far, less the last denoised directions if the kernel barely sees them."""
-        space, ridge = self.best.setting
-        projection, lengthscale = space.projection, space.outer.lengthscale or ()
-        is_open = is_auto(self.options.rank) and self.options.outer.lengthscale is None
-        if projection.view != "denoised" or not is_open or len(lengthscale) == 1:
-            return Hyperparameters(space, ridge)
-        assert projection.basis is not None
-        width = projection.summary_width
-        rank = leading(space.points(self.best.sample.points)[:, :width].var(0, correction=0))
-        outer = space.outer.with_lengthscale(lengthscale[:rank] + lengthscale[width:])
-        trimmed = projection.onto(projection.basis[:, :rank])
-        return Hyperparameters(replace(space, projection=trimmed, outer=outer), ridge)
+    def hyperparameters(self) -> Hyperparameters:
+        """The best so far, without the last denoised directions if the kernel barely sees them."""
+        spec, ridge = self.best.hyperparameters
+        view, lengthscale = spec.view, spec.outer.lengthscale or ()
+        is_open = self.options.rank == "auto" and self.options.outer.lengthscale is None
+        if not view.removes_noise or not is_open or len(lengthscale) == 1:
+            return Hyperparameters(spec, ridge)
+        assert view.basis is not None
+        width = view.summary_width
+        rank = leading(spec.points(self.best.sample.points)[:, :width].var(0, correction=0))
+        outer = spec.outer.with_lengthscale(lengthscale[:rank] + lengthscale[width:])
+        return Hyperparameters(replace(spec, view=view.onto(view.basis, rank), outer=outer), ridge)
 
     def improve(self, targets: Tensor) -> None:
-        centred = targets if self.options.paper else targets - targets.mean()
+        """`targets` are those of the sample `rows`."""
+        centred = targets - targets.mean() if self.options.is_centred else targets
         if centred.abs().max() <= 1e-12 * targets.abs().max():
             return  # Any setting fits a constant.
         centred = centred / centred.abs().max()
         cutoff = self.best.score - _HOPELESS * len(targets)
         for search in self.searches:
             if search.score >= cutoff:
-                search.climb(centred)
+                search.maximise(centred)
             else:
                 search.score = -math.inf
-        self.best = max(
-            self.searches, key=lambda s: s.score + _PLAINNESS.get(s.name, 0) * len(targets)
-        )
+        bonus = _MOMENTS_BONUS * len(targets)
+        self.best = max(self.searches, key=lambda each: each.score + bonus * each.view.uses_moments)
         rivals = [search for search in self.searches if search.score > -math.inf]
-        self.scores |= {search.name: search.score - self.best.score for search in rivals}
-        error = self._cross_check(centred)
+        self.scores |= {search.view.name: search.score - self.best.score for search in rivals}
+        error = self._cross_validate(centred)
         within = _variance_within(centred, self.best.sample.classes)
         self.explained = max(1 - error / within, 0) if within > 1e-12 else None
 
-    def _cross_check(self, targets: Tensor) -> float:
-        """Overrule the likelihood if left-out rows clearly do, and return the error on those.
+    def _cross_validate(self, targets: Tensor) -> float:
+        """Switch to another setting if it predicts left-out rows clearly better. Returns the error.
 
-        The likelihood assumes one noise level. Given many calm rows and a few wild ones, as rare
-        events make, it gains most by calling the noise zero and fitting the wild ones exactly.
+        The likelihood assumes one noise level for all rows. If rare events make a few rows much
+        noisier than the rest, it prefers to call the noise zero and to fit those rows exactly.
         """
-        others = [search.stiffened(factor) for search in self.searches for factor in _STIFFENINGS]
+        others = [each.with_ridge_times(k) for each in self.searches for k in _RIDGE_FACTORS]
         errors = [other.left_out_error(targets) for other in others]
-        error = errors[self.searches.index(self.best) * len(_STIFFENINGS)]
+        error = errors[self.searches.index(self.best) * len(_RIDGE_FACTORS)]
         self.was_overruled = error > _CLEARLY_WORSE * min(errors)
         if not self.was_overruled:
             return error

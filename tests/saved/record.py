@@ -11,7 +11,7 @@ import numpy as np
 
 import mf_scale as mf
 from mf_scale.fqi import bellman
-from mf_scale.storage.archive import FORMAT_VERSION
+from mf_scale.storage.migrate import FORMAT_VERSION
 from tests import sample_table, samples
 from tests.saved import cases
 

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products.products_keops import KeOpsProduct
-from mf_scale.backends.products.products_torch import TiledProduct
+from mf_scale.backends.products.products_torch import LinearProduct, torch_product
 from mf_scale.backends.setup.checks import Unavailable, mismatch
 from mf_scale.backends.setup.keops_setup import require_keops
 from mf_scale.backends.setup.triton_setup import require_triton
 from mf_scale.errors import InputError, report_fallback
+from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.stationary import Radial
 
 BACKEND_NAMES = ("auto", "keops", "triton", "torch")
 
@@ -29,27 +31,27 @@ class Product(Protocol):
         """k(x, y) @ vectors, from (m, r) and (n, c) to (m, c), all in float64."""
 
 
-# (kernel name, y, dtype of the arithmetic), with y (n, r) in float64.
-Backend = Callable[[str, Tensor, torch.dtype], Product]
+# Takes an unscaled kernel, the (n, r) float64 points y, and the dtype of the arithmetic.
+Backend = Callable[[Kernel, Tensor, torch.dtype], Product]
 
 
-def _triton_product(name: str, y: Tensor, dtype: torch.dtype) -> Product:
+def _triton_product(kernel: Kernel, y: Tensor, dtype: torch.dtype) -> Product:
     from mf_scale.backends.products.products_triton import TritonProduct
 
-    return TritonProduct(name, y, dtype)
+    return TritonProduct(kernel, y, dtype) if isinstance(kernel, Radial) else LinearProduct(y)
 
 
 BACKENDS: dict[str, Backend] = {
     "keops": KeOpsProduct,
     "triton": _triton_product,
-    "torch": TiledProduct,
+    "torch": torch_product,
 }
 
 
 class Shape(NamedTuple):
     """All that a backend may compile a product anew for."""
 
-    name: str
+    kernel: Kernel
     width: int
     columns: int
     dtype: torch.dtype
@@ -64,7 +66,7 @@ def choose_backend(asked: str, shape: Shape) -> str:
 
 def checked(backend: str, is_named: bool = False) -> Backend:
     """`backend`, held to the same standard for every other shape that comes up."""
-    return TiledProduct if backend == "torch" else partial(_CheckedProduct, backend, is_named)
+    return torch_product if backend == "torch" else partial(_CheckedProduct, backend, is_named)
 
 
 def require_backend(backend: str, device: torch.device) -> None:
@@ -79,7 +81,7 @@ def require_backend(backend: str, device: torch.device) -> None:
 @cache
 def product_fault(backend: str, shape: Shape) -> str | None:
     """Why a backend fails at products of that shape, or None if it matches torch on a CPU."""
-    name, width, columns, dtype, device = shape
+    kernel, width, columns, dtype, device = shape
     rng = np.random.default_rng(0)
     # A long sum for a few rows is shared out, by other code than a short one.
     count = max(min(2100 if device.type == "cuda" else 200, _MOST_CHECKED_NUMBERS // width), 8)
@@ -91,7 +93,7 @@ def product_fault(backend: str, shape: Shape) -> str | None:
             _REQUIREMENTS[backend](device)
         results = []
         for rows in (7, count):
-            product = BACKENDS[backend](name, y[:rows].to(device), dtype)
+            product = BACKENDS[backend](kernel, y[:rows].to(device), dtype)
             results.append(product(x.to(device), vectors[:rows].to(device)) / rows**0.5)
         return torch.cat(results)
 
@@ -102,10 +104,10 @@ def product_fault(backend: str, shape: Shape) -> str | None:
 
 class _CheckedProduct:
     def __init__(
-        self, backend: str, is_named: bool, name: str, y: Tensor, dtype: torch.dtype
+        self, backend: str, is_named: bool, kernel: Kernel, y: Tensor, dtype: torch.dtype
     ) -> None:
         self._ranking, self._is_named = [backend, "torch"], is_named
-        self._shape = Shape(name, y.shape[1], 0, dtype, y.device)
+        self._shape = Shape(kernel, y.shape[1], 0, dtype, y.device)
         self._y = y
         self._products: dict[str, Product] = {}
 
@@ -113,13 +115,13 @@ class _CheckedProduct:
         shape = self._shape._replace(columns=vectors.shape[1])
         backend = _first_working(self._ranking, shape, self._is_named)
         if backend not in self._products:
-            self._products[backend] = BACKENDS[backend](shape.name, self._y, shape.dtype)
+            self._products[backend] = BACKENDS[backend](shape.kernel, self._y, shape.dtype)
         return self._products[backend](x, vectors)
 
 
 def _ranking(shape: Shape) -> list[str]:
     # On a CPU, torch tiles won at every width measured (bench/solvers.py).
-    if shape.device.type != "cuda" or shape.name == "linear":
+    if shape.device.type != "cuda" or not isinstance(shape.kernel, Radial):
         return ["torch"]
     return ["keops", "triton", "torch"] if shape.width <= _KEOPS_WIDEST else ["triton", "torch"]
 

@@ -1,7 +1,6 @@
 """Kernel products over KeOps lazy tensors."""
 
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,8 @@ from torch.nn.functional import pad
 
 from mf_scale.backends.products.products_torch import normalised
 from mf_scale.backends.setup.keops_setup import compiling, lazy_tensor
+from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.stationary import Radial
 from mf_scale.runtime.blocks import spans
 
 _MOST_COLUMNS = 16  # More right-hand sides than this spill out of a GPU's registers.
@@ -19,8 +20,8 @@ _COMPILED: set[tuple[object, ...]] = set()
 class KeOpsProduct:
     """See `Product`."""
 
-    def __init__(self, name: str, y: Tensor, dtype: torch.dtype) -> None:
-        self.name, self._centre = name, 0 if name == "linear" else y.mean(0)
+    def __init__(self, kernel: Kernel, y: Tensor, dtype: torch.dtype) -> None:
+        self._kernel, self._centre = kernel, y.mean(0) if isinstance(kernel, Radial) else 0
         self._y = _padded(y - self._centre, dtype)
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
@@ -33,9 +34,9 @@ class KeOpsProduct:
         y, padded = self._y, _padded(vectors, x.dtype)
         if (folds := _folds(x, y)) > 1:
             x, y, padded = x[None], _folded(y, folds), _folded(padded, folds)
-        formula = self.name, x.ndim, x.shape[-1], padded.shape[-1], x.dtype, x.device
+        formula = self._kernel.name, x.ndim, x.shape[-1], padded.shape[-1], x.dtype, x.device
         with nullcontext() if formula in _COMPILED else compiling(x.device):
-            sums = _reduce(self.name, x, y, padded)[..., : vectors.shape[1]].double()
+            sums = _reduce(self._kernel, x, y, padded)[..., : vectors.shape[1]].double()
         _COMPILED.add(formula)
         return sums.sum(0) if folds > 1 else sums
 
@@ -49,31 +50,15 @@ def _folded(table: Tensor, folds: int) -> Tensor:
     return pad(table, (0, 0, 0, -len(table) % folds)).unflatten(0, (folds, -1))
 
 
-def _reduce(name: str, x: Tensor, y: Tensor, vectors: Tensor) -> Tensor:
+def _reduce(kernel: Kernel, x: Tensor, y: Tensor, vectors: Tensor) -> Tensor:
     lazy = lazy_tensor()
     if x.is_cuda and (stream := torch.cuda.current_stream(x.device)).cuda_stream:
         stream.synchronize()  # KeOps runs on the default stream, whichever is current.
-    kernel = _formula(name, lazy(x[..., :, None, :]), lazy(y[..., None, :, :]))
+    matrix = kernel.formula(lazy(x[..., :, None, :]), lazy(y[..., None, :, :]))
     # Left to choose, KeOps would send CPU tensors to a GPU.
-    return (kernel * lazy(vectors[..., None, :, :])).sum(
+    return (matrix * lazy(vectors[..., None, :, :])).sum(
         dim=x.ndim - 1, backend="GPU" if x.is_cuda else "CPU", dtype_acc="float64"
     )
-
-
-def _formula(name: str, x: Any, y: Any) -> Any:
-    if name == "linear":
-        return x | y
-    squared = x.sqdist(y)
-    if name == "rbf":
-        return (-squared / 2).exp()
-    if name == "matern12":
-        return (-squared.sqrt()).exp()
-    if name == "matern32":
-        distance = (3 * squared).sqrt()
-        return (1 + distance) * (-distance).exp()
-    distance = (5 * squared).sqrt()
-    # A float is passed in full precision; a ratio of integers would be compiled as float32.
-    return (1 + distance + squared * (5 / 3)) * (-distance).exp()
 
 
 def _padded_width(width: int) -> int:

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.backends.products.products_torch import STRETCH, TiledProduct, normalised
+from mf_scale.backends.products.products_torch import normalised
 from mf_scale.backends.setup.triton_setup import launch
+from mf_scale.kernels.stationary import Radial
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.shrinking import Blocks
 
@@ -28,7 +29,7 @@ _ENOUGH_PROGRAMS, _FEWEST_SHARES = 2048, 8
 
 @triton.jit
 def _profile(stretched: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    """Kernel values from squared distances that are multiplied by `STRETCH`."""
+    """`Radial.profile` for the kernel called `NAME`. Triton cannot call its Python method."""
     if NAME == "rbf":
         return tl.exp(tl.minimum(stretched, 0, tl.PropagateNan.ALL))
     distance = tl.sqrt(tl.maximum(stretched, 0, tl.PropagateNan.ALL))
@@ -107,19 +108,12 @@ class _Operand(NamedTuple):
 class TritonProduct:
     """See `Product`."""
 
-    def __init__(self, name: str, y: Tensor, dtype: torch.dtype) -> None:
-        self.name, self._blocks = name, Blocks(max(_NUMBERS_AT_ONCE // y.shape[1], 1))
-        # Matern 1/2 has a kink at zero, where float32 distances are too coarse.
-        self._dtype = torch.float64 if name == "matern12" else dtype
-        if name == "linear":  # Two thin products, with nothing to fuse.
-            self._linear = TiledProduct(name, y)
-        else:
-            self._centre = y.mean(0)
-            self._y = self._operand(y, is_left=False)
+    def __init__(self, kernel: Radial, y: Tensor, dtype: torch.dtype) -> None:
+        self._kernel, self._blocks = kernel, Blocks(max(_NUMBERS_AT_ONCE // y.shape[1], 1))
+        self._dtype, self._centre = torch.float64 if kernel.needs_float64 else dtype, y.mean(0)
+        self._y = self._operand(y, is_left=False)
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
-        if self.name == "linear":
-            return self._linear(x, vectors)
         scaled, sizes = normalised(vectors, self._dtype)
         scaled = pad(scaled.T, (0, len(self._y.norms) - len(vectors)))
         groups = [scaled[group].contiguous() for group in spans(len(scaled), _MOST_COLUMNS)]
@@ -133,7 +127,7 @@ class TritonProduct:
 
     def _multiply(self, x: _Operand, vectors: Tensor) -> Tensor:
         rows, (columns, count) = len(x.norms), vectors.shape
-        fixed = constants(self.name, len(self._centre), columns, self._dtype)
+        fixed = constants(self._kernel.name, len(self._centre), columns, self._dtype)
         strips = rows // fixed["HEIGHT"]
         shares = min(max(_ENOUGH_PROGRAMS // strips, _FEWEST_SHARES), count // fixed["WIDTH"])
         out = vectors.new_zeros(shares, columns, rows, dtype=torch.float64)
@@ -144,7 +138,7 @@ class TritonProduct:
         count, width = points.shape
         filler = 0, _padded_width(width) - width, 0, -count % _WHOLE_TILES
         numbers = pad(points - self._centre, filler).contiguous()
-        norms = STRETCH[self.name] * torch.linalg.vecdot(numbers, numbers)
+        norms = self._kernel.stretch * torch.linalg.vecdot(numbers, numbers)
         scales = torch.ones_like(norms)
         if self._dtype == torch.float32:
             scales = (numbers.abs().amax(1) / _LARGEST_HALF).float().clamp_min(1e-30).double()
@@ -153,7 +147,7 @@ class TritonProduct:
             # The small products go first, as tensor cores truncate at each addition.
             numbers = torch.cat([high, low, high] if is_left else [low, high, high], dim=1)
         if is_left:
-            scales *= -2 * STRETCH[self.name]
+            scales *= -2 * self._kernel.stretch
         return _Operand(numbers, scales.to(self._dtype), norms.to(self._dtype))
 
 

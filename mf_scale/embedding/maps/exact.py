@@ -10,13 +10,14 @@ from torch import Tensor
 
 from mf_scale.backends.products.choose import Shape, checked, choose_backend
 from mf_scale.data.arrays import to_floats
+from mf_scale.data.populations import read_agents
 from mf_scale.data.store import Store
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.errors import InputError
-from mf_scale.kernels import Kernel
-from mf_scale.runtime.devices import CPU, dtype_name
+from mf_scale.kernels.base import Kernel
+from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import Tag, stored
 
 MOST_POPULATIONS, MOST_AGENTS = 2**11, 2**16
 _RESOLUTION = 1e-12  # Of the populations' Gram matrix, as a share of its largest eigenvalue.
@@ -31,6 +32,12 @@ def require_small(store: Store) -> None:
         )
 
 
+@stored(
+    *("kernel", "centre", "agents", "shares", "owners", "whitening", "dtype", "seed"),
+    Tag("backend", "auto"),  # The file may be opened where the backend of the fit does not run.
+    Tag("type", "exact"),
+    without=("backend",),
+)
 @dataclass(frozen=True, eq=False)
 class ExactEmbedder:
     """An embedding's coordinates in the span of the logged ones, and then its distance from that.
@@ -98,34 +105,29 @@ class ExactEmbedder:
         self, values: Tensor, offsets: np.ndarray, weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Of each weighted sum of kernel functions: with the logged embeddings, and with itself."""
-        device, name = values.device, self.kernel.name
+        device, base = values.device, self.kernel.unscaled()
         centre, agents, shares, owners = (
             send(each, device) for each in (self.centre, self.agents, self.shares, self.owners)
         )
         points = (values - centre) / send(self.kernel.lengthscales(len(centre), "inner"), device)
         weights = points.new_ones(len(points)) if weights is None else weights
-        chosen = choose_backend(self.backend, Shape(name, len(centre), 1, torch.float64, device))
+        chosen = choose_backend(self.backend, Shape(base, len(centre), 1, torch.float64, device))
         backend = checked(chosen, is_named=self.backend != "auto")
         with_logged = points.new_zeros(len(offsets) - 1, len(self.whitening))
         with_itself = points.new_zeros(len(with_logged))
         for row, ends in enumerate(pairwise(offsets)):
             own, masses = points[slice(*ends)], weights[slice(*ends)]
-            at = backend(name, own, torch.float64)(torch.cat([agents, own]), masses[:, None])[:, 0]
+            at = backend(base, own, torch.float64)(torch.cat([agents, own]), masses[:, None])[:, 0]
             with_logged[row].index_add_(0, owners, at[: len(agents)] * shares)
             with_itself[row] = at[len(agents) :] @ masses
         return self.kernel.variance * with_logged, self.kernel.variance * with_itself
-
-    def to_tree(self) -> Tree:
-        plain = {"type": "exact", "kernel": self.kernel.to_dict(), "dtype": dtype_name(self.dtype)}
-        # The file may be opened where the backend of the fit does not run.
-        return vars(self) | plain | {"backend": "auto"}
 
 
 def _everyone(store: Store) -> tuple[Tensor, np.ndarray]:
     states, weights = [], []
     for name, part in store.parts:
         part.require_finite(name)
-        values, given = part._read(slice(0, len(part.values)))
+        values, given = read_agents(part, slice(0, len(part.values)))
         states.append(to_floats(values).cpu().double())
         weights.append(np.ones(len(values)) if given is None else given)
     return torch.cat(states), np.concatenate(weights)

@@ -6,17 +6,19 @@ from typing import ClassVar
 
 import numpy as np
 import torch
+from scipy import special
+from scipy.stats import qmc
 from torch import Tensor
 
 from mf_scale.backends.sums.choose import choose_sums
-from mf_scale.embedding.maps.spectra import draw_frequencies
 from mf_scale.embedding.pilot import Pilot
-from mf_scale.kernels import Kernel
-from mf_scale.runtime.devices import dtype_name
+from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.stationary import Stationary
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import Tag, stored
 
 
+@stored(Tag("type", "fourier"), "kernel", "centre", "frequencies", "dtype", "seed")
 @dataclass(frozen=True, eq=False)
 class FourierEmbedder:
     """mu_p = the mean over p's agents of [cos(2 pi t), sin(2 pi t)] / sqrt(F).
@@ -35,8 +37,9 @@ class FourierEmbedder:
     def fit(
         cls, pilot: Pilot, kernel: Kernel, features: int, dtype: torch.dtype, seed: int
     ) -> "FourierEmbedder":
+        assert isinstance(kernel, Stationary)
         centre = pilot.centre()
-        angular = draw_frequencies(kernel.name, len(centre), features // 2, seed)
+        angular = draw_frequencies(kernel, len(centre), features // 2, seed)
         turns = angular / (2 * math.pi * kernel.lengthscales(len(centre), "inner"))
         frequencies = torch.from_numpy(turns.T.copy())
         return cls(kernel, torch.from_numpy(centre), frequencies, dtype, seed)
@@ -50,12 +53,16 @@ class FourierEmbedder:
         sums = choose_sums(values, weights, self.dtype).features(values, offsets, weights, *waves)
         return sums.mul_(math.sqrt(2 * self.kernel.variance / self.features))
 
-    def to_tree(self) -> Tree:
-        return {
-            "type": "fourier",
-            "kernel": self.kernel.to_dict(),
-            "centre": self.centre,
-            "frequencies": self.frequencies,
-            "dtype": dtype_name(self.dtype),
-            "seed": self.seed,
-        }
+
+def draw_frequencies(kernel: Stationary, width: int, count: int, seed: int) -> np.ndarray:
+    """(count, width) angular frequencies at unit lengthscale.
+
+    Scrambled Sobol points cover the density more evenly than independent draws, and are unbiased.
+    """
+    rng = np.random.default_rng([seed, 2])
+    if width < qmc.Sobol.MAXDIM:
+        points = qmc.Sobol(width + 1, rng=rng).random_base2((count - 1).bit_length())[:count]
+    else:
+        points = rng.random((count, width + 1))
+    points = points.clip(2**-32, 1 - 2**-32)
+    return kernel.frequencies(special.ndtri(points[:, 1:]), points[:, :1], rng)

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.errors import InputError
-from mf_scale.kernels import Kernel
+from mf_scale.kernels.base import Kernel
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import dtype_name
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import Tag, stored
 
 _MOST_NUMBERS = 2**26  # In `mixing`.
 _GATES_AT_ONCE = 2**19
 
 
+@stored("kernel", "centre", "gates", "mixing", "dtype", "seed", Tag("type", "gated"))
 @dataclass(frozen=True, eq=False)
 class GatedEmbedder:
     """For each action in turn, the mean over agents of sum_j 1{w_j . x > 0} x @ mixing_j.
@@ -80,8 +80,7 @@ class GatedEmbedder:
             # For each population: the sums of 1 and of the state, behind each action's gates.
             passed = centre.new_zeros(rows.stop - rows.start, 1 + columns, thresholds.numel())
             for total, (start, stop) in zip(passed, pairwise(offsets[rows.start :]), strict=False):
-                for run in spans(stop - start, max(_GATES_AT_ONCE // thresholds.numel(), 1)):
-                    agents = slice(start + run.start, start + run.stop)
+                for agents in spans(stop, max(_GATES_AT_ONCE // thresholds.numel(), 1), start):
                     states = (values[agents] - centre) / lengthscales
                     is_open = (states @ gates[-columns:])[:, None] > thresholds
                     inputs = torch.nn.functional.pad(states, (1, 0), value=1.0)
@@ -92,7 +91,3 @@ class GatedEmbedder:
             blocks += torch.einsum("pdaj,djl->pal", passed[:, 1:], mixing[-columns:])
             sums[rows, : blocks[0].numel()] = blocks.flatten(1)
         return sums
-
-    def to_tree(self) -> Tree:
-        plain = {"type": "gated", "kernel": self.kernel.to_dict(), "dtype": dtype_name(self.dtype)}
-        return vars(self) | plain

@@ -1,4 +1,4 @@
-"""A plain summary of a population: each column's mean and spread, with outliers reined in."""
+"""A plain summary of a population: each column's mean and spread, with the effect of outliers bounded."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,13 +10,13 @@ from torch import Tensor
 from mf_scale.backends.sums import moments_torch
 from mf_scale.backends.sums.choose import choose_sums
 from mf_scale.embedding.pilot import Pilot, column_scales
-from mf_scale.runtime.devices import dtype_name
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import Tag, stored
 
 _LEAST_VARIANCE = 1e-3  # The square root would magnify the rounding error of a smaller one.
 
 
+@stored(Tag("type", "moments"), "centre", "scales", "dtype")
 @dataclass(frozen=True, eq=False)
 class Moments:
     """Maps an agent to [u, u^2], where u is its standardised and squashed columns."""
@@ -49,18 +49,6 @@ class Moments:
         of_spreads = squares.var(1, correction=0) / (4 * (variances + _LEAST_VARIANCE))
         degrees = torch.from_numpy(pilot.sizes - 1).clamp_min(1)
         return (torch.cat([variances, of_spreads], dim=1) / degrees[:, None]).mean(0)
-
-    def to_tree(self) -> Tree:
-        return {
-            "type": "moments",
-            "centre": self.centre,
-            "scales": self.scales,
-            "dtype": dtype_name(self.dtype),
-        }
-
-    @classmethod
-    def from_tree(cls, tree: Tree) -> "Moments":
-        return cls(tree["centre"], tree["scales"], getattr(torch, tree["dtype"]))
 
 
 def means_and_spreads(averaged: Tensor) -> Tensor:

@@ -1,51 +1,103 @@
-"""From a population's summaries and context to the few coordinates that the outer kernel sees."""
+"""What all views share: centring, projection, the context, and first lengthscales."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.kernels.base import Kernel
+from mf_scale.ridge.pairs import PairKernel
 from mf_scale.runtime.memory import Budget, large_empty
+from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import Blocks
-from mf_scale.storage.archive import Tree
 
-VIEWS = ("moments", "denoised", "raw")
+# How many directions to keep. None keeps the summary whole.
+Rank = int | Literal["auto"] | None
+
+KEYS = "mean", "basis", "context_centre", "context_scale"
+MOST_SAMPLED = 4096  # No stage reads the embeddings of more rows than this.
+RESOLUTION = 1e-5  # Summaries that are closer than this differ by rounding only.
+_FEWEST_ROWS, _MOST_NUMBERS = 64, 2**23  # Limits on the sample that a view is fitted to.
+_ROWS_FOR_DISTANCES = 512
 _FAR_CONTEXT = 20.0  # In robust standard deviations.
 
 
-@dataclass(frozen=True, eq=False)
-class Projection:
-    """[(summary - mean) @ basis, standardised context]. Without a basis, the summary is kept whole.
+class Request(NamedTuple):
+    """What a view is fitted for: the populations numbered `states`, in a log with so many actions."""
 
-    The summary is the columns' means and spreads in the "moments" view, and otherwise the embedding.
-    The deep-sets form has a block of coordinates for each action, and the outer `gates` that see one.
+    summaries: Summaries
+    states: np.ndarray
+    actions: int
+    rank: Rank
+    is_centred: bool
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Maps a population to [(summary - mean) @ basis, standardised context].
+
+    Without a basis, the summary is kept whole. A view never depends on the targets.
     """
 
-    view: str
+    name: ClassVar[str]
+    uses_moments: ClassVar[bool] = False  # Otherwise its summary is the embedding.
+    shares_lengthscale: ClassVar[bool] = False  # Among the summary's coordinates.
+    removes_noise: ClassVar[bool] = False
+
     mean: Tensor
     basis: Tensor | None
     context_centre: Tensor
     context_scale: Tensor
-    gates: Tensor | None = None
 
     @classmethod
-    def fit(cls, view: str, stored: Tensor, context: Tensor, centred: bool) -> "Projection":
-        """The projection without a basis."""
-        summaries = means_and_spreads(stored) if view == "moments" else stored
-        mean = summaries.mean(0) if centred else summaries.new_zeros(summaries.shape[1])
-        table = context.numpy(force=True)
-        centre, scale = np.median(table, axis=0), column_scales(table)
-        return cls(view, mean, None, context.new_tensor(centre), context.new_tensor(scale))
+    def widest(cls, rank: Rank, rows: int, features: int, columns: int, actions: int) -> int:
+        """The most coordinates that the view can have. It is known before any agent is read."""
+        if rank == "auto":
+            return min(cls.most_directions(rows), features, rows)
+        return min(rank or features, features)
 
-    @property
-    def uses_moments(self) -> bool:
-        return self.view == "moments"
+    @staticmethod
+    def most_directions(rows: int) -> int:
+        """The limit on a rank that is left to the view."""
+        return 32
+
+    @staticmethod
+    def summary(averages: Tensor) -> Tensor:
+        return averages
+
+    def reduce(self, centred: Tensor, request: Request) -> tuple[Self, Tensor]:
+        """The view with its basis, and each coordinate's weight, from a sample of the summaries."""
+        raise NotImplementedError
+
+    @classmethod
+    def fit(cls, request: Request, device: torch.device) -> "ScaledView":
+        summaries, states = request.summaries, request.states
+        most = min(max(_MOST_NUMBERS // summaries.embedder.features, _FEWEST_ROWS), MOST_SAMPLED)
+        # This uses the embedding's seed, so that the one seed in `settings_` repeats both.
+        picked = states[pick_rows(len(states), most, summaries.embedder.seed)]
+        averages, context = summaries.read(picked, device, cls.uses_moments)
+        summary, table = cls.summary(averages), context.numpy(force=True)
+        mean = summary.mean(0) if request.is_centred else summary.new_zeros(summary.shape[1])
+        scaling = map(context.new_tensor, (np.median(table, axis=0), column_scales(table)))
+        view, weights = cls(mean, None, *scaling).reduce(summary - mean, request)
+
+        sample = view(averages[:_ROWS_FOR_DISTANCES], context[:_ROWS_FOR_DISTANCES])
+        summary, context = sample.tensor_split([len(weights)], dim=1)
+        weights = weights / weights.max()
+        # The summary and the context each get a median distance of one, so they count equally.
+        lengthscales = [
+            _median_distance(summary * weights) / weights,
+            context.new_ones(context.shape[1]) * _median_distance(context),
+        ]
+        places = torch.arange(view.width, device=device)
+        scaled = ScaledView(view, torch.cat(lengthscales), places)
+        return scaled.tied(places < len(weights)) if cls.shares_lengthscale else scaled
 
     @property
     def rank(self) -> int | None:
@@ -53,40 +105,49 @@ class Projection:
 
     @property
     def summary_width(self) -> int:
-        return self.rank or len(self.mean)
+        return len(self.mean) if self.basis is None else self.basis.shape[1]
 
     @property
     def width(self) -> int:
         return self.summary_width + len(self.context_centre)
 
-    def onto(self, basis: Tensor) -> "Projection":
+    def onto(self, directions: Tensor, rank: int) -> Self:
+        """Keep the first `rank` directions. Zeros fill in if a small sample gave too few."""
+        missing = max(min(rank, len(directions)) - directions.shape[1], 0)
+        basis = torch.nn.functional.pad(directions[:, :rank], (0, missing))
         return replace(self, basis=basis.contiguous())
 
-    def __call__(self, stored: Tensor, context: Tensor) -> Tensor:
-        coordinates = (means_and_spreads(stored) if self.uses_moments else stored) - self.mean
+    def to(self, device: torch.device) -> Self:
+        tensors: Any = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **tensors)
+
+    def pair_kernel(self, outer: Kernel, actions: int, share: float | None) -> PairKernel:
+        return PairKernel(outer.unscaled(), actions, share, outer.variance)
+
+    def __call__(self, averages: Tensor, context: Tensor) -> Tensor:
+        coordinates = self.summary(averages) - self.mean
         if self.basis is not None:
             coordinates = coordinates @ self.basis
         if not len(self.context_centre):
             return coordinates
-        context = _reined_in((context - self.context_centre) / self.context_scale)
+        context = _compressed((context - self.context_centre) / self.context_scale)
         return torch.cat([coordinates, context], dim=1)
 
     def read(
         self,
-        vectors: Summaries,
+        summaries: Summaries,
         numbers: np.ndarray,
         budget: Budget,
         then: Callable[[Tensor], Tensor] = lambda coordinates: coordinates,
     ) -> Tensor:
-        """The coordinates of some stored populations, passed through `then` a block at a time."""
+        """The coordinates of some populations, passed through `then` a block at a time."""
         device, width = self.mean.device, then(self.mean.new_empty(0, self.width)).shape[1]
         result = large_empty((len(numbers), width), self.mean.dtype, device)
 
         def project(rows: slice) -> Tensor:
-            return then(self(*vectors.read(numbers[rows], device, self.uses_moments)))
+            return then(self(*summaries.read(numbers[rows], device, self.uses_moments)))
 
-        # A block is copied four times on its way.
-        blocks = Blocks(budget.block_rows(4 * 8 * len(self.mean)))
+        blocks = Blocks(budget.block_rows(4 * 8 * len(self.mean)))  # Four float64 copies are made.
         for rows, block in blocks.map(project, len(numbers)):
             result[rows] = block
         return result
@@ -94,20 +155,49 @@ class Projection:
     def draw_errors(self, noise: SamplingNoise, count: int, seed: int) -> Tensor:
         """(count, width) Gaussian draws of the coordinates' sampling error."""
         rng = np.random.default_rng([seed, 5])
-        if self.uses_moments:
-            errors = self.mean.new_tensor(rng.standard_normal((count, len(self.mean))))
-            errors *= noise.moments.to(errors).sqrt()
-        else:
-            factor = noise.factor.to(self.mean)
-            factor = factor if self.basis is None else factor @ self.basis
-            errors = factor.new_tensor(rng.standard_normal((count, len(factor)))) @ factor
+        errors = self.summary_errors(noise, lambda width: rng.standard_normal((count, width)))
         return torch.nn.functional.pad(errors, (0, len(self.context_centre)))
 
-    def to_tree(self) -> Tree:
-        return dict(vars(self))
+    def summary_errors(self, noise: SamplingNoise, draw: Callable[[int], np.ndarray]) -> Tensor:
+        """`draw` gives standard Gaussian rows of any width."""
+        factor = noise.factor.to(self.mean)
+        factor = factor if self.basis is None else factor @ self.basis
+        return factor.new_tensor(draw(len(factor))) @ factor
 
 
-def _reined_in(context: Tensor) -> Tensor:
-    """Logarithmic when far out. Beside a huge value, all distances would be lost to rounding."""
+@dataclass(frozen=True, eq=False)
+class ScaledView:
+    """A view, and the lengthscales that tuning starts from.
+
+    Coordinates with the same number in `groups` keep the ratio of their lengthscales.
+    """
+
+    view: View
+    lengthscales: Tensor
+    groups: Tensor
+
+    def tied(self, together: Tensor) -> "ScaledView":
+        """With the coordinates that are flagged in `together` in one group."""
+        groups = torch.where(together, -1, self.groups).unique(return_inverse=True)[1]
+        return replace(self, groups=groups)
+
+
+def sample_bytes(rows: int, features: int) -> int:
+    """The memory for fitting a view: three float64 copies of its sample and of the noise's factor."""
+    heights = min(rows, MOST_SAMPLED), min(32 * rows, features)
+    return 3 * 8 * sum(min(height * features, _MOST_NUMBERS) for height in heights)
+
+
+def _compressed(context: Tensor) -> Tensor:
+    """Logarithmic far from zero. Next to one huge value, other distances would be lost to rounding."""
     near = context.clamp(-_FAR_CONTEXT, _FAR_CONTEXT)
     return near + (context - near).abs().nan_to_num().log1p() * context.sign()
+
+
+def _median_distance(points: Tensor) -> float:
+    """Between points that differ at all; 1 if none do."""
+    if points.shape[1] == 0:
+        return 1.0
+    distances = torch.pdist(points)
+    distances = distances[distances > RESOLUTION]
+    return float(distances.median()) if len(distances) else 1.0

@@ -2,16 +2,17 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from mf_scale.parallel.partition import RowPartition
 from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.operator import KernelOperator
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.uncertainty import MOST_CENTRES, Uncertainty
-from mf_scale.storage.archive import Tree
+from mf_scale.storage import Tree
 
 UNFACTORABLE = "ridge is too small for this kernel matrix to be factored; raise it."
 
@@ -36,24 +37,61 @@ class Solution:
     mix: Tensor | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class RidgeSystem:
+    """(K + diag(n ridge / weights)) alpha = y, to a relative residual of `tolerance`.
+
+    `weights` are (n,) and positive. `seed` picks the centres and pivots.
+    """
+
+    operator: KernelOperator
+    ridge: float
+    tolerance: float
+    seed: int = 0
+    weights: Tensor | None = None
+
+    @property
+    def partition(self) -> RowPartition:
+        return self.operator.partition
+
+    @cached_property
+    def noise(self) -> Tensor:
+        """(n, 1) what is added to the diagonal: each row's noise variance."""
+        ones = self.operator.pairs.points.new_ones(len(self.operator), 1)
+        weights = ones if self.weights is None else self.weights[:, None]
+        return self.partition.sum(ones) * self.ridge / weights
+
+    def apply(self, vectors: Tensor) -> Tensor:
+        return self.operator @ vectors + self.noise * vectors
+
+    def basis(self, centres: Centres) -> Basis:
+        """The leader chooses, since rounding could make other ranks choose differently."""
+        kernel, pairs = self.operator.kernel, self.operator.everyone
+        choose = partial(Basis.choose, kernel, pairs, centres, self.ridge, self.seed)
+        tree = self.partition.ranks.broadcast(lambda: choose().to_message())
+        return Basis.from_message(tree, kernel, pairs)
+
+    def uncertainty(self, basis: Basis) -> Uncertainty:
+        return Uncertainty.of(
+            basis, basis.gram(self.operator.pairs, 1 / self.noise, self.partition)
+        )
+
+    def rounding_bound(self) -> float:
+        """How large a relative residual float64 alone could cause."""
+        trace = self.partition.sum(self.operator.diagonal() + self.noise[:, 0])
+        return float(trace / self.partition.min(self.noise)) * torch.finfo(torch.float64).eps
+
+    def amplitude(self, targets: Tensor, coefficients: Tensor) -> Tensor:
+        # Both are scaled first, since large targets over a small ridge can overflow.
+        sizes = self.partition.max(targets.abs()).clamp_min(torch.finfo(torch.float64).tiny)
+        misfit = self.partition.mean(targets / sizes * (coefficients / sizes))
+        return sizes * misfit.clamp_min(0).sqrt()
+
+
 class Solver(ABC):
-    """Kernel ridge regression with noise n ridge / weights, to a relative residual of `tolerance`."""
+    """Its constructor does all the work that does not depend on the targets."""
 
-    def __init__(self, tolerance: float, seed: int = 0) -> None:
-        self.tolerance, self.seed = tolerance, seed
-
-    def prepare(
-        self, operator: KernelOperator, ridge: float, weights: Tensor | None = None
-    ) -> Self:
-        """Do all the work that does not depend on the targets. `weights` are (n,) and positive."""
-        ones = operator.pairs.points.new_ones(len(operator), 1)
-        self.operator, self.group, self.ridge = operator, operator.group, ridge
-        self.shift = self.group.sum(ones) * ridge / (ones if weights is None else weights[:, None])
-        self._factor()
-        return self
-
-    @abstractmethod
-    def _factor(self) -> None: ...
+    system: RidgeSystem
 
     @abstractmethod
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
@@ -62,35 +100,14 @@ class Solver(ABC):
     @property
     def support(self) -> Pairs:
         """The pairs whose kernel functions the coefficients weigh."""
-        return self.operator.everyone
+        return self.system.operator.everyone
 
     def uncertainty(self) -> Uncertainty:
-        basis = self._choose_basis(Centres(MOST_CENTRES, MOST_CENTRES))
-        return Uncertainty.of(basis, basis.gram(self.operator.pairs, 1 / self.shift, self.group))
+        return self.system.uncertainty(self.system.basis(Centres(MOST_CENTRES, MOST_CENTRES)))
 
-    def to_tree(self) -> Tree:
+    def snapshot(self) -> Tree:
         """What later solves would start from, over everyone's rows."""
         return {}
 
-    def restore(self, tree: Tree) -> None:  # noqa: B027
-        """Go on from the `to_tree` of a solver that was prepared alike."""
-
-    def _choose_basis(self, centres: Centres) -> Basis:
-        kernel, pairs = self.operator.kernel, self.operator.everyone
-        tree = self.group.ranks.broadcast(
-            lambda: Basis.choose(kernel, pairs, centres, self.ridge, self.seed).to_tree()
-        )
-        return Basis.from_tree(tree, kernel, pairs)
-
-    def _apply(self, vectors: Tensor) -> Tensor:
-        return self.operator @ vectors + self.shift * vectors
-
-    def _rounding_bound(self) -> float:
-        """How large a relative residual float64 alone could cause."""
-        trace = self.group.sum(self.operator.diagonal() + self.shift[:, 0])
-        return float(trace / self.group.min(self.shift)) * torch.finfo(torch.float64).eps
-
-    def _amplitude(self, targets: Tensor, coefficients: Tensor) -> Tensor:
-        # Scaled first, since large targets over a small ridge can overflow.
-        sizes = self.group.max(targets.abs()).clamp_min(torch.finfo(torch.float64).tiny)
-        return sizes * self.group.mean(targets / sizes * (coefficients / sizes)).clamp_min(0).sqrt()
+    def restore(self, snapshot: Tree) -> None:  # noqa: B027
+        """Go on from the snapshot of a solver for the same system."""

@@ -7,53 +7,51 @@ from torch import Tensor
 
 from mf_scale.errors import FallbackWarning, warn
 from mf_scale.ridge.pivoting import Preconditioner
-from mf_scale.ridge.solvers.base import Solution, Solver
+from mf_scale.ridge.solvers.base import RidgeSystem, Solution, Solver
 from mf_scale.ridge.solvers.krylov import Krylov
 from mf_scale.runtime.devices import dtype_name
-from mf_scale.storage.archive import Tree
+from mf_scale.storage import Tree
 
 
 class ConjugateGradients(Solver):
     """Exact to its tolerance at any n, and never stores the matrix.
 
-    Float32 products give way to float64 when they stall, with a warning unless that `is_planned`.
+    Float32 products give way to float64 when they stall, with a warning if `warns`.
     """
 
-    def __init__(self, tolerance: float, seed: int = 0, is_planned: bool = False) -> None:
-        super().__init__(tolerance, seed)
-        self._is_planned = is_planned
-
-    def _factor(self) -> None:
-        precondition = Preconditioner(self.operator, self.shift, self.seed)
-        self._krylov = Krylov(self._apply, precondition, self.group, self._audit)
-        self._drift = self._rounding_bound()
+    def __init__(self, system: RidgeSystem, warns: bool = True) -> None:
+        precondition = Preconditioner(system.operator, system.noise, system.seed)
+        self.system, self._warns, self._drift = system, warns, system.rounding_bound()
+        self._krylov = Krylov(system.apply, precondition, system.partition, self._audit)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
-        goal, is_rounded = max(self.tolerance, slack), self.operator.dtype != torch.float64
+        system = self.system
+        goal, is_rounded = max(system.tolerance, slack), system.operator.dtype != torch.float64
         found = self._krylov.solve(targets, goal, math.inf if is_rounded else self._drift)
         steps = found.steps
         if is_rounded and not found.residual <= goal:
-            if not self._is_planned:
+            if self._warns:
                 warn(
                     f"The residual stalled at {found.residual:.1e} in float32, short of "
                     f"{goal:.1e}, so kernel products now run in float64.",
                     FallbackWarning,
                 )
-            self.operator.dtype = torch.float64
+            system.operator.dtype = torch.float64
             self._krylov.remeasure()
             found = self._krylov.solve(targets, goal, self._drift)
             steps += found.steps
-        amplitude = self._amplitude(targets, found.unknowns)
-        coefficients = self.group.whole(found.unknowns)
+        amplitude = system.amplitude(targets, found.unknowns)
+        coefficients = system.partition.whole(found.unknowns)
         return Solution(coefficients, amplitude, found.residual, found.residual <= goal, steps)
 
-    def to_tree(self) -> Tree:
-        return {"krylov": self._krylov.to_tree(), "dtype": dtype_name(self.operator.dtype)}
+    def snapshot(self) -> Tree:
+        return {"krylov": self._krylov.snapshot(), "dtype": dtype_name(self.system.operator.dtype)}
 
-    def restore(self, tree: Tree) -> None:
-        self._krylov.restore(tree["krylov"], self.shift.device)
-        self.operator.dtype = getattr(torch, tree["dtype"])
+    def restore(self, snapshot: Tree) -> None:
+        self._krylov.restore(snapshot["krylov"], self.system.noise.device)
+        self.system.operator.dtype = getattr(torch, snapshot["dtype"])
 
     def _audit(self, coefficients: Tensor, image: Tensor) -> Tensor:
-        """A float32 product can agree with itself and still be off, so its error counts too."""
-        return self.operator.rounding_error(coefficients, image - self.shift * coefficients)
+        """A residual that was computed in float32 can be small by chance, so its error counts too."""
+        product = image - self.system.noise * coefficients
+        return self.system.operator.rounding_error(coefficients, product)

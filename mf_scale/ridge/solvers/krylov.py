@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mf_scale.parallel.partition import RowPartition
 from mf_scale.runtime.transfers import Readback
-from mf_scale.storage.archive import Tree
+from mf_scale.storage import Tree
 
 MOST_STEPS = 1000
 REMEMBERED = 24  # Earlier updates in whose span a solve starts.
@@ -28,7 +28,7 @@ class Iterate:
 
 
 class Krylov:
-    """Solves one positive definite system again and again, each time from what it has learnt.
+    """Solves one positive definite system many times, starting from the earlier solutions.
 
     Args:
         apply: multiplies by the matrix.
@@ -39,11 +39,11 @@ class Krylov:
         self,
         apply: Map,
         precondition: Map,
-        group: RowPartition,
+        partition: RowPartition,
         audit: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
         self._apply, self._precondition = apply, precondition
-        self._group, self._audit = group, audit
+        self._partition, self._audit = partition, audit
         self._last: Iterate | None = None
         self._updates: deque[tuple[Tensor, Tensor]] = deque(maxlen=REMEMBERED)
 
@@ -55,13 +55,13 @@ class Krylov:
         """
         measures = drift > 1e-3 * goal
         best = self._start(targets, measures)
-        norms = 0.7 * goal * self._group.norm(targets)
+        norms = 0.7 * goal * self._partition.norm(targets)
         while best.residual > goal and best.steps < MOST_STEPS:
             update, image, steps = self._descend(
                 targets - best.image, norms, MOST_STEPS - best.steps
             )
             self._remember(update, image)
-            latest = self._judge(targets, best.unknowns + update, best.image + image, measures)
+            latest = self._iterate_at(targets, best.unknowns + update, best.image + image, measures)
             has_stalled = not latest.residual < best.residual / 2
             better = latest if latest.residual < best.residual else best
             best = replace(better, steps=best.steps + steps)
@@ -76,44 +76,46 @@ class Krylov:
         if self._last is not None:
             self._last = replace(self._last, image=self._apply(self._last.unknowns))
 
-    def to_tree(self) -> Tree:
+    def snapshot(self) -> Tree:
         last = [] if self._last is None else [(self._last.unknowns, self._last.image)]
-        pairs = [[self._group.whole(each) for each in pair] for pair in (*last, *self._updates)]
+        pairs = [[self._partition.whole(each) for each in pair] for pair in (*last, *self._updates)]
         return {"last and updates": pairs}
 
-    def restore(self, tree: Tree, device: torch.device) -> None:
-        own = self._group.own
-        pairs = [(x[own].to(device), y[own].to(device)) for x, y in tree["last and updates"]]
+    def restore(self, snapshot: Tree, device: torch.device) -> None:
+        own = self._partition.own
+        pairs = [(x[own].to(device), y[own].to(device)) for x, y in snapshot["last and updates"]]
         self._last = Iterate(*pairs[0], residual=1.0) if pairs else None
         self._updates.extend(pairs[1:])
 
     def _start(self, targets: Tensor, measures: bool) -> Iterate:
         """The last solution, plus the mix of earlier updates that leaves the least residual."""
-        group, last = self._group, self._last
+        partition, last = self._partition, self._last
         unknowns = image = torch.zeros_like(targets)
         if last is not None and last.image.shape == targets.shape:
-            helps = group.norm(targets - last.image) < group.norm(targets)
+            helps = partition.norm(targets - last.image) < partition.norm(targets)
             unknowns, image = last.unknowns * helps, last.image * helps
         if self._updates:
             updates, images = (torch.cat(part, dim=1) for part in zip(*self._updates, strict=True))
             # A mix of nearly equal updates would magnify their rounding errors.
             cutoff = 1e-4 if measures else 1e-8
-            inverse = torch.linalg.pinv(group.inner(images, images), rtol=cutoff, hermitian=True)
-            mix = inverse @ group.inner(images, targets - image)
+            inverse = torch.linalg.pinv(
+                partition.inner(images, images), rtol=cutoff, hermitian=True
+            )
+            mix = inverse @ partition.inner(images, targets - image)
             unknowns, image = unknowns + updates @ mix, image + images @ mix
-        return self._judge(targets, unknowns, image, measures and last is not None)
+        return self._iterate_at(targets, unknowns, image, measures and last is not None)
 
     def _remember(self, updates: Tensor, images: Tensor) -> None:
-        sizes = self._group.norm(images).clamp_min(1e-300)
+        sizes = self._partition.norm(images).clamp_min(1e-300)
         columns = (updates / sizes).split(1, dim=1), (images / sizes).split(1, dim=1)
         self._updates.extend(zip(*columns, strict=True))
 
     def _descend(self, start: Tensor, goal: Tensor, most_steps: int) -> tuple[Tensor, Tensor, int]:
         """Conjugate gradients from zero, until the recurred residual meets `goal` in each column."""
-        group, residual = self._group, start
+        partition, residual = self._partition, start
         update, direction = torch.zeros_like(residual), torch.zeros_like(residual)
         alignment = torch.ones_like(goal)
-        active = group.norm(residual) > goal
+        active = partition.norm(residual) > goal
         steps = 0
         while steps < most_steps:
             # A GPU prepares the next direction while the host learns whether it is needed.
@@ -121,23 +123,25 @@ class Krylov:
             if not start.is_cuda and not goes_on.result():
                 break
             preconditioned = self._precondition(residual)
-            previous, alignment = alignment, group.sum(residual * preconditioned)
+            previous, alignment = alignment, partition.sum(residual * preconditioned)
             direction = torch.where(active, preconditioned + alignment / previous * direction, 0)
             if not goes_on.result():
                 break
             image = self._apply(direction)
-            curvature = group.sum(direction * image)
+            curvature = partition.sum(direction * image)
             active &= curvature > 0  # Rounding can make the matrix indefinite.
             length = torch.where(active, alignment / curvature, 0)
             update, residual = update + length * direction, residual - length * image
-            active &= group.norm(residual) > goal
+            active &= partition.norm(residual) > goal
             steps += 1
         return update, start - residual, steps
 
-    def _judge(self, targets: Tensor, unknowns: Tensor, image: Tensor, measures: bool) -> Iterate:
+    def _iterate_at(
+        self, targets: Tensor, unknowns: Tensor, image: Tensor, measures: bool
+    ) -> Iterate:
         if measures:
             image = self._apply(unknowns)
         errors = targets - image
         if measures and self._audit is not None:
             errors = torch.cat([errors, self._audit(unknowns, image)])
-        return Iterate(unknowns, image, self._group.relative(errors, targets))
+        return Iterate(unknowns, image, self._partition.relative(errors, targets))

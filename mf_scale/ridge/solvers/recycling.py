@@ -1,4 +1,4 @@
-"""The latest values of a sequence, from which a linear map's next value can often be mixed."""
+"""Reusing earlier results of a linear map whose inputs change little from call to call."""
 
 import torch
 from torch import Tensor
@@ -9,38 +9,41 @@ LENGTH = 8
 
 
 class RecycledSubspace:
-    """The last value and the `LENGTH` moves that led to it.
+    """The last value of a sequence, and the `LENGTH` differences that led to it.
 
-    If a linear map's inputs and outputs each leave a trail, one mix describes a point on both.
+    Keep one for a linear map's inputs and one for its outputs. The mix of differences that gives an
+    input then also gives its output, without applying the map.
     """
 
-    def __init__(self, first: Tensor) -> None:
-        self._last, self._count = first, 0
-        self._moves = first.new_zeros(LENGTH, first.numel())
+    _last: Tensor
+    _moves: Tensor
+
+    def __init__(self) -> None:
+        self._count = 0
         self._inverse: Tensor | None = None
 
+    def __len__(self) -> int:
+        return self._count
+
     def extend(self, value: Tensor) -> None:
-        self._moves[self._count % LENGTH] = (value - self._last).flatten()
-        self._last, self._count, self._inverse = value, self._count + 1, None
+        if self._count:
+            self._moves[(self._count - 1) % LENGTH] = (value - self._last).flatten()
+        else:
+            self._moves = value.new_zeros(LENGTH, value.numel())
+        self._last = value
+        self._count, self._inverse = self._count + 1, None
 
     def at(self, mix: Tensor) -> Tensor:
         return self._last + (mix @ self._moves).view(self._last.shape)
 
-    def nearest(self, value: Tensor, group: RowPartition) -> Tensor:
+    def nearest(self, value: Tensor, partition: RowPartition) -> Tensor:
         """The mix that comes closest to `value`."""
         if self._inverse is None:
-            gram = group.inner(self._moves.T, self._moves.T)
+            gram = partition.inner(self._moves.T, self._moves.T)
             rates = gram.diagonal().rsqrt().nan_to_num(posinf=0)
             scaling = torch.outer(rates, rates).nan_to_num(posinf=0)
             # A mix of nearly equal moves would magnify their rounding errors.
             self._inverse = scaling * torch.linalg.pinv(
                 (scaling * gram).nan_to_num(), rtol=1e-8, hermitian=True
             )
-        return self._inverse @ group.total(self._moves @ (value - self._last).flatten())
-
-
-def extended(trail: RecycledSubspace | None, value: Tensor) -> RecycledSubspace:
-    if trail is None:
-        return RecycledSubspace(value)
-    trail.extend(value)
-    return trail
+        return self._inverse @ partition.total(self._moves @ (value - self._last).flatten())

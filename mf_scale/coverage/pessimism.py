@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.runtime.sampling import pick_evenly, pick_rows
-from mf_scale.storage.archive import Tree
+from mf_scale.storage.records import stored
 
-DEFAULT_PESSIMISM = 3.0
 _USUAL_QUANTILE = 0.75
-_ROWS = 4096  # Behind those quantiles.
+_ROWS = 4096  # The quantiles are taken over this many rows.
 _RARE_ACTION_SHARE = 1 / 3
 
 
+@stored("strength", "uncertainty", "usual", "usual_by_action")
 @dataclass(frozen=True, eq=False)
 class Pessimism:
-    """`strength` times the predictive deviation beyond the usual, in units of the amplitude.
+    """`strength` times the amount by which the predictive deviation exceeds its usual level.
 
     Attributes:
         usual: the deviation that three in four logged pairs stay under.
@@ -50,15 +50,9 @@ class Pessimism:
         deviations = self.uncertainty.for_each_class(points)
         unusual = (deviations - self.usual).clamp_min(0)
         for_its_action = (deviations - self.usual_by_action).clamp_min(0)
-        # A rare action is uncertain everywhere. In full, that would rule it out even where it is needed.
+        # A rare action is uncertain everywhere, so it pays only part of its excess over the other
+        # actions. The full penalty would rule it out even where it is needed.
         excess = torch.lerp(for_its_action, unusual, _RARE_ACTION_SHARE)
-        # What all actions share decides nothing here, and would only drag down the states before.
+        # A penalty that all actions share changes no decision here, and would only lower the
+        # values of earlier states.
         return self.strength * (excess - excess.amin(1, keepdim=True))
-
-    def to_tree(self) -> Tree:
-        return vars(self) | {"uncertainty": self.uncertainty.to_tree()}
-
-    @classmethod
-    def from_tree(cls, tree: Tree, kernel: PairKernel) -> "Pessimism":
-        uncertainty = Uncertainty.from_tree(tree["uncertainty"], kernel)
-        return cls(tree["strength"], uncertainty, tree["usual"], tree["usual_by_action"])

@@ -1,47 +1,24 @@
 """How users name a kernel: by name, by a dict, or with a gpytorch object."""
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from mf_scale.errors import InputError
+from mf_scale.kernels.base import Kernel, Linear, ReLU
+from mf_scale.kernels.stationary import RBF, Matern12, Matern32, Matern52, Multiscale
 from mf_scale.runtime.options import one_of, positive_number
 
-MATERN_NU = {"matern12": 0.5, "matern32": 1.5, "matern52": 2.5}
-INNER_NAMES = ("multiscale", "rbf", *MATERN_NU, "relu")
-OUTER_NAMES = ("linear", "rbf", *MATERN_NU)
+_MATERNS = Matern12, Matern32, Matern52
+INNER_KERNELS = Multiscale, RBF, *_MATERNS, ReLU
+OUTER_KERNELS = Linear, RBF, *_MATERNS
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """variance * k(x / lengthscale, x' / lengthscale). Without a lengthscale, the data decides."""
-
-    name: str
-    lengthscale: tuple[float, ...] | None = None
-    variance: float = 1.0
-
-    def with_lengthscale(self, lengthscale: Any) -> "Kernel":
-        return replace(self, lengthscale=tuple(np.ravel(lengthscale).tolist()))
-
-    def lengthscales(self, width: int, argument: str) -> np.ndarray:
-        """One lengthscale for each of `width` input columns."""
-        assert self.lengthscale is not None
-        if len(self.lengthscale) not in (1, width):
-            raise InputError(
-                f"{argument} has {len(self.lengthscale)} lengthscales, but its input has {width} "
-                "columns; give one for all, or one for each."
-            )
-        return np.broadcast_to(self.lengthscale, width).astype(np.float64)
-
-    def to_dict(self) -> dict[str, Any]:
-        lengthscale = None if self.lengthscale is None else list(self.lengthscale)
-        return {"name": self.name, "lengthscale": lengthscale, "variance": self.variance}
-
-
-def parse_kernel(argument: str, given: Any, names: tuple[str, ...], default: str) -> Kernel:
+def parse_kernel(
+    argument: str, given: Any, choices: Sequence[type[Kernel]], default: type[Kernel]
+) -> Kernel:
     """The kernel that the option `argument` describes; "auto" stands for `default`."""
     if isinstance(given, str):
         given = {"name": given}
@@ -51,11 +28,10 @@ def parse_kernel(argument: str, given: Any, names: tuple[str, ...], default: str
         raise InputError(
             f"{argument} has the key {unknown.pop()!r}; use name, lengthscale, variance."
         )
-    name = one_of(argument, given.get("name"), ("auto", "matern", *names))
-    kernel = Kernel(
-        {"auto": default, "matern": "matern32"}.get(name, name),
-        variance=positive_number(f"{argument}'s variance", given.get("variance", 1.0)),
-    )
+    named: dict[str, type[Kernel]] = {"auto": default, "matern": Matern32}
+    named |= {kind.name: kind for kind in choices}
+    kind = named[one_of(argument, given.get("name"), named)]
+    kernel = kind(variance=positive_number(f"{argument}'s variance", given.get("variance", 1.0)))
     if given.get("lengthscale") is None:
         return kernel
     lengths = np.ravel(given["lengthscale"]).tolist()

@@ -1,0 +1,241 @@
+"""The one parser of options. It turns what the user gave into the options of each stage."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+
+from mf_scale.backends.products.choose import BACKEND_NAMES
+from mf_scale.data.arrays import as_numbers, to_numpy
+from mf_scale.embedding.options import EmbeddingOptions
+from mf_scale.embedding.views.base import Rank, View
+from mf_scale.embedding.views.denoised import DenoisedView
+from mf_scale.embedding.views.moments import MomentsView
+from mf_scale.embedding.views.raw import GatedView, RawView
+from mf_scale.errors import InputError
+from mf_scale.fqi.problem import IterationOptions
+from mf_scale.kernels.base import Kernel, Linear, ReLU
+from mf_scale.kernels.parse import INNER_KERNELS, OUTER_KERNELS, parse_kernel
+from mf_scale.kernels.stationary import RBF, Matern32, Multiscale, Radial
+from mf_scale.ridge.plan import Method, SolverOptions
+from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
+from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.options import (
+    checked_gamma,
+    checked_seed,
+    is_auto,
+    is_word,
+    one_of,
+    positive_number,
+    whole_number,
+)
+from mf_scale.storage import Tree
+from mf_scale.tuning.options import ModelOptions
+
+# Every option. A checkpoint that predates an option counts as having this value for it.
+DEFAULTS: dict[str, Any] = {
+    **{"gamma": 0.95, "variant": "default", "seed": 0, "progress": False},
+    **dict.fromkeys(["features", "inner", "view", "outer", "rank", "ridge", "pessimism"], "auto"),
+    **dict.fromkeys(["iterations", "tol", "initial_q", "q_bounds", "solver", "centers"], "auto"),
+    **dict.fromkeys(["backend", "device", "dtype", "memory"], "auto"),
+}
+_MOST_FEATURES, _MOST_CENTRES = 2**20, 2**15
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A preset of options. A literal one follows the paper: no centring, acceleration or pessimism."""
+
+    name: str
+    inner: type[Kernel]
+    outer: type[Kernel]
+    views: tuple[type[View], ...]
+    rank: Rank
+    is_literal: bool
+
+
+DEFAULT = Variant(
+    "default", Multiscale, Matern32, (MomentsView, DenoisedView, RawView), "auto", False
+)
+PAPER = Variant("paper", Multiscale, RBF, (RawView,), None, True)
+DEEP_SETS = Variant("deep_sets", ReLU, Linear, (GatedView,), 16, True)
+_VARIANTS = {"auto": DEFAULT} | {each.name: each for each in (DEFAULT, PAPER, DEEP_SETS)}
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """All options, checked before any agent is read. `given` holds them as the user wrote them."""
+
+    given: dict[str, Any]
+    variant: Variant
+    embedding: EmbeddingOptions
+    model: ModelOptions
+    solver: SolverOptions
+    iteration: IterationOptions
+
+    @property
+    def seed(self) -> int:
+        return self.embedding.seed
+
+    @property
+    def budget(self) -> Budget:
+        return self.solver.budget
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Config":
+        options = DEFAULTS | dict(given)
+
+        def parsed(name: str, parse: Any, auto: Any = None, **limits: Any) -> Any:
+            return auto if is_auto(options[name]) else parse(name, options[name], **limits)
+
+        variant, inner, outer = _kernels(options)
+        budget = Budget.parse(options["memory"], resolve_device(options["device"]))
+        dtype, tol = resolve_dtype(options["dtype"]), parsed("tol", positive_number)
+        backend = one_of("backend", options["backend"], BACKEND_NAMES)
+        is_exact, seed = is_word(options["features"], "exact"), checked_seed(options["seed"])
+        if is_exact and not isinstance(inner, Radial):
+            raise InputError(
+                f"features='exact' has no formula for inner={inner.name!r}; use 'rbf' or a Matern."
+            )
+        if variant is DEEP_SETS and not isinstance(inner, ReLU):
+            raise InputError("variant='deep_sets' has inner='relu'; leave inner out.")
+        features = 0 if is_exact else parsed("features", _features, 512)
+        embedding = EmbeddingOptions(
+            features, is_exact, inner, seed, dtype or torch.float32, budget, backend
+        )
+
+        rank = None if options["rank"] is None else parsed("rank", whole_number, "auto")
+        views, rank = _views_and_rank(options, variant, outer, rank)
+        pessimism = parsed("pessimism", _pessimism, 0.0 if variant.is_literal else 3.0)
+        if variant.is_literal and pessimism:
+            raise InputError(
+                "the paper has no pessimism; leave it out, or use the default variant."
+            )
+        ridge = parsed("ridge", positive_number)
+        model = ModelOptions(views, outer, rank, ridge, not variant.is_literal, pessimism)
+
+        method = one_of("solver", options["solver"], ("auto", *map(str, Method)))
+        centres = parsed("centers", whole_number, most=_MOST_CENTRES)
+        solver = SolverOptions(
+            budget,
+            None if method == "auto" else Method(method),
+            centres,
+            backend,
+            dtype,
+            tol or 1e-6,
+        )
+
+        iterations = parsed("iterations", whole_number)
+        iteration = IterationOptions(
+            checked_gamma(options["gamma"]),
+            iterations,
+            tol or 1e-3,
+            parsed("initial_q", _initial_q),
+            parsed("q_bounds", _bounds),
+            is_plain=variant.is_literal or iterations is not None,
+            has_floor=not variant.is_literal,
+        )
+        return cls(dict(given), variant, embedding, model, solver, iteration)
+
+
+def options_to_tree(given: Mapping[str, Any]) -> Tree:
+    """Options as JSON values and tensors that mean the same."""
+    _, inner, outer = _kernels(DEFAULTS | dict(given))
+
+    def plain(name: str, value: Any) -> Any:
+        if value is None or isinstance(value, str):
+            return value
+        if name in ("inner", "outer"):
+            return (inner if name == "inner" else outer).to_tree()
+        if name == "dtype":
+            return dtype_name(value)
+        if name == "device":
+            return str(torch.device(value))
+        if name == "q_bounds":
+            return [None if end is None or np.isinf(end) else float(end) for end in value]
+        array = to_numpy(as_numbers(name, value))
+        return array.item() if array.ndim == 0 else torch.from_numpy(array.astype(np.float64))
+
+    return {name: plain(name, value) for name, value in given.items()}
+
+
+def options_from_tree(tree: Tree) -> dict[str, Any]:
+    options = {k: v.numpy() if isinstance(v, torch.Tensor) else v for k, v in tree.items()}
+    if isinstance(options.get("q_bounds"), list):
+        options["q_bounds"] = tuple(options["q_bounds"])
+    return options
+
+
+def _kernels(options: dict[str, Any]) -> tuple[Variant, Kernel, Kernel]:
+    variant = _VARIANTS[one_of("variant", options["variant"], _VARIANTS)]
+    # The multiscale kernel has no formula for the exact sum to use.
+    needs_formula = is_word(options["features"], "exact") and variant.inner is Multiscale
+    default = RBF if needs_formula else variant.inner
+    inner = parse_kernel("inner", options["inner"], INNER_KERNELS, default)
+    return variant, inner, parse_kernel("outer", options["outer"], OUTER_KERNELS, variant.outer)
+
+
+def _views_and_rank(
+    options: dict[str, Any], variant: Variant, outer: Kernel, rank: Rank
+) -> tuple[tuple[type[View], ...], Rank]:
+    """The views that suit the other options. If there are several, tuning picks one."""
+    name = one_of("view", options["view"], ("auto", *(view.name for view in DEFAULT.views)))
+    views = tuple(view for view in variant.views if name in ("auto", view.name))
+    if variant is DEEP_SETS and not (views and isinstance(outer, Linear) and rank is not None):
+        raise InputError(
+            "variant='deep_sets' is linear in its gated features; leave outer and view out, and "
+            "give rank as a number or not at all."
+        )
+    if variant is PAPER and (not views or isinstance(rank, int)):
+        raise InputError("variant='paper' has no projection; leave rank and view out.")
+    if name == "moments" and isinstance(rank, int):
+        raise InputError("view='moments' keeps every column's mean and spread; leave rank out.")
+    if name == "denoised" and rank is None:
+        raise InputError("view='denoised' needs a rank; leave rank out, or give a number.")
+    if len(views) > 1:
+        is_exact = is_word(options["features"], "exact")
+        if rank != "auto" or outer.lengthscale is not None:
+            views = (RawView,)  # A given rank or lengthscale refers to the embedding as it is.
+        elif is_exact or not is_auto(options["inner"]) or isinstance(outer, Linear):
+            views = (
+                DenoisedView,
+                RawView,
+            )  # These options are about the embedding, so it must be used.
+    if rank == "auto":
+        rank = None if views == (RawView,) and outer.lengthscale is not None else variant.rank
+    return views, rank
+
+
+def _features(name: str, given: Any) -> int:
+    count = whole_number(name, given, least=2, most=_MOST_FEATURES)
+    if count % 2:
+        raise InputError(f"{name} is {count}; give an even number, as sines pair with cosines.")
+    return count
+
+
+def _pessimism(name: str, given: Any) -> float:
+    if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) < math.inf:
+        raise InputError(f"{name} is {given!r}; give a finite number, or 0 for none.")
+    return float(given)
+
+
+def _initial_q(name: str, given: Any) -> np.ndarray:
+    if given is None or callable(given):
+        raise InputError(f"{name} is {given!r}; give 'auto', a number or an array of numbers.")
+    return to_numpy(as_numbers(name, given)).astype(np.float64, order="C")
+
+
+def _bounds(name: str, given: Any) -> tuple[float, float]:
+    ends = (None, None) if given is None else given
+    if isinstance(ends, Sequence | np.ndarray) and len(ends) == 2:
+        low = -math.inf if ends[0] is None else ends[0]
+        high = math.inf if ends[1] is None else ends[1]
+        if isinstance(low, Real) and isinstance(high, Real) and float(low) < float(high):
+            return float(low), float(high)
+    raise InputError(
+        f"{name} is {given!r}; give (low, high) with low < high, and None for no bound."
+    )

@@ -1,0 +1,28 @@
+"""The view of the embedding that leaves out what sampling noise explains."""
+
+from typing import Self
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mf_scale.embedding.views.base import KEYS, Request, View
+from mf_scale.embedding.views.directions import clearest_directions, leading
+from mf_scale.storage.records import Tag, stored
+
+
+@stored(Tag("view", "denoised"), *KEYS, Tag("gates", None))
+class DenoisedView(View):
+    """The directions with most signal for their noise, each weighted by its share of signal."""
+
+    name, removes_noise = "denoised", True
+
+    def reduce(self, centred: Tensor, request: Request) -> tuple[Self, Tensor]:
+        noise, rank = request.summaries.noise, request.rank
+        variances, directions, signal = clearest_directions(
+            centred, noise.factor.to(centred), noise.draws
+        )
+        if not isinstance(rank, int):
+            most = self.most_directions(len(request.states))
+            rank = min(leading(signal.square() * variances), most)
+        view = self.onto(directions, rank)
+        return view, pad(signal, (0, view.summary_width - len(signal)), value=float(signal.min()))

@@ -1,0 +1,206 @@
+"""Fitted Q-iteration: regress, truncate, back up, repeat."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+import torch
+from torch import Tensor
+
+from mf_scale.coverage.pessimism import Pessimism
+from mf_scale.embedding.summaries import Summaries
+from mf_scale.fqi.anderson import HISTORY, Anderson
+from mf_scale.fqi.bellman import Bellman
+from mf_scale.fqi.problem import Problem
+from mf_scale.model.function import KernelFunction
+from mf_scale.model.spec import Hyperparameters, ModelSpec, project
+from mf_scale.parallel.ranks import SOLO, Ranks
+from mf_scale.ridge.pairs import Pairs
+from mf_scale.ridge.plan import SolverPlan
+from mf_scale.ridge.prepare import PreparedRidge, RidgeFit, prepare
+from mf_scale.storage import Tree
+from mf_scale.storage.records import from_tree, stored, to_tree
+
+_USELESS_RESIDUAL = 0.01
+_SLACK = 0.03  # While the targets still move, a solve may be off by this share of their change.
+
+
+class Stop(StrEnum):
+    """Why the iteration ended."""
+
+    CONVERGED = "converged"
+    STEPS_DONE = "steps done"
+    STEP_LIMIT = "step limit"
+    CYCLING = "cycling"
+    DIVERGED = "diverged"
+    SOLVER_FAILED = "solver failed"
+
+
+@dataclass(frozen=True, eq=False)
+class QSystem:
+    """All that stays the same from step to step. `penalties` are the pessimism at the next states."""
+
+    problem: Problem
+    spec: ModelSpec
+    ridge: PreparedRidge
+    bellman: Bellman
+    pessimism: Pessimism | None
+    penalties: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class FittedQ:
+    """The last step's fit, its Q at this rank's next states, and the targets that follow from it."""
+
+    system: QSystem
+    fit: RidgeFit
+    next_q: Tensor
+    targets: Tensor
+    errors: list[float]
+    stop: Stop
+
+    def function(self, summaries: Summaries) -> KernelFunction:
+        system = self.system
+        return KernelFunction.of(summaries, system.spec, system.ridge, self.fit, system.pessimism)
+
+
+@stored("targets", "anderson", "slack", "errors", "lowest_at")
+@dataclass(eq=False)
+class State:
+    """All that changes from step to step.
+
+    Attributes:
+        targets: what the next step will regress on.
+        anderson: the history for accelerated steps, or None for plain ones.
+        slack: the relative residual that is good enough for the next solve.
+        errors: after each step, the estimated distance to the fixed point over the targets' spread.
+        lowest_at: the place in `errors` of the last clear improvement.
+    """
+
+    targets: Tensor
+    anderson: Anderson | None = None
+    slack: float = 0.0
+    errors: list[float] = field(default_factory=list)
+    lowest_at: int = 0
+
+    def map_rows(self, change: Callable[[Tensor], Tensor]) -> "State":
+        """Apply `change` to each tensor that has a row for every transition."""
+        anderson = self.anderson and self.anderson.map_rows(change)
+        return replace(self, targets=change(self.targets), anderson=anderson)
+
+
+class QIteration:
+    """The loop of Algorithm 1. It is a `Loop`, so a job can save and resume it between steps."""
+
+    def __init__(self, system: QSystem, state: State) -> None:
+        self._system, self._state, self._partition = system, state, system.bellman.partition
+        self.ranks = self._partition.ranks
+
+    def run(
+        self, steps: int | None, tol: float, before_step: Callable[[], None] = lambda: None
+    ) -> FittedQ:
+        """Take `steps` steps or, with None, go on until the error is at most `tol`."""
+        system, state, stop = self._system, self._state, None
+        while stop is None:
+            before_step()
+            fit = system.ridge.fit(state.targets, state.slack)
+            next_q = system.ridge.at_queries(fit).sub_(system.penalties, alpha=fit.amplitude)
+            self._back_up(next_q)
+            stop = self._reason_to_stop(fit, steps, tol)
+        return FittedQ(system, fit, next_q, state.targets, state.errors, stop)
+
+    def _back_up(self, next_q: Tensor) -> None:
+        bellman, state, partition = self._system.bellman, self._state, self._partition
+        targets = bellman.targets(next_q.clamp(*bellman.bounds))
+        change = targets - state.targets
+        # A contraction's remaining error is at most its last change over 1 - gamma.
+        remaining = partition.max(change.abs()) / (1 - bellman.gamma)
+        rounding = 1e-7 * partition.max(targets.abs())
+        spread = torch.maximum(partition.std(targets), rounding).clamp_min(1e-300)
+        state.errors.append(float(remaining / spread))
+        if state.anderson is not None and math.isfinite(state.errors[-1]):
+            state.slack = _SLACK * min(float(partition.std(change) / spread), 1)
+            slopes = bellman.slopes(next_q)
+            targets = state.anderson.next_point(state.targets, targets, slopes, partition)
+        state.targets = targets
+
+    def _reason_to_stop(self, fit: RidgeFit, steps: int | None, tol: float) -> Stop | None:
+        state, solution, taken = self._state, fit.solution, self.steps_taken
+        error, horizon = state.errors[-1], 1 / (1 - self._system.bellman.gamma)
+        if not math.isfinite(error):
+            return Stop.DIVERGED
+        if not solution.converged and solution.residual > _USELESS_RESIDUAL:
+            return Stop.SOLVER_FAILED
+        if steps is not None:
+            return Stop.STEPS_DONE if taken >= steps else None
+        if error <= tol:
+            tolerance = self._system.ridge.solver.system.tolerance
+            if not solution.converged or solution.residual <= tolerance:
+                return Stop.CONVERGED
+            state.slack = 0.0  # That solve was a loose one, so confirm it with a full one.
+        if error < 0.99 * state.errors[state.lowest_at]:
+            state.lowest_at = taken - 1
+        if taken - 1 - state.lowest_at > 25 + round(3 * horizon):
+            if state.anderson is None:
+                return Stop.CYCLING
+            # Acceleration may be what stalls, so plain steps get a chance before giving up.
+            state.anderson, state.slack, state.lowest_at = None, 0.0, taken
+        return Stop.STEP_LIMIT if taken >= min(100 + round(50 * horizon), 100_000) else None
+
+    @property
+    def steps_taken(self) -> int:
+        return len(self._state.errors)
+
+    def snapshot(self) -> Tree:
+        state = to_tree(self._state.map_rows(self._partition.whole))
+        return {"state": state, "regression": self._system.ridge.snapshot()}
+
+    def restore(self, snapshot: Tree) -> None:
+        own, device = self._partition.own, self._state.targets.device
+        state = from_tree(State, snapshot["state"])
+        self._state = state.map_rows(lambda rows: rows[own].to(device))
+        self._system.ridge.restore(snapshot["regression"])
+
+
+# Wraps the loop, and yields the function to call before each of its steps.
+Supervisor = Callable[[QIteration], AbstractContextManager[Callable[[], None]]]
+
+
+def prepare_q(
+    problem: Problem,
+    summaries: Summaries,
+    hyperparameters: Hyperparameters,
+    pessimism: float,
+    plan: SolverPlan,
+    ranks: Ranks = SOLO,
+) -> QSystem:
+    """Set up the regression from the logged pairs to Q at the next states."""
+    steps, spec = problem.steps, hyperparameters.spec
+    partition = plan.partition(ranks, len(steps))
+    points = project(spec, summaries, [steps.state, steps.next_state], plan.budget, ranks)
+    pairs = Pairs(points(steps.state), problem.actions)
+    queries = points(steps.next_state[partition.own])
+    regression = hyperparameters.regression(pairs, summaries)
+    ridge = prepare(regression, plan, partition, queries, HISTORY)
+    penalty, penalties = None, queries.new_zeros(())
+    if pessimism and spec.actions > 1:
+        penalty = Pessimism.fit(pessimism, ridge.solver.uncertainty(), pairs, regression.seed)
+        penalties = penalty(queries)
+    return QSystem(problem, spec, ridge, problem.bellman(partition), penalty, penalties)
+
+
+def fit_q(system: QSystem, supervise: Supervisor = lambda _: nullcontext(lambda: None)) -> FittedQ:
+    """Iterate from Q_0, as the problem's options say."""
+    options, bellman = system.problem.options, system.bellman
+    if options.initial_q is None:
+        targets = bellman.constant_targets(0.0 if options.is_plain else None)
+    else:
+        initial_q = torch.tensor(options.initial_q, device=bellman.rewards.device)
+        next_q = initial_q.expand(len(system.problem.steps), system.spec.actions)
+        targets = bellman.targets(next_q[bellman.partition.own])
+    state = State(targets) if options.is_plain else State(targets, Anderson(), slack=1e-3)
+    iteration = QIteration(system, state)
+    with supervise(iteration) as before_step:
+        return iteration.run(options.iterations, options.tol, before_step)

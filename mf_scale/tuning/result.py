@@ -1,0 +1,103 @@
+"""The result of tuning, with the reason for each choice in plain words."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.data.schema import Schema, moment_names
+from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.views.raw import GatedView
+from mf_scale.kernels.base import Linear
+from mf_scale.model.spec import Hyperparameters, ModelSpec
+from mf_scale.runtime.memory import Budget
+from mf_scale.storage.records import Key, stored
+from mf_scale.tuning.options import ModelOptions
+from mf_scale.tuning.search import Search
+from mf_scale.tuning.tuner import Tuner
+
+_OVERRULED = "it predicts left-out rows clearly better than the likeliest setting"
+
+
+@stored(Key("space", "spec"), "ridge", "why", "explained")
+@dataclass(frozen=True, eq=False)
+class Tuned:
+    """`why` has a reason for each option. For `explained`, see `Tuner`."""
+
+    spec: ModelSpec
+    ridge: float
+    why: dict[str, str]
+    explained: float | None
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        return Hyperparameters(self.spec, self.ridge)
+
+    @classmethod
+    def of(cls, tuner: Tuner) -> "Tuned":
+        return cls(*tuner.hyperparameters, _reasons(tuner), tuner.explained)
+
+
+def tune_regression(
+    summaries: Summaries, targets: Tensor, options: ModelOptions, budget: Budget, seed: int
+) -> Tuned:
+    """Tune for fixed targets, one for each population."""
+    one_action = torch.zeros_like(targets, dtype=torch.int64)
+    tuner = Tuner(options, summaries, np.arange(len(targets)), one_action, budget, seed)
+    for _ in range(tuner.rounds):
+        tuner.improve(targets[tuner.rows])
+    return Tuned.of(tuner)
+
+
+def _reasons(tuner: Tuner) -> dict[str, str]:
+    options, best = tuner.options, tuner.best
+    tuned = f"the best marginal likelihood on {len(tuner.rows):,} rows"
+    if not tuner.scores:
+        tuned = "a first guess, as the targets are constant"
+
+    rank = "the directions that hold 99.9% of the variance that the kernel sees"
+    if options.rank != "auto" or best.view.uses_moments:
+        rank = "given" if isinstance(options.rank, int) else "nothing is projected away"
+    if isinstance(best.view, GatedView):
+        rank = "the length of each action's vector, and the number of outer gates"
+    outer = f"lengthscales with {tuned}"
+    if options.outer.lengthscale is not None:
+        outer = "given"
+    elif isinstance(options.outer, Linear):
+        outer = "lengthscales from the median distance"
+    elif best.view.uses_moments and tuner.scores:
+        outer += f"; it leans on {_weightiest_moments(best, tuner.schema)}"
+    ridge = "at its floor, as the targets show little noise" if best.is_at_ridge_floor else tuned
+    if tuner.was_overruled:
+        ridge = _OVERRULED
+    return {
+        "view": _why_this_view(tuner),
+        "rank": rank,
+        "outer": outer,
+        "ridge": ridge if options.ridge is None else "given",
+    }
+
+
+def _why_this_view(tuner: Tuner) -> str:
+    if len(tuner.searches) == 1:
+        return "set by the options"
+    if not tuner.scores:
+        return "any would do, as the targets are constant"
+    if tuner.was_overruled:
+        return _OVERRULED
+    rivals = {name: score for name, score in tuner.scores.items() if name != tuner.best.view.name}
+    listed = ", ".join(f"{name} {score:+.0f}" for name, score in rivals.items())
+    verdict = "the plainest, and no rival is clearly better"
+    if max(rivals.values()) <= 0:
+        verdict = "it explains the targets best"
+    return f"{verdict} (log likelihood beside it: {listed})"
+
+
+def _weightiest_moments(search: Search, schema: Schema | None) -> str:
+    view, spec = search.view, search.hyperparameters.spec
+    names = moment_names(schema, view.summary_width // 2, len(view.context_centre))
+    names[: view.summary_width] = [f"the {name}" for name in names[: view.summary_width]]
+    weights = spec.points(search.sample.points).std(0, correction=0)
+    order = torch.argsort(weights, descending=True, stable=True)[:4].tolist()
+    return ", ".join(names[k] for k in order if weights[k] >= weights.max() / 4)
