@@ -14,6 +14,8 @@ from mf_scale.runtime.devices import CPU
 from mf_scale.storage.records import stored
 
 _LEAST_RANGES = 1e-5, 1e-3  # Of a mean and of a spread: well above their rounding errors.
+_LEAST_SPREAD = 1e-4  # Likewise along a direction, as a share of an embedding's length.
+_CLIP = -0.25, 1.25
 _MOST_OUTLIERS = 0.025
 _DIRECTIONS, _ROWS_FOR_DIRECTIONS = 8, 512
 _NUMBERS_AT_ONCE = 2**19
@@ -46,19 +48,22 @@ class Descriptors:
 
     def __call__(self, embeddings: Tensor, moments: Tensor, context: Tensor) -> np.ndarray:
         """All the descriptors. Statistics far outside their range are clipped."""
-        statistics = self.scaled(moments, context).clamp(-0.25, 1.25)
+        statistics = self.scaled(moments, context).clamp(*_CLIP)
         return torch.cat([statistics, embeddings.cpu() @ self.directions], dim=1).float().numpy()
 
     def read(self, summaries: Summaries, numbers: np.ndarray) -> np.ndarray:
-        blocks = spans(len(numbers), max(_NUMBERS_AT_ONCE // len(self.directions), 1))
-        return np.concatenate(
-            [
-                self(
-                    summaries.read(numbers[rows], CPU)[0], *summaries.read(numbers[rows], CPU, True)
-                )
-                for rows in blocks
-            ]
-        )
+        """The descriptors to learn from. A statistic that varies by rounding only is made constant.
+
+        Trees and standardised features ignore scale, so they would take that rounding for a signal.
+        """
+        blocks = []
+        for rows in spans(len(numbers), max(_NUMBERS_AT_ONCE // len(self.directions), 1)):
+            embeddings, _ = summaries.read(numbers[rows], CPU)
+            blocks.append(self(embeddings, *summaries.read(numbers[rows], CPU, moments=True)))
+        table, least = np.concatenate(blocks), np.repeat(_LEAST_RANGES, summaries.width)
+        moments, is_flat = table[:, : len(least)], self.span[: len(least)].numpy() <= least
+        moments[is_flat & (moments > _CLIP[0]) & (moments < _CLIP[1])] = 0
+        return table
 
 
 def statistics_of(moments: Tensor, context: Tensor) -> Tensor:
@@ -69,7 +74,7 @@ def are_outliers(summaries: Summaries, numbers: np.ndarray) -> np.ndarray:
     """Flags the few populations, such as glitches, that lie a whole range beyond the bulk."""
     statistics = statistics_of(*summaries.read(numbers, CPU, moments=True))
     # Squashing has left even the wildest mean close to the others, so it is undone.
-    means = statistics[:, : len(summaries.moment_map.centre)]
+    means = statistics[:, : summaries.width]
     means /= (1 - (means / SQUASH_LIMIT).square()).clamp_min(1e-6).sqrt()
     bulk = np.quantile(statistics.numpy(), [_MOST_OUTLIERS, 1 - _MOST_OUTLIERS], axis=0)
     low, high = torch.from_numpy(bulk)
@@ -85,15 +90,19 @@ def deviations(descriptors: np.ndarray) -> np.ndarray:
 
 def _widths(low: Tensor, high: Tensor, summaries: Summaries) -> Tensor:
     widths = high - low
-    least = widths.new_tensor(_LEAST_RANGES).repeat_interleave(len(summaries.moment_map.centre))
+    least = widths.new_tensor(_LEAST_RANGES).repeat_interleave(summaries.width)
     widths[: len(least)].clamp_min_(least)
     return torch.maximum(widths, 1e-6 * low.abs()).clamp_min(1e-30)
 
 
 def _main_directions(embeddings: Tensor) -> Tensor:
-    """Roughly, by a few steps of subspace iteration."""
+    """Roughly, by a few steps of subspace iteration. Those that only rounding would choose are zero."""
     centred = embeddings - embeddings.mean(0)
-    directions = centred[:_DIRECTIONS].T
+    directions, least = centred[:_DIRECTIONS].T, _LEAST_SPREAD * embeddings.norm(dim=1).mean()
+    if torch.linalg.svdvals(directions)[-1] < least:
+        # The first rows nearly repeat each other, so rounding would decide what they span.
+        mixtures = np.random.default_rng(0).standard_normal((len(centred), directions.shape[1]))
+        directions = centred.T @ centred.new_tensor(mixtures)
     for _ in range(3):
         directions = torch.linalg.qr(centred.T @ (centred @ directions))[0]
-    return directions.contiguous()
+    return (directions * ((centred @ directions).square().mean(0).sqrt() > least)).contiguous()

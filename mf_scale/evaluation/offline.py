@@ -8,7 +8,7 @@ from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.fqe import FittedQEvaluation, Terms
 from mf_scale.evaluation.policies import Choices, Policy
-from mf_scale.evaluation.results import Estimate
+from mf_scale.evaluation.results import ROUNDING, Estimate, exceeds
 from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
 from mf_scale.fqi.problem import Problem
@@ -19,7 +19,6 @@ from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.progress import Progress
 
 _POLICIES_AT_ONCE = 5  # Each takes 50 MB at the most centres.
-_ROUNDING = 1e-9
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
 
 
@@ -64,7 +63,7 @@ def _estimate(
     shares += np.bincount(data.run[data.starts], values - values.mean(), len(shares)) / len(values)
     doubts = [*data.doubts, *policy.doubts, *support.doubts(name, policy, weights)]
     effective = weights.sum() ** 2 / (weights @ weights)
-    if effective < _ENOUGH_TRANSITIONS:
+    if exceeds(_ENOUGH_TRANSITIONS, effective):
         doubts.append(
             f"The log is so short, or so unlike what {name} does, that it counts as about "
             f"{max(effective, 1):.0f} transitions."
@@ -78,7 +77,7 @@ def _estimate(
     slack = 0.01 * (high - low) + 1e-6 * max(abs(low), abs(high))
     if not low - slack <= value <= high + slack:
         doubts.append(f"The estimate for {name} is beyond what the logged rewards could add up to.")
-    rounding = _ROUNDING * value  # So that exact ties are not called one way or the other.
+    rounding = ROUNDING * value  # So that exact ties are not called one way or the other.
     basis = "pairs" if policy.tables else "states"
     allowances = {basis: np.append(unexplored, rounding), "sampling_error": sampling_error}
     return Estimate(name, value, shares, allowances, policy.method, doubts)

@@ -9,6 +9,12 @@ from scipy import stats
 
 _RESAMPLES, _MOST_GROUPS = 4000, 1000
 _TAIL = 0.025
+ROUNDING = 1e-9  # An estimate's relative rounding error is below this.
+
+
+def exceeds(figure: float, limit: float) -> bool:
+    """By more than rounding. In a regular log, a figure can land exactly on a round limit."""
+    return figure > limit + 1e-6 * abs(limit)
 
 
 @dataclass(frozen=True)
@@ -79,9 +85,11 @@ class Estimate(NamedTuple):
     def against(self, baseline: "Estimate", seed: int) -> Evaluation:
         """The paired difference: each run counts for both sides or for neither."""
         ours, theirs = self.allowances, baseline.allowances
+        gain = self.value - baseline.value
+        is_tie = abs(gain) <= ROUNDING * max(abs(self.value), abs(baseline.value))
         difference = Estimate(
             f"{self.name} less {baseline.name}",
-            self.value - baseline.value,
+            0.0 if is_tie else gain,
             self.shares - baseline.shares,
             {name: np.subtract(ours.get(name, 0), theirs.get(name, 0)) for name in ours | theirs},
             self.method,

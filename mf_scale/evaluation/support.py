@@ -12,6 +12,7 @@ from mf_scale.coverage.neighbours import Neighbours
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
+from mf_scale.evaluation.results import exceeds
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
@@ -81,13 +82,13 @@ class Support:
                 ("later", visits @ later),
                 key=lambda each: each[1].sum(),
             )
-            if by_action.sum() > _MOST_UNTRIED:
+            if exceeds(by_action.sum(), _MOST_UNTRIED):
                 labels = [*map(repr, data.labels.tolist()), "one that it lacks altogether"]
                 doubts.append(
                     f"In {by_action.sum():.0%} of its {when} decisions, {name} takes an action that "
                     f"the log almost never took for such populations, mostly {labels[by_action.argmax()]}."
                 )
-        if (outside := visits @ self._is_outside) > _MOST_OUTSIDE:
+        if exceeds(outside := visits @ self._is_outside, _MOST_OUTSIDE):
             doubts.append(
                 f"In {outside:.0%} of its steps, {name} leads to populations unlike those that the "
                 "log acted on, and what follows there is a guess."

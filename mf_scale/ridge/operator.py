@@ -61,7 +61,8 @@ class StoredEvaluator:
 
 
 def _coupled(factors: Tensor, coefficients: Tensor) -> Tensor:
-    return (factors.T[:, :, None] * coefficients[:, None, :]).flatten(1)
+    """Always row by row. A product inherits its operands' layout, and BLAS rounds by layout."""
+    return (factors.T[:, :, None] * coefficients[:, None, :]).flatten(1).contiguous()
 
 
 def _summed(terms: Iterable[Tensor], coefficients: Tensor) -> Tensor:

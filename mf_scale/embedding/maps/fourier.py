@@ -41,7 +41,7 @@ class FourierEmbedder:
         centre = pilot.centre()
         angular = draw_frequencies(kernel, len(centre), features // 2, seed)
         turns = angular / (2 * math.pi * kernel.lengthscales(len(centre), "inner"))
-        frequencies = torch.from_numpy(turns.T.copy())
+        frequencies = torch.from_numpy(turns.T.copy()).clone()  # Aligned, as when it is loaded.
         return cls(kernel, torch.from_numpy(centre), frequencies, dtype, seed)
 
     @property

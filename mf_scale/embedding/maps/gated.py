@@ -58,7 +58,8 @@ class GatedEmbedder:
         rng = np.random.default_rng([seed, 9])
         gates, mixing = rng.standard_normal(shape[:2]), rng.standard_normal(shape)
         mixing *= math.sqrt(kernel.variance / (features * length))
-        tensors = torch.from_numpy(centre), torch.from_numpy(gates), torch.from_numpy(mixing)
+        # Copies are aligned as a loaded model's are, and BLAS may round by alignment.
+        tensors = (torch.from_numpy(each).clone() for each in (centre, gates, mixing))
         return cls(kernel, *tensors, dtype, seed)
 
     @property
