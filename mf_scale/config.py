@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,8 +46,7 @@ DEFAULTS: dict[str, Any] = {
 _MOST_FEATURES, _MOST_CENTRES = 2**20, 2**15
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """A preset of options. A literal one follows the paper: no centring, acceleration or pessimism."""
 
     name: str
@@ -55,14 +54,15 @@ class Variant:
     outer: type[Kernel]
     views: tuple[type[View], ...]
     rank: Rank
-    is_literal: bool
+    is_literal: bool = True
+    why_pessimism: str = "the paper has none"
 
 
-DEFAULT = Variant(
-    "default", Multiscale, Matern32, (MomentsView, DenoisedView, RawView), "auto", False
-)
-PAPER = Variant("paper", Multiscale, RBF, (RawView,), None, True)
-DEEP_SETS = Variant("deep_sets", ReLU, Linear, (GatedView,), 16, True)
+_VIEWS = MomentsView, DenoisedView, RawView
+_WHY = "keeps the policy to actions that the log covers"
+DEFAULT = Variant("default", Multiscale, Matern32, _VIEWS, "auto", False, _WHY)
+PAPER = Variant("paper", Multiscale, RBF, (RawView,), rank=None)
+DEEP_SETS = Variant("deep_sets", ReLU, Linear, (GatedView,), rank=16)
 _VARIANTS = {"auto": DEFAULT} | {each.name: each for each in (DEFAULT, PAPER, DEEP_SETS)}
 
 
@@ -118,16 +118,10 @@ class Config:
         ridge = parsed("ridge", positive_number)
         model = ModelOptions(views, outer, rank, ridge, not variant.is_literal, pessimism)
 
-        method = one_of("solver", options["solver"], ("auto", *map(str, Method)))
+        name = one_of("solver", options["solver"], ("auto", *map(str, Method)))
+        method = None if name == "auto" else Method(name)
         centres = parsed("centers", whole_number, most=_MOST_CENTRES)
-        solver = SolverOptions(
-            budget,
-            None if method == "auto" else Method(method),
-            centres,
-            backend,
-            dtype,
-            tol or 1e-6,
-        )
+        solver = SolverOptions(budget, method, centres, backend, dtype, tolerance=tol or 1e-6)
 
         iterations = parsed("iterations", whole_number)
         iteration = IterationOptions(
@@ -183,7 +177,7 @@ def _views_and_rank(
     options: dict[str, Any], variant: Variant, outer: Kernel, rank: Rank
 ) -> tuple[tuple[type[View], ...], Rank]:
     """The views that suit the other options. If there are several, tuning picks one."""
-    name = one_of("view", options["view"], ("auto", *(view.name for view in DEFAULT.views)))
+    name = one_of("view", options["view"], ("auto", *(view.name for view in _VIEWS)))
     views = tuple(view for view in variant.views if name in ("auto", view.name))
     if variant is DEEP_SETS and not (views and isinstance(outer, Linear) and rank is not None):
         raise InputError(

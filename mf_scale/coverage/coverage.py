@@ -31,7 +31,7 @@ _FINGERPRINTED = 512
 )
 @dataclass(frozen=True, eq=False)
 class Coverage:
-    """It looks at all columns, also those that the fitted kernel ignores.
+    """A record of the log. It looks at all columns, also those that the fitted kernel ignores.
 
     Attributes:
         extremes: the least and the most of each scaled statistic, outliers included.
@@ -53,10 +53,8 @@ class Coverage:
     def of(cls, summaries: Summaries, steps: Steps, logged: Pairs, seed: int) -> "Coverage":
         runs, rows = steps.runs(), pick_rows(len(steps), _MOST_ROWS, seed)
         numbers, actions = steps.state[rows], logged.classes.numpy(force=True)
-        descriptors, is_outlier = (
-            Descriptors.fit(summaries, numbers),
-            are_outliers(summaries, numbers),
-        )
+        descriptors = Descriptors.fit(summaries, numbers)
+        is_outlier, folds = are_outliers(summaries, numbers), assign_folds(runs, seed)
         statistics = descriptors.scaled(*summaries.read(numbers, CPU, moments=True))
         even = pick_evenly(actions, _references(logged.points.shape[1]), seed)
         both = np.union1d(rows, even)
@@ -80,9 +78,7 @@ class Coverage:
                 np.searchsorted(both, even),
                 pairs.classes.cpu(),
             ),
-            BehaviourPolicy.fit(
-                descriptors.read(summaries, numbers), actions, assign_folds(runs, seed), rows, seed
-            ),
+            BehaviourPolicy.fit(descriptors.read(summaries, numbers), actions, folds, rows, seed),
             LogFingerprint.of(summaries, steps, rows[:_FINGERPRINTED]),
         )
 

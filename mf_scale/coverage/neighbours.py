@@ -1,6 +1,6 @@
 """Finding points that are further from the log than logged points are from each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -41,18 +41,12 @@ class Neighbours:
         unset = cls(points[kept].float(), classes[kept], 0.0)
         distances = unset.nearest(points, classes, torch.from_numpy(runs[:, None] == runs[kept]))
         distances = distances[distances.isfinite() & torch.from_numpy(~is_outlier)]
-        usual = (
-            float(distances.quantile(_USUAL_QUANTILE, interpolation="higher"))
-            if len(distances)
-            else 0.0
-        )
-        return cls(unset.references, unset.classes, max(_LEEWAY * usual, _ROUNDING))
+        usual = np.quantile(distances, _USUAL_QUANTILE, method="higher") if len(distances) else 0
+        return replace(unset, radius=max(_LEEWAY * float(usual), _ROUNDING))
 
     def nearest(self, points: Tensor, classes: Tensor, is_barred: Tensor | None = None) -> Tensor:
-        nearest, references = (
-            torch.empty(len(points), dtype=torch.float64, device=CPU),
-            self.references.double(),
-        )
+        references = self.references.double()
+        nearest = references.new_empty(len(points))
         for rows in spans(len(points), 512):
             distances = torch.cdist(points[rows].cpu(), references)
             distances.masked_fill_(classes[rows, None].cpu() != self.classes, torch.inf)

@@ -1,19 +1,28 @@
 """What the estimators share: scikit-learn's conventions, saving and loading."""
 
+from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from sklearn import exceptions
 from sklearn.base import BaseEstimator
 
+from mf_scale.backends.sums.choose import name_sums
 from mf_scale.config import options_from_tree, options_to_tree
+from mf_scale.embedding.maps import Embedder, features_option
 from mf_scale.errors import InputError, warn
-from mf_scale.estimators.summary import Outcome, Summary
+from mf_scale.estimators.stages import FitPlan
+from mf_scale.estimators.summary import Summary
 from mf_scale.model.spec import ModelSpec
+from mf_scale.ridge.prepare import PreparedRidge
+from mf_scale.runtime.options import is_auto
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import write_archive
 from mf_scale.storage.files import PathLike
 from mf_scale.storage.records import from_tree, to_tree
+from mf_scale.tuning.result import Tuned
 
 
 class NotFittedError(InputError, exceptions.NotFittedError):
@@ -55,21 +64,65 @@ class Estimator(BaseEstimator):
         self._keep(from_tree(self._record, tree))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class KernelModel(Estimator):
-    """An estimator that fits a `KernelFunction`, and can say how the fit went."""
+    """An estimator that fits a `KernelFunction`. `MFFQI` documents these options."""
 
-    settings_: dict[str, Any]
+    variant: str = "default"
+    features: int | str = "auto"
+    inner: Any = "auto"
+    view: str = "auto"
+    outer: Any = "auto"
+    rank: int | str | None = "auto"
+    ridge: float | str = "auto"
+    tol: float | str = "auto"
+    solver: str = "auto"
+    centers: int | str = "auto"
+    backend: str = "auto"
+    device: str | torch.device = "auto"
+    dtype: Any = "auto"
+    memory: float | str = "auto"
+    seed: int = 0
+    progress: bool = False
 
     def summary(self) -> Summary:
         """The data, the choices, the path that ran, convergence, times and warnings."""
         self._require_fitted()
         return Summary(deepcopy(self._summary))
 
-    def _finish(self, fitted: Any, outcome: Outcome) -> None:
-        """Keep the result and only then warn, so a warning that is turned into an error loses nothing."""
-        self._keep(fitted)
-        self.settings_, self._summary = outcome.settings, outcome.summary
-        for warning in outcome.warnings:
+    def _describe(
+        self,
+        plan: FitPlan,
+        embedder: Embedder,
+        tuned: Tuned,
+        ridge: PreparedRidge,
+        sections: Tree,
+        warnings: Sequence[Warning] = (),
+    ) -> None:
+        """Record how the fit went, and then warn. Call it last: a warning may be raised as an error.
+
+        `sections` and `warnings` are those that only the subclass knows. One section is "data".
+        """
+        config, why, view = plan.config, tuned.why, tuned.spec.view
+        chosen = {
+            "variant": config.variant.name,
+            "features": features_option(embedder),
+            "inner": embedder.kernel.to_tree(),
+            "view": view.name,
+            "outer": tuned.spec.outer.to_tree(),
+            "rank": view.rank,
+            "ridge": tuned.ridge,
+            "seed": embedder.seed,
+        }
+        if "pessimism" in config.given:
+            reason = config.variant.why_pessimism if is_auto(config.given["pessimism"]) else "given"
+            chosen["pessimism"], why = config.model.pessimism, why | {"pessimism": reason}
+        self.settings_ = options_from_tree(options_to_tree(config.given | chosen))
+        engine = {"embedding": name_sums(config.budget.device, embedder.dtype), **ridge.report()}
+        warnings = [*ridge.warnings(), *warnings]
+        self._summary = {"data": sections["data"], "model": chosen, "why": why, "engine": engine}
+        self._summary |= sections | plan.job.report() | {"warnings": list(map(str, warnings))}
+        for warning in warnings if plan.job.ranks.is_leader else ():
             warn(str(warning), type(warning))
 
     def _fitted_tree(self) -> Tree:

@@ -14,7 +14,6 @@ from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
 from mf_scale.estimators.base import KernelModel
 from mf_scale.estimators.stages import plan_fit, summaries_of, tune_once
-from mf_scale.estimators.summary import describe
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.model.spec import project
@@ -36,7 +35,7 @@ class FittedRidge(NamedTuple):
     function: KernelFunction
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
+@dataclass(eq=False, repr=False)
 class DistributionRidge(RegressorMixin, KernelModel):
     """Kernel ridge regression on mean embeddings.
 
@@ -48,23 +47,6 @@ class DistributionRidge(RegressorMixin, KernelModel):
     """
 
     _kind, _record = "DistributionRidge", FittedRidge
-
-    variant: str = "default"
-    features: int | str = "auto"
-    inner: Any = "auto"
-    view: str = "auto"
-    outer: Any = "auto"
-    rank: int | str | None = "auto"
-    ridge: float | str = "auto"
-    tol: float | str = "auto"
-    solver: str = "auto"
-    centers: int | str = "auto"
-    backend: str = "auto"
-    device: str | torch.device = "auto"
-    dtype: Any = "auto"
-    memory: float | str = "auto"
-    seed: int = 0
-    progress: bool = False
 
     @explaining_exhaustion()
     def fit(
@@ -92,12 +74,11 @@ class DistributionRidge(RegressorMixin, KernelModel):
 
     def _fit(self, store: Store, column: np.ndarray, config: Config, job: Job) -> None:
         plan = plan_fit(store, Size(len(store), 1), config.solver, config, job)
-        numbers, budget, seed = np.arange(len(store)), config.budget, config.seed
+        numbers, budget = np.arange(len(store)), config.budget
         targets = torch.as_tensor(column, device=budget.device)
 
-        own, sample = summaries_of(store, [numbers], plan, job)
-        tune = partial(tune_regression, sample, targets, config.model, budget, seed)
-        tuned = tune_once(tune, plan, job)
+        own, sample = summaries_of(store, [numbers], plan)
+        tuned = tune_once(partial(tune_regression, sample, targets), plan)
         with job.stage("solve"):
             points = project(tuned.spec, own, [numbers], budget, job.ranks)(numbers)
             pairs = Pairs(points, torch.zeros_like(targets, dtype=torch.int64))
@@ -111,8 +92,8 @@ class DistributionRidge(RegressorMixin, KernelModel):
             "columns": store.width,
             "embeddings_on_disk": own.is_on_disk,
         }
-        outcome = describe(config, own.embedder, tuned, ridge, job, {"data": data})
-        self._finish(FittedRidge(function), outcome)
+        self._keep(FittedRidge(function))
+        self._describe(plan, own.embedder, tuned, ridge, {"data": data})
 
     def predict(self, populations: Any, context: Any = None) -> Array:
         """(m,) predictions."""

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from mf_scale.config import Config
 from mf_scale.data.arrays import Array, require_squarable
@@ -14,7 +13,6 @@ from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.estimators.base import KernelModel
 from mf_scale.estimators.stages import plan_fit, summaries_of, tune_once
-from mf_scale.estimators.summary import describe
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.policies import stands_for_its_model
 from mf_scale.fqi.diagnosis import diagnose
@@ -67,26 +65,10 @@ class MFFQI(KernelModel):
 
     gamma: float = 0.95
     _: KW_ONLY
-    variant: str = "default"
-    features: int | str = "auto"
-    inner: Any = "auto"
-    view: str = "auto"
-    outer: Any = "auto"
-    rank: int | str | None = "auto"
-    ridge: float | str = "auto"
     pessimism: float | str = "auto"
     iterations: int | str = "auto"
-    tol: float | str = "auto"
     initial_q: Any = "auto"
     q_bounds: Any = "auto"
-    solver: str = "auto"
-    centers: int | str = "auto"
-    backend: str = "auto"
-    device: str | torch.device = "auto"
-    dtype: Any = "auto"
-    memory: float | str = "auto"
-    seed: int = 0
-    progress: bool = False
 
     @explaining_exhaustion()
     def fit(self, data: Transitions | Embedded, checkpoint: PathLike | None = None) -> Self:
@@ -97,26 +79,21 @@ class MFFQI(KernelModel):
         """
         with Job.open(partial(fingerprint, data), checkpoint, self.progress) as job:
             (source, steps), config = unpack(data), Config.parse(self.get_params(deep=False))
-            options, model, seed = config.iteration, config.model, config.seed
             require_squarable("rewards", steps.reward)
-            problem = Problem.of(steps, source.allowed, options, config.budget.device)
-            plan = plan_fit(source, problem.size(), options.for_solver(config.solver), config, job)
+            problem = Problem.of(steps, source.allowed, config.iteration, config.budget.device)
+            solver, total = config.iteration.for_solver(config.solver), config.iteration.iterations
+            plan = plan_fit(source, problem.size(), solver, config, job)
 
-            own, sample = summaries_of(source, [steps.state, steps.next_state], plan, job)
-            tuned = tune_once(partial(tune_q, problem, sample, model, plan.solver, seed), plan, job)
+            own, sample = summaries_of(source, [steps.state, steps.next_state], plan)
+            tuned = tune_once(partial(tune_q, problem, sample), plan)
             with job.stage("prepare"):
-                system = prepare_q(
-                    problem, own, tuned.hyperparameters, model.pessimism, plan.solver, job.ranks
-                )
-            fitted = fit_q(system, partial(job.looping, plan.checkpoint, total=options.iterations))
-            found = diagnose(fitted, sample, tuned.explained, seed)
+                chosen, pessimism = tuned.hyperparameters, config.model.pessimism
+                system = prepare_q(problem, own, chosen, pessimism, plan.solver, job.ranks)
+            fitted = fit_q(system, partial(job.looping, plan.checkpoint, total=total))
+            sections, warnings = diagnose(fitted, sample, tuned.explained, config.seed)
 
-            policy = GreedyPolicy.of(fitted, sample, seed)
-            sections = {"data": found.data, "iteration": found.iteration}
-            outcome = describe(
-                config, own.embedder, tuned, system.ridge, job, sections, found.warnings
-            )
-            self._finish(policy, outcome)
+            self._keep(GreedyPolicy.of(fitted, sample, config.seed))
+            self._describe(plan, own.embedder, tuned, system.ridge, dict(sections), warnings)
         return self
 
     def q_values(self, populations: Any, context: Any = None) -> Array:

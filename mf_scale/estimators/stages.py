@@ -1,7 +1,9 @@
 """The stages that every kernel model begins with, wrapped in a job's ranks and checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -23,13 +25,15 @@ from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.archive import digest
 from mf_scale.storage.checkpoint import Checkpoint
+from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.result import Tuned
 
 _NOT_IN_THE_ANSWER = ("device", "memory", "progress")
 
 
-@dataclass(frozen=True, eq=False)
-class FitPlan:
+class FitPlan(NamedTuple):
+    config: Config
+    job: Job
     embedding: EmbeddingOptions
     solver: SolverPlan
     checkpoint: Checkpoint
@@ -61,11 +65,11 @@ def plan_fit(
         for name, value in options_to_tree(config.given).items()
         if name not in _NOT_IN_THE_ANSWER
     }
-    return FitPlan(embedding, plan, job.checkpoint("fit", options, DEFAULTS))
+    return FitPlan(config, job, embedding, plan, job.checkpoint("fit", options, DEFAULTS))
 
 
 def summaries_of(
-    source: Source, columns: list[np.ndarray], plan: FitPlan, job: Job
+    source: Source, columns: list[np.ndarray], plan: FitPlan
 ) -> tuple[Summaries, Summaries]:
     """This rank's summaries, and a sample that every rank has. In one process they are the same.
 
@@ -73,21 +77,24 @@ def summaries_of(
     """
     if isinstance(source, Summaries):
         return source, source
-    own = summarise(source, columns[0], plan.embedding, job, plan.solver.scratch)
+    job, scratch = plan.job, plan.solver.scratch
+    own = summarise(source, columns[0], plan.embedding, job, scratch)
     if own.held is None:
         return own, own
     with job.stage("sample"):
         rows = pick_rows(len(columns[0]), MOST_SAMPLED, own.embedder.seed)
         numbers = np.unique([column[rows] for column in columns])
-        return own, gather(own, numbers, job.ranks, plan.solver.scratch)
+        return own, gather(own, numbers, job.ranks, scratch)
 
 
-def tune_once(tune: Callable[[], Tuned], plan: FitPlan, job: Job) -> Tuned:
+def tune_once(tune: Callable[[ModelOptions, SolverPlan, int], Tuned], plan: FitPlan) -> Tuned:
     """The checkpoint's result, or else that of `tune` on the leader."""
+    config, job, _, solver, checkpoint = plan
     with job.stage("tune"):
-        tuned = job.recall(plan.checkpoint, "setting", Tuned)
-        tuned = tuned or job.share(plan.checkpoint, "setting", Tuned, tune)
-    return replace(tuned, spec=tuned.spec.to(plan.solver.budget.device))
+        stage = partial(tune, config.model, solver, config.seed)
+        tuned = job.recall(checkpoint, "setting", Tuned)
+        tuned = tuned or job.share(checkpoint, "setting", Tuned, stage)
+    return replace(tuned, spec=tuned.spec.to(config.budget.device))
 
 
 def _require_same_embedding(embedder: Embedder, config: Config) -> None:

@@ -1,6 +1,5 @@
 """How a fit went, with plain-word warnings about the log and the iteration."""
 
-from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -47,16 +46,14 @@ class IterationReport(TypedDict):
     ran_to_bound: bool
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(TypedDict):
     data: DataReport
     iteration: IterationReport
-    warnings: list[Warning]
 
 
 def diagnose(
     fitted: FittedQ, summaries: Summaries, explained: float | None, seed: int
-) -> Diagnosis:
+) -> tuple[Diagnosis, list[Warning]]:
     """`explained` comes from tuning. A Q that overflowed is refused."""
     system, problem, error = fitted.system, fitted.system.problem, fitted.errors[-1]
     if fitted.stop is Stop.DIVERGED:
@@ -67,14 +64,12 @@ def diagnose(
     steps, options, schema = problem.steps, problem.options, summaries.schema
     logged, counts = system.ridge.regression.pairs.points, problem.actions.bincount().tolist()
     noise = _noise_share(fitted.function(summaries), logged, summaries, seed)
-    names: Any = (
-        {"state": schema.state_features, "context": schema.context_features} if schema else {}
-    )
+    names: Any = schema and {"state": schema.state_features, "context": schema.context_features}
     data: DataReport = {
         "transitions": len(steps),
         "agent_states": int(summaries.sizes[steps.used()].sum()),
         "columns": summaries.width,
-        **names,
+        **(names or {}),
         "embeddings_on_disk": summaries.is_on_disk,
         "actions": problem.labels.tolist(),
         "action_counts": counts,
@@ -97,7 +92,7 @@ def diagnose(
         *_lone_agent_warnings(summaries, steps, seed),
         *_action_warnings(problem.labels, np.array(counts)),
     ]
-    return Diagnosis(data, iteration, warnings)
+    return Diagnosis(data=data, iteration=iteration), warnings
 
 
 def _noise_share(
@@ -125,7 +120,11 @@ def _signal_warnings(explained: float | None) -> list[Warning]:
 
 
 def _agent_warnings(share: float, sizes: np.ndarray) -> list[Warning]:
-    """`share` comes from `_noise_share`."""
+    """`share` comes from `_noise_share`.
+
+    There is only a warning for this. Double estimators do not help, as the cause is not the bias of
+    the maximum, and shrinking the noisy inputs helps some problems but harms others.
+    """
     agents = int(np.median(sizes))
     if share <= (_MOST_NOISE if agents > _FEW_AGENTS else _MOST_NOISE_OF_FEW):
         return []

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from numpy import ndarray
+from numpy.random import Generator
 from scipy import special
 from torch import Tensor
 
@@ -14,9 +16,7 @@ from mf_scale.kernels.base import Kernel
 
 class Stationary(Kernel, ABC):
     @abstractmethod
-    def frequencies(
-        self, gaussian: np.ndarray, uniform: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
+    def frequencies(self, gaussian: ndarray, uniform: ndarray, rng: Generator) -> ndarray:
         """Draws from the spectral density, given (F, d) Gaussian and (F, 1) uniform ones."""
 
 
@@ -29,9 +29,7 @@ class Multiscale(Stationary):
 
     name = "multiscale"
 
-    def frequencies(
-        self, gaussian: np.ndarray, uniform: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
+    def frequencies(self, gaussian: ndarray, uniform: ndarray, rng: Generator) -> ndarray:
         (count, width), factors = gaussian.shape, np.ones_like(gaussian)
         for seen in range(1, min(3, width)):
             # Consecutive Sobol points are evenly spread, whereas every third point would not be.
@@ -74,18 +72,14 @@ class RBF(Radial):
     def formula(self, x: Any, y: Any) -> Any:
         return (-x.sqdist(y) / 2).exp()
 
-    def frequencies(
-        self, gaussian: np.ndarray, uniform: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
+    def frequencies(self, gaussian: ndarray, uniform: ndarray, rng: Generator) -> ndarray:
         return gaussian
 
 
 class Matern(Radial):
     """A polynomial in r = sqrt(s) times exp(-r). The stretch is 2 nu."""
 
-    def frequencies(
-        self, gaussian: np.ndarray, uniform: np.ndarray, rng: np.random.Generator
-    ) -> np.ndarray:
+    def frequencies(self, gaussian: ndarray, uniform: ndarray, rng: Generator) -> ndarray:
         nu = self.stretch / 2  # The density is Student's t with 2 nu degrees of freedom.
         return gaussian / np.sqrt(special.gammaincinv(nu, uniform) / nu)
 

@@ -31,7 +31,8 @@ class ModelSpec:
     Attributes:
         is_centred: whether the model centres its inputs and has an intercept. If not, it has the
             paper's kernel, which does not survive centring. Files store the opposite flag.
-        share: in a centred model, the prior correlation between two actions' values.
+        share: in a centred model, the prior correlation between two actions' values. At 0.9, their
+            differences were smoothed too much on logs with little exploration.
     """
 
     view: View

@@ -1,5 +1,6 @@
 """The pictures of an assessment, as matplotlib figures that pyplot does not know of."""
 
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ __all__ = ["columns", "convergence", "coverage", "populations", "values"]
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
 _MARKERS = "os^Dv<>"
 _INK, _GREY = "#1f2933", "#9aa5b1"
+_DOTS: Any = {"s": 14, "alpha": 0.75, "linewidths": 0}
+_LEGEND: Any = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1), "markerscale": 1.8}
+_LITERAL: Any = {"parse_math": False, "usetex": False}  # A user's $ must not start a formula.
 _WIDTH, _MOST_ACTIONS, _MOST_TRAITS, _LONGEST_LABEL = 8, 12, 9, 36
 
 
@@ -80,30 +84,16 @@ def populations(assessment: Assessment) -> Figure:
     figure, (axes,) = _figure(5)
     groups = _groups(assessment)
     for _, gets, style in groups:
-        axes.scatter(
-            sample.places[gets, 0],
-            sample.places[gets, 1],
-            s=14,
-            alpha=0.75,
-            linewidths=0,
-            **style,
-        )
-    legend = axes.legend(
-        axes.collections,
-        [name for name, _, _ in groups],
-        title="Chosen action",
-        frameon=False,
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        markerscale=1.8,
-    )
+        axes.scatter(sample.places[gets, 0], sample.places[gets, 1], **_DOTS, **style)
+    names = [name for name, _, _ in groups]
+    legend = axes.legend(axes.collections, names, title="Chosen action", **_LEGEND)
     for text in legend.get_texts():
-        text.set(parse_math=False, usetex=False)
+        text.set(**_LITERAL)
     for axis, places, order in zip(
         (axes.xaxis, axes.yaxis), sample.places.T, ("First", "Second"), strict=True
     ):
         label = f"{order} direction{_likeness(assessment, places)}"
-        axis.set_label_text(label, parse_math=False, usetex=False)
+        axis.set_label_text(label, **_LITERAL)
     axes.set(xticks=[], yticks=[])
     return figure
 
@@ -124,7 +114,7 @@ def columns(assessment: Assessment) -> Figure:
                 [row, row], [low, first], [high, third], style["color"], linewidths=[1.2, 7]
             )
             axes.plot(middle, row, "o", ms=4, color=_INK, mfc="white")
-        axes.set_title(_shown(sample.names[trait]), fontsize=9, parse_math=False, usetex=False)
+        axes.set_title(_shown(sample.names[trait]), fontsize=9, **_LITERAL)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         _name_rows(axes, ["" if place % across else name for name, _, _ in groups])
     for unused in panels[len(traits) :]:
@@ -149,7 +139,7 @@ def _figure(height: float, down: int = 1, across: int = 1) -> tuple[Figure, list
 
 
 def _name_rows(axes: Axes, names: list[str]) -> None:
-    axes.set_yticks(range(len(names)), names, parse_math=False, usetex=False)
+    axes.set_yticks(range(len(names)), names, **_LITERAL)
     axes.set_ylim(len(names) - 0.4, -0.6)
 
 
@@ -157,17 +147,10 @@ def _groups(assessment: Assessment) -> list[tuple[str, np.ndarray, dict[str, Any
     """The name, members and style of each chosen action. Past twelve, the rarest are merged."""
     chosen = assessment.sample.chosen()
     common = sorted(np.argsort([-gets.sum() for _, gets in chosen], kind="stable")[:_MOST_ACTIONS])
-    colours = (
-        _COLOURS if len(common) <= len(_COLOURS) else [colormaps["Paired"](k) for k in range(12)]
-    )
-    groups = [
-        (
-            _shown(chosen[k][0]),
-            chosen[k][1],
-            {"color": colours[place], "marker": _MARKERS[place % len(_MARKERS)]},
-        )
-        for place, k in enumerate(common)
-    ]
+    colours = _COLOURS if len(common) <= len(_COLOURS) else map(colormaps["Paired"], range(12))
+    groups = []
+    for (label, gets), colour, marker in zip([chosen[k] for k in common], colours, cycle(_MARKERS)):
+        groups.append((_shown(label), gets, {"color": colour, "marker": marker}))
     if len(chosen) > len(groups):
         rest = ~np.any([gets for _, gets, _ in groups], axis=0)
         groups.append(

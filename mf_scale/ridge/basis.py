@@ -62,6 +62,7 @@ class Basis:
             # Noise leaves a variance of about the ridge for each weight that is fitted.
             return _MISSED_OVER_NOISE * ridge * chosen * count if chosen >= centres.least else 0.0
 
+        # The classes give candidates in turn, so that a rare one is covered.
         picked = pick_evenly(pairs.classes.numpy(force=True), count, seed)
         candidates = torch.as_tensor(picked, device=pairs.points.device)
         operator = KernelOperator(kernel, pairs.take(candidates), BACKENDS["torch"], torch.float64)

@@ -11,7 +11,7 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.raw import GatedView
 from mf_scale.kernels.base import Linear
 from mf_scale.model.spec import Hyperparameters, ModelSpec
-from mf_scale.runtime.memory import Budget
+from mf_scale.ridge.plan import SolverPlan
 from mf_scale.storage.records import Key, stored
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.search import Search
@@ -40,11 +40,11 @@ class Tuned:
 
 
 def tune_regression(
-    summaries: Summaries, targets: Tensor, options: ModelOptions, budget: Budget, seed: int
+    summaries: Summaries, targets: Tensor, options: ModelOptions, plan: SolverPlan, seed: int
 ) -> Tuned:
     """Tune for fixed targets, one for each population."""
     one_action = torch.zeros_like(targets, dtype=torch.int64)
-    tuner = Tuner(options, summaries, np.arange(len(targets)), one_action, budget, seed)
+    tuner = Tuner(options, summaries, np.arange(len(targets)), one_action, plan.budget, seed)
     for _ in range(tuner.rounds):
         tuner.improve(targets[tuner.rows])
     return Tuned.of(tuner)

@@ -59,8 +59,8 @@ class GatedEmbedder:
         gates, mixing = rng.standard_normal(shape[:2]), rng.standard_normal(shape)
         mixing *= math.sqrt(kernel.variance / (features * length))
         # Copies are aligned as a loaded model's are, and BLAS may round by alignment.
-        tensors = (torch.from_numpy(each).clone() for each in (centre, gates, mixing))
-        return cls(kernel, *tensors, dtype, seed)
+        tensors = [torch.from_numpy(each).clone() for each in (centre, gates, mixing)]
+        return cls(kernel, tensors[0], tensors[1], tensors[2], dtype, seed)
 
     @property
     def features(self) -> int:

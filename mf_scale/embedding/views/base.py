@@ -90,6 +90,7 @@ class View:
         sample = view(averages[:_ROWS_FOR_DISTANCES], context[:_ROWS_FOR_DISTANCES])
         summary, context = sample.tensor_split([len(weights)], dim=1)
         weights = weights / weights.max()
+        # The weights go into the lengthscales, so `settings_` can repeat a fit exactly.
         # The summary and the context each get a median distance of one, so they count equally.
         lengthscales = [
             _median_distance(summary * weights) / weights,
