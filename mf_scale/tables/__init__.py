@@ -1,1 +1,1 @@
-"""Long tables, with one row per agent and step, as transitions or as populations to act on."""
+"""Reads tables with one row per agent and step, as transitions or as populations to act on."""

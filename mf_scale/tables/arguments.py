@@ -9,7 +9,7 @@ import numpy as np
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
 from mf_scale.tables.names import folded, listed
-from mf_scale.tables.spacing import checked_every
+from mf_scale.tables.steps.spacing import checked_every
 
 
 def parse_layout(

@@ -11,7 +11,7 @@ from mf_scale.data.arrays import to_numpy
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
 from mf_scale.tables import names
-from mf_scale.tables.source import Source, as_frame
+from mf_scale.tables.formats.source import Source, as_frame
 
 
 def is_table(given: Any) -> bool:

@@ -11,9 +11,9 @@ from mf_scale.data.coded import Coded
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import InputError
-from mf_scale.tables.actions import named_in, place_of
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing.names import named_in, place_of
 from mf_scale.tables.names import folded, listed
-from mf_scale.tables.source import Source
 
 
 class Permissions(NamedTuple):

@@ -13,16 +13,16 @@ from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.schema import Column, Layout, Schema
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables import names
-from mf_scale.tables.columns import FittedFeature
+from mf_scale.tables.columns.encoders import Levels
+from mf_scale.tables.columns.features import FittedFeature
+from mf_scale.tables.columns.retry import Hindsight, with_hindsight
 from mf_scale.tables.context import are_tables, as_table, is_array, is_table, unnamed_index
-from mf_scale.tables.facts import Fact
-from mf_scale.tables.hindsight import Hindsight, with_hindsight
-from mf_scale.tables.masks import Masks
-from mf_scale.tables.pairing import Queue, wrong_row_count
+from mf_scale.tables.formats.source import Source
 from mf_scale.tables.permissions import TablePopulations
-from mf_scale.tables.scan import Scan, open_tables, with_size
-from mf_scale.tables.source import Source
-from mf_scale.tables.vocabulary import Levels
+from mf_scale.tables.steps.join import Queue, wrong_row_count
+from mf_scale.tables.steps.masks import Masks
+from mf_scale.tables.steps.scan import Scan, open_tables, with_size
+from mf_scale.tables.steps.values import Fact
 
 
 class Query(NamedTuple):

@@ -17,20 +17,20 @@ from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.errors import DataWarning, EmptyError, warn
 from mf_scale.runtime.mapped import gather
-from mf_scale.tables import timeline
-from mf_scale.tables.agents import median
 from mf_scale.tables.arguments import parse_layout
-from mf_scale.tables.cells import Cells
-from mf_scale.tables.columns import Feature, Numbers
-from mf_scale.tables.facts import Average, Fact
-from mf_scale.tables.hindsight import Hindsight, with_hindsight
-from mf_scale.tables.masks import Masks
+from mf_scale.tables.columns.encoders import Vocabulary
+from mf_scale.tables.columns.features import Feature, Numbers
+from mf_scale.tables.columns.retry import Hindsight, with_hindsight
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.guessing.labels import as_number, spelling
 from mf_scale.tables.names import quoted
 from mf_scale.tables.permissions import TablePopulations
-from mf_scale.tables.scan import Scan, open_tables
-from mf_scale.tables.spelling import as_number, spelling
-from mf_scale.tables.timeline import Timeline
-from mf_scale.tables.vocabulary import Vocabulary
+from mf_scale.tables.steps import timeline
+from mf_scale.tables.steps.masks import Masks
+from mf_scale.tables.steps.scan import Scan, open_tables
+from mf_scale.tables.steps.spill import median
+from mf_scale.tables.steps.timeline import Timeline
+from mf_scale.tables.steps.values import Average, Fact
 
 Names = str | Sequence[str]
 

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_scale.errors import InputError
-from mf_scale.tables.cells import Cells
-from mf_scale.tables.source import Source
-from mf_scale.tables.spelling import DAY_AND_MONTH, MISSING
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing.labels import DAY_AND_MONTH, MISSING
 
 DAY = 86_400
 _NUMBERS, _LOCAL, _ZONED = "a number", "a time without a zone", "a time with a zone"

@@ -13,12 +13,12 @@ import pandas as pd
 from mf_scale.errors import EmptyError, InputError, warn
 from mf_scale.storage.files import in_natural_order
 from mf_scale.tables import names
-from mf_scale.tables.arrow import ArrowTable, Parquet, Partition
-from mf_scale.tables.cells import Cells
-from mf_scale.tables.decimals import Decimals
-from mf_scale.tables.delimited import Delimited
-from mf_scale.tables.frames import Frame
-from mf_scale.tables.piece import Piece
+from mf_scale.tables.formats.arrow import ArrowTable, Parquet, Partition
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.delimited import Delimited
+from mf_scale.tables.formats.frames import Frame
+from mf_scale.tables.formats.part import Piece
+from mf_scale.tables.guessing.numbers import Decimals
 
 _TABLE_NAME = re.compile(r"\.(parquet|parq|pq|(csv|tsv|tab)(\.gz)?)$", re.IGNORECASE)
 _FOREIGN = {

@@ -7,15 +7,15 @@ import numpy as np
 
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError, warn
-from mf_scale.tables.actions import listed_in, named_in, place_of
-from mf_scale.tables.cells import Cells
-from mf_scale.tables.facts import Fact
-from mf_scale.tables.hindsight import Hindsight
+from mf_scale.tables.columns.encoders import Vocabulary
+from mf_scale.tables.columns.retry import Hindsight
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing.labels import FLAGS, MISSING, spelling
+from mf_scale.tables.guessing.names import listed_in, named_in, place_of
 from mf_scale.tables.names import listed, quoted
 from mf_scale.tables.permissions import Permissions, as_texts
-from mf_scale.tables.source import Source
-from mf_scale.tables.spelling import FLAGS, MISSING, spelling
-from mf_scale.tables.vocabulary import Vocabulary
+from mf_scale.tables.steps.values import Fact
 
 _REMEDY = "what is allowed belongs to the step, so write the same on all its rows"
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from mf_scale.tables.decimals import OTHER, number_pattern
+from mf_scale.tables.guessing.numbers import OTHER, number_pattern
 
 MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat")
 NO_NUMBER = (*MISSING, "none", "-nan")  # As a label, "none" is often an action.

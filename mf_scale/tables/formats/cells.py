@@ -9,10 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_scale.errors import InputError
-from mf_scale.tables.decimals import Decimals, is_text, number_pattern, trimmed, with_points
+from mf_scale.tables.formats.part import Piece
+from mf_scale.tables.guessing.labels import (
+    FLAGS,
+    MISSING,
+    NO_NUMBER,
+    NUMBER,
+    TRUTHS,
+    spelling,
+    with_point,
+)
+from mf_scale.tables.guessing.numbers import Decimals, is_text, number_pattern, trimmed, with_points
 from mf_scale.tables.names import quoted
-from mf_scale.tables.piece import Piece
-from mf_scale.tables.spelling import FLAGS, MISSING, NO_NUMBER, NUMBER, TRUTHS, spelling, with_point
 
 
 class NotANumber(InputError):

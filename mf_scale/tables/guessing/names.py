@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from mf_scale.tables.guessing.labels import as_number, spelling
 from mf_scale.tables.names import folded
-from mf_scale.tables.spelling import as_number, spelling
 
 # Words, also those of camelCase, and numbers with a sign that is no hyphen.
 _TOKEN = re.compile(r"(?:(?<![^\W_])-)?\d+(?:\.\d+)?|[^\W\d_]+")

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing.labels import ISO_DATE
 from mf_scale.tables.names import folded, is_near_miss
-from mf_scale.tables.source import Source
-from mf_scale.tables.spelling import ISO_DATE
 
 _TELLS_TIME = re.compile(
     r"step|tick|time|date|period|round|turn|iter|cycle|generation|index|unnamed|level_"

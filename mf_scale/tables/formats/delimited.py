@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mf_scale.errors import EmptyError, InputError
+from mf_scale.tables.formats.part import Block, Piece
+from mf_scale.tables.guessing.text import open_text
 from mf_scale.tables.names import folded
-from mf_scale.tables.piece import Block, Piece
-from mf_scale.tables.text import open_text
 
 _DELIMITERS = "\t;,|"  # A header of one column takes the first, which splits no number.
 _LINES_SEARCHED = 100

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from mf_scale.errors import InputError
-from mf_scale.tables.cells import Cells
-from mf_scale.tables.columns import Numbers
+from mf_scale.tables.columns.features import Numbers
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.source import Source
 from mf_scale.tables.names import quoted
-from mf_scale.tables.source import Source
 
 NOWHERE = -1
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
-from mf_scale.tables.clock import DAY
-from mf_scale.tables.facts import NOWHERE, Fact
-from mf_scale.tables.ledger import Ledger
-from mf_scale.tables.spacing import consecutive
+from mf_scale.tables.columns.times import DAY
+from mf_scale.tables.steps.index import Ledger
+from mf_scale.tables.steps.spacing import consecutive
+from mf_scale.tables.steps.values import NOWHERE, Fact
 
 EPISODE_END = "the last of its episode"
 GAP = "followed by a gap"

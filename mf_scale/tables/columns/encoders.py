@@ -6,10 +6,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mf_scale.errors import InputError
-from mf_scale.tables.cells import Cells
-from mf_scale.tables.hindsight import Hindsight, Reread
+from mf_scale.tables.columns.retry import Hindsight, Reread
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.guessing.labels import (
+    ISO_DATE,
+    MISSING,
+    as_number,
+    is_fraction,
+    spelling,
+    with_point,
+)
 from mf_scale.tables.names import quoted
-from mf_scale.tables.spelling import ISO_DATE, MISSING, as_number, is_fraction, spelling, with_point
 
 
 class TooManyLabels(InputError):

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mf_scale.errors import InputError
-from mf_scale.tables.piece import Block, Piece
+from mf_scale.tables.formats.part import Block, Piece
 
 _READ_AHEAD = 2**20  # Without it, a row group's whole column is read at once.
 

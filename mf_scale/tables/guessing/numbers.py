@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_scale.errors import InputError
-from mf_scale.tables.piece import Piece
+from mf_scale.tables.formats.part import Piece
 
 OTHER = {".": ",", ",": "."}
 _SPACERS = " '\u2019\xa0\u202f"  # Between thousands, beside either decimal mark.

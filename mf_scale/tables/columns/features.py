@@ -6,10 +6,10 @@ import numpy as np
 
 from mf_scale.data.schema import Column
 from mf_scale.errors import InputError
-from mf_scale.tables.cells import Cells, NotANumber
-from mf_scale.tables.hindsight import Hindsight, Reread
-from mf_scale.tables.spelling import NO_NUMBER, NUMBER, is_fraction
-from mf_scale.tables.vocabulary import Levels, TooManyLabels, Vocabulary
+from mf_scale.tables.columns.encoders import Levels, TooManyLabels, Vocabulary
+from mf_scale.tables.columns.retry import Hindsight, Reread
+from mf_scale.tables.formats.cells import Cells, NotANumber
+from mf_scale.tables.guessing.labels import NO_NUMBER, NUMBER, is_fraction
 
 MAX_CATEGORIES = 100
 _FEW_NUMBERS = 10  # More distinct numbers than this are measurements, and not names.

@@ -9,9 +9,9 @@ import pandas as pd
 from mf_scale.data.schema import Layout
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables import names
-from mf_scale.tables.counters import require_rows_in_order
-from mf_scale.tables.ledger import Block, Ledger
-from mf_scale.tables.source import Source
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing.counters import require_rows_in_order
+from mf_scale.tables.steps.index import Block, Ledger
 
 MESA_AGENT = "AgentID"
 

@@ -16,15 +16,15 @@ from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import one_of
 from mf_scale.tables import names
-from mf_scale.tables.agents import Pile, regrouped
-from mf_scale.tables.cells import Cells
-from mf_scale.tables.columns import Feature, FittedFeature, Numbers
-from mf_scale.tables.facts import Fact
-from mf_scale.tables.hindsight import Hindsight
-from mf_scale.tables.ledger import Block, Ledger
-from mf_scale.tables.pairing import MESA_AGENT, Pairing, Queue
+from mf_scale.tables.columns.features import Feature, FittedFeature, Numbers
+from mf_scale.tables.columns.retry import Hindsight
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.source import Source
 from mf_scale.tables.permissions import TablePopulations
-from mf_scale.tables.source import Source
+from mf_scale.tables.steps.index import Block, Ledger
+from mf_scale.tables.steps.join import MESA_AGENT, Pairing, Queue
+from mf_scale.tables.steps.spill import Pile, regrouped
+from mf_scale.tables.steps.values import Fact
 
 _MOST_ROWS_AT_ONCE = 2**18
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from mf_scale.errors import InputError
-from mf_scale.tables.spelling import as_number
+from mf_scale.tables.guessing.labels import as_number
 
 _TOLERANCE = 0.1  # Takes in months of 28 to 31 days, days of 23 to 25 hours, and a meter's jitter.
 _DAY = 86_400

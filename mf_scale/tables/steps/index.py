@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 
 from mf_scale.errors import InputError
-from mf_scale.tables.cells import Cells
-from mf_scale.tables.clock import Clock
-from mf_scale.tables.facts import Fact, padded
-from mf_scale.tables.hindsight import Hindsight
+from mf_scale.tables.columns.encoders import Vocabulary
+from mf_scale.tables.columns.retry import Hindsight
+from mf_scale.tables.columns.times import Clock
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing.labels import DAY_AND_MONTH, ISO_DATE, as_number
 from mf_scale.tables.names import quoted
-from mf_scale.tables.source import Source
-from mf_scale.tables.spelling import DAY_AND_MONTH, ISO_DATE, as_number
-from mf_scale.tables.vocabulary import Vocabulary
+from mf_scale.tables.steps.values import Fact, padded
 
 Block = dict[str, Cells]
 

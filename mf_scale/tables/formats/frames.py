@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 
 from mf_scale.runtime.blocks import spans
-from mf_scale.tables.piece import Block, Piece
-from mf_scale.tables.spelling import spelling
+from mf_scale.tables.formats.part import Block, Piece
+from mf_scale.tables.guessing.labels import spelling
 
 
 class Frame(Piece):

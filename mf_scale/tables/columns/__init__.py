@@ -1,0 +1,1 @@
+"""Turns the cells of one column into numbers."""

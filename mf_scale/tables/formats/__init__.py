@@ -1,0 +1,1 @@
+"""Reads files and DataFrames as blocks of cells."""

@@ -1,0 +1,1 @@
+"""Groups rows into steps, and joins consecutive steps into transitions."""
