@@ -1,4 +1,4 @@
-"""The argument `context` of a prediction, in whatever form, as a table."""
+"""Converts the argument `context` of a prediction to a table."""
 
 import os
 from collections.abc import Mapping
@@ -10,15 +10,15 @@ import pandas as pd
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
-from mf_scale.tables import names
-from mf_scale.tables.formats.source import Source, as_frame
+from mf_scale.tables.formats.frames import as_frame
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.names import folded, listed, not_found
 
 
 def is_table(given: Any) -> bool:
     kinds = str | os.PathLike | pd.DataFrame | Mapping
-    return isinstance(given, kinds) or (
-        hasattr(given, "__arrow_c_stream__") and hasattr(given, "columns")
-    )
+    is_arrow = hasattr(given, "__arrow_c_stream__") and hasattr(given, "columns")
+    return isinstance(given, kinds) or is_arrow
 
 
 def are_tables(given: Any) -> bool:
@@ -26,13 +26,13 @@ def are_tables(given: Any) -> bool:
 
 
 def is_array(context: Any) -> bool:
-    """A list of text is one, of categories and not of paths."""
+    """Return whether the context has no column names. A list of text holds categories, not paths."""
     is_named = is_table(context) or isinstance(context, pd.Series)
     return not (is_named or (are_tables(context) and not isinstance(context[0], str)))
 
 
 def as_table(context: Any, layout: Layout) -> Any:
-    """Something that `Source` reads, which has a use for the model."""
+    """Return the context in a form that `Source` reads, and refuse one that the model cannot use."""
     if isinstance(context, pd.Series):
         context = _from_series(context, layout)
     if isinstance(context, Mapping):
@@ -42,19 +42,19 @@ def as_table(context: Any, layout: Layout) -> Any:
     if is_array(context):
         return _from_array(to_numpy(context), layout)
     table, wanted = Source(context, "context", layout.names), layout.context + layout.mask_columns
-    if not table.has(layout.step):  # A log's own table of steps may have nothing that is needed.
+    if not table.has(layout.step):  # A log's table of steps is accepted even if it is not needed.
         _require_use(wanted)
         if not table.header:
-            raise InputError(f"context is empty; give {names.listed(wanted)}, or leave it out.")
+            raise InputError(f"context is empty; give {listed(wanted)}, or leave it out.")
         for name in wanted:
             table.require_no_near_miss(name, layout.names)
         if not any(map(table.has, wanted)):
-            raise names.not_found(wanted[0], table.header, table.header_place)
+            raise not_found(wanted[0], table.header, table.header_location)
     return context
 
 
 def unnamed_index(table: Any) -> np.ndarray | None:
-    """A frame's index, if it holds numbers other than the rows' positions."""
+    """Return a DataFrame's unnamed index if it holds numbers other than the rows' positions."""
     if not isinstance(table, pd.DataFrame) or table.index.names != [None]:
         return None
     index = table.index.to_numpy()
@@ -63,11 +63,11 @@ def unnamed_index(table: Any) -> np.ndarray | None:
 
 
 def _from_series(series: pd.Series, layout: Layout) -> Any:
-    """One row, if the index names columns, and else one column."""
-    known = set(map(names.folded, layout.names))
-    if any(names.folded(str(label)) in known for label in series.index):
+    """Read a Series as one row if its index names columns, and as one column otherwise."""
+    known = set(map(folded, layout.names))
+    if any(folded(str(label)) in known for label in series.index):
         return series.to_dict()
-    if len(layout.context) == 1 and names.folded(str(series.name)) not in known:
+    if len(layout.context) == 1 and folded(str(series.name)) not in known:
         return series.to_frame(layout.context[0])
     return series.to_numpy() if series.name is None else series.to_frame()
 
@@ -79,7 +79,7 @@ def _from_array(array: np.ndarray, layout: Layout) -> pd.DataFrame:
     if array.ndim != 2 or array.shape[1] != len(wanted) or not array.size:
         raise InputError(
             f"context has shape {array.shape}; give one row per population, with the columns "
-            f"{names.listed(wanted)}."
+            f"{listed(wanted)}."
         )
     return pd.DataFrame(array, columns=list(wanted))
 

@@ -1,6 +1,5 @@
-"""The populations that a fitted model is asked about, matched to its columns by name."""
+"""Matches the populations that a fitted model is asked about to the columns it was fitted on."""
 
-from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,19 +9,20 @@ import numpy as np
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.coded import Coded, Columns
 from mf_scale.data.populations import Populations, as_populations
-from mf_scale.data.schema import Column, Layout, Schema
+from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import DataWarning, InputError, warn
-from mf_scale.tables import names
-from mf_scale.tables.columns.encoders import Levels
-from mf_scale.tables.columns.features import FittedFeature
-from mf_scale.tables.columns.retry import Hindsight, with_hindsight
+from mf_scale.tables.columns.encoders import FittedLabelEncoder
+from mf_scale.tables.columns.features import Features, FittedFeature, columns_of
+from mf_scale.tables.columns.retry import ColumnTypes, with_retries
 from mf_scale.tables.context import are_tables, as_table, is_array, is_table, unnamed_index
+from mf_scale.tables.formats.cells import row_count
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.permissions import TablePopulations
-from mf_scale.tables.steps.join import Queue, wrong_row_count
-from mf_scale.tables.steps.masks import Masks
-from mf_scale.tables.steps.scan import Scan, open_tables, with_size
-from mf_scale.tables.steps.values import Fact
+from mf_scale.tables.names import find, listed, not_found
+from mf_scale.tables.steps.join import RowCursor, wrong_row_count
+from mf_scale.tables.steps.masks import MaskColumns
+from mf_scale.tables.steps.populations import TablePopulations, with_size
+from mf_scale.tables.steps.scan import Scan, context_column, open_tables
+from mf_scale.tables.steps.values import StepColumn, values_at
 
 
 class Query(NamedTuple):
@@ -30,8 +30,8 @@ class Query(NamedTuple):
     scan: Scan
 
     def keys(self) -> dict[str, list[object]]:
-        """The episode and step columns, with one entry for each population."""
-        return self.scan.ledger.key_columns(self.scan.populated)
+        """Return the episode and step columns, with one entry for each population."""
+        return self.scan.index.key_columns(self.scan.populated)
 
 
 def matched(
@@ -41,7 +41,7 @@ def matched(
     memory: str | float,
     labels: np.ndarray | None = None,
 ) -> list[Populations]:
-    """`given` as the model's features. With `labels`, tables are searched for masks too."""
+    """Encode `given` as the model's features. With the actions' `labels`, read its masks too."""
     layout = schema.layout
     may_have_keys = not is_array(context)
     context = None if context is None else as_table(context, layout)
@@ -53,8 +53,8 @@ def matched(
         steps = None if context is None else Source(context, "context", layout.names)
     else:
         return [_from_arrays(as_populations("populations", given), schema, context, labels)]
-    queue = Queue(len(tables), unnamed_index(context), may_have_keys)
-    return [query.populations for query in _read(tables, steps, schema, memory, labels, queue)]
+    cursor = RowCursor(len(tables), unnamed_index(context), may_have_keys)
+    return [query.populations for query in _read(tables, steps, schema, memory, labels, cursor)]
 
 
 def read_query(
@@ -65,9 +65,9 @@ def read_query(
     labels: np.ndarray | None,
     decimal: str | None = None,
 ) -> Query:
-    """One population for each episode and step, as far as the table has those columns."""
+    """Read one population for each episode and step, using whichever of those columns exist."""
     agents, steps = open_tables(table, steps, schema.layout, decimal)
-    return _read([agents], steps, schema, memory, labels, Queue(1))[0]
+    return _read([agents], steps, schema, memory, labels, RowCursor(1))[0]
 
 
 def _read(
@@ -76,25 +76,37 @@ def _read(
     schema: Schema,
     memory: str | float,
     labels: np.ndarray | None,
-    queue: Queue,
+    start: RowCursor,
 ) -> list[Query]:
     present = [_keys_in(agents, schema.layout) for agents in tables]
 
-    def read(hindsight: Hindsight) -> list[Query]:
-        turns = copy(queue)
-        scans = [
-            Scan(agents, steps, schema.layout, memory, hindsight, keys, turns)
-            for agents, keys in zip(tables, present, strict=True)
-        ]
-        readings = [_Reading(scan, schema, labels, hindsight) for scan in scans]
-        turns.require_used_up(steps.name if steps else "")
-        return [reading.result() for reading in readings]
+    def read(types: ColumnTypes) -> list[Query]:
+        cursor, scans = copy(start), []
+        for agents, keys in zip(tables, present, strict=True):
+            scan = Scan(agents, steps, schema.layout, memory, types, keys)
+            scan.add_features(
+                [*map(FittedFeature, schema.state)], [*map(FittedFeature, schema.context)]
+            )
+            scans.append((scan, None if labels is None else scan.add_masks()))
+            scan.run(cursor)
+        if steps is not None and cursor.rows != cursor.taken:
+            raise wrong_row_count(steps.name, cursor.rows, cursor.taken)
+        return [query(scan, masks) for scan, masks in scans]
 
-    return with_hindsight(read)
+    def query(scan: Scan, masks: MaskColumns | None) -> Query:
+        cells = values_at(scan.context_columns, scan.populated)
+        context = _encoded(cells, scan.context, schema.context)
+        found = _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
+        populations = scan.populations(found, schema, context)
+        if masks is not None and labels is not None:
+            populations.set_masks(masks.at(scan.populated, labels), labels)
+        return Query(populations, scan)
+
+    return with_retries(read)
 
 
 def _keys_in(agents: Source, layout: Layout) -> list[str]:
-    """The episode and step columns that the table has."""
+    """Return the episode and step columns that the table has."""
     keys = [*layout.episode, layout.step]
     absent = [name for name in keys if not agents.has(name)]
     for name in absent:
@@ -102,47 +114,22 @@ def _keys_in(agents: Source, layout: Layout) -> list[str]:
     present = [name for name in keys if name not in absent]
     if absent and present:
         warn(
-            f"{agents.name} has no column {names.listed(absent)}, so all rows with the same "
-            f"{names.listed(present)} count as one population.",
+            f"{agents.name} has no column {listed(absent)}, so all rows with the same "
+            f"{listed(present)} count as one population.",
             DataWarning,
         )
     return present
 
 
-class _Reading:
-    def __init__(
-        self, scan: Scan, schema: Schema, labels: np.ndarray | None, hindsight: Hindsight
-    ) -> None:
-        self._scan, self._schema, self._labels = scan, schema, labels
-        self._state = [*map(FittedFeature, schema.state)]
-        self._context = [*map(FittedFeature, schema.context)]
-        self._facts = [scan.ask_context(feature) for feature in self._context]
-        self._masks = None if labels is None else Masks(schema.layout, scan.home, hindsight)
-        for fact in self._masks.facts if self._masks else ():
-            scan.ask(fact)
-        scan.run(self._state)
-
-    def result(self) -> Query:
-        scan, schema, steps = self._scan, self._schema, self._scan.populated
-        cells = np.reshape([fact.values[steps] for fact in self._facts], (-1, len(steps))).T
-        found = tuple(each.column(each.missing > 0) for each in self._state)
-        context = _expanded(cells, self._context, schema.context)
-        populations = scan.populations(_compared(found, schema.state), schema, context)
-        if self._masks is not None and self._labels is not None:
-            self._masks.warn_of_unknown(self._labels)
-            populations.permit(self._masks.permissions(steps, self._labels), self._labels)
-        return Query(populations, scan)
-
-
-def _expanded(cells: np.ndarray, readers: Sequence[FittedFeature], fitted: Columns) -> np.ndarray:
-    found = tuple(map(FittedFeature.column, readers, np.isnan(cells).any(axis=0).tolist()))
-    return Coded(cells, _compared(found, fitted), fitted)[:]
+def _encoded(cells: np.ndarray, features: Features, fitted: Columns) -> np.ndarray:
+    found = columns_of(features, np.isnan(cells).sum(axis=0))
+    return Coded(cells, _warn_of_unseen(found, fitted), fitted)[:]
 
 
 def _from_arrays(
     populations: Populations, schema: Schema, context: Any, labels: np.ndarray | None
 ) -> Populations:
-    """Populations from another table are matched by name; bare arrays by position."""
+    """Match populations from another table by name, and plain arrays by position."""
     own, result, layout = populations.schema, copy(populations), schema.layout
     if own is not None:
         if own.state != schema.state:
@@ -151,7 +138,7 @@ def _from_arrays(
         if populations.width != len(schema.state) or any(c.levels for c in schema.state):
             raise InputError(
                 f"populations has {populations.width} columns; give a table with "
-                f"{names.listed(layout.state)}, or arrays with {names.listed(schema.state_features)}."
+                f"{listed(layout.state)}, or arrays with {listed(schema.state_features)}."
             )
         result.values = Coded(to_numpy(populations.values), schema.state, schema.state)
     table = None if context is None else Source(context, "context", layout.names)
@@ -162,7 +149,7 @@ def _from_arrays(
 
 
 def _context_of(populations: Populations, schema: Schema, table: Source | None) -> np.ndarray:
-    """From the table if it has any, and else the populations' own."""
+    """Take the context from the table if it has any, and from the populations otherwise."""
     own, layout, count = populations.schema, schema.layout, len(populations)
     if not schema.context:
         return np.empty((count, 0))
@@ -171,97 +158,88 @@ def _context_of(populations: Populations, schema: Schema, table: Source | None) 
         if own is not None:
             return _recoded(given, own.context, schema.context)[:]
         if not given.size:
-            raise InputError(
-                f"context is missing; give the columns {names.listed(layout.context)}."
-            )
+            raise InputError(f"context is missing; give the columns {listed(layout.context)}.")
         table = Source(as_table(given, layout), "context", ())
-    readers = [*map(FittedFeature, schema.context)]
-    facts = [Fact(read.name, table, read, "") for read in readers]
-    rows = _record_rows(table, facts, count)
-    cells = np.column_stack([fact.values[rows] for fact in facts])
-    return _expanded(cells, readers, schema.context)
+    features = [*map(FittedFeature, schema.context)]
+    columns = [context_column(each, table) for each in features]
+    return _encoded(
+        values_at(columns, _record_rows(table, columns, count)), features, schema.context
+    )
 
 
 def _masks_of(
     populations: Populations, layout: Layout, table: Source | None, labels: np.ndarray
 ) -> np.ndarray | None:
-    """The populations' own, except where the table has mask columns."""
+    """Return the populations' own masks, overridden by any mask columns in the table."""
     allowed, is_named = populations.allowed, populations.schema is not None
     if isinstance(populations, TablePopulations):
         allowed = populations.allowed_of(labels)
     given = [name for name in layout.mask_columns if table is not None and table.has(name)]
     if is_named and allowed is None and len(given) < len(layout.mask_columns):
         raise InputError(
-            f"populations were read without the masks in {names.listed(layout.mask_columns)}; give "
+            f"populations were read without the masks in {listed(layout.mask_columns)}; give "
             "allowed= to read_table, or here."
         )
     if table is None or not given:
         return allowed
     if not isinstance(layout.allowed, str):
         about = dict(zip(layout.allowed, layout.allowed_for, strict=True))
-        layout = replace(
-            layout, allowed=tuple(given), allowed_for=tuple(map(about.__getitem__, given))
-        )
+        layout = replace(layout, allowed=tuple(given), allowed_for=tuple(about[n] for n in given))
 
-    def read(hindsight: Hindsight) -> np.ndarray | None:
-        masks = Masks(layout, lambda _: table, hindsight)
-        permissions = masks.permissions(_record_rows(table, masks.facts, len(populations)), labels)
-        masks.warn_of_unknown(labels)
-        return None if permissions is None else permissions.of(labels, allowed)
+    def read(types: ColumnTypes) -> np.ndarray | None:
+        masks = MaskColumns(layout, lambda _: table, types)
+        named = masks.at(_record_rows(table, masks.columns, len(populations)), labels)
+        return None if named is None else named.of(labels, allowed)
 
-    return with_hindsight(read)
+    return with_retries(read)
 
 
-def _record_rows(table: Source, facts: list[Fact], populations: int) -> np.ndarray:
-    """Returns each population's row, of one for each or one for all."""
+def _record_rows(table: Source, columns: list[StepColumn], populations: int) -> np.ndarray:
+    """Read a table with one row per population, or one for all. Return each population's row."""
     rows = 0
-    for origin, block in table.blocks([fact.name for fact in facts], 2**16):
-        own = np.arange(rows, rows := rows + len(block[facts[0].name]))
-        for fact in facts:
-            fact.grow(rows)
-            fact.record(block[fact.name], origin, own, np.ones(len(own)))
+    for block in table.blocks([column.name for column in columns]):
+        own = np.arange(rows, rows := rows + row_count(block))
+        for column in columns:
+            column.grow(rows)
+            column.record(block[column.name], own)
     if rows not in (1, populations):
         raise wrong_row_count(table.name, rows, populations)
     return np.arange(populations) % rows
 
 
 def _recoded(values: Any, own: Columns, fitted: Columns) -> Coded:
+    """Re-encode values that were read with the columns `own` as the `fitted` columns."""
     header, positions, renamings, found = [column.name for column in own], [], [], []
     for column in fitted:
-        if (position := names.find(column.name, header, "populations")) is None:
-            raise names.not_found(column.name, header, "populations")
+        if (position := find(column.name, header, "populations")) is None:
+            raise not_found(column.name, header, "populations")
         if ((levels := own[position].levels) is None) != (column.levels is None):
             raise InputError(
                 f"column {column.name!r} holds categories in one table and numbers in the other; "
                 "name it in categorical= for both."
             )
-        known = Levels(column.levels or ())
-        renamed = {level: known.known_as(level, is_name=True) for level in levels or ()}
+        known = FittedLabelEncoder(column.levels or ())
+        renamed = {level: known.fitted_label(level, is_name=True) for level in levels or ()}
         positions.append(position)
         renamings.append(renamed)
         found.append(replace(own[position], levels=levels and tuple(renamed.values())))
-    _compared(tuple(found), fitted)
+    _warn_of_unseen(tuple(found), fitted)
     coded = values if isinstance(values, Coded) else Coded.undoing(values, own)
     return coded.into(fitted, positions, renamings)
 
 
-def _compared(found: Columns, fitted: Columns) -> Columns:
-    """Warn of what the fit never saw."""
+def _warn_of_unseen(found: Columns, fitted: Columns) -> Columns:
     for new, old in zip(found, fitted, strict=True):
         if unseen := sorted(set(new.levels or ()) - set(old.levels or ())):
             warn(
-                f"column {old.name!r} has categories that the fit never saw: {names.listed(unseen)}. "
+                f"column {old.name!r} has categories that the fit never saw: {listed(unseen)}. "
                 "They count as none of the known ones.",
                 DataWarning,
             )
         if new.has_missing and not old.has_missing:
+            fill = f"{old.fill:.6g}, a typical value" if old.levels is None else "no known category"
             warn(
-                f"column {old.name!r} has missing cells, which the fit never saw. They count as "
-                f"{_stand_in(old)}.",
+                f"column {old.name!r} has missing cells, which the fit never saw. They count as {fill}.",
                 DataWarning,
             )
     return found
-
-
-def _stand_in(column: Column) -> str:
-    return f"{column.fill:.6g}, a typical value" if column.levels is None else "no known category"

@@ -1,4 +1,4 @@
-"""Results as CSV that is safe to open in a spreadsheet."""
+"""Writes results as CSV that is safe to open in a spreadsheet."""
 
 import csv
 from collections.abc import Sequence

@@ -10,7 +10,7 @@ import pytest
 
 import mf_scale as mf
 from mf_scale.cli import main
-from mf_scale.tables.steps.spill import median
+from mf_scale.tables.columns.median import median
 from tests.sample_table import as_arrays, assert_same, fit, frame, populations, read, steps_of
 
 

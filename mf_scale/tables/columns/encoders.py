@@ -1,4 +1,4 @@
-"""The labels of episodes, actions and categories, matched between formats but never merged."""
+"""Gives the labels of episodes, actions and categories integer codes. A missing one becomes NaN."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,26 +6,20 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from mf_scale.errors import InputError
-from mf_scale.tables.columns.retry import Hindsight, Reread
+from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.formats.cells import Cells
-from mf_scale.tables.guessing.labels import (
-    ISO_DATE,
-    MISSING,
-    as_number,
-    is_fraction,
-    spelling,
-    with_point,
-)
+from mf_scale.tables.guessing.labels import MISSING, canonical, is_word
+from mf_scale.tables.guessing.numbers import is_fraction, with_point
 from mf_scale.tables.names import quoted
 
 
 class TooManyLabels(InputError):
-    """A column went past its limit."""
+    """A column has more distinct labels than its limit."""
 
 
 @dataclass
 class _Entry:
-    """One label, as it was spelt in `typed` text and as it was `written` in text files."""
+    """A label's code and first cell, and its spellings in typed formats and in text files."""
 
     code: int
     first: Cells | None
@@ -33,30 +27,30 @@ class _Entry:
     written: set[str] = field(default_factory=set)
 
 
-class Vocabulary:
-    """Numbers a column's labels as they turn up. A missing one is NaN.
+class LabelEncoder:
+    """Numbers a column's labels in the order of their first appearance.
 
-    Spellings of one value share a number, until two of them prove to be different names.
-    `may_be_names` says that 1.1 and 1.10 in a text file are such proof, and not a reason to ask.
+    Spellings of one value, such as 1 and 1.0, share a code until two prove to be different names.
+    A text file with both 1.1 and 1.10 proves that if `may_be_names`, and is refused otherwise.
     """
 
     def __init__(
         self,
         name: str,
-        hindsight: Hindsight,
+        types: ColumnTypes,
         limit: float = np.inf,
         remedy: str = "",
         may_be_names: bool = True,
     ) -> None:
-        self._name, self._hindsight, self._may_be_names = name, hindsight, may_be_names
+        self._name, self._types, self._may_be_names = name, types, may_be_names
         self._limit, self._remedy = limit, remedy
         self._entries: dict[str, _Entry] = {}
-        self._is_verbatim = name in hindsight.verbatim
-        self.holds_names = self._is_verbatim  # Then "1" is a name, and no number.
+        self._is_verbatim = name in types.verbatim
+        self.holds_names = self._is_verbatim  # If so, "1" must not become a number.
 
     @property
     def labels(self) -> list[str]:
-        has_words = any(map(_is_word, self._entries))
+        has_words = any(map(is_word, self._entries))
 
         def label(key: str, entry: _Entry) -> str:
             written = [text for text in entry.written if has_words or is_fraction(text)]
@@ -67,77 +61,71 @@ class Vocabulary:
 
     def __call__(self, cells: Cells) -> np.ndarray:
         self.holds_names |= cells.is_typed_text
-        texts, mark, places = cells.distinct()
+        texts, mark, rows = cells.distinct()
         codes = np.full(len(texts), np.nan)
-        for place, text in enumerate(texts):
+        for k, text in enumerate(texts):
             if text and (cells.is_typed_text or text.lower() not in MISSING):
-                codes[place] = self._code(with_point(text, mark), cells, places, place)
-        return codes[places]
+                codes[k] = self._code(with_point(text, mark), cells, rows, k)
+        return codes[rows]
 
     def show(self, code: float) -> str:
         return self.labels[int(code)]
 
-    def error(self, code: int, complaint: str) -> InputError:
-        """At the label's first cell, which only a column with a limit remembers."""
+    def error(self, code: int, problem: str) -> InputError:
+        """Point at the label's first cell. Only an encoder with a limit remembers that cell."""
         first = [*self._entries.values()][code].first
         assert first is not None
-        return first.error(0, complaint)
+        return first.error(0, problem)
 
-    def _code(self, text: str, cells: Cells, places: np.ndarray, place: int) -> int:
-        key = text if self._is_verbatim and cells.is_text else spelling(text)
+    def _code(self, text: str, cells: Cells, rows: np.ndarray, k: int) -> int:
+        key = text if self._is_verbatim and cells.is_text else canonical(text)
         if (entry := self._entries.get(key)) is None:
-            first = None if self._limit == np.inf else cells.take((places == place).argmax()[None])
+            first = None if self._limit == np.inf else cells.take((rows == k).argmax()[None])
             entry = self._entries[key] = _Entry(len(self._entries), first)
-            if len(self._entries) > self._limit:
-                complaint = f"takes the column past the limit of {self._limit} distinct values"
-                raise TooManyLabels(*self.error(entry.code, f"{complaint}; {self._remedy}.").args)
+            if first is not None and len(self._entries) > self._limit:
+                problem = f"takes the column past the limit of {self._limit} distinct values"
+                raise first.error(0, f"{problem}; {self._remedy}.", TooManyLabels)
         spellings = entry.typed if cells.is_typed_text else entry.written
         if cells.is_text and text not in spellings:
             spellings.add(text)
             fractions = set(filter(is_fraction, entry.typed | entry.written))
             if len(fractions) > 1 and not (self._may_be_names or entry.typed):
                 raise cells.error(
-                    (places == place).argmax(),
+                    (rows == k).argmax(),
                     f"is the same number as {quoted(min(fractions - {text}))}; write them alike, or "
                     "name the column in categorical= if they are two names.",
                 )
             if len(fractions) > 1 or len(entry.typed) > 1:
-                self._hindsight.verbatim.add(self._name)
-                raise Reread
+                self._types.verbatim.add(self._name)
+                raise ReadAgain
         return entry.code
 
 
-class Levels:
-    """Reads a column whose categories a fit has `known`. It numbers any others too."""
+class FittedLabelEncoder:
+    """Numbers a column's labels, spelling them as a fitted model does if it knows them."""
 
     def __init__(self, known: Sequence[str]) -> None:
         self._known, self._codes = set(known), dict[str, int]()
         self._alike: dict[str, list[str]] = {}
         for level in known:
-            self._alike.setdefault(spelling(level), []).append(level)
+            self._alike.setdefault(canonical(level), []).append(level)
 
     @property
     def labels(self) -> list[str]:
         return list(self._codes)
 
     def __call__(self, cells: Cells) -> np.ndarray:
-        texts, mark, places = cells.distinct()
+        texts, mark, rows = cells.distinct()
         codes = np.full(len(texts), np.nan)
-        for place, text in enumerate(texts):
+        for k, text in enumerate(texts):
             if text in self._known or text.lower() not in MISSING:
                 text = text if text in self._known else with_point(text, mark)
-                label = self.known_as(
-                    text if cells.is_text else spelling(text), cells.is_typed_text
-                )
-                codes[place] = self._codes.setdefault(label, len(self._codes))
-        return codes[places]
+                text = text if cells.is_text else canonical(text)
+                label = self.fitted_label(text, cells.is_typed_text)
+                codes[k] = self._codes.setdefault(label, len(self._codes))
+        return codes[rows]
 
-    def known_as(self, text: str, is_name: bool) -> str:
-        """The fit's spelling of a label, if it has one."""
-        alike = self._alike.get(spelling(text), [])
+    def fitted_label(self, text: str, is_name: bool) -> str:
+        alike = self._alike.get(canonical(text), [])
         is_own = text in self._known or len(alike) != 1 or (is_name and is_fraction(text))
         return text if is_own else alike[0]
-
-
-def _is_word(key: str) -> bool:
-    return key not in ("True", "False") and as_number(key) is None and not ISO_DATE.match(key)

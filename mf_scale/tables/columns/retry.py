@@ -1,4 +1,4 @@
-"""Starting over when a late cell shows that a column was read wrongly, so order never matters."""
+"""Restarts the reading when a cell shows that earlier cells of its column were read wrongly."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,25 +10,22 @@ from mf_scale.errors import InputError
 Result = TypeVar("Result")
 
 
-class Reread(Exception):
-    """Raised after adding to the `Hindsight`."""
+class ReadAgain(Exception):
+    """Raised after a reader has corrected the `ColumnTypes`."""
 
 
 @dataclass
-class Hindsight:
-    """What earlier attempts found out.
+class ColumnTypes:
+    """What earlier attempts learned, which makes the result independent of the rows' order."""
 
-    Attributes:
-        text: columns that are not all numbers, with the complaint about a word in each, if any.
-        verbatim: columns whose labels must be taken exactly as written.
-    """
-
+    # These columns hold text. Each has the error to raise if it should have held numbers.
     text: dict[str, InputError | None] = field(default_factory=dict)
+    # The labels of these columns must be kept exactly as written.
     verbatim: set[str] = field(default_factory=set)
 
 
-def with_hindsight(read: Callable[[Hindsight], Result]) -> Result:
-    hindsight = Hindsight()
+def with_retries(read: Callable[[ColumnTypes], Result]) -> Result:
+    types = ColumnTypes()
     while True:
-        with suppress(Reread):
-            return read(hindsight)
+        with suppress(ReadAgain):
+            return read(types)

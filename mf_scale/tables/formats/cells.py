@@ -1,63 +1,45 @@
-"""A block of one column, read as numbers, flags or labels. It knows where each cell came from."""
+"""Holds cells with their file and row, so that an error can point at one."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_scale.errors import InputError
-from mf_scale.tables.formats.part import Piece
-from mf_scale.tables.guessing.labels import (
-    FLAGS,
-    MISSING,
-    NO_NUMBER,
-    NUMBER,
-    TRUTHS,
-    spelling,
-    with_point,
-)
-from mf_scale.tables.guessing.numbers import Decimals, is_text, number_pattern, trimmed, with_points
+from mf_scale.tables.formats.part import TablePart
+from mf_scale.tables.guessing.labels import MISSING
+from mf_scale.tables.guessing.numbers import depends_on_mark, guess_decimal_mark, is_text
 from mf_scale.tables.names import quoted
 
 
-class NotANumber(InputError):
-    """A cell holds a word."""
+class DecimalMark:
+    """A file's decimal mark, which is guessed only when a number depends on it."""
 
+    def __init__(self, part: TablePart, columns: Sequence[int], given: str | None) -> None:
+        self._part, self._columns, self._mark = part, columns, given
 
-class Parsed(NamedTuple):
-    """`numbers` has NaN for a cell that is missing, and for a word unless it `is_truth`."""
-
-    numbers: np.ndarray
-    is_word: np.ndarray | None = None
-    is_truth: np.ndarray | None = None
+    def get(self, texts: pa.Array | None = None) -> str:
+        if self._mark is None and (texts is None or depends_on_mark(texts)):
+            part, names = self._part, [self._part.header[k] for k in self._columns]
+            blocks = part.read(self._columns, 2**14)
+            self._mark = guess_decimal_mark(blocks, names, part.delimiter, part.locate)
+        return self._mark or "."
 
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """`is_categorical` says that the column's own type does."""
+    """Some rows of one column. `rows + id_offset` identifies them among all the table's files."""
 
     values: pa.Array
     column: str
     rows: np.ndarray
-    piece: Piece
-    decimals: Decimals
+    id_offset: int
+    part: TablePart
+    decimal_mark: DecimalMark
     is_categorical: bool
-
-    @classmethod
-    def of(
-        cls, values: pa.Array, column: str, rows: np.ndarray, piece: Piece, decimals: Decimals
-    ) -> "Cells":
-        is_categorical = pa.types.is_dictionary(values.type)
-        try:
-            values = _plain(values)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            raise InputError(
-                f"column {column!r} of {piece.name} holds {values.type}; give numbers or text."
-            ) from None
-        return cls(values, column, rows, piece, decimals, is_categorical)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -68,25 +50,27 @@ class Cells:
 
     @property
     def is_typed_text(self) -> bool:
-        """Then "NA" and "1.0" are what someone meant, and not how a file writes a value."""
-        return self.is_text and self.piece.delimiter is None
+        """Whether the format has a type for text, so that "NA" and "1.0" are meant as written."""
+        return self.is_text and self.part.delimiter is None
 
     def is_given(self) -> np.ndarray:
-        texts, _, places = self.distinct()
-        return np.array([text.lower() not in MISSING for text in texts], dtype=bool)[places]
+        texts, _, codes = self.distinct()
+        return np.array([text.lower() not in MISSING for text in texts], dtype=bool)[codes]
 
     def take(self, indices: np.ndarray) -> "Cells":
         return replace(self, values=self.values.take(indices), rows=self.rows[indices])
 
-    def error(self, index: int | np.integer, complaint: str) -> InputError:
-        """`complaint` follows the cell's place and content."""
+    def error(
+        self, index: int | np.integer, problem: str, kind: type[InputError] = InputError
+    ) -> InputError:
         cell = self.values[int(index)].as_py()
         shown = "an empty cell" if cell in (None, "") else quoted(cell)
-        place = f"{self.piece.place(self.rows[index])}, column {self.column!r}"
-        return InputError(f"{place}: {shown} {complaint}")
+        return kind(
+            f"{self.part.locate(self.rows[index])}, column {self.column!r}: {shown} {problem}"
+        )
 
     def changes(self) -> np.ndarray:
-        """For each row after the first, False only if it repeats the row before."""
+        """Flag each row after the first that may differ from the row before it."""
         values = self.values
         if pa.types.is_floating(values.type):
             bits = values.to_numpy(zero_copy_only=False).view(f"i{values.type.byte_width}")
@@ -98,76 +82,33 @@ class Cells:
             differs = pc.coalesce(differs, pc.xor(values[1:].is_null(), values[:-1].is_null()))
         return differs.to_numpy(zero_copy_only=False)
 
-    def parse(self) -> Parsed:
-        values = self.values
-        if self.is_text:
-            return self._parse_text()
-        if pa.types.is_temporal(values.type):
-            raise InputError(
-                f"column {self.column!r} of {self.piece.name} holds {values.type}; turn it into "
-                "numbers, such as the hour of the day."
-            )
-        if not pa.types.is_floating(values.type):
-            values = values.cast(pa.float64(), safe=False)
-        return Parsed(values.to_numpy(zero_copy_only=False))
-
-    def checked(self, parsed: Parsed, remedy: str = "") -> np.ndarray:
-        """Finite numbers, with NaN where they are missing."""
-        numbers, is_word, _ = parsed
-        if is_word is not None and is_word.any():
-            word = self.values[int(is_word.argmax())].as_py().strip()
-            if any(pattern.match(word) for pattern in NUMBER.values()):
-                remedy = f". Other cells mark decimals with {self.decimals.mark!r}"
-            complaint = f"is not a number; correct it or empty it{remedy}."
-            raise NotANumber(*self.error(is_word.argmax(), complaint).args)
-        if (is_infinite := np.isinf(numbers)).any():
-            raise self.error(is_infinite.argmax(), "is infinite; correct it or empty it.")
-        return numbers
-
-    def flags(self) -> np.ndarray:
-        """1, 0, or NaN where missing."""
-        texts, mark, codes = self.distinct()
-        words = [spelling(with_point(text, mark)).lower() for text in texts]
-        answers = np.array([np.nan if w in NO_NUMBER else FLAGS.get(w, -1) for w in words])
-        if (is_wrong := (answers < 0)[codes]).any():
-            raise self.error(is_wrong.argmax(), "is no flag; write true or false, or 1 or 0.")
-        return answers[codes].astype(np.float64)
-
     def distinct(self) -> tuple[list[str], str, np.ndarray]:
-        """Distinct cells as trimmed text, their decimal mark, and each row's place among them."""
+        """Return the distinct cells as text, their decimal mark, and each row's index among them."""
         encoded = pc.dictionary_encode(self.values, null_encoding="encode")
         texts = encoded.dictionary.cast(pa.string())
-        mark = self.decimals.mark_for(texts) if self.is_text and not self.is_typed_text else "."
+        mark = self.decimal_mark.get(texts) if self.is_text and not self.is_typed_text else "."
         stripped = [(text or "").rstrip("\0").strip() for text in texts.to_pylist()]
         if not self.is_typed_text:  # Some systems write an accent apart from its letter.
             stripped = [unicodedata.normalize("NFC", text) for text in stripped]
         return stripped, mark, encoded.indices.to_numpy()
 
-    def _parse_text(self) -> Parsed:
-        mark = self.decimals.mark_for(self.values)
-        if mark == ".":
-            try:
-                self.values[:64].cast(pa.float64())  # A failing cast is slow, so fail early.
-                numbers = self.values.cast(pa.float64()).to_numpy(zero_copy_only=False)
-                if not np.isinf(numbers).any():  # "inf" may be a category.
-                    return Parsed(numbers)
-            except pa.ArrowInvalid:
-                pass
-        texts = trimmed(self.values.fill_null(""))
-        is_number = pc.match_substring_regex(texts, number_pattern(mark))
-        plain = with_points(pc.if_else(is_number, texts, None), mark)
-        numbers = plain.cast(pa.float64()).to_numpy(zero_copy_only=False, writable=True)
-        others = np.flatnonzero(np.isnan(numbers))
-        words, is_word = pc.utf8_lower(texts.take(others)), np.zeros(len(numbers), dtype=bool)
-        is_word[others], is_truth = ~_is_in(words, NO_NUMBER), np.zeros_like(is_word)
-        is_truth[others] = _is_in(words, tuple(TRUTHS))
-        truths = tuple(word for word, truth in TRUTHS.items() if truth)
-        numbers[is_truth] = _is_in(words, truths)[is_truth[others]]
-        return Parsed(numbers, is_word, is_truth)
+
+Block = dict[str, Cells]
 
 
-def _plain(values: pa.Array) -> pa.Array:
-    """One of the few types that the rest of this package handles."""
+def row_count(block: Block) -> int:
+    return len(next(iter(block.values())))
+
+
+def simplified(values: pa.Array, where: str) -> pa.Array:
+    """Convert a column to numbers, times or text, the only types that later code handles."""
+    try:
+        return _simplified(values)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        raise InputError(f"{where} holds {values.type}; give numbers or text.") from None
+
+
+def _simplified(values: pa.Array) -> pa.Array:
     types = pa.types
     if types.is_dictionary(values.type):
         values = values.dictionary_decode()
@@ -184,7 +125,3 @@ def _plain(values: pa.Array) -> pa.Array:
     if types.is_float16(kind) or types.is_null(kind):
         return values.cast(pa.float32())
     return values if types.is_primitive(kind) else values.cast(pa.string())
-
-
-def _is_in(words: pa.Array, choices: tuple[str, ...]) -> np.ndarray:
-    return pc.is_in(words, pa.array(choices)).to_numpy(zero_copy_only=False)

@@ -1,11 +1,15 @@
-"""CSV and its relatives. Cells stay text here, and rows are numbered as a spreadsheet shows them."""
+"""Reads CSV and TSV files. Cells stay text, and rows are numbered as in a spreadsheet."""
 
-import csv
+import codecs
+import gzip
+import io
 import re
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,80 +17,84 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from mf_scale.errors import EmptyError, InputError
-from mf_scale.tables.formats.part import Block, Piece
-from mf_scale.tables.guessing.text import open_text
-from mf_scale.tables.names import folded
+from mf_scale.tables.formats.part import RawBlock, TablePart
+from mf_scale.tables.guessing.text import as_utf8, column_names, guess_encoding, guess_header
 
-_DELIMITERS = "\t;,|"  # A header of one column takes the first, which splits no number.
 _LINES_SEARCHED = 100
-_LONGEST_CELL = 2**24
-_END = "\x03"  # A last row of these comes back whole unless a quotation mark was left open.
+_LONGEST = 2**24  # No line or cell may have more characters.
+_END = "\x03"  # Each chunk ends in a row of these, which an unclosed quotation mark swallows.
 
 
-class _Record(NamedTuple):
-    cells: list[str]
-    delimiter: str
-    first_line: int
-    lines: int
-
-
-class Delimited(Piece):
-    """The header is the line near the top that holds most of the `expected` names."""
-
+class Delimited(TablePart):
     delimiter: str
 
     def __init__(self, path: Path, expected: Sequence[str]) -> None:
         self.name, self._path = str(path), path
-        with open_text(path) as text:
-            lines = [text.read().decode() for _ in range(_LINES_SEARCHED)]
+        with self._open() as text:
+            lines = [self._read_lines(text).decode() for _ in range(_LINES_SEARCHED)]
         if not "".join(lines).strip():
             raise EmptyError(f"{path} is empty; give a table with a header and rows.")
-        wanted = set(map(folded, expected))
-        header = max(
-            (_record(lines, first, each) for first in range(len(lines)) for each in _DELIMITERS),
-            key=lambda record: (
-                len(wanted.intersection(map(folded, record.cells))),
-                sum(bool(cell.strip()) for cell in record.cells),
-            ),
-        )
+        self._header = header = guess_header(lines, expected)
         if "\0" in "".join(header.cells):
             raise InputError(f"{path} is not text; give a CSV, TSV or Parquet file.")
-        self.delimiter, self._header_row = header.delimiter, header.first_line + 1
-        self._lines_above = header.first_line + header.lines
-        self.header = _fitted(header, lines)
+        self.delimiter, self.header = header.delimiter, column_names(header, lines)
 
     @property
-    def header_place(self) -> str:
-        return f"the header of {self.place(self._header_row)},"
+    def header_location(self) -> str:
+        return f"the header of {self.locate(self._header.start + 1)},"
 
-    def read(self, columns: Sequence[int], rows: int) -> Iterator[Block]:
-        first, pending = self._header_row + 1, b""
-        with open_text(self._path) as text:
-            for _ in range(self._lines_above):
-                text.read()
-            while more := text.read(16 * rows + len(pending)):
+    def read(self, columns: Sequence[int], rows: int) -> Iterator[RawBlock]:
+        first, pending = self._header.start + 2, b""
+        with self._open() as text:
+            for _ in range(self._header.stop):
+                self._read_lines(text)
+            while more := self._read_lines(text, 16 * rows + len(pending)):
                 pending += more
-                (numbers, arrays), after, is_whole = self._parse(pending, columns, first)
+                block, after, is_whole = self._parse(pending, columns, first)
                 if is_whole:
-                    yield self._without_blank_rows(pending, (numbers, arrays), first)
+                    yield self._without_blank_rows(pending, block, first)
                     first, pending = after, b""
-                elif len(pending) > _LONGEST_CELL + 32 * rows:
+                elif len(pending) > _LONGEST + 32 * rows:
                     break
         if pending:
             raise InputError(
-                f"{self.place(after)} opens a quotation mark that is never closed; close or "
+                f"{self.locate(after)} opens a quotation mark that is never closed; close or "
                 "remove it."
             )
 
-    def _parse(self, chunk: bytes, columns: Sequence[int], first: int) -> tuple[Block, int, bool]:
-        """The chunk's rows, the number of the next, and whether it ends outside quotation marks."""
-        names, odd = [str(place) for place in range(len(self.header))], []
+    @contextmanager
+    def _open(self) -> Iterator[io.TextIOWrapper]:
+        try:
+            with self._path.open("rb") as file:
+                stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+                start = stream.read(512)
+                stream.seek(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
+                with io.TextIOWrapper(stream, guess_encoding(start)) as text:
+                    yield text
+        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
+            raise self.damaged(error) from None
+
+    def _read_lines(self, text: io.TextIOWrapper, characters: int = 0) -> bytes:
+        """Read that many characters and the rest of the line, as UTF-8."""
+        start, rest = text.read(characters), text.readline(_LONGEST)
+        if len(rest) == _LONGEST:
+            raise InputError(
+                f"{self.name} has a line of over {_LONGEST:,} characters; give a table with one row "
+                "per line."
+            )
+        return as_utf8(start + rest, text.encoding)
+
+    def _parse(
+        self, chunk: bytes, columns: Sequence[int], first: int
+    ) -> tuple[RawBlock, int, bool]:
+        """Return the rows, the next row's number, and whether every quotation mark was closed."""
+        names, ragged = [str(k) for k in range(len(self.header))], []
         chunk = _without_spaces_before_quotes(chunk, self.delimiter)
         chunk += b"\n" * (not chunk.endswith(b"\n"))
         chunk += (self.delimiter.join(_END * len(names)) + "\n").encode()
 
         def set_aside(row: Any) -> str:
-            odd.append(row)
+            ragged.append(row)
             return "skip"
 
         table = pyarrow.csv.read_csv(
@@ -101,23 +109,23 @@ class Delimited(Piece):
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(names, pa.string()),
-                include_columns=[names[place] for place in columns],
+                include_columns=[names[k] for k in columns],
             ),
         )
-        count = len(table) + len(odd) - 1
-        is_whole = not any(row.number > count for row in odd) and table[0][-1].as_py() == _END
-        for row in odd:
+        count = len(table) + len(ragged) - 1
+        is_whole = not any(row.number > count for row in ragged) and table[0][-1].as_py() == _END
+        for row in ragged:
             if row.number <= count and row.text.replace(self.delimiter, "").strip('" \t\x1a\xa0'):
                 raise InputError(
-                    f"{self.place(first + row.number - 1)} has {row.actual_columns} cells, but the "
+                    f"{self.locate(first + row.number - 1)} has {row.actual_columns} cells, but the "
                     f"header has {len(names)}; mend or remove that row. A cell that holds "
                     f"{self.delimiter!r}, be it a decimal mark, needs quotation marks."
                 )
-        numbers = first + np.delete(np.arange(count + 1), [row.number - 1 for row in odd])[:-1]
+        numbers = first + np.delete(np.arange(count + 1), [row.number - 1 for row in ragged])[:-1]
         arrays = [column.combine_chunks()[: len(numbers)] for column in table.columns]
         return (numbers, arrays), first + count, is_whole
 
-    def _without_blank_rows(self, chunk: bytes, block: Block, first: int) -> Block:
+    def _without_blank_rows(self, chunk: bytes, block: RawBlock, first: int) -> RawBlock:
         numbers, arrays = block
         if not all(pc.any(_is_blank(array)).as_py() for array in arrays):
             return block
@@ -127,7 +135,7 @@ class Delimited(Piece):
 
 
 def _without_spaces_before_quotes(chunk: bytes, delimiter: str) -> bytes:
-    """pyarrow takes a quotation mark after a space for part of the cell."""
+    """Remove them, because pyarrow reads a quotation mark after a space as part of the cell."""
     if b' "' not in chunk:
         return chunk
     quoted_cell = rf'(?<![^\n{delimiter}]) *+("(?:[^"]++|"")*+"?)'
@@ -136,22 +144,3 @@ def _without_spaces_before_quotes(chunk: bytes, delimiter: str) -> bytes:
 
 def _is_blank(cells: pa.Array) -> pa.Array:
     return pc.equal(pc.utf8_trim_whitespace(cells), "")
-
-
-def _record(lines: list[str], first: int, delimiter: str) -> _Record:
-    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True)
-    try:
-        return _Record(next(reader, []), delimiter, first, reader.line_num)
-    except csv.Error:
-        return _Record([], delimiter, first, 1)
-
-
-def _fitted(header: _Record, lines: list[str]) -> list[str]:
-    """The names, where only the header or only the rows end in a delimiter."""
-    names, below = header.cells, range(header.first_line + header.lines, len(lines))
-    rows = [_record(lines, line, header.delimiter).cells for line in below]
-    rows = [row for row in rows if "".join(row).strip()]
-    width = len(rows[0]) if rows else len(names)
-    if any("".join(row[min(width, len(names)) :]).strip() for row in [names, *rows]):
-        return names
-    return (names + [""] * width)[:width]

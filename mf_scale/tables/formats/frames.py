@@ -1,6 +1,6 @@
-"""Tables in memory: pandas DataFrames, with their named index levels as columns."""
+"""Reads pandas DataFrames. The named levels of the index count as columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mf_scale.errors import InputError
 from mf_scale.runtime.blocks import spans
-from mf_scale.tables.formats.part import Block, Piece
-from mf_scale.tables.guessing.labels import spelling
+from mf_scale.tables.formats.part import RawBlock, TablePart
+from mf_scale.tables.guessing.labels import canonical
 
 
-class Frame(Piece):
+class Frame(TablePart):
     def __init__(self, frame: pd.DataFrame, name: str) -> None:
         self.name, self._frame = name, frame
         self.header = [str(column) for column in frame.columns]
@@ -24,16 +25,25 @@ class Frame(Piece):
         ]
         self.header += [str(frame.index.names[level]) for level in self._levels]
 
-    def read(self, columns: Sequence[int], rows: int) -> Iterator[Block]:
+    def read(self, columns: Sequence[int], rows: int) -> Iterator[RawBlock]:
         for span in spans(len(self._frame), rows):
             part = self._frame.iloc[span]
-            arrays = [_to_arrow(self._column(part, place)) for place in columns]
+            arrays = [_to_arrow(self._column(part, position)) for position in columns]
             yield np.arange(span.start, span.stop), arrays
 
-    def _column(self, part: pd.DataFrame, place: int) -> pd.Series:
-        if place < part.shape[1]:
-            return part.iloc[:, place]
-        return pd.Series(part.index.get_level_values(self._levels[place - part.shape[1]]))
+    def _column(self, part: pd.DataFrame, position: int) -> pd.Series:
+        if position < part.shape[1]:
+            return part.iloc[:, position]
+        return pd.Series(part.index.get_level_values(self._levels[position - part.shape[1]]))
+
+
+def as_frame(columns: Mapping[Any, Any], argument: str) -> pd.DataFrame:
+    """Convert a dict of columns. A dict of single values becomes one row."""
+    try:
+        index = None if any(map(np.ndim, columns.values())) else [0]
+        return pd.DataFrame(dict(columns), index=index)
+    except ValueError as error:
+        raise InputError(f"{argument} is no table ({error}); give equal columns.") from None
 
 
 def _to_arrow(column: pd.Series) -> pa.Array:
@@ -52,14 +62,13 @@ def _to_arrow(column: pd.Series) -> pa.Array:
     try:
         array = pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # Cells of mixed types are read as text.
-        array = pa.array(
-            column.astype(object).map(_as_text, na_action="ignore"), pa.string(), from_pandas=True
-        )
+        texts = column.astype(object).map(_as_text, na_action="ignore")
+        array = pa.array(texts, pa.string(), from_pandas=True)
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def _as_text(cell: Any) -> str:
-    return cell if isinstance(cell, str) else spelling(str(cell))
+    return cell if isinstance(cell, str) else canonical(str(cell))
 
 
 def _plain(cell: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One file or frame of a table."""
+"""The interface that every format implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -6,24 +6,29 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-# The rows' numbers as messages give them, and one array for each column that was asked for.
-Block = tuple[np.ndarray, list[pa.Array]]
+from mf_scale.errors import InputError
+
+# These are the row numbers that messages show, and one array for each column that was asked for.
+RawBlock = tuple[np.ndarray, list[pa.Array]]
 
 
-class Piece(ABC):
-    """`delimiter` is None where the cells have types of their own."""
+class TablePart(ABC):
+    """One file or DataFrame of a table. Only text files have a `delimiter`."""
 
     name: str
     header: list[str]
     delimiter: str | None = None
 
     @abstractmethod
-    def read(self, columns: Sequence[int], rows: int) -> Iterator[Block]:
-        """The columns at these positions, about `rows` at a time."""
+    def read(self, columns: Sequence[int], rows: int) -> Iterator[RawBlock]:
+        """Yield the columns at these positions, about `rows` rows at a time."""
 
     @property
-    def header_place(self) -> str:
+    def header_location(self) -> str:
         return self.name
 
-    def place(self, row: int) -> str:
+    def locate(self, row: int) -> str:
         return f"{self.name}, row {row}" + " (counted from 0)" * (self.delimiter is None)
+
+    def damaged(self, error: Exception) -> InputError:
+        return InputError(f"{self.name} is damaged or cut short ({error}); export it again.")

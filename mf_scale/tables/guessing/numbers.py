@@ -1,82 +1,98 @@
-"""Whether a file writes one and a half as 1.5 or as 1,5."""
+"""Recognises numbers in text, and guesses whether a file writes one and a half as 1.5 or 1,5."""
 
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_scale.errors import InputError
-from mf_scale.tables.formats.part import Piece
 
-OTHER = {".": ",", ",": "."}
-_SPACERS = " '\u2019\xa0\u202f"  # Between thousands, beside either decimal mark.
+_OTHER = {".": ",", ",": "."}
+_SPACERS = " '\u2019\xa0\u202f"  # These can separate thousands with either decimal mark.
 _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
-_ROWS_AT_ONCE = 2**14
+_NUMBER = {
+    mark: rf"^[+-]?(([1-9]\d{{0,2}}([{other}{_SPACERS}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)"
+    r"([eE][+-]?\d+)?$"
+    for mark, other in _OTHER.items()
+}
 
 
-def number_pattern(mark: str) -> str:
-    grouped = rf"[1-9]\d{{0,2}}([{OTHER[mark]}{_SPACERS}]\d{{3}})+"
-    point = re.escape(mark)
-    return rf"^[+-]?(({grouped}|\d+)({point}\d*)?|{point}\d+)([eE][+-]?\d+)?$"
+def is_number(text: str, marks: str = ".,") -> bool:
+    """Return whether the text is a number with one of these decimal marks."""
+    return any(re.match(_NUMBER[mark], text, re.ASCII) for mark in marks)
 
 
-def with_points(numbers: pa.Array, mark: str) -> pa.Array:
-    """Texts that match `number_pattern`, as Arrow can parse them."""
-    ungrouped = pc.replace_substring_regex(numbers, f"[{OTHER[mark]}{_SPACERS}]", "")
-    return pc.replace_substring(ungrouped, mark, ".")
+def is_fraction(text: str) -> bool:
+    """Return whether the text is like 1.1 or 1.10, which may be two names for different things."""
+    return bool(re.fullmatch(r"[+-]?\d+\.\d*[1-9]0*", text))
+
+
+def as_number(label: str) -> int | float | None:
+    if not is_number(label, ".") or not re.fullmatch(r"[\d.eE+-]{1,400}", label):
+        return None
+    if label.lstrip("+-").isdigit():
+        return int(label) if abs(int(label)) < 2**63 else None
+    return float(label) if np.isfinite(float(label)) else None
+
+
+def with_point(text: str, mark: str) -> str:
+    """Rewrite a number that has a decimal comma with a point. Other text is unchanged."""
+    if mark == "," and "," in text and is_number(text, ","):
+        return re.sub(r"[^\d,eE+-]", "", text).replace(",", ".")
+    return text
 
 
 def trimmed(texts: pa.Array) -> pa.Array:
     return pc.replace_substring(pc.utf8_trim_whitespace(texts), "\u2212", "-")
 
 
-class Decimals:
-    """The decimal mark of one piece, looked for in `columns` when a number first depends on it."""
+def to_floats(texts: pa.Array, mark: str) -> np.ndarray:
+    """Parse trimmed texts, giving NaN for those that are not numbers."""
+    numbers = pc.if_else(pc.match_substring_regex(texts, _NUMBER[mark]), texts, None)
+    ungrouped = pc.replace_substring_regex(numbers, f"[{_OTHER[mark]}{_SPACERS}]", "")
+    floats = pc.replace_substring(ungrouped, mark, ".").cast(pa.float64())
+    return floats.to_numpy(zero_copy_only=False, writable=True)
 
-    def __init__(self, piece: Piece, columns: Sequence[int], given: str | None) -> None:
-        self._piece, self._columns = piece, columns
-        if given is not None:
-            self.mark = given
 
-    def mark_for(self, texts: pa.Array) -> str:
-        if "mark" in vars(self):
-            return self.mark
-        matters = pc.match_substring_regex(
-            texts, rf"^\s*[+\x{{2212}}-]?[\d{_SPACERS}]*[.,][\d.,]*([eE][+-]?\d+)?\s*$"
+def depends_on_mark(texts: pa.Array) -> bool:
+    pattern = rf"^\s*[+\x{{2212}}-]?[\d{_SPACERS}]*[.,][\d.,]*([eE][+-]?\d+)?\s*$"
+    return bool(pc.any(pc.match_substring_regex(texts, pattern)).as_py())
+
+
+def guess_decimal_mark(
+    blocks: Iterable[tuple[np.ndarray, list[pa.Array]]],
+    names: list[str],
+    delimiter: str | None,
+    locate: Callable[[int], str],
+) -> str:
+    """Return the mark that most cells use in the first block that shows one, else the usual one."""
+    ambiguous: dict[str, str] = {}
+    for rows, arrays in blocks:
+        votes = dict.fromkeys(_OTHER, 0)
+        for name, array in zip(names, arrays, strict=True):
+            array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+            if not is_text(array.type):
+                continue
+            texts = trimmed(array.cast(pa.string()))
+            fits = {mark: pc.match_substring_regex(texts, _NUMBER[mark]) for mark in _OTHER}
+            is_ambiguous = pc.match_substring_regex(texts, _AMBIGUOUS)
+            for mark, other in _OTHER.items():
+                votes[mark] += pc.sum(pc.and_not(fits[mark], fits[other])).as_py() or 0
+                has_mark = pc.and_(is_ambiguous, pc.match_substring(texts, mark))
+                if (k := pc.index(has_mark, True).as_py()) >= 0:
+                    cell = f"{locate(rows[k])}, column {name!r}: {texts[k].as_py()!r}"
+                    ambiguous.setdefault(mark, cell)
+        if any(votes.values()):
+            return max(votes, key=votes.__getitem__)
+    usual = "," if delimiter == ";" else "."
+    if (other := _OTHER[usual]) in ambiguous:
+        raise InputError(
+            f"{ambiguous[other]} is ambiguous, as no cell shows whether {other!r} marks decimals or "
+            "thousands; give decimal='.' or decimal=','."
         )
-        return self.mark if pc.any(matters).as_py() else "."
-
-    @cached_property
-    def mark(self) -> str:
-        """What most cells say in the first block that can tell, or else what custom says."""
-        doubts: dict[str, tuple[int, int, str]] = {}
-        for rows, arrays in self._piece.read(self._columns, _ROWS_AT_ONCE):
-            votes = dict.fromkeys(OTHER, 0)
-            for column, array in zip(self._columns, arrays, strict=True):
-                array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-                if not is_text(array.type):
-                    continue
-                texts = trimmed(array.cast(pa.string()))
-                fits = {m: pc.match_substring_regex(texts, number_pattern(m)) for m in OTHER}
-                is_ambiguous = pc.match_substring_regex(texts, _AMBIGUOUS)
-                for mark, other in OTHER.items():
-                    votes[mark] += pc.sum(pc.and_not(fits[mark], fits[other])).as_py() or 0
-                    has_mark = pc.and_(is_ambiguous, pc.match_substring(texts, mark))
-                    if (index := pc.index(has_mark, True).as_py()) >= 0:
-                        doubts.setdefault(mark, (rows[index], column, texts[index].as_py()))
-            if any(votes.values()):
-                return max(votes, key=votes.__getitem__)
-        customary = "," if self._piece.delimiter == ";" else "."
-        if doubt := doubts.get(OTHER[customary]):
-            row, column, text = doubt
-            raise InputError(
-                f"{self._piece.place(row)}, column {self._piece.header[column]!r}: {text!r} is "
-                f"ambiguous, as no cell shows whether {OTHER[customary]!r} marks decimals or "
-                "thousands; give decimal='.' or decimal=','."
-            )
-        return customary
+    return usual
 
 
 def is_text(kind: pa.DataType) -> bool:

@@ -1,64 +1,72 @@
-"""The text of a file, whatever its encoding, line ends and compression."""
+"""Guesses a text file's encoding, delimiter and header line."""
 
 import codecs
-import gzip
-import io
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import csv
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from mf_scale.errors import InputError
+from mf_scale.tables.names import folded
 
-_LONGEST_LINE = 2**24
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+_BYTE_ORDER_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
-_BYTEWISE = "latin-1"  # Passes bytes through, until each line's own encoding is known.
+_BYTEWISE = "latin-1"  # This keeps every byte, so that `as_utf8` can decide line by line.
+_DELIMITERS = "\t;,|"  # The tab is first so that a file of one column is not split at "1,5".
 
 
-class Text:
-    def __init__(self, path: Path, lines: io.TextIOWrapper) -> None:
-        self._path, self._lines = path, lines
+class Record(NamedTuple):
+    """One row of a text file, which takes up `lines[start:stop]`."""
 
-    def read(self, characters: int = 0) -> bytes:
-        """UTF-8 up to the first line end after that many characters; empty at the file's end."""
-        start, rest = self._lines.read(characters), self._lines.readline(_LONGEST_LINE)
-        if len(rest) == _LONGEST_LINE:
-            raise InputError(
-                f"{self._path} has a line of over {_LONGEST_LINE:,} characters; give a table with "
-                "one row per line."
-            )
-        if self._lines.encoding != _BYTEWISE:
-            return (start + rest).encode()
-        raw = (start + rest).encode(_BYTEWISE)
-        return raw if _is_utf8(raw) else b"".join(map(_as_utf8, raw.splitlines(keepends=True)))
+    cells: list[str]
+    delimiter: str
+    start: int
+    stop: int
 
 
-@contextmanager
-def open_text(path: Path) -> Iterator[Text]:
-    try:
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            start = stream.read(512)
-            stream.seek(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
-            with io.TextIOWrapper(stream, _encoding(start)) as lines:
-                yield Text(path, lines)
-    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
-        raise InputError(f"{path} is damaged or cut short ({error}); export it again.") from None
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if start.startswith(mark):
+def guess_encoding(start: bytes) -> str:
+    for marks, encoding in _BYTE_ORDER_MARKS.items():
+        if start.startswith(marks):
             return encoding
     even, odd = start[::2].count(0), start[1::2].count(0)
     if abs(even - odd) > len(start) / 4:
         return "utf-16-le" if odd > even else "utf-16-be"
     return _BYTEWISE
+
+
+def as_utf8(text: str, encoding: str) -> bytes:
+    """Encode text that was read in the guessed encoding. Invalid lines are read as Windows-1252."""
+    if encoding != _BYTEWISE:
+        return text.encode()
+    if _is_utf8(raw := text.encode(_BYTEWISE)):
+        return raw
+    return b"".join(
+        line if _is_utf8(line) else line.decode("cp1252", "backslashreplace").encode()
+        for line in raw.splitlines(keepends=True)
+    )
+
+
+def guess_header(lines: list[str], expected: Sequence[str]) -> Record:
+    """Choose the line and delimiter that give the most `expected` names, then the most cells."""
+    wanted = set(map(folded, expected))
+    return max(
+        (_record(lines, start, each) for start in range(len(lines)) for each in _DELIMITERS),
+        key=lambda record: (
+            len(wanted.intersection(map(folded, record.cells))),
+            sum(bool(cell.strip()) for cell in record.cells),
+        ),
+    )
+
+
+def column_names(header: Record, lines: list[str]) -> list[str]:
+    """Return the header's names, allowing for a trailing delimiter in only the header or the rows."""
+    names, below = header.cells, range(header.stop, len(lines))
+    rows = [_record(lines, line, header.delimiter).cells for line in below]
+    rows = [row for row in rows if "".join(row).strip()]
+    width = len(rows[0]) if rows else len(names)
+    if any("".join(row[min(width, len(names)) :]).strip() for row in [names, *rows]):
+        return names
+    return (names + [""] * width)[:width]
 
 
 def _is_utf8(raw: bytes) -> bool:
@@ -68,5 +76,9 @@ def _is_utf8(raw: bytes) -> bool:
         return False
 
 
-def _as_utf8(line: bytes) -> bytes:
-    return line if _is_utf8(line) else line.decode("cp1252", "backslashreplace").encode()
+def _record(lines: list[str], start: int, delimiter: str) -> Record:
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    try:
+        return Record(next(reader, []), delimiter, start, start + reader.line_num)
+    except csv.Error:
+        return Record([], delimiter, start, start + 1)

@@ -1,40 +1,37 @@
-"""Which rows of a table of steps belong to which of the agents' steps."""
+"""Joins a second table, with one row per step, to the steps of the agents' table."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from mf_scale.data.schema import Layout
 from mf_scale.errors import DataWarning, InputError, warn
-from mf_scale.tables import names
+from mf_scale.tables.columns.numbers import parse_numbers, read_flags, require_numbers
+from mf_scale.tables.formats.cells import Block, row_count
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.guessing.counters import require_rows_in_order
-from mf_scale.tables.steps.index import Block, Ledger
+from mf_scale.tables.guessing.counters import contradicts_row_order
+from mf_scale.tables.guessing.dates import EPOCH, ISO_DATE
+from mf_scale.tables.names import folded, not_found
+from mf_scale.tables.steps.index import StepIndex
 
-MESA_AGENT = "AgentID"
-
-# The blocks of the table of steps, with these key columns and others.
-Blocks = Callable[[Sequence[str], Sequence[str]], Iterable[tuple[int, Block]]]
+MESA_AGENT = "AgentID"  # A table with this column is taken to come from Mesa's data collector.
 
 
 @dataclass
-class Queue:
-    """At prediction, rows without keys go to the populations of the `tables` in turn.
+class RowCursor:
+    """Hands out context rows without keys, in order, to the populations of one or more `tables`.
 
-    `index` is a frame's own unnamed index, which might have been meant as the steps.
+    `frame_index` is the context's unnamed index, which the user may have meant as the steps.
     """
 
     tables: int
-    index: np.ndarray | None = None
+    frame_index: np.ndarray | None = None
     may_have_keys: bool = True
     rows: int = 0
     taken: int = 0
-
-    def require_used_up(self, name: str) -> None:
-        if self.rows != self.taken:
-            raise wrong_row_count(name, self.rows, self.taken)
 
 
 def wrong_row_count(name: str, rows: int, populations: int) -> InputError:
@@ -44,61 +41,64 @@ def wrong_row_count(name: str, rows: int, populations: int) -> InputError:
     )
 
 
-class Pairing:
-    """Records the facts of `steps` in a ledger that already has the agents' steps.
+class StepTableJoin:
+    """Records the columns of `steps` in an index that already holds the agents' steps.
 
-    Attributes:
-        is_by_order: whether the rows were taken to follow each episode's steps.
-        shared_by: the episode columns that the table lacks, so that it serves all their values.
+    `blocks(keys, others)` reads `steps`. A prediction passes a `cursor`, and a fit does not.
     """
 
     def __init__(
-        self, ledger: Ledger, agents: Source, steps: Source, layout: Layout, blocks: Blocks
+        self,
+        index: StepIndex,
+        agents: Source,
+        steps: Source,
+        layout: Layout,
+        blocks: Callable[[list[str], list[str]], Iterable[Block]],
     ) -> None:
-        self._ledger, self._agents, self._steps = ledger, agents, steps
+        self._index, self._agents, self._steps = index, agents, steps
         self._layout, self._blocks = layout, blocks
-        self._keys = [name for name in ledger.names if steps.has(name)]
-        self.shared_by = [name for name in ledger.episode_names if name not in self._keys]
+        self._keys = [name for name in index.names if steps.has(name)]
+        # The table lacks these episode columns, so all their episodes share its rows.
+        self.shared_by = tuple(name for name in index.episode_names if name not in self._keys)
         self.is_by_order = False
-        self._table: list[tuple[int, Block]] = []
 
-    def enter(self, queue: Queue | None) -> None:
-        if queue and not queue.may_have_keys:
+    def run(self, cursor: RowCursor | None) -> None:
+        if cursor and not cursor.may_have_keys:
             self._keys = []
-        ledger, steps, keys = self._ledger, self._steps, self._keys
-        is_mesa = ledger.step is not None and self._agents.has(MESA_AGENT)
-        for name in ledger.names:
-            if name not in keys and not (is_mesa and name == ledger.step):
+        index, steps, keys = self._index, self._steps, self._keys
+        is_mesa = index.step is not None and self._agents.has(MESA_AGENT)
+        for name in index.names:
+            if name not in keys and not (is_mesa and name == index.step):
                 steps.require_no_near_miss(name, self._layout.names)
-        if keys and keys == ledger.names:
+        if keys and keys == index.names:
             return self._by_all_keys()
-        if queue is None and ledger.step not in keys and (self.shared_by or not is_mesa):
-            absent = self.shared_by[0] if is_mesa else str(ledger.step)
-            raise names.not_found(absent, steps.header, steps.header_place)
+        if cursor is None and index.step not in keys and (self.shared_by or not is_mesa):
+            absent = self.shared_by[0] if is_mesa else str(index.step)
+            raise not_found(absent, steps.header, steps.header_location)
         outcomes = [name for name in (self._layout.terminal, self._layout.action) if name]
         self._table = list(self._blocks(keys, [*filter(steps.has, outcomes)]))
-        found = [ledger.keys_of(block, keys) for _, block in self._table]
+        found = [index.keys_of(block, keys) for block in self._table]
         rows = np.concatenate([np.empty((0, len(keys))), *found])
-        if ledger.step in keys or (queue and len(np.unique(rows, axis=0)) == len(rows)):
+        if index.step in keys or (cursor and len(np.unique(rows, axis=0)) == len(rows)):
             return self._by_some_keys(rows)
-        if queue and not keys and (self.shared_by or queue.tables > 1 or not is_mesa):
-            return self._in_turn(len(rows), queue)
+        if cursor and not keys and (self.shared_by or cursor.tables > 1 or not is_mesa):
+            return self._by_position(len(rows), cursor)
         return (
-            self._by_some_keys(rows) if self.shared_by or not ledger.step else self._by_order(rows)
+            self._by_some_keys(rows) if self.shared_by or not index.step else self._by_order(rows)
         )
 
     def _by_all_keys(self) -> None:
-        ledger, known, is_shared = self._ledger, len(self._ledger), False
-        for origin, block in self._blocks(self._keys, []):
-            is_shared |= bool(ledger.enter(self._steps, origin, block)[0].min() < known)
+        index, known, is_shared = self._index, len(self._index), False
+        for block in self._blocks(self._keys, []):
+            is_shared |= bool(index.record(self._steps, block)[0].min() < known)
         if not is_shared:
             raise self._nothing_shared()
 
     def _by_some_keys(self, rows: np.ndarray) -> None:
-        """A row serves every step that has its keys."""
-        if self._ledger.step in self._keys:
+        """Give each row to every step that has the same keys."""
+        if self._index.step in self._keys:
             self._add_terminal_states(rows)
-        known = self._ledger.keys[:, [self._ledger.names.index(name) for name in self._keys]]
+        known = self._index.keys[:, [self._index.names.index(name) for name in self._keys]]
         groups = _groups(np.concatenate([rows, known]))
         pairs = pd.merge(
             pd.DataFrame({"group": groups[: len(rows)], "row": np.arange(len(rows))}),
@@ -109,68 +109,83 @@ class Pairing:
         self._record(pairs.row.to_numpy(), pairs.step.to_numpy())
 
     def _add_terminal_states(self, rows: np.ndarray) -> None:
-        """A flagged row that comes next after an episode's agents needs none of its own."""
-        ledger, is_flagged = self._ledger, self._terminal_flags(len(rows))
+        """Add a step without agents if the row after an episode's last agents is terminal."""
+        index, is_flagged = self._index, self._terminal_flags(len(rows))
         if not is_flagged.any():
             return
-        order = ledger.order()
-        places = [ledger.names.index(name) for name in self._keys[:-1]]
-        for last in ledger.keys[order[np.diff(ledger.episodes(order), append=-1) != 0]]:
-            is_later = (rows[:, :-1] == last[places]).all(axis=1) & (rows[:, -1] > last[-1])
+        order = index.order()
+        shared = [index.names.index(name) for name in self._keys[:-1]]
+        for last in index.keys[order[np.diff(index.episodes(order), append=-1) != 0]]:
+            is_later = (rows[:, :-1] == last[shared]).all(axis=1) & (rows[:, -1] > last[-1])
             time = rows[is_later, -1].min(initial=np.inf)
             if is_flagged[is_later & (rows[:, -1] == time)].any():
-                ledger.add(np.append(last[:-1], time)[None])
+                index.add(np.append(last[:-1], time)[None])
 
-    def _in_turn(self, rows: int, queue: Queue) -> None:
-        ledger, order = self._ledger, self._ledger.order()
-        own = np.arange(queue.taken, queue.taken + len(order))
-        queue.rows, queue.taken = rows, queue.taken + len(order)
-        if queue.taken > rows:
-            return  # The queue complains once it knows how many populations there are.
-        if ledger.step is not None:
-            times, index = ledger.times(order), queue.index
-            if index is not None and np.isin(times, index).all() and (index[own] != times).any():
+    def _by_position(self, rows: int, cursor: RowCursor) -> None:
+        index, order = self._index, self._index.order()
+        own = np.arange(cursor.taken, cursor.taken + len(order))
+        cursor.rows, cursor.taken = rows, cursor.taken + len(order)
+        if cursor.taken > rows:
+            return  # The caller reports this once it has counted all the populations.
+        if index.step is not None:
+            times, labels = index.times(order), cursor.frame_index
+            if labels is not None and np.isin(times, labels).all() and (labels[own] != times).any():
                 raise InputError(
                     f"the index of {self._steps.name} holds the steps in another order; name it "
-                    f"{ledger.step!r} to match by it, or reset it to match by position."
+                    f"{index.step!r} to match by it, or reset it to match by position."
                 )
-            if queue.tables == 1 and queue.may_have_keys:
-                episodes = ledger.episodes(order)
-                require_rows_in_order(self._steps, self._layout, episodes, np.full(rows, np.nan))
+            if cursor.tables == 1 and cursor.may_have_keys:
+                self._require_in_order(index.episodes(order), np.full(rows, np.nan))
         self._record(own, order)
 
     def _by_order(self, rows: np.ndarray) -> None:
-        """Mesa's frame of model variables has a row per step, but does not say which."""
-        ledger, order = self._ledger, self._ledger.order()
-        groups = _groups(np.concatenate([rows, ledger.keys[order, :-1]]))
+        """Pair rows with steps in order, because Mesa's model variables have no step column."""
+        index, order = self._index, self._index.order()
+        groups = _groups(np.concatenate([rows, index.keys[order, :-1]]))
         episodes, count = groups[: len(rows)], groups.max() + 1
         is_flagged, steps = self._terminal_flags(len(rows)), np.full(len(rows), -1)
-        doubts = 0
-        for own, places in zip(
+        is_unsure = False
+        for own, members in zip(
             _members(episodes, count), _members(groups[len(rows) :], count), strict=True
         ):
-            known, times = order[places], ledger.times(order[places])
+            known, times = order[members], index.times(order[members])
             if len(own) != len(known):
                 every = self._require_died_out(own, times, is_flagged)
-                after = np.append(ledger.keys[known[-1], :-1], times[-1] + every)
-                known, doubts = np.append(known, ledger.add(after[None])), doubts + (times[0] != 0)
+                after = np.append(index.keys[known[-1], :-1], times[-1] + every)
+                known = np.append(known, index.add(after[None]))
+                is_unsure |= times[0] != 0
             steps[own[: len(known)]] = known
-        times = np.where(steps >= 0, ledger.times(steps), np.nan)
-        require_rows_in_order(self._steps, self._layout, episodes, times)
-        if doubts:
+        times = np.where(steps >= 0, index.times(steps), np.nan)
+        self._require_in_order(episodes, times)
+        if is_unsure:
             warn(
                 f"{self._steps.name} has more rows than the agents have steps, so they are taken to "
                 "have died out at the terminal flag. If instead the model began without agents, add "
-                f"a model reporter named {ledger.step!r}.",
+                f"a model reporter named {index.step!r}.",
                 DataWarning,
             )
         self.is_by_order = True
         self._record(np.flatnonzero(steps >= 0), steps[steps >= 0])
 
+    def _require_in_order(self, episodes: np.ndarray, times: np.ndarray) -> None:
+        """Refuse to pair rows by order if one of their columns shows another order."""
+        table, layout = self._steps, self._layout
+        known = (*layout.episode, layout.action, layout.reward, layout.terminal or layout.step)
+        for name in table.header:
+            values = None if folded(name) in map(folded, known) else _numbers_or_times(table, name)
+            if values is None or len(values) != len(episodes):
+                continue
+            if contradicts_row_order(name, values, layout.step, episodes, times):
+                raise InputError(
+                    f"{table.name} has no column {layout.step!r}, so its rows would be paired with the "
+                    f"steps in order, but column {name!r} counts them otherwise; rename it to "
+                    f"{layout.step!r} if it holds the steps, or else add that column."
+                )
+
     def _require_died_out(
         self, own: np.ndarray, times: np.ndarray, is_flagged: np.ndarray
     ) -> float:
-        """Rows to spare must belong after the agents' steps. Returns the distance between those."""
+        """Accept extra rows only if they follow the agents' last step. Return the step length."""
         distances = np.diff(times) if len(times) > 1 else np.ones(1)
         every = float(distances[0])
         if (
@@ -183,7 +198,7 @@ class Pairing:
             return every
         hint = " If the agents die out, flag that step in terminal=." * (len(own) > len(times))
         raise InputError(
-            f"{self._steps.name} has no column {self._ledger.step!r}, and its {len(own):,} rows do not "
+            f"{self._steps.name} has no column {self._index.step!r}, and its {len(own):,} rows do not "
             f"pair off with the agents' {len(times):,} steps of that episode; add a model reporter for "
             f"the step.{hint}"
         )
@@ -192,34 +207,31 @@ class Pairing:
         name = self._layout.terminal
         if name is None or not self._steps.has(name) or not rows:
             return np.zeros(rows, dtype=bool)
-        return np.concatenate([block[name].flags() == 1 for _, block in self._table])
+        return np.concatenate([read_flags(block[name]) == 1 for block in self._table])
 
     def _has_action(self) -> np.ndarray:
-        name = (
-            self._layout.action if self._steps.has(self._layout.action) else self._layout.terminal
-        )
-        return np.concatenate([block[str(name)].is_given() for _, block in self._table])
+        layout = self._layout
+        name = layout.action if self._steps.has(layout.action) else str(layout.terminal)
+        return np.concatenate([block[name].is_given() for block in self._table])
 
     def _record(self, rows: np.ndarray, steps: np.ndarray) -> None:
-        """`rows` rise, and count through all the blocks."""
+        """Record each row at its step. `rows` are sorted, and count across all the blocks."""
         first = 0
-        for origin, block in self._table:
-            size = len(next(iter(block.values())))
-            own = slice(*np.searchsorted(rows, [first, first + size]))
-            for fact in self._ledger.facts_in(self._steps) if own.stop > own.start else ():
-                cells = block[fact.name].take(rows[own] - first)
-                fact.record(cells, origin, steps[own], np.ones(len(cells)))
-            first += size
+        for block in self._table:
+            own = slice(*np.searchsorted(rows, [first, first + row_count(block)]))
+            for column in self._index.columns_in(self._steps) if own.stop > own.start else ():
+                column.record(block[column.name].take(rows[own] - first), steps[own])
+            first += row_count(block)
 
     def _nothing_shared(self) -> InputError:
         return InputError(
             f"{self._steps.name} shares no step with {self._agents.name}, which has "
-            f"{self._ledger.describe(0)}; write episodes and steps alike in both."
+            f"{self._index.describe(0)}; write episodes and steps alike in both."
         )
 
 
 def _groups(keys: np.ndarray) -> np.ndarray:
-    """One number for equal rows."""
+    """Give equal rows the same number."""
     if not keys.shape[1]:
         return np.zeros(len(keys), np.int64)
     return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
@@ -228,3 +240,21 @@ def _groups(keys: np.ndarray) -> np.ndarray:
 def _members(groups: np.ndarray, count: int) -> list[np.ndarray]:
     ends = np.cumsum(np.bincount(groups, minlength=count))
     return np.split(np.argsort(groups, kind="stable"), ends[:-1])
+
+
+def _numbers_or_times(table: Source, name: str) -> np.ndarray | None:
+    parts = []
+    try:
+        for block in table.blocks([name]):
+            cells = block[name].take(np.flatnonzero(block[name].is_given()))
+            texts = cells.values.cast(pa.string()).to_pylist()
+            if texts and all(map(ISO_DATE.match, texts)):
+                times = pd.to_datetime(texts, format="ISO8601", utc=True)
+                parts.append((times - EPOCH).total_seconds().to_numpy())
+            else:
+                numbers, is_word, _ = parse_numbers(cells)
+                require_numbers(cells, numbers, is_word)
+                parts.append(numbers)
+    except ValueError:
+        return None
+    return np.concatenate(parts, dtype=np.float64) if parts else None

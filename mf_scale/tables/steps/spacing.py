@@ -1,4 +1,4 @@
-"""Which steps are consecutive."""
+"""Decides which steps are consecutive."""
 
 import re
 from collections.abc import Callable
@@ -10,18 +10,18 @@ import numpy as np
 import pandas as pd
 
 from mf_scale.errors import InputError
-from mf_scale.tables.guessing.labels import as_number
+from mf_scale.tables.guessing.dates import DAY
+from mf_scale.tables.guessing.numbers import as_number
 
-_TOLERANCE = 0.1  # Takes in months of 28 to 31 days, days of 23 to 25 hours, and a meter's jitter.
-_DAY = 86_400
+_TOLERANCE = 0.1  # This allows months of 28 to 31 days, days of 23 to 25 hours, and clock jitter.
 _CALENDAR = {"week": 7, "month": 365.25 / 12, "quarter": 365.25 / 4, "year": 365.25}
 _CALENDAR_CODES = {"W": "week", "MS": "month", "ME": "month", "M": "month", "mo": "month"} | {
     code + end: unit for code, unit in (("Q", "quarter"), ("Y", "year")) for end in ("", "S", "E")
 }
 
 
-def checked_every(every: Any) -> str | float | None:
-    """A number for numbered steps, or text for a duration."""
+def parse_every(every: Any) -> str | float | None:
+    """Return the argument `every` as a number, or as text if it is a duration."""
     if isinstance(every, timedelta | np.timedelta64):
         every = f"{pd.Timedelta(every).total_seconds():f}s"
     elif isinstance(every, pd.offsets.BaseOffset):
@@ -38,29 +38,27 @@ def checked_every(every: Any) -> str | float | None:
 
 
 def consecutive(
-    distances: np.ndarray, every: str | float | None, tells_time: bool, pair: Callable[[int], str]
+    distances: np.ndarray, every: str | float | None, has_times: bool, pair: Callable[[int], str]
 ) -> tuple[np.ndarray, str]:
-    """Flags for the distances that are one step, and that step in words.
+    """Flag the distances that are one step long, and describe that length in words.
 
-    A distance is NaN between episodes. `pair` names the two steps at either end of one.
+    A distance is NaN between episodes. `pair(k)` names the two steps at the ends of distance k.
     """
     known = distances[~np.isnan(distances)]
     if every is None:
-        length = _inferred(known, tells_time)
+        length = _inferred(known, has_times)
         if np.isnan(length):
             closest = pair(int(np.nanargmin(distances)))
             raise InputError(
                 f"the steps are unevenly spaced, the closest being {closest}; "
                 "say with every= how far apart consecutive steps are."
             )
-    elif isinstance(every, str) != tells_time:
-        wanted = (
-            "times; give a duration such as '15min'" if tells_time else "numbers; give a number"
-        )
+    elif isinstance(every, str) != has_times:
+        wanted = "times; give a duration such as '15min'" if has_times else "numbers; give a number"
         raise InputError(f"every is {every!r}, but the steps are {wanted}.")
     else:
         length = _length(every)
-    words = _in_words(length) if tells_time else f"{length:.12g}"
+    words = _in_words(length) if has_times else f"{length:.12g}"
     if (is_close := distances <= (1 - _TOLERANCE) * length).any():
         raise InputError(
             f"{pair(int(is_close.argmax()))} are closer than one step of {words}; round the steps, keep "
@@ -69,11 +67,9 @@ def consecutive(
     return distances < (1 + _TOLERANCE) * length, words
 
 
-def _inferred(distances: np.ndarray, tells_time: bool) -> float:
-    """The least distance, if it is 1 or as common as all others together. Otherwise NaN."""
-    if not len(distances):
-        return 1.0
-    if not tells_time and distances.min() == 1 and (distances % 1 == 0).all():
+def _inferred(distances: np.ndarray, has_times: bool) -> float:
+    """Return the smallest distance if it is 1 or makes up half of them, and NaN otherwise."""
+    if not len(distances) or (not has_times and distances.min() == 1 and not (distances % 1).any()):
         return 1.0
     least = distances[distances < distances.min() * (1 + _TOLERANCE) / (1 - _TOLERANCE)]
     return float(np.median(least)) if 2 * len(least) >= len(distances) else np.nan
@@ -85,12 +81,12 @@ def _length(every: str | Real | float) -> float:
     if not (match := re.fullmatch(r"\s*(\d+\.?\d*)?\s*([A-Za-z]+)\s*", every)):
         return _duration(every)
     unit = _CALENDAR_CODES.get(match[2], match[2].lower().removesuffix("s"))
-    one = _CALENDAR[unit] * _DAY if unit in _CALENDAR else _duration(f"1{match[2]}")
+    one = _CALENDAR[unit] * DAY if unit in _CALENDAR else _duration(f"1{match[2]}")
     return float(match[1] or 1) * one
 
 
 def _duration(text: str) -> float:
-    # pandas has changed its mind about the case of these letters.
+    # Versions of pandas differ in which spellings of these units they accept.
     text = re.sub(r"(?<=\d)T$", "min", text).lower()
     try:
         return pd.Timedelta(re.sub(r"(?<=[\d ])d\b", "D", text)).total_seconds()
@@ -99,7 +95,7 @@ def _duration(text: str) -> float:
 
 
 def _in_words(seconds: float) -> str:
-    for unit, length in (("d", _DAY), ("h", 3600), ("min", 60)):
+    for unit, length in (("d", DAY), ("h", 3600), ("min", 60)):
         if seconds >= length:
             return f"{seconds / length:.4g} {unit}"
     return f"{seconds:.4g} s"

@@ -1,23 +1,23 @@
-"""Columns that have one value per step, however many rows repeat it."""
+"""Holds the columns that have one value per step, such as the action or the context."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from mf_scale.errors import InputError
-from mf_scale.tables.columns.features import Numbers
+from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.tables.columns.numbers import NumberReader
 from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.names import quoted
 
-NOWHERE = -1
+NO_ROW = -1
 
 
-class Fact:
-    """`values` has a number or NaN for each step, and `places` says where in `source` it stands.
+class StepColumn:
+    """Keeps each step's value, or NaN, and the id of the row of `source` that it came from.
 
-    `remedy` is for rows of one step that disagree. A row that leaves the cell empty agrees.
+    Rows of one step that give different values raise an error that ends with `remedy`.
     """
 
     def __init__(
@@ -30,64 +30,73 @@ class Fact:
     ) -> None:
         self.name, self.source = name, source
         self._read, self._remedy, self._show = read, remedy, show
-        self.values, self.places = np.empty(0), np.empty(0, np.int64)
+        self.values, self.row_ids = np.empty(0), np.empty(0, np.int64)
 
     def grow(self, steps: int) -> None:
         self.values = padded(self.values, steps, np.nan)
-        self.places = padded(self.places, steps, NOWHERE)
+        self.row_ids = padded(self.row_ids, steps, NO_ROW)
 
-    def record(self, cells: Cells, origin: int, steps: np.ndarray, weights: np.ndarray) -> None:
-        """Take in the cells, which stand for agents of these weights."""
-        values = self._read(cells)
-        if (differs := self._keep_first(values, origin + cells.rows, steps)).any():
+    def record(self, cells: Cells, steps: np.ndarray, weights: np.ndarray | float = 1.0) -> None:
+        if (differs := self._keep_first(self._read(cells), cells, steps)).any():
             step = steps[differs.argmax()]
             raise cells.error(
                 differs.argmax(),
                 f"differs from {quoted(self._show(self.values[step]))} in the same step, at "
-                f"{self.source.where(self.places[step])}; {self._remedy}.",
+                f"{self.locate(step)}; {self._remedy}.",
             )
 
-    def error(self, step: int | np.integer, complaint: str) -> InputError:
-        where = self.source.where(self.places[step])
-        return InputError(f"{where}, column {self.name!r}: {complaint}")
+    def locate(self, step: int | np.integer) -> str:
+        return self.source.locate(self.row_ids[step])
 
-    def _keep_first(self, values: np.ndarray, places: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Returns flags for the values that differ from their step's first."""
+    def error(self, step: int | np.integer, problem: str) -> InputError:
+        return InputError(f"{self.locate(step)}, column {self.name!r}: {problem}")
+
+    def _keep_first(self, values: np.ndarray, cells: Cells, steps: np.ndarray) -> np.ndarray:
+        """Store each step's first value, and flag the values that differ from it."""
         is_given = ~np.isnan(values)
         if (values == self.values[steps]).all():
             return ~is_given
-        # Backwards, since the last assignment wins.
-        for is_news in (self.places[steps] == NOWHERE, is_given & np.isnan(self.values[steps])):
-            news = np.flatnonzero(is_news)[::-1]
-            self.values[steps[news]], self.places[steps[news]] = values[news], places[news]
+        for is_new in (self.row_ids[steps] == NO_ROW, is_given & np.isnan(self.values[steps])):
+            new = np.flatnonzero(is_new)[::-1]  # Go backwards, because the last assignment wins.
+            self.values[steps[new]] = values[new]
+            self.row_ids[steps[new]] = cells.id_offset + cells.rows[new]
         return is_given & (values != self.values[steps])
 
 
-class Average(Fact):
-    """A number on the agents' rows. Where they disagree, the step gets their weighted mean."""
+class MeanReward(StepColumn):
+    """A reward on the agents' rows. If they differ, the step gets their weighted mean."""
 
     def __init__(self, name: str, source: Source) -> None:
-        super().__init__(name, source, Numbers(), "")
-        self._sums, self._weights, self.varies = np.empty(0), np.empty(0), np.empty(0, bool)
+        super().__init__(name, source, NumberReader(), "")
+        self._sums, self._weights, self._varies = np.empty(0), np.empty(0), np.empty(0, bool)
 
     def grow(self, steps: int) -> None:
         super().grow(steps)
         self._sums, self._weights = padded(self._sums, steps, 0), padded(self._weights, steps, 0)
-        self.varies = padded(self.varies, steps, False)
+        self._varies = padded(self._varies, steps, False)
 
-    def record(self, cells: Cells, origin: int, steps: np.ndarray, weights: np.ndarray) -> None:
+    def record(self, cells: Cells, steps: np.ndarray, weights: np.ndarray | float = 1.0) -> None:
         values = self._read(cells)
-        self.varies[steps[self._keep_first(values, origin + cells.rows, steps)]] = True
+        self._varies[steps[self._keep_first(values, cells, steps)]] = True
         np.add.at(self._sums, steps, np.nan_to_num(values) * weights)
         np.add.at(self._weights, steps, ~np.isnan(values) * weights)
 
-    def settle(self) -> None:
-        np.divide(self._sums, self._weights, self.values, where=self.varies & (self._weights > 0))
+    def take_means(self) -> None:
+        np.divide(self._sums, self._weights, self.values, where=self._varies & (self._weights > 0))
+        if count := self._varies.sum():
+            warn(
+                f"column {self.name!r} differs between the agents of {count:,} steps, such as that of "
+                f"{self.locate(self._varies.argmax())}; their mean is the step's reward.",
+                DataWarning,
+            )
 
 
-def padded(array: np.ndarray, rows: int, filler: float) -> np.ndarray:
+def values_at(columns: Sequence[StepColumn], steps: np.ndarray) -> np.ndarray:
+    return np.column_stack([np.empty((len(steps), 0)), *(each.values[steps] for each in columns)])
+
+
+def padded(array: np.ndarray, rows: int, fill: float) -> np.ndarray:
     if len(array) == rows:
         return array
-    return np.concatenate(
-        [array, np.full((rows - len(array), *array.shape[1:]), filler, array.dtype)]
-    )
+    extra = np.full((rows - len(array), *array.shape[1:]), fill, array.dtype)
+    return np.concatenate([array, extra])

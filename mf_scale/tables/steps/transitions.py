@@ -1,0 +1,192 @@
+"""Builds the transitions of a logged table, and the report on what was read."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from mf_scale.data.coded import Coded
+from mf_scale.data.labels import MAX_ACTIONS, encode_actions
+from mf_scale.data.logs import Log
+from mf_scale.data.report import Report
+from mf_scale.data.schema import Column, Layout, Schema
+from mf_scale.data.steps import Steps
+from mf_scale.data.store import Store
+from mf_scale.data.transitions import Transitions, transitions_of
+from mf_scale.errors import DataWarning, EmptyError, warn
+from mf_scale.runtime.mapped import gather
+from mf_scale.tables.columns.encoders import LabelEncoder
+from mf_scale.tables.columns.features import Feature, columns_of
+from mf_scale.tables.columns.median import median
+from mf_scale.tables.columns.numbers import NumberReader, read_flags
+from mf_scale.tables.columns.retry import ColumnTypes
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing.labels import canonical
+from mf_scale.tables.guessing.numbers import as_number
+from mf_scale.tables.names import quoted
+from mf_scale.tables.steps.populations import TablePopulations
+from mf_scale.tables.steps.scan import Scan
+from mf_scale.tables.steps.timeline import LeftOut, Timeline
+from mf_scale.tables.steps.values import MeanReward, StepColumn, values_at
+
+_MEDIAN_SAMPLE = 2**16
+_STRAY_SHARE = 0.05  # Among numbered actions, words rarer than this are taken for mistakes.
+
+
+def read_transitions(
+    agents: Source,
+    step_table: Source | None,
+    layout: Layout,
+    memory: str | float,
+    types: ColumnTypes,
+) -> Transitions:
+    scan = Scan(agents, step_table, layout, memory, types, [*layout.episode, layout.step])
+    state, context = (
+        [Feature(name, name in layout.categorical, types) for name in names]
+        for names in (layout.state, layout.context)
+    )
+    scan.add_features(state, context)
+    masks = scan.add_masks()
+    remedy, may_be_names = (
+        "round a continuous action to a few levels",
+        layout.action in layout.categorical,
+    )
+    actions = LabelEncoder(layout.action, types, MAX_ACTIONS, remedy, may_be_names)
+    outcomes = _outcome_columns(scan, actions)
+    scan.index.columns += outcomes
+    scan.run()
+    for feature in state:
+        feature.check()
+    for feature, column in zip(context, scan.context_columns, strict=True):
+        feature.check(column.values)
+    if isinstance(reward := outcomes[1], MeanReward):
+        reward.take_means()
+
+    line = Timeline(scan, outcomes)
+    report, kept = _report(scan, line), line.kept
+    if not len(kept):
+        raise EmptyError(
+            f"{agents.name} has no two consecutive steps in one episode; check step=, episode= and "
+            f"every=. {' '.join(str(report).splitlines())}"
+        )
+    labels, action = _action_labels(scan, line, actions)
+    episodes, episode = np.unique(line.episode[kept], return_inverse=True)
+    before = (np.cumsum(line.has_agents) - 1)[kept]
+    rewards, after = line.reward.values[kept], before + line.continues[kept]
+    steps = Steps(labels, before, action, rewards, after, line.terminal[kept], episode)
+
+    layout = masks.resolve(labels)
+    allowed = masks.at(scan.populated, labels, layout.allowed_for)
+    populations = _populations(scan, layout, steps)
+    populations.set_masks(allowed, labels)
+    if populations.allowed is not None:
+        masks.check(populations.allowed, steps, scan.populated)
+    for reason in (LeftOut.GAP, LeftOut.NO_AGENTS):
+        if (left := line.left_out.get(reason)) is not None:
+            warn(
+                f"{len(left):,} of {report.steps:,} steps are {reason.value} and begin no transition, "
+                f"such as {line.describe(left[0])}. Consecutive steps are {line.every} apart.",
+                DataWarning,
+            )
+    store = Store([("populations", populations)])
+    transitions = transitions_of(Log(store, steps, episodes, is_trajectories=True))
+    transitions.report = report
+    return transitions
+
+
+def _outcome_columns(scan: Scan, actions: LabelEncoder) -> list[StepColumn]:
+    action, reward, terminal = scan.layout.action, scan.layout.reward, scan.layout.terminal
+    runs = "; if these rows are from different runs, name the column that says so in episode="
+    remedy = f"a step has one action{runs}"
+    columns = [StepColumn(action, scan.table_with(action), actions, remedy, actions.show)]
+    if (table := scan.table_with(reward)) is scan.agents:
+        columns.append(MeanReward(reward, table))
+    else:
+        columns.append(StepColumn(reward, table, NumberReader(), f"a step has one reward{runs}"))
+    if terminal is not None:
+        remedy = "the flag ends the episode for the whole population"
+        columns.append(StepColumn(terminal, scan.table_with(terminal), read_flags, remedy, bool))
+    return columns
+
+
+def _action_labels(
+    scan: Scan, line: Timeline, actions: LabelEncoder
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the labels and each transition's code. Labels become numbers or booleans if all are."""
+    used, codes = np.unique(line.action.values[line.kept], return_inverse=True)
+    labels: list[Any] = [actions.show(code) for code in used]
+    if not actions.holds_names:
+        plain = list(map(canonical, labels))
+        numbers = list(map(as_number, plain))
+        is_word = np.array([number is None for number in numbers])[codes]
+        if set(plain) <= {"True", "False"}:
+            labels = [label == "True" for label in plain]
+        elif not is_word.any():
+            labels = numbers
+        elif is_word.mean() < _STRAY_SHARE and scan.layout.action not in scan.layout.categorical:
+            raise line.action.column.error(
+                scan.order[line.kept[is_word.argmax()] + line.action.is_late],
+                f"{quoted(labels[codes[is_word.argmax()]])} is not a number, as nearly all actions "
+                "are; correct it, or name the column in categorical=.",
+            )
+    table, positions = encode_actions(np.array(labels))
+    return table, positions[codes]
+
+
+def _populations(scan: Scan, layout: Layout, steps: Steps) -> TablePopulations:
+    found = columns_of(scan.state, scan.missing)
+    state = tuple(map(partial(_fitted, weights=scan.weights), found, scan.cells.T))
+    cells = values_at(scan.context_columns, scan.populated)
+    for name, values in zip(layout.context, cells.T, strict=True):
+        _fill_last_steps(name, values, steps)
+    seen = columns_of(scan.context, np.isnan(cells).sum(axis=0))
+    context = tuple(map(_fitted, seen, cells.T))
+    return scan.populations(found, Schema(layout, state, context), Coded(cells, seen, context)[:])
+
+
+def _fill_last_steps(name: str, values: np.ndarray, steps: Steps) -> None:
+    """Copy the previous step's context where it is missing only at steps that begin no transition.
+
+    A fit sees no action taken at such steps, so it could not learn what a missing value means.
+    """
+    is_missing = np.isnan(values)
+    if is_missing.any() and not is_missing[steps.state].any():
+        lacking = is_missing[steps.next_state]
+        values[is_missing] = values[steps.state[0]]  # This covers steps that no transition uses.
+        values[steps.next_state[lacking]] = values[steps.state[lacking]]
+        if count := np.count_nonzero(lacking & ~steps.terminal):
+            warn(
+                f"context column {name!r} is missing in {count:,} last steps only; the value of the "
+                "step before stands in.",
+                DataWarning,
+            )
+
+
+def _fitted(found: Column, cells: np.ndarray, weights: np.ndarray | None = None) -> Column:
+    """Sort the column's categories, or find the median that replaces its missing numbers."""
+    if found.levels is not None:
+        return replace(found, levels=tuple(sorted(found.levels)))
+    # Without missing cells, only later tables need the median, so a sample will do.
+    if not found.has_missing and len(cells) > _MEDIAN_SAMPLE:
+        rows = np.linspace(0, len(cells) - 1, _MEDIAN_SAMPLE).astype(np.int64)
+        cells, weights = gather(cells, rows), None if weights is None else gather(weights, rows)
+    return replace(found, fill=median(cells, weights))
+
+
+def _report(scan: Scan, line: Timeline) -> Report:
+    context = values_at(scan.context_columns, scan.order[line.kept])
+    features, counts = [*scan.state, *scan.context], [*scan.missing, *np.isnan(context).sum(axis=0)]
+    missing = {each.name: int(count) for each, count in zip(features, counts, strict=True)}
+    return Report(
+        rows=len(scan.cells),
+        steps=len(scan.order),
+        episodes=int(line.episode[-1]) + 1,
+        transitions=len(line.kept),
+        every=line.every,
+        left_out={reason.value: len(steps) for reason, steps in line.left_out.items()},
+        missing={name: count for name, count in missing.items() if count},
+        categories={each.name: len(each.levels) for each in features if each.levels},
+        is_paired_by_order=scan.is_paired_by_order,
+        shared_by=scan.shared_by,
+    )
