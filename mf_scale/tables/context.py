@@ -47,7 +47,7 @@ def as_table(context: Any, layout: Layout) -> Any:
         if not table.header:
             raise InputError(f"context is empty; give {listed(wanted)}, or leave it out.")
         for name in wanted:
-            table.require_no_near_miss(name, layout.names)
+            table.require_no_near_miss(name)
         if not any(map(table.has, wanted)):
             raise not_found(wanted[0], table.header, table.header_location)
     return context

@@ -30,6 +30,12 @@ def find(name: str, header: Sequence[str], where: str) -> int | None:
     return matches[0] if matches else None
 
 
+def position_of(name: str, header: Sequence[str], where: str, header_location: str = "") -> int:
+    if (position := find(name, header, where)) is None:
+        raise not_found(name, header, header_location or where)
+    return position
+
+
 def not_found(name: str, header: Sequence[str], where: str) -> InputError:
     spellings = {folded(each): each.strip() for each in header if each.strip()}
     if close := difflib.get_close_matches(folded(name), spellings, n=1):

@@ -17,11 +17,13 @@ from mf_scale.tables.columns.retry import ColumnTypes, with_retries
 from mf_scale.tables.context import are_tables, as_table, is_array, is_table, unnamed_index
 from mf_scale.tables.formats.cells import row_count
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.names import find, listed, not_found
+from mf_scale.tables.names import listed, position_of
+from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.join import RowCursor, wrong_row_count
 from mf_scale.tables.steps.masks import MaskColumns
 from mf_scale.tables.steps.populations import TablePopulations, with_size
-from mf_scale.tables.steps.scan import Scan, context_column, open_tables
+from mf_scale.tables.steps.scan import Scan, context_column
+from mf_scale.tables.steps.tables import Tables, open_tables
 from mf_scale.tables.steps.values import StepColumn, values_at
 
 
@@ -35,26 +37,22 @@ class Query(NamedTuple):
 
 
 def matched(
-    given: Any,
-    schema: Schema,
-    context: Any,
-    memory: str | float,
-    labels: np.ndarray | None = None,
+    given: Any, schema: Schema, context: Any, memory: str | float, labels: np.ndarray | None = None
 ) -> list[Populations]:
     """Encode `given` as the model's features. With the actions' `labels`, read its masks too."""
     layout = schema.layout
     may_have_keys = not is_array(context)
     context = None if context is None else as_table(context, layout)
     if is_table(given) or (are_tables(given) and len(given) == 1):
-        agents, steps = open_tables(given, context, layout, None, "populations", "context")
-        tables = [agents]
+        tables = [open_tables(given, context, layout, None, ("populations", "context"))]
     elif are_tables(given):
-        tables = [Source(each, f"populations[{k}]", layout.names) for k, each in enumerate(given)]
+        agents = [Source(each, f"populations[{k}]", layout.names) for k, each in enumerate(given)]
         steps = None if context is None else Source(context, "context", layout.names)
+        tables = [Tables(each, steps, layout) for each in agents]
     else:
         return [_from_arrays(as_populations("populations", given), schema, context, labels)]
     cursor = RowCursor(len(tables), unnamed_index(context), may_have_keys)
-    return [query.populations for query in _read(tables, steps, schema, memory, labels, cursor)]
+    return [query.populations for query in _read(tables, schema, memory, labels, cursor)]
 
 
 def read_query(
@@ -66,43 +64,40 @@ def read_query(
     decimal: str | None = None,
 ) -> Query:
     """Read one population for each episode and step, using whichever of those columns exist."""
-    agents, steps = open_tables(table, steps, schema.layout, decimal)
-    return _read([agents], steps, schema, memory, labels, RowCursor(1))[0]
+    tables = open_tables(table, steps, schema.layout, decimal)
+    return _read([tables], schema, memory, labels, RowCursor(1))[0]
 
 
 def _read(
-    tables: list[Source],
-    steps: Source | None,
+    tables: list[Tables],
     schema: Schema,
     memory: str | float,
     labels: np.ndarray | None,
     start: RowCursor,
 ) -> list[Query]:
-    present = [_keys_in(agents, schema.layout) for agents in tables]
+    present = [_keys_in(each.agents, schema.layout) for each in tables]
 
-    def read(types: ColumnTypes) -> list[Query]:
+    def scan_all(types: ColumnTypes) -> list[tuple[Scan, MaskColumns | None]]:
         cursor, scans = copy(start), []
-        for agents, keys in zip(tables, present, strict=True):
-            scan = Scan(agents, steps, schema.layout, memory, types, keys)
-            scan.add_features(
-                [*map(FittedFeature, schema.state)], [*map(FittedFeature, schema.context)]
-            )
-            scans.append((scan, None if labels is None else scan.add_masks()))
+        for each, keys in zip(tables, present, strict=True):
+            features = ([*map(FittedFeature, part)] for part in (schema.state, schema.context))
+            scan = Scan(StepIndex(each, keys, memory, types), *features)
+            scans.append((scan, None if labels is None else scan.add_masks(types)))
             scan.run(cursor)
-        if steps is not None and cursor.rows != cursor.taken:
+        if (steps := tables[0].steps) and cursor.rows != cursor.taken:
             raise wrong_row_count(steps.name, cursor.rows, cursor.taken)
-        return [query(scan, masks) for scan, masks in scans]
+        return scans
 
-    def query(scan: Scan, masks: MaskColumns | None) -> Query:
+    queries = []
+    for scan, masks in with_retries(scan_all):
         cells = values_at(scan.context_columns, scan.populated)
         context = _encoded(cells, scan.context, schema.context)
         found = _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
         populations = scan.populations(found, schema, context)
         if masks is not None and labels is not None:
             populations.set_masks(masks.at(scan.populated, labels), labels)
-        return Query(populations, scan)
-
-    return with_retries(read)
+        queries.append(Query(populations, scan))
+    return queries
 
 
 def _keys_in(agents: Source, layout: Layout) -> list[str]:
@@ -110,7 +105,7 @@ def _keys_in(agents: Source, layout: Layout) -> list[str]:
     keys = [*layout.episode, layout.step]
     absent = [name for name in keys if not agents.has(name)]
     for name in absent:
-        agents.require_no_near_miss(name, layout.names)
+        agents.require_no_near_miss(name)
     present = [name for name in keys if name not in absent]
     if absent and present:
         warn(
@@ -162,9 +157,8 @@ def _context_of(populations: Populations, schema: Schema, table: Source | None) 
         table = Source(as_table(given, layout), "context", ())
     features = [*map(FittedFeature, schema.context)]
     columns = [context_column(each, table) for each in features]
-    return _encoded(
-        values_at(columns, _record_rows(table, columns, count)), features, schema.context
-    )
+    rows = _record_rows(table, columns, count)
+    return _encoded(values_at(columns, rows), features, schema.context)
 
 
 def _masks_of(
@@ -187,7 +181,7 @@ def _masks_of(
         layout = replace(layout, allowed=tuple(given), allowed_for=tuple(about[n] for n in given))
 
     def read(types: ColumnTypes) -> np.ndarray | None:
-        masks = MaskColumns(layout, lambda _: table, types)
+        masks = MaskColumns(Tables(table, None, layout), types)
         named = masks.at(_record_rows(table, masks.columns, len(populations)), labels)
         return None if named is None else named.of(labels, allowed)
 
@@ -211,8 +205,7 @@ def _recoded(values: Any, own: Columns, fitted: Columns) -> Coded:
     """Re-encode values that were read with the columns `own` as the `fitted` columns."""
     header, positions, renamings, found = [column.name for column in own], [], [], []
     for column in fitted:
-        if (position := find(column.name, header, "populations")) is None:
-            raise not_found(column.name, header, "populations")
+        position = position_of(column.name, header, "populations")
         if ((levels := own[position].levels) is None) != (column.levels is None):
             raise InputError(
                 f"column {column.name!r} holds categories in one table and numbers in the other; "

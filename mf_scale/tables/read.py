@@ -13,8 +13,8 @@ from mf_scale.data.transitions import Transitions
 from mf_scale.errors import InputError
 from mf_scale.tables.columns.retry import with_retries
 from mf_scale.tables.names import folded, listed
-from mf_scale.tables.steps.scan import open_tables
 from mf_scale.tables.steps.spacing import parse_every
+from mf_scale.tables.steps.tables import open_tables
 from mf_scale.tables.steps.transitions import read_transitions
 
 Names = str | Sequence[str]
@@ -96,8 +96,8 @@ def read_table(
         late,
         bool(size),
     )
-    agents, steps = open_tables(source, steps, layout, decimal)
-    return with_retries(partial(read_transitions, agents, steps, layout, memory))
+    tables = open_tables(source, steps, layout, decimal)
+    return with_retries(partial(read_transitions, tables, memory))
 
 
 def _one(argument: str, name: Any) -> str:

@@ -11,7 +11,7 @@ from mf_scale.tables.columns.encoders import FittedLabelEncoder, LabelEncoder, T
 from mf_scale.tables.columns.numbers import NotANumber, NumberReader
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.formats.cells import Cells
-from mf_scale.tables.guessing.categories import OR_CATEGORICAL, require_categories
+from mf_scale.tables.guessing.labels import OR_CATEGORICAL, require_categories
 from mf_scale.tables.guessing.numbers import is_number
 
 MAX_CATEGORIES = 100

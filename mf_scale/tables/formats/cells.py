@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from mf_scale.errors import InputError
 from mf_scale.tables.formats.part import TablePart
 from mf_scale.tables.guessing.labels import MISSING
-from mf_scale.tables.guessing.numbers import depends_on_mark, guess_decimal_mark, is_text
+from mf_scale.tables.guessing.numbers import depends_on_mark, guess_decimal_mark
 from mf_scale.tables.names import quoted
 
 
@@ -39,19 +39,29 @@ class Cells:
     id_offset: int
     part: TablePart
     decimal_mark: DecimalMark
-    is_categorical: bool
+    is_categorical: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def is_text(self) -> bool:
-        return is_text(self.values.type)
+        return pa.types.is_string(self.values.type)
 
     @property
     def is_typed_text(self) -> bool:
         """Whether the format has a type for text, so that "NA" and "1.0" are meant as written."""
         return self.is_text and self.part.delimiter is None
+
+    def simplified(self) -> "Cells":
+        """Convert to numbers, times or text, the only types that later code handles."""
+        kind = self.values.type
+        try:
+            values = _simplified(self.values)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            where = f"column {self.column!r} of {self.part.name}"
+            raise InputError(f"{where} holds {kind}; give numbers or text.") from None
+        return replace(self, values=values, is_categorical=pa.types.is_dictionary(kind))
 
     def is_given(self) -> np.ndarray:
         texts, _, codes = self.distinct()
@@ -65,9 +75,8 @@ class Cells:
     ) -> InputError:
         cell = self.values[int(index)].as_py()
         shown = "an empty cell" if cell in (None, "") else quoted(cell)
-        return kind(
-            f"{self.part.locate(self.rows[index])}, column {self.column!r}: {shown} {problem}"
-        )
+        row = self.part.locate(self.rows[index])
+        return kind(f"{row}, column {self.column!r}: {shown} {problem}")
 
     def changes(self) -> np.ndarray:
         """Flag each row after the first that may differ from the row before it."""
@@ -98,14 +107,6 @@ Block = dict[str, Cells]
 
 def row_count(block: Block) -> int:
     return len(next(iter(block.values())))
-
-
-def simplified(values: pa.Array, where: str) -> pa.Array:
-    """Convert a column to numbers, times or text, the only types that later code handles."""
-    try:
-        return _simplified(values)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        raise InputError(f"{where} holds {values.type}; give numbers or text.") from None
 
 
 def _simplified(values: pa.Array) -> pa.Array:

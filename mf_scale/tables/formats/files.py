@@ -42,10 +42,8 @@ def open_folder(root: Path, expected: Sequence[str]) -> Iterator[TablePart]:
             continue
         yield Partition(part, constants) if constants else part
     if ignored:
-        warn(
-            f"these files are empty or not tables, and are ignored: {listed(ignored)}.",
-            UserWarning,
-        )
+        message = f"these files are empty or not tables, and are ignored: {listed(ignored)}."
+        warn(message, UserWarning)
 
 
 def open_file(path: Path, expected: Sequence[str]) -> TablePart:

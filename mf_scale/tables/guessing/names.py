@@ -1,7 +1,10 @@
-"""Guesses which column or action a name stands for when it is not an exact match."""
+"""Guesses what a column or an action stands for when its name is not an exact match."""
 
 import re
 from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
 
 from mf_scale.tables.guessing.labels import canonical
 from mf_scale.tables.guessing.numbers import as_number
@@ -11,6 +14,11 @@ _AFFIXES = "(s|id|no|nr|num|number|idx|index|count|name)?"
 # A token is a word or a number. A minus sign belongs to the number unless it is a hyphen.
 _TOKEN = re.compile(r"(?:(?<![^\W_])-)?\d+(?:\.\d+)?|[^\W\d_]+")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+_TIME_WORDS = re.compile(
+    r"step|tick|time|date|period|round|turn|iter|cycle|generation|index|unnamed|level_"
+    r"|hour|day|week|month|year|^t?$"
+)
+_FEWEST_ROWS = 5  # Fewer rows may hold evenly spaced numbers by chance.
 
 
 def is_near_miss(found: str, name: str) -> bool:
@@ -68,3 +76,20 @@ def _key(text: str) -> str:
 
 def _words(text: str) -> str:
     return f" {' '.join(map(_key, _TOKEN.findall(_CAMEL_CASE.sub(' ', text))))} "
+
+
+def contradicts_row_order(
+    name: str, values: np.ndarray, step: str, episodes: np.ndarray, times: np.ndarray
+) -> bool:
+    """Return whether the column counts steps, but not in the order or at the `times` assumed."""
+    rows = pd.DataFrame({"episode": episodes, "value": values})
+    moves = rows.groupby("episode").value.diff().dropna()
+    spacing = rows.sort_values("value").groupby("episode").value.diff().dropna()
+    if spacing.empty or not 0 < 0.85 * spacing.max() < spacing.min():  # Months differ in length.
+        return False
+    if is_near_miss(name, step):
+        return (moves < 0).any() or (np.nan_to_num(values - times) != 0).any()
+    if _TIME_WORDS.search(folded(name)):
+        return (moves < 0).any()
+    # A column that only falls may be counting the agents that are left.
+    return len(rows) >= _FEWEST_ROWS and moves.min() < 0 < moves.max()

@@ -73,7 +73,7 @@ def guess_decimal_mark(
         votes = dict.fromkeys(_OTHER, 0)
         for name, array in zip(names, arrays, strict=True):
             array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-            if not is_text(array.type):
+            if array.type not in (pa.string(), pa.large_string(), pa.string_view()):
                 continue
             texts = trimmed(array.cast(pa.string()))
             fits = {mark: pc.match_substring_regex(texts, _NUMBER[mark]) for mark in _OTHER}
@@ -93,8 +93,3 @@ def guess_decimal_mark(
             "thousands; give decimal='.' or decimal=','."
         )
     return usual
-
-
-def is_text(kind: pa.DataType) -> bool:
-    types = pa.types
-    return types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind)

@@ -1,11 +1,13 @@
 """Assigns each row of a table to its episode and step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
 
 from mf_scale.errors import InputError
+from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.memory import Budget
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.retry import ColumnTypes
 from mf_scale.tables.columns.times import TimeParser
@@ -14,32 +16,29 @@ from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.dates import DAY_AND_MONTH, ISO_DATE
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
+from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.values import StepColumn, padded
 
 
 class StepIndex:
     """Numbers the steps in order of appearance, and keeps their keys, sizes and `columns`.
 
-    The keys are a step's episode codes and its time. Without key columns, all rows form one step.
+    `keys` has a step's episode codes and time. Without key columns, all rows form one step.
     """
 
     def __init__(
-        self,
-        episode: Sequence[str],
-        step: str | None,
-        sources: Sequence[Source],
-        types: ColumnTypes,
+        self, tables: Tables, keys: list[str], memory: str | float, types: ColumnTypes
     ) -> None:
-        self._episodes = {name: LabelEncoder(name, types) for name in episode}
-        self.episode_names, self.step, self.time_parser = (
-            episode,
-            step,
-            TimeParser(step or "", sources),
-        )
-        self.names = [*episode, *([] if step is None else [step])]
-        self._numberings = [(_Numbering(), _Numbering()) for _ in self.names]
-        self.keys = np.empty((0, len(self.names)))
-        self.sizes = np.empty(0, np.int64)
+        agents, steps, layout = self.tables = tables
+        self.names, self.budget = keys, Budget.parse(memory, CPU).size
+        self.step = layout.step if layout.step in keys else None
+        self._episodes = {
+            name: LabelEncoder(name, types) for name in layout.episode if name in keys
+        }
+        timed = [agents, steps] if steps is not None and steps.has(layout.step) else [agents]
+        self.time_parser = TimeParser(layout.step, timed)
+        self._numberings = [(_Numbering(), _Numbering()) for _ in keys]
+        self.keys, self.sizes = np.empty((0, len(keys))), np.empty(0, np.int64)
         self.columns: list[StepColumn] = []
 
     def __len__(self) -> int:
@@ -47,6 +46,19 @@ class StepIndex:
 
     def columns_in(self, source: Source) -> list[StepColumn]:
         return [column for column in self.columns if column.source is source]
+
+    def blocks(self, source: Source, keys: list[str], others: list[str]) -> Iterator[Block]:
+        """Read these columns and the source's step columns, in blocks that suit the budget."""
+        wanted = [*keys, *others, *(column.name for column in self.columns_in(source))]
+        wanted = wanted or source.header[:1]  # One column is needed to count the rows.
+        rows = int(np.clip(self.budget / 16 / (64 * len(wanted) + 64), 2**8, 2**18))
+        for block in source.blocks(wanted, rows):
+            if keys and block[keys[-1]].values.null_count:  # Spreadsheets leave empty rows.
+                is_valid = [each.values.is_valid().to_numpy(False) for each in block.values()]
+                kept = np.flatnonzero(np.any(is_valid, axis=0))
+                block = {name: cells.take(kept) for name, cells in block.items()}
+            if row_count(block):
+                yield block
 
     def record(
         self, source: Source, block: Block, weights: np.ndarray | None = None

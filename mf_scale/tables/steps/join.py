@@ -1,23 +1,20 @@
 """Joins a second table, with one row per step, to the steps of the agents' table."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from mf_scale.data.schema import Layout
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables.columns.numbers import parse_numbers, read_flags, require_numbers
-from mf_scale.tables.formats.cells import Block, row_count
+from mf_scale.tables.formats.cells import row_count
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.guessing.counters import contradicts_row_order
 from mf_scale.tables.guessing.dates import EPOCH, ISO_DATE
+from mf_scale.tables.guessing.names import contradicts_row_order
 from mf_scale.tables.names import folded, not_found
 from mf_scale.tables.steps.index import StepIndex
-
-MESA_AGENT = "AgentID"  # A table with this column is taken to come from Mesa's data collector.
+from mf_scale.tables.steps.tables import MESA_AGENT
 
 
 @dataclass
@@ -42,54 +39,47 @@ def wrong_row_count(name: str, rows: int, populations: int) -> InputError:
 
 
 class StepTableJoin:
-    """Records the columns of `steps` in an index that already holds the agents' steps.
+    """Records the columns of `steps` in an index that already holds the agents' steps."""
 
-    `blocks(keys, others)` reads `steps`. A prediction passes a `cursor`, and a fit does not.
-    """
-
-    def __init__(
-        self,
-        index: StepIndex,
-        agents: Source,
-        steps: Source,
-        layout: Layout,
-        blocks: Callable[[list[str], list[str]], Iterable[Block]],
-    ) -> None:
-        self._index, self._agents, self._steps = index, agents, steps
-        self._layout, self._blocks = layout, blocks
+    def __init__(self, index: StepIndex, steps: Source) -> None:
+        self._index, self._steps = index, steps
+        self._agents, _, self._layout = index.tables
         self._keys = [name for name in index.names if steps.has(name)]
         # The table lacks these episode columns, so all their episodes share its rows.
-        self.shared_by = tuple(name for name in index.episode_names if name not in self._keys)
+        self.shared_by = tuple(
+            n for n in self._layout.episode if n in index.names and not steps.has(n)
+        )
         self.is_by_order = False
 
     def run(self, cursor: RowCursor | None) -> None:
+        """Join by as many key columns as the table has. Only a prediction passes a `cursor`."""
         if cursor and not cursor.may_have_keys:
             self._keys = []
         index, steps, keys = self._index, self._steps, self._keys
         is_mesa = index.step is not None and self._agents.has(MESA_AGENT)
         for name in index.names:
             if name not in keys and not (is_mesa and name == index.step):
-                steps.require_no_near_miss(name, self._layout.names)
+                steps.require_no_near_miss(name)
         if keys and keys == index.names:
             return self._by_all_keys()
         if cursor is None and index.step not in keys and (self.shared_by or not is_mesa):
             absent = self.shared_by[0] if is_mesa else str(index.step)
             raise not_found(absent, steps.header, steps.header_location)
         outcomes = [name for name in (self._layout.terminal, self._layout.action) if name]
-        self._table = list(self._blocks(keys, [*filter(steps.has, outcomes)]))
+        self._table = list(index.blocks(steps, keys, [*filter(steps.has, outcomes)]))
         found = [index.keys_of(block, keys) for block in self._table]
         rows = np.concatenate([np.empty((0, len(keys))), *found])
         if index.step in keys or (cursor and len(np.unique(rows, axis=0)) == len(rows)):
             return self._by_some_keys(rows)
         if cursor and not keys and (self.shared_by or cursor.tables > 1 or not is_mesa):
             return self._by_position(len(rows), cursor)
-        return (
-            self._by_some_keys(rows) if self.shared_by or not index.step else self._by_order(rows)
-        )
+        if self.shared_by or not index.step:
+            return self._by_some_keys(rows)
+        return self._by_order(rows)
 
     def _by_all_keys(self) -> None:
         index, known, is_shared = self._index, len(self._index), False
-        for block in self._blocks(self._keys, []):
+        for block in index.blocks(self._steps, self._keys, []):
             is_shared |= bool(index.record(self._steps, block)[0].min() < known)
         if not is_shared:
             raise self._nothing_shared()
@@ -144,10 +134,9 @@ class StepTableJoin:
         groups = _groups(np.concatenate([rows, index.keys[order, :-1]]))
         episodes, count = groups[: len(rows)], groups.max() + 1
         is_flagged, steps = self._terminal_flags(len(rows)), np.full(len(rows), -1)
+        own_rows, own_steps = _members(episodes, count), _members(groups[len(rows) :], count)
         is_unsure = False
-        for own, members in zip(
-            _members(episodes, count), _members(groups[len(rows) :], count), strict=True
-        ):
+        for own, members in zip(own_rows, own_steps, strict=True):
             known, times = order[members], index.times(order[members])
             if len(own) != len(known):
                 every = self._require_died_out(own, times, is_flagged)
@@ -182,15 +171,13 @@ class StepTableJoin:
                     f"{layout.step!r} if it holds the steps, or else add that column."
                 )
 
-    def _require_died_out(
-        self, own: np.ndarray, times: np.ndarray, is_flagged: np.ndarray
-    ) -> float:
+    def _require_died_out(self, own: np.ndarray, times: np.ndarray, flags: np.ndarray) -> float:
         """Accept extra rows only if they follow the agents' last step. Return the step length."""
         distances = np.diff(times) if len(times) > 1 else np.ones(1)
         every = float(distances[0])
         if (
             0 < len(times) < len(own)
-            and is_flagged[own[len(times) - 1 : len(times) + 1]].any()
+            and flags[own[len(times) - 1 : len(times) + 1]].any()
             and (distances == every).all()
             # A first row without an action was collected before the first step.
             and (times[0] == 0 or (times[0] == every and self._has_action()[own[0]]))

@@ -1,6 +1,6 @@
 """Reads the columns that say which actions were allowed. An empty cell forbids nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +11,11 @@ from mf_scale.errors import InputError, warn
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.numbers import read_flags
 from mf_scale.tables.columns.retry import ColumnTypes
-from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.labels import FLAGS, MISSING, canonical
 from mf_scale.tables.guessing.names import action_in_name, find_action, split_actions
 from mf_scale.tables.names import listed, quoted
 from mf_scale.tables.steps.populations import NamedMasks, as_texts
+from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.values import StepColumn, values_at
 
 _REMEDY = "what is allowed belongs to the step, so write the same on all its rows"
@@ -24,13 +24,12 @@ _REMEDY = "what is allowed belongs to the step, so write the same on all its row
 class MaskColumns:
     """Either one column that lists the allowed actions, or a column of flags for each action."""
 
-    def __init__(
-        self, layout: Layout, table_with: Callable[[str], Source], types: ColumnTypes
-    ) -> None:
-        self._layout, self._lists = layout, LabelEncoder(str(layout.allowed), types)
+    def __init__(self, tables: Tables, types: ColumnTypes) -> None:
+        self._layout, self._lists = tables.layout, LabelEncoder(str(tables.layout.allowed), types)
         read, show = (self._lists, self._lists.show) if self._is_listing else (read_flags, bool)
         self.columns = [
-            StepColumn(name, table_with(name), read, _REMEDY, show) for name in layout.mask_columns
+            StepColumn(name, tables.with_column(name), read, _REMEDY, show)
+            for name in tables.layout.mask_columns
         ]
 
     @property

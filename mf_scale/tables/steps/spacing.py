@@ -44,9 +44,8 @@ def consecutive(
 
     A distance is NaN between episodes. `pair(k)` names the two steps at the ends of distance k.
     """
-    known = distances[~np.isnan(distances)]
     if every is None:
-        length = _inferred(known, has_times)
+        length = _inferred(distances[~np.isnan(distances)], has_times)
         if np.isnan(length):
             closest = pair(int(np.nanargmin(distances)))
             raise InputError(

@@ -21,40 +21,34 @@ from mf_scale.tables.columns.features import Feature, columns_of
 from mf_scale.tables.columns.median import median
 from mf_scale.tables.columns.numbers import NumberReader, read_flags
 from mf_scale.tables.columns.retry import ColumnTypes
-from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.labels import canonical
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
+from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.populations import TablePopulations
 from mf_scale.tables.steps.scan import Scan
+from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.timeline import LeftOut, Timeline
 from mf_scale.tables.steps.values import MeanReward, StepColumn, values_at
 
+_FEWER_ACTIONS = "round a continuous action to a few levels"
 _MEDIAN_SAMPLE = 2**16
 _STRAY_SHARE = 0.05  # Among numbered actions, words rarer than this are taken for mistakes.
 
 
-def read_transitions(
-    agents: Source,
-    step_table: Source | None,
-    layout: Layout,
-    memory: str | float,
-    types: ColumnTypes,
-) -> Transitions:
-    scan = Scan(agents, step_table, layout, memory, types, [*layout.episode, layout.step])
+def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) -> Transitions:
+    layout = tables.layout
+    index = StepIndex(tables, [*layout.episode, layout.step], memory, types)
     state, context = (
         [Feature(name, name in layout.categorical, types) for name in names]
         for names in (layout.state, layout.context)
     )
-    scan.add_features(state, context)
-    masks = scan.add_masks()
-    remedy, may_be_names = (
-        "round a continuous action to a few levels",
-        layout.action in layout.categorical,
-    )
-    actions = LabelEncoder(layout.action, types, MAX_ACTIONS, remedy, may_be_names)
-    outcomes = _outcome_columns(scan, actions)
-    scan.index.columns += outcomes
+    scan = Scan(index, state, context)
+    masks = scan.add_masks(types)
+    may_be_names = layout.action in layout.categorical
+    actions = LabelEncoder(layout.action, types, MAX_ACTIONS, _FEWER_ACTIONS, may_be_names)
+    outcomes = _outcome_columns(tables, actions)
+    index.columns += outcomes
     scan.run()
     for feature in state:
         feature.check()
@@ -67,7 +61,7 @@ def read_transitions(
     report, kept = _report(scan, line), line.kept
     if not len(kept):
         raise EmptyError(
-            f"{agents.name} has no two consecutive steps in one episode; check step=, episode= and "
+            f"{scan.agents.name} has no two consecutive steps in one episode; check step=, episode= and "
             f"every=. {' '.join(str(report).splitlines())}"
         )
     labels, action = _action_labels(scan, line, actions)
@@ -95,18 +89,18 @@ def read_transitions(
     return transitions
 
 
-def _outcome_columns(scan: Scan, actions: LabelEncoder) -> list[StepColumn]:
-    action, reward, terminal = scan.layout.action, scan.layout.reward, scan.layout.terminal
+def _outcome_columns(tables: Tables, actions: LabelEncoder) -> list[StepColumn]:
+    action, reward, terminal = tables.layout.action, tables.layout.reward, tables.layout.terminal
     runs = "; if these rows are from different runs, name the column that says so in episode="
     remedy = f"a step has one action{runs}"
-    columns = [StepColumn(action, scan.table_with(action), actions, remedy, actions.show)]
-    if (table := scan.table_with(reward)) is scan.agents:
+    columns = [StepColumn(action, tables.with_column(action), actions, remedy, actions.show)]
+    if (table := tables.with_column(reward)) is tables.agents:
         columns.append(MeanReward(reward, table))
     else:
         columns.append(StepColumn(reward, table, NumberReader(), f"a step has one reward{runs}"))
     if terminal is not None:
         remedy = "the flag ends the episode for the whole population"
-        columns.append(StepColumn(terminal, scan.table_with(terminal), read_flags, remedy, bool))
+        columns.append(StepColumn(terminal, tables.with_column(terminal), read_flags, remedy, bool))
     return columns
 
 
