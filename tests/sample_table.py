@@ -1,5 +1,7 @@
 """One small log, as a long table and as the arrays that it stands for."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 
@@ -49,7 +51,10 @@ def read(source, **changes):
 
 
 def fit(data):
-    return mf.MFFQI(0.8, outer="rbf", **FIXED).fit(data)
+    with warnings.catch_warnings():
+        # The populations are tiny on purpose, to keep the tests fast.
+        warnings.filterwarnings("ignore", "Too few agents", mf.DataWarning)
+        return mf.MFFQI(0.8, outer="rbf", **FIXED).fit(data)
 
 
 def assert_same(found, expected):

@@ -170,6 +170,7 @@ def test_median(seed):
     assert median(np.append(values, np.nan), np.append(weights, 9.0)) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Too few agents:mf_scale.errors.DataWarning")
 def test_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     table = TABLE.replace({"heat": "=1+1", "idle": "@idle"}).assign(

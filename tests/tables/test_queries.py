@@ -103,7 +103,10 @@ def test_masks_of_a_log_with_other_actions(model, allowed):
 def test_categories_match_between_formats(tmp_path):
     TABLE.to_csv(path := tmp_path / "log.csv")
     for source in (TABLE, path):
-        model = fit(read(source, state="zone", categorical="zone"))
+        data = read(source, state="zone", categorical="zone")
+        # The reward does not depend on the zone.
+        with pytest.warns(mf.DataWarning, match="The populations explain only"):
+            model = fit(data)
         np.testing.assert_allclose(model.q_values(path), model.q_values(TABLE), atol=1e-5)
 
 

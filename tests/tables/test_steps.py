@@ -118,13 +118,15 @@ TIMES = pd.Timestamp("2024-03-12 23:30") + pd.to_timedelta([0, 15, 30, 60, 75], 
     ],
 )
 def test_times(steps, every):
-    assert pairs(read(line(steps)[::-1], every=every)) == [(0, 1), (1, 2), (3, 4)]
+    with pytest.warns(mf.DataWarning, match="1 of 5 steps are followed by a gap"):
+        assert pairs(read(line(steps)[::-1], every=every)) == [(0, 1), (1, 2), (3, 4)]
 
 
 def test_times_match_between_formats(tmp_path):
     table = line(TIMES + pd.Timedelta("100ms"))
     table.to_csv(tmp_path / "steps.csv")
-    assert len(read(table[AGENTS.columns], steps=tmp_path / "steps.csv")) == 3
+    with pytest.warns(mf.DataWarning, match="1 of 5 steps are followed by a gap"):
+        assert len(read(table[AGENTS.columns], steps=tmp_path / "steps.csv")) == 3
 
 
 @pytest.mark.parametrize(
