@@ -51,6 +51,5 @@ def listed(items: Sequence[object]) -> str:
 
 
 def quoted(cell: object) -> str:
-    """Return a value as a message shows it: short, and on one line."""
     cell = cell.item() if isinstance(cell, np.generic) else cell
     return repr(cell[:57] + "..." if isinstance(cell, str) and len(cell) > 60 else cell)

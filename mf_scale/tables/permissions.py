@@ -12,7 +12,7 @@ from mf_scale.tables.columns.numbers import read_flags
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.names import action_in_name
 from mf_scale.tables.names import folded, listed
-from mf_scale.tables.steps.populations import NamedMasks, as_texts
+from mf_scale.tables.steps.masks import NamedMasks, as_texts
 
 
 def by_name(given: Any, labels: np.ndarray, layout: Layout | None, populations: int) -> np.ndarray:

@@ -20,9 +20,8 @@ from mf_scale.tables.formats.source import Source
 from mf_scale.tables.names import listed, position_of
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.join import RowCursor, wrong_row_count
-from mf_scale.tables.steps.masks import MaskColumns
-from mf_scale.tables.steps.populations import TablePopulations, with_size
-from mf_scale.tables.steps.scan import Scan, context_column
+from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
+from mf_scale.tables.steps.scan import Scan, context_column, with_size
 from mf_scale.tables.steps.tables import Tables, open_tables
 from mf_scale.tables.steps.values import StepColumn, values_at
 
@@ -50,7 +49,7 @@ def matched(
         steps = None if context is None else Source(context, "context", layout.names)
         tables = [Tables(each, steps, layout) for each in agents]
     else:
-        return [_from_arrays(as_populations("populations", given), schema, context, labels)]
+        return [_from_arrays(given, schema, context, labels)]
     cursor = RowCursor(len(tables), unnamed_index(context), may_have_keys)
     return [query.populations for query in _read(tables, schema, memory, labels, cursor)]
 
@@ -82,8 +81,9 @@ def _read(
         for each, keys in zip(tables, present, strict=True):
             features = ([*map(FittedFeature, part)] for part in (schema.state, schema.context))
             scan = Scan(StepIndex(each, keys, memory, types), *features)
-            scans.append((scan, None if labels is None else scan.add_masks(types)))
-            scan.run(cursor)
+            masks = None if labels is None else MaskColumns(each, types)
+            scan.run(masks.columns if masks else [], cursor)
+            scans.append((scan, masks))
         if (steps := tables[0].steps) and cursor.rows != cursor.taken:
             raise wrong_row_count(steps.name, cursor.rows, cursor.taken)
         return scans
@@ -101,7 +101,6 @@ def _read(
 
 
 def _keys_in(agents: Source, layout: Layout) -> list[str]:
-    """Return the episode and step columns that the table has."""
     keys = [*layout.episode, layout.step]
     absent = [name for name in keys if not agents.has(name)]
     for name in absent:
@@ -122,24 +121,25 @@ def _encoded(cells: np.ndarray, features: Features, fitted: Columns) -> np.ndarr
 
 
 def _from_arrays(
-    populations: Populations, schema: Schema, context: Any, labels: np.ndarray | None
+    given: Any, schema: Schema, context: Any, labels: np.ndarray | None
 ) -> Populations:
     """Match populations from another table by name, and plain arrays by position."""
-    own, result, layout = populations.schema, copy(populations), schema.layout
+    result = as_populations("populations", given)
+    own, layout = result.schema, schema.layout
     if own is not None:
         if own.state != schema.state:
-            result.values = _recoded(populations.values, own.state, schema.state)
-    elif populations.width != len(schema.state_features):
-        if populations.width != len(schema.state) or any(c.levels for c in schema.state):
+            result.values = _recoded(result.values, own.state, schema.state)
+    elif result.width != len(schema.state_features):
+        if result.width != len(schema.state) or any(c.levels for c in schema.state):
             raise InputError(
-                f"populations has {populations.width} columns; give a table with "
+                f"populations has {result.width} columns; give a table with "
                 f"{listed(layout.state)}, or arrays with {listed(schema.state_features)}."
             )
-        result.values = Coded(to_numpy(populations.values), schema.state, schema.state)
+        result.values = Coded(to_numpy(result.values), schema.state, schema.state)
     table = None if context is None else Source(context, "context", layout.names)
-    result.context = with_size(_context_of(populations, schema, table), result, layout)
+    result.context = with_size(_context_of(result, schema, table), result, layout)
     if labels is not None:
-        result.allowed = _masks_of(populations, layout, table, labels)
+        result.allowed = _masks_of(result, layout, table, labels)
     return result
 
 
@@ -202,7 +202,6 @@ def _record_rows(table: Source, columns: list[StepColumn], populations: int) -> 
 
 
 def _recoded(values: Any, own: Columns, fitted: Columns) -> Coded:
-    """Re-encode values that were read with the columns `own` as the `fitted` columns."""
     header, positions, renamings, found = [column.name for column in own], [], [], []
     for column in fitted:
         position = position_of(column.name, header, "populations")

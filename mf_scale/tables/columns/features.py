@@ -91,7 +91,6 @@ Features = Sequence[Feature | FittedFeature]
 
 
 def columns_of(features: Features, missing: np.ndarray) -> Columns:
-    """Describe what the features have read, given each one's number of missing cells."""
     pairs = zip(features, missing, strict=True)
     return tuple(Column(each.name, each.levels, bool(count)) for each, count in pairs)
 

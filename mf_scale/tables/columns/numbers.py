@@ -46,7 +46,7 @@ class NumberReader:
 
 def parse_numbers(cells: Cells) -> Parsed:
     values = cells.values
-    is_word, is_boolean = np.zeros((2, len(cells)), dtype=bool)
+    is_word, is_boolean = np.zeros((2, len(values)), dtype=bool)
     if pa.types.is_temporal(values.type):
         raise InputError(
             f"column {cells.column!r} of {cells.part.name} holds {values.type}; turn it into "
@@ -55,20 +55,20 @@ def parse_numbers(cells: Cells) -> Parsed:
     if not cells.is_text:
         if not pa.types.is_floating(values.type):
             values = values.cast(pa.float64(), safe=False)
-        return Parsed(values.to_numpy(zero_copy_only=False), is_word, is_boolean)
+        return Parsed(np.asarray(values), is_word, is_boolean)
     if (mark := cells.decimal_mark.get(values)) == ".":
         with suppress(pa.ArrowInvalid):
             values[:64].cast(pa.float64())  # A failing cast is slow, so try a few cells first.
-            numbers = values.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            numbers = np.asarray(values.cast(pa.float64()))
             if not np.isinf(numbers).any():  # "inf" may be a category.
                 return Parsed(numbers, is_word, is_boolean)
     texts = trimmed(values.fill_null(""))
     numbers = to_floats(texts, mark)
     others = np.flatnonzero(np.isnan(numbers))
     words = pc.utf8_lower(texts.take(others))
-    is_word[others] = ~pc.is_in(words, pa.array(NO_NUMBER)).to_numpy(zero_copy_only=False)
+    is_word[others] = ~np.asarray(pc.is_in(words, pa.array(NO_NUMBER)))
     truths = pa.array([*TRUTHS.values()]).take(pc.index_in(words, pa.array([*TRUTHS])))
-    numbers[others] = truths.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    numbers[others] = np.asarray(truths.cast(pa.float64()))
     return Parsed(numbers, is_word, is_word & ~np.isnan(numbers))
 
 

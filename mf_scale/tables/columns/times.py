@@ -78,11 +78,11 @@ class TimeParser:
         kind = _Kind.ZONED if getattr(values.type, "tz", None) else _Kind.LOCAL
         kind = kind if pa.types.is_timestamp(values.type) else _Kind.UNDATED
         self._is_elapsed |= pa.types.is_duration(values.type)
-        self._require(kind, cells, values.is_valid().to_numpy(zero_copy_only=False))
+        self._require(kind, cells, np.asarray(values.is_valid()))
         ticks = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
         whole, rest = np.divmod(ticks.fill_null(0).to_numpy(), _PER_SECOND[values.type.unit])
         seconds = dates.to_seconds(whole, rest / _PER_SECOND[values.type.unit])
-        return np.where(values.is_null().to_numpy(zero_copy_only=False), np.nan, seconds)
+        return np.where(np.asarray(values.is_null()), np.nan, seconds)
 
     def _written_times(self, cells: Cells) -> np.ndarray:
         encoded = pc.dictionary_encode(pc.utf8_trim_whitespace(cells.values.fill_null("")))

@@ -41,9 +41,6 @@ class Cells:
     decimal_mark: DecimalMark
     is_categorical: bool = False
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
     @property
     def is_text(self) -> bool:
         return pa.types.is_string(self.values.type)
@@ -82,14 +79,14 @@ class Cells:
         """Flag each row after the first that may differ from the row before it."""
         values = self.values
         if pa.types.is_floating(values.type):
-            bits = values.to_numpy(zero_copy_only=False).view(f"i{values.type.byte_width}")
+            bits = np.asarray(values).view(f"i{values.type.byte_width}")
             return bits[1:] != bits[:-1]
         if pa.types.is_integer(values.type) and not values.null_count:
             return values.to_numpy()[1:] != values.to_numpy()[:-1]
         differs = pc.not_equal(values[1:], values[:-1])
         if values.null_count:
             differs = pc.coalesce(differs, pc.xor(values[1:].is_null(), values[:-1].is_null()))
-        return differs.to_numpy(zero_copy_only=False)
+        return np.asarray(differs)
 
     def distinct(self) -> tuple[list[str], str, np.ndarray]:
         """Return the distinct cells as text, their decimal mark, and each row's index among them."""
@@ -106,7 +103,7 @@ Block = dict[str, Cells]
 
 
 def row_count(block: Block) -> int:
-    return len(next(iter(block.values())))
+    return len(next(iter(block.values())).rows)
 
 
 def _simplified(values: pa.Array) -> pa.Array:

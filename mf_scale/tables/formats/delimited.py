@@ -7,7 +7,6 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -127,20 +126,20 @@ class Delimited(TablePart):
 
     def _without_blank_rows(self, chunk: bytes, block: RawBlock, first: int) -> RawBlock:
         numbers, arrays = block
-        if not all(pc.any(_is_blank(array)).as_py() for array in arrays):
+        if not all(_is_blank(array).any() for array in arrays):
             return block
         (_, whole), _, _ = self._parse(chunk, range(len(self.header)), first)
-        is_kept = ~reduce(pc.and_, map(_is_blank, whole)).to_numpy(zero_copy_only=False)
+        is_kept = ~np.all([*map(_is_blank, whole)], axis=0)
         return numbers[is_kept], [array.filter(is_kept) for array in arrays]
 
 
 def _without_spaces_before_quotes(chunk: bytes, delimiter: str) -> bytes:
-    """Remove them, because pyarrow reads a quotation mark after a space as part of the cell."""
+    # pyarrow would read a quotation mark after a space as part of the cell.
     if b' "' not in chunk:
         return chunk
     quoted_cell = rf'(?<![^\n{delimiter}]) *+("(?:[^"]++|"")*+"?)'
     return re.sub(quoted_cell.encode(), rb"\1", chunk)
 
 
-def _is_blank(cells: pa.Array) -> pa.Array:
-    return pc.equal(pc.utf8_trim_whitespace(cells), "")
+def _is_blank(cells: pa.Array) -> np.ndarray:
+    return np.asarray(pc.equal(pc.utf8_trim_whitespace(cells), ""))

@@ -1,4 +1,4 @@
-"""The interface that every format implements."""
+"""Defines what every format must provide."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from mf_scale.errors import InputError
 
-# These are the row numbers that messages show, and one array for each column that was asked for.
+# A block holds the row numbers that messages show, and an array for each column.
 RawBlock = tuple[np.ndarray, list[pa.Array]]
 
 

@@ -48,13 +48,12 @@ class StepIndex:
         return [column for column in self.columns if column.source is source]
 
     def blocks(self, source: Source, keys: list[str], others: list[str]) -> Iterator[Block]:
-        """Read these columns and the source's step columns, in blocks that suit the budget."""
         wanted = [*keys, *others, *(column.name for column in self.columns_in(source))]
         wanted = wanted or source.header[:1]  # One column is needed to count the rows.
         rows = int(np.clip(self.budget / 16 / (64 * len(wanted) + 64), 2**8, 2**18))
         for block in source.blocks(wanted, rows):
             if keys and block[keys[-1]].values.null_count:  # Spreadsheets leave empty rows.
-                is_valid = [each.values.is_valid().to_numpy(False) for each in block.values()]
+                is_valid = [np.asarray(each.values.is_valid()) for each in block.values()]
                 kept = np.flatnonzero(np.any(is_valid, axis=0))
                 block = {name: cells.take(kept) for name, cells in block.items()}
             if row_count(block):

@@ -219,8 +219,6 @@ class StepTableJoin:
 
 def _groups(keys: np.ndarray) -> np.ndarray:
     """Give equal rows the same number."""
-    if not keys.shape[1]:
-        return np.zeros(len(keys), np.int64)
     return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
 
 

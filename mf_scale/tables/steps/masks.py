@@ -1,11 +1,15 @@
-"""Reads the columns that say which actions were allowed. An empty cell forbids nothing."""
+"""Reads and keeps the masks that say which actions are allowed. An empty cell forbids nothing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mf_scale.data.schema import Layout
+from mf_scale.data.arrays import select_rows
+from mf_scale.data.coded import Coded
+from mf_scale.data.populations import Populations
+from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError, warn
 from mf_scale.tables.columns.encoders import LabelEncoder
@@ -14,15 +18,73 @@ from mf_scale.tables.columns.retry import ColumnTypes
 from mf_scale.tables.guessing.labels import FLAGS, MISSING, canonical
 from mf_scale.tables.guessing.names import action_in_name, find_action, split_actions
 from mf_scale.tables.names import listed, quoted
-from mf_scale.tables.steps.populations import NamedMasks, as_texts
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.values import StepColumn, values_at
 
 _REMEDY = "what is allowed belongs to the step, so write the same on all its rows"
 
 
+class NamedMasks(NamedTuple):
+    """`flags` has a column for each of `names`. `others` applies to every other action."""
+
+    names: tuple[str, ...]
+    flags: np.ndarray
+    others: np.ndarray | None
+
+    def of(self, labels: np.ndarray, otherwise: np.ndarray | None = None) -> np.ndarray:
+        """Return a column of flags for each label, using `otherwise` where nothing is known."""
+        actions = as_texts(labels)
+        allowed = np.ones((len(self.flags), len(actions)), dtype=bool)
+        if self.others is not None:
+            allowed[:] = self.others[:, None]
+        elif otherwise is not None:
+            allowed[:] = otherwise
+        # Exact names come last, so that they win.
+        pairs = zip(self.names, self.flags.T, strict=True)
+        for name, flags in sorted(pairs, key=lambda pair: pair[0] in actions):
+            if (k := find_action(name, actions)) is not None:
+                allowed[:, k] = flags
+        return allowed
+
+
+class TablePopulations(Populations):
+    """Populations that also keep the masks of actions that their own log never took."""
+
+    _labels: np.ndarray
+    _masks: NamedMasks | None = None
+
+    def __init__(
+        self, values: Coded, offsets: np.ndarray, weights: np.ndarray | None, schema: Schema
+    ) -> None:
+        """The reader has checked these parts, so the base class's checks are skipped."""
+        self.values, self.offsets, self.weights, self.schema = values, offsets, weights, schema
+        self.context = self.allowed = None
+
+    def set_masks(self, masks: NamedMasks | None, labels: np.ndarray) -> None:
+        self._masks, self._labels = masks, labels
+        self.allowed = None if masks is None else masks.of(labels)
+
+    def allowed_of(self, labels: np.ndarray) -> np.ndarray | None:
+        if self._masks is None or self.allowed is None:
+            return self.allowed
+        if not np.array_equal(self.allowed, self._masks.of(self._labels)):  # A user set it.
+            own = NamedMasks(tuple(as_texts(self._labels)), self.allowed, None)
+            is_own = self.allowed.shape[1] == len(self._labels)
+            return own.of(labels, self._masks.of(labels)) if is_own else self.allowed
+        return self._masks.of(labels)
+
+    def __getitem__(self, rows: Any) -> Populations:
+        chosen = super().__getitem__(rows)
+        if self._masks is not None and isinstance(chosen, TablePopulations):
+            rows = select_rows(rows[0] if isinstance(rows, tuple) else rows, len(self))
+            names, flags, others = self._masks
+            others = None if others is None else others[rows]
+            chosen._masks = NamedMasks(names, flags[rows], others)
+        return chosen
+
+
 class MaskColumns:
-    """Either one column that lists the allowed actions, or a column of flags for each action."""
+    """Reads one column that lists the allowed actions, or a column of flags for each action."""
 
     def __init__(self, tables: Tables, types: ColumnTypes) -> None:
         self._layout, self._lists = tables.layout, LabelEncoder(str(tables.layout.allowed), types)
@@ -103,6 +165,7 @@ class MaskColumns:
         ]
 
     def _tell_flags_from_lists(self, actions: list[str]) -> None:
+        """Treat the column as flags if its cells hold true or false instead of actions."""
         (column,), cells = self.columns, self._items(actions)
         flags = [[FLAGS.get(canonical(item).lower()) for item in each or ()] for each in cells]
         given = [each for each in flags if each]
@@ -130,3 +193,7 @@ def _labels_of(columns: tuple[str, ...], actions: list[str]) -> tuple[str, ...]:
             )
         labels.append(label)
     return tuple(labels)
+
+
+def as_texts(labels: np.ndarray) -> list[str]:
+    return [str(label) for label in labels.tolist()]

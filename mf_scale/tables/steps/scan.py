@@ -3,24 +3,23 @@
 import numpy as np
 
 from mf_scale.data.coded import Coded, Columns
-from mf_scale.data.schema import Schema
+from mf_scale.data.populations import Populations
+from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.weights import total_weights
 from mf_scale.errors import InputError
 from mf_scale.tables.columns.features import Feature, Features, FittedFeature
 from mf_scale.tables.columns.numbers import NumberReader
-from mf_scale.tables.columns.retry import ColumnTypes
 from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.join import RowCursor, StepTableJoin
-from mf_scale.tables.steps.masks import MaskColumns
-from mf_scale.tables.steps.populations import TablePopulations, with_size
+from mf_scale.tables.steps.masks import TablePopulations
 from mf_scale.tables.steps.spill import SpillArray, sort_by_step
 from mf_scale.tables.steps.values import StepColumn
 
 
 class Scan:
-    """One pass over the agents' table and any table of steps. Add its columns, then call `run`.
+    """Reads the features and any other step columns in one pass. `run` sets the attributes.
 
     Attributes:
         order: the index's steps, sorted. This includes steps that have no agents.
@@ -36,14 +35,9 @@ class Scan:
         self.index, self.state, self.context = index, state, context
         self.agents, _, self.layout = tables = index.tables
         self.context_columns = [context_column(c, tables.with_column(c.name)) for c in context]
-        index.columns += self.context_columns
 
-    def add_masks(self, types: ColumnTypes) -> MaskColumns:
-        masks = MaskColumns(self.index.tables, types)
-        self.index.columns += masks.columns
-        return masks
-
-    def run(self, cursor: RowCursor | None = None) -> None:
+    def run(self, others: list[StepColumn], cursor: RowCursor | None = None) -> None:
+        self.index.columns = self.context_columns + others
         index, budget, weight = self.index, self.index.budget / 8, self.layout.weight
         cells, weights, groups = SpillArray(budget), SpillArray(budget / 2), SpillArray(budget / 2)
         is_grouped, last, numbers = True, 0, NumberReader()
@@ -97,6 +91,15 @@ def context_column(feature: Feature | FittedFeature, table: Source) -> StepColum
 
     remedy = "context belongs to the step, so name a column that differs between agents in state="
     return StepColumn(feature.name, table, feature.read, remedy, show)
+
+
+def with_size(context: np.ndarray, populations: Populations, layout: Layout) -> np.ndarray | None:
+    """Append the log of each population's size if asked to. Return None if there is no context."""
+    if layout.size:
+        weights, offsets = populations.weights, populations.offsets
+        sizes = populations.sizes if weights is None else total_weights(weights, offsets)
+        context = np.column_stack([context, np.log(sizes)])
+    return context if context.size else None
 
 
 def _weights(cells: Cells, numbers: NumberReader) -> np.ndarray:

@@ -25,7 +25,7 @@ from mf_scale.tables.guessing.labels import canonical
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.index import StepIndex
-from mf_scale.tables.steps.populations import TablePopulations
+from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
 from mf_scale.tables.steps.scan import Scan
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.timeline import LeftOut, Timeline
@@ -44,12 +44,11 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
         for names in (layout.state, layout.context)
     )
     scan = Scan(index, state, context)
-    masks = scan.add_masks(types)
+    masks = MaskColumns(tables, types)
     may_be_names = layout.action in layout.categorical
     actions = LabelEncoder(layout.action, types, MAX_ACTIONS, _FEWER_ACTIONS, may_be_names)
     outcomes = _outcome_columns(tables, actions)
-    index.columns += outcomes
-    scan.run()
+    scan.run(masks.columns + outcomes)
     for feature in state:
         feature.check()
     for feature, column in zip(context, scan.context_columns, strict=True):
