@@ -10,7 +10,7 @@ import numpy as np
 
 from mf_scale.errors import InputError
 from mf_scale.tables.guessing.dates import ISO_DATE
-from mf_scale.tables.guessing.numbers import as_number, is_fraction, is_number
+from mf_scale.tables.guessing.numbers import NUMBER, as_number, is_fraction, is_number
 
 MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat")
 NO_NUMBER = (*MISSING, "none", "-nan")  # "none" is not in MISSING because it is a common action.
@@ -34,7 +34,7 @@ def canonical(text: str) -> str:
     if word in TRUTHS:
         return str(TRUTHS[word])
     # Identifiers such as 007 and 1e5 keep their form.
-    if ("." in text or "e-" in word or "e+" in word) and is_number(text, "."):
+    if ("." in text or "e-" in word or "e+" in word) and NUMBER["."].match(text):
         number = float(re.sub(r"[^\d.e+-]", "", word))
         return str(int(number)) if number.is_integer() else repr(number)
     if ISO_DATE.match(text):

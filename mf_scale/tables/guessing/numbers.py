@@ -12,16 +12,18 @@ from mf_scale.errors import InputError
 _OTHER = {".": ",", ",": "."}
 _SPACERS = " '\u2019\xa0\u202f"  # These can separate thousands with either decimal mark.
 _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
-_NUMBER = {
-    mark: rf"^[+-]?(([1-9]\d{{0,2}}([{other}{_SPACERS}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)"
-    r"([eE][+-]?\d+)?$"
+NUMBER = {
+    mark: re.compile(
+        rf"^[+-]?(([1-9]\d{{0,2}}([{other}{_SPACERS}]\d{{3}})+|\d+)([{mark}]\d*)?|[{mark}]\d+)"
+        r"([eE][+-]?\d+)?$",
+        re.ASCII,
+    )
     for mark, other in _OTHER.items()
 }
 
 
-def is_number(text: str, marks: str = ".,") -> bool:
-    """Return whether the text is a number with one of these decimal marks."""
-    return any(re.match(_NUMBER[mark], text, re.ASCII) for mark in marks)
+def is_number(text: str) -> bool:
+    return any(pattern.match(text) for pattern in NUMBER.values())
 
 
 def is_fraction(text: str) -> bool:
@@ -30,7 +32,7 @@ def is_fraction(text: str) -> bool:
 
 
 def as_number(label: str) -> int | float | None:
-    if not is_number(label, ".") or not re.fullmatch(r"[\d.eE+-]{1,400}", label):
+    if not NUMBER["."].match(label) or not re.fullmatch(r"[\d.eE+-]{1,400}", label):
         return None
     if label.lstrip("+-").isdigit():
         return int(label) if abs(int(label)) < 2**63 else None
@@ -39,7 +41,7 @@ def as_number(label: str) -> int | float | None:
 
 def with_point(text: str, mark: str) -> str:
     """Rewrite a number that has a decimal comma with a point. Other text is unchanged."""
-    if mark == "," and "," in text and is_number(text, ","):
+    if mark == "," and "," in text and NUMBER[","].match(text):
         return re.sub(r"[^\d,eE+-]", "", text).replace(",", ".")
     return text
 
@@ -50,7 +52,7 @@ def trimmed(texts: pa.Array) -> pa.Array:
 
 def to_floats(texts: pa.Array, mark: str) -> np.ndarray:
     """Parse trimmed texts, giving NaN for those that are not numbers."""
-    numbers = pc.if_else(pc.match_substring_regex(texts, _NUMBER[mark]), texts, None)
+    numbers = pc.if_else(pc.match_substring_regex(texts, NUMBER[mark].pattern), texts, None)
     ungrouped = pc.replace_substring_regex(numbers, f"[{_OTHER[mark]}{_SPACERS}]", "")
     floats = pc.replace_substring(ungrouped, mark, ".").cast(pa.float64())
     return floats.to_numpy(zero_copy_only=False, writable=True)
@@ -76,7 +78,7 @@ def guess_decimal_mark(
             if array.type not in (pa.string(), pa.large_string(), pa.string_view()):
                 continue
             texts = trimmed(array.cast(pa.string()))
-            fits = {mark: pc.match_substring_regex(texts, _NUMBER[mark]) for mark in _OTHER}
+            fits = {m: pc.match_substring_regex(texts, NUMBER[m].pattern) for m in _OTHER}
             is_ambiguous = pc.match_substring_regex(texts, _AMBIGUOUS)
             for mark, other in _OTHER.items():
                 votes[mark] += pc.sum(pc.and_not(fits[mark], fits[other])).as_py() or 0
