@@ -1,0 +1,122 @@
+"""Reads the step column as numbers. Dates and times become seconds."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum
+from functools import cached_property, partial
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mf_scale.tables.columns.numbers import parse_numbers, require_numbers
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing import dates
+from mf_scale.tables.guessing.labels import MISSING
+
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+class _Kind(Enum):
+    NUMBER = "a number"
+    LOCAL = "a time without a zone"
+    ZONED = "a time with a zone"
+    UNDATED = "a time without a date"
+
+
+class TimeParser:
+    """Reads the column `name` in all of `sources`, which must write steps in the same way."""
+
+    def __init__(self, name: str, sources: Sequence[Source]) -> None:
+        self._name, self._sources = name, sources
+        self._kind: _Kind | None = None
+        self._is_elapsed = False  # Durations, unlike times of day, do not restart at midnight.
+
+    @property
+    def has_times(self) -> bool:
+        return self._kind not in (None, _Kind.NUMBER)
+
+    @property
+    def lacks_dates(self) -> bool:
+        return self._kind is _Kind.UNDATED and not self._is_elapsed
+
+    def __call__(self, cells: Cells) -> np.ndarray:
+        if pa.types.is_temporal(cells.values.type):
+            return self._typed_times(cells)
+        if not self.has_times or not cells.is_text:
+            numbers, is_word, _ = parse_numbers(cells)
+            is_number = ~np.isnan(numbers)
+            if self._kind is _Kind.NUMBER or is_word.sum() <= is_number.sum():
+                self._require(_Kind.NUMBER, cells, is_number)
+                require_numbers(
+                    cells, numbers, is_word, ". Steps are all numbers or all timestamps"
+                )
+                return numbers.astype(np.float64) + 0.0  # Adding zero turns -0.0 into 0.0.
+        return self._written_times(cells)
+
+    def show(self, value: float) -> str:
+        if not self.has_times:
+            return f"{value:.15g}"
+        elapsed = pd.Timedelta(np.timedelta64(round(value * 1000), "ms"))
+        if self._kind is _Kind.UNDATED:
+            return str(elapsed).removeprefix("0 days " if self.lacks_dates else "")
+        time = dates.EPOCH + elapsed
+        return str(time if self._kind is _Kind.ZONED else time.tz_localize(None))
+
+    def _require(self, kind: _Kind, cells: Cells, is_of_kind: np.ndarray) -> None:
+        if is_of_kind.any():
+            self._kind = self._kind or kind
+            if kind is not self._kind:
+                problem = f"is {kind.value}, but an earlier step is {self._kind.value}"
+                raise cells.error(is_of_kind.argmax(), f"{problem}; write them all alike.")
+
+    def _typed_times(self, cells: Cells) -> np.ndarray:
+        values = cells.values
+        values = values.cast(pa.timestamp("s")) if pa.types.is_date(values.type) else values
+        kind = _Kind.ZONED if getattr(values.type, "tz", None) else _Kind.LOCAL
+        kind = kind if pa.types.is_timestamp(values.type) else _Kind.UNDATED
+        self._is_elapsed |= pa.types.is_duration(values.type)
+        self._require(kind, cells, np.asarray(values.is_valid()))
+        ticks = values.view(pa.int64() if values.type.bit_width == 64 else pa.int32())
+        whole, rest = np.divmod(ticks.fill_null(0).to_numpy(), _PER_SECOND[values.type.unit])
+        seconds = dates.to_seconds(whole, rest / _PER_SECOND[values.type.unit])
+        return np.where(np.asarray(values.is_null()), np.nan, seconds)
+
+    def _written_times(self, cells: Cells) -> np.ndarray:
+        encoded = pc.dictionary_encode(pc.utf8_trim_whitespace(cells.values.fill_null("")))
+        texts, rows = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        is_given = np.array([text.lower() not in MISSING for text in texts])
+        seconds = np.array([*map(dates.parse_undated, texts)])
+        is_undated = ~np.isnan(seconds)
+        self._is_elapsed |= bool((seconds >= dates.DAY).any()) or any(
+            map(dates.DURATION.match, texts)
+        )
+        if dated := [*map(dates.with_numbered_month, np.array(texts, object)[~is_undated])]:
+            is_day_first = any(map(dates.DAY_AND_MONTH.search, dated)) and self._is_day_first
+            seconds[~is_undated] = dates.parse_dated(dated, is_day_first)
+        if (is_wrong := (is_given & np.isnan(seconds))[rows]).any():
+            problem = "is not a step; write all steps as numbers, or all like 2024-03-01 14:30."
+            raise cells.error(is_wrong.argmax(), problem)
+        is_zoned = np.array([bool(dates.ZONE.search(text)) for text in texts])
+        self._require(_Kind.UNDATED, cells, is_undated[rows])
+        self._require(_Kind.LOCAL, cells, (is_given & ~is_zoned & ~is_undated)[rows])
+        self._require(_Kind.ZONED, cells, is_zoned[rows])
+        return seconds[rows]
+
+    @cached_property
+    def _is_day_first(self) -> bool:
+        """This reads the whole column, because a single date such as 03/04/2024 cannot tell."""
+        found: dict[str, re.Match[str]] = {}
+        columns = (
+            block[self._name] for each in self._sources for block in each.blocks([self._name])
+        )
+        for cells in columns:
+            for text in cells.values.unique().drop_null().to_pylist() if cells.is_text else ():
+                if date := dates.DAY_AND_MONTH.search(dates.with_numbered_month(text)):
+                    if not found:
+                        refuse = partial(cells.error, pc.index(cells.values, text).as_py())
+                    found[date[0]] = date
+        column = f"column {self._name!r} of {self._sources[0].name}"
+        return dates.guess_day_first([*found.values()], column, refuse)

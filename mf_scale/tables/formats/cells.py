@@ -1,0 +1,125 @@
+"""Holds cells with their file and row, so that an error can point at one."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mf_scale.errors import InputError
+from mf_scale.tables.formats.part import TablePart
+from mf_scale.tables.guessing.labels import MISSING
+from mf_scale.tables.guessing.numbers import depends_on_mark, guess_decimal_mark
+from mf_scale.tables.names import quoted
+
+
+class DecimalMark:
+    """A file's decimal mark, which is guessed only when a number depends on it."""
+
+    def __init__(self, part: TablePart, columns: Sequence[int], given: str | None) -> None:
+        self._part, self._columns, self._mark = part, columns, given
+
+    def get(self, texts: pa.Array | None = None) -> str:
+        if self._mark is None and (texts is None or depends_on_mark(texts)):
+            part, names = self._part, [self._part.header[k] for k in self._columns]
+            blocks = part.read(self._columns, 2**14)
+            self._mark = guess_decimal_mark(blocks, names, part.delimiter, part.locate)
+        return self._mark or "."
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Some rows of one column. `rows + id_offset` identifies them among all the table's files."""
+
+    values: pa.Array
+    column: str
+    rows: np.ndarray
+    id_offset: int
+    part: TablePart
+    decimal_mark: DecimalMark
+    is_categorical: bool = False
+
+    @property
+    def is_text(self) -> bool:
+        return pa.types.is_string(self.values.type)
+
+    @property
+    def is_typed_text(self) -> bool:
+        """Whether the format has a type for text, so that "NA" and "1.0" are meant as written."""
+        return self.is_text and self.part.delimiter is None
+
+    def simplified(self) -> "Cells":
+        """Convert to numbers, times or text, the only types that later code handles."""
+        kind = self.values.type
+        try:
+            values = _simplified(self.values)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            where = f"column {self.column!r} of {self.part.name}"
+            raise InputError(f"{where} holds {kind}; give numbers or text.") from None
+        return replace(self, values=values, is_categorical=pa.types.is_dictionary(kind))
+
+    def is_given(self) -> np.ndarray:
+        texts, _, codes = self.distinct()
+        return np.array([text.lower() not in MISSING for text in texts], dtype=bool)[codes]
+
+    def take(self, indices: np.ndarray) -> "Cells":
+        return replace(self, values=self.values.take(indices), rows=self.rows[indices])
+
+    def error(
+        self, index: int | np.integer, problem: str, kind: type[InputError] = InputError
+    ) -> InputError:
+        cell = self.values[int(index)].as_py()
+        shown = "an empty cell" if cell in (None, "") else quoted(cell)
+        row = self.part.locate(self.rows[index])
+        return kind(f"{row}, column {self.column!r}: {shown} {problem}")
+
+    def changes(self) -> np.ndarray:
+        """Flag each row after the first that may differ from the row before it."""
+        values = self.values
+        if pa.types.is_floating(values.type):
+            bits = np.asarray(values).view(f"i{values.type.byte_width}")
+            return bits[1:] != bits[:-1]
+        if pa.types.is_integer(values.type) and not values.null_count:
+            return values.to_numpy()[1:] != values.to_numpy()[:-1]
+        differs = pc.not_equal(values[1:], values[:-1])
+        if values.null_count:
+            differs = pc.coalesce(differs, pc.xor(values[1:].is_null(), values[:-1].is_null()))
+        return np.asarray(differs)
+
+    def distinct(self) -> tuple[list[str], str, np.ndarray]:
+        """Return the distinct cells as text, their decimal mark, and each row's index among them."""
+        encoded = pc.dictionary_encode(self.values, null_encoding="encode")
+        texts = encoded.dictionary.cast(pa.string())
+        mark = self.decimal_mark.get(texts) if self.is_text and not self.is_typed_text else "."
+        stripped = [(text or "").rstrip("\0").strip() for text in texts.to_pylist()]
+        if not self.is_typed_text:  # Some systems write an accent apart from its letter.
+            stripped = [unicodedata.normalize("NFC", text) for text in stripped]
+        return stripped, mark, encoded.indices.to_numpy()
+
+
+Block = dict[str, Cells]
+
+
+def row_count(block: Block) -> int:
+    return len(next(iter(block.values())).rows)
+
+
+def _simplified(values: pa.Array) -> pa.Array:
+    types = pa.types
+    if types.is_dictionary(values.type):
+        values = values.dictionary_decode()
+    if isinstance(values.type, pa.BaseExtensionType):
+        if "uuid" not in values.type.extension_name:
+            raise pa.ArrowInvalid
+        return pa.array([cell and str(cell) for cell in values.to_pylist()], pa.string())
+    kind = values.type
+    if types.is_list(kind) or types.is_large_list(kind):
+        joined = pc.binary_join(values.cast(pa.list_(pa.string())), "|")
+        return pc.binary_join_element_wise("[", joined, "]", "")
+    if types.is_decimal(kind):
+        return values.cast(pa.string()).cast(pa.float64())
+    if types.is_float16(kind) or types.is_null(kind):
+        return values.cast(pa.float32())
+    return values if types.is_primitive(kind) else values.cast(pa.string())

@@ -1,0 +1,34 @@
+"""Defines what every format must provide."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from mf_scale.errors import InputError
+
+# A block holds the row numbers that messages show, and an array for each column.
+RawBlock = tuple[np.ndarray, list[pa.Array]]
+
+
+class TablePart(ABC):
+    """One file or DataFrame of a table. Only text files have a `delimiter`."""
+
+    name: str
+    header: list[str]
+    delimiter: str | None = None
+
+    @abstractmethod
+    def read(self, columns: Sequence[int], rows: int) -> Iterator[RawBlock]:
+        """Yield the columns at these positions, about `rows` rows at a time."""
+
+    @property
+    def header_location(self) -> str:
+        return self.name
+
+    def locate(self, row: int) -> str:
+        return f"{self.name}, row {row}" + " (counted from 0)" * (self.delimiter is None)
+
+    def damaged(self, error: Exception) -> InputError:
+        return InputError(f"{self.name} is damaged or cut short ({error}); export it again.")

@@ -1,0 +1,186 @@
+"""Assigns each row of a table to its episode and step."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from mf_scale.errors import InputError
+from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.memory import Budget
+from mf_scale.tables.columns.encoders import LabelEncoder
+from mf_scale.tables.columns.retry import ColumnTypes
+from mf_scale.tables.columns.times import TimeParser
+from mf_scale.tables.formats.cells import Block, Cells, row_count
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.guessing.dates import DAY_AND_MONTH, ISO_DATE
+from mf_scale.tables.guessing.numbers import as_number
+from mf_scale.tables.names import quoted
+from mf_scale.tables.steps.tables import Tables
+from mf_scale.tables.steps.values import StepColumn, padded
+
+
+class StepIndex:
+    """Numbers the steps in order of appearance, and keeps their keys, sizes and `columns`.
+
+    `keys` has a step's episode codes and time. Without key columns, all rows form one step.
+    """
+
+    def __init__(
+        self, tables: Tables, keys: list[str], memory: str | float, types: ColumnTypes
+    ) -> None:
+        agents, steps, layout = self.tables = tables
+        self.names, self.budget = keys, Budget.parse(memory, CPU).size
+        self.step = layout.step if layout.step in keys else None
+        self._episodes = {
+            name: LabelEncoder(name, types) for name in layout.episode if name in keys
+        }
+        timed = [agents, steps] if steps is not None and steps.has(layout.step) else [agents]
+        self.time_parser = TimeParser(layout.step, timed)
+        self._numberings = [(_Numbering(), _Numbering()) for _ in keys]
+        self.keys, self.sizes = np.empty((0, len(keys))), np.empty(0, np.int64)
+        self.columns: list[StepColumn] = []
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def columns_in(self, source: Source) -> list[StepColumn]:
+        return [column for column in self.columns if column.source is source]
+
+    def blocks(self, source: Source, keys: list[str], others: list[str]) -> Iterator[Block]:
+        wanted = [*keys, *others, *(column.name for column in self.columns_in(source))]
+        wanted = wanted or source.header[:1]  # One column is needed to count the rows.
+        rows = int(np.clip(self.budget / 16 / (64 * len(wanted) + 64), 2**8, 2**18))
+        for block in source.blocks(wanted, rows):
+            if keys and block[keys[-1]].values.null_count:  # Spreadsheets leave empty rows.
+                is_valid = [np.asarray(each.values.is_valid()) for each in block.values()]
+                kept = np.flatnonzero(np.any(is_valid, axis=0))
+                block = {name: cells.take(kept) for name, cells in block.items()}
+            if row_count(block):
+                yield block
+
+    def record(
+        self, source: Source, block: Block, weights: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Record the block. Return the step and length of each run of rows that repeat a step."""
+        columns, rows = self.columns_in(source), row_count(block)
+        names = dict.fromkeys([*self.names, *(column.name for column in columns)])
+        # A log mostly repeats these columns, so only the first row of each run is parsed.
+        is_start = np.arange(rows) == 0
+        for name in names:
+            is_start[1:] |= block[name].changes()
+        starts = np.flatnonzero(is_start)
+        heads = block if len(starts) == rows else {name: block[name].take(starts) for name in names}
+        keys = self.keys_of(heads, self.names) if self.names else np.empty((len(starts), 0))
+        steps, lengths = self.add(keys), np.diff(starts, append=rows)
+        totals = lengths.astype(np.float64) if weights is None else np.add.reduceat(weights, starts)
+        for column in columns:
+            column.record(heads[column.name], steps, totals)
+        return steps, lengths
+
+    def keys_of(self, block: Block, names: Sequence[str]) -> np.ndarray:
+        keys = np.empty((row_count(block), len(names)), order="F")
+        for k, name in enumerate(names):
+            read = self.time_parser if name == self.step else self._episodes[name]
+            keys[:, k] = _required(block[name], read(block[name]))
+        return keys
+
+    def add(self, keys: np.ndarray) -> np.ndarray:
+        """Return the numbers of the steps with these keys, adding any that are new."""
+        steps = np.zeros(len(keys), np.int64)
+        for k, (key, (alone, joined)) in enumerate(zip(keys.T, self._numberings, strict=True)):
+            codes = alone(key.view(np.int64))
+            steps = joined(steps << 32 | codes) if k else codes
+        new = np.flatnonzero(steps >= len(self))
+        self.keys = padded(self.keys, max(len(self), steps.max() + 1), 0)
+        self.keys[steps[new]] = keys[new]
+        self.sizes = padded(self.sizes, len(self), 0)
+        for column in self.columns:
+            column.grow(len(self))
+        return steps
+
+    @property
+    def has_dated_episodes(self) -> bool:
+        return any(
+            all(ISO_DATE.match(label) or DAY_AND_MONTH.match(label) for label in each.labels)
+            for each in self._episodes.values()
+        )
+
+    def require_dates_alike(self) -> None:
+        """Refuse episodes dated in two formats, because one day could become two episodes."""
+        for name, encoder in self._episodes.items():
+            labels = encoder.labels
+            forms = [[*filter(form.match, labels)] for form in (ISO_DATE, DAY_AND_MONTH)]
+            if all(forms):
+                raise InputError(
+                    f"column {name!r} has dates like {quoted(min(forms[0]))} and like "
+                    f"{quoted(min(forms[1]))}; write them all like 2024-03-01."
+                )
+
+    def order(self) -> np.ndarray:
+        """Return the steps sorted by episode, and then by time."""
+        keys = [*self.keys.T] or [np.zeros(len(self))]
+        for k, encoder in enumerate(self._episodes.values()):
+            ranks = np.argsort(np.argsort(_values(encoder), kind="stable"))
+            keys[k] = ranks[keys[k].astype(int)]
+        return np.lexsort(keys[::-1])
+
+    def times(self, steps: np.ndarray) -> np.ndarray:
+        return self.keys[steps, -1]
+
+    def episodes(self, steps: np.ndarray) -> np.ndarray:
+        """Number the episodes of sorted steps from 0."""
+        keys = self.keys[steps, : len(self._episodes)]
+        return np.concatenate([[0], np.cumsum((keys[1:] != keys[:-1]).any(axis=1))])
+
+    def key_columns(self, steps: np.ndarray) -> dict[str, list[object]]:
+        """Return the steps' episodes and times as a user would write them."""
+        columns: dict[str, list[object]] = {}
+        for k, (name, encoder) in enumerate(self._episodes.items()):
+            values = _values(encoder)
+            if [*map(str, values)] != encoder.labels:  # A label such as 007 must stay text.
+                values = np.array(encoder.labels, dtype=object)
+            columns[name] = values[self.keys[steps, k].astype(int)].tolist()
+        if self.step is not None:
+            shown = map(self.time_parser.show, self.times(steps))
+            columns[self.step] = [*(shown if self.time_parser.has_times else map(as_number, shown))]
+        return columns
+
+    def describe(self, step: int | np.integer) -> str:
+        columns = self.key_columns(np.array([step]))
+        return ", ".join(f"{name} {quoted(key)}" for name, (key,) in columns.items()) or "the table"
+
+
+class _Numbering:
+    """Gives each distinct integer the next free number."""
+
+    def __init__(self) -> None:
+        # A pandas Index rehashes every key when it grows, so new keys go to a small one first.
+        self._older = self._recent = pd.Index([], np.int64)
+
+    def __call__(self, keys: np.ndarray) -> np.ndarray:
+        numbers = self._older.get_indexer(keys)
+        if len(unseen := np.flatnonzero(numbers < 0)):
+            codes, recent = pd.factorize(np.concatenate([self._recent, keys[unseen]]))
+            numbers[unseen] = len(self._older) + codes[len(self._recent) :]
+            self._recent = pd.Index(recent)
+            if len(recent) > len(self._older) / 8:
+                self._older, self._recent = self._older.append(self._recent), self._recent[:0]
+        return numbers
+
+
+def _required(cells: Cells, keys: np.ndarray) -> np.ndarray:
+    if (is_missing := np.isnan(keys)).any():
+        problem = "does not say where the row belongs; fill it in or remove the row."
+        cell = cells.values[int(is_missing.argmax())].as_py() if cells.is_text else None
+        if cell := (cell or "").strip():
+            problem += f" {cell!r} counts as missing, so rename an episode of that name."
+        raise cells.error(is_missing.argmax(), problem)
+    return keys
+
+
+def _values(encoder: LabelEncoder) -> np.ndarray:
+    """Return the episodes' labels, as numbers if they are all distinct numbers."""
+    numbers = list(map(as_number, encoder.labels))
+    is_numeric = None not in numbers and len(set(numbers)) == len(numbers)
+    return np.array(numbers if is_numeric else encoder.labels, dtype=object)

@@ -1,0 +1,109 @@
+"""Reads a table's rows into one population per step, sorted by episode and time."""
+
+import numpy as np
+
+from mf_scale.data.coded import Coded, Columns
+from mf_scale.data.populations import Populations
+from mf_scale.data.schema import Layout, Schema
+from mf_scale.data.weights import total_weights
+from mf_scale.errors import InputError
+from mf_scale.tables.columns.features import Feature, Features, FittedFeature
+from mf_scale.tables.columns.numbers import NumberReader
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.source import Source
+from mf_scale.tables.steps.index import StepIndex
+from mf_scale.tables.steps.join import RowCursor, StepTableJoin
+from mf_scale.tables.steps.masks import TablePopulations
+from mf_scale.tables.steps.spill import SpillArray, sort_by_step
+from mf_scale.tables.steps.values import StepColumn
+
+
+class Scan:
+    """Reads the features and any other step columns in one pass. `run` sets the attributes.
+
+    Attributes:
+        order: the index's steps, sorted. This includes steps that have no agents.
+        populated: the steps of `order` that have agents.
+        cells: the agents' state columns, sorted by step.
+        missing: the number of missing cells in each state column.
+    """
+
+    is_paired_by_order = False
+    shared_by: tuple[str, ...] = ()
+
+    def __init__(self, index: StepIndex, state: Features, context: Features) -> None:
+        self.index, self.state, self.context = index, state, context
+        self.agents, _, self.layout = tables = index.tables
+        self.context_columns = [context_column(c, tables.with_column(c.name)) for c in context]
+
+    def run(self, others: list[StepColumn], cursor: RowCursor | None = None) -> None:
+        self.index.columns = self.context_columns + others
+        index, budget, weight = self.index, self.index.budget / 8, self.layout.weight
+        cells, weights, groups = SpillArray(budget), SpillArray(budget / 2), SpillArray(budget / 2)
+        is_grouped, last, numbers = True, 0, NumberReader()
+        self.missing = np.zeros(len(self.state), np.int64)
+        wanted = [each.name for each in self.state] + ([] if weight is None else [weight])
+        for block in index.blocks(self.agents, index.names, wanted):
+            shares = None if weight is None else _weights(block[weight], numbers)
+            steps, lengths = index.record(self.agents, block, shares)
+            np.add.at(index.sizes, steps, lengths)
+            # Steps are numbered as they appear, so a number falls only if a step's rows are apart.
+            is_grouped &= bool((np.diff(steps, prepend=last) >= 0).all())
+            last = steps[-1]
+            columns = [each.read(block[each.name]) for each in self.state]
+            self.missing += [np.count_nonzero(np.isnan(column)) for column in columns]
+            cells.append_columns(columns)
+            groups.append(steps.astype(np.int32).repeat(lengths))
+            if shares is not None:
+                weights.append(shares)
+        if not len(index):
+            raise InputError(f"{self.agents.name} has no rows; give one per agent and step.")
+        if index.tables.steps is not None:
+            join = StepTableJoin(index, index.tables.steps)
+            join.run(cursor)
+            self.is_paired_by_order, self.shared_by = join.is_by_order, join.shared_by
+        index.require_dates_alike()
+        self.order = index.order()
+        self.populated = self.order[index.sizes[self.order] > 0]
+        tables = [cells.finish()] + ([] if weight is None else [weights.finish()])
+        if not (is_grouped and np.array_equal(self.populated, np.arange(len(self.populated)))):
+            sizes = index.sizes[self.order]
+            tables = sort_by_step(tables, groups.finish(), np.argsort(self.order), sizes, budget)
+        self.cells, self.weights = tables[0], None if weight is None else tables[1]
+        self.offsets = np.concatenate([[0], np.cumsum(index.sizes[self.populated])])
+        if weight is not None and not (totals := total_weights(tables[1], self.offsets)).all():
+            raise InputError(
+                f"in {self.agents.name}, column {weight!r} is zero for every agent of "
+                f"{index.describe(self.populated[totals.argmin()])}; give one a positive weight."
+            )
+
+    def populations(self, found: Columns, schema: Schema, context: np.ndarray) -> TablePopulations:
+        """Return the populations. `context` must already be encoded as the schema says."""
+        values = Coded(self.cells, found, schema.state)
+        populations = TablePopulations(values, self.offsets, self.weights, schema)
+        populations.context = with_size(context, populations, schema.layout)
+        return populations
+
+
+def context_column(feature: Feature | FittedFeature, table: Source) -> StepColumn:
+    def show(value: float) -> str | float:
+        return value if feature.levels is None else feature.levels[int(value)]
+
+    remedy = "context belongs to the step, so name a column that differs between agents in state="
+    return StepColumn(feature.name, table, feature.read, remedy, show)
+
+
+def with_size(context: np.ndarray, populations: Populations, layout: Layout) -> np.ndarray | None:
+    """Append the log of each population's size if asked to. Return None if there is no context."""
+    if layout.size:
+        weights, offsets = populations.weights, populations.offsets
+        sizes = populations.sizes if weights is None else total_weights(weights, offsets)
+        context = np.column_stack([context, np.log(sizes)])
+    return context if context.size else None
+
+
+def _weights(cells: Cells, numbers: NumberReader) -> np.ndarray:
+    weights = numbers(cells).astype(np.float64)
+    if (is_wrong := ~(weights >= 0)).any():
+        raise cells.error(is_wrong.argmax(), "is no weight; give every agent zero or more.")
+    return weights
