@@ -41,6 +41,11 @@ def log(count=90, agents=20, seed=0):
     }
 
 
+def nudged(array, seed):
+    """`array` with errors of about the size of float32's rounding."""
+    return array * (1 + 1e-7 * np.random.default_rng([seed, 2]).standard_normal(np.shape(array)))
+
+
 def run_python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],

@@ -147,3 +147,14 @@ def test_options_that_do_not_go_together(options, message):
 def test_the_deep_sets_form_needs_a_gated_batch():
     with pytest.raises(mf.InputError, match="inner differs"):
         mf.MFFQI(variant="deep_sets").fit(mf.embed(DATA, features=8))
+
+
+@pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
+@pytest.mark.parametrize("options", [FORMS[1], {"variant": "paper", "features": 64}], ids=str)
+def test_a_loaded_model_rounds_exactly_as_the_fitted_one(options, solver, tmp_path):
+    """BLAS rounds by the layout of its operands, and a solver's differs from a file's."""
+    for seed in range(3):
+        data = mf.Transitions(**LOG | {"states": samples.nudged(LOG["states"], seed)})
+        model = mf.MFFQI(0.5, solver=solver, ridge=1e-3, iterations=2, **options).fit(data)
+        model.save(tmp_path / "policy.mf")
+        assert_array_equal(mf.load(tmp_path / "policy.mf").q_values(PROBES), model.q_values(PROBES))
