@@ -1,5 +1,6 @@
 """Small seeded inputs."""
 
+import os
 import subprocess
 import sys
 
@@ -54,3 +55,10 @@ def run_python(*arguments, **options):
         timeout=400,
         **options,
     )
+
+
+def environment(**changes):
+    """A user's, with the default compiler and cache folders."""
+    dropped = ("CXX", "KEOPS_CACHE_FOLDER", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME")
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return kept | {name: str(value) for name, value in changes.items()}

@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 _TEST = ["-m", "pytest", "-q", "--tb=short", "--durations=0", "--durations-min=5"]
+_BACKEND_TESTS = ["tests/backends/test_sums.py", "tests/backends/test_products.py"]
 _MEASURE = ["-m", "bench.gpu.measurements"]
 # Most important first: each step's arguments to Python, and the most seconds that it may take.
 STEPS = {
@@ -23,7 +24,7 @@ STEPS = {
     "embedding": ([*_MEASURE, "embedding", "{device}"], 45),
     "whole fit": ([*_MEASURE, "whole_fit", "{device}"], 80),
     "products": ([*_MEASURE, "products", "{device}"], 70),
-    "backend tests": ([*_TEST, "tests/backends/test_backends.py", "-k", "{device}"], 90),
+    "backend tests": ([*_TEST, *_BACKEND_TESTS, "-k", "{device}"], 90),
     "streaming": ([*_MEASURE, "streaming", "{device}"], 30),
     "solver tests": ([*_TEST, "tests/ridge/test_solvers.py", "-k", "{device}"], 90),
     "cg": ([*_MEASURE, "cg", "{device}"], 330),

@@ -16,7 +16,7 @@ _SHARED_BYTES = 99 * 1024  # The least that a block may have on any GPU from sm_
 @pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
 def kernels(request):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    result = samples.run_python("-m", "tests.machine_code", request.param, env=environment)
+    result = samples.run_python("-m", "tests.backends.machine_code", request.param, env=environment)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 

@@ -3,11 +3,13 @@
 import re
 import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from bench import contest, disk, scaling, tables
+from bench import evaluation as benchmark
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
 
@@ -46,3 +48,14 @@ def test_the_gpu_command_outlives_its_steps(tmp_path, monkeypatch):
         gpu_command.main()
     pattern = r"so far.*hangs: out of time.*dies: failed.*GB a second.*streaming: done"
     assert re.search(pattern, (tmp_path / "gpu.md").read_text(), re.DOTALL)
+
+
+def test_the_evaluation_benchmark_runs(monkeypatch, capsys):
+    line = "evaluation --problems epidemic --repetitions 1 --n 20 --agents 5 --sizes 20"
+    monkeypatch.setattr(sys, "argv", line.split())
+    monkeypatch.setattr(benchmark, "LOGS", {"operator's trajectories": 0.5})
+    monkeypatch.setattr(benchmark, "_START_STATES", 16)
+    monkeypatch.setattr(benchmark, "best_times", lambda work, _: {k: bool(work[k]()) for k in work})
+    monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    benchmark.main()
+    assert capsys.readouterr().out.count("\n| --- ") == 3

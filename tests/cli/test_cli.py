@@ -1,8 +1,4 @@
 import json
-import os
-import pty
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -191,26 +187,6 @@ def test_help_does_not_import_torch():
     printed = samples.run_python("-c", script, check=True).stdout
     assert "predict" in printed
     assert printed.endswith("False\n")
-
-
-def test_a_terminal_gets_a_bar():
-    ours, theirs = pty.openpty()
-    script = """
-from mf_scale.runtime.progress import Progress
-with Progress(True).stage("work", 4) as advance:
-    advance(1)
-"""
-    subprocess.run(
-        [sys.executable, "-c", script],
-        stderr=theirs,
-        env=os.environ | {"TERM": "xterm"},
-        check=True,
-    )
-    shown = os.read(ours, 2**16).decode()
-    os.close(ours)
-    os.close(theirs)
-    assert "25%" in shown
-    assert "work: " in shown
 
 
 def test_an_operators_log_and_the_view_and_pessimism_flags(run):

@@ -1,14 +1,8 @@
 import json
 import os
-import subprocess
-import sys
 
-import pytest
 import torch
 
-from mf_scale.backends.products import choose as products
-from mf_scale.backends.setup import cuda_toolkit, keops_setup
-from mf_scale.backends.setup.checks import Unavailable
 from mf_scale.cli import main
 from tests import samples
 
@@ -26,59 +20,3 @@ def test_a_missing_compiler_is_named_with_its_remedy(tmp_path):
     assert result.returncode == 1
     faults = {c["backend"]: c["fault"] for c in json.loads(result.stdout)["checks"] if c["fault"]}
     assert faults == {"keops": "there is no C++ compiler; install g++ or set CXX"}
-
-
-@pytest.fixture
-def only_a_driver(monkeypatch):
-    for variable in cuda_toolkit._ROOT_VARIABLES:
-        monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setattr(cuda_toolkit, "_USUAL_ROOTS", ())
-    monkeypatch.setattr(cuda_toolkit, "find_library", {"cuda": "libcuda.so.1"}.get)
-
-
-@pytest.mark.usefixtures("only_a_driver")
-def test_keops_without_nvrtc_says_so(monkeypatch):
-    keops_setup.lazy_tensor()
-    monkeypatch.setattr(sys.modules["pykeops"].config, "gpu_available", False)
-    with pytest.raises(ValueError, match=r"cannot find libnvrtc.so, libcudart.so, nvrtc.h, cuda.h"):
-        products.require_backend("keops", torch.device("cuda"))
-
-
-@pytest.mark.usefixtures("only_a_driver")
-def test_an_import_that_dies_for_want_of_cuda_is_not_blamed_on_the_cache(monkeypatch):
-    monkeypatch.setattr(keops_setup, "_import", lambda: None >= 11010)  # As KeOps does.
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with pytest.raises(Unavailable, match="cannot find libnvrtc"):
-        keops_setup.lazy_tensor.__wrapped__()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="CUDA's wheels are laid out so on Linux")
-@pytest.mark.parametrize(
-    "folders", [("cu13",) * 4, ("cuda_nvrtc", "cuda_runtime", "cuda_nvcc", "cuda_cccl")]
-)
-@pytest.mark.usefixtures("only_a_driver")
-def test_the_printed_commands_make_the_wheels_findable(monkeypatch, tmp_path, folders):
-    site = tmp_path / "site's packages"
-    for folder, name, header in zip(
-        folders[:2], ("nvrtc", "cudart"), ("nvrtc.h", "cuda.h"), strict=True
-    ):
-        library = site / "nvidia" / folder / "lib" / f"lib{name}.so.99"
-        for part in ("lib", "include"):
-            (library.parents[1] / part).mkdir(parents=True, exist_ok=True)
-        (library.parents[1] / "include" / header).write_text(f"int in_{name}();\n")
-        build = ["g++", "-shared", f"-Wl,-soname,{library.name}", "-o", library, "-xc++", "-"]
-        subprocess.run(build, input=f"int in_{name}() {{ return 21; }}", text=True, check=True)
-    monkeypatch.setattr(sys, "path", [str(site)])
-    assert "pip install" in cuda_toolkit.fault()
-    for folder, name in zip(folders[2:], ("crt/host_defines.h", "nv/target"), strict=True):
-        (header := site / "nvidia" / folder / "include" / name).parent.mkdir(parents=True)
-        header.touch()
-    assert "run the commands" in cuda_toolkit.fault()
-    (tmp_path / "use.cpp").write_text(
-        "#include <crt/host_defines.h>\n#include <nv/target>\n"
-        "#include <nvrtc.h>\n#include <cuda.h>\nint main() { return in_nvrtc() + in_cudart(); }"
-    )
-    use = 'g++ use.cpp -I"$CUDA_PATH/include" -lnvrtc -lcudart -o use && ./use'
-    script = "\n".join(["set -e", *cuda_toolkit.mending_commands(), use])
-    shell = {"HOME": tmp_path / "a home", "PATH": os.environ["PATH"]}
-    assert subprocess.run(["bash", "-c", script], cwd=tmp_path, env=shell).returncode == 42

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from mf_scale.data import numpy_files
-from mf_scale.embedding import pilot
 from mf_scale.runtime import mapped
 from tests import samples
 
@@ -199,18 +198,6 @@ def test_a_gather_across_windows(tmp_path, monkeypatch):
     rows = np.random.default_rng(0).integers(90, size=200)
     found = mapped.gather(on_disk(tmp_path / "states.npy", LOG["states"]), rows)
     assert_array_equal(found, LOG["states"][rows])
-
-
-@pytest.mark.parametrize("is_weighted", [False, True])
-def test_a_pilot_in_runs_agrees_with_one_at_once(monkeypatch, is_weighted):
-    states = np.sort(samples.gaussians(2, 150_000), axis=1)
-    weights = (states[:, :, 0] - states[:, 40_000:40_001, 0]).clip(0) if is_weighted else None
-    data = mf.Transitions(mf.Populations(states, weights=weights), [0, 0], [0, 0], states)
-    whole = pilot.Pilot.draw(data._store, np.arange(2), seed=0)
-    monkeypatch.setattr(pilot, "_NUMBERS_AT_ONCE", 1)
-    in_runs = pilot.Pilot.draw(data._store, np.arange(2), seed=0)
-    assert_allclose(in_runs.sizes, whole.sizes)
-    assert_allclose(in_runs.agents.mean(axis=1), whole.agents.mean(axis=1), atol=1e-3)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")

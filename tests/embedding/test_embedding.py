@@ -7,6 +7,7 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 
 import mf_scale as mf
+from mf_scale.embedding import pilot
 from mf_scale.embedding.maps.moments import means_and_spreads
 from tests import oracle, samples
 
@@ -213,3 +214,15 @@ def test_in_a_pipeline():
     y = np.cos(2 * populations).mean(axis=(1, 2))
     pipeline = make_pipeline(mf.MeanEmbedding(128), Ridge(1e-3)).fit(populations[:90], y[:90])
     assert pipeline.score(populations[90:], y[90:]) > 0.95
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_a_pilot_in_runs_agrees_with_one_at_once(monkeypatch, is_weighted):
+    states = np.sort(samples.gaussians(2, 150_000), axis=1)
+    weights = (states[:, :, 0] - states[:, 40_000:40_001, 0]).clip(0) if is_weighted else None
+    data = mf.Transitions(mf.Populations(states, weights=weights), [0, 0], [0, 0], states)
+    whole = pilot.Pilot.draw(data._store, np.arange(2), seed=0)
+    monkeypatch.setattr(pilot, "_NUMBERS_AT_ONCE", 1)
+    in_runs = pilot.Pilot.draw(data._store, np.arange(2), seed=0)
+    assert_allclose(in_runs.sizes, whole.sizes)
+    assert_allclose(in_runs.agents.mean(axis=1), whole.agents.mean(axis=1), atol=1e-3)

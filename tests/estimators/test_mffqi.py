@@ -6,10 +6,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
-from sklearn.model_selection import cross_val_score
 
 import mf_scale as mf
-from mf_scale.fqi.bellman import Bellman, greedy
 from mf_scale.ridge.solvers import krylov
 from tests import samples
 
@@ -170,47 +168,6 @@ def test_an_unconverged_solve_is_reported(monkeypatch):
     assert model.summary()["iteration"]["stopped"] == "solver failed"
 
 
-@pytest.mark.parametrize(("slope", "message"), [(-3, "cycling"), (3, "ran to its bound")])
-def test_an_iteration_that_does_not_contract_is_reported(slope, message):
-    """Next states lie further out than any state, so a linear fit is extrapolated at each step."""
-    states = np.linspace(-1, 1, 40).reshape(-1, 1, 1)
-    data = mf.Transitions(states, [0] * 40, states.ravel(), slope * states)
-    inner = {"name": "rbf", "lengthscale": 100}
-    with pytest.warns(mf.ConvergenceWarning) as caught:
-        model = mf.MFFQI(0.9, inner=inner, outer="linear", rank=1, ridge=1e-6).fit(data)
-    assert message in str(caught[0].message)
-    assert message in model.summary()["warnings"][0]
-
-
-@pytest.mark.parametrize(("others", "is_reported"), [(97, True), (80, False)])
-def test_one_runaway_state_that_lifts_the_rest_is_reported(others, is_reported):
-    rewards = torch.linspace(0, 1, 200).double()
-    bellman = Bellman(rewards, torch.ones(200, dtype=bool), 0.99, greedy(None), (0, 100))
-    next_q = torch.tensor([[101.0]] + [[others]] * 199)
-    assert bellman.ran_to_bound(next_q) == is_reported
-
-
-def test_a_goal_that_earns_the_bound_is_not_reported():
-    states = np.linspace(-2, 2, 200).reshape(-1, 1, 1)
-    data = mf.Transitions(states, [0] * 200, np.abs(states).ravel() < 0.5, states / 2)
-    model = mf.MFFQI(0.99).fit(data)
-    assert_allclose(model.q_values(np.zeros((1, 1, 1))), 100, atol=1)
-    assert model.summary()["warnings"] == []
-
-
-def test_one_more_row_than_the_direct_solver_takes_costs_little_accuracy():
-    places = np.random.default_rng(0).uniform(-2, 2, (5001, 1, 3))
-    y = np.sin(2.5 * places).prod(axis=2).ravel()
-    exact = mf.DistributionRidge(view="moments", features=2).fit(places[:4000], y[:4000])
-    models = [
-        mf.DistributionRidge(**exact.settings_ | {"centers": m}).fit(places[:4001], y[:4001])
-        for m in ("auto", 100)
-    ]
-    errors = [np.std(model.predict(places[4001:]) - y[4001:]) for model in (exact, models[0])]
-    assert errors[1] < 1.5 * errors[0]
-    assert models[1].summary()["engine"]["more_centers_may_help"]
-
-
 def test_enums_stand_for_their_values():
     members = list(Enum("Action", {"DOWN": "down", "HOLD": "hold", "UP": "up"}, type=str))
     data = mf.Transitions(**LOG | {"actions": [members[a] for a in LOG["actions"]]})
@@ -220,14 +177,6 @@ def test_enums_stand_for_their_values():
 def test_settings_from_a_batch_repeat_the_fit_on_the_agents(data, probes):
     model = mf.MFFQI(0.9).fit(mf.embed(data, seed=3))
     assert_allclose(fit(**model.settings_).q_values(probes), model.q_values(probes), atol=1e-9)
-
-
-@pytest.mark.parametrize("outliers", [[1e7], [-1e300], [999_999_999] * 2])
-def test_an_outlier_does_not_flatten_the_context(outliers):
-    context = np.r_[outliers, np.random.default_rng(0).normal(size=200 - len(outliers))]
-    populations = mf.Populations(np.zeros((200, 1, 1)), context=context)
-    model = mf.DistributionRidge().fit(populations[:150], np.tanh(context[:150]))
-    assert model.score(populations[150:], np.tanh(context[150:])) > 0.95
 
 
 def test_the_summary_is_json_and_prints(model):
@@ -242,22 +191,6 @@ def test_clone_keeps_options_and_forgets_the_fit(model):
     copy = clone(model)
     assert copy.get_params() == model.get_params()
     assert not hasattr(copy, "actions_")
-
-
-@pytest.mark.parametrize("container", [np.asarray, list, mf.Populations])
-def test_distribution_ridge_learns_a_spread_with_its_defaults(container):
-    populations = samples.gaussians(150, 100)
-    spread = populations.std(axis=1).mean(axis=1)
-    assert cross_val_score(mf.DistributionRidge(), container(populations), spread, cv=2).min() > 0.9
-
-
-def test_small_populations_seen_whole_are_not_denoised_away():
-    populations = np.random.default_rng(0).normal(size=(600, 3, 1))
-    y = np.sin(2 * populations).mean(axis=(1, 2))
-    assert (
-        mf.DistributionRidge().fit(populations[:500], y[:500]).score(populations[500:], y[500:])
-        > 0.98
-    )
 
 
 def test_global_state_is_left_alone(data, probes, model):

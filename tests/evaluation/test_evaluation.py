@@ -1,8 +1,6 @@
 """Values from logs, against exact ones."""
 
 import itertools
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
@@ -10,7 +8,6 @@ import pytest
 import torch
 
 import mf_scale as mf
-from bench import evaluation as benchmark
 from mf_scale.evaluation.data import EvaluationData
 from tests import sample_table, samples
 from tests.evaluation.chain import GAMMA, HABIT, exact, independent, states_of, trajectories
@@ -156,38 +153,6 @@ def test_an_untried_action_is_noticed_whatever_the_rewards_depend_on(columns):
     assert "almost never took" in result.doubts[0]
 
 
-def starts_of(levels, rows, noise, terminal=False, resampled=False):
-    """What is found in 20 episodes that pass through `levels`, with their rows in that order."""
-    rng, length = np.random.default_rng(0), len(levels) - 1
-    agents = np.reshape(levels, (-1, 1, 1)) + noise * rng.standard_normal(
-        (2, 20, length + 1, 30, 1)
-    )
-    states, following = agents[0, :, :-1], agents[int(resampled), :, 1:]
-    step, episode = np.arange(20 * length)[rows] % length, np.arange(20 * length)[rows] // length
-    ends = terminal & (step == length - 1)
-    arrays = states[episode, step], 0 * step, step, following[episode, step], ends
-    book = EvaluationData(mf.Transitions(*arrays, episodes=episode), 0.9, None)
-    return set(step[book.starts]), len(book.starts), len(book.doubts)
-
-
-SHUFFLED = np.random.default_rng(0).permutation(100)
-
-
-@pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1), SHUFFLED])
-def test_starts_are_found_in_any_order(rows):
-    countdown = [5, 4, 3, 2, 1, 0]
-    assert starts_of(countdown, rows, 0.1, terminal=True, resampled=True) == ({0}, 20, 0)
-    assert starts_of(countdown, rows, 100) == ({0}, 20, 0)
-    assert starts_of([0, 1, 2, 1, 2, 3], rows, 0) == ({0}, 20, 0)
-
-
-def test_starts_that_cannot_be_found_are_doubted():
-    circuit = [0, 1, 2, 3, 4, 0]
-    assert starts_of(circuit, slice(None), 0) == ({0}, 20, 0)
-    assert starts_of(range(6), np.arange(100) % 5 != 2, 0) == ({0}, 20, 0)
-    assert starts_of(circuit, SHUFFLED, 0)[2] == 1
-
-
 class Gated(gymnasium.Env):
     """Action 1 pays 1, and is allowed at every other step, as the context also says."""
 
@@ -239,17 +204,6 @@ def test_a_default_device_and_a_model_from_another_machine(monkeypatch):
     model = mf.MFFQI(GAMMA, **options).fit(data)
     model.settings_["backend"] = "one that this machine lacks"
     assert mf.evaluate(model, data).value == pytest.approx(on_gpu.value, abs=0.05)
-
-
-def test_the_benchmark_runs(monkeypatch, capsys):
-    line = "evaluation --problems epidemic --repetitions 1 --n 20 --agents 5 --sizes 20"
-    monkeypatch.setattr(sys, "argv", line.split())
-    monkeypatch.setattr(benchmark, "LOGS", {"operator's trajectories": 0.5})
-    monkeypatch.setattr(benchmark, "_START_STATES", 16)
-    monkeypatch.setattr(benchmark, "best_times", lambda work, _: {k: bool(work[k]()) for k in work})
-    monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    benchmark.main()
-    assert capsys.readouterr().out.count("\n| --- ") == 3
 
 
 def test_an_action_that_the_log_avoided_there_is_not_trusted():

@@ -17,7 +17,8 @@ from mf_scale.fqi import bellman
 from mf_scale.ridge import plan as engine
 from mf_scale.ridge.solvers import nystrom
 from tests import sample_table, samples
-from tests.ranks import PROBES, fit, free_port, run, write_shards
+from tests.parallel.ranks import free_port, run
+from tests.shards import PROBES, fit, write_shards
 
 
 @pytest.fixture(scope="module")

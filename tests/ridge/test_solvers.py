@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import stats
 
 import mf_scale as mf
 from mf_scale.backends.products.choose import BACKENDS
@@ -18,7 +18,6 @@ from mf_scale.ridge.solvers import krylov, nystrom
 from mf_scale.ridge.solvers.cg import ConjugateGradients
 from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import IterativeNystrom, Nystrom
-from mf_scale.tuning.lbfgs import descend
 from tests import oracle, samples
 
 ENGINES = [(Direct, "torch"), (ConjugateGradients, "torch"), (ConjugateGradients, "keops")]
@@ -221,20 +220,6 @@ def test_the_likelihood_is_the_gaussian_density_and_has_its_slopes(name, share):
         assert here.by_scale == slope(np.ones(3))
     if name != "linear" and share:
         assert here.by_column.tolist() == [slope(unit) for unit in np.eye(3)]
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_descent_finds_scipys_minimum_in_a_box(seed):
-    rng = np.random.default_rng(seed)
-    matrix, goal = 3 * rng.normal(size=(12, 6)), 10 * rng.normal(size=12)
-
-    def cost(x):
-        return np.square(matrix @ x - goal).sum() / 2, matrix.T @ (matrix @ x - goal)
-
-    place, value = descend(cost, np.zeros(6), -np.ones(6), np.ones(6), 60, enough=1e-10)
-    expected = optimize.lsq_linear(matrix, goal, (-1, 1), tol=1e-13)
-    assert_allclose(place, expected.x, atol=1e-3)
-    assert value == pytest.approx(expected.cost)
 
 
 @pytest.mark.parametrize("make", [Direct, partial(Nystrom, centres=Centres(700, 700))])

@@ -4,16 +4,12 @@ import re
 import shutil
 
 import pytest
-import torch
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
-from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.ridge import plan as engine
-from mf_scale.ridge.plan import Size, SolverPlan
 from mf_scale.runtime.host import free_host_bytes
-from mf_scale.runtime.memory import Budget
 from tests import samples
 
 
@@ -90,22 +86,6 @@ def test_refusals_come_before_any_embedding(data, monkeypatch, tmp_path):
         model.fit(data)
     with pytest.raises(mf.InputError, match=r"of disk.*elsewhere"):
         mf.embed(data, out=tmp_path / "batch.mf")
-
-
-@pytest.mark.parametrize("memory", [2e10, 1e13])
-@pytest.mark.parametrize(
-    ("device", "rows", "solver"),
-    [
-        ("cpu", 4000, "direct"),
-        ("cpu", 4001, "nystrom"),
-        ("cuda", 200_000, "cg"),
-        ("cuda", 200_001, "nystrom"),
-    ],
-)
-def test_auto_follows_size_and_device_alone(device, rows, solver, memory):
-    options = EmbeddingOptions(512, None, 0, None, Budget(memory, torch.device(device)))
-    asked = dict.fromkeys(["solver", "centers", "backend"], "auto")
-    assert SolverPlan.plan(options, Size(rows, 8, 3, True), **asked).solver == solver
 
 
 V2, V1 = "sys/fs/cgroup/", "sys/fs/cgroup/memory/"

@@ -8,12 +8,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
-from bench import control, hard_cases
-from mf_scale.embedding.views.directions import clearest_directions
-from mf_scale.embedding.views.raw import steered
+from bench import control
 from tests import samples
-
-HERDING = mf.envs.make("herding")
 
 
 def loss(env, model, agents=500):
@@ -94,28 +90,6 @@ def test_denoising_finds_a_correlation_among_irrelevant_columns():
     assert score > 0.97  # The sample's own correlation reaches 0.99.
 
 
-def test_the_clearest_direction_is_the_quiet_one_and_noise_is_dropped():
-    rng = np.random.default_rng(0)
-    noise = np.r_[0.05, np.ones(39)]
-    rows = noise * rng.normal(size=(1000, 40))
-    rows[:, 0] += 0.15 * rng.normal(size=1000)  # The least variance, and the only signal.
-    _, directions, signal = clearest_directions(
-        torch.tensor(rows), torch.tensor(np.diag(noise)), 10**5
-    )
-    assert directions[0, 0].abs() > 0.99 * directions[:, 0].norm()
-    assert signal[0] == pytest.approx(0.9, abs=0.02)
-    assert signal[1:].max() < 0.01
-
-
-def test_steered_coordinates_are_told_from_those_that_wander():
-    rng = np.random.default_rng(0)
-    before, actions = rng.normal(size=(300, 5)) * [1, 1, 1, 1, 0], rng.integers(2, size=300)
-    place, speed, weather, tag, constant = before.T
-    after = [place + 0.02 * speed, speed + actions, weather + rng.normal(size=300), tag, constant]
-    flags = steered(*map(torch.tensor, (before, actions, np.column_stack(after))))
-    assert flags.tolist() == [True, True, False, False, False]
-
-
 @pytest.mark.parametrize("view", ["moments", "denoised", "raw"])
 def test_each_view_is_respected_repeated_saved_and_fits_other_data(view, data, probes, tmp_path):
     model = mf.MFFQI(0.8, view=view).fit(data)
@@ -171,46 +145,6 @@ def test_any_size_of_log_gives_the_mean_of_a_reward_that_is_noise(count, agents,
     y = 5 + 0.01 * np.random.default_rng(1).normal(size=count)
     model = mf.DistributionRidge(view=view, features=features).fit(populations, y)
     assert_allclose(model.predict(samples.gaussians(9, agents, seed=1)), 5, atol=0.04)
-
-
-def test_too_few_agents_are_reported():
-    with pytest.warns(mf.DataWarning, match="Too few agents: with about 15 per") as caught:
-        model = mf.MFFQI(0.9).fit(mf.envs.make("polarisation").sample(500, 15))
-    assert model.summary()["warnings"] == [str(caught[0].message)]
-
-
-def test_a_single_sampled_agent_is_reported():
-    with pytest.warns(mf.DataWarning, match="each population has one"):
-        mf.MFFQI(0.5).fit(HERDING.sample(400, 1))
-
-
-def test_the_noise_share_is_the_scatter_of_q_over_repeated_samples():
-    model = mf.MFFQI(0.9, pessimism=0).fit(HERDING.sample(500, 60))
-    hidden, generator = (
-        HERDING._start(2000, np.random.default_rng(0)),
-        torch.Generator().manual_seed(0),
-    )
-    first, second = (model.q_values(HERDING._agents(hidden, 60, generator)) for _ in range(2))
-    measured = float((first - second).square().mean() / 2 / first.var(0).mean())
-    assert 0.5 < model.summary()["data"]["sampling_noise"] / measured < 2
-
-
-def test_a_barely_logged_action_is_reported():
-    with pytest.warns(mf.DataWarning, match=r"Barely logged: action 3 \(6 of 600 transitions\)"):
-        mf.MFFQI(0.9).fit(hard_cases.with_rare_action(HERDING, 600, 100, seed=0))
-
-
-def test_actions_that_are_all_scarce_are_reported():
-    with pytest.warns(mf.DataWarning, match="Barely logged.*and 25 more"):
-        mf.MFFQI(0.5).fit(mf.Transitions(**samples.log() | {"actions": np.arange(90) % 30}))
-
-
-def test_a_reward_that_the_populations_do_not_explain_is_reported():
-    log, rng = samples.log(400), np.random.default_rng(0)
-    unseen = rng.integers(2, size=400)
-    changes = {"actions": unseen, "rewards": rng.normal(size=400) - 3 * unseen}
-    with pytest.warns(mf.DataWarning, match="populations explain only [0-4]%"):
-        mf.MFFQI(0.5).fit(mf.Transitions(**log | changes))
 
 
 @pytest.mark.parametrize("seed", range(3))

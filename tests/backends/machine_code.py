@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that need not exist, and prints what came out as JSON.
 
-Run as `python -m tests.machine_code 90`, without TRITON_INTERPRET.
+Run as `python -m tests.backends.machine_code 90`, without TRITON_INTERPRET.
 """
 
 import json

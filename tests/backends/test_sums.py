@@ -1,4 +1,4 @@
-"""One suite per primitive, which every backend passes against a dense float64 answer."""
+"""Sums over agents, which every backend gives as float64 NumPy would."""
 
 import threading
 from itertools import pairwise
@@ -8,23 +8,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from mf_scale.backends.products import products_keops
-from mf_scale.backends.products.choose import BACKENDS
-from mf_scale.backends.products.stored import StoredMatrix
 from mf_scale.backends.sums import features_numba, runs
 from mf_scale.backends.sums.choose import load_sums
 from mf_scale.backends.sums.features_grid import Grid
-from mf_scale.kernels import OUTER_NAMES
 from tests import oracle
-
-
-def require(backend, device):
-    if backend == "numba" and device.type != "cpu":
-        pytest.skip("numba runs on a CPU")
-    if backend == "triton":
-        is_interpreted = pytest.importorskip("triton").knobs.runtime.interpret
-        if device.type == "cpu" and not is_interpreted:
-            pytest.skip("Triton runs on the GPU here")
+from tests.backends.availability import require
 
 
 @pytest.fixture(params=["numba", "triton", "torch"])
@@ -56,17 +44,6 @@ def on_arrays(sums, device):
 @pytest.fixture
 def feature_sums(backend, device):
     return on_arrays(load_sums(backend).features, device)
-
-
-@pytest.fixture(params=list(BACKENDS))
-def product(request, device):
-    require(request.param, device)
-
-    def run(name, x, y, vectors, dtype=torch.float64):
-        x, y, vectors = (torch.from_numpy(array).to(device) for array in (x, y, vectors))
-        return BACKENDS[request.param](name, y, dtype)(x, vectors).numpy(force=True)
-
-    return run
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -150,36 +127,6 @@ def test_one_population_is_shared_among_threads(monkeypatch, set_threads):
     assert sums.tolist() == [[10**5, 0]]
 
 
-@pytest.mark.parametrize("name", OUTER_NAMES)
-@pytest.mark.parametrize(("rows", "count", "width", "columns"), [(1, 1, 1, 1), (300, 700, 3, 4)])
-def test_products(product, name, rows, count, width, columns):
-    rng = np.random.default_rng(0)
-    y, vectors = rng.normal(size=(count, width)), rng.normal(size=(count, columns))
-    x = np.concatenate([y[: rows // 2], 5 * rng.normal(size=(rows - rows // 2, width))])
-    expected = oracle.kernel(name, x, y) @ vectors
-    assert_allclose(
-        product(name, x, y, vectors), expected, atol=1e-6 if name == "matern12" else 1e-10
-    )
-
-
-@pytest.mark.parametrize("name", ["rbf", "matern12", "matern32", "matern52"])
-@pytest.mark.parametrize("width", [37, 130, 512])
-@pytest.mark.parametrize("product", ["triton", "torch"], indirect=True)
-def test_wide_float32_products_are_as_good_as_float32(product, name, width):
-    rng = np.random.default_rng(width)
-    spreads = rng.permutation(np.geomspace(1, 1e-4, width)) / 3
-    y, vectors = spreads * rng.normal(size=(260, width)), rng.normal(size=(260, 3))
-    x = np.concatenate([y[:129], 1e7 * y[-1:], 1e-9 * y[-1:] + y.mean(0)])
-    found = product(name, x, y, vectors, torch.float32)
-    assert_allclose(found, oracle.kernel(name, x, y) @ vectors, atol=2e-5, rtol=0)
-
-
-def test_a_long_sum_for_few_rows(product, monkeypatch):
-    monkeypatch.setattr(products_keops, "_folds", lambda x, y: 3)  # As on a GPU.
-    x, y, vectors = (np.random.default_rng(n).normal(size=(n, 2)) for n in (5, 3001, 3001))
-    assert_allclose(product("rbf", x, y, vectors), oracle.kernel("rbf", x, y) @ vectors, atol=1e-10)
-
-
 def test_runs_cover_every_agent_once(monkeypatch):
     monkeypatch.setattr(runs, "_MOST_PARTIAL_SUMS", 3)
     offsets = np.cumsum([2**33, 1, runs.RUN, 7 * runs.RUN + 1, 5, 2 * runs.RUN])
@@ -190,38 +137,6 @@ def test_runs_cover_every_agent_once(monkeypatch):
 
     found = runs.sum_in_runs(offsets, 1, torch.device("cpu"), write)
     assert found[:, 0].tolist() == np.diff(offsets).tolist()
-
-
-def test_products_with_many_columns(product):
-    x, y, vectors = (np.random.default_rng(c).normal(size=(40, c)) for c in (3, 3, 19))
-    assert_allclose(product("rbf", x, y, vectors), oracle.kernel("rbf", x, y) @ vectors, atol=1e-10)
-
-
-@pytest.mark.parametrize("unit", [1e-60, 1.0, 1e60])
-def test_float32_products_centre_and_scale_before_they_round(product, unit):
-    rng = np.random.default_rng(0)
-    x, vectors = 1e6 + rng.normal(size=(200, 3)), rng.normal(size=(200, 2))
-    expected = oracle.kernel("rbf", x, x) @ vectors
-    assert_allclose(product("rbf", x, x, unit * vectors, torch.float32) / unit, expected, atol=3e-5)
-
-
-def test_tiles_ignore_the_programs_reduced_precision():
-    rng = np.random.default_rng(0)
-    x, vectors = rng.normal(size=(200, 3)), rng.normal(size=(200, 2))
-    with torch.autocast("cpu"):
-        tiles = BACKENDS["torch"]("rbf", torch.tensor(x), torch.float32)
-        found = tiles(torch.tensor(x), torch.tensor(vectors))
-    assert_allclose(found, oracle.kernel("rbf", x, x) @ vectors, atol=3e-5)
-
-
-@pytest.mark.parametrize("unit", [1e-80, 1.0, 1e80])
-def test_a_stored_float32_matrix_lets_an_iteration_settle(unit):
-    rng = np.random.default_rng(0)
-    matrix, vectors = rng.random((5, 20_000)), unit * rng.normal(size=(20_000, 2))
-    stored, nudge = StoredMatrix(torch.tensor(matrix).float()), 1e-7 * vectors[::-1]
-    first, second = (stored(torch.tensor(given)).numpy() for given in (vectors, vectors + nudge))
-    assert_allclose(first, matrix @ vectors, atol=1e-3 * unit, rtol=0)
-    assert_allclose(second - first, matrix @ nudge, atol=1e-10 * unit, rtol=0)
 
 
 SHAPES = {

@@ -5,18 +5,13 @@ import os
 import socket
 import warnings
 from datetime import timedelta
-from pathlib import Path
 
-import numpy as np
 import torch.distributed as dist
 
 import mf_scale as mf
-from tests import samples
-
-PROBES = samples.gaussians(20, 20, seed=99)
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.warm"])
+_context.set_forkserver_preload(["tests.parallel.warm"])
 
 
 def free_port():
@@ -66,22 +61,3 @@ def _main(rank, size, port, outbox, work, arguments, options):
     except BaseException as error:
         outbox.send(error)
     dist.destroy_process_group()
-
-
-def write_shards(folder, counts=(150, 20, 90, 40)):
-    """Uneven, and the second lacks an action."""
-    Path(folder).mkdir(exist_ok=True)
-    for number, count in enumerate(counts):
-        log = samples.log(count, seed=number)
-        if number == 1:
-            log["actions"] = np.minimum(log["actions"], 1)
-        np.savez(Path(folder, f"part{number}.npz"), **log)
-    return folder
-
-
-def fit(source, checkpoint=None, **options):
-    """The Q-values and the summary."""
-    data = mf.Transitions.from_chunks(source) if isinstance(source, Path) else source()
-    options = {"gamma": 0.9, "features": 32, "backend": "torch", "device": "cpu"} | options
-    model = mf.MFFQI(**options).fit(data, checkpoint=checkpoint)
-    return model.q_values(PROBES), model.summary()

@@ -17,7 +17,8 @@ from mf_scale.embedding import sharding as embedding
 from mf_scale.estimators import stages as job
 from mf_scale.fqi import bellman
 from mf_scale.storage import archive
-from tests.ranks import fit, run, write_shards
+from tests.parallel.ranks import run
+from tests.shards import fit, write_shards
 
 SHARDS = 8
 NYSTROM, CG = {"centers": 64}, {"solver": "cg"}

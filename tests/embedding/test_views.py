@@ -1,0 +1,30 @@
+"""The directions and coordinates that a view keeps."""
+
+import numpy as np
+import pytest
+import torch
+
+from mf_scale.embedding.views.directions import clearest_directions
+from mf_scale.embedding.views.raw import steered
+
+
+def test_the_clearest_direction_is_the_quiet_one_and_noise_is_dropped():
+    rng = np.random.default_rng(0)
+    noise = np.r_[0.05, np.ones(39)]
+    rows = noise * rng.normal(size=(1000, 40))
+    rows[:, 0] += 0.15 * rng.normal(size=1000)  # The least variance, and the only signal.
+    _, directions, signal = clearest_directions(
+        torch.tensor(rows), torch.tensor(np.diag(noise)), 10**5
+    )
+    assert directions[0, 0].abs() > 0.99 * directions[:, 0].norm()
+    assert signal[0] == pytest.approx(0.9, abs=0.02)
+    assert signal[1:].max() < 0.01
+
+
+def test_steered_coordinates_are_told_from_those_that_wander():
+    rng = np.random.default_rng(0)
+    before, actions = rng.normal(size=(300, 5)) * [1, 1, 1, 1, 0], rng.integers(2, size=300)
+    place, speed, weather, tag, constant = before.T
+    after = [place + 0.02 * speed, speed + actions, weather + rng.normal(size=300), tag, constant]
+    flags = steered(*map(torch.tensor, (before, actions, np.column_stack(after))))
+    assert flags.tolist() == [True, True, False, False, False]
