@@ -1,4 +1,7 @@
+import gc
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +11,25 @@ from tests import samples
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported.
+
+
+def pytest_configure(config):
+    """Compile KeOps's formulas lightly, and apart from the user's own.
+
+    `backends/test_setup.py` compiles one as a user would.
+    """
+    is_chosen = torch.cuda.is_available() or {"CXX", "KEOPS_CACHE_FOLDER"} & set(os.environ)
+    if not is_chosen and hasattr(config, "cache") and shutil.which("g++"):
+        os.environ["CXX"] = str(Path(__file__).with_name("quick_compiler.sh"))
+        os.environ["KEOPS_CACHE_FOLDER"] = str(config.cache.mkdir("keops"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk through all the imported libraries.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports what is left at exit as a leak.
 
 
 @pytest.fixture(scope="session")

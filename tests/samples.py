@@ -28,8 +28,11 @@ def ragged(count, most=60, width=2, seed=0):
     ]
 
 
-def log(count=90, agents=20, seed=0):
-    """Arguments of `Transitions`: three actions shift a crowd that should stay near zero."""
+def log(count=90, agents=40, seed=0):
+    """Arguments of `Transitions`: three actions shift a crowd that should stay near zero.
+
+    At the default sizes it deserves no warning.
+    """
     rng = np.random.default_rng([seed, 1])
     states = gaussians(count, agents, seed=seed)
     actions = rng.integers(3, size=count)

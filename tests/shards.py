@@ -22,8 +22,8 @@ def write_shards(folder, counts=(150, 20, 90, 40)):
 
 
 def fit(source, checkpoint=None, **options):
-    """The Q-values and the summary."""
+    """The Q-values and the summary. Tuning one view takes a third as long as choosing one."""
     data = mf.Transitions.from_chunks(source) if isinstance(source, Path) else source()
-    options = {"gamma": 0.9, "features": 32, "backend": "torch", "device": "cpu"} | options
-    model = mf.MFFQI(**options).fit(data, checkpoint=checkpoint)
+    options = {"gamma": 0.9, "features": 32, "view": "raw", "backend": "torch"} | options
+    model = mf.MFFQI(device="cpu", **options).fit(data, checkpoint=checkpoint)
     return model.q_values(PROBES), model.summary()

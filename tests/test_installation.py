@@ -33,7 +33,7 @@ def installed(tmp_path_factory):
 def test_the_demo_runs_from_the_wheel_with_no_compiler_and_nowhere_to_write(installed, tmp_path):
     # A file where a folder should be stops even the superuser.
     (tmp_path / "home").touch()
-    (installed / "mf_scale" / "backends" / "__pycache__").touch()
+    (installed / "mf_scale" / "backends" / "sums" / "__pycache__").touch()
     bare = samples.environment(HOME=tmp_path / "home", PATH=tmp_path, PYTHONPATH=installed)
     arguments = ("demo", "--n", 300, "--agents", 100, "--no-progress", "--json")
     result = samples.run_python(installed / "bin" / "mf-scale", *arguments, env=bare, cwd=tmp_path)

@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for a GPU that need not exist, and prints what came out as JSON.
 
-Run as `python -m tests.backends.machine_code 90`, without TRITON_INTERPRET.
+Run as `python -m tests.backends.machine_code 80 90`, without TRITON_INTERPRET.
 """
 
 import json
@@ -98,7 +98,10 @@ def describe(binary):
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    json.dump(
-        {name: describe(compiled(*case, capability)) for name, case in CASES.items()}, sys.stdout
-    )
+    found = {
+        capability: {
+            name: describe(compiled(*case, int(capability))) for name, case in CASES.items()
+        }
+        for capability in sys.argv[1:]
+    }
+    json.dump(found, sys.stdout)

@@ -20,12 +20,14 @@ from mf_scale.estimators import stages as job
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.ridge.solvers.krylov import Krylov
 from mf_scale.runtime.transfers import send
-from tests import oracle, samples
+from tests import alarms, oracle, samples
 from tests.fake_gpu import CUDA, FakeGpu
 
 pytest.importorskip("triton")
 from mf_scale.backends.products import products_triton
 from mf_scale.backends.sums import features_triton
+
+pytestmark = alarms.few_agents  # Triton's interpreter could not afford more.
 
 HAS_GPU = torch.cuda.is_available()
 LOG = samples.log(count=60, agents=8)

@@ -10,15 +10,23 @@ from tests import samples
 
 pytest.importorskip("triton")
 
+_CAPABILITIES = "80", "90"
 _SHARED_BYTES = 99 * 1024  # The least that a block may have on any GPU from sm_80 on.
 
 
-@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
-def kernels(request):
+@pytest.fixture(scope="module")
+def compiled():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    result = samples.run_python("-m", "tests.backends.machine_code", request.param, env=environment)
+    result = samples.run_python(
+        "-m", "tests.backends.machine_code", *_CAPABILITIES, env=environment
+    )
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+@pytest.fixture(params=_CAPABILITIES, ids="sm_{}".format)
+def kernels(compiled, request):
+    return compiled[request.param]
 
 
 def operations(kernels, kind):

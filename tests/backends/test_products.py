@@ -25,8 +25,21 @@ def product(request, device):
 
 
 @pytest.mark.parametrize("name", OUTER_NAMES)
-@pytest.mark.parametrize(("rows", "count", "width", "columns"), [(1, 1, 1, 1), (300, 700, 3, 4)])
-def test_products(product, name, rows, count, width, columns):
+def test_products(product, name):
+    check_products(product, name, 300, 700, 3, 4)
+
+
+# KeOps compiles anew for single points, whatever the kernel, so it does so for one kernel only.
+@pytest.mark.parametrize(
+    ("product", "name"),
+    [("keops", "rbf"), *((each, name) for each in ("triton", "torch") for name in OUTER_NAMES)],
+    indirect=["product"],
+)
+def test_products_of_single_points(product, name):
+    check_products(product, name, 1, 1, 1, 1)
+
+
+def check_products(product, name, rows, count, width, columns):
     rng = np.random.default_rng(0)
     y, vectors = rng.normal(size=(count, width)), rng.normal(size=(count, columns))
     x = np.concatenate([y[: rows // 2], 5 * rng.normal(size=(rows - rows // 2, width))])

@@ -18,9 +18,9 @@ from tests import samples
 FIT_TWICE = """
 import sys, warnings, mf_scale as mf
 warnings.simplefilter("always")
-data = mf.envs.make("herding").sample(60, 20)
+data = mf.envs.make("herding").sample(60, 100)
 for _ in range(2):
-    model = mf.MFFQI(0.5, rank=3, solver="cg", backend=sys.argv[1]).fit(data)
+    model = mf.MFFQI(0.5, view="raw", rank=3, features=16, solver="cg", backend=sys.argv[1]).fit(data)
 print(model.summary()["engine"]["backend"])
 """
 

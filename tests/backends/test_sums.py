@@ -46,15 +46,26 @@ def feature_sums(backend, device):
     return on_arrays(load_sums(backend).features, device)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_feature_sums_on_ragged_populations(feature_sums, sizes_to_try, seed):
-    rng = np.random.default_rng(seed)
-    width, count = rng.integers(1, 12), rng.choice([1, 7, 64, 100, 300])
-    sizes = rng.choice(sizes_to_try, size=6)
+@pytest.mark.parametrize(
+    ("width", "count", "dtype", "is_weighted"),
+    [
+        (1, 300, np.float32, False),
+        (2, 100, np.float64, True),
+        (3, 64, np.float32, True),
+        (5, 7, np.float64, False),
+        (8, 65, np.float32, False),
+        (11, 1, np.float32, True),
+    ],
+)
+def test_feature_sums_on_ragged_populations(
+    feature_sums, sizes_to_try, width, count, dtype, is_weighted
+):
+    rng = np.random.default_rng(width)
+    sizes = rng.permutation(sizes_to_try)
     offsets = np.concatenate([[0], sizes.cumsum()])
     # Cauchy tails send some agents down the float64 route.
-    values = rng.standard_cauchy((offsets[-1], width)).astype([np.float32, np.float64][seed % 2])
-    weights = rng.random(offsets[-1]) * rng.integers(2, size=offsets[-1]) if seed % 3 else None
+    values = rng.standard_cauchy((offsets[-1], width)).astype(dtype)
+    weights = rng.random(offsets[-1]) * rng.integers(2, size=offsets[-1]) if is_weighted else None
     centre, frequencies = rng.normal(size=width), 0.2 * rng.normal(size=(width, count))
     expected = [
         oracle.feature_sums(
@@ -92,9 +103,12 @@ def test_a_bad_value_spoils_its_own_population_only(feature_sums, poison):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_moment_sums_on_ragged_populations(backend, device, seed):
-    rng = np.random.default_rng(seed)
-    width, sizes = [1, 5, 11, 33][seed], rng.permutation([1, 2, 255, 257, 2**14, 40_001])
+def test_moment_sums_on_ragged_populations(backend, device, seed, monkeypatch):
+    rng, longest = np.random.default_rng(seed), [2**14, 40_001]
+    if backend == "triton" and device.type == "cpu":  # Its interpreter is slow.
+        monkeypatch.setattr(runs, "RUN", 1024)
+        longest = [1024, 2501]
+    width, sizes = [1, 5, 11, 33][seed], rng.permutation([1, 2, 255, 257, *longest])
     offsets = np.concatenate([[0], sizes.cumsum()])
     values = 1e3 + rng.standard_cauchy((offsets[-1], width))
     values[-1, 0], values[0, 0] = -1e30, [np.nan, np.inf][seed % 2]

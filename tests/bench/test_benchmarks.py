@@ -2,7 +2,9 @@
 
 import re
 import runpy
+import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,10 +40,21 @@ def test_the_gpu_measurements_run_on_a_cpu(step, capsys):
 
 def test_the_gpu_command_outlives_its_steps(tmp_path, monkeypatch):
     steps = {
-        "hangs": (["-c", "import time; print('so far'); time.sleep(600)"], 2),
+        "hangs": (["-c", "import time; print('so far'); time.sleep(600)"], 7),
         "dies": (["-c", "import os; os.kill(os.getpid(), 9)"], 60),
         "streaming": gpu_command.STEPS["streaming"],
     }
+    wait = subprocess.Popen.wait
+
+    def wait_by_progress(process, timeout=None):
+        """Time runs out for the step that hangs once it has spoken, and never for the others."""
+        if timeout != 7:
+            return wait(process)
+        while "so far" not in (tmp_path / "gpu.md").read_text() and process.poll() is None:
+            time.sleep(0.01)
+        return wait(process, 0)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", wait_by_progress)
     monkeypatch.setattr(gpu_command, "STEPS", steps)
     monkeypatch.setattr(sys, "argv", ["bench.gpu", "--out", str(tmp_path)])
     with pytest.raises(SystemExit, match="failed or ran out of time"):
@@ -59,3 +72,11 @@ def test_the_evaluation_benchmark_runs(monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     benchmark.main()
     assert capsys.readouterr().out.count("\n| --- ") == 3
+
+
+def test_the_gpu_command_names_real_test_files():
+    named = [
+        each for step, _ in gpu_command.STEPS.values() for each in step if each.endswith(".py")
+    ]
+    assert named
+    assert [name for name in named if not (gpu_command.ROOT / name).is_file()] == []

@@ -2,7 +2,8 @@
 
 import math
 import sys
-from itertools import product
+from itertools import count, product
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,16 @@ from scipy.stats import linregress
 
 import mf_scale as mf
 from bench.claims import __main__ as command
-from bench.claims import embedding, estimates, features, iterations, phase, records, scoring
+from bench.claims import (
+    embedding,
+    estimates,
+    features,
+    iterations,
+    networks,
+    phase,
+    records,
+    scoring,
+)
 from bench.claims.networks import Concatenated, DeepSets
 from bench.claims.populations import sampled, whole
 
@@ -91,16 +101,17 @@ def test_the_policy_gap_is_that_of_plain_returns(env):
 
 
 @pytest.mark.parametrize("network", [Concatenated, DeepSets])
-def test_the_networks_learn_to_pay_now_for_later(network):
+def test_the_networks_learn_to_pay_now_for_later(network, monkeypatch):
+    ticks = count()  # Each update takes one second of this clock.
+    monkeypatch.setattr(networks, "time", SimpleNamespace(process_time=lambda: next(ticks)))
     # Action 1 costs 0.3. It alone lifts a low crowd, and a high one stays high and earns 1.
     rng = np.random.default_rng(0)
     is_high, actions = rng.integers(2, size=(2, 200))
     levels = np.array([is_high, is_high | actions])[:, :, None, None]
     states, next_states = levels + rng.normal(0, 0.1, (2, 200, 5, 1))
     log = mf.Transitions(states, actions, is_high - 0.3 * actions, next_states)
-    network(0.9, seconds=0, sweeps=1, seed=0).fit(log)  # Imports would use up the time.
-    chosen = network(0.9, seconds=0.6, sweeps=6, seed=0).fit(log).predict(states)
-    assert np.mean(chosen == 1 - is_high) > 0.95
+    chosen = network(0.9, seconds=300, sweeps=6, seed=0).fit(log).predict(states)
+    assert (chosen == 1 - is_high).all()
 
 
 def test_rows_outlive_a_study_that_fails(tmp_path):

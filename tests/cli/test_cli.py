@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from mf_scale.cli import main
-from tests import samples
+from tests import alarms, samples
 
 LOG = samples.log()
 FIT = "--gamma 0.9 --out policy.mf --no-progress"
@@ -85,6 +85,7 @@ def test_flags_reach_the_library(run, data, probes):
     assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
 
 
+@alarms.few_agents
 def test_ragged_weighted_trajectories_in_a_file(run, probes):
     visited = mf.Populations(samples.ragged(90))
     weights, episodes = np.abs(visited.values[:, 0]), np.arange(90) // 30
@@ -125,7 +126,7 @@ def test_shards_are_embedded_fitted_and_predicted(run, data, probes):
     for start in (0, 50):
         np.savez(f"shards/{start}.npz", **{key: LOG[key][start : start + 50] for key in LOG})
     printed = run("embed shards --out batch.mf --features 32 --inner rbf --seed 4 --json")
-    assert json.loads(printed.out)["agent_states"] == 2 * 90 * 20
+    assert json.loads(printed.out)["agent_states"] == 2 * 90 * 40
     run(f"fit batch.mf {FIT} --memory 1e9 --centers 30")
     expected = mf.MFFQI(0.9, centers=30).fit(mf.embed(data, features=32, inner="rbf", seed=4))
     assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
@@ -190,8 +191,8 @@ def test_help_does_not_import_torch():
 
 
 def test_an_operators_log_and_the_view_and_pessimism_flags(run):
-    run("simulate epidemic --out op.npz --n 100 --agents 50 --explore 0.5 --seed 3")
-    data = mf.envs.make("epidemic").sample_trajectories(100, 50, seed=3, explore=0.5)
+    run("simulate epidemic --out op.npz --n 100 --agents 400 --explore 0.5 --seed 3")
+    data = mf.envs.make("epidemic").sample_trajectories(100, 400, seed=3, explore=0.5)
     assert_array_equal(np.load("op.npz")["episodes"], np.arange(100) // 40)
     run("fit op.npz --gamma 0.5 --out policy.mf --view raw --pessimism 1.5")
     expected = mf.MFFQI(0.5, view="raw", pessimism=1.5).fit(data)

@@ -5,7 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
-from tests import oracle, samples
+from tests import alarms, oracle, samples
+
+pytestmark = [alarms.few_agents, alarms.rare_actions]  # The exact kernel needs a tiny log.
 
 LOG = samples.log(count=40, agents=6)
 DATA = mf.Transitions(**LOG)
@@ -71,6 +73,7 @@ def test_a_huge_query_is_refused_the_exact_kernel():
         mf.MeanEmbedding("exact").fit(PROBES).transform(np.zeros((1, 2**16 + 1, 2)))
 
 
+@alarms.no_signal
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 def test_the_deep_sets_form_is_linear_in_two_levels_of_gated_features(solver):
     model = mf.MFFQI(variant="deep_sets", features=32, rank=5, solver=solver, tol=1e-7, **STEPS)
@@ -107,6 +110,9 @@ def test_gated_features_approach_the_arc_cosine_kernel():
 FORMS = [{"features": "exact"}, {"variant": "deep_sets", "features": 64}, {"inner": "relu"}]
 
 
+@alarms.no_signal
+@alarms.unsteady_refits
+@alarms.short_log
 @pytest.mark.parametrize("options", FORMS, ids=str)
 def test_they_tune_save_repeat_and_are_judged_like_any_model(options, tmp_path):
     hours = {
@@ -149,6 +155,7 @@ def test_the_deep_sets_form_needs_a_gated_batch():
         mf.MFFQI(variant="deep_sets").fit(mf.embed(DATA, features=8))
 
 
+@alarms.no_signal
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 @pytest.mark.parametrize("options", [FORMS[1], {"variant": "paper", "features": 64}], ids=str)
 def test_a_loaded_model_rounds_exactly_as_the_fitted_one(options, solver, tmp_path):

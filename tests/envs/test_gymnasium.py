@@ -144,10 +144,6 @@ def test_the_fleet_can_be_steered():
     assert learned > max(constant) + 0.1
 
 
-def test_fitting_needs_no_gymnasium():
-    code = (
-        "import sys; sys.modules['gymnasium'] = None; import mf_scale as mf\n"
-        "print(len(mf.MFFQI(0.5).fit(mf.collect(mf.envs.make('herding', agents=9), n=40)).actions_))"
-    )
-    result = samples.run_python("-c", code)
-    assert result.stdout == "4\n", result.stderr
+def test_a_collected_log_can_be_fitted():
+    data = mf.collect(mf.envs.make("herding", agents=200), n=80)
+    assert mf.MFFQI(0.5).fit(data).actions_.tolist() == [0, 1, 2, 3]

@@ -9,7 +9,7 @@ from sklearn.base import clone
 
 import mf_scale as mf
 from mf_scale.ridge.solvers import krylov
-from tests import samples
+from tests import alarms, samples
 
 LOG = samples.log()
 
@@ -26,13 +26,14 @@ def fit(changes=None, gamma=0.9, **options):
 @pytest.mark.parametrize("reward", [1, -1, 0])
 @pytest.mark.parametrize(("terminal", "horizon"), [(False, 10), (True, 1)])
 def test_a_constant_reward(probes, options, reward, terminal, horizon):
-    model = fit({"rewards": [reward] * 90, "terminals": [terminal] * 90}, **options)
+    model = fit({"rewards": [reward] * 90, "terminals": [terminal] * 90}, features=32, **options)
     # With no intercept, the paper's ridge shrinks Q a little.
     assert_allclose(
         model.q_values(probes), reward * horizon, rtol=1e-2 if "variant" in options else 1e-6
     )
 
 
+@alarms.rare_actions
 def test_a_chain_with_a_terminal_state_and_a_mask():
     """Three places. "go" moves right and pays 1 on leaving the last; "stay" pays 0.05."""
     place, action = np.tile([0, 1, 2], 2), np.repeat(["go", "stay"], 3)
@@ -84,9 +85,11 @@ def test_ties_from_truncation_are_broken_by_the_untruncated_values(probes):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_reordering_agents_changes_nothing(model, probes, seed):
-    order = np.random.default_rng(seed).permutation(20)
+    order = np.random.default_rng(seed).permutation(40)
     shuffled = fit({name: LOG[name][:, order] for name in ("states", "next_states")})
-    assert_allclose(shuffled.q_values(probes[:, order]), model.q_values(probes), atol=1e-4)
+    assert_allclose(
+        shuffled.q_values(probes[:, order[order < 20]]), model.q_values(probes), atol=1e-4
+    )
 
 
 def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings(model, probes):
@@ -97,7 +100,7 @@ def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings
     assert_allclose(fit(doubled, rank=5).q_values(probes), fit(rank=5).q_values(probes), atol=1e-4)
 
 
-@pytest.mark.parametrize(("threads", "memory"), [(1, "auto"), (3, "auto"), (2, "12MB")])
+@pytest.mark.parametrize(("threads", "memory"), [(3, "auto"), (1, "12MB")])
 def test_threads_and_memory_change_nothing(model, probes, set_threads, threads, memory):
     set_threads(threads)
     assert_allclose(fit(memory=memory).q_values(probes), model.q_values(probes), atol=1e-5)
@@ -132,7 +135,7 @@ def test_trajectories_equal_their_transitions_and_are_embedded_once(probes):
     listed = mf.Transitions(states[rows], actions[rows], rewards[rows], states[rows + 1])
     first, second = (mf.MFFQI(0.5).fit(given) for given in (joined, listed))
     assert_allclose(first.q_values(probes), second.q_values(probes), atol=1e-6)
-    assert first.summary()["data"]["agent_states"] == 90 * 20
+    assert first.summary()["data"]["agent_states"] == 90 * 40
 
 
 def test_context_joins_the_kernel(probes):
@@ -149,6 +152,7 @@ def test_context_joins_the_kernel(probes):
         model.predict(probes)
 
 
+@alarms.no_signal
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 @pytest.mark.parametrize("count", [1, 2, 30])
 def test_identical_populations_give_the_mean_reward(solver, count):

@@ -9,16 +9,22 @@ import torch
 
 import mf_scale as mf
 from mf_scale.evaluation.data import EvaluationData
-from tests import sample_table, samples
+from tests import alarms, sample_table, samples
 from tests.evaluation.chain import GAMMA, HABIT, exact, independent, states_of, trajectories
 from tests.fake_gpu import FakeGpu
 
 
-def assert_holds(result, truth, width):
-    """With room, so that no seed has to be lucky."""
+def assert_holds(result, truth, miss, width):
+    """`width` is as measured on the test's seed, and `miss` is the measured error, rounded up."""
     assert result.trusted
-    assert result.low < result.value < result.high < result.low + width
-    assert abs(result.value - truth) < 0.8 * (result.high - result.low)
+    assert abs(result.value - truth) < min(miss, 0.6 * width)
+    assert result.high - result.low == pytest.approx(width, abs=0.003)
+    assert (result.low + result.high) / 2 == pytest.approx(result.value, abs=0.025 * width)
+
+
+def over_starts(values, data):
+    """The mean of the states' values over a log without episodes."""
+    return values[states_of(data.states.values.reshape(len(data), 4, 1))].mean()
 
 
 MIXED = np.array([[0.1, 0.9], [0.8, 0.2], [1.0, 0.0], [0.5, 0.5]])
@@ -30,37 +36,52 @@ POLICIES = {
 }
 
 
-@pytest.mark.parametrize("name", POLICIES)
-def test_values(name):
-    policy, table = POLICIES[name]
-    assert_holds(mf.evaluate(policy, independent(), gamma=GAMMA), exact(table).mean(), 0.8)
-    assert_holds(mf.evaluate(policy, trajectories(), gamma=GAMMA), exact(table)[3], 0.8)
+@pytest.mark.parametrize(
+    ("log", "bounds"),
+    [
+        (independent, {"constant": (0.05, 0.355), "logged": (0.05, 0.431)}),
+        (independent, {"stochastic": (0.24, 0.522), "labels": (0.06, 0.587)}),
+        (trajectories, {"constant": (0.022, 0.314), "logged": (0.03, 0.368)}),
+        (trajectories, {"stochastic": (0.05, 0.408), "labels": (0.006, 0.506)}),
+    ],
+    ids=lambda each: "-".join(each) if isinstance(each, dict) else None,
+)
+def test_values(log, bounds):
+    """Two at a time, as they then share the tuning."""
+    data, (policy, baseline) = log(), (POLICIES[name][0] for name in bounds)
+    gain = mf.evaluate(policy, data, gamma=GAMMA, baseline=baseline)
+    for name, result in zip(bounds, (gain.policy, gain.baseline), strict=True):
+        values = exact(POLICIES[name][1])
+        truth = values[3] if log is trajectories else over_starts(values, data)
+        assert_holds(result, truth, *bounds[name])
+    assert gain.value == pytest.approx(gain.policy.value - gain.baseline.value)
 
 
 def test_terminal_states():
     is_end = (0, 1, 0, 0)
-    result = mf.evaluate(mf.LOGGED, independent(is_end=is_end), gamma=GAMMA)
-    assert_holds(result, exact(HABIT, is_end).mean(), 0.5)
+    data = independent(is_end=is_end)
+    result = mf.evaluate(mf.LOGGED, data, gamma=GAMMA)
+    assert_holds(result, over_starts(exact(HABIT, is_end), data), 0.02, 0.352)
 
 
 def test_one_long_episode_is_valued_over_all_its_states():
     data = trajectories(1, 600)
-    visited = states_of(data.states.values.reshape(600, 4, 1))
-    assert_holds(mf.evaluate(mf.LOGGED, data, gamma=GAMMA), exact(HABIT)[visited].mean(), 0.9)
+    result = mf.evaluate(mf.LOGGED, data, gamma=GAMMA)
+    assert_holds(result, over_starts(exact(HABIT), data), 0.062, 0.364)
 
 
 def test_a_model_and_its_paired_gain():
     data = independent()
     model = mf.MFFQI(GAMMA).fit(data)
-    best = max(exact(np.eye(2)[list(each)]).mean() for each in itertools.product((0, 1), repeat=4))
-    own, other = (
-        mf.evaluate(model, log, baseline=mf.LOGGED) for log in (data, independent(seed=1))
-    )
-    assert "cross-fitted" in own.method
-    assert "held-out" in other.method
-    for result in (own, other):
-        assert_holds(result.policy, best, 0.8)
-        assert_holds(result, best - exact(HABIT).mean(), 0.8)
+    best = np.max([exact(np.eye(2)[list(each)]) for each in itertools.product((0, 1), repeat=4)], 0)
+    for log, method, of_value, of_gain in (
+        (data, "cross-fitted", (0.25, 0.5), (0.29, 0.507)),
+        (independent(seed=1), "held-out", (0.172, 0.563), (0.24, 0.599)),
+    ):
+        result = mf.evaluate(model, log, baseline=mf.LOGGED)
+        assert method in result.method
+        assert_holds(result.policy, over_starts(best, log), *of_value)
+        assert_holds(result, over_starts(best - exact(HABIT), log), *of_gain)
     same = mf.evaluate(model, data, baseline=model)
     assert (same.low, same.value, same.high) == (0, 0, 0)
 
@@ -80,7 +101,8 @@ def memorised():
     states, following = rng.normal(size=(2, 400, 1, 6))
     data = mf.Transitions(states, rng.integers(2, size=400), rng.normal(size=400), following)
     outer = {"name": "rbf", "lengthscale": 0.5}
-    model = mf.MFFQI(0.0, view="moments", outer=outer, ridge=1e-6, pessimism=0).fit(data)
+    with pytest.warns(mf.DataWarning, match="each population has one"):
+        model = mf.MFFQI(0.0, view="moments", outer=outer, ridge=1e-6, pessimism=0).fit(data)
     assert data.rewards[model.predict(states) == data.actions].mean() > 0.5
     return model, data
 
@@ -90,12 +112,14 @@ def repaid(data, rewards, rows=slice(None)):
     return mf.Transitions(states, data.actions[rows], rewards[rows], following)
 
 
+@alarms.unsteady_refits
 @pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1), slice(200)])
 def test_a_model_is_not_flattered_by_its_own_log(memorised, rows):
     model, data = memorised
     assert abs(mf.evaluate(model, mf.embed(data)[rows]).value) < 0.25
 
 
+@alarms.unsteady_refits
 def test_nor_by_other_units_or_through_its_method(memorised):
     model, data = memorised
     result = mf.evaluate(
@@ -107,11 +131,13 @@ def test_nor_by_other_units_or_through_its_method(memorised):
 
 def test_its_own_populations_with_other_rewards_are_not_called_held_out(memorised):
     model, data = memorised
-    result = mf.evaluate(model, repaid(data, data.rewards > 0, slice(60)))
+    with pytest.warns(mf.DataWarning, match="with other rewards"):
+        result = mf.evaluate(model, repaid(data, data.rewards > 0, slice(60)))
     assert "with other rewards" in result.doubts[0]
     assert "held-out" not in result.method
 
 
+@alarms.lone_agents
 def test_populations_that_always_recur_are_not_taken_for_the_models_own():
     def log(seed):
         rng = np.random.default_rng(seed)
@@ -138,7 +164,7 @@ def test_a_gain_that_the_kernel_cannot_see_is_not_called_zero():
     rewards = 0.6 * (actions == policy(states)) + rng.standard_normal(200)
     data = mf.Transitions(states, actions, rewards, following)
     gain = mf.evaluate(policy, data, gamma=0.5, baseline=mf.LOGGED)
-    assert_holds(gain, 0.6, 0.9)
+    assert_holds(gain, 0.6, 0.06, 0.546)
     assert gain.high - gain.low > 0.5  # Even with the propensities known, it would be 0.55.
 
 
@@ -147,9 +173,10 @@ def test_an_untried_action_is_noticed_whatever_the_rewards_depend_on(columns):
     rng, states, following = scattered(300, columns)
     actions = rng.integers(2, size=300) * (states[:, :, 0].mean(1) < 0.6)
     rewards = actions if columns == 1 else states[:, :, -1].mean(1)
-    result = mf.evaluate(
-        mf.Constant(1), mf.Transitions(states, actions, rewards, following), gamma=0
-    )
+    with pytest.warns(mf.DataWarning, match="almost never took"):
+        result = mf.evaluate(
+            mf.Constant(1), mf.Transitions(states, actions, rewards, following), gamma=0
+        )
     assert "almost never took" in result.doubts[0]
 
 
@@ -180,7 +207,8 @@ def when_open(populations):
 
 def test_a_forbidden_action_is_doubted_on_a_log():
     data = mf.envs.collect(Gated(), n=120, length=10)
-    result = mf.evaluate(when_open, data, gamma=0.5, baseline=mf.Constant(1))
+    with pytest.warns(mf.DataWarning, match="not allowed"):
+        result = mf.evaluate(when_open, data, gamma=0.5, baseline=mf.Constant(1))
     assert result.policy.trusted
     assert result.policy.value == pytest.approx(4 / 3, abs=0.02)
     assert "always 1 takes an action that is not allowed" in result.baseline.doubts[0]
@@ -192,6 +220,7 @@ def test_rollouts_pass_the_context_and_refuse_a_forbidden_action():
         mf.evaluate(mf.Constant(1), Gated(), gamma=0.5)
 
 
+@alarms.short_log
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it simulates a GPU")
 def test_a_default_device_and_a_model_from_another_machine(monkeypatch):
     pytest.importorskip("triton")
@@ -203,7 +232,7 @@ def test_a_default_device_and_a_model_from_another_machine(monkeypatch):
     monkeypatch.undo()
     model = mf.MFFQI(GAMMA, **options).fit(data)
     model.settings_["backend"] = "one that this machine lacks"
-    assert mf.evaluate(model, data).value == pytest.approx(on_gpu.value, abs=0.05)
+    assert mf.evaluate(model, data).value == pytest.approx(on_gpu.value, abs=1e-3)
 
 
 def test_an_action_that_the_log_avoided_there_is_not_trusted():
@@ -218,9 +247,12 @@ def test_an_action_that_the_log_avoided_there_is_not_trusted():
 def test_leaving_the_log_is_not_trusted():
     states = np.random.default_rng(0).uniform(size=(300, 1, 1))
     data = mf.Transitions(states, [0] * 300, states[:, 0, 0], states + 0.6)
-    assert "unlike those" in " ".join(mf.evaluate(mf.LOGGED, data, gamma=0.9).doubts)
+    with pytest.warns(mf.DataWarning, match="unlike those"):
+        assert "unlike those" in " ".join(mf.evaluate(mf.LOGGED, data, gamma=0.9).doubts)
 
 
+@alarms.few_agents
+@alarms.short_log
 def test_tables_with_other_categories():
     def log(seed, zones):
         table = sample_table.frame(runs=12, seed=seed)
@@ -240,12 +272,13 @@ def test_tables_with_other_categories():
 def test_rollouts():
     env = mf.envs.make("herding", agents=20)
     result = mf.evaluate(mf.Constant(0), env, baseline=lambda x: np.ones(len(x)), episodes=300)
-    assert_holds(result, env.value(0) - env.value(1), 1.2)
+    assert_holds(result, env.value(0) - env.value(1), 0.01, 0.33)
     wrapped = gymnasium.Wrapper(env)
     assert_holds(
-        mf.evaluate(mf.Constant(0), wrapped, gamma=0.5),
+        mf.evaluate(mf.Constant(0), wrapped, gamma=0.5, episodes=400),
         mf.envs.make("herding", gamma=0.5).value(0),
-        0.4,
+        0.055,
+        0.089,
     )
 
 

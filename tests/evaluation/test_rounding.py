@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mf_scale as mf
-from tests import samples
+from tests import alarms, samples
 from tests.evaluation.chain import GAMMA, independent
 
 SEEDS = range(5)
@@ -26,7 +26,7 @@ def estimates(data, policy):
     return np.array([(each.low, each.value, each.high) for each in found])
 
 
-@pytest.mark.filterwarnings("ignore:This evaluation cannot be trusted. The log is so short")
+@alarms.short_log
 def test_an_embedding_with_few_directions():
     """Four levels under a smooth kernel: its last main directions hold nothing but rounding."""
     found = []

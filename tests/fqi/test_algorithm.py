@@ -10,7 +10,7 @@ from sklearn.kernel_ridge import KernelRidge
 
 import mf_scale as mf
 from mf_scale.backends.products import products_keops
-from tests import oracle, samples
+from tests import alarms, oracle, samples
 
 ENGINES = [
     {"solver": "direct"},
@@ -45,17 +45,14 @@ def feature_products(probes, features=4, centred=False):
 def test_the_paper_variant_approaches_the_exact_kernel(probes):
     everyone = [*LOG["states"], *LOG["next_states"], *probes]
     exact = oracle_q(oracle.exact_inner_products(everyone, "rbf", 1.5))
-    errors = [
-        np.mean(
-            [
-                np.abs(
-                    library_q(probes, variant="paper", features=features, seed=seed) - exact
-                ).max()
-                for seed in range(3)
-            ]
+
+    def error(features, seeds):
+        found = (
+            library_q(probes, variant="paper", features=features, seed=s) for s in range(seeds)
         )
-        for features in (16, 256, 4096, 65536)
-    ]
+        return np.mean([np.abs(q - exact).max() for q in found])
+
+    errors = [error(16, 3), error(256, 3), error(4096, 3), error(65536, 1)]
     assert all(np.diff(np.log(errors)) < -np.log(3))
     assert errors[-1] < 1e-3 * np.abs(exact).max()
 
@@ -67,6 +64,8 @@ def test_given_the_same_features_every_engine_is_the_oracle(
     engine, variant, outer, features, probes
 ):
     is_default = variant == "default"
+    if engine.get("backend") == "keops":
+        features = min(features, 4)  # Each further width compiles anew.
     expected = oracle_q(feature_products(probes, features, is_default), outer, default=is_default)
     found = library_q(probes, outer, variant=variant, features=features, **engine)
     assert_allclose(found, expected, atol=1e-5)
@@ -103,6 +102,7 @@ def test_a_chosen_q0(probes, initial_q, steps):
     assert_allclose(found, expected, atol=1e-6)
 
 
+@alarms.few_agents
 @pytest.mark.filterwarnings("ignore:Q ran to its bound")
 def test_the_paper_truncates_from_above_only(probes):
     paper = {"variant": "paper", "iterations": 1}

@@ -23,16 +23,20 @@ def free_port():
 def run(size, work, *arguments, frozen=None, **options):
     """Each rank's result, or its exception, or its exit status if it gave neither.
 
-    Every process must end by itself, apart from a `frozen` one.
+    Every process must end by itself, apart from a `frozen` one. They obey the test's warning
+    filters, so a warning that would fail the test is a rank's outcome.
     """
-    port, started = free_port(), []
-    for rank in range(size):
-        inbox, outbox = _context.Pipe(duplex=False)
-        job = rank, size, port, outbox, work, arguments, options
-        started.append((_context.Process(target=_main, args=job), inbox))
-        started[-1][0].start()
-        outbox.close()
+    port, started = 0, []
+    filters = [each for each in warnings.filters if each[2].__module__.startswith("mf_scale")]
     try:
+        for rank in range(size):
+            inbox, outbox = _context.Pipe(duplex=False)
+            job = rank, size, port, filters, outbox, work, arguments, options
+            started.append((_context.Process(target=_main, args=job), inbox))
+            started[-1][0].start()
+            outbox.close()
+            # A rank that found nobody listening would sleep before it tried again.
+            port = port or inbox.recv()
         return [_outcome(*each) for rank, each in enumerate(started) if rank != frozen]
     finally:
         for process, _ in started:
@@ -50,12 +54,15 @@ def _outcome(process, inbox):
     return [*outcomes, process.exitcode][0]
 
 
-def _main(rank, size, port, outbox, work, arguments, options):
+def _main(rank, size, port, filters, outbox, work, arguments, options):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("ignore")
-    warnings.simplefilter("error", mf.ConvergenceWarning)
-    address, wait = f"tcp://127.0.0.1:{port}", timedelta(seconds=60)
-    dist.init_process_group("gloo", address, wait, size, rank)
+    warnings.filters[:0] = filters
+    wait = timedelta(seconds=60)
+    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, wait, wait_for_workers=False)
+    if rank == 0:
+        outbox.send(store.port)
+    dist.init_process_group("gloo", timeout=wait, world_size=size, rank=rank, store=store)
     try:
         outbox.send(work(*arguments, **options))
     except BaseException as error:

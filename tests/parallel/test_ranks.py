@@ -16,7 +16,7 @@ from mf_scale.data import readers, shards
 from mf_scale.fqi import bellman
 from mf_scale.ridge import plan as engine
 from mf_scale.ridge.solvers import nystrom
-from tests import sample_table, samples
+from tests import alarms, sample_table, samples
 from tests.parallel.ranks import free_port, run
 from tests.shards import PROBES, fit, write_shards
 
@@ -24,6 +24,11 @@ from tests.shards import PROBES, fit, write_shards
 @pytest.fixture(scope="module")
 def log(tmp_path_factory):
     return write_shards(tmp_path_factory.mktemp("log"))
+
+
+@pytest.fixture(scope="module")
+def expected(log):
+    return fit(log, centers=64)[0]
 
 
 def assert_all_give(outcomes, expected, tolerance=1e-5):
@@ -37,7 +42,7 @@ def assert_all_give(outcomes, expected, tolerance=1e-5):
 @pytest.mark.parametrize(
     "options",
     [
-        {"solver": "nystrom", "centers": 64},
+        {"solver": "nystrom", "centers": 64, "view": "auto"},
         {"solver": "cg"},
         {"solver": "nystrom", "centers": 64, "iterations": 30, "variant": "paper"},
         {"solver": "cg", "dtype": "float32", "ridge": 1e-2, "gamma": 0.5},
@@ -94,12 +99,12 @@ def test_ranks_that_round_differently_stay_in_step(log, options):
 
 def fit_with_uneven_storage(log):
     if dist.get_rank():
-        engine.Engine.storage = lambda *_: engine.Storage(torch.float64, 0)
+        engine.SolverPlan.storage = lambda *_: engine.Storage(torch.float64, 0)
     return fit(log, centers=64)
 
 
-def test_one_rank_may_store_what_another_streams(log):
-    assert_all_give(run(2, fit_with_uneven_storage, log), fit(log, centers=64)[0])
+def test_one_rank_may_store_what_another_streams(log, expected):
+    assert_all_give(run(2, fit_with_uneven_storage, log), expected)
 
 
 def trajectories():
@@ -140,7 +145,15 @@ def beyond_the_samples():
 
 
 @pytest.mark.parametrize(
-    "source", [trajectories, chunks, table, embedded, two_rows, beyond_the_samples]
+    "source",
+    [
+        pytest.param(trajectories, marks=alarms.few_agents),
+        chunks,
+        pytest.param(table, marks=[alarms.few_agents, alarms.rare_actions]),
+        embedded,
+        pytest.param(two_rows, marks=alarms.rare_actions),
+        pytest.param(beyond_the_samples, marks=alarms.few_agents),
+    ],
 )
 def test_every_source_with_ranks_that_have_nothing_to_read(source):
     options = {"centers": 64, "view": "raw", "gamma": 0.5, "q_bounds": (-9, 9)}
@@ -193,7 +206,7 @@ def test_nystrom_steps_exchange_nothing_that_grows_with_the_log(log, tmp_path):
 def test_the_cost_model_gives_the_bytes_exchanged(log):
     _, summary = run(2, fit, log, centers=64, view="moments")[0]
     model = Job(
-        300, 20, 2, 2, width=4, centres=64, steps=summary["iteration"]["steps"], features=32
+        300, 40, 2, 2, width=4, centres=64, steps=summary["iteration"]["steps"], features=32
     )
     for stage, size in model.exchanged().items():
         assert summary["job"]["exchanged_bytes"][stage] == pytest.approx(size, rel=0.25), stage
@@ -206,7 +219,7 @@ def fail_and_go_on(bad, good):
 
 
 @pytest.mark.parametrize("key", ["rewards", "next_states"])
-def test_bad_input_on_one_rank_stops_all_with_its_message(log, tmp_path, key):
+def test_bad_input_on_one_rank_stops_all_with_its_message(log, expected, tmp_path, key):
     bad, arrays = write_shards(tmp_path), samples.log(120)
     arrays[key][7] = np.nan
     (bad / "part4").mkdir()  # Mapped agents are checked only when they are embedded.
@@ -217,7 +230,7 @@ def test_bad_input_on_one_rank_stops_all_with_its_message(log, tmp_path, key):
     messages, later = zip(*run(3, fail_and_go_on, bad, log), strict=True)
     assert messages[1] == str(alone.value)
     assert messages[0] == messages[2] == f"on rank 1: {alone.value}"
-    assert_all_give(later, fit(log, centers=64)[0])
+    assert_all_give(later, expected)
 
 
 def recover(log):
@@ -315,11 +328,18 @@ def test_a_slow_rank_is_not_taken_for_dead(log):
     assert run(2, dawdle, log) == [300, 300]
 
 
-def test_the_command_under_torchrun(log, tmp_path):
+def test_the_command_under_torchrun(log, expected, tmp_path):
     done = samples.run_python(
         *("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"),
         *(f"--master-port={free_port()}", "-m", "mf_scale", "fit", log, "--gamma=0.9", "--json"),
-        *("--features=32", "--centers=64", "--device=cpu", "--out", tmp_path / "policy.mf"),
+        *(
+            "--features=32",
+            "--centers=64",
+            "--device=cpu",
+            "--view=raw",
+            "--out",
+            tmp_path / "policy.mf",
+        ),
         *("--checkpoint", tmp_path / "work"),
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
     )
@@ -327,4 +347,4 @@ def test_the_command_under_torchrun(log, tmp_path):
     assert json.loads(done.stdout)["job"]["shards"] == {"embedded": 8, "resumed": 0}
     assert done.stderr.count("iterate: ") == 1
     found = mf.load(tmp_path / "policy.mf").q_values(PROBES)
-    assert_all_give([(found,)], fit(log, centers=64)[0])
+    assert_all_give([(found,)], expected)

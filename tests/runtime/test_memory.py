@@ -10,7 +10,7 @@ import mf_scale as mf
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.ridge import plan as engine
 from mf_scale.runtime.host import free_host_bytes
-from tests import samples
+from tests import alarms, samples
 
 
 def least_budget(model, data):
@@ -59,6 +59,7 @@ def test_embeddings_that_do_not_fit_go_to_disk(data, probes, solver):
     assert_allclose(model.q_values(probes), expected, atol=1e-5)
 
 
+@alarms.few_agents
 @pytest.mark.parametrize(
     ("memory", "remedy"),
     [

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import mf_scale as mf
 from mf_scale.storage import archive
-from tests import samples
+from tests import alarms, samples
 
 
 @pytest.fixture
@@ -79,6 +79,7 @@ def test_safetensors_reads_what_was_saved(data, tmp_path):
         assert any(torch.equal(tensor, saved) for tensor in tensors)
 
 
+@alarms.rare_actions
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_saved_selection_holds_only_its_own_populations(data, probes, tmp_path, on_disk):
     chosen = mf.embed(data, out=tmp_path / "all.mf" if on_disk else None)[80:20:-2]

@@ -21,6 +21,15 @@ def ridge_score(populations, y, **options):
     return model.score(populations[400:], y[400:]), model
 
 
+# Q's error as a share of its spread, and the loss. Each is the measured figure, rounded up.
+BOUNDS = {
+    "herding": (0.112, 0.011),
+    "epidemic": (0.159, 0.139),
+    "polarisation": (0.145, 0.043),
+    "economy": (0.11, 0.06),
+}
+
+
 @pytest.mark.parametrize("name", mf.envs.NAMES)
 def test_well_covered_logs_give_q_star_and_a_good_policy(name):
     env = mf.envs.make(name)
@@ -30,8 +39,11 @@ def test_well_covered_logs_give_q_star_and_a_good_policy(name):
         env._agents(hidden, 500, torch.Generator().manual_seed(0)),
         env.optimal_q(hidden),
     )
-    assert np.sqrt(np.mean((model.q_values(probes.numpy()) - truth) ** 2)) < 0.4 * truth.std()
-    assert loss(env, model) < 0.2
+    most_error, most_loss = BOUNDS[name]
+    assert (
+        np.sqrt(np.mean((model.q_values(probes.numpy()) - truth) ** 2)) < most_error * truth.std()
+    )
+    assert loss(env, model) < most_loss
     assert model.summary()["warnings"] == []
 
 
@@ -41,14 +53,15 @@ def test_pessimism_rescues_an_operators_log():
     batch = mf.embed(env.sample_trajectories(1500, 500, seed=11))
     model = mf.MFFQI(env.gamma).fit(batch)
     trusting = mf.MFFQI(**model.settings_ | {"pessimism": 0}).fit(batch)
-    assert loss(env, model) < 0.25 < loss(env, trusting)
+    assert loss(env, model) < 0.09
+    assert loss(env, trusting) > 0.44
     assert model.settings_["view"] != "moments"  # They cannot see a shape.
 
 
 def test_one_observed_agent_balances_a_pole():
     task = control.CartPole()
     model = mf.MFFQI(task.gamma).fit(task.play_at_random(1500, seed=11))
-    assert task.mean_return(model.predict, seed=0, episodes=8) > 150  # Random play lasts 22 steps.
+    assert task.mean_return(model.predict, seed=0, episodes=8) > 400  # Random play lasts 22 steps.
     assert model.summary()["warnings"] == []
 
 
@@ -100,7 +113,8 @@ def test_each_view_is_respected_repeated_saved_and_fits_other_data(view, data, p
     assert {again.summary()["why"][name] for name in ("outer", "ridge", "pessimism")} == {"given"}
     model.save(tmp_path / "policy.mf")
     assert_array_equal(mf.load(tmp_path / "policy.mf").q_values(probes), model.q_values(probes))
-    on_few = mf.MFFQI(**settings | {"ridge": 0.01}).fit(mf.embed(data)[:12])
+    with pytest.warns(mf.DataWarning, match="Barely logged"):
+        on_few = mf.MFFQI(**settings | {"ridge": 0.01}).fit(mf.embed(data)[:12])
     assert on_few.settings_["outer"] == settings["outer"]
 
 
