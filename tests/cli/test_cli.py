@@ -25,7 +25,9 @@ def run(capsys, monkeypatch, tmp_path):
 
 
 def test_the_demo_closes_95_percent_of_the_gap(run):
-    result = json.loads(run("demo --json").out)
+    printed = run("demo --json")
+    assert "warning:" not in printed.err
+    result = json.loads(printed.out)
     value = result["value"]
     assert result["agent_states"] >= 10**7
     assert value["learned"] - value["best_constant"] >= 0.95 * (
@@ -63,6 +65,7 @@ def test_simulate_fit_predict(run, name):
     assert np.load("choices.npz")["actions"].tolist() == found["actions"]
 
 
+@alarms.few_agents
 def test_flags_reach_the_library(run, data, probes):
     np.savez_compressed("log.npz", **LOG)
     run(

@@ -35,13 +35,7 @@ def on_disk(path, array, mode="r"):
 def test_chunks_change_nothing(model, probes, form, places):
     data = from_chunks(lambda: map(form, cut(LOG, *places)))
     assert_array_equal(data.actions, LOG["actions"])
-    # Tuning cannot see the chunks' form, so it is repeated for one form only.
-    settings = (
-        {} if form is dict else {k: model.settings_[k] for k in ("view", "rank", "outer", "ridge")}
-    )
-    assert_allclose(
-        mf.MFFQI(0.9, **settings).fit(data).q_values(probes), model.q_values(probes), atol=1e-6
-    )
+    assert_allclose(mf.MFFQI(0.9).fit(data).q_values(probes), model.q_values(probes), atol=1e-6)
 
 
 def test_chunks_with_ragged_weighted_masked_populations_that_each_lack_actions(probes):
@@ -215,14 +209,14 @@ def peak_after(n, agents):
     path, rng = f"{sys.argv[1]}/{n}", np.random.default_rng(0)
     with open(path, "wb") as file:
         for _ in range(n // 100):
-            rng.random((100, 2, agents, 8), dtype=np.float32).tofile(file)
-    pairs = np.memmap(path, np.float32, "r", shape=(n, 2, agents, 8))
+            rng.random((100, 2, agents, 1), dtype=np.float32).tofile(file)
+    pairs = np.memmap(path, np.float32, "r", shape=(n, 2, agents, 1))
     data = mf.Transitions(pairs[:, 0], np.arange(n) % 2, rng.random(n), pairs[:, 1])
     mf.embed(data, features=512, memory="200MB", out=path + ".mf")
     mf.MFFQI(0.5, rank=4, centers=64, memory="200MB").fit(mf.load(path + ".mf"))
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-before = peak_after(100, 50)
-print(peak_after(100_000, 50) - before)
+before = peak_after(100, 400)
+print(peak_after(100_000, 400) - before)
 """
     # Otherwise glibc keeps a varying amount of what has been freed.
     tidy = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}

@@ -20,7 +20,14 @@ def fit(changes=None, gamma=0.9, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"solver": "cg"}, {"centers": 20}, {"iterations": 150}, {"variant": "paper"}],
+    [
+        {},
+        {"solver": "cg"},
+        {"centers": 20},
+        {"iterations": 150},
+        # With no intercept, the ridge leaves ripples in a constant Q, and they are taken for noise.
+        pytest.param({"variant": "paper"}, marks=alarms.few_agents),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("reward", [1, -1, 0])
@@ -92,12 +99,17 @@ def test_reordering_agents_changes_nothing(model, probes, seed):
     )
 
 
-def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings(model, probes):
+@alarms.few_agents
+def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings(probes):
+    few = samples.log(agents=20)  # Tuning takes the raw view. The denoised one counts agents.
+    model = fit(few)
     expected = model.q_values(probes)
     assert_allclose(model.q_values(probes.repeat(3, axis=1)), expected, atol=1e-5)
-    doubled = {name: LOG[name].repeat(2, axis=1) for name in ("states", "next_states")}
+    doubled = few | {name: few[name].repeat(2, axis=1) for name in ("states", "next_states")}
     assert_allclose(fit(doubled, **model.settings_).q_values(probes), expected, atol=1e-4)
-    assert_allclose(fit(doubled, rank=5).q_values(probes), fit(rank=5).q_values(probes), atol=1e-4)
+    assert_allclose(
+        fit(doubled, rank=5).q_values(probes), fit(few, rank=5).q_values(probes), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(("threads", "memory"), [(3, "auto"), (1, "12MB")])
@@ -211,7 +223,7 @@ def test_global_state_is_left_alone(data, probes, model):
     torch.set_default_dtype(torch.float64)
     try:
         found = mf.MFFQI(0.9).fit(data).q_values(probes)
-        mf.MFFQI(0.9, solver="cg").fit(mf.envs.make("herding").sample(50, 10))
+        mf.MFFQI(0.9, solver="cg").fit(mf.envs.make("herding").sample(80, 200))
         assert torch.get_default_dtype() == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)

@@ -23,36 +23,36 @@ INNER = {"name": "rbf", "lengthscale": 1.5}
 LOG = samples.log()
 
 
-def oracle_q(inner, outer="rbf", **options):
+def oracle_q(inner, outer="rbf", log=LOG, **options):
     settings = {"gamma": 0.9, "lengthscale": 0.7, "ridge": 1e-4, "steps": 12} | options
-    return oracle.algorithm_1(inner, LOG["actions"], LOG["rewards"], outer=outer, **settings)
+    return oracle.algorithm_1(inner, log["actions"], log["rewards"], outer=outer, **settings)
 
 
-def library_q(probes, outer="rbf", **options):
+def library_q(probes, outer="rbf", log=LOG, **options):
     settings = {"features": 4, "ridge": 1e-4, "iterations": 12, "tol": 1e-5} | options
     model = mf.MFFQI(0.9, inner=INNER, outer={"name": outer, "lengthscale": 0.7}, **settings)
-    return model.fit(mf.Transitions(**LOG)).q_values(probes)
+    return model.fit(mf.Transitions(**log)).q_values(probes)
 
 
 def feature_products(probes, features=4, centred=False):
     embedding = mf.MeanEmbedding(features, inner=INNER).fit(LOG["states"])
-    everyone = np.concatenate([LOG["states"], LOG["next_states"], probes])
+    everyone = [*LOG["states"], *LOG["next_states"], *probes]
     means = embedding.transform(everyone).astype(np.float64)
     means -= centred * means[: len(LOG["states"])].mean(axis=0)
     return means @ means.T
 
 
+@alarms.few_agents
 def test_the_paper_variant_approaches_the_exact_kernel(probes):
-    everyone = [*LOG["states"], *LOG["next_states"], *probes]
-    exact = oracle_q(oracle.exact_inner_products(everyone, "rbf", 1.5))
+    log = samples.log(agents=20)
+    everyone = [*log["states"], *log["next_states"], *probes]
+    exact = oracle_q(oracle.exact_inner_products(everyone, "rbf", 1.5), log=log)
 
-    def error(features, seeds):
-        found = (
-            library_q(probes, variant="paper", features=features, seed=s) for s in range(seeds)
-        )
-        return np.mean([np.abs(q - exact).max() for q in found])
+    def error(features, seed):
+        found = library_q(probes, log=log, variant="paper", features=features, seed=seed)
+        return np.abs(found - exact).max()
 
-    errors = [error(16, 3), error(256, 3), error(4096, 3), error(65536, 1)]
+    errors = [np.mean([error(each, seed) for seed in range(3)]) for each in (16, 256, 4096, 65536)]
     assert all(np.diff(np.log(errors)) < -np.log(3))
     assert errors[-1] < 1e-3 * np.abs(exact).max()
 

@@ -86,7 +86,9 @@ def test_a_saved_selection_holds_only_its_own_populations(data, probes, tmp_path
     chosen.save(tmp_path / "part.mf")
     loaded = mf.load(tmp_path / "part.mf")
     assert len(loaded._vectors.embeddings) == 60
-    assert_array_equal(*(mf.MFFQI(0.5).fit(batch).q_values(probes) for batch in (chosen, loaded)))
+    assert_array_equal(
+        *(mf.MFFQI(0.5, ridge=0.01).fit(batch).q_values(probes) for batch in (chosen, loaded))
+    )
 
 
 @pytest.mark.parametrize("kept", [0, 4, 100, -1000, -1])
