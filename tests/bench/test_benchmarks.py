@@ -10,16 +10,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from bench import contest, disk, scaling, tables
+import mf_scale as mf
+from bench import common, contest, disk, scaling, solvers, tables
 from bench import evaluation as benchmark
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
+from tests import alarms
 
 
+@alarms.few_agents
 def test_the_benchmarks_run(tmp_path, monkeypatch):
     for part in (contest, scaling, disk, tables):  # A process for each fit would take minutes.
         monkeypatch.setattr(part, "apart", lambda function, *arguments: function(*arguments))
     monkeypatch.setattr(contest, "_ENOUGH_STEPS", 1000)  # Logs so small rank policies by chance.
+    monkeypatch.setattr(solvers, "best_times", lambda work, _: common.best_times(work, 1))
+    monkeypatch.setattr(mf.envs, "NAMES", mf.envs.NAMES[:1])  # Each is one more row of a table.
     parts = "peers embedding solvers scaling disk tables"
     line = f"bench --quick --parts {parts} --peers scikit-learn gpytorch --out {tmp_path}"
     monkeypatch.setattr(sys, "argv", line.split())

@@ -6,7 +6,6 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import mf_scale as mf
-from tests import samples
 from tests.sample_table import fit
 
 

@@ -8,8 +8,6 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-import mf_scale as mf
-
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.parallel.warm"])
 
