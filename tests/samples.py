@@ -1,5 +1,6 @@
 """Small seeded inputs."""
 
+import os
 import subprocess
 import sys
 
@@ -27,8 +28,11 @@ def ragged(count, most=60, width=2, seed=0):
     ]
 
 
-def log(count=90, agents=20, seed=0):
-    """Arguments of `Transitions`: three actions shift a crowd that should stay near zero."""
+def log(count=90, agents=40, seed=0):
+    """Arguments of `Transitions`: three actions shift a crowd that should stay near zero.
+
+    At the default sizes it deserves no warning.
+    """
     rng = np.random.default_rng([seed, 1])
     states = gaussians(count, agents, seed=seed)
     actions = rng.integers(3, size=count)
@@ -41,6 +45,11 @@ def log(count=90, agents=20, seed=0):
     }
 
 
+def nudged(array, seed):
+    """`array` with errors of about the size of float32's rounding."""
+    return array * (1 + 1e-7 * np.random.default_rng([seed, 2]).standard_normal(np.shape(array)))
+
+
 def run_python(*arguments, **options):
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -49,3 +58,10 @@ def run_python(*arguments, **options):
         timeout=400,
         **options,
     )
+
+
+def environment(**changes):
+    """A user's, with the default compiler and cache folders."""
+    dropped = ("CXX", "KEOPS_CACHE_FOLDER", "NUMBA_CACHE_DIR", "XDG_CACHE_HOME")
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return kept | {name: str(value) for name, value in changes.items()}

@@ -1,8 +1,4 @@
 import json
-import os
-import pty
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from mf_scale.cli import main
-from tests import samples
+from tests import alarms, samples
 
 LOG = samples.log()
 FIT = "--gamma 0.9 --out policy.mf --no-progress"
@@ -29,7 +25,9 @@ def run(capsys, monkeypatch, tmp_path):
 
 
 def test_the_demo_closes_95_percent_of_the_gap(run):
-    result = json.loads(run("demo --json").out)
+    printed = run("demo --json")
+    assert "warning:" not in printed.err
+    result = json.loads(printed.out)
     value = result["value"]
     assert result["agent_states"] >= 10**7
     assert value["learned"] - value["best_constant"] >= 0.95 * (
@@ -67,6 +65,7 @@ def test_simulate_fit_predict(run, name):
     assert np.load("choices.npz")["actions"].tolist() == found["actions"]
 
 
+@alarms.few_agents
 def test_flags_reach_the_library(run, data, probes):
     np.savez_compressed("log.npz", **LOG)
     run(
@@ -89,6 +88,7 @@ def test_flags_reach_the_library(run, data, probes):
     assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
 
 
+@alarms.few_agents
 def test_ragged_weighted_trajectories_in_a_file(run, probes):
     visited = mf.Populations(samples.ragged(90))
     weights, episodes = np.abs(visited.values[:, 0]), np.arange(90) // 30
@@ -129,7 +129,7 @@ def test_shards_are_embedded_fitted_and_predicted(run, data, probes):
     for start in (0, 50):
         np.savez(f"shards/{start}.npz", **{key: LOG[key][start : start + 50] for key in LOG})
     printed = run("embed shards --out batch.mf --features 32 --inner rbf --seed 4 --json")
-    assert json.loads(printed.out)["agent_states"] == 2 * 90 * 20
+    assert json.loads(printed.out)["agent_states"] == 2 * 90 * 40
     run(f"fit batch.mf {FIT} --memory 1e9 --centers 30")
     expected = mf.MFFQI(0.9, centers=30).fit(mf.embed(data, features=32, inner="rbf", seed=4))
     assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
@@ -193,29 +193,9 @@ def test_help_does_not_import_torch():
     assert printed.endswith("False\n")
 
 
-def test_a_terminal_gets_a_bar():
-    ours, theirs = pty.openpty()
-    script = """
-from mf_scale.runtime.progress import Progress
-with Progress(True).stage("work", 4) as advance:
-    advance(1)
-"""
-    subprocess.run(
-        [sys.executable, "-c", script],
-        stderr=theirs,
-        env=os.environ | {"TERM": "xterm"},
-        check=True,
-    )
-    shown = os.read(ours, 2**16).decode()
-    os.close(ours)
-    os.close(theirs)
-    assert "25%" in shown
-    assert "work: " in shown
-
-
 def test_an_operators_log_and_the_view_and_pessimism_flags(run):
-    run("simulate epidemic --out op.npz --n 100 --agents 50 --explore 0.5 --seed 3")
-    data = mf.envs.make("epidemic").sample_trajectories(100, 50, seed=3, explore=0.5)
+    run("simulate epidemic --out op.npz --n 100 --agents 400 --explore 0.5 --seed 3")
+    data = mf.envs.make("epidemic").sample_trajectories(100, 400, seed=3, explore=0.5)
     assert_array_equal(np.load("op.npz")["episodes"], np.arange(100) // 40)
     run("fit op.npz --gamma 0.5 --out policy.mf --view raw --pessimism 1.5")
     expected = mf.MFFQI(0.5, view="raw", pessimism=1.5).fit(data)

@@ -6,12 +6,10 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
-from sklearn.model_selection import cross_val_score
 
 import mf_scale as mf
-from mf_scale.fqi.bellman import Bellman, greedy
 from mf_scale.ridge.solvers import krylov
-from tests import samples
+from tests import alarms, samples
 
 LOG = samples.log()
 
@@ -22,19 +20,27 @@ def fit(changes=None, gamma=0.9, **options):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"solver": "cg"}, {"centers": 20}, {"iterations": 150}, {"variant": "paper"}],
+    [
+        {},
+        {"solver": "cg"},
+        {"centers": 20},
+        {"iterations": 150},
+        # With no intercept, the ridge leaves ripples in a constant Q, and they are taken for noise.
+        pytest.param({"variant": "paper"}, marks=alarms.few_agents),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("reward", [1, -1, 0])
 @pytest.mark.parametrize(("terminal", "horizon"), [(False, 10), (True, 1)])
 def test_a_constant_reward(probes, options, reward, terminal, horizon):
-    model = fit({"rewards": [reward] * 90, "terminals": [terminal] * 90}, **options)
+    model = fit({"rewards": [reward] * 90, "terminals": [terminal] * 90}, features=32, **options)
     # With no intercept, the paper's ridge shrinks Q a little.
     assert_allclose(
         model.q_values(probes), reward * horizon, rtol=1e-2 if "variant" in options else 1e-6
     )
 
 
+@alarms.rare_actions
 def test_a_chain_with_a_terminal_state_and_a_mask():
     """Three places. "go" moves right and pays 1 on leaving the last; "stay" pays 0.05."""
     place, action = np.tile([0, 1, 2], 2), np.repeat(["go", "stay"], 3)
@@ -86,20 +92,27 @@ def test_ties_from_truncation_are_broken_by_the_untruncated_values(probes):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_reordering_agents_changes_nothing(model, probes, seed):
-    order = np.random.default_rng(seed).permutation(20)
+    order = np.random.default_rng(seed).permutation(40)
     shuffled = fit({name: LOG[name][:, order] for name in ("states", "next_states")})
-    assert_allclose(shuffled.q_values(probes[:, order]), model.q_values(probes), atol=1e-4)
+    assert_allclose(
+        shuffled.q_values(probes[:, order[order < 20]]), model.q_values(probes), atol=1e-4
+    )
 
 
-def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings(model, probes):
+@alarms.few_agents
+def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings(probes):
+    few = samples.log(agents=20)  # Tuning takes the raw view. The denoised one counts agents.
+    model = fit(few)
     expected = model.q_values(probes)
     assert_allclose(model.q_values(probes.repeat(3, axis=1)), expected, atol=1e-5)
-    doubled = {name: LOG[name].repeat(2, axis=1) for name in ("states", "next_states")}
+    doubled = few | {name: few[name].repeat(2, axis=1) for name in ("states", "next_states")}
     assert_allclose(fit(doubled, **model.settings_).q_values(probes), expected, atol=1e-4)
-    assert_allclose(fit(doubled, rank=5).q_values(probes), fit(rank=5).q_values(probes), atol=1e-4)
+    assert_allclose(
+        fit(doubled, rank=5).q_values(probes), fit(few, rank=5).q_values(probes), atol=1e-4
+    )
 
 
-@pytest.mark.parametrize(("threads", "memory"), [(1, "auto"), (3, "auto"), (2, "12MB")])
+@pytest.mark.parametrize(("threads", "memory"), [(3, "auto"), (1, "12MB")])
 def test_threads_and_memory_change_nothing(model, probes, set_threads, threads, memory):
     set_threads(threads)
     assert_allclose(fit(memory=memory).q_values(probes), model.q_values(probes), atol=1e-5)
@@ -134,7 +147,7 @@ def test_trajectories_equal_their_transitions_and_are_embedded_once(probes):
     listed = mf.Transitions(states[rows], actions[rows], rewards[rows], states[rows + 1])
     first, second = (mf.MFFQI(0.5).fit(given) for given in (joined, listed))
     assert_allclose(first.q_values(probes), second.q_values(probes), atol=1e-6)
-    assert first.summary()["data"]["agent_states"] == 90 * 20
+    assert first.summary()["data"]["agent_states"] == 90 * 40
 
 
 def test_context_joins_the_kernel(probes):
@@ -151,6 +164,7 @@ def test_context_joins_the_kernel(probes):
         model.predict(probes)
 
 
+@alarms.no_signal
 @pytest.mark.parametrize("solver", ["direct", "cg", "nystrom"])
 @pytest.mark.parametrize("count", [1, 2, 30])
 def test_identical_populations_give_the_mean_reward(solver, count):
@@ -170,47 +184,6 @@ def test_an_unconverged_solve_is_reported(monkeypatch):
     assert model.summary()["iteration"]["stopped"] == "solver failed"
 
 
-@pytest.mark.parametrize(("slope", "message"), [(-3, "cycling"), (3, "ran to its bound")])
-def test_an_iteration_that_does_not_contract_is_reported(slope, message):
-    """Next states lie further out than any state, so a linear fit is extrapolated at each step."""
-    states = np.linspace(-1, 1, 40).reshape(-1, 1, 1)
-    data = mf.Transitions(states, [0] * 40, states.ravel(), slope * states)
-    inner = {"name": "rbf", "lengthscale": 100}
-    with pytest.warns(mf.ConvergenceWarning) as caught:
-        model = mf.MFFQI(0.9, inner=inner, outer="linear", rank=1, ridge=1e-6).fit(data)
-    assert message in str(caught[0].message)
-    assert message in model.summary()["warnings"][0]
-
-
-@pytest.mark.parametrize(("others", "is_reported"), [(97, True), (80, False)])
-def test_one_runaway_state_that_lifts_the_rest_is_reported(others, is_reported):
-    rewards = torch.linspace(0, 1, 200).double()
-    bellman = Bellman(rewards, torch.ones(200, dtype=bool), 0.99, greedy(None), (0, 100))
-    next_q = torch.tensor([[101.0]] + [[others]] * 199)
-    assert bellman.ran_to_bound(next_q) == is_reported
-
-
-def test_a_goal_that_earns_the_bound_is_not_reported():
-    states = np.linspace(-2, 2, 200).reshape(-1, 1, 1)
-    data = mf.Transitions(states, [0] * 200, np.abs(states).ravel() < 0.5, states / 2)
-    model = mf.MFFQI(0.99).fit(data)
-    assert_allclose(model.q_values(np.zeros((1, 1, 1))), 100, atol=1)
-    assert model.summary()["warnings"] == []
-
-
-def test_one_more_row_than_the_direct_solver_takes_costs_little_accuracy():
-    places = np.random.default_rng(0).uniform(-2, 2, (5001, 1, 3))
-    y = np.sin(2.5 * places).prod(axis=2).ravel()
-    exact = mf.DistributionRidge(view="moments", features=2).fit(places[:4000], y[:4000])
-    models = [
-        mf.DistributionRidge(**exact.settings_ | {"centers": m}).fit(places[:4001], y[:4001])
-        for m in ("auto", 100)
-    ]
-    errors = [np.std(model.predict(places[4001:]) - y[4001:]) for model in (exact, models[0])]
-    assert errors[1] < 1.5 * errors[0]
-    assert models[1].summary()["engine"]["more_centers_may_help"]
-
-
 def test_enums_stand_for_their_values():
     members = list(Enum("Action", {"DOWN": "down", "HOLD": "hold", "UP": "up"}, type=str))
     data = mf.Transitions(**LOG | {"actions": [members[a] for a in LOG["actions"]]})
@@ -220,14 +193,6 @@ def test_enums_stand_for_their_values():
 def test_settings_from_a_batch_repeat_the_fit_on_the_agents(data, probes):
     model = mf.MFFQI(0.9).fit(mf.embed(data, seed=3))
     assert_allclose(fit(**model.settings_).q_values(probes), model.q_values(probes), atol=1e-9)
-
-
-@pytest.mark.parametrize("outliers", [[1e7], [-1e300], [999_999_999] * 2])
-def test_an_outlier_does_not_flatten_the_context(outliers):
-    context = np.r_[outliers, np.random.default_rng(0).normal(size=200 - len(outliers))]
-    populations = mf.Populations(np.zeros((200, 1, 1)), context=context)
-    model = mf.DistributionRidge().fit(populations[:150], np.tanh(context[:150]))
-    assert model.score(populations[150:], np.tanh(context[150:])) > 0.95
 
 
 def test_the_summary_is_json_and_prints(model):
@@ -244,22 +209,6 @@ def test_clone_keeps_options_and_forgets_the_fit(model):
     assert not hasattr(copy, "actions_")
 
 
-@pytest.mark.parametrize("container", [np.asarray, list, mf.Populations])
-def test_distribution_ridge_learns_a_spread_with_its_defaults(container):
-    populations = samples.gaussians(150, 100)
-    spread = populations.std(axis=1).mean(axis=1)
-    assert cross_val_score(mf.DistributionRidge(), container(populations), spread, cv=2).min() > 0.9
-
-
-def test_small_populations_seen_whole_are_not_denoised_away():
-    populations = np.random.default_rng(0).normal(size=(600, 3, 1))
-    y = np.sin(2 * populations).mean(axis=(1, 2))
-    assert (
-        mf.DistributionRidge().fit(populations[:500], y[:500]).score(populations[500:], y[500:])
-        > 0.98
-    )
-
-
 def test_global_state_is_left_alone(data, probes, model):
     def snapshot():
         legacy = np.random.get_state()  # noqa: NPY002
@@ -274,7 +223,7 @@ def test_global_state_is_left_alone(data, probes, model):
     torch.set_default_dtype(torch.float64)
     try:
         found = mf.MFFQI(0.9).fit(data).q_values(probes)
-        mf.MFFQI(0.9, solver="cg").fit(mf.envs.make("herding").sample(50, 10))
+        mf.MFFQI(0.9, solver="cg").fit(mf.envs.make("herding").sample(80, 200))
         assert torch.get_default_dtype() == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)

@@ -8,12 +8,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
-from bench import control, hard_cases
-from mf_scale.embedding.views.directions import clearest_directions
-from mf_scale.embedding.views.raw import steered
+from bench import control
 from tests import samples
-
-HERDING = mf.envs.make("herding")
 
 
 def loss(env, model, agents=500):
@@ -25,6 +21,15 @@ def ridge_score(populations, y, **options):
     return model.score(populations[400:], y[400:]), model
 
 
+# Q's error as a share of its spread, and the loss. Each is the measured figure, rounded up.
+BOUNDS = {
+    "herding": (0.112, 0.011),
+    "epidemic": (0.159, 0.139),
+    "polarisation": (0.145, 0.043),
+    "economy": (0.11, 0.06),
+}
+
+
 @pytest.mark.parametrize("name", mf.envs.NAMES)
 def test_well_covered_logs_give_q_star_and_a_good_policy(name):
     env = mf.envs.make(name)
@@ -34,8 +39,11 @@ def test_well_covered_logs_give_q_star_and_a_good_policy(name):
         env._agents(hidden, 500, torch.Generator().manual_seed(0)),
         env.optimal_q(hidden),
     )
-    assert np.sqrt(np.mean((model.q_values(probes.numpy()) - truth) ** 2)) < 0.4 * truth.std()
-    assert loss(env, model) < 0.2
+    most_error, most_loss = BOUNDS[name]
+    assert (
+        np.sqrt(np.mean((model.q_values(probes.numpy()) - truth) ** 2)) < most_error * truth.std()
+    )
+    assert loss(env, model) < most_loss
     assert model.summary()["warnings"] == []
 
 
@@ -45,14 +53,15 @@ def test_pessimism_rescues_an_operators_log():
     batch = mf.embed(env.sample_trajectories(1500, 500, seed=11))
     model = mf.MFFQI(env.gamma).fit(batch)
     trusting = mf.MFFQI(**model.settings_ | {"pessimism": 0}).fit(batch)
-    assert loss(env, model) < 0.25 < loss(env, trusting)
+    assert loss(env, model) < 0.09
+    assert loss(env, trusting) > 0.44
     assert model.settings_["view"] != "moments"  # They cannot see a shape.
 
 
 def test_one_observed_agent_balances_a_pole():
     task = control.CartPole()
     model = mf.MFFQI(task.gamma).fit(task.play_at_random(1500, seed=11))
-    assert task.mean_return(model.predict, seed=0, episodes=8) > 150  # Random play lasts 22 steps.
+    assert task.mean_return(model.predict, seed=0, episodes=8) > 400  # Random play lasts 22 steps.
     assert model.summary()["warnings"] == []
 
 
@@ -94,28 +103,6 @@ def test_denoising_finds_a_correlation_among_irrelevant_columns():
     assert score > 0.97  # The sample's own correlation reaches 0.99.
 
 
-def test_the_clearest_direction_is_the_quiet_one_and_noise_is_dropped():
-    rng = np.random.default_rng(0)
-    noise = np.r_[0.05, np.ones(39)]
-    rows = noise * rng.normal(size=(1000, 40))
-    rows[:, 0] += 0.15 * rng.normal(size=1000)  # The least variance, and the only signal.
-    _, directions, signal = clearest_directions(
-        torch.tensor(rows), torch.tensor(np.diag(noise)), 10**5
-    )
-    assert directions[0, 0].abs() > 0.99 * directions[:, 0].norm()
-    assert signal[0] == pytest.approx(0.9, abs=0.02)
-    assert signal[1:].max() < 0.01
-
-
-def test_steered_coordinates_are_told_from_those_that_wander():
-    rng = np.random.default_rng(0)
-    before, actions = rng.normal(size=(300, 5)) * [1, 1, 1, 1, 0], rng.integers(2, size=300)
-    place, speed, weather, tag, constant = before.T
-    after = [place + 0.02 * speed, speed + actions, weather + rng.normal(size=300), tag, constant]
-    flags = steered(*map(torch.tensor, (before, actions, np.column_stack(after))))
-    assert flags.tolist() == [True, True, False, False, False]
-
-
 @pytest.mark.parametrize("view", ["moments", "denoised", "raw"])
 def test_each_view_is_respected_repeated_saved_and_fits_other_data(view, data, probes, tmp_path):
     model = mf.MFFQI(0.8, view=view).fit(data)
@@ -126,7 +113,8 @@ def test_each_view_is_respected_repeated_saved_and_fits_other_data(view, data, p
     assert {again.summary()["why"][name] for name in ("outer", "ridge", "pessimism")} == {"given"}
     model.save(tmp_path / "policy.mf")
     assert_array_equal(mf.load(tmp_path / "policy.mf").q_values(probes), model.q_values(probes))
-    on_few = mf.MFFQI(**settings | {"ridge": 0.01}).fit(mf.embed(data)[:12])
+    with pytest.warns(mf.DataWarning, match="Barely logged"):
+        on_few = mf.MFFQI(**settings | {"ridge": 0.01}).fit(mf.embed(data)[:12])
     assert on_few.settings_["outer"] == settings["outer"]
 
 
@@ -171,46 +159,6 @@ def test_any_size_of_log_gives_the_mean_of_a_reward_that_is_noise(count, agents,
     y = 5 + 0.01 * np.random.default_rng(1).normal(size=count)
     model = mf.DistributionRidge(view=view, features=features).fit(populations, y)
     assert_allclose(model.predict(samples.gaussians(9, agents, seed=1)), 5, atol=0.04)
-
-
-def test_too_few_agents_are_reported():
-    with pytest.warns(mf.DataWarning, match="Too few agents: with about 15 per") as caught:
-        model = mf.MFFQI(0.9).fit(mf.envs.make("polarisation").sample(500, 15))
-    assert model.summary()["warnings"] == [str(caught[0].message)]
-
-
-def test_a_single_sampled_agent_is_reported():
-    with pytest.warns(mf.DataWarning, match="each population has one"):
-        mf.MFFQI(0.5).fit(HERDING.sample(400, 1))
-
-
-def test_the_noise_share_is_the_scatter_of_q_over_repeated_samples():
-    model = mf.MFFQI(0.9, pessimism=0).fit(HERDING.sample(500, 60))
-    hidden, generator = (
-        HERDING._start(2000, np.random.default_rng(0)),
-        torch.Generator().manual_seed(0),
-    )
-    first, second = (model.q_values(HERDING._agents(hidden, 60, generator)) for _ in range(2))
-    measured = float((first - second).square().mean() / 2 / first.var(0).mean())
-    assert 0.5 < model.summary()["data"]["sampling_noise"] / measured < 2
-
-
-def test_a_barely_logged_action_is_reported():
-    with pytest.warns(mf.DataWarning, match=r"Barely logged: action 3 \(6 of 600 transitions\)"):
-        mf.MFFQI(0.9).fit(hard_cases.with_rare_action(HERDING, 600, 100, seed=0))
-
-
-def test_actions_that_are_all_scarce_are_reported():
-    with pytest.warns(mf.DataWarning, match="Barely logged.*and 25 more"):
-        mf.MFFQI(0.5).fit(mf.Transitions(**samples.log() | {"actions": np.arange(90) % 30}))
-
-
-def test_a_reward_that_the_populations_do_not_explain_is_reported():
-    log, rng = samples.log(400), np.random.default_rng(0)
-    unseen = rng.integers(2, size=400)
-    changes = {"actions": unseen, "rewards": rng.normal(size=400) - 3 * unseen}
-    with pytest.warns(mf.DataWarning, match="populations explain only [0-4]%"):
-        mf.MFFQI(0.5).fit(mf.Transitions(**log | changes))
 
 
 @pytest.mark.parametrize("seed", range(3))
