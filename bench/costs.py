@@ -1,4 +1,4 @@
-"""The cost model of a Nystrom fit over several ranks, as docs/jobs.md states it."""
+"""The cost model of a Nystrom fit over several ranks, as docs/reference/costs.md states it."""
 
 from typing import NamedTuple
 

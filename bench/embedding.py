@@ -52,7 +52,7 @@ def compare(count: int, agents: int, width: int, rounds: int) -> list[object]:
     inner = {"name": "rbf", "lengthscale": lengthscale}
     ours = mf.MeanEmbedding(FEATURES, inner=inner, device="cpu").fit(states)
     sampler = RBFSampler(gamma=0.5 / lengthscale**2, n_components=FEATURES, random_state=0)
-    torch_peer = partial(with_torch, (2 * math.pi * ours._embedder.frequencies).float())
+    torch_peer = partial(with_torch, (2 * math.pi * ours.fitted_.embedder.frequencies).float())
     sklearn_peer = partial(with_scikit_learn, sampler.fit(states[0]))
 
     # All three must approximate the same kernel. scikit-learn's features are another random draw.

@@ -31,7 +31,7 @@ def work(folder):
     seconds, memory = measured(lambda: model.fit(mf.Transitions.from_chunks(folder)))
     if dist.get_rank() == 0:
         q = model.q_values(env.sample(100, 100, seed=0).states).tolist()
-        width = model._function.space.projection.width
+        width = model.fitted_.function.spec.view.width
         print(json.dumps(model.summary() | {"fit": seconds, "MiB": memory, "q": q, "width": width}))
     dist.destroy_process_group()
 

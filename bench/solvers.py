@@ -8,6 +8,7 @@ import torch
 import mf_scale as mf
 from bench.common import best_times, print_table
 from mf_scale.backends.products.choose import BACKENDS
+from mf_scale.kernels.base import KERNELS
 
 
 def compare_backends(rows: int, width: int) -> list[object]:
@@ -15,7 +16,7 @@ def compare_backends(rows: int, width: int) -> list[object]:
     points = torch.from_numpy(rng.standard_normal((rows, width)) / width**0.5)
     vectors = torch.from_numpy(rng.standard_normal((rows, 4)))
     keops, tiles = (
-        partial(BACKENDS[name]("matern32", points, torch.float64), points)
+        partial(BACKENDS[name](KERNELS["matern32"](), points, torch.float64), points)
         for name in ("keops", "torch")
     )
     torch.testing.assert_close(keops(vectors), tiles(vectors))

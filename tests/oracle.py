@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.spatial.distance import cdist
 
+KERNEL_NAMES = ("linear", "rbf", "matern12", "matern32", "matern52")
+
 
 def radial(name, distance):
     if name == "rbf":

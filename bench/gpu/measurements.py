@@ -12,11 +12,12 @@ import torch
 import mf_scale as mf
 from bench.common import best_times, print_row
 from mf_scale.backends.products.choose import BACKENDS, Shape, product_fault
-from mf_scale.backends.products.products_torch import TiledProduct, _profile, _with_norms
+from mf_scale.backends.products.products_torch import TiledProduct, _with_norms
 from mf_scale.backends.setup.checks import Unavailable
 from mf_scale.backends.setup.keops_setup import lazy_tensor, require_keops
 from mf_scale.backends.sums import features_torch
 from mf_scale.backends.sums.choose import name_sums
+from mf_scale.kernels.base import KERNELS
 from mf_scale.runtime.blocks import spans
 
 FEATURES = 512
@@ -84,7 +85,8 @@ def embedding(device):
         states = normal(device, count, agents, width)
         ours = mf.MeanEmbedding(FEATURES, inner="rbf", device=device).fit(states[:8, :1000])
         centre, frequencies = (
-            each.to(device) for each in (ours._embedder.centre, ours._embedder.frequencies)
+            each.to(device)
+            for each in (ours.fitted_.embedder.centre, ours.fitted_.embedder.frequencies)
         )
         some = states[:16]
         offsets = np.arange(len(some) + 1) * agents
@@ -109,7 +111,7 @@ class Float32Tiles(TiledProduct):
     def __call__(self, x, vectors):
         left, vectors = _with_norms(x, self._centre).float(), vectors.float()
         tiles = (left[rows] @ self._right.T for rows in spans(len(x), 1024))
-        return torch.cat([_profile(self.name, tile) @ vectors for tile in tiles]).double()
+        return torch.cat([self._kernel.profile(tile) @ vectors for tile in tiles]).double()
 
 
 def products(device):
@@ -133,14 +135,16 @@ def products(device):
             normal(device, count, width).double() / width**0.5,
             normal(device, count, 3).double(),
         )
-        exact = TiledProduct(name, points)(points[:64], vectors)
+        exact = TiledProduct(KERNELS[name](), points)(points[:64], vectors)
         work, errors = {}, {}
         for backend, make in (BACKENDS | {"float32": Float32Tiles}).items():
             if backend == "float32" and dtype == double:
                 continue
-            if backend in BACKENDS and product_fault(backend, Shape(name, width, 3, dtype, device)):
+            if backend in BACKENDS and product_fault(
+                backend, Shape(KERNELS[name](), width, 3, dtype, device)
+            ):
                 continue  # The doctor has said why.
-            work[backend] = partial(make(name, points, dtype), points, vectors)
+            work[backend] = partial(make(KERNELS[name](), points, dtype), points, vectors)
             errors[backend] = float((work[backend]()[:64] - exact).norm() / exact.norm())
             assert errors[backend] < 1e-4, errors
         seconds = timed(device, work, 2)

@@ -16,7 +16,8 @@ from mf_scale.backends.products.choose import BACKENDS, Shape, checked, choose_b
 from mf_scale.backends.sums import choose as features
 from mf_scale.cli import main
 from mf_scale.errors import report_fallback
-from mf_scale.estimators import stages as job
+from mf_scale.kernels.base import KERNELS
+from mf_scale.parallel import job
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.ridge.solvers.krylov import Krylov
 from mf_scale.runtime.transfers import send
@@ -149,7 +150,7 @@ def test_tensors_stay_on_the_gpu_and_models_and_batches_leave_it(tmp_path):
     model.save(tmp_path / "policy.mf")
     batch[:50].save(tmp_path / "batch.mf")
     loaded = mf.load(tmp_path / "policy.mf")
-    assert not loaded._function.coefficients.is_cuda
+    assert not loaded.fitted_.function.coefficients.is_cuda
     assert_allclose(loaded.q_values(PROBES), q.cpu(), atol=2e-5, rtol=0)
     assert_same_q(
         fit("cpu", batch[:50]), fit("cuda", mf.load(tmp_path / "batch.mf"), solver="direct")
@@ -171,7 +172,7 @@ def test_blocks_and_chunks_stream_without_a_wait(gpu, waits, tmp_path, to_file):
 
     embed("1GB", 1)  # The kernels check themselves.
     assert waits(lambda: embed("6kB", 3)) == waits(lambda: embed("1GB", 1))
-    whole, streamed = (b._vectors.read(b._steps.next_state, CUDA)[0].cpu() for b in results[:2])
+    whole, streamed = (b._summaries.read(b._steps.next_state, CUDA)[0].cpu() for b in results[:2])
     assert_allclose(streamed, whole, atol=1e-6, rtol=0)
     if gpu is not None:
         assert gpu.uploads > 40
@@ -274,7 +275,7 @@ def test_the_embedding_shrinks_its_blocks_when_memory_runs_out():
 def test_products_shrink_their_tiles_when_memory_runs_out(backend):
     x, vectors = (np.random.default_rng(c).normal(size=(300, c)) for c in (3, 2))
     points = torch.tensor(x, device="cuda")
-    product = BACKENDS[backend]("rbf", points, torch.float64)
+    product = BACKENDS[backend](KERNELS["rbf"](), points, torch.float64)
     with Cramped(20_000, "matmul", "pad"), pytest.warns(mf.FallbackWarning, match="smaller blocks"):
         found = product(points, torch.tensor(vectors, device="cuda"))
     assert_allclose(found.cpu(), oracle.kernel("rbf", x, x) @ vectors, atol=1e-10)
@@ -286,7 +287,7 @@ def test_a_block_that_does_not_fit_is_recomputed():
 
     class NoRoom(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func is torch.empty and args[0] == (300, len(stored._function.pairs.points)):
+            if func is torch.empty and args[0] == (300, len(stored.fitted_.function.points)):
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             return func(*args, **kwargs or {})
 
@@ -359,7 +360,7 @@ def test_a_shape_that_comes_up_later_is_checked_too(monkeypatch):
 def test_what_auto_takes(monkeypatch, name, width, device, failing, expected):
     with monkeypatch.context() as patch:
         patch.setattr(products, "product_fault", lambda backend, _: "no" * (backend == failing))
-        shape = Shape(name, width, 4, torch.float32, torch.device(device))
+        shape = Shape(KERNELS[name](), width, 4, torch.float32, torch.device(device))
         assert choose_backend("auto", shape) == expected
 
 

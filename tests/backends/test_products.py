@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from mf_scale.backends.products import products_keops
 from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.backends.products.stored import StoredMatrix
-from mf_scale.kernels import OUTER_NAMES
+from mf_scale.kernels.base import KERNELS
 from tests import oracle
 from tests.backends.availability import require
 
@@ -19,12 +19,12 @@ def product(request, device):
 
     def run(name, x, y, vectors, dtype=torch.float64):
         x, y, vectors = (torch.from_numpy(array).to(device) for array in (x, y, vectors))
-        return BACKENDS[request.param](name, y, dtype)(x, vectors).numpy(force=True)
+        return BACKENDS[request.param](KERNELS[name](), y, dtype)(x, vectors).numpy(force=True)
 
     return run
 
 
-@pytest.mark.parametrize("name", OUTER_NAMES)
+@pytest.mark.parametrize("name", oracle.KERNEL_NAMES)
 def test_products(product, name):
     check_products(product, name, 300, 700, 3, 4)
 
@@ -32,7 +32,10 @@ def test_products(product, name):
 # KeOps compiles anew for single points, whatever the kernel, so it does so for one kernel only.
 @pytest.mark.parametrize(
     ("product", "name"),
-    [("keops", "rbf"), *((each, name) for each in ("triton", "torch") for name in OUTER_NAMES)],
+    [
+        ("keops", "rbf"),
+        *((each, name) for each in ("triton", "torch") for name in oracle.KERNEL_NAMES),
+    ],
     indirect=["product"],
 )
 def test_products_of_single_points(product, name):
@@ -84,7 +87,7 @@ def test_tiles_ignore_the_programs_reduced_precision():
     rng = np.random.default_rng(0)
     x, vectors = rng.normal(size=(200, 3)), rng.normal(size=(200, 2))
     with torch.autocast("cpu"):
-        tiles = BACKENDS["torch"]("rbf", torch.tensor(x), torch.float32)
+        tiles = BACKENDS["torch"](KERNELS["rbf"](), torch.tensor(x), torch.float32)
         found = tiles(torch.tensor(x), torch.tensor(vectors))
     assert_allclose(found, oracle.kernel("rbf", x, x) @ vectors, atol=3e-5)
 

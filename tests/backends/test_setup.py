@@ -13,6 +13,7 @@ from mf_scale.backends.products import choose as products
 from mf_scale.backends.setup import cuda_toolkit, keops_setup
 from mf_scale.backends.setup.checks import Unavailable
 from mf_scale.errors import report_fallback
+from mf_scale.kernels.base import KERNELS
 from tests import samples
 
 FIT_TWICE = """
@@ -52,7 +53,7 @@ def test_auto_without_a_compiler_falls_back_once(monkeypatch, tmp_path, data):
     with pytest.warns(mf.FallbackWarning, match="fell back to torch") as caught:
         chosen = [
             products.choose_backend(
-                "auto", products.Shape("rbf", 8, 1, torch.float32, torch.device("cpu"))
+                "auto", products.Shape(KERNELS["rbf"](), 8, 1, torch.float32, torch.device("cpu"))
             )
             for _ in range(2)
         ]

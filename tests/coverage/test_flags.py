@@ -52,7 +52,9 @@ def test_uncertainty_is_the_gaussian_process_posterior(options, tmp_path):
         kernel[:80, :80] + 0.08 * np.eye(80), kernel[:80]
     )
     contrast = np.eye(90)[80:85] - np.eye(90)[85:]
-    expected = model._function.amplitude * np.sqrt(np.diag(contrast @ posterior @ contrast.T))
+    expected = model.fitted_.function.amplitude * np.sqrt(
+        np.diag(contrast @ posterior @ contrast.T)
+    )
     np.testing.assert_allclose(model.decide(fresh).uncertainty, expected, rtol=1e-3)
 
 

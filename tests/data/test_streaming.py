@@ -221,3 +221,17 @@ print(peak_after(100_000, 400) - before)
     # Otherwise glibc keeps a varying amount of what has been freed.
     tidy = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
     assert int(samples.run_python("-c", script, tmp_path, check=True, env=tidy).stdout) < 200e6
+
+
+def test_a_chunk_that_was_empty_and_has_gained_rows_is_refused():
+    log, sizes = samples.log(), [0]
+
+    def chunks():
+        yield log
+        yield {name: column[: sizes[0]] for name, column in log.items()}
+
+    with pytest.warns(UserWarning, match="hold no transition"):
+        data = mf.Transitions.from_chunks(chunks)
+    sizes[0] = 5
+    with pytest.raises(mf.InputError, match="chunk 1 is not what it was"):
+        mf.embed(data, features=4)

@@ -15,8 +15,8 @@ from tests import oracle, samples
 def reference(embedding, agents):
     """The fitted features of one population, in float64."""
     centre, frequencies = (
-        embedding._embedder.centre.numpy(),
-        embedding._embedder.frequencies.numpy(),
+        embedding.fitted_.embedder.centre.numpy(),
+        embedding.fitted_.embedder.frequencies.numpy(),
     )
     blocks = np.array_split(agents, 1 + len(agents) // 10**5)
     total = sum(oracle.feature_sums(block, centre, frequencies) for block in blocks)
@@ -193,7 +193,9 @@ def test_scales_resist_outliers_flags_and_constants():
 
 def test_noise_statistics_match_the_scatter_of_repeated_samples():
     states = np.random.default_rng(0).normal(size=(2000, 25, 2))
-    vectors = mf.embed(mf.Transitions(states, [0] * 2000, [0] * 2000, states), features=16)._vectors
+    vectors = mf.embed(
+        mf.Transitions(states, [0] * 2000, [0] * 2000, states), features=16
+    )._summaries
     factor, scatter = vectors.noise.factor, vectors.embeddings[:2000, 0].T.cov()
     assert_allclose(factor.T @ factor, scatter, atol=0.1 * scatter.max())
     assert_allclose(vectors.noise.moments, means_and_spreads(vectors.moments).var(0), rtol=0.2)
@@ -202,7 +204,7 @@ def test_noise_statistics_match_the_scatter_of_repeated_samples():
 def test_moments_are_those_of_the_squashed_columns():
     populations = samples.ragged(40)
     data = mf.Transitions(populations, [0] * 40, [0] * 40, populations)
-    vectors = mf.embed(data, features=2, memory="4kB")._vectors
+    vectors = mf.embed(data, features=2, memory="4kB")._summaries
     centre, scales = vectors.moment_map.centre.numpy(), vectors.moment_map.scales.numpy()
     squashed = [oracle.squash((agents - centre) / scales) for agents in populations]
     expected = [np.r_[u.mean(axis=0), np.sqrt(u.var(axis=0) + 1e-3)] for u in squashed]

@@ -78,7 +78,7 @@ def test_a_huge_query_is_refused_the_exact_kernel():
 def test_the_deep_sets_form_is_linear_in_two_levels_of_gated_features(solver):
     model = mf.MFFQI(variant="deep_sets", features=32, rank=5, solver=solver, tol=1e-7, **STEPS)
     model.fit(DATA)
-    inner, projection = model._function.agent_map, model._function.space.projection
+    inner, projection = model.fitted_.function.feature_map, model.fitted_.function.spec.view
     fixed = inner.mixing.flatten(0, 1).numpy() @ projection.basis[:10, :5].numpy()
 
     def gated(x, gates):
@@ -99,7 +99,7 @@ def test_the_deep_sets_form_is_linear_in_two_levels_of_gated_features(solver):
 def test_gated_features_approach_the_arc_cosine_kernel():
     agents = samples.gaussians(5, 1)
     embedding = mf.MeanEmbedding(2048, inner={"name": "relu", "lengthscale": 1}).fit(agents)
-    x = np.c_[np.ones(5), agents[:, 0] - embedding._embedder.centre.numpy()]
+    x = np.c_[np.ones(5), agents[:, 0] - embedding.fitted_.embedder.centre.numpy()]
     lengths = np.linalg.norm(x, axis=1)
     angles = np.arccos((x @ x.T / np.outer(lengths, lengths)).clip(-1, 1))
     found = embedding.transform(agents)

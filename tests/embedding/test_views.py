@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mf_scale.embedding.views.directions import clearest_directions
-from mf_scale.embedding.views.raw import steered
+from mf_scale.tuning.steering import steered
 
 
 def test_the_clearest_direction_is_the_quiet_one_and_noise_is_dropped():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import mf_scale as mf
+from mf_scale.config import Config
 from mf_scale.evaluation.data import EvaluationData
 from tests import alarms, sample_table, samples
 from tests.evaluation.chain import GAMMA, HABIT, exact, independent, states_of, trajectories
@@ -146,7 +147,10 @@ def test_populations_that_always_recur_are_not_taken_for_the_models_own():
 
     model = mf.MFFQI(0.5, **samples.FIXED).fit(log(0))
     seen = [log(1), repaid(log(0), 3 * log(0).rewards)]
-    assert [EvaluationData(each, 0.5, model).recognition(model).share for each in seen] == [0, 1]
+    config, encoding = Config.parse({}), model.__policy__().encoding
+    prepared = [EvaluationData.of(each, config, encoding) for each in seen]
+    recognise = model.fitted_.coverage.fingerprint.recognise
+    assert [recognise(each.summaries, each.steps).share for each in prepared] == [0, 1]
 
 
 def scattered(n, columns):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mf_scale as mf
+from mf_scale.config import Config
 from mf_scale.evaluation.data import EvaluationData
 
 
@@ -17,8 +18,8 @@ def starts_of(levels, rows, noise, terminal=False, resampled=False):
     step, episode = np.arange(20 * length)[rows] % length, np.arange(20 * length)[rows] // length
     ends = terminal & (step == length - 1)
     arrays = states[episode, step], 0 * step, step, following[episode, step], ends
-    book = EvaluationData(mf.Transitions(*arrays, episodes=episode), 0.9, None)
-    return set(step[book.starts]), len(book.starts), len(book.doubts)
+    data = EvaluationData.of(mf.Transitions(*arrays, episodes=episode), Config.parse({}), None)
+    return set(step[data.starts]), len(data.starts), len(data.doubts)
 
 
 SHUFFLED = np.random.default_rng(0).permutation(100)

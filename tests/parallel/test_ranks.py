@@ -14,7 +14,7 @@ import mf_scale as mf
 from bench.costs import Job
 from mf_scale.data import readers, shards
 from mf_scale.fqi import bellman
-from mf_scale.ridge import plan as engine
+from mf_scale.ridge import plan
 from mf_scale.ridge.solvers import nystrom
 from tests import alarms, sample_table, samples
 from tests.parallel.ranks import free_port, run
@@ -60,7 +60,7 @@ def test_one_two_and_three_ranks_agree(log, options):
 
 
 def fit_iteratively(log):
-    engine._MOST_FACTORED = 16
+    plan._MOST_FACTORED = 16
     return fit(log, centers=64)
 
 
@@ -71,7 +71,7 @@ def test_nystrom_by_conjugate_gradients(log):
 
 
 def fit_with_float32_blocks(log):
-    engine._FLOAT32_FROM = 0
+    plan._FLOAT32_FROM = 0
     return fit(log, centers=64, ridge=1e-3)
 
 
@@ -83,7 +83,7 @@ def test_blocks_that_are_stored_in_float32(log):
 
 def fit_with_other_rounding(log, **options):
     """As on a host with another processor, and a program that has made float32 coarser."""
-    engine._MOST_FACTORED = 16
+    plan._MOST_FACTORED = 16
     if dist.get_rank():
         torch.set_float32_matmul_precision("medium")
         exact = nystrom.IterativeNystrom._scaled_system
@@ -99,7 +99,7 @@ def test_ranks_that_round_differently_stay_in_step(log, options):
 
 def fit_with_uneven_storage(log):
     if dist.get_rank():
-        engine.SolverPlan.storage = lambda *_: engine.Storage(torch.float64, 0)
+        plan.SolverPlan.storage = lambda *_: plan.Storage(torch.float64, 0)
     return fit(log, centers=64)
 
 
@@ -181,7 +181,7 @@ def test_each_rank_opens_only_its_own_shards(log):
 
 def embed(log, out):
     batch = mf.embed(mf.Transitions.from_chunks(log), features=32, device="cpu", out=out)
-    return (np.asarray(batch._vectors.embeddings).copy(),)
+    return (np.asarray(batch._summaries.embeddings).copy(),)
 
 
 @pytest.mark.parametrize("to_file", [False, True])
@@ -190,7 +190,7 @@ def test_every_rank_gets_the_whole_embedding(log, tmp_path, to_file):
     assert_all_give(run(3, embed, log, out if to_file else None), expected)
     if to_file:
         assert list(tmp_path.iterdir()) == [out]
-        assert np.allclose(mf.load(out)._vectors.embeddings, expected, atol=1e-7)
+        assert np.allclose(mf.load(out)._summaries.embeddings, expected, atol=1e-7)
 
 
 def test_nystrom_steps_exchange_nothing_that_grows_with_the_log(log, tmp_path):

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from mf_scale.embedding.options import EmbeddingOptions
-from mf_scale.ridge.plan import Size, SolverPlan
+from mf_scale.ridge.plan import Size, SolverOptions, plan_solver
 from mf_scale.runtime.memory import Budget
 
 
@@ -19,6 +18,5 @@ from mf_scale.runtime.memory import Budget
     ],
 )
 def test_auto_follows_size_and_device_alone(device, rows, solver, memory):
-    options = EmbeddingOptions(512, None, 0, None, Budget(memory, torch.device(device)))
-    asked = dict.fromkeys(["solver", "centers", "backend"], "auto")
-    assert SolverPlan.plan(options, Size(rows, 8, 3, True), **asked).solver == solver
+    options = SolverOptions(Budget(memory, torch.device(device)))
+    assert plan_solver(options, Size(rows, 8, 3, True)).method == solver

@@ -8,13 +8,14 @@ from scipy import stats
 
 import mf_scale as mf
 from mf_scale.backends.products.choose import BACKENDS
-from mf_scale.kernels import OUTER_NAMES
+from mf_scale.kernels.base import KERNELS
 from mf_scale.ridge.basis import Centres
 from mf_scale.ridge.likelihood import left_out_errors, log_likelihood
 from mf_scale.ridge.operator import KernelOperator
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.pivoting import pivoted_cholesky
 from mf_scale.ridge.solvers import krylov, nystrom
+from mf_scale.ridge.solvers.base import RidgeSystem
 from mf_scale.ridge.solvers.cg import ConjugateGradients
 from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import IterativeNystrom, Nystrom
@@ -37,7 +38,9 @@ def system(
             classes[:, None] == classes, 1, share
         )
     pairs = Pairs(torch.tensor(points, device=device), torch.tensor(classes, device=device))
-    operator = KernelOperator(PairKernel(name, 3, share), pairs, BACKENDS[backend], dtype)
+    operator = KernelOperator(
+        PairKernel(KERNELS[name](), 3, share), pairs, BACKENDS[backend], dtype
+    )
     return operator, dense, torch.tensor(rng.normal(size=(rows, 3)), device=device)
 
 
@@ -49,11 +52,13 @@ def true_residual(dense, ridge, solution, targets):
 
 @pytest.mark.parametrize(("solver", "backend"), ENGINES)
 @pytest.mark.parametrize("share", [0.9, None])
-@pytest.mark.parametrize("name", OUTER_NAMES)
+@pytest.mark.parametrize("name", oracle.KERNEL_NAMES)
 def test_weighted_solve_matches_numpy(solver, backend, name, share, device):
     operator, dense, targets = system(name, share, backend, device=device)
     weights = np.random.default_rng(1).uniform(0.2, 5, len(dense))
-    prepared = solver(1e-9).prepare(operator, 1e-3, torch.tensor(weights, device=device))
+    prepared = solver(
+        RidgeSystem(operator, 1e-3, 1e-9, weights=torch.tensor(weights, device=device))
+    )
     solution = prepared.solve(targets[:, :1])
     expected = np.linalg.solve(dense + np.diag(0.3 / weights), targets[:, :1].cpu())
     assert solution.converged
@@ -64,7 +69,7 @@ def test_weighted_solve_matches_numpy(solver, backend, name, share, device):
 def test_columns_of_unlike_size_each_meet_the_tolerance(solver):
     operator, dense, targets = system()
     targets *= torch.tensor([1e-9, 1e9, 0])
-    solution = solver(1e-8).prepare(operator, 1e-4).solve(targets)
+    solution = solver(RidgeSystem(operator, 1e-4, 1e-8)).solve(targets)
     expected = np.linalg.solve(dense + 0.03 * np.eye(300), targets.numpy())
     assert_allclose(
         solution.coefficients.numpy() / [1e-9, 1e9, 1], expected / [1e-9, 1e9, 1], atol=1e-5
@@ -82,14 +87,14 @@ NYSTROMS = {
 
 @pytest.mark.parametrize(("solver", "backend"), NYSTROMS.values(), ids=list(NYSTROMS))
 @pytest.mark.parametrize("share", [0.9, None])
-@pytest.mark.parametrize("name", OUTER_NAMES)
+@pytest.mark.parametrize("name", oracle.KERNEL_NAMES)
 def test_nystrom_is_the_ridge_within_its_centres(solver, backend, name, share, device, monkeypatch):
     monkeypatch.setattr(nystrom, "_LEAST_SAMPLE", 1)  # So that the preconditioner is inexact.
     operator, dense, targets = system(name, share, backend, rows=600, device=device)
     weights, y = np.random.default_rng(1).uniform(0.2, 5, 600), targets[:, 0].numpy(force=True)
-    prepared = solver(1e-8, centres=Centres(40, 40))
-    prepared.prepare(operator, 1e-3, torch.tensor(weights, device=device))
-    solution, rows = prepared.solve(targets[:, :1]), prepared._basis.rows.cpu()
+    weighted = RidgeSystem(operator, 1e-3, 1e-8, weights=torch.tensor(weights, device=device))
+    prepared = solver(weighted, Centres(40, 40))
+    solution, rows = prepared.solve(targets[:, :1]), prepared.basis.rows.cpu()
     low_rank = dense[:, rows] @ np.linalg.pinv(dense[rows][:, rows], 1e-11) @ dense[rows]
     dual = np.linalg.solve(low_rank + np.diag(0.6 / weights), y)
     assert solution.converged
@@ -102,7 +107,7 @@ def test_nystrom_is_the_ridge_within_its_centres(solver, backend, name, share, d
 def test_centres_are_added_while_they_matter_beside_the_noise():
     operator, _, _ = system(rows=1000)
     counts = [
-        len(Nystrom(1e-6, centres=Centres(64, 640)).prepare(operator, ridge).support.points)
+        len(Nystrom(RidgeSystem(operator, ridge, 1e-6), centres=Centres(64, 640)).support.points)
         for ridge in (1e-1, 1e-4, 1e-8)
     ]
     assert 64 == counts[0] < counts[1] < counts[2] == 640
@@ -111,15 +116,18 @@ def test_centres_are_added_while_they_matter_beside_the_noise():
 def test_a_rare_class_gets_centres():
     points = torch.tensor(np.random.default_rng(0).normal(size=(30_000, 1)))
     pairs = Pairs(points, (torch.arange(30_000) < 2).long())
-    operator = KernelOperator(PairKernel("rbf", 2, 0.8), pairs, BACKENDS["torch"], torch.float64)
+    operator = KernelOperator(
+        PairKernel(KERNELS["rbf"](), 2, 0.8), pairs, BACKENDS["torch"], torch.float64
+    )
     assert (
-        Nystrom(1e-6, centres=Centres(128, 128)).prepare(operator, 1e-4).support.classes.sum() == 2
+        Nystrom(RidgeSystem(operator, 1e-4, 1e-6), centres=Centres(128, 128)).support.classes.sum()
+        == 2
     )
 
 
 def test_the_reported_residual_is_the_true_one():
     operator, dense, targets = system()
-    solution = ConjugateGradients(1e-5).prepare(operator, 1e-5).solve(targets)
+    solution = ConjugateGradients(RidgeSystem(operator, 1e-5, 1e-5)).solve(targets)
     assert solution.residual == pytest.approx(
         true_residual(dense, 1e-5, solution, targets), rel=1e-3
     )
@@ -129,7 +137,7 @@ def test_the_reported_residual_is_the_true_one():
 def test_earlier_solves_save_steps():
     operator, dense, targets = system()
     first, second, third = targets.split(1, dim=1)
-    solver = ConjugateGradients(1e-8).prepare(operator, 1e-4)
+    solver = ConjugateGradients(RidgeSystem(operator, 1e-4, 1e-8))
     cold = solver.solve(first).steps
     assert 0 < solver.solve(first + 1e-6 * third).steps < cold / 2
     solver.solve(second)
@@ -141,9 +149,9 @@ def test_earlier_solves_save_steps():
 
 def test_the_preconditioner_saves_steps():
     operator, _, targets = system(rows=1000)
-    solver = ConjugateGradients(1e-6).prepare(operator, 1e-4)
+    solver = ConjugateGradients(RidgeSystem(operator, 1e-4, 1e-6))
     steps = solver.solve(targets).steps
-    bare = krylov.Krylov(solver._apply, lambda residual: residual, solver.group)
+    bare = krylov.Krylov(solver.system.apply, lambda residual: residual, solver.system.partition)
     assert steps < bare.solve(targets, 1e-6, drift=0).steps / 4
 
 
@@ -159,11 +167,11 @@ def test_pivoted_cholesky_recovers_a_low_rank_matrix_and_stops():
 def test_float32_switches_to_float64_only_when_it_stalls(backend):
     operator, dense, targets = system("rbf", backend=backend, dtype=torch.float32)
     targets = targets[:, :1]
-    easy = ConjugateGradients(1e-4).prepare(operator, 1e-2).solve(targets)
+    easy = ConjugateGradients(RidgeSystem(operator, 1e-2, 1e-4)).solve(targets)
     assert operator.dtype == torch.float32
     assert true_residual(dense, 1e-2, easy, targets) <= 1e-4
     with pytest.warns(mf.FallbackWarning, match="float64"):
-        hard = ConjugateGradients(1e-6).prepare(operator, 1e-6).solve(targets)
+        hard = ConjugateGradients(RidgeSystem(operator, 1e-6, 1e-6)).solve(targets)
     assert hard.converged
     assert true_residual(dense, 1e-6, hard, targets) <= 1e-6
 
@@ -171,7 +179,7 @@ def test_float32_switches_to_float64_only_when_it_stalls(backend):
 def test_running_out_of_steps_is_reported(monkeypatch):
     monkeypatch.setattr(krylov, "MOST_STEPS", 2)
     operator, dense, targets = system()
-    solution = ConjugateGradients(1e-8).prepare(operator, 1e-3).solve(targets)
+    solution = ConjugateGradients(RidgeSystem(operator, 1e-3, 1e-8)).solve(targets)
     assert (solution.converged, solution.steps) == (False, 2)
     assert solution.residual == pytest.approx(true_residual(dense, 1e-3, solution, targets))
 
@@ -179,7 +187,7 @@ def test_running_out_of_steps_is_reported(monkeypatch):
 @pytest.mark.parametrize("solver", [Direct, ConjugateGradients])
 def test_an_unreachable_tolerance_is_reported(solver):
     operator, _, targets = system("linear")
-    assert not solver(1e-9).prepare(operator, 1e-13).solve(targets).converged
+    assert not solver(RidgeSystem(operator, 1e-13, 1e-9)).solve(targets).converged
 
 
 def test_cg_never_stores_the_matrix():
@@ -196,7 +204,7 @@ print(fit(20_000) - before)
     assert int(samples.run_python("-c", script, check=True).stdout) < 20_000**2  # A byte an entry.
 
 
-@pytest.mark.parametrize("name", OUTER_NAMES)
+@pytest.mark.parametrize("name", oracle.KERNEL_NAMES)
 @pytest.mark.parametrize("share", [0.9, None])
 def test_the_likelihood_is_the_gaussian_density_and_has_its_slopes(name, share):
     operator, dense, targets = system(name, share, rows=60)
@@ -229,7 +237,7 @@ def test_uncertainty_is_the_gaussian_processes_and_centres_only_add_to_it(make, 
     kernel, pairs = operator.kernel, Pairs(operator.pairs.points / 6, operator.pairs.classes)
     points = torch.cat([pairs.points[:50] + 0.01, 100 + pairs.points[:1]])
     operator = KernelOperator(kernel, pairs, BACKENDS["torch"], torch.float64)
-    found = make(1e-6).prepare(operator, 0.02 / rows).uncertainty().for_each_class(points)
+    found = make(RidgeSystem(operator, 0.02 / rows, 1e-6)).uncertainty().for_each_class(points)
 
     def between(x, classes):
         coupling = np.where(np.reshape(classes, (-1, 1)) == pairs.classes.numpy(), 1, 0.9)

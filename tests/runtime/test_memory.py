@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
-from mf_scale.embedding.summaries import Summaries
-from mf_scale.ridge import plan as engine
+from mf_scale.embedding.pilot import Pilot
+from mf_scale.ridge import plan
 from mf_scale.runtime.host import free_host_bytes
 from tests import alarms, samples
 
@@ -26,7 +26,7 @@ def least_budget(model, data):
     ids=["usual", "paper", "small ridge", "tight tol"],
 )
 def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, options, rounds):
-    monkeypatch.setattr(engine, "_FLOAT32_FROM", 0)
+    monkeypatch.setattr(plan, "_FLOAT32_FROM", 0)
     data = mf.Transitions(**samples.log(5000))
     model = mf.MFFQI(0.5, centers=300, **samples.FIXED | options)
     expected, ample = model.fit(data).q_values(probes), model.summary()
@@ -76,7 +76,7 @@ def test_the_remedy_of_a_refusal_works(memory, remedy):
 
 
 def test_refusals_come_before_any_embedding(data, monkeypatch, tmp_path):
-    monkeypatch.delattr(Summaries, "compute")
+    monkeypatch.delattr(Pilot, "draw")
     model = mf.MFFQI()
     model.set_params(memory=least_budget(model, data))
     with pytest.raises(mf.InputError, match=r"180 embeddings needs .* out=\.\.\."):

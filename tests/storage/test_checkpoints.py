@@ -14,8 +14,8 @@ import mf_scale as mf
 from mf_scale.cli import main
 from mf_scale.data import readers
 from mf_scale.embedding import sharding as embedding
-from mf_scale.estimators import stages as job
-from mf_scale.fqi import bellman
+from mf_scale.fqi.anderson import Anderson
+from mf_scale.parallel import job
 from mf_scale.storage import archive
 from tests.parallel.ranks import run
 from tests.shards import fit, write_shards
@@ -43,7 +43,7 @@ def interrupted(log, folder, stage, how, victim, **options):
     job._LEAST_SECONDS, job._WORK_PER_SAVE = (0 if how == signal.SIGKILL else 1e6), 0
     owner, name, nth = {
         "embedding": (embedding, "averages", 2),
-        "iteration": (bellman.Anderson, "next_point", 4),
+        "iteration": (Anderson, "next_point", 4),
         "save": (archive, "_write", 3),
     }[stage]
     original, calls = getattr(owner, name), count(1)

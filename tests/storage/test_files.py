@@ -72,7 +72,7 @@ def test_safetensors_reads_what_was_saved(data, tmp_path):
     batch.save(tmp_path / "batch.mf")
     tensors = load_file(tmp_path / "batch.mf").values()
     for saved in (
-        batch._vectors.embeddings,
+        batch._summaries.embeddings,
         torch.tensor(data.rewards),
         torch.tensor(data.terminals),
     ):
@@ -85,7 +85,7 @@ def test_a_saved_selection_holds_only_its_own_populations(data, probes, tmp_path
     chosen = mf.embed(data, out=tmp_path / "all.mf" if on_disk else None)[80:20:-2]
     chosen.save(tmp_path / "part.mf")
     loaded = mf.load(tmp_path / "part.mf")
-    assert len(loaded._vectors.embeddings) == 60
+    assert len(loaded._summaries.embeddings) == 60
     assert_array_equal(
         *(mf.MFFQI(0.5, ridge=0.01).fit(batch).q_values(probes) for batch in (chosen, loaded))
     )
