@@ -12,6 +12,7 @@ from mf_scale.cli.doctor import doctor
 from mf_scale.cli.embed import embed
 from mf_scale.cli.evaluate import evaluate, report
 from mf_scale.cli.fit import fit
+from mf_scale.cli.flags import with_groups
 from mf_scale.cli.predict import predict
 from mf_scale.cli.simulate import simulate
 from mf_scale.errors import InputError
@@ -21,7 +22,7 @@ _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (demo, simulate, embed, fit, predict, evaluate, report, doctor):
-    app.command()(command)
+    app.command()(with_groups(command))
 
 
 @app.callback(invoke_without_command=True)

@@ -14,26 +14,23 @@ def demo(
     backend: flags.Backend = "auto",
     device: flags.Device = "auto",
     seed: flags.Seed = 0,
-    progress: flags.ShowProgress = True,
-    as_json: flags.Json = False,
+    *,
+    output: flags.Output,
 ) -> None:
     """Simulate a herding problem, learn a policy, and compare it with the known optimum."""
-    env, stages = mf.envs.make("herding"), Progress(progress)
+    env, stages = mf.envs.make("herding"), Progress(output.progress)
     model = mf.MFFQI(
-        env.gamma, solver=solver, backend=backend, device=device, seed=seed, progress=progress
+        env.gamma, solver=solver, backend=backend, device=device, seed=seed, progress=stages.show
     )
     with stages.stage("simulate"):
         data = env.sample(n, agents, seed, device)
     summary = model.fit(data).summary()
     stages.seconds |= summary["seconds"]
     with stages.stage("evaluate"):
-        optimum, learned = (
-            env.optimal_value(),
-            env.value(model, agents=min(agents, 1000), seed=seed),
-        )
-        constant, name = max(
-            (env.value(action, seed=seed), name) for action, name in enumerate(env.action_names)
-        )
+        optimum = env.optimal_value()
+        learned = env.value(model, agents=min(agents, 1000), seed=seed)
+        actions = enumerate(env.action_names)
+        constant, name = max((env.value(action, seed=seed), name) for action, name in actions)
     result = {
         "transitions": n,
         "agent_states": summary["data"]["agent_states"],
@@ -44,10 +41,7 @@ def demo(
         "iteration": summary["iteration"],
         "seconds": stages.seconds,
     }
-    if as_json:
-        flags.print_json(result)
-    else:
-        print(_report(result))
+    output.show(result, _report(result))
 
 
 def _report(result: dict[str, Any]) -> str:

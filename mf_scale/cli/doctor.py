@@ -48,9 +48,8 @@ def doctor(
         say("\n".join(f"  {line}" for line in commands))
     if as_json:
         checks = [finding._asdict() for finding in findings]
-        flags.print_json(
-            {"versions": versions, "checks": checks, "no_gpu": no_gpu, "commands": commands}
-        )
+        result = {"versions": versions, "checks": checks, "no_gpu": no_gpu, "commands": commands}
+        print(flags.to_json(result))
     if failed:
         raise Exit(1)
 

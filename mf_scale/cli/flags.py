@@ -1,19 +1,50 @@
 """Flags that several commands share, and their translation to the library's options."""
 
+import inspect
 import json
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.errors import InputError
 
+
+def _value(text: str) -> Any:
+    """Parse a number or "none", and keep other text. The library checks what an option takes."""
+    for number in (int, float):
+        try:
+            return number(text)
+        except ValueError:
+            continue
+    return None if text.strip().lower() == "none" else text
+
+
+def _values(text: str) -> Any:
+    return [_value(part) for part in text.split(",")] if "," in text else _value(text)
+
+
+def _kernel(text: str) -> Any:
+    """Parse NAME, or NAME:LENGTHSCALE with one lengthscale or one per column."""
+    name, _, lengthscale = text.partition(":")
+    return {"name": name, "lengthscale": _values(lengthscale)} if lengthscale else name
+
+
+# These make flags that are typed as text and reach the command already parsed.
+number = partial(Option, callback=_value)
+numbers = partial(Option, callback=_values)
+kernel = partial(Option, callback=_kernel)
+
+Policy = Annotated[Path, Argument(help="A policy saved by fit.")]
 Solver = Annotated[str, Option(help="auto, direct, nystrom or cg.")]
 Backend = Annotated[str, Option(help="Kernel products: auto, keops, triton or torch.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or another torch device.")]
-Features = Annotated[str, Option(help="The length of an embedding, or exact.")]
-Inner = Annotated[str, Option(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")]
+Features = Annotated[str, number(help="The length of an embedding, or exact.")]
+Inner = Annotated[str, kernel(help="The kernel on agents: NAME or NAME:LENGTHSCALE.")]
 Dtype = Annotated[str, Option(help="auto, float32 or float64.")]
 Memory = Annotated[str, Option(help="A budget such as 4GiB.")]
 Checkpoint = Annotated[
@@ -23,40 +54,47 @@ Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Count = Annotated[int, Option("--n", "--transitions", help="The number of transitions.")]
 Agents = Annotated[int, Option(help="Agents seen in each population.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
-ShowProgress = Annotated[bool, Option(help="Show progress on standard error.")]
 
 
-def value(text: str) -> Any:
-    """A number, None, or the text itself. The library checks which of them an option takes."""
-    for number in (int, float):
-        try:
-            return number(text)
-        except ValueError:
-            continue
-    return None if text.strip().lower() == "none" else text
+@dataclass(frozen=True)
+class Output:
+    """The flags that say what a command prints."""
+
+    progress: Annotated[bool, Option(help="Show progress on standard error.")] = True
+    as_json: Json = False
+
+    def show(self, result: Any, text: object) -> None:
+        """Print `result` if JSON was asked for, and otherwise `text`."""
+        print(to_json(result) if self.as_json else text)
 
 
-def values(text: str) -> Any:
-    """A `value`, or a list of them with commas between."""
-    return [value(part) for part in text.split(",")] if "," in text else value(text)
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Let `command` take a group of flags as one dataclass. Typer sees a flag for each field."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {k: p.annotation for k, p in own.items() if is_dataclass(p.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @wraps(command)
+    def grouping(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{field: given.pop(field) for field in fields[name]})
+        command(**given)
+
+    flat = (each for name in own for each in fields.get(name, {name: own[name]}).values())
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in flat]
+    grouping.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    grouping.__annotations__ = {each.name: each.annotation for each in parameters}
+    return grouping
 
 
-def kernel(text: str) -> Any:
-    """NAME, or NAME:LENGTHSCALE with one lengthscale or one per column."""
-    name, _, lengthscale = text.partition(":")
-    return {"name": name, "lengthscale": values(lengthscale)} if lengthscale else name
-
-
-def print_json(result: Any) -> None:
-    print(json.dumps(result, indent=2, allow_nan=False))
+def to_json(result: Any) -> str:
+    return json.dumps(result, indent=2, allow_nan=False)
 
 
 def require_distinct(out: Path, *given: Path | None) -> None:
+    """Refuse an `out` that is one of the `given` inputs, or a data file inside one of them."""
     inputs = [path for path in given if path is not None]
-    files = [
-        *inputs,
-        *(file for path in inputs for file in path.rglob("*") if file.suffix != ".mf"),
-    ]
+    files = inputs + [file for path in inputs for file in path.rglob("*") if file.suffix != ".mf"]
     if out.exists() and any(path.exists() and out.samefile(path) for path in files):
         raise InputError(f"--out {out} would overwrite an input; choose another name.")
 

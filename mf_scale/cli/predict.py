@@ -14,7 +14,7 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 
 
 def predict(
-    model: Annotated[Path, Argument(help="A policy saved by fit.")],
+    model: flags.Policy,
     data: Annotated[
         Path, Argument(help="A table, an .npz file or folder with states, or one .npy file.")
     ],
@@ -25,31 +25,30 @@ def predict(
     steps: table_flags.Steps = None,
     decimal: table_flags.Decimal = None,
     memory: flags.Memory = "auto",
-    progress: flags.ShowProgress = True,
-    as_json: flags.Json = False,
+    *,
+    output: flags.Output,
 ) -> None:
     """Print the best action for each population, one per line."""
     import numpy as np
 
     from mf_scale.data.numpy_files import require_destination, write_arrays
 
-    is_csv = out is not None and out.suffix.lower() in _DELIMITERS
     if out is not None:
         require_destination(out, [*_DELIMITERS, ".npz"])
         flags.require_distinct(out, model, data, steps)
     policy = flags.load_policy(model).set_params(memory=memory)
-    with Progress(progress).stage("predict") as advance:
+    with Progress(output.progress).stage("predict") as advance:
         batches, keys = _read(policy, data, steps, decimal)
         choices = [policy.fitted_.choose([batch], None, memory, advance) for batch in batches]
     actions, q_values = map(np.concatenate, zip(*choices, strict=True))
     arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
-    if out is not None and is_csv:
+    if out is not None and out.suffix.lower() in _DELIMITERS:
         _write_table(out, keys, arrays)
     elif out is not None:
         write_arrays(out, arrays)
-    if as_json:
+    if output.as_json:
         listed = {name: array.tolist() for name, array in arrays.items()}
-        flags.print_json(listed | ({"keys": keys} if keys else {}))
+        print(flags.to_json(listed | ({"keys": keys} if keys else {})))
     elif out is None:
         print("\n".join(_on_one_line(label) for label in actions.tolist()))
 

@@ -22,8 +22,8 @@ def simulate(
         Option(help="Log a good operator's trajectories, with this share of random actions."),
     ] = None,
     seed: flags.Seed = 0,
-    progress: flags.ShowProgress = True,
-    as_json: flags.Json = False,
+    *,
+    output: flags.Output,
 ) -> None:
     """Log transitions from a built-in simulator, by default under random actions."""
     from mf_scale.data.arrays import to_numpy
@@ -34,7 +34,7 @@ def simulate(
     if explore is not None and env not in mf.envs.NAMES:
         raise mf.InputError(f"no good operator is known for {env}; leave out --explore.")
     require_destination(out)
-    with Progress(progress).stage("simulate"):
+    with Progress(output.progress).stage("simulate"):
         if explore is None:
             data = simulator.sample(n, agents, seed)
         else:
@@ -45,9 +45,6 @@ def simulate(
         for name, populations in (("states", data.states), ("next_states", data.next_states)):
             arrays[name] = to_numpy(populations.values).reshape(n, agents, -1)
         write_arrays(out, arrays)
-    if as_json:
-        flags.print_json(
-            {"out": str(out), "transitions": n, "agents": agents, "gamma": simulator.gamma}
-        )
-    else:
-        print(f"Wrote {n:,} transitions of {agents:,} agents to {out}; gamma is {simulator.gamma}.")
+    result = {"out": str(out), "transitions": n, "agents": agents, "gamma": simulator.gamma}
+    text = f"Wrote {n:,} transitions of {agents:,} agents to {out}; gamma is {simulator.gamma}."
+    output.show(result, text)

@@ -1,10 +1,7 @@
 """The flags that describe a table, and the reading of a command's DATA with or without them."""
 
-import inspect
 import sys
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -62,21 +59,6 @@ class TableFlags:
             else:
                 given["allowed"] = items[0] if len(items) == 1 else items
         return given
-
-
-def with_table_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer one flag for each field, in place of the command's argument `table`."""
-    own, fields = (inspect.signature(each).parameters for each in (command, TableFlags))
-
-    @wraps(command)
-    def gathering(**given: Any) -> None:
-        table = TableFlags(**{name: given.pop(name) for name in fields})
-        command(**given, table=table)
-
-    parameters = [each for each in (*own.values(), *fields.values()) if each.name != "table"]
-    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    gathering.__annotations__ = {each.name: each.annotation for each in parameters}
-    return gathering
 
 
 def holds_arrays(path: Path) -> bool:
