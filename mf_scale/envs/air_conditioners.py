@@ -6,16 +6,14 @@ import numpy as np
 import torch
 
 from mf_scale.data.transitions import Transitions
-from mf_scale.envs.collecting import collect, run
+from mf_scale.envs.collecting import collect, discounted_returns, horizon
 from mf_scale.envs.environment import Environment
 from mf_scale.runtime.devices import resolve_device
-from mf_scale.runtime.options import whole_number
 
 _SHIFTS = (0.0, -1.5, 1.5)  # In degrees Celsius, like all temperatures here.
 _DEADBAND, _COOLING = 0.5, 24.0  # A unit that never stops holds its house this far below outdoors.
 _TICKS, _TICK_HOURS = 6, 1 / 12
 _PEAK_HOUR, _PEAK_WIDTH, _PEAK_PRICE, _DISCOMFORT = 18, 1.5, 4.0, 0.08
-_WEIGHT_LEFT_OUT = 1e-3
 
 
 class AirConditioners(Environment):
@@ -37,22 +35,15 @@ class AirConditioners(Environment):
 
     def value(self, policy: Any, *, episodes: int = 32, agents: int = 1000, seed: int = 0) -> float:
         """The mean discounted return of a policy, in the forms that `collect` takes."""
-        length = int(np.log(_WEIGHT_LEFT_OUT) / np.log(max(self.gamma, _WEIGHT_LEFT_OUT))) + 1
-        env, total, weight = type(self)(self.gamma, agents, length), 0.0, 1.0
-        for visit in run(env, policy, None, whole_number("episodes", episodes), length, seed):
-            is_step = visit.action is not None
-            total, weight = (
-                (total + weight * visit.reward, weight * self.gamma) if is_step else (total, 1.0)
-            )
-        return total / episodes
+        env = type(self)(self.gamma, agents, horizon(self.gamma))
+        return float(discounted_returns(env, policy, self.gamma, episodes, seed).mean())
 
     def _begin(self, rng: np.random.Generator) -> np.ndarray:
         self._hour, self._heat_wave = rng.integers(48) / 2, 2 * rng.standard_normal()
         self._preferred = rng.uniform(21, 25, self.agents)
         self._inertia = rng.lognormal(np.log(8), 0.3, self.agents)
-        self._indoors = (
-            self._preferred + rng.uniform(-1.5, 1.5) + rng.uniform(-0.5, 0.5, self.agents)
-        )
+        common, own = rng.uniform(-1.5, 1.5), rng.uniform(-0.5, 0.5, self.agents)
+        self._indoors = self._preferred + common + own
         self._is_on = rng.random(self.agents) < 0.3
         return self._observation()
 
@@ -64,9 +55,8 @@ class AirConditioners(Environment):
             self._indoors += leak * (self._outdoors() - _COOLING * self._is_on - self._indoors)
             self._indoors += 0.03 * rng.standard_normal(self.agents)
             self._hour = (self._hour + _TICK_HOURS) % 24
-            price = 0.3 + _PEAK_PRICE * np.exp(
-                -0.5 * ((self._hour - _PEAK_HOUR) / _PEAK_WIDTH) ** 2
-            )
+            from_peak = (self._hour - _PEAK_HOUR) / _PEAK_WIDTH
+            price = 0.3 + _PEAK_PRICE * np.exp(-0.5 * from_peak**2)
             discomfort = np.square(self._indoors - self._preferred).mean()
             cost += price * self._is_on.mean() + _DISCOMFORT * discomfort
         self._heat_wave = 0.98 * self._heat_wave + 0.4 * rng.standard_normal()

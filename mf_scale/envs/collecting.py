@@ -10,11 +10,11 @@ from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.labels import plain_action
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
-from mf_scale.envs.environment import Environment
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import checked_seed, whole_number
 
-_USUAL_TRANSITIONS = 2000
+_DEFAULT_TRANSITIONS = 2000
+WEIGHT_LEFT_OUT = 1e-3  # A rollout ends once gamma^t has fallen to this.
 
 
 class Visit(NamedTuple):
@@ -52,7 +52,7 @@ def collect(
         length: cut an episode off after this many steps.
         seed: seeds the environment's first reset and the random actions.
     """
-    n = _USUAL_TRANSITIONS if n is None and episodes is None else n
+    n = _DEFAULT_TRANSITIONS if n is None and episodes is None else n
     visits = list(run(env, policy, n, episodes, length, seed))
     steps = [visit for visit in visits if visit.action is not None]
     actions = [visit.action for visit in steps]
@@ -65,18 +65,27 @@ def collect(
     if any(visit.mask is not None for visit in visits):
         logged = np.unique(actions) - actions_of(env)[0]
         allowed = [np.ones(len(logged)) if v.mask is None else v.mask[logged] for v in visits]
-    populations = Populations(
-        [visit.agents for visit in visits],
-        context=None if contexts[0] is None else contexts,
-        allowed=allowed,
-    )
+    context = None if contexts[0] is None else contexts
+    populations = Populations([visit.agents for visit in visits], context=context, allowed=allowed)
+    rewards, terminals = [step.reward for step in steps], [step.terminated for step in steps]
+    episode = [visit.episode for visit in visits]
     return Transitions.from_trajectories(
-        populations,
-        actions,
-        [visit.reward for visit in steps],
-        episodes=[visit.episode for visit in visits],
-        terminals=[visit.terminated for visit in steps],
+        populations, actions, rewards, episodes=episode, terminals=terminals
     )
+
+
+def horizon(gamma: float) -> int:
+    """The number of steps after which rewards are discounted to `WEIGHT_LEFT_OUT` or less."""
+    return int(np.log(WEIGHT_LEFT_OUT) / np.log(max(gamma, WEIGHT_LEFT_OUT))) + 1
+
+
+def discounted_returns(env: Any, policy: Any, gamma: float, episodes: int, seed: int) -> np.ndarray:
+    """Run `episodes` episodes of at most `horizon(gamma)` steps, and give each one's return."""
+    rewards: list[list[float]] = [[] for _ in range(whole_number("episodes", episodes))]
+    for visit in run(env, policy, None, episodes, horizon(gamma), seed):
+        if visit.action is not None:
+            rewards[visit.episode].append(visit.reward)
+    return np.array([each @ gamma ** np.arange(len(each)) for each in rewards])
 
 
 def run(
@@ -91,19 +100,18 @@ def run(
     length, seed = whole_number("length", length), checked_seed(seed)
     rng = np.random.default_rng([seed, 1])  # The environment's stream begins at the bare seed.
     for episode in count() if episodes is None else range(whole_number("episodes", episodes)):
-        visit = _visit(
-            env, episode, *_answer(env.reset(seed=None if episode else seed), 2, "reset")
-        )
+        seen, info = _checked_result(env.reset(seed=None if episode else seed), 2, "reset")
+        visit = _visit(env, episode, seen, info)
         for _ in range(int(min(length, left))):
             action = _checked_action(_choose(policy, visit, env, rng), visit, env)
-            seen, reward, terminated, truncated, info = _answer(env.step(action), 5, "step")
+            seen, reward, terminated, truncated, info = _checked_result(env.step(action), 5, "step")
             yield visit._replace(action=action, reward=_reward(reward), terminated=bool(terminated))
             left -= 1
             # Nothing is read from a terminal population, and it may have died out.
-            if terminated and _is_void(seen):
+            if terminated and _is_empty_or_not_finite(seen):
                 break
             before, visit = visit, _visit(env, episode, seen, info)
-            if terminated and (visit.context is None or _is_void(visit.context)):
+            if terminated and (visit.context is None or _is_empty_or_not_finite(visit.context)):
                 visit = visit._replace(context=before.context, context_names=before.context_names)
             if terminated or truncated:
                 break
@@ -112,7 +120,7 @@ def run(
             return
 
 
-def _answer(result: Any, size: int, method: str) -> tuple[Any, ...]:
+def _checked_result(result: Any, size: int, method: str) -> tuple[Any, ...]:
     if not isinstance(result, tuple) or len(result) != size:
         raise InputError(
             f"env.{method}() must return {size} values, as Gymnasium's interface has it."
@@ -120,7 +128,7 @@ def _answer(result: Any, size: int, method: str) -> tuple[Any, ...]:
     return result
 
 
-def _is_void(observation: Any) -> bool:
+def _is_empty_or_not_finite(observation: Any) -> bool:
     if observation is None:
         return True
     numbers = to_numpy(as_numbers("the observation", observation))
@@ -149,9 +157,8 @@ def _visit(env: Any, episode: int, observation: Any, info: Any) -> Visit:
         )
     if not isinstance(info, Mapping):
         raise InputError(f"the environment's info is a {type(info).__name__}; give a dict.")
-    return Visit(
-        episode, agents, *_context(info.get("context")), _mask(info.get("action_mask"), env)
-    )
+    context, names = _context(info.get("context"))
+    return Visit(episode, agents, context, names, _mask(info.get("action_mask"), env))
 
 
 def _context(given: Any) -> tuple[np.ndarray | None, tuple[str, ...]]:
@@ -189,14 +196,14 @@ def _choose(policy: Any, visit: Visit, env: Any, rng: np.random.Generator) -> An
     if policy is None:
         return int(rng.choice(actions_of(env) if mask is None else actions_of(env)[mask]))
     if hasattr(policy, "actions_"):
-        return _ask(policy, visit, env)
+        return _predict(policy, visit, env)
     action = to_numpy(plain_action(policy(visit.agents.copy()) if callable(policy) else policy))
     if action.size != 1 or action.dtype == object:
         raise InputError(f"policy gave {action!r}; give one action, or a model that is fitted.")
     return action.item()
 
 
-def _ask(model: Any, visit: Visit, env: Any) -> Any:
+def _predict(model: Any, visit: Visit, env: Any) -> Any:
     context: Any = None if visit.context is None else visit.context[None]
     names = visit.context_names
     has_schema = getattr(getattr(model, "fitted_", None), "schema", None) is not None
@@ -204,25 +211,24 @@ def _ask(model: Any, visit: Visit, env: Any) -> Any:
         context = dict(zip(names, context[0], strict=True))  # The model knows them by name.
     allowed = None
     if visit.mask is not None:
-        allowed = visit.mask[[_place(label, env) for label in model.actions_.tolist()]][None]
+        allowed = visit.mask[[_action_index(label, env) for label in model.actions_.tolist()]][None]
     return model.predict(visit.agents[None], context, allowed)[0].item()
 
 
 def _checked_action(action: Any, visit: Visit, env: Any) -> Any:
     """As the environment numbers it, unless its actions are not numbered."""
-    is_discrete = isinstance(env, Environment) or hasattr(getattr(env, "action_space", None), "n")
-    if not is_discrete and visit.mask is None:
+    if not hasattr(getattr(env, "action_space", None), "n") and visit.mask is None:
         return action
-    place = _place(action, env)
-    if visit.mask is not None and not visit.mask[place]:
+    index = _action_index(action, env)
+    if visit.mask is not None and not visit.mask[index]:
         raise InputError(
             f'policy chose {action!r}, which info["action_mask"] forbids there; choose among '
             f"{actions_of(env)[visit.mask].tolist()}, or give a fitted model, which honours the mask."
         )
-    return int(actions_of(env)[place])
+    return int(actions_of(env)[index])
 
 
-def _place(action: Any, env: Any) -> int:
+def _action_index(action: Any, env: Any) -> int:
     """That of a number, or of one of the environment's `action_names`."""
     actions = actions_of(env).tolist()
     names = list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
@@ -230,17 +236,15 @@ def _place(action: Any, env: Any) -> int:
         return actions.index(action)
     if action in names and len(names) == len(actions):
         return names.index(action)
-    remedy = ", or list its actions' names in the environment's action_names" * isinstance(
-        action, str
-    )
+    is_word = isinstance(action, str)
+    remedy = ", or list its actions' names in the environment's action_names" if is_word else ""
     raise InputError(
         f"the policy's action is {action!r}; give one from {actions[0]} to {actions[-1]}{remedy}."
     )
 
 
 def actions_of(env: Any) -> np.ndarray:
-    # The built-in environments have spaces only where Gymnasium is installed.
-    space = None if isinstance(env, Environment) else getattr(env, "action_space", None)
+    space = getattr(env, "action_space", None)
     if space is None and hasattr(env, "action_names"):
         return np.arange(len(env.action_names))
     if space is None or not hasattr(space, "n") or getattr(space, "shape", None):

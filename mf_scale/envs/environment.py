@@ -46,10 +46,9 @@ class Environment(Env, metaclass=ABCMeta):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._elapsed is None:
             raise InputError("the episode has not begun; call reset() before step().")
-        if np.ndim(action) or action not in range(len(self.action_names)):
-            raise InputError(
-                f"action is {action!r}; give one from 0 to {len(self.action_names) - 1}."
-            )
+        last = len(self.action_names) - 1
+        if np.ndim(action) or action not in range(last + 1):
+            raise InputError(f"action is {action!r}; give one from 0 to {last}.")
         observation, reward, terminated = self._act(int(action), self.np_random)
         self._elapsed += 1
         return observation, reward, terminated, self._elapsed >= self.length, {}

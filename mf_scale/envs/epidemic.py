@@ -39,7 +39,7 @@ class Epidemic(Simulator):
         return -infected - 4 * (infected - _CAPACITY).clip(min=0) - _COST[actions]
 
     def _observe(self, hidden: Tensor, draw: Draws) -> Tensor:
-        lot = draw.uniform()
-        load = 0.5 * draw.normal() + 3 * (lot < hidden[0])
-        antibodies = 0.5 * draw.normal() + 2 * (lot > 1 - hidden[1])
+        status = draw.uniform()
+        load = 0.5 * draw.normal() + 3 * (status < hidden[0])
+        antibodies = 0.5 * draw.normal() + 2 * (status > 1 - hidden[1])
         return torch.stack([load, antibodies], dim=2)

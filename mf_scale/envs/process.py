@@ -52,15 +52,15 @@ class Process(Environment):
         return interpolation(self._axes, np.asarray(hidden)) @ _q_on_grid(type(self), self.gamma)
 
     def _begin(self, rng: np.random.Generator) -> np.ndarray:
-        return self._arrive(self._start(1, rng), rng)
+        return self._enter(self._start(1, rng), rng)
 
     def _act(self, action: int, rng: np.random.Generator) -> tuple[np.ndarray, float, bool]:
         actions = np.array([action])
         reward = float(self._logged_reward(self._hidden, self._seen, actions)[0])
-        observation = self._arrive(self._advance(self._hidden, actions, rng), rng)
+        observation = self._enter(self._advance(self._hidden, actions, rng), rng)
         return observation, reward, bool(self._ends(self._hidden)[0])
 
-    def _arrive(self, hidden: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def _enter(self, hidden: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         generator = torch.Generator("cpu").manual_seed(int(rng.integers(2**63)))
         self._hidden, self._seen = hidden, self._agents(hidden, self.agents, generator)
         return self._seen[0].numpy().copy()

@@ -11,6 +11,7 @@ from torch import Tensor
 from mf_scale.data.arrays import Array
 from mf_scale.data.labels import plain_action
 from mf_scale.data.transitions import Transitions
+from mf_scale.envs.collecting import WEIGHT_LEFT_OUT
 from mf_scale.envs.process import Process
 from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU, resolve_device
@@ -20,7 +21,6 @@ from mf_scale.runtime.options import checked_seed, whole_number
 # From (m, k) hidden parameters to (m,) actions.
 Chooser = Callable[[np.ndarray], np.ndarray]
 
-_WEIGHT_LEFT_OUT = 1e-3  # Rollouts end when the discount has fallen to this.
 _EPISODES_WITHOUT_AGENTS = 4096
 
 
@@ -48,9 +48,8 @@ class Simulator(Process):
         after = self._advance(hidden, actions, rng)
         next_states = self._agents(after, agents, generator)
         rewards = self._logged_reward(hidden, states, actions)
-        return Transitions(
-            _handed_out(states), actions, rewards, _handed_out(next_states), self._ends(after)
-        )
+        ends = self._ends(after)
+        return Transitions(_for_user(states), actions, rewards, _for_user(next_states), ends)
 
     def sample_trajectories(
         self,
@@ -74,11 +73,11 @@ class Simulator(Process):
         rng, generator = self._prepare_log(n + n // length, agents, seed, device)
         runs: list[_Runs] = []
         while (missing := n - sum(int(run.is_step.sum()) for run in runs)) > 0:
-            runs.append(self._operate(missing, length, explore, rng))
+            runs.append(self._run_operator(missing, length, explore, rng))
         hidden, actions, is_step, terminals = map(np.concatenate, zip(*runs, strict=True))
         states = self._agents(hidden, agents, generator)
         return Transitions.from_trajectories(
-            _handed_out(states),
+            _for_user(states),
             actions[is_step],
             self._logged_reward(hidden, states, actions)[is_step],
             episodes=np.cumsum(~is_step) - ~is_step,
@@ -87,9 +86,8 @@ class Simulator(Process):
 
     def optimal_value(self) -> float:
         """The mean of V* over the starting distribution."""
-        return float(
-            self.optimal_q(self._start(2**16, np.random.default_rng(0))).max(axis=1).mean()
-        )
+        starts = self._start(2**16, np.random.default_rng(0))
+        return float(self.optimal_q(starts).max(axis=1).mean())
 
     def value(
         self, policy: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0
@@ -111,15 +109,11 @@ class Simulator(Process):
         self, policy: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0
     ) -> float:
         """The value lost in closed loop: 0 for the optimum, 1 for uniformly random actions."""
-        lost = self.optimal_value() - self.value(
-            policy, episodes=episodes, agents=agents, seed=seed
-        )
-        rng = np.random.default_rng([seed, 2])
-        return lost / self._shortfall(
-            lambda hidden: rng.integers(len(self.action_names), size=len(hidden)),
-            _EPISODES_WITHOUT_AGENTS,
-            seed,
-        )
+        value = self.value(policy, episodes=episodes, agents=agents, seed=seed)
+        rng, runs = np.random.default_rng([seed, 2]), _EPISODES_WITHOUT_AGENTS
+        actions = len(self.action_names)
+        lost_at_random = self._shortfall(lambda _: rng.integers(actions, size=runs), runs, seed)
+        return (self.optimal_value() - value) / lost_at_random
 
     def returns(
         self, decide: Callable[[np.ndarray], Any], episodes: int, agents: int, seed: int
@@ -140,12 +134,13 @@ class Simulator(Process):
         one_agent = self._agents(self._start(1, np.random.default_rng(0)), 1, torch.Generator(CPU))
         if populations * agents * one_agent.nbytes > Budget.parse("auto", device).size:
             raise InputError(
-                f"{populations:,} populations of {agents:,} agents do not fit in memory; ask for "
-                "fewer."
+                f"{populations:,} populations of {agents:,} agents do not fit in memory; ask for fewer."
             )
         return rng, torch.Generator(device).manual_seed(int(rng.integers(2**63)))
 
-    def _operate(self, most: int, length: int, explore: float, rng: np.random.Generator) -> _Runs:
+    def _run_operator(
+        self, most: int, length: int, explore: float, rng: np.random.Generator
+    ) -> _Runs:
         """Enough episodes for `most` transitions, unless some end early."""
         count, length = -(-most // length), min(length, most)
         hidden = [self._start(count, rng)]
@@ -171,17 +166,12 @@ class Simulator(Process):
         The two are equal in expectation, and this sum varies far less than a difference of returns.
         """
         rng = np.random.default_rng([seed, 1])  # Not the stream that `sample` logs from.
-        hidden = self._start(episodes, rng)
+        hidden, last = self._start(episodes, rng), len(self.action_names) - 1
         lost, weights = np.zeros(episodes), np.ones(episodes)
-        while weights.max() > _WEIGHT_LEFT_OUT:
+        while weights.max() > WEIGHT_LEFT_OUT:
             actions = choose(hidden)
-            if (
-                actions.shape != (episodes,)
-                or not np.isin(actions, range(len(self.action_names))).all()
-            ):
-                raise InputError(
-                    f"policy must give each population one action from 0 to {len(self.action_names) - 1}."
-                )
+            if actions.shape != (episodes,) or not np.isin(actions, range(last + 1)).all():
+                raise InputError(f"policy must give each population one action from 0 to {last}.")
             actions, q = actions.astype(np.int64), self.optimal_q(hidden)
             lost += weights * (q.max(axis=1) - q[np.arange(episodes), actions])
             hidden = self._advance(hidden, actions, rng)
@@ -189,5 +179,5 @@ class Simulator(Process):
         return lost
 
 
-def _handed_out(states: Tensor) -> Array:
+def _for_user(states: Tensor) -> Array:
     return states.numpy() if states.device == CPU else states
