@@ -20,10 +20,8 @@ class Finding(NamedTuple):
 
 
 def devices() -> list[torch.device]:
-    return [
-        torch.device("cpu"),
-        *(torch.device("cuda", k) for k in range(torch.cuda.device_count())),
-    ]
+    gpus = [torch.device("cuda", k) for k in range(torch.cuda.device_count())]
+    return [torch.device("cpu"), *gpus]
 
 
 def why_no_gpu() -> str | None:

@@ -30,7 +30,7 @@ def _process_group(device: str) -> Iterator[None]:
     import torch
     import torch.distributed as dist
 
-    from mf_scale.parallel.heartbeat import patience
+    from mf_scale.parallel.heartbeat import timeout_seconds
 
     is_launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     if not is_launched or dist.is_initialized():
@@ -47,7 +47,7 @@ def _process_group(device: str) -> Iterator[None]:
         torch.cuda.set_device(local)
     try:
         # Starting Python from a shared disk can take some ranks far longer than others.
-        wait = timedelta(seconds=5 * patience())
+        wait = timedelta(seconds=5 * timeout_seconds())
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=wait)
     except (RuntimeError, ValueError) as error:
         raise ConnectionError(f"the ranks could not meet: {error}") from None

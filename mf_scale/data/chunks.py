@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,18 +49,16 @@ class _ChunkedStore(Store):
         self, chunks: Chunks, records: list[_Record], names: list[str], costs: Sequence[int] | None
     ) -> None:
         self._chunks, self._records, self._names, self._costs = chunks, records, names, costs
-        self._homes = [record for record in records for _ in record.outlines]
+        self._record_of_part = [record for record in records for _ in record.outlines]
         super().__init__(self, [each for record in records for each in record.outlines])
 
     def __iter__(self) -> Iterator[Part]:
-        return (part for _, part in self.select(range(len(self._homes))))
+        return (part for _, part in self.select(range(len(self._record_of_part))))
 
     def select(self, places: Collection[int]) -> Iterator[tuple[int, Part]]:
-        wanted = {self._homes[place].number for place in places}
+        wanted = {self._record_of_part[place].number for place in places}
         records, first, seen = {record.number: record for record in self._records}, 0, 0
-        if len(wanted) == len(
-            records
-        ):  # A full pass also checks that empty chunks are still empty.
+        if len(wanted) == len(records):  # A full pass also checks that empty chunks stay empty.
             wanted = set(range(len(self._names)))
         for seen, (name, log) in enumerate(_read(self._chunks, wanted.__contains__), 1):
             record = records.get(seen - 1)
@@ -78,7 +76,7 @@ class _ChunkedStore(Store):
 
     def readers(self, ranks: int) -> list[int]:
         reader = _reader(self._costs, ranks)
-        return [reader(record.number) for record in self._homes]
+        return [reader(record.number) for record in self._record_of_part]
 
     def fingerprint(self) -> str:
         return digest({"chunks": [record.fingerprint for record in self._records]})
@@ -105,8 +103,9 @@ def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
         np.concatenate([getattr(each, column) for each in steps])
         for column in ("state", "reward", "next_state", "terminal")
     )
-    labels, places = encode_actions(_end_to_end("actions", records, [s.labels for s in steps]))
-    action = _recoded(places, [(len(each.labels), each.action) for each in steps])
+    tables = [each.labels for each in steps]
+    labels, places = encode_actions(_concatenated("actions", records, tables))
+    action = _recoded(places, tables, [each.action for each in steps])
     episodes, episode = _episodes(records)
     joined = Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
     return Log(store, joined, episodes, all(record.is_trajectories for record in records))
@@ -169,16 +168,12 @@ def _changed(name: str) -> InputError:
 
 
 def _episodes(records: list[_Record]) -> tuple[np.ndarray | None, np.ndarray | None]:
-    labelled = [(record.episodes, record.steps.episode) for record in records]
-    if all(table is None for table, _ in labelled):
+    tables = [record.episodes for record in records if record.episodes is not None]
+    if not tables:
         return None, None
-    tables, codes = [], []
-    for record, (table, code) in zip(records, labelled, strict=True):
-        if table is None or code is None:
-            raise InputError(f"{record.name} has no episodes; give them in every chunk or in none.")
-        tables.append(table)
-        codes.append((len(table), code))
-    episodes, places = np.unique(_end_to_end("episodes", records, tables), return_inverse=True)
+    if lacking := [r.name for r in records if r.episodes is None or r.steps.episode is None]:
+        raise InputError(f"{lacking[0]} has no episodes; give them in every chunk or in none.")
+    episodes, places = np.unique(_concatenated("episodes", records, tables), return_inverse=True)
     is_run = np.repeat([record.is_trajectories for record in records], list(map(len, tables)))
     if len(cut := np.flatnonzero(np.bincount(places[is_run]) > 1)):
         warn(
@@ -187,10 +182,10 @@ def _episodes(records: list[_Record]) -> tuple[np.ndarray | None, np.ndarray | N
             "chunk begins with the same step again. Separate runs need separate labels.",
             UserWarning,
         )
-    return episodes, _recoded(places, codes)
+    return episodes, _recoded(places, tables, [record.steps.episode for record in records])
 
 
-def _end_to_end(what: str, records: list[_Record], tables: list[np.ndarray]) -> np.ndarray:
+def _concatenated(what: str, records: list[_Record], tables: list[np.ndarray]) -> np.ndarray:
     for record, table in zip(records, tables, strict=True):
         if (table.dtype.kind == "U") != (tables[0].dtype.kind == "U"):
             raise InputError(
@@ -200,10 +195,10 @@ def _end_to_end(what: str, records: list[_Record], tables: list[np.ndarray]) -> 
     return np.concatenate(tables)
 
 
-def _recoded(places: np.ndarray, coded: list[tuple[int, np.ndarray]]) -> np.ndarray:
-    """Codes into the merged table, from each chunk's table size and codes."""
-    tables = np.split(places, np.cumsum([size for size, _ in coded])[:-1])
-    return np.concatenate([table[codes] for table, (_, codes) in zip(tables, coded, strict=True)])
+def _recoded(places: np.ndarray, tables: list[np.ndarray], codes: list[Any]) -> np.ndarray:
+    """Turn each chunk's `codes` into codes of the merged table, where its labels are at `places`."""
+    merged = np.split(places, np.cumsum(list(map(len, tables)))[:-1])
+    return np.concatenate([new[old] for new, old in zip(merged, codes, strict=True)])
 
 
 def _fingerprint(log: Log) -> str:

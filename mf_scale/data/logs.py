@@ -54,9 +54,8 @@ def trajectories(
 ) -> Log:
     """See `Transitions.from_trajectories`."""
     visited = as_populations("populations", populations)
-    episodes, episode = encode(
-        "episodes", _labels("episodes", episodes, len(visited), "population")
-    )
+    episodes = _labels("episodes", episodes, len(visited), "population")
+    episodes, episode = encode("episodes", episodes)
     successor = _successors(episode)
     is_last = successor == np.arange(len(visited))
     taken = as_labels("actions", actions)
@@ -86,9 +85,8 @@ def trajectories(
     rows = np.flatnonzero(is_kept)
     labels, action = encode_actions(taken, rows)
     state = logged[rows]
-    steps = Steps(
-        labels, state, action, reward[rows], successor[state], terminal[rows], episode[state]
-    )
+    after = successor[state]
+    steps = Steps(labels, state, action, reward[rows], after, terminal[rows], episode[state])
     return Log(_checked_store(populations=visited), steps, episodes, is_trajectories=True)
 
 

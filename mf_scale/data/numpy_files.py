@@ -68,15 +68,12 @@ def read_arrays(path: PathLike, is_wanted: Callable[[str], bool]) -> dict[str, n
 
 def _unpack(archive: Any, key: str) -> np.ndarray:
     """A large array goes to a temporary file and is mapped, which also checks the zip's CRC."""
-    name = f"{key}.npy"
-    if (
-        name not in archive.zip.namelist()
-        or archive.zip.getinfo(name).file_size <= _LARGEST_UNPACKED
-    ):
+    name, zipped = f"{key}.npy", archive.zip
+    if name not in zipped.namelist() or zipped.getinfo(name).file_size <= _LARGEST_UNPACKED:
         return archive[key]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "array.npy")
-        with archive.zip.open(name) as packed, path.open("wb") as file:
+        with zipped.open(name) as packed, path.open("wb") as file:
             shutil.copyfileobj(packed, file, 2**22)
         return np.lib.format.open_memmap(path, mode="r")
 

@@ -53,17 +53,17 @@ class Populations:
         context: Any = None,
         allowed: Any = None,
     ) -> None:
-        self._hold("values", values, offsets)
+        self._set_agents("values", values, offsets)
         self.require_finite_in_memory("values")
         if weights is not None:
             self.weights = checked_weights(weights, self.offsets)
-        self._describe(context, allowed)
+        self._set_details(context, allowed)
 
-    def _hold(self, name: str, values: Any, offsets: Any) -> None:
+    def _set_agents(self, name: str, values: Any, offsets: Any) -> None:
         self.values, self.offsets = _flatten(name, values, offsets)
         self.weights = self.context = self.allowed = None
 
-    def _describe(self, context: Any, allowed: Any) -> None:
+    def _set_details(self, context: Any, allowed: Any) -> None:
         if context is not None:
             self.context = _table("context", context, len(self)).astype(np.float64)
             require_finite("context", self.context)
@@ -74,9 +74,8 @@ class Populations:
         return len(self.offsets) - 1
 
     def __repr__(self) -> str:
-        return (
-            f"Populations({len(self):,} populations, {len(self.values):,} agents, d={self.width})"
-        )
+        agents = len(self.values)
+        return f"Populations({len(self):,} populations, {agents:,} agents, d={self.width})"
 
     def __getitem__(self, rows: Any) -> "Populations":
         """A copy of the chosen populations."""
@@ -134,8 +133,8 @@ def as_populations(name: str, given: Any, context: Any = None) -> Populations:
         populations = copy(given)
     else:
         populations = Populations.__new__(Populations)
-        populations._hold(name, given, None)
-    populations._describe(context, None)
+        populations._set_agents(name, given, None)
+    populations._set_details(context, None)
     return populations
 
 

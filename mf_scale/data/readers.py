@@ -23,9 +23,8 @@ _KNOWN_KEYS = (
     *("actions", "rewards", "terminals", "episodes"),
     *(f"{name}_{detail}" for name in _POPULATION_KEYS for detail in _DETAILS),
 )
-_USUAL_MISNAMINGS = {"done": "terminals", "dones": "terminals", "terminated": "terminals"} | {
-    detail: f"states_{detail}" for detail in _DETAILS
-}
+_USUAL_MISNAMINGS = dict.fromkeys(("done", "dones", "terminated"), "terminals")
+_USUAL_MISNAMINGS |= {detail: f"states_{detail}" for detail in _DETAILS}
 
 
 def read_log(path: PathLike) -> Log:
@@ -72,10 +71,8 @@ def _shards(path: Path) -> list[Path]:
         is_shard = entry.suffix.lower() == ".npz" or any(entry.glob("*.npy"))
         shards += _shards(entry) or [entry] * is_shard
     if shards and any((path / f"{key}.npy").exists() for key in _POPULATION_KEYS):
-        warn(
-            f"{path} holds a batch, so {shards[0]} and any other shards in it are ignored.",
-            UserWarning,
-        )
+        ignored = f"{shards[0]} and any other shards in it"
+        warn(f"{path} holds a batch, so {ignored} are ignored.", UserWarning)
         return []
     if shards and (loose := next(path.glob("[!.]*.npy"), None)):
         warn(f"{loose} is ignored, since each shard must hold all of its own arrays.", UserWarning)
@@ -103,24 +100,14 @@ def _holds_trajectories(arrays: dict[str, Any]) -> bool:
 
 
 def _log(where: object, arrays: dict[str, Any]) -> Log:
+    terminals, episodes = arrays.get("terminals"), arrays.get("episodes")
     if _holds_trajectories(arrays):
         _require_keys(where, arrays, "actions", "rewards", "episodes")
-        return trajectories(
-            _populations("populations", arrays),
-            arrays["actions"],
-            arrays["rewards"],
-            arrays["episodes"],
-            arrays.get("terminals"),
-        )
+        visited = _populations("populations", arrays)
+        return trajectories(visited, arrays["actions"], arrays["rewards"], episodes, terminals)
     _require_keys(where, arrays, "states", "actions", "rewards", "next_states")
-    return independent(
-        _populations("states", arrays),
-        arrays["actions"],
-        arrays["rewards"],
-        _populations("next_states", arrays),
-        arrays.get("terminals"),
-        arrays.get("episodes"),
-    )
+    before, after = _populations("states", arrays), _populations("next_states", arrays)
+    return independent(before, arrays["actions"], arrays["rewards"], after, terminals, episodes)
 
 
 def _read_arrays(path: PathLike) -> dict[str, np.ndarray]:

@@ -74,8 +74,7 @@ class Steps:
 
     def logged_actions(self) -> tuple[np.ndarray, np.ndarray]:
         """The places in `labels` of the actions that occur, and each transition's place in those."""
-        logged, action = np.unique(self.action, return_inverse=True)
-        return logged, action
+        return np.unique(self.action, return_inverse=True)
 
     def to_tree(self) -> Tree:
         columns = {key: to_tree(column, np.ndarray) for key, column in self._columns().items()}

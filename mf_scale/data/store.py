@@ -62,12 +62,10 @@ class Store:
         given = [(name, m.shape[1]) for name, m in zip(names, masks, strict=True) if m is not None]
         if given:
             actions = _common("allowed columns", given)
-            self.allowed = np.concatenate(
-                [
-                    np.ones((len(each), actions), dtype=bool) if mask is None else mask
-                    for each, mask in zip(sizes, masks, strict=True)
-                ]
-            )
+            self.allowed = np.ones((len(self), actions), dtype=bool)
+            for first, mask in zip(self.firsts, masks, strict=False):
+                if mask is not None:
+                    self.allowed[first : first + len(mask)] = mask
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -82,10 +80,10 @@ class Store:
 
     def find(self, numbers: np.ndarray) -> Iterator[tuple[int, Part, int]]:
         """In one pass, each population's place in `numbers`, its part, and its row there."""
-        homes = np.searchsorted(self.firsts, numbers, side="right") - 1
-        for home, part in self.select(set(homes.tolist())):
-            for place in np.flatnonzero(homes == home):
-                yield int(place), part, int(numbers[place] - self.firsts[home])
+        parts = np.searchsorted(self.firsts, numbers, side="right") - 1
+        for index, part in self.select(set(parts.tolist())):
+            for place in np.flatnonzero(parts == index):
+                yield int(place), part, int(numbers[place] - self.firsts[index])
 
     def fingerprint(self) -> str:
         """Of all but the agents, and of a few of those. It spares reading the rest."""

@@ -45,7 +45,7 @@ class Transitions:
         *,
         episodes: Any = None,
     ) -> None:
-        self._hold(logs.independent(states, actions, rewards, next_states, terminals, episodes))
+        self._set_log(logs.independent(states, actions, rewards, next_states, terminals, episodes))
 
     @classmethod
     def from_trajectories(
@@ -61,9 +61,8 @@ class Transitions:
         that step is flagged terminal. Then it is a final transition if it has both, and otherwise
         the terminal state that the step before led to.
         """
-        return transitions_of(
-            logs.trajectories(populations, actions, rewards, episodes, terminals), cls
-        )
+        log = logs.trajectories(populations, actions, rewards, episodes, terminals)
+        return transitions_of(log, cls)
 
     @classmethod
     def from_chunks(cls, make_iterator: Callable[[], Iterable[Any]] | PathLike) -> "Transitions":
@@ -84,7 +83,7 @@ class Transitions:
                 )
             return transitions_of(join(partial(_chunks, make_iterator)), cls)
 
-    def _hold(self, log: logs.Log) -> None:
+    def _set_log(self, log: logs.Log) -> None:
         log.steps.require_consistent(log.store.allowed)
         self._log, self._store, self._steps = log, log.store, log.steps
 
@@ -128,7 +127,7 @@ class Transitions:
 
 def transitions_of(log: logs.Log, kind: type[Transitions] = Transitions) -> Transitions:
     transitions = kind.__new__(kind)
-    transitions._hold(log)
+    transitions._set_log(log)
     return transitions
 
 

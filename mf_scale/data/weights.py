@@ -23,9 +23,7 @@ def checked_weights(given: Any, offsets: np.ndarray) -> np.ndarray:
     weights = to_numpy(as_numbers("weights", given))
     if not mapped.is_mapped(weights):
         weights = weights.astype(np.float64)
-    is_dense = (
-        weights.ndim == 2 and len(weights) == len(sizes) and (sizes == weights.shape[1]).all()
-    )
+    is_dense = weights.shape == (len(sizes), sizes[0]) and (sizes == sizes[0]).all()
     if weights.shape not in ((agents,), (agents, 1)) and not is_dense:
         raise InputError(
             f"weights has shape {weights.shape}, but there are {agents:,} agents; "

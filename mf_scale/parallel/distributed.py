@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mf_scale.parallel.heartbeat import Heartbeat, patience
+from mf_scale.parallel.heartbeat import Heartbeat, timeout_seconds
 from mf_scale.parallel.ranks import Ranks, Reduction
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import from_bytes, to_bytes
 
 _LONGEST_WAIT = timedelta(days=20)  # For a rank that is alive, and has more work than the others.
-_LONGEST_NAP = 0.02
+_LONGEST_POLL = 0.02
 
 
 class Distributed(Ranks):
@@ -61,24 +61,24 @@ class Distributed(Ranks):
         start = time.perf_counter()
         try:
             self._work = work = collective(tensor, argument, group=self._group, async_op=True)
-            while not work.is_completed() and not self._heartbeat.has_news():
-                time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_NAP))
+            while not work.is_completed() and self._heartbeat.failure() is None:
+                time.sleep(min((time.perf_counter() - start) / 16, _LONGEST_POLL))
             if work.is_completed():
                 work.wait()
                 return
         except RuntimeError as error:
-            self._heartbeat.lose_contact(error)
+            self._heartbeat.report_broken_exchange(error)
         self.check()
 
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """A group of the job's own, so that a failure leaves the program's group fit for use."""
-    rank, seconds = dist.get_rank(), patience()
+    rank, seconds = dist.get_rank(), timeout_seconds()
     heartbeat = Heartbeat(_own_store(rank), rank, dist.get_world_size(), seconds)
     ranks = group = None
     try:
-        heartbeat.await_everyone()
+        heartbeat.wait_for_all()
         backend = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend_config() else "gloo"
         group = dist.new_group(backend=backend, timeout=timedelta(seconds=seconds))
         group.set_timeout(_LONGEST_WAIT)
@@ -106,5 +106,5 @@ def _own_store(rank: int) -> dist.Store:
     attempt = f"mf_scale/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     while True:
         own = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/jobs of {rank}', 1)}", store)
-        if not own.check(["alarm"]):  # Or the others gave up waiting for this rank, and moved on.
+        if not own.check(["failure"]):  # Or the others gave up waiting for this rank, and moved on.
             return own

@@ -15,11 +15,11 @@ from typing import Any
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import positive_number
 
-_BEAT, _QUICK_BEAT, _FAREWELL = 0.2, 0.005, 2.0  # Seconds.
-_KINDS = (InputError, TimeoutError, ConnectionError, InterruptedError, OSError, MemoryError)
+_BEAT, _QUICK_BEAT, _SHUTDOWN_WAIT = 0.2, 0.005, 2.0  # Seconds.
+_ERROR_TYPES = (InputError, TimeoutError, ConnectionError, InterruptedError, OSError, MemoryError)
 
 
-def patience() -> float:
+def timeout_seconds() -> float:
     """The seconds of silence after which a rank counts as dead."""
     text: Any = os.environ.get("MF_SCALE_TIMEOUT", "60")
     with suppress(ValueError):
@@ -29,52 +29,51 @@ def patience() -> float:
 
 class Heartbeat:
     def __init__(self, store: Any, rank: int, size: int, seconds: float) -> None:
-        self._store, self._rank, self._size, self._patience = store, rank, size, seconds
+        self._store, self._rank, self._size, self._timeout = store, rank, size, seconds
         self._next = (rank + 1) % size
-        self._beats = self._counted = 0
-        self._silence, self._looked = 0.0, time.monotonic()
-        self._own: BaseException | None = None  # To be told to the others.
-        self._news: BaseException | None = None
-        self._everyone_came, self._closing = Event(), Event()
+        self._beats = self._last_beats = 0
+        self._silence, self._last_check = 0.0, time.monotonic()
+        self._own_error: BaseException | None = None  # To be told to the others.
+        self._failure: BaseException | None = None
+        self._all_joined, self._closing = Event(), Event()
         self._thread = Thread(target=self._run, name="mf_scale heartbeat", daemon=True)
         self._thread.start()
 
-    def await_everyone(self) -> None:
-        while not self._everyone_came.wait(_BEAT):
+    def wait_for_all(self) -> None:
+        while not self._all_joined.wait(_BEAT):
             self.check()
 
-    def has_news(self) -> bool:
+    def failure(self) -> BaseException | None:
         now, beats = time.monotonic(), self._beats
         # A long pause may be this process's own, as when a scheduler suspends the whole job.
-        self._silence += min(now - self._looked, self._patience / 2)
-        if beats != self._counted:
+        self._silence += min(now - self._last_check, self._timeout / 2)
+        if beats != self._last_beats:
             self._silence = 0.0
-        self._looked, self._counted = now, beats
-        if self._silence > self._patience and self._news is None:
-            self._sound(self._timed_out())
-        return self._news is not None
+        self._last_check, self._last_beats = now, beats
+        if self._silence > self._timeout and self._failure is None:
+            self._fail(self._timed_out())
+        return self._failure
 
     def check(self) -> None:
-        if self.has_news():
-            assert self._news is not None
-            raise self._news
+        if (failure := self.failure()) is not None:
+            raise failure
 
-    def lose_contact(self, error: Exception) -> None:
+    def report_broken_exchange(self, error: Exception) -> None:
         """An exchange broke. The rank that left may have said why."""
-        self._sound(_lost(error))
+        self._fail(_connection_error(error))
 
     def close(self, error: BaseException | None = None) -> None:
         """Stop beating, after telling the others of any `error`."""
         if isinstance(error, KeyboardInterrupt | SystemExit):
             error = InterruptedError("it was told to stop.")
         if not self._closing.is_set():
-            self._own = error
+            self._own_error = error
             self._closing.set()
-            self._thread.join(2 * _FAREWELL)
+            self._thread.join(2 * _SHUTDOWN_WAIT)
 
     def _timed_out(self) -> TimeoutError:
-        seconds, remedy = f"{self._patience:g} s", "If it is only slow, raise MF_SCALE_TIMEOUT"
-        if self._everyone_came.is_set():
+        seconds, remedy = f"{self._timeout:g} s", "If it is only slow, raise MF_SCALE_TIMEOUT"
+        if self._all_joined.is_set():
             return TimeoutError(
                 f"rank {self._next} has been silent for {seconds}, or the host at MASTER_ADDR has. "
                 f"{remedy}."
@@ -84,41 +83,41 @@ class Heartbeat:
             "rank only, use `with mf.alone():`."
         )
 
-    def _sound(self, error: Exception) -> None:
+    def _fail(self, error: Exception) -> None:
         self.close(error)
-        self._news = self._news or error
+        self._failure = self._failure or error
 
     def _run(self) -> None:
         try:
-            self._store.add("came", 1)
-            while not self._store.check(["alarm"]):
+            self._store.add("joined", 1)
+            while not self._store.check(["failure"]):
                 self._store.add(f"beats/{self._rank}", 1)
                 self._beats = self._store.add(f"beats/{self._next}", 0)
-                if not self._everyone_came.is_set() and self._store.add("came", 0) == self._size:
-                    self._everyone_came.set()
-                if self._closing.wait(_BEAT if self._everyone_came.is_set() else _QUICK_BEAT):
-                    if self._own is None:
+                if not self._all_joined.is_set() and self._store.add("joined", 0) == self._size:
+                    self._all_joined.set()
+                if self._closing.wait(_BEAT if self._all_joined.is_set() else _QUICK_BEAT):
+                    if self._own_error is None:
                         return
-                    self._store.compare_set("alarm", "", self._alarm(self._own))
-            self._hear()
+                    self._store.compare_set("failure", "", self._encoded(self._own_error))
+            self._read_failure()
         except RuntimeError as error:
-            self._news = self._news or _lost(error)
+            self._failure = self._failure or _connection_error(error)
 
-    def _alarm(self, error: BaseException) -> str:
-        kind = next((kind for kind in _KINDS if isinstance(error, kind)), None)
+    def _encoded(self, error: BaseException) -> str:
+        kind = next((kind for kind in _ERROR_TYPES if isinstance(error, kind)), None)
         message = str(error) if kind else f"{type(error).__name__}: {error}"
-        return json.dumps([kind and _KINDS.index(kind), f"on rank {self._rank}: {message}"])
+        return json.dumps([kind and _ERROR_TYPES.index(kind), f"on rank {self._rank}: {message}"])
 
-    def _hear(self) -> None:
-        kind, message = json.loads(self._store.get("alarm"))
-        self._news = (RuntimeError if kind is None else _KINDS[kind])(message)
+    def _read_failure(self) -> None:
+        kind, message = json.loads(self._store.get("failure"))
+        self._failure = (RuntimeError if kind is None else _ERROR_TYPES[kind])(message)
         # The store may live in this process, and the others have yet to read it.
-        heard, end = self._store.add("heard", 1), time.monotonic() + _FAREWELL
-        while self._rank == 0 and heard < self._size and time.monotonic() < end:
+        readers, end = self._store.add("readers", 1), time.monotonic() + _SHUTDOWN_WAIT
+        while self._rank == 0 and readers < self._size and time.monotonic() < end:
             time.sleep(_QUICK_BEAT)
-            heard = self._store.add("heard", 0)
+            readers = self._store.add("readers", 0)
 
 
-def _lost(error: Exception) -> ConnectionError:
+def _connection_error(error: Exception) -> ConnectionError:
     reason = shorten(str(error).rpartition("] ")[2].partition(". ")[0], 100)
     return ConnectionError(f"another rank died or cannot be reached ({reason}); see its output.")

@@ -19,7 +19,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from mf_scale.errors import InputError
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.memory import in_words
+from mf_scale.runtime.memory import format_bytes
 
 _WINDOW = 2**23  # Bytes of a file that a gather touches before it gives them back.
 _HUGE_PAGE = 2**21  # A touch can map this much around it.
@@ -71,9 +71,8 @@ class Spool:
             self._file.write(np.ascontiguousarray(rows, self._dtype).data)
             self._file.flush()
         except OSError as error:
-            raise OSError(
-                error.errno, f"{error.strerror}, for a scratch file in {self._folder}"
-            ) from None
+            reason = f"{error.strerror}, for a scratch file in {self._folder}"
+            raise OSError(error.errno, reason) from None
         self._rows += len(rows)
 
     def finish(self) -> np.ndarray:
@@ -86,8 +85,8 @@ class Spool:
 def require_disk(folder: Path, size: float, remedy: str) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise InputError(
-            f"the embeddings need {in_words(size)} of disk in {folder}, which has "
-            f"{in_words(free)} free; {remedy}."
+            f"the embeddings need {format_bytes(size)} of disk in {folder}, which has "
+            f"{format_bytes(free)} free; {remedy}."
         )
 
 

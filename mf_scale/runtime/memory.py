@@ -53,8 +53,8 @@ class Budget:
         """Refuse lasting arrays of that size, if they leave no room to work in."""
         if size > self.plannable:
             raise InputError(
-                f"{purpose} needs {in_words(1.01 * size / _PLANNED_SHARE)}, but the memory budget "
-                f"is {in_words(self.size)}; raise memory= or {remedy}."
+                f"{purpose} needs {format_bytes(1.01 * size / _PLANNED_SHARE)}, but the memory budget "
+                f"is {format_bytes(self.size)}; raise memory= or {remedy}."
             )
 
     def block_rows(self, row_bytes: int) -> int:
@@ -73,7 +73,7 @@ def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     return torch.from_numpy(aligned).view(dtype).view(shape)
 
 
-def in_words(size: float) -> str:
+def format_bytes(size: float) -> str:
     power = min(max(int(math.log(max(size, 1), 1024)), 1), 4)
     return f"{size / 1024**power:,.1f} {' KMGT'[power]}iB"
 

@@ -71,9 +71,7 @@ def _lacking(folder: Path) -> list[str]:
 def _in_wheels(pattern: str) -> list[Path]:
     """The newest CUDA's first."""
     found = (file for folder in sys.path for file in Path(folder, "nvidia").glob(f"*/{pattern}"))
-    return sorted(
-        found, key=lambda file: (file.name, "/nvidia/cuda_" not in str(file)), reverse=True
-    )
+    return sorted(found, key=lambda f: (f.name, "/nvidia/cuda_" not in str(f)), reverse=True)
 
 
 def _prepending(variable: str, folders: str) -> str:

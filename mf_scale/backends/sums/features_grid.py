@@ -47,6 +47,8 @@ class _Scratch(NamedTuple):
 class Grid:
     """Along each column, point k lies at centre + (first + k) * spacing."""
 
+    centre: Tensor
+    frequencies: Tensor
     spacing: np.ndarray
     first: np.ndarray
     shape: np.ndarray
@@ -71,28 +73,24 @@ class Grid:
                 continue
             margin = _MARGIN * (high - low) + _ORDER
             first, shape = np.floor(low - margin), np.ceil(high - low + 2 * margin)
-            missed = ((places < first[:, None]) | (places > (first + shape)[:, None])).sum() / len(
-                _SAMPLE
-            )
+            is_off = (places < first[:, None]) | (places > (first + shape)[:, None])
+            missed = is_off.sum() / len(_SAMPLE)
             cost = _FIXED_COST + agents * (_SPREAD_COST * width + missed * count)
             cost += count * (populations * shape.prod() + _LINE_COST * shape.sum())
             if cost < lowest and shape.prod() <= _MOST_CELLS and count * shape.sum() <= _MOST_WAVES:
-                best, lowest = cls(spacing, first, shape.astype(np.int64)), cost
+                best, lowest = (
+                    cls(centre, frequencies, spacing, first, shape.astype(np.int64)),
+                    cost,
+                )
         return best
 
     def feature_sums(
-        self,
-        values: Tensor,
-        offsets: np.ndarray,
-        weights: Tensor | None,
-        centre: Tensor,
-        frequencies: Tensor,
-        directly: FeatureSums,
+        self, values: Tensor, offsets: np.ndarray, weights: Tensor | None, directly: FeatureSums
     ) -> Tensor:
         """See `FeatureSums`. Agents off the grid, and those with NaN, are summed `directly`."""
         table, is_off = values.numpy(), np.zeros(len(values), dtype=bool)
         weighting = np.empty(0) if weights is None else weights.numpy()
-        axes = centre.numpy(), 1 / self.spacing, self.first, self.shape
+        axes = self.centre.numpy(), 1 / self.spacing, self.first, self.shape
         cells, width = int(self.shape.prod()), len(self.shape)
 
         tasks = 2 * math.ceil(len(values) / max(2**18, 16 * cells))
@@ -103,21 +101,18 @@ class Grid:
             scratch = _Scratch(_zeros(_RUN), np.empty((width, _RUN), np.int32), splines, strips)
             _spread(table, ends, weighting, axes, _polynomials(), scratch, is_off, out)
 
-        sums = self._transform(sum_in_parallel(offsets, cells, write, task), frequencies)
+        sums = self._transform(sum_in_parallel(offsets, cells, write, task))
         if len(off := np.flatnonzero(is_off)):
-            owners, starts = np.unique(
-                np.searchsorted(offsets, off, "right") - 1, return_index=True
-            )
+            populations = np.searchsorted(offsets, off, "right") - 1
+            owners, starts = np.unique(populations, return_index=True)
             own_weights = None if weights is None else torch.from_numpy(weighting[off])
-            strays = torch.from_numpy(table[off])
-            sums[owners] += directly(
-                strays, np.r_[starts, len(off)], own_weights, centre, frequencies
-            )
+            outliers, ends = torch.from_numpy(table[off]), np.r_[starts, len(off)]
+            sums[owners] += directly(outliers, ends, own_weights, self.centre, self.frequencies)
         return sums
 
-    def _transform(self, masses: Tensor, frequencies: Tensor) -> Tensor:
+    def _transform(self, masses: Tensor) -> Tensor:
         """(m, 2 F) sums over (m, cells) grids, a column at a time."""
-        *others, last = (self._waves(column, frequencies) for column in range(len(self.shape)))
+        *others, last = map(self._waves, range(len(self.shape)))
         table = torch.view_as_real(last).flatten(1)
         parts = []
         for grids in masses.split(max(2**17 * len(last) // (masses.shape[1] * table.shape[1]), 1)):
@@ -125,9 +120,9 @@ class Grid:
             parts.append(sums.view(-1, *others[0].shape).mul_(others[0]).sum(1) if others else sums)
         return torch.view_as_real(torch.cat(parts)).mT.flatten(1)
 
-    def _waves(self, column: int, frequencies: Tensor) -> Tensor:
+    def _waves(self, column: int) -> Tensor:
         """(points, F) complex waves along one column, with the spline's damping undone."""
-        per_cell = frequencies[column] * self.spacing[column]
+        per_cell = self.frequencies[column] * self.spacing[column]
         points = torch.from_numpy(self.first[column] + np.arange(self.shape[column]))
         angles = torch.outer(points, 2 * math.pi * per_cell)
         gains = per_cell.sinc() ** -_ORDER
@@ -194,9 +189,8 @@ def _spread(
                 if row < 0 or cell < 0:
                     is_off[start + i] = True
                     continue
-                along = load(splines[last], i * _ORDER) * (
-                    weights[start + i] if len(weights) else 1.0
-                )
+                weight = weights[start + i] if len(weights) else 1.0
+                along = load(splines[last], i * _ORDER) * weight
                 if not last:
                     store(strips, cell, load(strips, cell) + along)
                     continue

@@ -64,7 +64,7 @@ def _gather(agents: Any, waves: _Waves, scratch: _Scratch) -> None:
 
 
 @inlined
-def _blank(i: int, scratch: _Scratch) -> None:
+def _clear_slot(i: int, scratch: _Scratch) -> None:
     """Make a place in the run count for nothing."""
     scratch.run_weights[i] = 0
     for column in range(len(scratch.run)):
@@ -77,7 +77,7 @@ def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
     run, weights, _, run_sums, sums, _ = scratch
     width, padded = frequencies.shape
     if count % 2:
-        _blank(count, scratch)
+        _clear_slot(count, scratch)
     for start in range(0, padded, LANES):
         sin_sin = sin_cos = zeros()
         for agent in range(0, count, 2):
@@ -129,7 +129,7 @@ def _sum_populations(
                 scratch.run_weights[i] = weight
                 if not scratch.reach[i] <= _REACH:  # NaN goes this way too.
                     _add_far(agents[i], weight, waves, scratch)
-                    _blank(i, scratch)
+                    _clear_slot(i, scratch)
                     far += 1
             if far < len(agents):
                 _add_run(len(agents), waves.rounded, scratch)
@@ -167,27 +167,24 @@ def feature_sums(
     values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, frequencies: Tensor
 ) -> Tensor:
     """See `FeatureSums`."""
+
+    def summed(frequencies: Tensor) -> Tensor:
+        if grid := Grid.plan(values, len(offsets) - 1, centre, frequencies):
+            return grid.feature_sums(values, offsets, weights, _sum_directly)
+        return _sum_directly(values, offsets, weights, centre, frequencies)
+
     sizes = np.abs(frequencies.numpy())
     # The median of those that are not zero.
     middle = (sizes.shape[1] - 1 + (sizes == 0).sum(axis=1, keepdims=True)) // 2
     typical = np.take_along_axis(np.sort(sizes, axis=1), middle, axis=1)
     is_high = (sizes > _OUTLYING * typical).any(axis=0)
     if is_high.all() or (sizes <= 4 * _OUTLYING * typical).all():
-        return _sum(values, offsets, weights, centre, frequencies)
+        return summed(frequencies)
     # A few huge frequencies, as Matern 1/2 has, would send every agent down the float64 route.
     sums = centre.new_empty(len(offsets) - 1, 2, len(is_high))
     for group in (is_high, ~is_high):
-        part = _sum(values, offsets, weights, centre, frequencies[:, group].contiguous())
-        sums[:, :, group] = part.unflatten(1, (2, -1))
+        sums[:, :, group] = summed(frequencies[:, group].contiguous()).unflatten(1, (2, -1))
     return sums.flatten(1)
-
-
-def _sum(
-    values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, frequencies: Tensor
-) -> Tensor:
-    if grid := Grid.plan(values, len(offsets) - 1, centre, frequencies):
-        return grid.feature_sums(values, offsets, weights, centre, frequencies, _sum_directly)
-    return _sum_directly(values, offsets, weights, centre, frequencies)
 
 
 def _sum_directly(

@@ -137,12 +137,10 @@ def feature_sums(
     # Scaled by each column's highest frequency, both factors fit float32 whatever the units.
     top = exact.abs().amax(1).to(values.dtype).clamp_min(torch.finfo(values.dtype).tiny)
     near = origin, top, (exact / top[:, None]).float(), (missed - missed.round()).float()
-    fixed = constants(width)
+    tables, fixed = (centre, exact, *near), constants(width)
 
     def write(ends: Tensor, out: Tensor) -> None:
         programs = len(out) * triton.cdiv(count, fixed["WAVES"])
-        launch(
-            sum_waves, programs, values, weights, ends, out, centre, exact, *near, count, **fixed
-        )
+        launch(sum_waves, programs, values, weights, ends, out, *tables, count, **fixed)
 
     return sum_in_runs(offsets, 2 * count, values.device, write)

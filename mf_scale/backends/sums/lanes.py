@@ -108,11 +108,9 @@ def _remainder_avx512(builder: Any, value: Any) -> Any:
         return builder.shuffle_vector(left, right, ir.VectorType(_INDEX, len(lanes))(list(lanes)))
 
     registers = [pick(value, value, range(start, start + 16)) for start in range(0, LANES, 16)]
-    nearest, every_lane, usual_rounding = _INDEX(8), ir.IntType(16)(-1), _INDEX(4)
+    nearest, all_lanes, rounding = _INDEX(8), ir.IntType(16)(-1), _INDEX(4)
     name = "llvm.x86.avx512.mask.reduce.ps.512"
-    a, b, c, d = (
-        _call(builder, name, x, nearest, x, every_lane, usual_rounding) for x in registers
-    )
+    a, b, c, d = (_call(builder, name, x, nearest, x, all_lanes, rounding) for x in registers)
     return pick(pick(a, b, range(32)), pick(c, d, range(32)), range(64))
 
 

@@ -55,7 +55,6 @@ def moment_sums(
     weighting, ones = np.empty(0) if weights is None else weights.numpy(), np.ones(_RUN)
 
     def write(ends: np.ndarray, out: np.ndarray) -> None:
-        run = np.empty(_RUN)
-        _sum_populations(table, ends, weighting, middles, rates, run, ones, out)
+        _sum_populations(table, ends, weighting, middles, rates, np.empty(_RUN), ones, out)
 
     return sum_in_parallel(offsets, 2 * len(middles), write)

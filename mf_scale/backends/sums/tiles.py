@@ -33,6 +33,5 @@ def add_segments(sums: Tensor, terms: Tensor, offsets: np.ndarray, rows: slice) 
     first, ends = clip_offsets(offsets, rows)
     sizes = send(np.diff(ends), terms.device)
     # Unlike index_add_, this adds in a fixed order on a GPU.
-    sums[first : first + len(sizes)] += torch.segment_reduce(
-        terms, "sum", lengths=sizes, unsafe=True
-    )
+    totals = torch.segment_reduce(terms, "sum", lengths=sizes, unsafe=True)
+    sums[first : first + len(sizes)] += totals
