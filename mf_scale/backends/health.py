@@ -1,4 +1,4 @@
-"""Trying every backend on a device, against torch on the CPU."""
+"""Checking every backend on a device against torch on the CPU."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from mf_scale.kernels.stationary import Matern32
 
 
 class Finding(NamedTuple):
-    """`fault` gives the cause and the remedy, and is None for what works."""
+    """One backend's result. `fault` is None if it works, and otherwise the cause and the remedy."""
 
     device: str
     job: str

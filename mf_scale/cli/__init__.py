@@ -17,7 +17,7 @@ from mf_scale.cli.predict import predict
 from mf_scale.cli.simulate import simulate
 from mf_scale.errors import InputError
 
-# Its home differs between typer's releases.
+# The module that defines UsageError differs between typer's releases.
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

@@ -25,7 +25,7 @@ def doctor(
 
     def say(line: str) -> None:
         if not as_json:
-            print(line, flush=True)  # At once, as a first compilation is slow.
+            print(line, flush=True)  # Flushed, since the next check may compile for a long time.
 
     devices = health.devices() if device == "all" else [resolve_device(device)]
     versions = {"mf_scale": mf.__version__, "python": platform.python_version()}

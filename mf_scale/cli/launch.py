@@ -12,7 +12,7 @@ from mf_scale.errors import InputError
 
 @contextmanager
 def launched(device: str, checkpoint: Path | None) -> Iterator[bool]:
-    """One job for the whole block. Yields whether this is the rank that writes and prints."""
+    """Run the block as one job across all ranks. Yields whether this rank writes and prints."""
     from mf_scale.parallel.ranks import together
 
     is_leader = True

@@ -56,7 +56,7 @@ def predict(
 def _read(
     policy: "mf.MFFQI", data: Path, steps: Path | None, decimal: str | None
 ) -> tuple[Any, dict[str, list[object]]]:
-    """Batches of populations, and the episode and step of each if they come from a table."""
+    """Read batches of populations and, from a table, each population's episode and step."""
     from mf_scale.data.readers import read_populations
     from mf_scale.model.inputs import as_batches
 

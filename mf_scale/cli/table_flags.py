@@ -1,4 +1,4 @@
-"""The flags that describe a table, and the reading of a command's DATA with or without them."""
+"""The flags that describe a table, and the functions that read a command's DATA argument."""
 
 import sys
 from dataclasses import asdict, dataclass
@@ -28,7 +28,7 @@ Decimal = Annotated[str | None, _flag("The decimal mark, where a file leaves it 
 
 @dataclass(frozen=True)
 class TableFlags:
-    """Named after the arguments of `read_table`."""
+    """The flags that are passed to `read_table` under the same names."""
 
     step: Annotated[str | None, _flag("The column of step numbers or timestamps.")] = None
     state: Annotated[list[str] | None, _flag("The agents' columns, with commas between.")] = None
@@ -49,7 +49,7 @@ class TableFlags:
     decimal: Decimal = None
 
     def arguments(self) -> dict[str, Any]:
-        """Those that were given."""
+        """The flags that the user gave, as keyword arguments of `read_table`."""
         given = {name: value for name, value in asdict(self).items() if value not in (None, False)}
         given |= {name: _split(given[name]) for name in _LISTS if name in given}
         if "allowed" in given:
@@ -62,7 +62,7 @@ class TableFlags:
 
 
 def holds_arrays(path: Path) -> bool:
-    """Whether DATA is for the readers of arrays, which also explain a path that is missing."""
+    """Whether to read `path` as NumPy arrays. That reader also reports a path that is missing."""
     from mf_scale.storage.archive import is_archive
 
     if path.is_dir():
@@ -76,7 +76,7 @@ def holds_arrays(path: Path) -> bool:
 def read_transitions(
     path: Path, table: TableFlags, memory: str, schema: "Schema | None" = None
 ) -> "mf.Transitions":
-    """A model's `schema` says what the flags do not."""
+    """Read arrays or a table. A fitted model's `schema` supplies the flags that were left out."""
     arguments = table.arguments()
     if not arguments and holds_arrays(path):
         return mf.Transitions.from_chunks(path)
@@ -107,7 +107,7 @@ def read_batch(
 
 
 def _require_fitted_columns(arguments: dict[str, Any], schema: "Schema") -> None:
-    """A policy finds these by name, so no flag can put others in their place."""
+    """Refuse flags that leave out a state or context column that the policy was fitted on."""
     from mf_scale.tables.names import folded, listed
 
     for flag, fitted in (("state", schema.layout.state), ("context", schema.layout.context)):
@@ -120,6 +120,6 @@ def _require_fitted_columns(arguments: dict[str, Any], schema: "Schema") -> None
 
 
 def _split(items: list[str]) -> list[str]:
-    r"""At commas. A name that holds one is written with `\,`."""
+    r"""Split at commas, except those that are escaped as `\,`."""
     parts = [part for item in items for part in item.replace("\\,", "\0").split(",")]
     return [part.replace("\0", ",").strip() for part in parts if part.strip()]

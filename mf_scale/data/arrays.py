@@ -14,7 +14,7 @@ Array = np.ndarray | torch.Tensor
 
 
 def as_numbers(name: str, given: Any) -> Array:
-    """Real numbers of any shape. A tensor stays a tensor, and a memory map stays mapped."""
+    """Check that `given` holds real numbers. Tensors and memory maps are not converted."""
     if isinstance(given, torch.Tensor):
         if given.is_complex() or given.layout != torch.strided:
             raise InputError(f"{name} is a complex or sparse tensor; give dense real numbers.")
@@ -35,7 +35,7 @@ def as_numbers(name: str, given: Any) -> Array:
 
 
 def as_column(name: str, given: Any, rows: int, unit: str) -> np.ndarray:
-    """A float64 copy with one number per `unit`."""
+    """A float64 copy of `given`, which must have `rows` numbers. Errors call a row a `unit`."""
     column = to_numpy(as_numbers(name, given)).astype(np.float64)
     return one_per_row(name, column, rows, unit)
 
@@ -58,9 +58,10 @@ def as_flags(name: str, numbers: np.ndarray) -> np.ndarray:
 
 
 def first_non_finite(array: Any) -> tuple[int, ...] | None:
-    """The index of the first NaN or infinity, looked for a block at a time."""
+    """The index of the first NaN or infinity, or None. It reads one block at a time."""
     is_on_gpu = isinstance(array, torch.Tensor) and array.is_cuda
-    if is_on_gpu and torch.stack(array.aminmax()).isfinite().all():  # One wait for all blocks.
+    # On a GPU, one test of the whole array avoids waiting once for each block.
+    if is_on_gpu and torch.stack(array.aminmax()).isfinite().all():
         return None
     for rows in spans(len(array), max(1, 2**20 // max(1, math.prod(array.shape[1:])))):
         block = mapped.read(array, rows)
@@ -96,7 +97,7 @@ def to_numpy(array: Array) -> np.ndarray:
 
 
 def to_floats(array: Array) -> torch.Tensor:
-    """A contiguous tensor for reading only: float32 if that is what came, else float64."""
+    """A contiguous tensor that must not be written to. All but float32 becomes float64."""
     if isinstance(array, np.ndarray):
         dtype = np.float32 if array.dtype == np.float32 else np.float64
         # torch cannot view read-only memory, such as a mapped file.
@@ -105,7 +106,7 @@ def to_floats(array: Array) -> torch.Tensor:
 
 
 def like(result: torch.Tensor, given: object) -> Array:
-    """NumPy for NumPy input; for a tensor, a tensor on its device."""
+    """`result` as a tensor on the device of `given` if that is a tensor, and otherwise as NumPy."""
     return result.to(given.device) if isinstance(given, torch.Tensor) else to_numpy(result)
 
 

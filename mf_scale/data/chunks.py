@@ -1,4 +1,4 @@
-"""One log out of many, whose agents are read again for each pass instead of being kept."""
+"""Joining chunks into one log, whose agents are read again on each pass instead of being kept."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
@@ -18,13 +18,13 @@ from mf_scale.storage import Tree
 from mf_scale.storage.archive import digest
 from mf_scale.storage.records import from_tree, stored, to_tree
 
-# Starts a pass: each chunk's name, and the function that reads it.
+# Starts a pass over the chunks. It yields each one's name and a function that reads it.
 Chunks = Callable[[], Iterator[tuple[str, Callable[[], Log]]]]
 
 
 @stored("number", "name", "steps", "episodes", "outlines", "is_trajectories", "fingerprint")
 class _Record(NamedTuple):
-    """What is kept of a chunk."""
+    """Everything about a chunk except its agents. This stays in memory between passes."""
 
     number: int
     name: str
@@ -43,7 +43,7 @@ class _Record(NamedTuple):
 
 
 class _ChunkedStore(Store):
-    """Each pass reads the chunks anew, and they must agree with their records."""
+    """A store that reads the chunks again on each pass, and checks that they have not changed."""
 
     def __init__(
         self, chunks: Chunks, records: list[_Record], names: list[str], costs: Sequence[int] | None
@@ -83,9 +83,9 @@ class _ChunkedStore(Store):
 
 
 def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
-    """The log that the chunks would make if they were put end to end.
+    """Concatenate the chunks into one log.
 
-    Within a `together` block, the ranks share the chunks out by their `costs`, or else in turn.
+    Inside a `together` block, the ranks divide the chunks by their `costs`, or else take turns.
     """
     records, names = _record(chunks, costs, current_ranks())
     if not records:
@@ -114,12 +114,12 @@ def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
 def _record(
     chunks: Chunks, costs: Sequence[int] | None, ranks: Ranks
 ) -> tuple[list[_Record], list[str]]:
-    """The first pass: the records of the chunks that hold something, and the names of all."""
+    """Make the first pass. Returns the records of the non-empty chunks, and the names of all."""
     reader, records, names = _reader(costs, ranks.size), [], []
     source: Tree = {}
 
     def is_read(number: int) -> bool:
-        # A function's chunks have no names to compare, so every rank looks at the first.
+        # Chunks from a function have no file names, so the ranks compare the first chunk.
         return reader(number) == ranks.rank or (number == 0 and costs is None)
 
     for number, (name, log) in enumerate(_read(chunks, is_read)):
@@ -141,7 +141,7 @@ def _record(
 
 
 def _reader(costs: Sequence[int] | None, ranks: int) -> Callable[[int], int]:
-    """From a chunk's number to the rank that reads it."""
+    """A function from a chunk's number to the rank that reads it."""
     return (lambda number: number % ranks) if costs is None else balance(costs, ranks).__getitem__
 
 
@@ -151,7 +151,7 @@ def _read(chunks: Chunks, is_wanted: Callable[[int], bool]) -> Iterator[tuple[st
         entries = chunks()
     for number in count():
         log = None
-        # A chunk may be made of chunks itself, and no other rank is reading it.
+        # A chunk may itself consist of chunks, which this rank must then read without the others.
         with alone():
             if (entry := next(entries, None)) is None:
                 return
@@ -196,7 +196,7 @@ def _concatenated(what: str, records: list[_Record], tables: list[np.ndarray]) -
 
 
 def _recoded(places: np.ndarray, tables: list[np.ndarray], codes: list[Any]) -> np.ndarray:
-    """Turn each chunk's `codes` into codes of the merged table, where its labels are at `places`."""
+    """Convert each chunk's `codes` to the merged table, which has its labels at `places`."""
     merged = np.split(places, np.cumsum(list(map(len, tables)))[:-1])
     return np.concatenate([new[old] for new, old in zip(merged, codes, strict=True)])
 

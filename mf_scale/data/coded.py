@@ -1,4 +1,4 @@
-"""Categories and missing cells as numbers, expanded only for the rows that are asked for."""
+"""Table cells, whose categories and gaps are expanded into features only when rows are read."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,10 +12,10 @@ Columns = tuple[Column, ...]
 
 
 class Coded:
-    """Stands for the (M, d) features that the `wanted` columns make of `cells`.
+    """Acts as the (M, d) array of features that the `wanted` columns make of `cells`.
 
-    `cells` has one entry for each of the `found` columns: a number, the place of a category in
-    that column's levels, or NaN if it is missing. A category that is not wanted sets no feature.
+    `cells` has one column for each `found` column. A cell is a number, the index of a category in
+    that column's levels, or NaN if missing. A category that is not wanted gives all zeros.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Coded:
 
     @classmethod
     def undoing(cls, expanded: np.ndarray, columns: Columns) -> "Coded":
-        """From features that are already made."""
+        """Recover the cells from features that have already been expanded."""
         cells, first = np.empty((len(expanded), len(columns)), expanded.dtype), 0
         for values, column in zip(cells.T, columns, strict=True):
             own = expanded[:, first : (first := first + len(column.features))]
@@ -40,9 +40,9 @@ class Coded:
         return cls(cells, columns, columns)
 
     def into(self, wanted: Columns, positions: list[int], names: list[dict[str, str]]) -> "Coded":
-        """Other features of the same cells, from the found columns at those positions.
+        """The same cells as the features of `wanted`, taken from the columns at `positions`.
 
-        `names` says, for each of them, what its categories are called among the wanted.
+        For each of those columns, `names` maps its categories to their names in `wanted`.
         """
         found = list(self._found)
         for position, renamed in zip(positions, names, strict=True):

@@ -32,7 +32,7 @@ class Constant:
 
 
 def place_of(action: Any, labels: np.ndarray) -> int:
-    """Where an action is among the `labels`."""
+    """The index of an action in `labels`."""
     label = plain_action(action)
     if np.ndim(label) or label not in labels.tolist():
         raise InputError(f"there is no action {label!r}; give one of {labels.tolist()}.")
@@ -46,7 +46,7 @@ def plain_action(action: Any) -> Any:
 
 
 def as_labels(name: str, given: Any) -> np.ndarray:
-    """One label per row, some perhaps missing. Lists stay objects: NumPy would turn 1 into "1"."""
+    """One label per row, perhaps missing. Lists keep their objects, so 1 never becomes "1"."""
     if isinstance(given, list | tuple):
         items = [item.tolist() if isinstance(item, torch.Tensor) else item for item in given]
         labels = np.array(items, dtype=object)
@@ -72,7 +72,7 @@ def _is_missing(label: object) -> bool:
 def encode(
     name: str, labels: np.ndarray, rows: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted distinct labels of `rows` (by default, all), and each row's place among them."""
+    """The sorted distinct labels of `rows` (by default, all), and each row's index in them."""
     rows = np.arange(len(labels)) if rows is None else rows
     labels = labels[rows]
     if (missing := is_missing(labels)).any():

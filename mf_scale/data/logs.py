@@ -1,4 +1,4 @@
-"""From the arrays of either layout to populations and the steps between them."""
+"""Building a log from the arrays of independent transitions or of trajectories."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,10 @@ from mf_scale.errors import EmptyError, InputError
 
 
 class Log(NamedTuple):
-    """`episodes` are the labels that `steps.episode` points into. Masks are not yet checked."""
+    """Populations and the transitions between them, before the masks of actions are checked.
+
+    `episodes` holds the labels that `steps.episode` indexes.
+    """
 
     store: Store
     steps: Steps

@@ -16,11 +16,11 @@ from mf_scale.errors import InputError
 from mf_scale.storage.archive import is_archive
 from mf_scale.storage.files import PathLike, replacing, require_writable
 
-_LARGEST_UNPACKED = 2**26  # Bytes of one array of an .npz file that are read into memory.
+_LARGEST_UNPACKED = 2**26  # An array in an .npz file is memory-mapped above this many bytes.
 
 
 def require_destination(path: PathLike, suffixes: Sequence[str] = (".npz",)) -> None:
-    """Refuse anything but a file with one of the `suffixes`, or a folder without old arrays."""
+    """Require a file name with one of the `suffixes`, or a folder that holds no .npy files yet."""
     path, files = Path(path), f"a file ending in {' or '.join(suffixes)}"
     if path.suffix.lower() in suffixes:
         require_writable(path)
@@ -45,7 +45,7 @@ def write_arrays(path: PathLike, arrays: dict[str, np.ndarray]) -> None:
 
 
 def read_arrays(path: PathLike, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:
-    """The wanted arrays by name. A lone .npy file is taken for `states`."""
+    """Read the wanted arrays, by name. A single .npy file is read as `states`."""
     path = Path(path)
     if path.is_dir():
         files = [file for file in sorted(path.glob("*.npy")) if not file.name.startswith(".")]
@@ -67,7 +67,7 @@ def read_arrays(path: PathLike, is_wanted: Callable[[str], bool]) -> dict[str, n
 
 
 def _unpack(archive: Any, key: str) -> np.ndarray:
-    """A large array goes to a temporary file and is mapped, which also checks the zip's CRC."""
+    """Read one array. A large one is extracted to a temporary file, CRC-checked, and mapped."""
     name, zipped = f"{key}.npy", archive.zip
     if name not in zipped.namelist() or zipped.getinfo(name).file_size <= _LARGEST_UNPACKED:
         return archive[key]

@@ -42,7 +42,7 @@ class Populations:
     weights: np.ndarray | None
     context: np.ndarray | None
     allowed: np.ndarray | None
-    schema: Schema | None = None  # Of the table that the agents came from.
+    schema: Schema | None = None  # Set if the agents were read from a table.
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Populations:
     def __getitem__(self, rows: Any) -> "Populations":
         """A copy of the chosen populations."""
         if isinstance(rows, tuple) and len(rows) == 2 and rows[1] is Ellipsis:
-            rows = rows[0]  # How scikit-learn's splitters index.
+            rows = rows[0]  # scikit-learn's splitters index as x[rows, ...].
         rows = select_rows(rows, len(self))
         chosen = copy(self)
         sizes = self.sizes[rows]
@@ -122,13 +122,13 @@ class Populations:
             )
 
     def require_finite_in_memory(self, name: str) -> None:
-        """A mapped file is checked while it is embedded instead, which saves reading it twice."""
+        """Check agents in memory. Mapped files are checked during embedding, to save a pass."""
         if not (isinstance(self.values, Scattered | Coded) or mapped.is_mapped(self.values)):
             self.require_finite(name)
 
 
 def as_populations(name: str, given: Any, context: Any = None) -> Populations:
-    """The argument `name` as `Populations`. Bare arrays are not searched for NaN here."""
+    """Convert the argument called `name` to `Populations`, without searching it for NaN."""
     if isinstance(given, Populations):
         populations = copy(given)
     else:
@@ -184,7 +184,7 @@ def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, n
         count, size, width = dense.shape
         offsets = np.arange(count + 1) * size
         is_strided = isinstance(dense, np.ndarray) and not dense.flags.c_contiguous
-        if is_strided and mapped.is_mapped(dense):  # Reshaping it would read it all.
+        if is_strided and mapped.is_mapped(dense):  # Reshaping would copy the whole file.
             table = Scattered(to_numpy(dense), offsets)
         else:
             table = dense.reshape(count * size, width)

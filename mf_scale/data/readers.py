@@ -28,14 +28,14 @@ _USUAL_MISNAMINGS |= {detail: f"states_{detail}" for detail in _DETAILS}
 
 
 def read_log(path: PathLike) -> Log:
-    """The batch at `path`, or that of all the shards in it."""
+    """Read the batch at `path`, or join the shards in that folder."""
     if shards := _shards(Path(path)):
         return join(partial(_shard_readers, shards), [size_on_disk(shard) for shard in shards])
     return _stamped(_log(path, _read_arrays(path)), path)
 
 
 def log_of_arrays(name: str, arrays: Mapping[str, Any]) -> Log:
-    """From arrays that are named as in a file."""
+    """Build a log from arrays that have the same names as in an .npz file."""
     known = {key: arrays[key] for key in arrays if _is_known(name, str(key))}
     with naming(name):
         return _log("it", known)
@@ -115,7 +115,7 @@ def _read_arrays(path: PathLike) -> dict[str, np.ndarray]:
 
 
 def _is_known(path: object, key: str) -> bool:
-    """A misspelt optional array must not be dropped in silence."""
+    """Whether `key` names an array of a log. It warns if not, since the name may be misspelt."""
     if key in _KNOWN_KEYS:
         return True
     close = difflib.get_close_matches(key.lower(), _KNOWN_KEYS, n=1, cutoff=0.8)

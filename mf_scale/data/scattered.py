@@ -1,4 +1,4 @@
-"""A table of agents whose populations lie apart in mapped files."""
+"""A table of agents whose populations are not contiguous in their memory-mapped files."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from mf_scale.runtime.blocks import clip_offsets
 
 
 class Scattered:
-    """Stands for the (M, d) concatenation of `parts`, and joins only the rows that are asked for."""
+    """Acts as the (M, d) concatenation of `parts`, but joins only the rows that are read."""
 
     def __init__(self, parts: Sequence[np.ndarray] | np.ndarray, offsets: np.ndarray) -> None:
         self._parts, self._offsets = parts, offsets

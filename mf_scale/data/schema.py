@@ -9,7 +9,7 @@ from mf_scale.storage.records import stored
 @stored("name", "levels", "has_missing", "fill")
 @dataclass(frozen=True)
 class Column:
-    """A column of numbers, or of the categories `levels`. `fill` stands in for a missing number."""
+    """A column of numbers, or of the categories `levels`. `fill` replaces a missing number."""
 
     name: str
     levels: tuple[str, ...] | None = None
@@ -18,7 +18,7 @@ class Column:
 
     @property
     def features(self) -> list[str]:
-        """The names of the numbers that a cell becomes."""
+        """The names of the features that this column expands into."""
         own = [self.name] if self.levels is None else [f"{self.name}={v}" for v in self.levels]
         return own + [f"{self.name} is missing"] * self.has_missing
 
@@ -31,8 +31,8 @@ class Column:
 class Layout:
     """The arguments of `read_table` that describe a table.
 
-    `allowed` is one column that lists labels, or else flag columns. `allowed_for` then holds the
-    label that each of them is about, once that is known.
+    `allowed` is one column that lists the allowed actions, or one flag column for each action.
+    `allowed_for` holds the action of each flag column, once that is known.
     """
 
     step: str
@@ -81,12 +81,12 @@ class Schema:
 
     @property
     def encoding(self) -> tuple[object, ...]:
-        """Equal for two schemas if their features mean the same."""
+        """A value that is equal for two schemas if their features mean the same."""
         fills = [column.fill for column in self.state + self.context if column.has_missing]
         return self.state_features, self.context_features, fills
 
     def arguments(self, changes: dict[str, Any]) -> dict[str, Any]:
-        """Those of `read_table` for another table like this one."""
+        """The arguments of `read_table` for another table like this one, with `changes` applied."""
         arguments = asdict(self.layout)
         if labels := arguments.pop("allowed_for"):
             arguments["allowed"] = dict(zip(labels, self.layout.allowed, strict=True))
@@ -99,7 +99,7 @@ class Schema:
         return arguments | {"categorical": [name for name in categorical if name in named]}
 
     def of_agents(self) -> "Schema":
-        """Without any context."""
+        """This schema without its context columns."""
         return Schema(replace(self.layout, context=(), size=False), self.state, ())
 
 

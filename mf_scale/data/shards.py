@@ -1,4 +1,4 @@
-"""A store cut into runs of whole populations, which are embedded and saved one at a time."""
+"""Cutting a store into shards of whole populations, which are embedded and saved one by one."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from mf_scale.parallel.ranks import Ranks
 from mf_scale.runtime.blocks import balance, spans
 
 _SHARDS, _FEWEST_AGENTS, _MOST_AGENTS = 512, 2**20, 2**28
-_MOST_NUMBERS = 2**22  # In one shard's embeddings, or in one step of a checksum.
+_MOST_NUMBERS = 2**22  # This limits a shard's embeddings, and each block of a checksum.
 
 
 class Shard(NamedTuple):
-    """Some `rows` of the part at `place`, and their `numbers` in the store."""
+    """Consecutive `rows` of the store's part number `place`, and their `numbers` in the store."""
 
     place: int
     rows: range
@@ -26,7 +26,7 @@ class Shard(NamedTuple):
         return f"populations-{self.numbers.start}-{self.numbers.stop}"
 
     def checksum(self, part: Part) -> int:
-        """Of all its agents."""
+        """A checksum of all the shard's agents."""
         populations, crc = part[1], 0
         first = int(populations.offsets[self.rows.start])
         for run in spans(first + self.agents, max(_MOST_NUMBERS // populations.width, 1), first):
@@ -44,14 +44,14 @@ def own_shards(store: Store, features: int, ranks: Ranks) -> list[Shard]:
 
 
 def largest_share(store: Store, ranks: int) -> float:
-    """About what share of the populations the busiest of so many ranks embeds."""
+    """The approximate share of the populations that the busiest rank embeds."""
     if (readers := store.readers(ranks)) is None:
         return 1 / ranks
     return float(np.bincount(readers, np.diff(store.firsts)).max()) / len(store)
 
 
 def _cut(store: Store, features: int) -> list[Shard]:
-    """It depends on the data alone, so that any number of ranks can resume."""
+    """Cut by the data alone, so that a checkpoint can be resumed with any number of ranks."""
     most = int(np.clip(store.sizes.sum() // _SHARDS, _FEWEST_AGENTS, _MOST_AGENTS))
     tallest, shards = max(_MOST_NUMBERS // features, 1), []
     for place, (outline, first) in enumerate(zip(store.outlines, store.firsts, strict=False)):

@@ -15,7 +15,7 @@ _COLUMN_KEYS = "state", "action", "reward", "next_state", "terminal", "episode"
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """One entry per transition in every field but `labels`, into which `action` points."""
+    """Every field except `labels` has one entry per transition. `action` indexes `labels`."""
 
     labels: np.ndarray
     state: np.ndarray
@@ -32,9 +32,9 @@ class Steps:
         return replace(self, **{name: column[rows] for name, column in self._columns().items()})
 
     def runs(self) -> np.ndarray:
-        """Numbers the groups of transitions that are about independent of each other.
+        """A group number for each transition, such that the groups are nearly independent.
 
-        They are episodes. Where those are few, they are stretches of episodes.
+        The groups are the episodes. If there are few episodes, they are cut into stretches.
         """
         if self.episode is None:
             return np.arange(len(self))
@@ -53,7 +53,7 @@ class Steps:
         return np.sort(order[np.diff(self.episode[order], prepend=-1) != 0])
 
     def require_consistent(self, allowed: np.ndarray | None) -> None:
-        """Check the store's masks against what was logged."""
+        """Check that the masks have a column for each action, and allow every logged action."""
         if allowed is None:
             return
         if allowed.shape[1] != len(self.labels):
@@ -73,7 +73,7 @@ class Steps:
         return np.union1d(self.state, self.next_state)
 
     def logged_actions(self) -> tuple[np.ndarray, np.ndarray]:
-        """The places in `labels` of the actions that occur, and each transition's place in those."""
+        """The indices in `labels` of the logged actions, and each transition's index in those."""
         return np.unique(self.action, return_inverse=True)
 
     def to_tree(self) -> Tree:

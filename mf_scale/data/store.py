@@ -20,7 +20,7 @@ _FINGERPRINTED_AGENTS = 16
 
 @stored("name", "width", "sizes", "context", "allowed", "schema", "stamp")
 class Outline(NamedTuple):
-    """A part without its agents. If they lie in files, `stamp` changes when those do."""
+    """A description of a part, without its agents. `stamp` changes if the part's files do."""
 
     name: str
     width: int
@@ -36,12 +36,12 @@ class Outline(NamedTuple):
 
 
 class Store:
-    """Named parts, numbered on from one to the next, so that none has to be copied.
+    """Numbers the populations of several named parts consecutively, without copying them.
 
-    `parts` is gone through once for each pass, and need hold only one part at a time.
+    Each pass iterates over `parts` once, so it may load one part at a time.
 
     Attributes:
-        firsts: the number of each part's first population, and then how many there are in all.
+        firsts: the number of each part's first population, followed by the total number.
     """
 
     def __init__(self, parts: Iterable[Part], outlines: list[Outline] | None = None) -> None:
@@ -71,22 +71,22 @@ class Store:
         return len(self.sizes)
 
     def select(self, places: Collection[int]) -> Iterator[tuple[int, Part]]:
-        """In one pass, the parts at those places."""
+        """Yield the parts with those indices, in one pass."""
         return ((place, part) for place, part in enumerate(self.parts) if place in places)
 
     def readers(self, ranks: int) -> list[int] | None:
-        """Which of so many ranks reads each part. None if all have every part at hand."""
+        """The rank that reads each part, or None if every rank can read every part."""
         return None
 
     def find(self, numbers: np.ndarray) -> Iterator[tuple[int, Part, int]]:
-        """In one pass, each population's place in `numbers`, its part, and its row there."""
+        """In one pass, yield each population's index in `numbers`, its part, and its row there."""
         parts = np.searchsorted(self.firsts, numbers, side="right") - 1
         for index, part in self.select(set(parts.tolist())):
             for place in np.flatnonzero(parts == index):
                 yield int(place), part, int(numbers[place] - self.firsts[index])
 
     def fingerprint(self) -> str:
-        """Of all but the agents, and of a few of those. It spares reading the rest."""
+        """A hash of the sizes, context, masks and schema. For speed, it reads only a few agents."""
         crc = 0
         for _, part in self.parts:
             for agent in np.linspace(0, len(part.values) - 1, _FINGERPRINTED_AGENTS).astype(int):
@@ -96,7 +96,7 @@ class Store:
 
 
 def checksum(part: Populations, agents: slice, crc: int = 0) -> int:
-    """Goes on from `crc` over a run of agents."""
+    """Continue the checksum `crc` over some consecutive agents."""
     for array in read_agents(part, agents):
         if array is not None:
             crc = zlib.crc32(np.ascontiguousarray(to_numpy(array)).data, crc)

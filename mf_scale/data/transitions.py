@@ -66,7 +66,7 @@ class Transitions:
 
     @classmethod
     def from_chunks(cls, make_iterator: Callable[[], Iterable[Any]] | PathLike) -> "Transitions":
-        """A log that is never whole in memory.
+        """A log that is read one chunk at a time, so it need not fit in memory.
 
         `make_iterator()` yields chunks: `Transitions`, dicts of arrays named as in an .npz file,
         tuples of this class's arguments, or paths. It is called once now and twice for an embedding,

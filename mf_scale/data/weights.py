@@ -1,4 +1,4 @@
-"""Weights of agents. Those in a mapped file stay there, since there is one for every agent."""
+"""Checking the agents' weights. Mapped weights stay mapped, since there is one for each agent."""
 
 from typing import Any
 

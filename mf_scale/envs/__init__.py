@@ -1,4 +1,4 @@
-"""Simulators, which are Gymnasium environments. Those in `NAMES` know their optimal Q."""
+"""Simulators, which are Gymnasium environments. For those in `NAMES`, the optimal Q is known."""
 
 from typing import Any
 

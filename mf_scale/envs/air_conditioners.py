@@ -11,7 +11,8 @@ from mf_scale.envs.environment import Environment
 from mf_scale.runtime.devices import resolve_device
 
 _SHIFTS = (0.0, -1.5, 1.5)  # In degrees Celsius, like all temperatures here.
-_DEADBAND, _COOLING = 0.5, 24.0  # A unit that never stops holds its house this far below outdoors.
+# A unit that is always on keeps its house _COOLING degrees colder than outdoors.
+_DEADBAND, _COOLING = 0.5, 24.0
 _TICKS, _TICK_HOURS = 6, 1 / 12
 _PEAK_HOUR, _PEAK_WIDTH, _PEAK_PRICE, _DISCOMFORT = 18, 1.5, 4.0, 0.08
 
@@ -29,12 +30,12 @@ class AirConditioners(Environment):
     def sample(
         self, n: int, agents: int, seed: int = 0, device: str | torch.device = "cpu"
     ) -> Transitions:
-        """`n` transitions under uniformly random actions. They are NumPy's on any `device`."""
+        """`n` transitions under uniformly random actions, as NumPy arrays whatever the `device`."""
         resolve_device(device)
         return collect(type(self)(self.gamma, agents, self.length), n=n, seed=seed)
 
     def value(self, policy: Any, *, episodes: int = 32, agents: int = 1000, seed: int = 0) -> float:
-        """The mean discounted return of a policy, in the forms that `collect` takes."""
+        """The mean discounted return of `policy`, which can be anything that `collect` accepts."""
         env = type(self)(self.gamma, agents, horizon(self.gamma))
         return float(discounted_returns(env, policy, self.gamma, episodes, seed).mean())
 

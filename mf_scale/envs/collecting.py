@@ -18,7 +18,7 @@ WEIGHT_LEFT_OUT = 1e-3  # A rollout ends once gamma^t has fallen to this.
 
 
 class Visit(NamedTuple):
-    """A population and what followed. An episode's last has no action."""
+    """One observed population and what followed it. The last of an episode has no action."""
 
     episode: int
     agents: np.ndarray
@@ -91,14 +91,14 @@ def discounted_returns(env: Any, policy: Any, gamma: float, episodes: int, seed:
 def run(
     env: Any, policy: Any, n: int | None, episodes: int | None, length: int, seed: int
 ) -> Iterator[Visit]:
-    """See `collect`."""
+    """Yield each population that the policy visits. The arguments are those of `collect`."""
     if isinstance(env, type):
         raise InputError(f"env is the class {env.__name__}; give an instance, {env.__name__}(...).")
     if not (hasattr(env, "reset") and hasattr(env, "step")) or hasattr(env, "num_envs"):
         raise InputError(f"env is a {type(env).__name__}; give a single Gymnasium environment.")
     left = np.inf if n is None else whole_number("n", n)
     length, seed = whole_number("length", length), checked_seed(seed)
-    rng = np.random.default_rng([seed, 1])  # The environment's stream begins at the bare seed.
+    rng = np.random.default_rng([seed, 1])  # The environment itself uses the plain seed.
     for episode in count() if episodes is None else range(whole_number("episodes", episodes)):
         seen, info = _checked_result(env.reset(seed=None if episode else seed), 2, "reset")
         visit = _visit(env, episode, seen, info)
@@ -107,7 +107,7 @@ def run(
             seen, reward, terminated, truncated, info = _checked_result(env.step(action), 5, "step")
             yield visit._replace(action=action, reward=_reward(reward), terminated=bool(terminated))
             left -= 1
-            # Nothing is read from a terminal population, and it may have died out.
+            # A terminal population is never used, so it may be empty or NaN.
             if terminated and _is_empty_or_not_finite(seen):
                 break
             before, visit = visit, _visit(env, episode, seen, info)
@@ -148,7 +148,7 @@ def _reward(given: Any) -> float:
 
 
 def _visit(env: Any, episode: int, observation: Any, info: Any) -> Visit:
-    # Copies, since an environment may go on writing to its arrays.
+    # Copy the observation, since the environment may reuse its array.
     agents = to_numpy(as_numbers("the observation", observation)).copy()
     if agents.ndim != 2 or not agents.size:
         raise InputError(
@@ -162,7 +162,7 @@ def _visit(env: Any, episode: int, observation: Any, info: Any) -> Visit:
 
 
 def _context(given: Any) -> tuple[np.ndarray | None, tuple[str, ...]]:
-    """The numbers and, for a dict, its keys in sorted order."""
+    """The context as a flat array and, if it was a dict, its keys in sorted order."""
     if given is None:
         return None, ()
     parts = {str(key): each for key, each in given.items()} if isinstance(given, Mapping) else None
@@ -208,7 +208,8 @@ def _predict(model: Any, visit: Visit, env: Any) -> Any:
     names = visit.context_names
     has_schema = getattr(getattr(model, "fitted_", None), "schema", None) is not None
     if names and len(names) == context.size and has_schema:
-        context = dict(zip(names, context[0], strict=True))  # The model knows them by name.
+        # A model that was fitted on a table matches context by name.
+        context = dict(zip(names, context[0], strict=True))
     allowed = None
     if visit.mask is not None:
         allowed = visit.mask[[_action_index(label, env) for label in model.actions_.tolist()]][None]
@@ -216,7 +217,7 @@ def _predict(model: Any, visit: Visit, env: Any) -> Any:
 
 
 def _checked_action(action: Any, visit: Visit, env: Any) -> Any:
-    """As the environment numbers it, unless its actions are not numbered."""
+    """Check the action against the space and the mask, and turn a name into its number."""
     if not hasattr(getattr(env, "action_space", None), "n") and visit.mask is None:
         return action
     index = _action_index(action, env)
@@ -229,7 +230,7 @@ def _checked_action(action: Any, visit: Visit, env: Any) -> Any:
 
 
 def _action_index(action: Any, env: Any) -> int:
-    """That of a number, or of one of the environment's `action_names`."""
+    """The index of an action that is given by its number or by one of `env.action_names`."""
     actions = actions_of(env).tolist()
     names = list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
     if action in actions:

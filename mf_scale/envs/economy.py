@@ -21,7 +21,8 @@ class Economy(Simulator):
 
     Only the first two matter. The hidden parameters are the log of the median debt over its usual
     level, the share out of work, and the region's mean age, which differs between episodes and has
-    no effect. Debt creeps up and costs jobs. Each household out of work or deep in debt costs.
+    no effect. Debt creeps up and destroys jobs. The reward falls with each household that is
+    out of work or deep in debt.
     """
 
     action_names = ("hold", "cut rates", "raise rates")

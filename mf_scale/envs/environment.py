@@ -12,13 +12,13 @@ from gymnasium.spaces import Box, Discrete
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import checked_gamma, whole_number
 
-_BOUND = 1e9  # Beyond any observation. Gymnasium's checker warns of an infinite bound.
+_BOUND = 1e9  # Larger than any observation. Gymnasium's checker warns of infinite bounds.
 
 
 class Environment(Env, metaclass=ABCMeta):
     """Observations are (agents, d) float32 populations, and actions are 0, 1, ...
 
-    An episode is cut off after `length` steps. `gamma` is the discount that values are taken at.
+    An episode is cut off after `length` steps. Values are discounted by `gamma`.
     """
 
     action_names: tuple[str, ...]
@@ -64,7 +64,7 @@ class Environment(Env, metaclass=ABCMeta):
 
     @cached_property
     def spec(self) -> Any:  # type: ignore[override]
-        """Lets `gymnasium.make(env.spec)` build another, with nothing added to its registry."""
+        """Lets `gymnasium.make(env.spec)` build a copy without registering the environment."""
         options = {"gamma": self.gamma, "agents": self.agents, "length": self.length}
         entry_point = f"{type(self).__module__}:{type(self).__name__}"
         return EnvSpec(f"mf_scale/{type(self).__name__}-v0", entry_point, kwargs=options)

@@ -16,7 +16,7 @@ class Epidemic(Simulator):
     """People are susceptible, infected or immune, and show a noisy viral load and antibody level.
 
     The hidden parameters are the infected and the immune share. A lockdown cuts contacts at a
-    cost. Illness costs its share, and five times that beyond the hospitals' capacity.
+    cost. Illness costs the infected share, and five times as much above the hospitals' capacity.
     """
 
     action_names = ("stay open", "lock down")

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.sparse import csr_array
 
-_ERROR_LEFT = 1e-6  # As a share of the largest value.
+_ERROR_LEFT = 1e-6  # The error at which iteration stops, relative to the largest value.
 
 
 def interpolation(axes: Sequence[np.ndarray], points: np.ndarray) -> csr_array:
-    """The matrix from values on the grid to values at `points`. Beyond an edge they stay flat."""
+    """The matrix that interpolates grid values at `points`. Outside the grid it uses the edge."""
     places = np.column_stack(
         [np.interp(points[:, k], axis, np.arange(len(axis))) for k, axis in enumerate(axes)]
     )
@@ -25,7 +25,7 @@ def interpolation(axes: Sequence[np.ndarray], points: np.ndarray) -> csr_array:
 
 
 def normal_quadrature(width: int, nodes: int) -> list[tuple[np.ndarray, float]]:
-    """Points and weights that stand for `width` independent standard normals."""
+    """Gauss-Hermite points and weights for `width` independent standard normals."""
     points, weights = np.polynomial.hermite_e.hermegauss(nodes)
     return [
         (points[list(picks)], float((weights[list(picks)] / weights.sum()).prod()))

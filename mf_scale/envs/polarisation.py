@@ -1,4 +1,4 @@
-"""Polarisation: only the shape of a population tells what state it is in."""
+"""Polarisation: the state shows in a population's shape, and not in its mean or covariance."""
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ class Polarisation(Simulator):
     """Two camps, whose opinions on two topics always have mean 0 and covariance I.
 
     The hidden parameters are the tilt, from -1 to 1, which sets the camps' sizes, and the rift,
-    from 0 to 1, which sets how cleanly they part on the first topic. A tilt feeds itself and
-    widens the rift, and both cost.
+    from 0 to 1, which sets how cleanly they part on the first topic. A tilt grows by itself and
+    widens the rift, and both lower the reward.
     """
 
     action_names = ("wait", "back the left", "back the right", "mediate")

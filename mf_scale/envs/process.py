@@ -13,15 +13,15 @@ from mf_scale.envs.grid import interpolation, normal_quadrature, solve_q
 
 
 class Process(Environment):
-    """What a problem must define, and the Q* that follows from it. Actions are 0, 1, ...
+    """The methods that define a problem, and the optimal Q that follows from them.
 
-    The first hidden parameters have one grid axis each. Any further ones change how the agents
-    look and nothing else, and stay as they started.
+    The first hidden parameters have one grid axis each. Any others only change how the agents look,
+    and stay constant during an episode.
     """
 
     _axes: tuple[np.ndarray, ...]
     _shocks: int
-    _nodes = 5  # Of the quadrature over each shock.
+    _nodes = 5  # The number of quadrature points for each shock.
 
     @abstractmethod
     def _start(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -40,7 +40,7 @@ class Process(Environment):
         """(m, agents, d) independent agents, given float32 parameters as (k, m, 1)."""
 
     def _logged_reward(self, hidden: np.ndarray, states: Tensor, actions: np.ndarray) -> np.ndarray:
-        """The reward as the log has it, which may be measured on the observed agents."""
+        """The reward that goes in the log, which may be measured on the observed agents."""
         return self._reward(hidden, actions)
 
     def _ends(self, hidden: np.ndarray) -> np.ndarray:
@@ -90,7 +90,7 @@ class Process(Environment):
 
 @lru_cache(maxsize=16)
 def _q_on_grid(kind: type[Process], gamma: float) -> np.ndarray:
-    """Solved once for all instances, since it takes seconds."""
+    """The optimal Q on the grid. Solving takes seconds, so all instances share the result."""
     return kind(gamma)._solve()
 
 

@@ -18,14 +18,14 @@ from mf_scale.runtime.devices import CPU, resolve_device
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import checked_seed, whole_number
 
-# From (m, k) hidden parameters to (m,) actions.
+# A policy that sees the (m, k) hidden parameters and gives (m,) actions.
 Chooser = Callable[[np.ndarray], np.ndarray]
 
 _EPISODES_WITHOUT_AGENTS = 4096
 
 
 class _Runs(NamedTuple):
-    """One row per visited population, episode after episode. An episode's last is not a step."""
+    """One row per visited population, in episode order. An episode's last row has no action."""
 
     hidden: np.ndarray
     actions: np.ndarray
@@ -34,7 +34,7 @@ class _Runs(NamedTuple):
 
 
 class Simulator(Process):
-    """A population is infinite; a log or a policy sees only a sample of its agents."""
+    """A process with infinitely many agents, of which a log or a policy sees only a sample."""
 
     def sample(
         self, n: int, agents: int, seed: int = 0, device: str | torch.device = "cpu"
@@ -118,7 +118,7 @@ class Simulator(Process):
     def returns(
         self, decide: Callable[[np.ndarray], Any], episodes: int, agents: int, seed: int
     ) -> np.ndarray:
-        """(episodes,) numbers whose mean is `value`, for a function of populations."""
+        """One estimate of `value` per episode, for a function from populations to actions."""
         generator = torch.Generator(CPU).manual_seed(seed)
 
         def choose(hidden: np.ndarray) -> np.ndarray:
@@ -129,7 +129,7 @@ class Simulator(Process):
     def _prepare_log(
         self, populations: int, agents: int, seed: int, device: str | torch.device
     ) -> tuple[np.random.Generator, torch.Generator]:
-        """Refuse a log that cannot fit, and seed the hidden parameters and the agents."""
+        """Check that the log fits in memory, and seed the hidden parameters and the agents."""
         rng, device = np.random.default_rng(checked_seed(seed)), resolve_device(device)
         one_agent = self._agents(self._start(1, np.random.default_rng(0)), 1, torch.Generator(CPU))
         if populations * agents * one_agent.nbytes > Budget.parse("auto", device).size:
@@ -141,7 +141,7 @@ class Simulator(Process):
     def _run_operator(
         self, most: int, length: int, explore: float, rng: np.random.Generator
     ) -> _Runs:
-        """Enough episodes for `most` transitions, unless some end early."""
+        """Run the operator for `most` transitions, or for fewer if some episodes end early."""
         count, length = -(-most // length), min(length, most)
         hidden = [self._start(count, rng)]
         actions = np.zeros((count, length + 1), dtype=np.int64)
@@ -165,7 +165,7 @@ class Simulator(Process):
 
         The two are equal in expectation, and this sum varies far less than a difference of returns.
         """
-        rng = np.random.default_rng([seed, 1])  # Not the stream that `sample` logs from.
+        rng = np.random.default_rng([seed, 1])  # Independent of the numbers that `sample` draws.
         hidden, last = self._start(episodes, rng), len(self.action_names) - 1
         lost, weights = np.zeros(episodes), np.ones(episodes)
         while weights.max() > WEIGHT_LEFT_OUT:

@@ -18,7 +18,7 @@ from mf_scale.parallel.ranks import Ranks, Reduction
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import from_bytes, to_bytes
 
-_LONGEST_WAIT = timedelta(days=20)  # For a rank that is alive, and has more work than the others.
+_LONGEST_WAIT = timedelta(days=20)  # A live rank may have far more work than the others.
 _LONGEST_POLL = 0.02
 
 
@@ -32,7 +32,8 @@ class Distributed(Ranks):
     def reduce(self, part: Tensor, how: Reduction = "SUM") -> Tensor:
         if part.is_cuda and not self._has_used_gpu:
             self._has_used_gpu = True
-            self.barrier()  # NCCL connects at its first call, where no rank can be watched.
+            # NCCL's first call blocks while it connects, and would miss a dead rank.
+            self.barrier()
         part = part.contiguous()  # gloo would silently get a strided view wrong.
         self._exchange(dist.all_reduce, part, getattr(dist.ReduceOp, how))
         return part
@@ -53,7 +54,7 @@ class Distributed(Ranks):
     def abandon(self) -> None:
         self._group.abort()
         if self._work is not None and not self._work.is_completed():
-            # Its destructor would wait for that exchange, and so keep the process from ending.
+            # Leak the group. Its destructor would wait for the exchange and hang the process.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
 
     def _exchange(self, collective: Callable[..., Any], tensor: Tensor, argument: Any) -> None:
@@ -73,7 +74,7 @@ class Distributed(Ranks):
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
-    """A group of the job's own, so that a failure leaves the program's group fit for use."""
+    """Join the ranks in a new process group, so that a failure leaves the user's group usable."""
     rank, seconds = dist.get_rank(), timeout_seconds()
     heartbeat = Heartbeat(_own_store(rank), rank, dist.get_world_size(), seconds)
     ranks = group = None
@@ -88,7 +89,7 @@ def joined() -> Iterator[Ranks]:
         yield ranks
         ranks.barrier()
         heartbeat.close()
-        ranks.barrier()  # Or the store's host might leave while others still use it.
+        ranks.barrier()  # Keeps the store's host alive until the others have finished with it.
     except BaseException as error:
         heartbeat.close(error)
         if ranks is not None:
@@ -100,11 +101,12 @@ def joined() -> Iterator[Ranks]:
 
 
 def _own_store(rank: int) -> dist.Store:
-    """Keys that no earlier job has used, on a connection that nothing else can block."""
+    """A store with keys that no earlier job has used, on a connection that nothing else blocks."""
     world: Any = dist.group.WORLD
     store = world.get_group_store().clone()
     attempt = f"mf_scale/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     while True:
         own = dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/jobs of {rank}', 1)}", store)
-        if not own.check(["failure"]):  # Or the others gave up waiting for this rank, and moved on.
+        # Skip a job that the others abandoned while they waited for this rank.
+        if not own.check(["failure"]):
             return own

@@ -1,7 +1,7 @@
-"""Heartbeats and an alarm, by which one rank's failure or death stops all the others.
+"""Heartbeats, by which one rank's failure or death stops all the others.
 
-They go through torch's key-value store, on a thread, so that they work during long computations.
-Each rank listens to the next one's heart.
+A thread exchanges them through torch's key-value store, so they continue during long computations.
+Each rank monitors the next one. A rank that fails writes its error under the key "failure".
 """
 
 import json
@@ -20,7 +20,7 @@ _ERROR_TYPES = (InputError, TimeoutError, ConnectionError, InterruptedError, OSE
 
 
 def timeout_seconds() -> float:
-    """The seconds of silence after which a rank counts as dead."""
+    """How long a rank may go without a heartbeat before it counts as dead."""
     text: Any = os.environ.get("MF_SCALE_TIMEOUT", "60")
     with suppress(ValueError):
         text = float(text)
@@ -33,7 +33,7 @@ class Heartbeat:
         self._next = (rank + 1) % size
         self._beats = self._last_beats = 0
         self._silence, self._last_check = 0.0, time.monotonic()
-        self._own_error: BaseException | None = None  # To be told to the others.
+        self._own_error: BaseException | None = None  # This rank's error, to publish to the others.
         self._failure: BaseException | None = None
         self._all_joined, self._closing = Event(), Event()
         self._thread = Thread(target=self._run, name="mf_scale heartbeat", daemon=True)
@@ -45,7 +45,7 @@ class Heartbeat:
 
     def failure(self) -> BaseException | None:
         now, beats = time.monotonic(), self._beats
-        # A long pause may be this process's own, as when a scheduler suspends the whole job.
+        # Cap each pause: this process may have been suspended too, with the whole job.
         self._silence += min(now - self._last_check, self._timeout / 2)
         if beats != self._last_beats:
             self._silence = 0.0
@@ -59,11 +59,11 @@ class Heartbeat:
             raise failure
 
     def report_broken_exchange(self, error: Exception) -> None:
-        """An exchange broke. The rank that left may have said why."""
+        """Record a lost connection, unless the rank that left has published its own error."""
         self._fail(_connection_error(error))
 
     def close(self, error: BaseException | None = None) -> None:
-        """Stop beating, after telling the others of any `error`."""
+        """Stop the heartbeat, after publishing any `error` to the other ranks."""
         if isinstance(error, KeyboardInterrupt | SystemExit):
             error = InterruptedError("it was told to stop.")
         if not self._closing.is_set():
@@ -111,7 +111,7 @@ class Heartbeat:
     def _read_failure(self) -> None:
         kind, message = json.loads(self._store.get("failure"))
         self._failure = (RuntimeError if kind is None else _ERROR_TYPES[kind])(message)
-        # The store may live in this process, and the others have yet to read it.
+        # Rank 0 may host the store, so it waits until the others have read the error.
         readers, end = self._store.add("readers", 1), time.monotonic() + _SHUTDOWN_WAIT
         while self._rank == 0 and readers < self._size and time.monotonic() < end:
             time.sleep(_QUICK_BEAT)

@@ -14,7 +14,7 @@ from mf_scale.parallel.ranks import SOLO, Ranks
 
 @dataclass(frozen=True)
 class RowPartition:
-    """`ranks` that share `count` rows, each with a run of them. One alone has any number."""
+    """Divides `count` rows among `ranks` in consecutive slices. One process needs no `count`."""
 
     ranks: Ranks = SOLO
     count: int = 0
@@ -32,11 +32,11 @@ class RowPartition:
         return self.ranks.reduce(part.clone()) if self.is_shared else part
 
     def agreed(self, tensor: Tensor) -> Tensor:
-        """The leader's, for what rounding could make differ."""
+        """The leader's `tensor` on every rank, for values that each might round differently."""
         return self.total(tensor if self.ranks.is_leader else torch.zeros_like(tensor))
 
     def whole(self, rows: Tensor) -> Tensor:
-        """Everyone's rows, in order."""
+        """The rows of all ranks, in order."""
         if not self.is_shared:
             return rows
         whole = rows.new_zeros(self.count, *rows.shape[1:])
@@ -70,7 +70,7 @@ class RowPartition:
         return self.sum(rows.square()).sqrt()
 
     def relative(self, errors: Tensor, targets: Tensor) -> float:
-        """The ratio of their norms, in the worst column."""
+        """The largest ratio, over the columns, of the norm of `errors` to the norm of `targets`."""
         return float((self.norm(errors) / self.norm(targets).clamp_min(1e-300)).max())
 
     def inner(self, left: Tensor, right: Tensor) -> Tensor:

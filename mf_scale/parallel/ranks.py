@@ -16,11 +16,13 @@ Reduction = Literal["SUM", "MIN", "MAX"]
 
 
 class Ranks:
-    """One process alone. Where there are more, all must make the same calls in the same order.
+    """The processes of a job, which must all make the same calls in the same order.
+
+    This base class is a single process. `Distributed` overrides it for several.
 
     Attributes:
-        on_this_host: how many of them share this one's memory.
-        exchanged: bytes that this one has put into exchanges, or taken from them.
+        on_this_host: how many ranks share this host's memory.
+        exchanged: how many bytes this rank has sent or received.
     """
 
     rank, size, on_this_host, exchanged = 0, 1, 1, 0
@@ -34,18 +36,18 @@ class Ranks:
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def reduce(self, part: "Tensor", how: Reduction = "SUM") -> "Tensor":
-        """Entry by entry, over every rank's `part`, which may be overwritten."""
+        """Reduce every rank's `part` entry by entry. `part` may be overwritten."""
         return part
 
     def broadcast(self, make: Callable[[], Tree], leader: int = 0) -> Tree:
-        """What one rank makes, for all. Its tensors may come back on the CPU."""
+        """Call `make` on `leader` and give every rank the result. Tensors may move to the CPU."""
         return make()
 
     def gathered(self, own: Tree) -> list[Tree]:
         return [self.broadcast(lambda: own, leader) for leader in range(self.size)]
 
     def barrier(self) -> None:
-        """Wait until all have come this far."""
+        """Wait until every rank has reached this call."""
 
     def check(self) -> None:
         """Raise if another rank has failed. Long work calls this between blocks."""

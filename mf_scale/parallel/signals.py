@@ -8,10 +8,10 @@ from typing import Any, NoReturn, Self
 
 
 class Signals:
-    """Stands in for the program's own handlers during a `with` block, and calls them on stopping.
+    """Replaces the program's signal handlers inside a `with` block, and calls them in `stop`.
 
     Attributes:
-        caught: the number of the signal that has come, or 0.
+        caught: the number of the signal that was received, or 0.
     """
 
     def __init__(self, listens: bool) -> None:
@@ -31,7 +31,7 @@ class Signals:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """The block looks at `caught` itself, and calls `stop` once its work is safe."""
+        """Only record signals in this block, which must check `caught`, save, and call `stop`."""
         self._defers = True
         try:
             yield
@@ -46,7 +46,8 @@ class Signals:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
     def _catch(self, number: int, frame: Any) -> None:
-        # SIGTERM often comes twice, from a scheduler and from torchrun. A second Ctrl-C is meant.
+        # SIGTERM often comes from both a scheduler and torchrun, so a repeat is ignored.
+        # A second Ctrl-C stops at once.
         earlier, self.caught = self.caught, number
         if earlier == number == signal.SIGINT or not (earlier or self._defers):
             self.stop(number)

@@ -1,1 +1,1 @@
-"""What every layer needs from the machine: devices, memory, files and progress."""
+"""Devices, memory, option checks and progress, which every other package uses."""

@@ -13,20 +13,20 @@ def spans(stop: int, size: int, start: int = 0) -> Iterator[slice]:
 
 
 def tile_rows(columns: Tensor) -> int:
-    """How many rows of a kernel block to form at a time, with one column per row of `columns`."""
+    """How many rows of a kernel matrix against the points `columns` to compute at a time."""
     entries = 2**19 if columns.device.type == "cpu" else 2**25
     return max(entries // len(columns), 128)
 
 
 def clip_offsets(offsets: np.ndarray, rows: slice) -> tuple[int, np.ndarray]:
-    """The first segment that `rows` touches, and the offsets of what they hold of each segment."""
+    """The first segment that overlaps `rows`, and the offsets of the overlapping parts."""
     first = int(np.searchsorted(offsets, rows.start, side="right")) - 1
     ends = offsets[first : np.searchsorted(offsets, rows.stop) + 1]
     return first, ends.clip(rows.start, rows.stop)
 
 
 def balance(costs: Sequence[int], workers: int) -> list[int]:
-    """The worker for each item. The costliest item goes first, to whoever has least so far."""
+    """Assign a worker to each item. The costliest item left goes to the least loaded worker."""
     loads, owners = [(0, worker) for worker in range(workers)], [0] * len(costs)
     for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
         load, owners[item] = loads[0]

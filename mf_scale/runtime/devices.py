@@ -13,7 +13,7 @@ CPU = torch.device("cpu")
 
 
 def resolve_device(device: str | torch.device) -> torch.device:
-    """The named device, proved to work in float64; "auto" is a CUDA GPU if there is one."""
+    """The named device, after a check that float64 works there. "auto" prefers a CUDA GPU."""
     if is_auto(device):
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -38,9 +38,9 @@ def dtype_name(dtype: Any) -> str:
 
 
 def float32_products_are_safe(device: torch.device) -> bool:
-    """Whether torch's float32 matrix products may be used, which a program can make coarser.
+    """Whether float32 matrix products have full precision, which a program can switch off.
 
-    On a GPU they never are, so that its TF32 settings cannot change even the rounding.
+    On a GPU the answer is always no, so that TF32 settings cannot affect the results.
     """
     library: Any = torch.backends.mkldnn
     is_reduced = library.matmul.fp32_precision not in ("none", "ieee")

@@ -18,7 +18,7 @@ _VERSIONS = {
 
 
 def free_host_bytes(root: Path = Path("/")) -> float:
-    """The least of what the machine and each enclosing cgroup have left; infinite if unknown."""
+    """The least free memory of the machine and any enclosing cgroup; infinite if unknown."""
     available = re.findall(r"MemAvailable:\s+(\d+)", _text(root / "proc/meminfo"))
     free = [1024 * int(kibibytes) for kibibytes in available] + list(_left_in_cgroups(root))
     return max(min(free, default=math.inf), 1)
@@ -28,9 +28,9 @@ def _left_in_cgroups(root: Path) -> Iterator[int]:
     for controllers, place in re.findall(r"\d+:(.*?):/(.*)", _text(root / "proc/self/cgroup")):
         for name in _VERSIONS.keys() & controllers.split(","):
             mount, limit, usage, prefix = _VERSIONS[name]
-            # A scheduler sets its limit on a parent, and a container sees its own at the mount.
+            # Check the parents too: schedulers limit a parent cgroup, and containers the root.
             for folder in (root / mount / each for each in (Path(place), *Path(place).parents)):
-                with suppress(ValueError):  # No such file, or "max".
+                with suppress(ValueError):  # The file is missing, or the limit is "max".
                     used = int(_text(folder / usage) or 0)
                     pattern = rf"(?m)^{prefix}(?:in)?active_file (\d+)"
                     cached = sum(map(int, re.findall(pattern, _text(folder / "memory.stat"))))

@@ -1,7 +1,7 @@
-"""Working through mapped files a block at a time.
+"""Reading memory-mapped files a block at a time.
 
-Each page that is touched counts toward the process's memory until it is given back, so everything
-here gives back what it has read. The system keeps the pages cached for as long as it has room.
+A page that has been touched counts toward the process's memory until it is released, so these
+functions release what they read. The system still caches the pages while it has room.
 """
 
 import math
@@ -21,8 +21,8 @@ from mf_scale.errors import InputError
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import format_bytes
 
-_WINDOW = 2**23  # Bytes of a file that a gather touches before it gives them back.
-_HUGE_PAGE = 2**21  # A touch can map this much around it.
+_WINDOW = 2**23  # Pages are released after this many bytes of a file have been read.
+_HUGE_PAGE = 2**21  # Reading one byte can map this many bytes around it.
 
 
 def is_mapped(array: Any) -> bool:
@@ -57,12 +57,12 @@ def gather(array: Any, rows: Any) -> Any:
 
 
 class Spool:
-    """An array that is appended to a nameless file in `folder`, and then mapped."""
+    """An array that is built by appending to a temporary file in `folder`, and then mapped."""
 
     def __init__(self, folder: Path, row_shape: tuple[int, ...], dtype: Any) -> None:
         self._folder, self._row_shape, self._dtype = folder, row_shape, np.dtype(dtype)
         self._rows = 0
-        # Written, not assigned through a map: a full disk is then an OSError instead of a crash.
+        # Writing to a file makes a full disk an OSError. Writing to a map would crash.
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._close = weakref.finalize(self, self._file.close)
 
@@ -76,7 +76,7 @@ class Spool:
         self._rows += len(rows)
 
     def finish(self) -> np.ndarray:
-        """The array. Its file is gone when it is."""
+        """Map the array. Its file is deleted when the array is garbage-collected."""
         array = np.memmap(self._file, self._dtype, "r", shape=(self._rows, *self._row_shape))
         self._close()
         return array
@@ -101,7 +101,7 @@ def _tiles(view: np.ndarray) -> Iterator[tuple[slice, ...]]:
 
 
 def _whole_map(array: Any) -> np.memmap | None:
-    """The map that `array` is a view of. A copy of a memmap keeps its class, but has none."""
+    """The memory map that `array` is a view of, or None. A copied memmap is not backed by one."""
     while isinstance(array, np.ndarray):
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
             return array
@@ -111,7 +111,7 @@ def _whole_map(array: Any) -> np.memmap | None:
 
 def _release(block: np.ndarray) -> None:
     whole: Any = _whole_map(block)
-    # A copy-on-write map would lose its owner's changes.
+    # Releasing the pages of a copy-on-write map would discard the user's changes.
     if whole.mode == "c" or not hasattr(mmap, "MADV_DONTNEED") or not block.size:
         return
     origin = np.frombuffer(whole.base, np.uint8).ctypes.data

@@ -40,21 +40,21 @@ class Budget:
 
     @classmethod
     def for_blocks(cls, memory: str | float, device: torch.device) -> "Budget":
-        """For work that holds one block at a time. It need not ask a host what is free."""
+        """A budget for work that holds one block at a time. On a CPU, "auto" sets no limit."""
         is_ample = is_auto(memory) and device.type == "cpu"
         return cls(math.inf, device) if is_ample else cls.parse(memory, device)
 
     @property
     def plannable(self) -> float:
-        """What lasting arrays may take. The rest is for temporary blocks."""
+        """The bytes that long-lived arrays may take. The rest is for temporary blocks."""
         return _PLANNED_SHARE * self.size
 
     def require(self, size: float, purpose: str, remedy: str) -> None:
-        """Refuse lasting arrays of that size, if they leave no room to work in."""
+        """Raise if long-lived arrays of `size` bytes would leave no room for temporary blocks."""
         if size > self.plannable:
             raise InputError(
-                f"{purpose} needs {format_bytes(1.01 * size / _PLANNED_SHARE)}, but the memory budget "
-                f"is {format_bytes(self.size)}; raise memory= or {remedy}."
+                f"{purpose} needs {format_bytes(1.01 * size / _PLANNED_SHARE)}, but the memory "
+                f"budget is {format_bytes(self.size)}; raise memory= or {remedy}."
             )
 
     def block_rows(self, row_bytes: int) -> int:
@@ -64,7 +64,7 @@ class Budget:
 
 
 def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`. On a CPU NumPy allocates it, as its huge pages fill four times faster."""
+    """Like `torch.empty`. On a CPU it uses NumPy, whose huge pages fill four times faster."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
     raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)

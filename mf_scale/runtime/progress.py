@@ -9,7 +9,7 @@ Advance = Callable[[int], None]
 
 
 def ignore(amount: int) -> None:
-    """The `Advance` of a stage that nobody watches."""
+    """An `Advance` that shows nothing."""
 
 
 class Progress:

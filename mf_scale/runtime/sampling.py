@@ -19,7 +19,7 @@ def pick_rows(count: int, most: int, seed: int) -> np.ndarray:
 
 
 def pick_evenly(classes: np.ndarray, most: int, seed: int) -> np.ndarray:
-    """Like `pick_rows`, but no class gives a second row before each has given its first."""
+    """Like `pick_rows`, but the classes take turns, so that each gives about as many rows."""
     order = pick_rows(len(classes), len(classes), seed)
     if most >= len(classes):
         return order

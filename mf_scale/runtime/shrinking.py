@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 
 class Blocks:
-    """Works through rows `size` at a time, and halves that for good when memory runs out."""
+    """Processes `size` rows at a time, and halves `size` whenever the GPU runs out of memory."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -21,7 +21,7 @@ class Blocks:
     def map(
         self, work: Callable[[slice], Result], stop: int, start: int = 0
     ) -> Iterator[tuple[slice, Result]]:
-        """Each block's rows and result. `work` may be tried again, so it must change nothing."""
+        """Yield each block's rows and result. `work` may be retried, so it must change nothing."""
         while start < stop:
             rows = slice(start, min(start + self.size, stop))
             try:
@@ -37,7 +37,7 @@ class Blocks:
 
 
 def if_it_fits(make: Callable[[], Result]) -> Result | None:
-    """For what is kept only to save time."""
+    """The result of `make`, or None if the GPU runs out of memory. Use it for optional caches."""
     try:
         return make()
     except torch.OutOfMemoryError:
@@ -47,7 +47,7 @@ def if_it_fits(make: Callable[[], Result]) -> Result | None:
 
 @contextmanager
 def explaining_exhaustion() -> Iterator[None]:
-    """Name the remedy when the GPU lacks room for something that cannot shrink."""
+    """Turn a GPU's out-of-memory error into a `MemoryError` that names the remedy."""
     try:
         yield
     except torch.OutOfMemoryError as error:

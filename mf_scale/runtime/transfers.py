@@ -16,15 +16,15 @@ def send(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
     tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
     if not _goes_to_gpu(tensor, device):
         return tensor.to(device)
-    if tensor.is_pinned():  # Its owner may overwrite it before the copy is made.
+    if tensor.is_pinned():  # The caller may overwrite it before the queued copy runs.
         tensor = tensor.clone()
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Uploads:
-    """Sends block after block on a stream of its own, while the GPU works on the one before.
+    """Copies each block to the GPU on a separate stream, while the GPU works on the previous one.
 
-    At most two blocks are under way, so torch's allocator takes turns with two pinned buffers.
+    At most two blocks are in flight, so torch's allocator needs only two pinned buffers.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -44,12 +44,12 @@ class Uploads:
         with torch.cuda.stream(self._stream):
             sent = send(block, self._device)
         working.wait_stream(self._stream)
-        sent.record_stream(working)  # Or the next copy could reuse its memory too soon.
+        sent.record_stream(working)  # Otherwise the next copy could reuse its memory too soon.
         return sent
 
 
 class Readback:
-    """A tensor on its way to the host. Queue more work before asking for it."""
+    """An asynchronous copy of a tensor to the host. Queue more work before calling `result`."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy, self._arrival = tensor.to("cpu", non_blocking=tensor.is_cuda), None

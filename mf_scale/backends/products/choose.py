@@ -1,4 +1,4 @@
-"""The second primitive: multiplying by a kernel matrix."""
+"""Choosing and checking a backend for products with a kernel matrix."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -49,7 +49,7 @@ BACKENDS: dict[str, Backend] = {
 
 
 class Shape(NamedTuple):
-    """All that a backend may compile a product anew for."""
+    """The properties of a product that can make a backend compile a new kernel."""
 
     kernel: Kernel
     width: int
@@ -59,18 +59,18 @@ class Shape(NamedTuple):
 
 
 def choose_backend(asked: str, shape: Shape) -> str:
-    """The fastest backend that works. One that the user named works or raises."""
+    """The fastest backend that works. If the user named one that fails, this raises instead."""
     ranking = _ranking(shape) if asked == "auto" else [asked]
     return _first_working(ranking, shape, is_named=asked != "auto")
 
 
 def checked(backend: str, is_named: bool = False) -> Backend:
-    """`backend`, held to the same standard for every other shape that comes up."""
+    """Wrap `backend` so that it is checked against torch for each new shape that it meets."""
     return torch_product if backend == "torch" else partial(_CheckedProduct, backend, is_named)
 
 
 def require_backend(backend: str, device: torch.device) -> None:
-    """Refuse a named backend at once where it is plain that it cannot run."""
+    """Raise early if the named backend is not installed or does not support `device`."""
     try:
         if backend in _REQUIREMENTS:
             _REQUIREMENTS[backend](device)
@@ -83,7 +83,7 @@ def product_fault(backend: str, shape: Shape) -> str | None:
     """Why a backend fails at products of that shape, or None if it matches torch on a CPU."""
     kernel, width, columns, dtype, device = shape
     rng = np.random.default_rng(0)
-    # A long sum for a few rows is shared out, by other code than a short one.
+    # Short and long sums take different code paths, so both are checked.
     count = max(min(2100 if device.type == "cuda" else 200, _MOST_CHECKED_NUMBERS // width), 8)
     y = torch.from_numpy(rng.normal(size=(count, width)) / width**0.5)
     x, vectors = y[:5] + 0.1 * y[-5:], torch.from_numpy(rng.normal(size=(count, columns)))
@@ -120,7 +120,7 @@ class _CheckedProduct:
 
 
 def _ranking(shape: Shape) -> list[str]:
-    # On a CPU, torch tiles won at every width measured (bench/solvers.py).
+    # On a CPU, torch was the fastest at every width measured (bench/solvers.py).
     if shape.device.type != "cuda" or not isinstance(shape.kernel, Radial):
         return ["torch"]
     return ["keops", "triton", "torch"] if shape.width <= _KEOPS_WIDEST else ["triton", "torch"]

@@ -55,14 +55,14 @@ def _reduce(kernel: Kernel, x: Tensor, y: Tensor, vectors: Tensor) -> Tensor:
     if x.is_cuda and (stream := torch.cuda.current_stream(x.device)).cuda_stream:
         stream.synchronize()  # KeOps runs on the default stream, whichever is current.
     matrix = kernel.formula(lazy(x[..., :, None, :]), lazy(y[..., None, :, :]))
-    # Left to choose, KeOps would send CPU tensors to a GPU.
+    # With its default backend, KeOps would send CPU tensors to a GPU.
     return (matrix * lazy(vectors[..., None, :, :])).sum(
         dim=x.ndim - 1, backend="GPU" if x.is_cuda else "CPU", dtype_acc="float64"
     )
 
 
 def _padded_width(width: int) -> int:
-    """Each width compiles anew, so use only 4, 8 and the multiples of 16."""
+    """Round up to 4, 8 or a multiple of 16, since KeOps compiles a new formula for each width."""
     return 4 if width <= 4 else 8 if width <= 8 else -(-width // 16) * 16
 
 

@@ -17,7 +17,7 @@ def torch_product(
 
 
 class LinearProduct:
-    """See `Product`. It is two thin matrix products, so there is nothing to tile or fuse."""
+    """A `Product` for the linear kernel. It is two thin matrix products, so it needs no tiles."""
 
     def __init__(self, y: Tensor) -> None:
         self._y = y
@@ -30,7 +30,7 @@ class LinearProduct:
 
 
 class TiledProduct:
-    """See `Product`. A tile is formed, used and dropped while it is still in the cache."""
+    """A `Product` that computes the kernel matrix in tiles small enough to stay in the cache."""
 
     def __init__(self, kernel: Radial, y: Tensor, dtype: torch.dtype = torch.float64) -> None:
         height, self._width = (256, 512) if y.device.type == "cpu" else (4096, 8192)
@@ -67,7 +67,7 @@ class TiledProduct:
 
 
 def normalised(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each column over its size, and those sizes, so that any units fit float32's range."""
+    """Scale each column to at most 1, so that it fits float32's range. Also return the scales."""
     sizes = vectors.abs().amax(0).clamp_min(1e-300)
     return (vectors / sizes).to(dtype), sizes
 

@@ -21,7 +21,7 @@ from mf_scale.runtime.shrinking import Blocks
 _MOST_COLUMNS = 16
 _WHOLE_TILES = 128
 _NUMBERS_AT_ONCE = 2**26
-_LARGEST_HALF = 2.0**14  # Each row is scaled up to this, which keeps its low halves from underflow.
+_LARGEST_HALF = 2.0**14  # Rows are scaled up to this, so that their low halves do not underflow.
 # The sum over y is shared among programs, so that a few rows fill the GPU. Many rows gain too,
 # as neighbouring programs then read the same tile of x from the cache.
 _ENOUGH_PROGRAMS, _FEWEST_SHARES = 2048, 8
@@ -97,8 +97,11 @@ def constants(name: str, width: int, columns: int, dtype: torch.dtype) -> dict[s
 
 
 class _Operand(NamedTuple):
-    """Points as `multiply` takes them: inner products of `numbers`, times both `scales`, plus both
-    `norms` give the stretched squared distances."""
+    """Points in the form that `multiply` takes.
+
+    For two operands, the inner product of their `numbers`, times both `scales`, plus both `norms`,
+    is the squared distance times the kernel's `stretch`.
+    """
 
     numbers: Tensor
     scales: Tensor

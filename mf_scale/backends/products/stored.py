@@ -11,9 +11,9 @@ _RUN = 8192  # Terms summed in float32 before the sum moves to float64.
 class StoredMatrix:
     """Multiplies float64 vectors by a float64 or float32 matrix.
 
-    Such a product is as fast as memory can be read, so float32 doubles its speed. Fresh rounding
-    errors at each call would keep an iteration from settling, so only the change in the vectors
-    since the last call is multiplied, and the errors shrink with it.
+    Memory bandwidth limits this product, so float32 doubles its speed. New rounding errors at each
+    call would keep an iteration from converging. So only the change in the vectors since the last
+    call is multiplied, and the errors shrink as that change does.
     """
 
     def __init__(self, matrix: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""No compiled kernel is trusted on a device until it has matched torch there."""
+"""Comparing a compiled kernel with torch on each device, before the kernel is first used there."""
 
 import math
 from collections.abc import Callable
@@ -19,8 +19,8 @@ def mismatch(run: Callable[[], Tensor], expected: Tensor, tolerance: float) -> s
     except Unavailable as refusal:
         return str(refusal)
     except torch.OutOfMemoryError:
-        raise  # That is no verdict on the kernel.
-    except Exception as failure:  # Compilers and drivers raise every kind.
+        raise  # Running out of memory does not mean that the kernel is faulty.
+    except Exception as failure:  # Compilers and drivers raise many types of exception.
         lines = str(failure).strip().splitlines() or [""]
         return (
             f"it failed to compile or run ({type(failure).__name__}: {shorten(lines[-1], 200)}); "

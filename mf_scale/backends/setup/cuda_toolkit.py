@@ -69,7 +69,7 @@ def _lacking(folder: Path) -> list[str]:
 
 
 def _in_wheels(pattern: str) -> list[Path]:
-    """The newest CUDA's first."""
+    """The files in NVIDIA's wheels that match `pattern`, with the newest CUDA version first."""
     found = (file for folder in sys.path for file in Path(folder, "nvidia").glob(f"*/{pattern}"))
     return sorted(found, key=lambda f: (f.name, "/nvidia/cuda_" not in str(f)), reverse=True)
 

@@ -1,4 +1,4 @@
-"""Getting KeOps to import and compile: quietly, with a usable cache, or with a reason why not."""
+"""Importing KeOps and compiling with it quietly, and explaining the cause when that fails."""
 
 import atexit
 import io
@@ -43,7 +43,7 @@ def lazy_tensor() -> Any:
 
 
 def require_keops(device: torch.device) -> None:
-    """Raise `Unavailable` where it is plain that KeOps cannot run."""
+    """Raise `Unavailable` if KeOps cannot be imported or does not support `device`."""
     lazy_tensor()
     if device.type not in ("cpu", "cuda"):
         raise Unavailable(f"it has no support for {device}; use device='cpu'")
@@ -56,7 +56,7 @@ def require_keops(device: torch.device) -> None:
 
 @contextmanager
 def compiling(device: torch.device) -> Iterator[None]:
-    """Surround a formula's first use, when KeOps prints, and writes to a cache that has no locks."""
+    """Wrap a formula's first use, to hide KeOps's output and lock its cache while it compiles."""
     require_keops(device)
     pykeops = sys.modules["pykeops"]
     printed = io.StringIO()

@@ -7,12 +7,12 @@ import torch
 
 from mf_scale.backends.setup.checks import Unavailable
 
-_FIRST_WITH_FLOAT64_TILES = 8  # In compute capability.
-OPTIONS = {"enable_fp_fusion": True}  # Not every release fuses multiply and add unasked.
+_FIRST_WITH_FLOAT64_TILES = 8  # The lowest compute capability that has float64 tensor cores.
+OPTIONS = {"enable_fp_fusion": True}  # Not every release fuses multiply-adds by default.
 
 
 def require_triton(device: torch.device) -> None:
-    """Raise `Unavailable` where it is plain that the kernels cannot run."""
+    """Raise `Unavailable` if Triton cannot be imported or does not support `device`."""
     try:
         from triton import knobs
     except ImportError as error:
@@ -28,7 +28,7 @@ def require_triton(device: torch.device) -> None:
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-    """Triton launches on the current GPU, wherever the first argument and the others are."""
+    """Launch on the GPU that holds the first argument. Triton alone would use the current GPU."""
     first = arguments[0]
     with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
         kernel[(programs,)](*arguments, **constants, **OPTIONS)

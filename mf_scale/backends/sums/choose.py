@@ -1,4 +1,4 @@
-"""The first primitive: weighted sums of Fourier features over ragged populations."""
+"""Choosing a backend for the weighted sums of Fourier features over ragged populations."""
 
 from functools import cache
 from importlib import import_module
@@ -34,7 +34,7 @@ class FeatureSums(Protocol):
         Args:
             values: (M, d) float32 or float64, contiguous.
             offsets: (m + 1,) strictly rising, from 0 to M.
-            weights: (M,) float64 of size one or less, or None for ones.
+            weights: (M,) float64, each at most 1, or None for ones.
             centre: (d,) float64.
             frequencies: (d, F) float64.
 
@@ -51,10 +51,10 @@ class Sums(NamedTuple):
 
 
 def choose_sums(values: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Sums:
-    """The fastest backend that reaches `dtype`'s accuracy on such agents."""
+    """The fastest backend that reaches the accuracy of `dtype` for agents like `values`."""
     device = values.device
     if name_sums(device, dtype) == "triton":
-        # Triton compiles anew for each of these.
+        # Triton compiles a kernel for each width, dtype and weighting, so each is checked.
         fault = sums_fault("triton", device, values.shape[1], values.dtype, weights is not None)
         if fault:
             _FALLEN_BACK.add(device)
@@ -85,7 +85,7 @@ def sums_fault(
     sizes = np.array([1, 2, 9, max(min(RUN + 3, _MOST_CHECKED_NUMBERS // width), 1)])
     offsets = np.r_[0, sizes.cumsum()]
     table = rng.normal(size=(offsets[-1], width))
-    table[5] *= 1e4  # So far out that its phases need float64.
+    table[5] *= 1e4  # This agent is so far out that its phases need float64.
     values = torch.from_numpy(table).to(dtype)
     weights = torch.from_numpy(rng.random(len(table))) if is_weighted else None
     centre, scales, frequencies = (

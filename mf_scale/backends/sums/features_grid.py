@@ -1,4 +1,4 @@
-"""Feature sums of large populations with one or two columns, at a cost per agent that is free of F.
+"""Feature sums for many agents with one or two columns, at a cost per agent independent of F.
 
 Each agent is spread over the nearest points of a grid by a B-spline of degree 7, and the features are
 summed over the grid instead. Spreading multiplies the wave of frequency f by sinc(f h)^8, which is
@@ -22,16 +22,16 @@ from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.memory import large_empty
 
 _ORDER = DOUBLE_LANES
-_TURNS_PER_CELL = 0.16  # At the highest frequency. Aliases then stay under 2e-6 in each column.
+_TURNS_PER_CELL = 0.16  # At the highest frequency. This keeps aliases under 2e-6 per column.
 _RUN = 128  # Agents that are located together.
 _FEWEST_AGENTS, _FEWEST_PER_POPULATION = 2**16, 256
 _MOST_CELLS, _MOST_WAVES = 2**17, 2**20  # These bound the memory.
-# Where the agents that set the grid's extent lie. These places follow no period of the data.
+# A sample of agents sets the grid's extent. Golden-ratio positions avoid any period in the data.
 _SAMPLE = np.arange(2048) * (5**0.5 - 1) / 2 % 1
-_TAILS = 1, 20, 100  # How many of them, on each side, it may be made to leave out.
+_TAILS = 1, 20, 100  # How many sampled agents a candidate grid leaves out on each side.
 _MARGIN = 0.15
-# Measured, in units of one agent at one frequency, which is also the cost of a cell: for any grid,
-# for spreading an agent along a column, and for a line of the grid at one frequency.
+# Measured costs of setting up a grid, of spreading an agent along a column, and of one grid line at
+# one frequency. The unit is summing one agent, or one cell, at one frequency.
 _FIXED_COST, _SPREAD_COST, _LINE_COST = 6e6, 45, 130
 
 
@@ -39,7 +39,7 @@ class _Scratch(NamedTuple):
     places: Any  # (_RUN,)
     corners: Any  # (d, _RUN) integers.
     splines: Any  # (d, _RUN, _ORDER)
-    # (cells, _ORDER): what goes to the points from each cell on. Overlapping stores would stall.
+    # (cells, _ORDER) sums for the points from each cell on. Overlapping stores would be slow.
     strips: Any
 
 
@@ -87,7 +87,7 @@ class Grid:
     def feature_sums(
         self, values: Tensor, offsets: np.ndarray, weights: Tensor | None, directly: FeatureSums
     ) -> Tensor:
-        """See `FeatureSums`. Agents off the grid, and those with NaN, are summed `directly`."""
+        """Compute `FeatureSums`. Agents that are off the grid or NaN are passed to `directly`."""
         table, is_off = values.numpy(), np.zeros(len(values), dtype=bool)
         weighting = np.empty(0) if weights is None else weights.numpy()
         axes = self.centre.numpy(), 1 / self.spacing, self.first, self.shape
@@ -111,7 +111,7 @@ class Grid:
         return sums
 
     def _transform(self, masses: Tensor) -> Tensor:
-        """(m, 2 F) sums over (m, cells) grids, a column at a time."""
+        """Turn the (m, cells) grid weights into (m, 2 F) feature sums, one column at a time."""
         *others, last = map(self._waves, range(len(self.shape)))
         table = torch.view_as_real(last).flatten(1)
         parts = []
@@ -130,7 +130,7 @@ class Grid:
 
 
 def _zeros(*shape: int) -> np.ndarray:
-    """Aligned to cache lines."""
+    """A float64 array of zeros that is aligned to cache lines."""
     array = large_empty(shape, torch.float64, CPU).numpy()
     array.fill(0)
     return array
@@ -138,14 +138,17 @@ def _zeros(*shape: int) -> np.ndarray:
 
 @cache
 def _polynomials() -> np.ndarray:
-    """Row p holds each point's coefficient of t^p, for an agent t past the fourth of the points."""
+    """The spline's weights on the nearest points, as polynomials. Row p is the coefficient of t^p.
+
+    t is the distance, in cells, from the fourth of those points to the agent.
+    """
     pieces = PPoly.from_spline(BSpline.basis_element(np.arange(_ORDER + 1)))
     return pieces.c[::-1, _ORDER - 1 : 2 * _ORDER - 1][:, ::-1].copy()
 
 
 @inlined
 def _locate(agents: Any, axes: Any, polynomials: Any, scratch: _Scratch) -> None:
-    """Each agent's first point along each column, or -1 if off the grid, and its spline there."""
+    """Along each column, find each agent's first grid point (-1 if outside) and spline weights."""
     centre, rates, first, shape = axes
     for column in range(len(centre)):
         middle, rate, shift = centre[column], rates[column], first[column] + _ORDER // 2 - 1

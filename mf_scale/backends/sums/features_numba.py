@@ -10,24 +10,24 @@ from mf_scale.backends.sums.features_grid import Grid
 from mf_scale.backends.sums.lanes import LANES, load, remainder, store, zeros
 from mf_scale.backends.sums.threads import compiled, inlined, sum_in_parallel
 
-_RUN = 128  # Agents summed in float32 before the sum moves to float64. Even.
+_RUN = 128  # Agents summed in float32 before the sum moves to float64. It must be even.
 _OUTLYING = 16  # A frequency this many times its column's median counts as high.
-_REACH = 32.0  # Turns up to which a float32 phase is accurate enough.
+_REACH = 32.0  # A float32 phase is accurate enough up to this many turns.
 
 # Minimax fits of sin(pi r) and cos(pi r) on |r| <= 1/2, good to 6e-7. Dividing out the leading
-# coefficients saves work in the loop; they go back in when a population is done.
+# coefficients saves work in the loop; they are multiplied back in after each population.
 _SIN_LEAD, _COS_LEAD = -0.55463618, 0.21969786
 _S0, _S1, _S2 = (c / _SIN_LEAD for c in (3.14158201, -5.16714287, 2.54189897))
 _C0, _C1, _C2, _C3 = (c / _COS_LEAD for c in (0.99999994, -4.93479300, 4.05841208, -1.33188081))
 
 
 class _Waves(NamedTuple):
-    """The frequencies, as both precisions need them."""
+    """The frequencies, laid out for the float64 loop and for the float32 loop."""
 
     centre: Any  # (d,)
     exact: Any  # (d, F) float64.
     top: Any  # (d,) each column's highest frequency.
-    rounded: Any  # exact / top in float32, in range whatever the units, padded to whole lanes.
+    rounded: Any  # exact / top, which fits float32 in any units. Padded to a multiple of LANES.
 
 
 class _Scratch(NamedTuple):
@@ -65,7 +65,7 @@ def _gather(agents: Any, waves: _Waves, scratch: _Scratch) -> None:
 
 @inlined
 def _clear_slot(i: int, scratch: _Scratch) -> None:
-    """Make a place in the run count for nothing."""
+    """Zero the agent at index `i` of the run, so that it adds nothing to the sums."""
     scratch.run_weights[i] = 0
     for column in range(len(scratch.run)):
         scratch.run[column, i] = 0
@@ -81,7 +81,7 @@ def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
     for start in range(0, padded, LANES):
         sin_sin = sin_cos = zeros()
         for agent in range(0, count, 2):
-            i, k = np.uintp(agent), np.uintp(agent + 1)  # Unsigned: no test for a negative index.
+            i, k = np.uintp(agent), np.uintp(agent + 1)  # Unsigned indices skip numba's sign check.
             first = second = zeros()
             for column in range(width):
                 frequency = load(frequencies, column * padded + start)
@@ -98,7 +98,7 @@ def _add_run(count: int, frequencies: Any, scratch: _Scratch) -> None:
 
 @inlined
 def _add_far(agent: Any, weight: float, waves: _Waves, scratch: _Scratch) -> None:
-    """Add, in float64, one agent whose phases float32 would blur."""
+    """Add one agent in float64, because its phases are too large for float32."""
     turns, sums = scratch.turns, scratch.sums
     for f in range(len(turns)):
         turns[f] = 0
@@ -115,7 +115,7 @@ def _add_far(agent: Any, weight: float, waves: _Waves, scratch: _Scratch) -> Non
 def _sum_populations(
     values: Any, offsets: Any, weights: Any, waves: _Waves, scratch: _Scratch, out: Any
 ) -> None:
-    """An empty `weights` means ones."""
+    """Write each population's feature sums to `out`. An empty `weights` means all ones."""
     count, sums = waves.exact.shape[1], scratch.sums
     for population in range(len(offsets) - 1):
         total, end = 0.0, offsets[population + 1]
@@ -127,7 +127,7 @@ def _sum_populations(
                 weight = weights[start + i] if len(weights) else 1.0
                 total += weight
                 scratch.run_weights[i] = weight
-                if not scratch.reach[i] <= _REACH:  # NaN goes this way too.
+                if not scratch.reach[i] <= _REACH:  # This is also true for NaN.
                     _add_far(agents[i], weight, waves, scratch)
                     _clear_slot(i, scratch)
                     far += 1
@@ -174,13 +174,13 @@ def feature_sums(
         return _sum_directly(values, offsets, weights, centre, frequencies)
 
     sizes = np.abs(frequencies.numpy())
-    # The median of those that are not zero.
+    # Each column's typical frequency is the median of those that are not zero.
     middle = (sizes.shape[1] - 1 + (sizes == 0).sum(axis=1, keepdims=True)) // 2
     typical = np.take_along_axis(np.sort(sizes, axis=1), middle, axis=1)
     is_high = (sizes > _OUTLYING * typical).any(axis=0)
     if is_high.all() or (sizes <= 4 * _OUTLYING * typical).all():
         return summed(frequencies)
-    # A few huge frequencies, as Matern 1/2 has, would send every agent down the float64 route.
+    # Sum the few huge frequencies (as in Matern 1/2) apart, or every agent would need float64.
     sums = centre.new_empty(len(offsets) - 1, 2, len(is_high))
     for group in (is_high, ~is_high):
         sums[:, :, group] = summed(frequencies[:, group].contiguous()).unflatten(1, (2, -1))

@@ -13,12 +13,12 @@ from triton.language.extra import libdevice
 from mf_scale.backends.setup.triton_setup import launch
 from mf_scale.backends.sums.runs import sum_in_runs
 
-# One warp takes 256 frequencies, 8 to a thread, which keeps those of the first columns in registers.
+# A warp takes 256 frequencies, 8 per thread, so the first columns' frequencies fit in registers.
 _WAVES, _MOST_HELD_COLUMNS = 256, 8
-_BATCH = tl.constexpr(32)  # Agents summed apart, as a long float32 sum of like terms drifts.
-_REACH = tl.constexpr(32.0)  # Turns up to which a float32 phase is accurate enough.
+_BATCH = tl.constexpr(32)  # Agents per partial sum. A long float32 sum loses accuracy.
+_REACH = tl.constexpr(32.0)  # A float32 phase is accurate enough up to this many turns.
 _TURN = tl.constexpr(2 * math.pi)
-# Adding this drops a float32's fraction. `rint` would queue for the same unit as the sines.
+# Adding and subtracting this rounds a float32. `rint` would compete with the sines for hardware.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -131,7 +131,7 @@ def feature_sums(
 ) -> Tensor:
     """See `FeatureSums`."""
     (width, count), exact = frequencies.shape, frequencies.contiguous()
-    # Agents are centred in their own dtype. What that misses of the centre is a phase to start from.
+    # Agents are centred in their own dtype. The centre's rounding error becomes a starting phase.
     origin = centre.to(values.dtype)
     missed = (origin - centre) @ exact
     # Scaled by each column's highest frequency, both factors fit float32 whatever the units.

@@ -70,7 +70,7 @@ def zeros(typing_context: Any) -> Any:
 
 @intrinsic
 def load(typing_context: Any, array: Any, index: Any) -> Any:
-    """The values of a contiguous array from a flat `index` on. Bounds are not checked."""
+    """Load a vector from a contiguous array at the flat `index`. Bounds are not checked."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, array, *args), align=4)
@@ -102,7 +102,7 @@ def remainder(typing_context: Any, value: Any) -> Any:
 
 
 def _remainder_avx512(builder: Any, value: Any) -> Any:
-    """One instruction per register, in place of three, which LLVM does not find by itself."""
+    """Use AVX-512's one-instruction remainder. By itself, LLVM would emit three instructions."""
 
     def pick(left: Any, right: Any, lanes: range) -> Any:
         return builder.shuffle_vector(left, right, ir.VectorType(_INDEX, len(lanes))(list(lanes)))
@@ -121,7 +121,7 @@ def _call(builder: Any, name: str, *args: Any) -> Any:
 
 
 def _define(symbol: Callable[..., Any], instruction: str) -> None:
-    """Give `symbol` to lanes. A plain number on either side stands in every lane."""
+    """Overload the operator `symbol` for lanes. A scalar operand is broadcast to every lane."""
 
     @intrinsic
     def apply(typing_context: Any, left: Any, right: Any) -> Any:

@@ -29,7 +29,7 @@ def _add_run(run: Any, weights: Any) -> tuple[float, float]:
 def _sum_populations(
     values: Any, offsets: Any, weights: Any, centre: Any, rates: Any, run: Any, ones: Any, out: Any
 ) -> None:
-    """An empty `weights` means ones."""
+    """Write each population's moment sums to `out`. An empty `weights` means all ones."""
     width = len(centre)
     for population in range(len(offsets) - 1):
         end = offsets[population + 1]

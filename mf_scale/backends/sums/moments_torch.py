@@ -6,7 +6,7 @@ from torch import Tensor
 from mf_scale.backends.sums.tiles import sum_in_tiles
 
 SQUASH_LIMIT = 3.0
-FARTHEST = 1e12  # Squashes to the limit, and is still safe to square in float32.
+FARTHEST = 1e12  # Values are clamped to this, which is still safe to square in float32.
 
 
 def squash(standard: Tensor) -> Tensor:

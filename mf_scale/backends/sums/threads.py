@@ -12,7 +12,7 @@ from torch import Tensor
 from mf_scale.errors import report_fallback
 from mf_scale.runtime.blocks import clip_offsets, spans
 
-_TASK = 2**14  # Agents per task. It is fixed, so the thread count cannot change the rounding.
+_TASK = 2**14  # Agents per task. It is fixed, so that the thread count cannot change the rounding.
 
 # Given offsets and an array, writes one row of sums for each population.
 Writer = Callable[[np.ndarray, np.ndarray], None]
@@ -42,7 +42,7 @@ def sum_in_parallel(offsets: np.ndarray, width: int, write: Writer, task: int = 
     sums = np.empty((len(offsets) - 1, width))
 
     def run_task(agents: slice) -> tuple[int, np.ndarray]:
-        """Write the populations that begin here, and return this part of one that began before."""
+        """Write the populations that start in `agents`. Return an earlier one's partial sum."""
         first, ends = clip_offsets(offsets, agents)
         begun, share = int(offsets[first] < agents.start), np.zeros((1, width))
         if begun:

@@ -29,7 +29,7 @@ def sum_in_tiles(
 
 
 def add_segments(sums: Tensor, terms: Tensor, offsets: np.ndarray, rows: slice) -> None:
-    """Add `terms`, which are the `rows` of a table cut at `offsets`, to their segments' `sums`."""
+    """Add `terms`, the `rows` of a table that is cut at `offsets`, to their segments' `sums`."""
     first, ends = clip_offsets(offsets, rows)
     sizes = send(np.diff(ends), terms.device)
     # Unlike index_add_, this adds in a fixed order on a GPU.
