@@ -21,7 +21,9 @@ _LARGEST_UNPACKED = 2**26  # An array in an .npz file is memory-mapped above thi
 
 def require_destination(path: PathLike, suffixes: Sequence[str] = (".npz",)) -> None:
     """Require a file name with one of the `suffixes`, or a folder that holds no .npy files yet."""
-    path, files = Path(path), f"a file ending in {' or '.join(suffixes)}"
+    path = Path(path)
+    *others, last = suffixes
+    files = f"a file ending in {', '.join(others)} or {last}" if others else f"an {last} file"
     if path.suffix.lower() in suffixes:
         require_writable(path)
     elif path.is_file() or any(path.glob("*.npy")):
