@@ -1,4 +1,4 @@
-"""Trying every backend on a device, against torch on the CPU."""
+"""Checking every backend on a device against torch on the CPU."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from mf_scale.kernels.stationary import Matern32
 
 
 class Finding(NamedTuple):
-    """`fault` gives the cause and the remedy, and is None for what works."""
+    """One backend's result. `fault` is None if it works, and otherwise the cause and the remedy."""
 
     device: str
     job: str
@@ -20,10 +20,8 @@ class Finding(NamedTuple):
 
 
 def devices() -> list[torch.device]:
-    return [
-        torch.device("cpu"),
-        *(torch.device("cuda", k) for k in range(torch.cuda.device_count())),
-    ]
+    gpus = [torch.device("cuda", k) for k in range(torch.cuda.device_count())]
+    return [torch.device("cpu"), *gpus]
 
 
 def why_no_gpu() -> str | None:

@@ -1,4 +1,4 @@
-"""From the arrays of either layout to populations and the steps between them."""
+"""Building a log from the arrays of independent transitions or of trajectories."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,10 @@ from mf_scale.errors import EmptyError, InputError
 
 
 class Log(NamedTuple):
-    """`episodes` are the labels that `steps.episode` points into. Masks are not yet checked."""
+    """Populations and the transitions between them, before the masks of actions are checked.
+
+    `episodes` holds the labels that `steps.episode` indexes.
+    """
 
     store: Store
     steps: Steps
@@ -54,9 +57,8 @@ def trajectories(
 ) -> Log:
     """See `Transitions.from_trajectories`."""
     visited = as_populations("populations", populations)
-    episodes, episode = encode(
-        "episodes", _labels("episodes", episodes, len(visited), "population")
-    )
+    episodes = _labels("episodes", episodes, len(visited), "population")
+    episodes, episode = encode("episodes", episodes)
     successor = _successors(episode)
     is_last = successor == np.arange(len(visited))
     taken = as_labels("actions", actions)
@@ -86,9 +88,8 @@ def trajectories(
     rows = np.flatnonzero(is_kept)
     labels, action = encode_actions(taken, rows)
     state = logged[rows]
-    steps = Steps(
-        labels, state, action, reward[rows], successor[state], terminal[rows], episode[state]
-    )
+    after = successor[state]
+    steps = Steps(labels, state, action, reward[rows], after, terminal[rows], episode[state])
     return Log(_checked_store(populations=visited), steps, episodes, is_trajectories=True)
 
 

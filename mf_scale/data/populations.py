@@ -42,7 +42,7 @@ class Populations:
     weights: np.ndarray | None
     context: np.ndarray | None
     allowed: np.ndarray | None
-    schema: Schema | None = None  # Of the table that the agents came from.
+    schema: Schema | None = None  # Set if the agents were read from a table.
 
     def __init__(
         self,
@@ -53,17 +53,17 @@ class Populations:
         context: Any = None,
         allowed: Any = None,
     ) -> None:
-        self._hold("values", values, offsets)
+        self._set_agents("values", values, offsets)
         self.require_finite_in_memory("values")
         if weights is not None:
             self.weights = checked_weights(weights, self.offsets)
-        self._describe(context, allowed)
+        self._set_details(context, allowed)
 
-    def _hold(self, name: str, values: Any, offsets: Any) -> None:
+    def _set_agents(self, name: str, values: Any, offsets: Any) -> None:
         self.values, self.offsets = _flatten(name, values, offsets)
         self.weights = self.context = self.allowed = None
 
-    def _describe(self, context: Any, allowed: Any) -> None:
+    def _set_details(self, context: Any, allowed: Any) -> None:
         if context is not None:
             self.context = _table("context", context, len(self)).astype(np.float64)
             require_finite("context", self.context)
@@ -74,14 +74,13 @@ class Populations:
         return len(self.offsets) - 1
 
     def __repr__(self) -> str:
-        return (
-            f"Populations({len(self):,} populations, {len(self.values):,} agents, d={self.width})"
-        )
+        agents = len(self.values)
+        return f"Populations({len(self):,} populations, {agents:,} agents, d={self.width})"
 
     def __getitem__(self, rows: Any) -> "Populations":
         """A copy of the chosen populations."""
         if isinstance(rows, tuple) and len(rows) == 2 and rows[1] is Ellipsis:
-            rows = rows[0]  # How scikit-learn's splitters index.
+            rows = rows[0]  # scikit-learn's splitters index as x[rows, ...].
         rows = select_rows(rows, len(self))
         chosen = copy(self)
         sizes = self.sizes[rows]
@@ -123,19 +122,19 @@ class Populations:
             )
 
     def require_finite_in_memory(self, name: str) -> None:
-        """A mapped file is checked while it is embedded instead, which saves reading it twice."""
+        """Check agents in memory. Mapped files are checked during embedding, to save a pass."""
         if not (isinstance(self.values, Scattered | Coded) or mapped.is_mapped(self.values)):
             self.require_finite(name)
 
 
 def as_populations(name: str, given: Any, context: Any = None) -> Populations:
-    """The argument `name` as `Populations`. Bare arrays are not searched for NaN here."""
+    """Convert the argument called `name` to `Populations`, without searching it for NaN."""
     if isinstance(given, Populations):
         populations = copy(given)
     else:
         populations = Populations.__new__(Populations)
-        populations._hold(name, given, None)
-    populations._describe(context, None)
+        populations._set_agents(name, given, None)
+    populations._set_details(context, None)
     return populations
 
 
@@ -185,7 +184,7 @@ def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, n
         count, size, width = dense.shape
         offsets = np.arange(count + 1) * size
         is_strided = isinstance(dense, np.ndarray) and not dense.flags.c_contiguous
-        if is_strided and mapped.is_mapped(dense):  # Reshaping it would read it all.
+        if is_strided and mapped.is_mapped(dense):  # Reshaping would copy the whole file.
             table = Scattered(to_numpy(dense), offsets)
         else:
             table = dense.reshape(count * size, width)

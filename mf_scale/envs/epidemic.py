@@ -16,7 +16,7 @@ class Epidemic(Simulator):
     """People are susceptible, infected or immune, and show a noisy viral load and antibody level.
 
     The hidden parameters are the infected and the immune share. A lockdown cuts contacts at a
-    cost. Illness costs its share, and five times that beyond the hospitals' capacity.
+    cost. Illness costs the infected share, and five times as much above the hospitals' capacity.
     """
 
     action_names = ("stay open", "lock down")
@@ -39,7 +39,7 @@ class Epidemic(Simulator):
         return -infected - 4 * (infected - _CAPACITY).clip(min=0) - _COST[actions]
 
     def _observe(self, hidden: Tensor, draw: Draws) -> Tensor:
-        lot = draw.uniform()
-        load = 0.5 * draw.normal() + 3 * (lot < hidden[0])
-        antibodies = 0.5 * draw.normal() + 2 * (lot > 1 - hidden[1])
+        status = draw.uniform()
+        load = 0.5 * draw.normal() + 3 * (status < hidden[0])
+        antibodies = 0.5 * draw.normal() + 2 * (status > 1 - hidden[1])
         return torch.stack([load, antibodies], dim=2)

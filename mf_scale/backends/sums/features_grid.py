@@ -1,4 +1,4 @@
-"""Feature sums of large populations with one or two columns, at a cost per agent that is free of F.
+"""Feature sums for many agents with one or two columns, at a cost per agent independent of F.
 
 Each agent is spread over the nearest points of a grid by a B-spline of degree 7, and the features are
 summed over the grid instead. Spreading multiplies the wave of frequency f by sinc(f h)^8, which is
@@ -22,16 +22,16 @@ from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.memory import large_empty
 
 _ORDER = DOUBLE_LANES
-_TURNS_PER_CELL = 0.16  # At the highest frequency. Aliases then stay under 2e-6 in each column.
+_TURNS_PER_CELL = 0.16  # At the highest frequency. This keeps aliases under 2e-6 per column.
 _RUN = 128  # Agents that are located together.
 _FEWEST_AGENTS, _FEWEST_PER_POPULATION = 2**16, 256
 _MOST_CELLS, _MOST_WAVES = 2**17, 2**20  # These bound the memory.
-# Where the agents that set the grid's extent lie. These places follow no period of the data.
+# A sample of agents sets the grid's extent. Golden-ratio positions avoid any period in the data.
 _SAMPLE = np.arange(2048) * (5**0.5 - 1) / 2 % 1
-_TAILS = 1, 20, 100  # How many of them, on each side, it may be made to leave out.
+_TAILS = 1, 20, 100  # How many sampled agents a candidate grid leaves out on each side.
 _MARGIN = 0.15
-# Measured, in units of one agent at one frequency, which is also the cost of a cell: for any grid,
-# for spreading an agent along a column, and for a line of the grid at one frequency.
+# Measured costs of setting up a grid, of spreading an agent along a column, and of one grid line at
+# one frequency. The unit is summing one agent, or one cell, at one frequency.
 _FIXED_COST, _SPREAD_COST, _LINE_COST = 6e6, 45, 130
 
 
@@ -39,7 +39,7 @@ class _Scratch(NamedTuple):
     places: Any  # (_RUN,)
     corners: Any  # (d, _RUN) integers.
     splines: Any  # (d, _RUN, _ORDER)
-    # (cells, _ORDER): what goes to the points from each cell on. Overlapping stores would stall.
+    # (cells, _ORDER) sums for the points from each cell on. Overlapping stores would be slow.
     strips: Any
 
 
@@ -47,6 +47,8 @@ class _Scratch(NamedTuple):
 class Grid:
     """Along each column, point k lies at centre + (first + k) * spacing."""
 
+    centre: Tensor
+    frequencies: Tensor
     spacing: np.ndarray
     first: np.ndarray
     shape: np.ndarray
@@ -71,28 +73,24 @@ class Grid:
                 continue
             margin = _MARGIN * (high - low) + _ORDER
             first, shape = np.floor(low - margin), np.ceil(high - low + 2 * margin)
-            missed = ((places < first[:, None]) | (places > (first + shape)[:, None])).sum() / len(
-                _SAMPLE
-            )
+            is_off = (places < first[:, None]) | (places > (first + shape)[:, None])
+            missed = is_off.sum() / len(_SAMPLE)
             cost = _FIXED_COST + agents * (_SPREAD_COST * width + missed * count)
             cost += count * (populations * shape.prod() + _LINE_COST * shape.sum())
             if cost < lowest and shape.prod() <= _MOST_CELLS and count * shape.sum() <= _MOST_WAVES:
-                best, lowest = cls(spacing, first, shape.astype(np.int64)), cost
+                best, lowest = (
+                    cls(centre, frequencies, spacing, first, shape.astype(np.int64)),
+                    cost,
+                )
         return best
 
     def feature_sums(
-        self,
-        values: Tensor,
-        offsets: np.ndarray,
-        weights: Tensor | None,
-        centre: Tensor,
-        frequencies: Tensor,
-        directly: FeatureSums,
+        self, values: Tensor, offsets: np.ndarray, weights: Tensor | None, directly: FeatureSums
     ) -> Tensor:
-        """See `FeatureSums`. Agents off the grid, and those with NaN, are summed `directly`."""
+        """Compute `FeatureSums`. Agents that are off the grid or NaN are passed to `directly`."""
         table, is_off = values.numpy(), np.zeros(len(values), dtype=bool)
         weighting = np.empty(0) if weights is None else weights.numpy()
-        axes = centre.numpy(), 1 / self.spacing, self.first, self.shape
+        axes = self.centre.numpy(), 1 / self.spacing, self.first, self.shape
         cells, width = int(self.shape.prod()), len(self.shape)
 
         tasks = 2 * math.ceil(len(values) / max(2**18, 16 * cells))
@@ -103,21 +101,18 @@ class Grid:
             scratch = _Scratch(_zeros(_RUN), np.empty((width, _RUN), np.int32), splines, strips)
             _spread(table, ends, weighting, axes, _polynomials(), scratch, is_off, out)
 
-        sums = self._transform(sum_in_parallel(offsets, cells, write, task), frequencies)
+        sums = self._transform(sum_in_parallel(offsets, cells, write, task))
         if len(off := np.flatnonzero(is_off)):
-            owners, starts = np.unique(
-                np.searchsorted(offsets, off, "right") - 1, return_index=True
-            )
+            populations = np.searchsorted(offsets, off, "right") - 1
+            owners, starts = np.unique(populations, return_index=True)
             own_weights = None if weights is None else torch.from_numpy(weighting[off])
-            strays = torch.from_numpy(table[off])
-            sums[owners] += directly(
-                strays, np.r_[starts, len(off)], own_weights, centre, frequencies
-            )
+            outliers, ends = torch.from_numpy(table[off]), np.r_[starts, len(off)]
+            sums[owners] += directly(outliers, ends, own_weights, self.centre, self.frequencies)
         return sums
 
-    def _transform(self, masses: Tensor, frequencies: Tensor) -> Tensor:
-        """(m, 2 F) sums over (m, cells) grids, a column at a time."""
-        *others, last = (self._waves(column, frequencies) for column in range(len(self.shape)))
+    def _transform(self, masses: Tensor) -> Tensor:
+        """Turn the (m, cells) grid weights into (m, 2 F) feature sums, one column at a time."""
+        *others, last = map(self._waves, range(len(self.shape)))
         table = torch.view_as_real(last).flatten(1)
         parts = []
         for grids in masses.split(max(2**17 * len(last) // (masses.shape[1] * table.shape[1]), 1)):
@@ -125,9 +120,9 @@ class Grid:
             parts.append(sums.view(-1, *others[0].shape).mul_(others[0]).sum(1) if others else sums)
         return torch.view_as_real(torch.cat(parts)).mT.flatten(1)
 
-    def _waves(self, column: int, frequencies: Tensor) -> Tensor:
+    def _waves(self, column: int) -> Tensor:
         """(points, F) complex waves along one column, with the spline's damping undone."""
-        per_cell = frequencies[column] * self.spacing[column]
+        per_cell = self.frequencies[column] * self.spacing[column]
         points = torch.from_numpy(self.first[column] + np.arange(self.shape[column]))
         angles = torch.outer(points, 2 * math.pi * per_cell)
         gains = per_cell.sinc() ** -_ORDER
@@ -135,7 +130,7 @@ class Grid:
 
 
 def _zeros(*shape: int) -> np.ndarray:
-    """Aligned to cache lines."""
+    """A float64 array of zeros that is aligned to cache lines."""
     array = large_empty(shape, torch.float64, CPU).numpy()
     array.fill(0)
     return array
@@ -143,14 +138,17 @@ def _zeros(*shape: int) -> np.ndarray:
 
 @cache
 def _polynomials() -> np.ndarray:
-    """Row p holds each point's coefficient of t^p, for an agent t past the fourth of the points."""
+    """The spline's weights on the nearest points, as polynomials. Row p is the coefficient of t^p.
+
+    t is the distance, in cells, from the fourth of those points to the agent.
+    """
     pieces = PPoly.from_spline(BSpline.basis_element(np.arange(_ORDER + 1)))
     return pieces.c[::-1, _ORDER - 1 : 2 * _ORDER - 1][:, ::-1].copy()
 
 
 @inlined
 def _locate(agents: Any, axes: Any, polynomials: Any, scratch: _Scratch) -> None:
-    """Each agent's first point along each column, or -1 if off the grid, and its spline there."""
+    """Along each column, find each agent's first grid point (-1 if outside) and spline weights."""
     centre, rates, first, shape = axes
     for column in range(len(centre)):
         middle, rate, shift = centre[column], rates[column], first[column] + _ORDER // 2 - 1
@@ -194,9 +192,8 @@ def _spread(
                 if row < 0 or cell < 0:
                     is_off[start + i] = True
                     continue
-                along = load(splines[last], i * _ORDER) * (
-                    weights[start + i] if len(weights) else 1.0
-                )
+                weight = weights[start + i] if len(weights) else 1.0
+                along = load(splines[last], i * _ORDER) * weight
                 if not last:
                     store(strips, cell, load(strips, cell) + along)
                     continue

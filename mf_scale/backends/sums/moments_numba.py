@@ -29,7 +29,7 @@ def _add_run(run: Any, weights: Any) -> tuple[float, float]:
 def _sum_populations(
     values: Any, offsets: Any, weights: Any, centre: Any, rates: Any, run: Any, ones: Any, out: Any
 ) -> None:
-    """An empty `weights` means ones."""
+    """Write each population's moment sums to `out`. An empty `weights` means all ones."""
     width = len(centre)
     for population in range(len(offsets) - 1):
         end = offsets[population + 1]
@@ -55,7 +55,6 @@ def moment_sums(
     weighting, ones = np.empty(0) if weights is None else weights.numpy(), np.ones(_RUN)
 
     def write(ends: np.ndarray, out: np.ndarray) -> None:
-        run = np.empty(_RUN)
-        _sum_populations(table, ends, weighting, middles, rates, run, ones, out)
+        _sum_populations(table, ends, weighting, middles, rates, np.empty(_RUN), ones, out)
 
     return sum_in_parallel(offsets, 2 * len(middles), write)

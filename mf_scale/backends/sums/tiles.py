@@ -29,10 +29,9 @@ def sum_in_tiles(
 
 
 def add_segments(sums: Tensor, terms: Tensor, offsets: np.ndarray, rows: slice) -> None:
-    """Add `terms`, which are the `rows` of a table cut at `offsets`, to their segments' `sums`."""
+    """Add `terms`, the `rows` of a table that is cut at `offsets`, to their segments' `sums`."""
     first, ends = clip_offsets(offsets, rows)
     sizes = send(np.diff(ends), terms.device)
     # Unlike index_add_, this adds in a fixed order on a GPU.
-    sums[first : first + len(sizes)] += torch.segment_reduce(
-        terms, "sum", lengths=sizes, unsafe=True
-    )
+    totals = torch.segment_reduce(terms, "sum", lengths=sizes, unsafe=True)
+    sums[first : first + len(sizes)] += totals
