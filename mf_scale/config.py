@@ -76,6 +76,7 @@ class Config:
     model: ModelOptions
     solver: SolverOptions
     iteration: IterationOptions
+    progress: bool
 
     @property
     def seed(self) -> int:
@@ -133,7 +134,7 @@ class Config:
             is_plain=variant.is_literal or iterations is not None,
             has_floor=not variant.is_literal,
         )
-        return cls(dict(given), variant, embedding, model, solver, iteration)
+        return cls(dict(given), variant, embedding, model, solver, iteration, options["progress"])
 
 
 def options_to_tree(given: Mapping[str, Any]) -> Tree:

@@ -135,16 +135,17 @@ def products(device):
             normal(device, count, width).double() / width**0.5,
             normal(device, count, 3).double(),
         )
-        exact = TiledProduct(KERNELS[name](), points)(points[:64], vectors)
+        kernel = KERNELS[name]()
+        exact = TiledProduct(kernel, points)(points[:64], vectors)
         work, errors = {}, {}
         for backend, make in (BACKENDS | {"float32": Float32Tiles}).items():
             if backend == "float32" and dtype == double:
                 continue
             if backend in BACKENDS and product_fault(
-                backend, Shape(KERNELS[name](), width, 3, dtype, device)
+                backend, Shape(kernel, width, 3, dtype, device)
             ):
                 continue  # The doctor has said why.
-            work[backend] = partial(make(KERNELS[name](), points, dtype), points, vectors)
+            work[backend] = partial(make(kernel, points, dtype), points, vectors)
             errors[backend] = float((work[backend]()[:64] - exact).norm() / exact.norm())
             assert errors[backend] < 1e-4, errors
         seconds = timed(device, work, 2)

@@ -124,7 +124,7 @@ def _summarised(
             options = replace(options, features=maps[0].features, dtype=maps[0].dtype)
         size = Size(len(steps), 32, len(steps.labels), has_queries=True)
         plan = plan_solver(config.solver, Size(1, 1)).holding(options.result_bytes(source), size)
-        job = Job(config.given["progress"])
+        job = Job(config.progress)
         source = summarise(source, steps.state, options, job, plan.scratch, maps)
     elif encoding and not encoding.made(source):
         raise InputError(

@@ -23,7 +23,7 @@ _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
 
 
 def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[Estimate]:
-    progress, steps = Progress(data.config.given["progress"]), data.steps
+    progress, steps = Progress(data.config.progress), data.steps
     with progress.stage("decide"):
         chosen = {policy: policy.choices(data) for policy in dict.fromkeys(policies)}
     with progress.stage("evaluate"):

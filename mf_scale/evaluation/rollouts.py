@@ -4,13 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from mf_scale.envs.collecting import actions_of, run
+from mf_scale.envs.collecting import actions_of, discounted_returns
 from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
 from mf_scale.evaluation.policies import Policy
 from mf_scale.evaluation.results import Estimate
-
-_WEIGHT_LEFT_OUT = 1e-3
 
 
 def roll_out(policy: Policy, env: Any, gamma: float, episodes: int, seed: int) -> Estimate:
@@ -19,12 +17,8 @@ def roll_out(policy: Policy, env: Any, gamma: float, episodes: int, seed: int) -
     if isinstance(env, Simulator):
         returns = type(env)(gamma).returns(actor.predict, episodes, env.agents, seed)
     else:
-        length = int(np.log(_WEIGHT_LEFT_OUT) / np.log(max(gamma, _WEIGHT_LEFT_OUT))) + 1
-        returns = np.zeros(episodes)
-        seeds = np.random.default_rng([seed, 11]).integers(2**31, size=episodes)
-        for episode, own in enumerate(seeds):
-            *steps, _ = run(env, actor, None, 1, length, int(own))
-            returns[episode] = [step.reward for step in steps] @ gamma ** np.arange(len(steps))
+        seeds = np.random.default_rng([seed, 11]).integers(2**31, size=episodes).tolist()
+        returns = np.concatenate([discounted_returns(env, actor, gamma, 1, each) for each in seeds])
     if not np.isfinite(returns).all():
         raise InputError("the simulator gave a reward that is NaN or infinite; make it finite.")
     return Estimate(policy.name, float(returns.mean()), returns / episodes, {}, "rollouts", [])

@@ -338,7 +338,7 @@ def test_a_faulty_product_kernel_falls_back_unless_it_was_named(monkeypatch, lau
 
 def test_a_shape_that_comes_up_later_is_checked_too(monkeypatch):
     points = torch.tensor(PROBES[0], device="cuda")
-    product = checked("triton")("rbf", points, torch.float64)
+    product = checked("triton")(KERNELS["rbf"](), points, torch.float64)
     product(points, points[:, :1])
     monkeypatch.setattr(products_triton, "launch", wrong_launch)
     with pytest.warns(mf.FallbackWarning, match="is off by"):

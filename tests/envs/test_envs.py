@@ -5,7 +5,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from bench.hard_cases import Cliff
-from mf_scale.kernels.base import KERNELS
 
 ENV = mf.envs.make("herding")
 PULL, PUSH, COST = np.array([(1, 0, 0), (1, -0.4, 0.05), (1, 0.4, 0.05), (0.6, 0, 0.25)]).T
@@ -92,7 +91,7 @@ def test_q_star_is_the_return_of_acting_on_it(env):
 
 @pytest.mark.parametrize("name", mf.envs.NAMES)
 def test_actions_cost_now_and_pay_later(name):
-    env, myopic = mf.envs.make(name), mf.envs.make(KERNELS[name](), gamma=0)
+    env, myopic = mf.envs.make(name), mf.envs.make(name, gamma=0)
     hidden = env._start(200, np.random.default_rng(0))
     assert not myopic.optimal_q(hidden).argmax(axis=1).any()
     assert min(env.regret(action) for action in range(len(env.action_names))) > 0.5

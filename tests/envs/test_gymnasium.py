@@ -6,7 +6,6 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import mf_scale as mf
-from mf_scale.kernels.base import KERNELS
 from tests.sample_table import fit
 
 
@@ -32,7 +31,7 @@ class Countdown(gymnasium.Env):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", [*mf.envs.NAMES, "air_conditioners"])
 def test_the_checker_has_no_complaint(name):
-    env = mf.envs.make(KERNELS[name](), agents=20, length=3)
+    env = mf.envs.make(name, agents=20, length=3)
     check_env(env)
     env.reset(seed=0)
     assert [env.step(0)[2:4] for _ in range(3)] == [(False, False), (False, False), (False, True)]
