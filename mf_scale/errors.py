@@ -13,7 +13,7 @@ class InputError(ValueError):
 
 
 class EmptyError(InputError):
-    """A batch holds nothing, which is forgiven in one chunk among others."""
+    """A batch holds nothing, which is allowed for one chunk among others."""
 
 
 class NewerFileError(InputError):

@@ -73,7 +73,7 @@ def statistics_of(moments: Tensor, context: Tensor) -> Tensor:
 def are_outliers(summaries: Summaries, numbers: np.ndarray) -> np.ndarray:
     """Flags the few populations, such as glitches, that lie a whole range beyond the bulk."""
     statistics = statistics_of(*summaries.read(numbers, CPU, moments=True))
-    # Squashing has left even the wildest mean close to the others, so it is undone.
+    # The moments are squashed, which would hide even an extreme mean, so undo that.
     means = statistics[:, : summaries.width]
     means /= (1 - (means / SQUASH_LIMIT).square()).clamp_min(1e-6).sqrt()
     bulk = np.quantile(statistics.numpy(), [_MOST_OUTLIERS, 1 - _MOST_OUTLIERS], axis=0)
@@ -84,7 +84,7 @@ def are_outliers(summaries: Summaries, numbers: np.ndarray) -> np.ndarray:
 
 
 def deviations(descriptors: np.ndarray) -> np.ndarray:
-    """To standardise by. A descriptor that varies by rounding only stays small."""
+    """Scales for standardising. The floor keeps rounding errors from being magnified."""
     return descriptors.std(0, dtype=np.float64) + 1e-4
 
 

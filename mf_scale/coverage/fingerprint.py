@@ -71,7 +71,8 @@ class LogFingerprint:
         if (is_in_place := np.abs(keys(rows) - own).max(axis=1) < _SAME).mean() > 0.9:
             found = np.where(is_in_place, rows, -1)
         else:
-            # Where transitions repeat, any log holds some of them, and only the rewards can tell.
+            # If transitions repeat, any log from the same process holds some of them. Then only
+            # the rewards can show that it is the same log.
             repeats = KDTree(own).query(own, 2, p=np.inf, distance_upper_bound=_SAME)[0][:, 1] < 1
             found[repeats] = -1
             if (found >= 0).sum() <= 3 * repeats.mean() * len(steps):
@@ -95,7 +96,7 @@ def _matches(points: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 
 def _restored(rewards: np.ndarray, rows: np.ndarray, remembered: np.ndarray) -> np.ndarray | None:
-    """All `rewards` with a change of units undone, if that is about all that happened to `rows`."""
+    """The `rewards` in the model's units, if at `rows` they differ from its own only in units."""
     now, then = rewards[rows] - rewards[rows].mean(), remembered - remembered.mean()
     if abs(now @ then) <= _LEAST_CORRELATION * np.linalg.norm(now) * np.linalg.norm(then):
         return None

@@ -1,1 +1,1 @@
-"""From populations to vectors. Nothing above this layer sees an agent."""
+"""From the agents of each population to a few numbers that summarise it."""

@@ -53,7 +53,7 @@ def averages(
     """Each map's means in order, as blocks of rows, reading a bounded run of agents at a time.
 
     `only` names some rows of each part.
-    A NaN among the agents is refused one block late, so that a GPU never waits for the check.
+    A NaN among the agents is refused one block late, so that a GPU never waits for that check.
     """
     work, check = _Pass(maps, budget), None
     for part in parts:
@@ -73,7 +73,7 @@ def averages(
 
 
 class _PartialMeans(NamedTuple):
-    """What a run of agents adds to its populations' means. With `is_cut`, the last one goes on."""
+    """What a block of agents adds to the means. With `is_cut`, its last population continues."""
 
     means: list[Tensor]
     is_finite: Readback

@@ -13,7 +13,7 @@ from mf_scale.runtime.sampling import pick_rows
 
 _MOST_POPULATIONS = 1024
 _FEWEST_POPULATIONS = 16
-_AGENTS_READ = 2**22  # No more populations are opened past this, once there are the fewest.
+_AGENTS_READ = 2**22  # Past the fewest populations, no more agents than this are read.
 _AGENTS_KEPT = 2**15
 _NUMBERS_AT_ONCE = 2**22
 
@@ -31,7 +31,7 @@ class Pilot:
     ) -> "Pilot":
         """Sample from the store's populations numbered `candidates`.
 
-        Those that are not among `held` stay zero, for other ranks to fill in.
+        Populations that are not among `held` stay zero, for other ranks to fill in.
         """
         chosen = candidates[pick_rows(len(candidates), _MOST_POPULATIONS, seed)]
         affordable = np.searchsorted(np.cumsum(store.sizes[chosen]), _AGENTS_READ, side="right")

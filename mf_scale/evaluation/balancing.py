@@ -1,8 +1,8 @@
-"""Features that no reward has chosen, which an evaluation fits beside the kernel's.
+"""Extra features for an evaluation, which were chosen without looking at the rewards.
 
-Tuning smooths away what the rewards show only weakly. Alone, such a kernel would call two policies
-equal, and be sure of it. The weights balance these features, so the estimate sees what depends on
-them and the interval pays for it.
+Tuning smooths away effects that the rewards show only weakly. With the tuned kernel alone, two
+policies could look equal, with a narrow interval. The importance weights also balance these
+features, so the estimate includes such effects and the interval widens to match.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ from mf_scale.evaluation.policies import Choices
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_ROWS, _MOST_DIRECTIONS = 4096, 24
-# In standard errors: an effect of a descriptor that is larger than this is one that tuning would see.
+# Tuning would notice an effect that is larger than this many standard errors.
 _UNSEEN_EFFECT = 5.0
 _LEAST_SHARE = 0.05
 
@@ -22,8 +22,8 @@ _LEAST_SHARE = 0.05
 class BalancingFeatures:
     """The populations' descriptors, and how likely the policy was to act as the log did.
 
-    They are scaled for a ridge of 1 on the sum of squares. Both `descriptors` and the logging policy's
-    `shares` hold a table for the transitions' states, and one for their next states.
+    They are scaled so that their coefficients take a ridge penalty of 1. The descriptors and the
+    logging policy's probabilities each have a table for the states, and one for the next states.
     """
 
     def __init__(self, data: EvaluationData) -> None:
@@ -60,7 +60,7 @@ class BalancingFeatures:
         of_states = (self.descriptors[end][rows] - self._centre) @ self._basis
         if not policy.tables:
             return np.pad(of_states, [(0, 0), (0, 2)])
-        # A refit is asked only about its own fold, where it cannot have copied the logged action.
+        # Each row is given to the refit that has not seen it, which cannot have copied its action.
         chosen = policy.at(self._numbers[end][rows], self._data.fold[rows]).astype(np.float64)
         agreement = chosen * (chosen if taken is None else taken)
         over_behaviour = agreement / self._shares[end][rows].clip(min=_LEAST_SHARE)

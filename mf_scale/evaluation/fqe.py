@@ -2,8 +2,8 @@
 
 With F the logged pairs' features and F' the next states' under the policy, the weights of Q solve
 (F.T (F - gamma F') + n ridge I) w = F.T r. The transposed system, with the starts' mean features
-on the right, gives each transition's weight in the value: the policy's visits over the log's.
-The features are the kernel's, a constant, and the policy's `BalancingFeatures`, in that order.
+on the right, gives each transition's importance weight: how often the policy would make it,
+relative to the log. The features are the kernel's, a constant, and `BalancingFeatures`, in that order.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,8 @@ from mf_scale.runtime.sampling import pick_rows
 
 _CENTRES = Centres(512, 1024)
 _ROWS_AT_ONCE, _PERTURBED_ROWS = 1024, 512
-# Factors on the tuned ridge. At 1, extrapolation can feed on itself from step to step.
+# The tuned ridge is multiplied by one of these. Without that, errors of extrapolation can grow
+# from step to step.
 _RIDGE_FACTORS = 3, 10, 30, 100
 
 
@@ -33,7 +34,8 @@ class Terms(NamedTuple):
     """The estimate is start_values.mean() + (weights * errors).mean().
 
     Attributes:
-        unexplored: what the weights miss of the starts. Its norm is a deviation of the value.
+        unexplored: the part of the starts that the weights fail to balance. Its norm is a
+            standard deviation of the value.
         sampling_error: how far the agents' sampling noise moves some states' values, scaled likewise.
     """
 
@@ -45,9 +47,9 @@ class Terms(NamedTuple):
 
 
 class _Solution(NamedTuple):
-    """The coefficients of Q and of the weights, and what the latter miss.
+    """The coefficients of Q and of the weights, and the imbalance that the weights leave.
 
-    `kernel_q` is Q without the balancing, whose response to sampling noise is not known.
+    `kernel_q` is Q without the balancing features, whose response to sampling noise is not known.
     """
 
     q: Tensor
@@ -83,7 +85,9 @@ class FittedQEvaluation:
         shared, data, zeros = len(self._whitening), self._data, self._before.new_zeros
         size = shared + self._balancing.width
         grams, sides = zeros(FOLDS, shared, shared), zeros(len(policies), FOLDS, size)
-        borders = zeros(len(policies), FOLDS, size, size - shared)  # The balancing' part of a gram.
+        borders = zeros(
+            len(policies), FOLDS, size, size - shared
+        )  # The balancing features' columns.
         # For each policy and fold: the sum over that fold's rows, and over the others.
         crosses = zeros(len(policies), FOLDS, 2, size, size)
         for fold, rows in self._blocks(np.arange(len(data.steps))):
@@ -112,7 +116,7 @@ class FittedQEvaluation:
     def _solve_folds(
         self, grams: Tensor, sides: Tensor, crosses: Tensor, starts: Tensor
     ) -> list[_Solution]:
-        """Q never sees its fold. The weights, which no reward enters, are far steadier if they do."""
+        """Q is fitted without its fold. The weights use all rows, as they depend on no reward."""
         gram, count, shared = grams.sum(0), len(self._rewards), len(self._whitening)
 
         def ridges(factor: float) -> Tensor:
@@ -181,7 +185,7 @@ class FittedQEvaluation:
         return terms
 
     def _sampling_error(self, policy: Choices, solved: list[_Solution]) -> np.ndarray:
-        """More transitions never average this noise away: it biases what actions seem to do."""
+        """Sampling noise biases the actions' effects, and more transitions do not reduce that."""
         data, spec = self._data, self._spec
         rows = pick_rows(len(data.steps), _PERTURBED_ROWS, data.seed)
         noise = spec.draw_errors(data.summaries, len(rows), data.seed)

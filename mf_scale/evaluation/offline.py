@@ -18,7 +18,7 @@ from mf_scale.ridge.plan import Size, plan_solver
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.progress import Progress
 
-_POLICIES_AT_ONCE = 5  # Each takes 50 MB at the most centres.
+_POLICIES_AT_ONCE = 5  # Each can take 50 MB.
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
 
 
@@ -79,5 +79,5 @@ def _estimate(
         doubts.append(f"The estimate for {name} is beyond what the logged rewards could add up to.")
     rounding = ROUNDING * value  # So that exact ties are not called one way or the other.
     basis = "pairs" if policy.tables else "states"
-    allowances = {basis: np.append(unexplored, rounding), "sampling_error": sampling_error}
+    allowances = {basis: np.append(unexplored, rounding), "sampling noise": sampling_error}
     return Estimate(name, value, shares, allowances, policy.method, doubts)

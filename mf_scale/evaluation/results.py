@@ -63,10 +63,10 @@ class Evaluation:
 
 
 class Estimate(NamedTuple):
-    """`shares` is what each run adds to the error.
+    """A value, and what its interval is made from. `shares` is each run's part of the error.
 
-    The norm of each of the `allowances` is a further deviation. Those of one name have the same
-    causes in any estimate, so they cancel in a difference as far as they agree.
+    The norm of each of the `allowances` is a further standard deviation. Allowances with the same
+    name have the same cause in any estimate, so they partly cancel in a difference.
     """
 
     name: str
@@ -83,7 +83,7 @@ class Estimate(NamedTuple):
         return Evaluation(self.name, self.value, *ends, self.method, self.doubts)
 
     def against(self, baseline: "Estimate", seed: int) -> Evaluation:
-        """The paired difference: each run counts for both sides or for neither."""
+        """The paired difference. Both sides are resampled with the same runs."""
         ours, theirs = self.allowances, baseline.allowances
         gain = self.value - baseline.value
         is_tie = abs(gain) <= ROUNDING * max(abs(self.value), abs(baseline.value))
@@ -105,7 +105,7 @@ def _interval(shares: np.ndarray, allowance: float, seed: int) -> tuple[float, f
         shares = np.bincount(rng.permutation(len(shares)) % _MOST_GROUPS, shares)
     count = len(shares)
     errors = (shares - shares.mean())[rng.integers(count, size=(_RESAMPLES, count))].sum(axis=1)
-    # Resampling few runs is too narrow, as a normal quantile is beside Student's.
+    # The bootstrap is too narrow for few runs, so it is widened as Student's t widens a normal.
     errors *= np.sqrt(count / (count - 1)) * stats.t.ppf(_TAIL, count - 1) / stats.norm.ppf(_TAIL)
     low, high = np.quantile(
         errors + allowance * rng.standard_normal(_RESAMPLES), [_TAIL, 1 - _TAIL]

@@ -17,7 +17,8 @@ _ROUNDING, _NOISE_TAIL = 1e-4, 1e-4
 _PROBES = 64
 _LONGEST = 2000  # Sorting out a longer episode would take seconds.
 _BREAKS_BY_NOISE, _GAP_BY_NOISE = 0.25, 9  # Some populations are noisier than the typical one.
-# Of the breaks in the given order, the share that the best order may leave.
+# A break is a next state that differs from the following row's state. If the best order leaves
+# less than these shares of the breaks, the rows count as sorted out, or as out of order.
 _MENDED, _DISORDERED = 0.1, 0.5
 _MOST_UNSURE = 0.05
 _FORBIDDEN = 1e9
@@ -29,9 +30,9 @@ class Starts(NamedTuple):
 
 
 def find_starts(steps: Steps, summaries: Summaries) -> Starts:
-    """The first rows stand, unless another order joins next states to states far better."""
+    """Take each episode's first row, unless another order links its rows far better."""
     first = steps.first_rows()
-    is_chained = np.isin(steps.next_state, steps.state).any()  # As trajectories and tables are.
+    is_chained = np.isin(steps.next_state, steps.state).any()  # True of trajectories and tables.
     if steps.episode is None or len(first) == len(steps) or is_chained:
         return Starts(first, [])
     order = np.lexsort([steps.state, steps.episode])
@@ -71,7 +72,7 @@ def find_starts(steps: Steps, summaries: Summaries) -> Starts:
 
 
 class _Links:
-    """Squared distances between populations' summaries. Up to 1, they are the same population."""
+    """Squared distances between populations' statistics. A distance up to 1 means the same one."""
 
     def __init__(self, steps: Steps, summaries: Summaries) -> None:
         numbers = steps.state, steps.next_state
@@ -109,7 +110,7 @@ class _Links:
 
 
 def _states_recur(before: np.ndarray, after: np.ndarray, steps: Steps) -> bool:
-    """Whether states tend to be, within 1, other transitions' next states in their episode."""
+    """Whether states often equal another row's next state, up to a distance of 1."""
     assert steps.episode is not None
     recurs = []
     for row in pick_rows(len(steps), _PROBES, 0):
@@ -120,7 +121,7 @@ def _states_recur(before: np.ndarray, after: np.ndarray, steps: Steps) -> bool:
 
 
 def _best_order(gaps: np.ndarray, may_start: np.ndarray) -> tuple[int, int]:
-    """Gives each row but one a successor. The row left without a predecessor, and the breaks."""
+    """Give each row but one a successor. Returns the first row, and the number of breaks."""
     costs = np.pad(np.where(gaps > 1, len(gaps), gaps), (0, 1))
     costs[-1] = np.where(np.append(may_start, False), 0, _FORBIDDEN)
     successors = linear_sum_assignment(costs)[1]

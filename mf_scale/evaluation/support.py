@@ -41,7 +41,7 @@ class Support:
         return self._balancing.behaviour.are_untried(descriptors) | self._is_rare_nearby()
 
     def _is_rare_nearby(self) -> np.ndarray:
-        """Among neighbours as the kernel sees them, which may ignore what the operator watched."""
+        """Flags the actions that are rare among each probe's nearest neighbours under the kernel."""
         rows, data = self._references, self._data
         probes = torch.cat([self._before[self._starts], self._after[self._later]])
         references, actions = self._before[rows], data.action[rows]
@@ -49,7 +49,7 @@ class Support:
         counts = np.zeros((len(probes), len(data.labels)))
         for span in spans(len(probes), 128):
             distances = torch.cdist(probes[span], references)
-            # Ties count, or a discrete log's neighbours would be arbitrary.
+            # All tied rows are included, or the neighbours in a discrete log would be arbitrary.
             reach = distances.topk(count, largest=False, sorted=False)[0].amax(1, keepdim=True)
             probe, neighbour = (distances <= reach).nonzero().numpy(force=True).T
             np.add.at(counts, (span.start + probe, actions[neighbour]), 1)
@@ -58,7 +58,7 @@ class Support:
     @cached_property
     def _is_outside(self) -> np.ndarray:
         rows = self._references[:_MOST_PROBES]
-        # Runs apart would be too strict here: a next state is as good as logged if its run goes on.
+        # Each row counts as its own run. A next state whose episode goes on is itself a logged state.
         each, data = np.arange(len(rows)), self._data
         is_outlier = are_outliers(data.summaries, data.steps.state[rows])
         known = Neighbours.fit(self._before[rows].cpu(), each, is_outlier, each)

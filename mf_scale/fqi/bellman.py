@@ -72,7 +72,7 @@ class Bellman:
         is_truncated, is_best = values >= ceiling, rewards >= best - 0.05 * span
         if share(is_truncated & ~is_best) > 0.1:
             return True
-        # One state held at the bound lifts all that lead to it. That is sound only where the best
-        # reward is common enough to be kept up, as at a goal or a set-point.
+        # One state at the bound raises all the states that lead to it. That is plausible only if
+        # the best reward is common enough to be earned at every step, as at a goal.
         is_lifted = values > ceiling - 0.05 * span / (1 - self.gamma)
         return share(is_truncated) > 0 and share(is_lifted) > 0.5 and share(is_best) < 0.1

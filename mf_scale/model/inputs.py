@@ -1,4 +1,4 @@
-"""What a fitted model is asked about, in the form that it was fitted on."""
+"""Converting the arguments of a prediction to the form that the model was fitted on."""
 
 import sys
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ def as_batches(
 
 
 def as_allowed(given: Any, labels: np.ndarray, schema: Schema | None, count: int) -> np.ndarray:
-    """Flags for `count` populations. Whatever has names is matched to the `labels` by them."""
+    """Flags for `count` populations. A dict, Series or table is matched to the `labels` by name."""
     is_series = "pandas" in sys.modules and isinstance(given, sys.modules["pandas"].Series)
     if is_series or isinstance(given, Mapping) or hasattr(given, "columns"):
         from mf_scale.tables.permissions import by_name

@@ -34,7 +34,7 @@ def values(assessment: Assessment) -> Figure:
             [each.low, each.high], [row, row], ":" if each.doubts else "-", color=colour, lw=2
         )
         axes.plot(each.value, row, "o", color=colour, mfc="white" if each.doubts else colour)
-    # A wild guess must not squeeze the others into a point.
+    # An untrusted estimate may be far off, and must not squeeze the others into a point.
     if ends := [end for each in results if each.trusted for end in (each.low, each.high)]:
         (left, right), room = axes.get_xlim(), 2 * np.ptp(ends) or np.inf
         axes.set_xlim(max(left, min(ends) - room), min(right, max(ends) + room))

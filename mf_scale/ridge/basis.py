@@ -59,7 +59,7 @@ class Basis:
         count = candidate_count(len(pairs.points), centres.most)
 
         def enough(chosen: int) -> float:
-            # Noise leaves a variance of about the ridge for each weight that is fitted.
+            # Noise adds a variance of about the ridge per centre, so a smaller error is not noticed.
             return _MISSED_OVER_NOISE * ridge * chosen * count if chosen >= centres.least else 0.0
 
         # The classes give candidates in turn, so that a rare one is covered.

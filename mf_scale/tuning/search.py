@@ -23,7 +23,7 @@ _GROUP_DEVIATION = 1.5  # Of the Gaussian prior on the log of a group's own fact
 _GROUP_REACH = 4.0  # In those deviations.
 _EVALUATIONS = 15
 _WORTH_A_STEP = 0.1  # In log likelihood.
-_GRID = 16  # Results are rounded to 1 / this, so that rounding in the data cannot move them.
+_GRID = 16  # The result is rounded to sixteenths, so rounding in the data cannot move it.
 
 
 class Search:

@@ -40,9 +40,9 @@ def require_small(store: Store) -> None:
 )
 @dataclass(frozen=True, eq=False)
 class ExactEmbedder:
-    """An embedding's coordinates in the span of the logged ones, and then its distance from that.
+    """Gives an embedding's coordinates in the span of the logged ones, and its distance from it.
 
-    So its inner product with any logged embedding, and its own length, are exact.
+    Its length, and its inner product with any logged embedding, are therefore exact.
 
     Attributes:
         agents: (M, d) the logged agents, centred and scaled.
@@ -104,7 +104,7 @@ class ExactEmbedder:
     def _inner_products(
         self, values: Tensor, offsets: np.ndarray, weights: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Of each weighted sum of kernel functions: with the logged embeddings, and with itself."""
+        """Each population's inner products with the logged embeddings, and with itself."""
         device, base = values.device, self.kernel.unscaled()
         centre, agents, shares, owners = (
             send(each, device) for each in (self.centre, self.agents, self.shares, self.owners)

@@ -27,7 +27,7 @@ def principal_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
 def clearest_directions(
     centred: Tensor, noise: Tensor, draws: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The directions in which rows differ most, for their sampling noise.
+    """The directions in which rows differ most, relative to their sampling noise.
 
     This is the generalised eigenproblem of the two covariances. Unlike principal directions, these
     combine features so that their errors cancel, and they find faint signals that are measured well.
@@ -53,7 +53,8 @@ def clearest_directions(
     variances, rotation = torch.linalg.eigh(whitening.T @ total @ whitening)
     variances, directions = variances.flip(0).clamp_min(0), whitening @ rotation.flip(1)
     signal = 1 - (noise @ directions).square().sum(0) / variances.clamp_min(1e-300)
-    # Pure noise reaches the Marchenko-Pastur edge, once for each of the two estimates.
+    # Pure noise gives variances up to the Marchenko-Pastur edge. Both covariances are estimates,
+    # so both edges are multiplied.
     freedom = float((levels / (levels + floor)).sum())
     edge = 1.1 * math.prod((1 + math.sqrt(freedom / rows)) ** 2 for rows in (len(centred), draws))
     is_clear = (signal > 1 - 1 / edge) & (variances > 1e-6 * variances[0])

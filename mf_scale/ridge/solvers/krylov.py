@@ -32,7 +32,8 @@ class Krylov:
 
     Args:
         apply: multiplies by the matrix.
-        audit: given unknowns and their image, rows whose norms estimate that product's error.
+        audit: estimates a product's rounding error from the unknowns and their image. It returns
+            rows that are counted as further residuals.
     """
 
     def __init__(
