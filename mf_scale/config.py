@@ -134,17 +134,19 @@ class Config:
             is_plain=variant.is_literal or iterations is not None,
             has_floor=not variant.is_literal,
         )
+        if "gamma" in given:  # Then `tol` is the error in Q, from which the solver's goal follows.
+            solver = iteration.for_solver(solver)
         return cls(dict(given), variant, embedding, model, solver, iteration, options["progress"])
 
 
 def options_to_tree(given: Mapping[str, Any]) -> Tree:
     """Options as JSON values and tensors that mean the same."""
-    _, inner, outer = _kernels(DEFAULTS | dict(given))
 
     def plain(name: str, value: Any) -> Any:
         if value is None or isinstance(value, str):
             return value
         if name in ("inner", "outer"):
+            _, inner, outer = _kernels(DEFAULTS | dict(given))
             return (inner if name == "inner" else outer).to_tree()
         if name == "dtype":
             return dtype_name(value)
@@ -196,10 +198,7 @@ def _views_and_rank(
         if rank != "auto" or outer.lengthscale is not None:
             views = (RawView,)  # A given rank or lengthscale refers to the embedding as it is.
         elif is_exact or not is_auto(options["inner"]) or isinstance(outer, Linear):
-            views = (
-                DenoisedView,
-                RawView,
-            )  # These options are about the embedding, so it must be used.
+            views = DenoisedView, RawView  # These options would mean nothing to the moments.
     if rank == "auto":
         rank = None if views == (RawView,) and outer.lengthscale is not None else variant.rank
     return views, rank

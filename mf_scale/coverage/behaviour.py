@@ -62,10 +62,8 @@ class BehaviourPolicy:
 
     def are_untried(self, descriptors: np.ndarray) -> np.ndarray:
         """(m, A) flags, by the forests' majority."""
-        return (
-            np.median([forest(descriptors) for forest in self.forests], axis=0)
-            <= self.limits.numpy()
-        )
+        estimates = np.median([forest(descriptors) for forest in self.forests], axis=0)
+        return estimates <= self.limits.numpy()
 
 
 def _held_out(forests: list[Forest], descriptors: np.ndarray, folds: np.ndarray) -> np.ndarray:

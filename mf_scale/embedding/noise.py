@@ -6,9 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.maps import (
-    Embedder,
-)
+from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.blocks import spans

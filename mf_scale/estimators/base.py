@@ -10,7 +10,7 @@ from sklearn import exceptions
 from sklearn.base import BaseEstimator
 
 from mf_scale.backends.sums.choose import name_sums
-from mf_scale.config import options_from_tree, options_to_tree
+from mf_scale.config import DEFAULTS, options_from_tree, options_to_tree
 from mf_scale.embedding.maps import Embedder, features_option
 from mf_scale.errors import InputError, warn
 from mf_scale.estimators.stages import FitPlan
@@ -42,11 +42,16 @@ class Estimator(BaseEstimator):
     def save(self, path: PathLike) -> None:
         """Write the fitted model to `path`. If that fails, an older file there stays whole."""
         self._require_fitted()
-        options = options_to_tree(self.get_params(deep=False))
+        options = options_to_tree(self._options())
         write_archive(path, self._kind, {"options": options, "fitted": self._fitted_tree()})
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "fitted_")
+
+    def _options(self) -> dict[str, Any]:
+        """All of them, also those that a subclass fixes and so leaves out of `get_params`."""
+        fixed = {name: value for name, value in vars(self).items() if name in DEFAULTS}
+        return dict(sorted((fixed | self.get_params(deep=False)).items()))
 
     def _require_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():

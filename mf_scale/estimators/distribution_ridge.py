@@ -63,7 +63,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         `distributed` or a checkpoint, all ranks of a process group make the call and share the work.
         """
         with together() if distributed or checkpoint is not None else alone():
-            config = Config.parse(self.get_params(deep=False))
+            config = Config.parse(self._options())
             store = Store([("populations", as_populations("populations", populations))])
             column = as_column("y", y, len(store), "population")
             require_finite("y", column)
@@ -73,7 +73,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         return self
 
     def _fit(self, store: Store, column: np.ndarray, config: Config, job: Job) -> None:
-        plan = plan_fit(store, Size(len(store), 1), config.solver, config, job)
+        plan = plan_fit(store, Size(len(store), width=1), config, job)
         numbers, budget = np.arange(len(store)), config.budget
         targets = torch.as_tensor(column, device=budget.device)
 

@@ -1,6 +1,5 @@
 """`embed`: the pass over the agents on its own, so that many fits can share it."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +42,8 @@ def embed(
     finished shards, from which the same call resumes. In a process group the ranks share the work,
     and each gets the whole result.
     """
-    with Job.open(partial(fingerprint, data), checkpoint, progress) as job:
-        if not isinstance(data, Transitions):
-            raise InputError(
-                f"data is a {type(data).__name__}; give mf.Transitions, or use mf.MeanEmbedding "
-                "for bare populations."
-            )
-        (store, steps), ranks = log_of(data)[:2], job.ranks
+    with Job.open(lambda: fingerprint(_checked(data)), checkpoint, progress) as job:
+        (store, steps), ranks = log_of(_checked(data))[:2], job.ranks
         given = {"features": features, "inner": inner, "seed": seed, "dtype": dtype}
         config = Config.parse(given | {"device": device, "memory": memory})
         options = config.embedding.on(store, len(steps.labels))
@@ -64,6 +58,15 @@ def embed(
             batch.save(out)
         ranks.barrier()
         return restore_batch(read_archive(out, is_fresh=True)[1])
+
+
+def _checked(data: object) -> Transitions:
+    if not isinstance(data, Transitions):
+        raise InputError(
+            f"data is a {type(data).__name__}; give mf.Transitions, or use mf.MeanEmbedding for bare "
+            "populations."
+        )
+    return data
 
 
 def _make_room(

@@ -52,7 +52,7 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
 
     def fit(self, populations: Any, y: object = None) -> Self:
         """Set the scales and draw the frequencies, from a bounded sample of the agents."""
-        options = Config.parse(self.get_params(deep=False)).embedding
+        options = Config.parse(self._options()).embedding
         given = as_populations("populations", populations)
         given.require_finite_in_memory("populations")
         store = Store([("populations", given)])

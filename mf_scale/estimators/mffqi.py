@@ -78,18 +78,18 @@ class MFFQI(KernelModel):
         process group, all ranks make the call, share the work and get the model.
         """
         with Job.open(partial(fingerprint, data), checkpoint, self.progress) as job:
-            (source, steps), config = unpack(data), Config.parse(self.get_params(deep=False))
+            source, steps = unpack(data)
+            config = Config.parse(self._options())
             require_squarable("rewards", steps.reward)
             problem = Problem.of(steps, source.allowed, config.iteration, config.budget.device)
-            solver, total = config.iteration.for_solver(config.solver), config.iteration.iterations
-            plan = plan_fit(source, problem.size(), solver, config, job)
+            plan = plan_fit(source, problem.size(), config, job)
 
             own, sample = summaries_of(source, [steps.state, steps.next_state], plan)
             tuned = tune_once(partial(tune_q, problem, sample), plan)
             with job.stage("prepare"):
                 chosen, pessimism = tuned.hyperparameters, config.model.pessimism
                 system = prepare_q(problem, own, chosen, pessimism, plan.solver, job.ranks)
-            fitted = fit_q(system, partial(job.looping, plan.checkpoint, total=total))
+            fitted = fit_q(system, partial(job.looping, plan.checkpoint))
             sections, warnings = diagnose(fitted, sample, tuned.explained, config.seed)
 
             self._keep(GreedyPolicy.of(fitted, sample, config.seed))

@@ -13,14 +13,13 @@ from mf_scale.data.shards import largest_share
 from mf_scale.data.store import Store
 from mf_scale.embedding.embedded import Source
 from mf_scale.embedding.maps import Embedder, features_option
-from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.sharding import gather
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
 from mf_scale.embedding.views.base import MOST_SAMPLED, sample_bytes
 from mf_scale.errors import InputError
 from mf_scale.parallel.job import Job
-from mf_scale.ridge.plan import Size, SolverOptions, SolverPlan, plan_solver
+from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.archive import digest
@@ -32,16 +31,15 @@ _NOT_IN_THE_ANSWER = ("device", "memory", "progress")
 
 
 class FitPlan(NamedTuple):
+    """`config` now includes the options that the data decides."""
+
     config: Config
     job: Job
-    embedding: EmbeddingOptions
     solver: SolverPlan
     checkpoint: Checkpoint
 
 
-def plan_fit(
-    source: Source, size: Size, solver: SolverOptions, config: Config, job: Job
-) -> FitPlan:
+def plan_fit(source: Source, size: Size, config: Config, job: Job) -> FitPlan:
     """Refuse, before any agent is read, a fit that is too large or that is not the checkpoint's.
 
     The width and setup in `size` are filled in here, for the largest model that tuning could choose.
@@ -55,7 +53,7 @@ def plan_fit(
     width = config.model.widest(size.rows, embedding.features, source.width, size.classes)
     setup = sample_bytes(size.rows, embedding.features)
     size = size._replace(width=width + source.context.shape[1], setup=setup)
-    plan = plan_solver(solver, size, ranks)
+    plan = plan_solver(config.solver, size, ranks)
     if isinstance(source, Store):
         plan = plan.holding(
             int(embedding.result_bytes(source) * largest_share(source, ranks)), size
@@ -65,7 +63,8 @@ def plan_fit(
         for name, value in options_to_tree(config.given).items()
         if name not in _NOT_IN_THE_ANSWER
     }
-    return FitPlan(config, job, embedding, plan, job.checkpoint("fit", options, DEFAULTS))
+    checkpoint = job.checkpoint("fit", options, DEFAULTS)
+    return FitPlan(replace(config, embedding=embedding), job, plan, checkpoint)
 
 
 def summaries_of(
@@ -78,7 +77,7 @@ def summaries_of(
     if isinstance(source, Summaries):
         return source, source
     job, scratch = plan.job, plan.solver.scratch
-    own = summarise(source, columns[0], plan.embedding, job, scratch)
+    own = summarise(source, columns[0], plan.config.embedding, job, scratch)
     if own.held is None:
         return own, own
     with job.stage("sample"):
@@ -89,7 +88,7 @@ def summaries_of(
 
 def tune_once(tune: Callable[[ModelOptions, SolverPlan, int], Tuned], plan: FitPlan) -> Tuned:
     """The checkpoint's result, or else that of `tune` on the leader."""
-    config, job, _, solver, checkpoint = plan
+    config, job, solver, checkpoint = plan
     with job.stage("tune"):
         stage = partial(tune, config.model, solver, config.seed)
         tuned = job.recall(checkpoint, "setting", Tuned)

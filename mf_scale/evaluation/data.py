@@ -20,7 +20,7 @@ from mf_scale.errors import InputError
 from mf_scale.evaluation.starts import find_starts
 from mf_scale.model.inputs import as_batches
 from mf_scale.parallel.job import Job
-from mf_scale.ridge.plan import Size, plan_solver
+from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
 from mf_scale.runtime.memory import Budget
 from mf_scale.storage.archive import digest
 from mf_scale.storage.records import to_tree
@@ -51,6 +51,7 @@ class EvaluationData:
     """`summaries` use the first model's maps, so that the agents are read only once.
 
     Attributes:
+        source, matched: the populations as given, and with their columns matched to that model's.
         labels, action: the actions that occur, and each transition's place among them.
         allowed: each population's flags for those actions, if the log has masks.
         run: each transition's episode, or stretch of one. Runs are resampled whole.
@@ -60,6 +61,7 @@ class EvaluationData:
     """
 
     source: Source
+    matched: Source
     steps: Steps
     config: Config
     summaries: Summaries
@@ -78,13 +80,13 @@ class EvaluationData:
             raise InputError(
                 f"data has {len(steps)} transitions; an evaluation needs {_LEAST_TRANSITIONS} or more."
             )
-        summaries, run = _summarised(source, steps, config, encoding), steps.runs()
+        matched = encoding.matched(source) if encoding else source
+        summaries, run = _summarised(matched, steps, config, encoding), steps.runs()
         logged, action = steps.logged_actions()
         allowed = None if summaries.allowed is None else summaries.allowed[:, logged]
         actions, fold = (steps.labels[logged], action, allowed), assign_folds(run, config.seed)
-        return cls(
-            source, steps, config, summaries, *actions, run, fold, *find_starts(steps, summaries)
-        )
+        starts = find_starts(steps, summaries)
+        return cls(source, matched, steps, config, summaries, *actions, run, fold, *starts)
 
     @property
     def gamma(self) -> float:
@@ -100,7 +102,7 @@ class EvaluationData:
 
     def summaries_for(self, encoding: Encoding) -> Summaries:
         """The populations as one model sees them."""
-        source = self.summaries if encoding.made(self.summaries) else self.source
+        source = self.summaries if encoding.made(self.summaries) else encoding.matched(self.source)
         return _summarised(source, self.steps, self.config, encoding)
 
     def same_actions(self, labels: np.ndarray) -> np.ndarray:
@@ -114,16 +116,20 @@ class EvaluationData:
         return ~(~self.allowed[numbers] @ self.same_actions(labels).T)
 
 
+def plan_without_rows(config: Config) -> SolverPlan:
+    """An evaluation never solves on the whole log at once, so no log is refused for its size."""
+    return plan_solver(config.solver, Size(rows=1, width=1))
+
+
 def _summarised(
     source: Source, steps: Steps, config: Config, encoding: Encoding | None
 ) -> Summaries:
-    source = encoding.matched(source) if encoding else source
     if isinstance(source, Store):
         options, maps = config.embedding, encoding.maps if encoding else None
         if maps:
             options = replace(options, features=maps[0].features, dtype=maps[0].dtype)
         size = Size(len(steps), 32, len(steps.labels), has_queries=True)
-        plan = plan_solver(config.solver, Size(1, 1)).holding(options.result_bytes(source), size)
+        plan = plan_without_rows(config).holding(options.result_bytes(source), size)
         job = Job(config.progress)
         source = summarise(source, steps.state, options, job, plan.scratch, maps)
     elif encoding and not encoding.made(source):

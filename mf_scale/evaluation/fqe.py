@@ -172,16 +172,8 @@ class FittedQEvaluation:
         for place, (policy, solved) in enumerate(zip(policies, solutions, strict=True)):
             missed = torch.cat([each.missed for each in solved]).numpy(force=True)
             missed *= np.sqrt(np.mean(errors[place] ** 2) / FOLDS)
-            sampling_error = self._sampling_error(policy, solved)
-            terms.append(
-                Terms(
-                    values[place, data.starts],
-                    weights[place],
-                    errors[place],
-                    missed,
-                    sampling_error,
-                )
-            )
+            starts, noise = values[place, data.starts], self._sampling_error(policy, solved)
+            terms.append(Terms(starts, weights[place], errors[place], missed, noise))
         return terms
 
     def _sampling_error(self, policy: Choices, solved: list[_Solution]) -> np.ndarray:

@@ -81,28 +81,27 @@ class LearnedPolicy(Policy):
         self, summaries: Summaries, rewards: np.ndarray, data: EvaluationData
     ) -> Choices:
         """Each fold is judged by a refit of the model on the other folds."""
-        config, greedy = self._refit_config(data), self.greedy
-        spec, solver = greedy.function.spec, config.iteration.for_solver(config.solver)
-        fitted_on, tables, doubts = self.summary["data"]["transitions"], [], []
+        config, greedy, device = self._refit_config(data), self.greedy, data.budget.device
+        spec, steps = greedy.function.spec.to(device), replace(data.steps, reward=rewards)
+        fitted_on, used = self.summary["data"]["transitions"], steps.used()
         shuffled = np.random.default_rng([data.seed, 8]).permutation(data.run.max() + 1)[data.run]
-        for fold in range(FOLDS):
+
+        def refit(fold: int) -> tuple[np.ndarray, Stop]:
+            """The fit's kernel blocks are freed on return, so only one fold's are held at a time."""
             rows = np.flatnonzero(data.fold != fold)
             # With more rows than the model had, a refit would be better than the model.
             rows = np.sort(rows[np.argsort(shuffled[rows], kind="stable")[:fitted_on]])
-            steps = replace(data.steps, reward=rewards).take(rows)
-            problem = Problem.of(steps, summaries.allowed, config.iteration, data.budget.device)
-            hyperparameters = Hyperparameters(
-                replace(spec.to(data.budget.device), actions=len(problem.labels)),
-                self._settings["ridge"] * fitted_on / len(steps),
-            )
-            plan = plan_solver(solver, problem.size(spec.view.width))
-            refit = fit_q(
-                prepare_q(problem, summaries, hyperparameters, config.model.pessimism, plan)
-            )
-            if refit.stop in (Stop.DIVERGED, Stop.SOLVER_FAILED):
-                doubts = [f"A refit on part of the log broke down ({refit.stop})."]
-            function, used = refit.function(summaries), data.steps.used()
-            tables.append(_greedy_table(function, problem.labels, summaries, data, used))
+            problem = Problem.of(steps.take(rows), summaries.allowed, config.iteration, device)
+            ridge = self._settings["ridge"] * fitted_on / len(rows)
+            chosen = Hyperparameters(replace(spec, actions=len(problem.labels)), ridge)
+            plan = plan_solver(config.solver, problem.size(spec.view.width))
+            fitted = fit_q(prepare_q(problem, summaries, chosen, config.model.pessimism, plan))
+            function = fitted.function(summaries)
+            return _greedy_table(function, problem.labels, summaries, data, used), fitted.stop
+
+        tables, stops = map(list, zip(*map(refit, range(FOLDS)), strict=True))
+        failures = [stop for stop in stops if stop in (Stop.DIVERGED, Stop.SOLVER_FAILED)]
+        doubts = [f"A refit on part of the log broke down ({stop})." for stop in failures[-1:]]
         rows = pick_rows(len(data.steps), _PROBES, data.seed)
         numbers = data.steps.state[rows]
         own = _greedy_table(greedy.function, greedy.labels, summaries, data, numbers)[numbers]
@@ -137,10 +136,8 @@ def _greedy_table(
     used: np.ndarray,
 ) -> np.ndarray:
     """A table for `Choices`, with the rows `used` filled in."""
-    table, is_same = (
-        np.zeros((len(summaries.sizes), len(data.labels)), bool),
-        data.same_actions(labels),
-    )
+    table = np.zeros((len(summaries.sizes), len(data.labels)), bool)
+    is_same = data.same_actions(labels)
     for rows in spans(len(used), 2**14):
         numbers = used[rows]
         values = function.at(function.spec.read(summaries, numbers, data.budget)).numpy(force=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mf_scale.evaluation.balancing import BalancingFeatures
-from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.data import EvaluationData, plan_without_rows
 from mf_scale.evaluation.fqe import FittedQEvaluation, Terms
 from mf_scale.evaluation.policies import Choices, Policy
 from mf_scale.evaluation.results import ROUNDING, Estimate, exceeds
@@ -14,7 +14,6 @@ from mf_scale.fqi.bellman import natural_bounds
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.tune import tune_q
 from mf_scale.model.spec import Hyperparameters
-from mf_scale.ridge.plan import Size, plan_solver
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.progress import Progress
 
@@ -28,9 +27,8 @@ def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[E
         chosen = {policy: policy.choices(data) for policy in dict.fromkeys(policies)}
     with progress.stage("evaluate"):
         # The summaries were made with the first model's maps, so only its tuning can apply.
-        tuned = next((chosen[each].tuned for each in policies if each.encoding), None) or _tune(
-            data
-        )
+        tuned = next((chosen[each].tuned for each in policies if each.encoding), None)
+        tuned = tuned or _tune(data)
         before, after = (
             tuned.spec.read(data.summaries, each, data.budget)
             for each in (steps.state, steps.next_state)
@@ -50,8 +48,9 @@ def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[E
 def _tune(data: EvaluationData) -> Hyperparameters:
     config = data.config
     problem = Problem.of(data.steps, data.summaries.allowed, config.iteration, data.budget.device)
-    plan = plan_solver(config.iteration.for_solver(config.solver), Size(1, 1))
-    return tune_q(problem, data.summaries, config.model, plan, data.seed).hyperparameters
+    return tune_q(
+        problem, data.summaries, config.model, plan_without_rows(config), data.seed
+    ).hyperparameters
 
 
 def _estimate(

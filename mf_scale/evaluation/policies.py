@@ -137,7 +137,7 @@ def as_policy(given: Any, argument: str = "policy") -> Policy:
         )
     if hasattr(given, "stands_for_its_model"):
         given = getattr(given, "__self__", given)
-    if hasattr(given, "__policy__"):
+    if hasattr(type(given), "__policy__"):  # A wrapper that forwards attributes is not the model.
         return given.__policy__()
     if isinstance(given, Constant):
         return ConstantPolicy(given)

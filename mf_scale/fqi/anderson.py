@@ -88,11 +88,8 @@ class Anderson:
         jump = -(mix @ moves + mix @ responses)
         # A jump against the direction of plain steps would head for an unstable fixed point.
         onward, uneven = change + jump, change - partition.mean(change)
-        return (
-            jump
-            if partition.sum(onward * change) > 0 or partition.sum(onward * uneven) > 0
-            else None
-        )
+        is_forward = partition.sum(onward * change) > 0 or partition.sum(onward * uneven) > 0
+        return jump if is_forward else None
 
 
 def _solve(gram: np.ndarray, right: np.ndarray, cutoff: float) -> np.ndarray:

@@ -96,7 +96,7 @@ class QIteration:
 
     def __init__(self, system: QSystem, state: State) -> None:
         self._system, self._state, self._partition = system, state, system.bellman.partition
-        self.ranks = self._partition.ranks
+        self.ranks, self.total = self._partition.ranks, system.problem.options.iterations
 
     def run(
         self, steps: int | None, tol: float, before_step: Callable[[], None] = lambda: None

@@ -76,7 +76,8 @@ class Problem:
                     "allow one, or flag the transition as terminal."
                 )
             next_allowed = torch.tensor(allowed, device=device)
-        # Plain steps give the values of finite horizons on the way, which need the wider bounds.
+        # After k plain steps from zero, Q is a return that ends after k rewards. It needs the bounds
+        # of an episode that can end.
         endless = not options.is_plain and not steps.terminal.any()
         low, high = natural_bounds(steps.reward, options.gamma, endless)
         bounds = options.q_bounds or (low if options.has_floor else -math.inf, high)

@@ -25,9 +25,8 @@ def tune_q(
     The steps come first, because bare rewards are often too sparse or too exact to tune Q on.
     """
     steps = problem.steps
-    reached = np.where(
-        steps.terminal, steps.state, steps.next_state
-    )  # Terminal ones may be filler.
+    # The population after a terminal transition may be mere filler.
+    reached = np.where(steps.terminal, steps.state, steps.next_state)
     tuner = Tuner(options, summaries, steps.state, problem.actions, plan.budget, seed, reached)
     sample = problem.take(pick_rows(len(steps), _ROWS, seed))  # It begins with the tuner's rows.
     targets, rows = sample.bellman(UNSHARED).constant_targets(), len(sample.steps)

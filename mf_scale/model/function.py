@@ -68,15 +68,9 @@ class KernelFunction:
         self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore
     ) -> Tensor:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
-        spec = self.spec
-        return torch.cat(
-            [
-                self.at(spec.points(spec.view(means, context)))
-                for _, (means,), context in self.blocks(
-                    [self.feature_map], batches, memory, advance
-                )
-            ]
-        )
+        spec, blocks = self.spec, self.blocks([self.feature_map], batches, memory, advance)
+        coordinates = (spec.view(means, context) for _, (means,), context in blocks)
+        return torch.cat([self.at(spec.points(each)) for each in coordinates])
 
     def blocks(
         self,

@@ -29,8 +29,8 @@ class ModelSpec:
     """A view, and an outer kernel whose lengthscales are settled.
 
     Attributes:
-        is_centred: whether the model centres its inputs and has an intercept. If not, it has the
-            paper's kernel, which does not survive centring. Files store the opposite flag.
+        is_centred: whether the model centres its inputs and has an intercept. If not, it uses the
+            paper's kernel, which depends on the origin. The file's key "paper" is the negation.
         share: in a centred model, the prior correlation between two actions' values. At 0.9, their
             differences were smoothed too much on logs with little exploration.
     """

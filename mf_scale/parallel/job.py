@@ -22,10 +22,10 @@ _LEAST_SECONDS, _WORK_PER_SAVE = 2.0, 20
 
 
 class Loop(Protocol):
-    """Work that can be saved between its steps. `ranks` are those that take each step together."""
+    """Work that can be saved between its steps."""
 
-    @property
-    def ranks(self) -> Ranks: ...
+    ranks: Ranks  # Those that take each step together.
+    total: int | None  # The number of steps, if it is known.
 
     @property
     def steps_taken(self) -> int: ...
@@ -109,11 +109,9 @@ class Job:
         return stage() if self.is_plain else from_tree(kind, self.ranks.broadcast(run_and_save))
 
     @contextmanager
-    def looping(
-        self, checkpoint: Checkpoint, loop: Loop, total: int | None
-    ) -> Iterator[Callable[[], None]]:
+    def looping(self, checkpoint: Checkpoint, loop: Loop) -> Iterator[Callable[[], None]]:
         """Resume `loop`, and yield the function for it to call before each step."""
-        with self.stage("iterate", total) as advance:
+        with self.stage("iterate", loop.total) as advance:
             if saved := self._saved(checkpoint, "iteration"):
                 loop.restore(saved)
                 self._resumed_at = loop.steps_taken

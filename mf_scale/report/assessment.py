@@ -33,12 +33,13 @@ class Assessment:
         learned: the model's value.
         comparisons: the model less the logging policy, and then less each constant action. Of more
             than 12 actions, the 12 most logged are compared.
+        policy, data, sample: what the plots and the page are drawn from. They are internal.
     """
 
     learned: Evaluation
     comparisons: list[Evaluation]
-    _policy: LearnedPolicy
-    _data: EvaluationData
+    policy: LearnedPolicy
+    data: EvaluationData
 
     @property
     def verdict(self) -> str:
@@ -69,7 +70,7 @@ class Assessment:
             return f"It loses to a simpler policy: {closest.baseline.name}."
         if closest.low <= 0:
             return f"It is not clearly better than a simpler policy: {closest.baseline.name}."
-        is_all = len(judged) == len(self._data.labels)
+        is_all = len(judged) == len(self.data.labels)
         return f"It beats every constant action{'' if is_all else ' that could be judged'}."
 
     @property
@@ -79,14 +80,13 @@ class Assessment:
 
     @cached_property
     def sample(self) -> ReportSample:
-        """What the plots and the page are drawn from. It is internal."""
-        return ReportSample.of(self._policy, self._data)
+        return ReportSample.of(self.policy, self.data)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
         return {
             "verdict": self.verdict,
-            "gamma": self._data.gamma,
+            "gamma": self.data.gamma,
             **self.learned.to_dict(),
             "comparisons": [each.to_dict() for each in self.comparisons],
         }
@@ -107,7 +107,7 @@ class Assessment:
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         doubts = dict.fromkeys(doubt for each in self.values for doubt in each.doubts)
         notes = ["", "* Cannot be trusted.", *doubts] if doubts else []
-        method = f"By {self.learned.method}, with gamma = {self._data.gamma}."
+        method = f"By {self.learned.method}, with gamma = {self.data.gamma}."
         return "\n".join([self.verdict, "", *table, *notes, "", method])
 
     __repr__ = __str__

@@ -23,7 +23,7 @@ _SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "mf_scale"}
 
 def write_page(assessment: Assessment, path: PathLike) -> None:
     require_writable(path)
-    sample, data, gain = assessment.sample, assessment.sample.data, assessment.comparisons[0]
+    sample, data, gain = assessment.sample, assessment.data, assessment.comparisons[0]
     source = files(__package__).joinpath("page.html").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
     chosen = sample.chosen()
@@ -32,7 +32,7 @@ def write_page(assessment: Assessment, path: PathLike) -> None:
         tone=_tone(gain),
         rows=zip(assessment.values, [None, *assessment.comparisons], strict=True),
         doubts=dict.fromkeys(doubt for each in assessment.values for doubt in each.doubts),
-        summary=sample.policy.summary,
+        summary=assessment.policy.summary,
         transitions=len(data.steps),
         starts=len(data.starts),
         gamma=data.gamma,
@@ -58,7 +58,7 @@ def _tone(gain: Evaluation) -> str:
 
 
 def _coverage(assessment: Assessment, label: object) -> dict[str, Any]:
-    sample, data = assessment.sample, assessment.sample.data
+    sample, data = assessment.sample, assessment.data
     gets = sample.decisions.action == label
     return {
         "label": label,

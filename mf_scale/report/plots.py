@@ -46,7 +46,7 @@ def values(assessment: Assessment) -> Figure:
 
 def convergence(assessment: Assessment) -> Figure:
     """The fit's estimated distance from its fixed point after each step."""
-    errors = np.maximum(_checked(assessment).sample.policy.greedy.errors, 1e-16)
+    errors = np.maximum(_checked(assessment).policy.greedy.errors, 1e-16)
     figure, (axes,) = _figure(2.6)
     axes.semilogy(np.arange(1, len(errors) + 1), errors, ".-", color=_COLOURS[0])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -30,8 +30,6 @@ class ReportSample:
         statistics: each column's mean and spread, and the context, as `names` lists them.
     """
 
-    policy: LearnedPolicy
-    data: EvaluationData
     labels: np.ndarray
     logged: np.ndarray
     decisions: Decisions
@@ -49,15 +47,13 @@ class ReportSample:
         points = function.spec.read(summaries, numbers, data.budget).cpu()
         points -= points.mean(0)
         places = points @ torch.linalg.svd(points, full_matrices=False)[2][:2].T
-        if isinstance(store := policy.encoding.matched(data.source), Store):
+        if isinstance(store := data.matched, Store):
             statistics, unit = np.empty((len(numbers), 2 * store.width)), ""
             for place, (_, populations), row in store.find(numbers):
                 statistics[place] = _means_and_spreads(populations, row)
         else:  # An embedded batch does not keep the data's own units.
             statistics, unit = means_and_spreads(moments).numpy(force=True), ", standardised"
         return cls(
-            policy,
-            data,
             np.union1d(greedy.labels, data.labels),
             data.labels[data.action[rows]],
             greedy.decide_from(embeddings, moments, context, allowed),

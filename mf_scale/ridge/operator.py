@@ -86,11 +86,8 @@ class KernelOperator:
         partition: RowPartition = UNSHARED,
     ) -> None:
         self.kernel, self.backend, self.dtype = kernel, backend, dtype
-        self.everyone, self.pairs, self.partition = (
-            everyone,
-            everyone.take(partition.own),
-            partition,
-        )
+        self.everyone, self.partition = everyone, partition
+        self.pairs = everyone.take(partition.own)
         self.products = 0
         self._evaluators: dict[tuple[torch.dtype, int], Evaluator] = {}
 

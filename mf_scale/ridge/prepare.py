@@ -183,7 +183,7 @@ def prepare(
     backend = checked(name, is_named=plan.backend != "auto")
     operator = KernelOperator(kernel, pairs, backend, dtype, partition)
 
-    # Without an intercept the coefficients carry the targets' level, as large as at a tiny ridge.
+    # A ridge of 0 here rules out float32 blocks. Without an intercept, the coefficients are too large.
     relative_ridge = regression.has_intercept * ridge / (float(kernel.diagonal(pairs).mean()) or 1)
     size = Size(rows, width, kernel.classes, queries is not None, history)
     storage = partial(plan.storage, size, relative_ridge)

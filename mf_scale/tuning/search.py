@@ -90,10 +90,8 @@ class Search:
         found = log_likelihood(*self._process(position), targets)
         factors, by_group = position[2:], np.zeros(0)
         if len(factors):
-            groups, by_column = (
-                self._scaled.groups.numpy(force=True),
-                found.by_column.numpy(force=True),
-            )
+            groups = self._scaled.groups.numpy(force=True)
+            by_column = found.by_column.numpy(force=True)
             by_group = _GROUP_DEVIATION * np.bincount(groups, by_column) - factors
         gradient = np.r_[found.by_noise, found.by_scale, by_group]
         return np.square(factors).sum() / 2 - found.value, -gradient

@@ -229,3 +229,12 @@ def test_global_state_is_left_alone(data, probes, model):
         torch.set_default_dtype(torch.float32)
     assert snapshot() == before
     assert_array_equal(found, model.q_values(probes))
+
+
+def test_options_that_a_subclass_fixes_are_used(data):
+    class Stiff(mf.MFFQI):
+        def __init__(self, gamma=0.5):
+            super().__init__(gamma, features=16, ridge=0.25)
+
+    settings = Stiff().fit(data).settings_
+    assert (settings["features"], settings["ridge"]) == (16, 0.25)

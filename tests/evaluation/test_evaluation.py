@@ -1,6 +1,7 @@
 """Values from logs, against exact ones."""
 
 import itertools
+import weakref
 
 import gymnasium
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 import mf_scale as mf
 from mf_scale.config import Config
+from mf_scale.evaluation import learned
 from mf_scale.evaluation.data import EvaluationData
 from tests import alarms, sample_table, samples
 from tests.evaluation.chain import GAMMA, HABIT, exact, independent, states_of, trajectories
@@ -312,3 +314,30 @@ def test_embedded_batches_that_cannot_serve(model):
         mf.evaluate(states_of, batch, gamma=0.5)
     with pytest.raises(mf.InputError, match="another scaling"):
         mf.evaluate(model, batch)
+
+
+@alarms.short_log
+def test_a_wrapper_that_forwards_attributes_is_evaluated_as_the_function_it_is(model, data):
+    class Guarded:
+        def __getattr__(self, name):
+            return getattr(model, name)
+
+        def __call__(self, populations):
+            return np.ones(len(populations), int)
+
+    found, constant = (mf.evaluate(each, data, gamma=0.5) for each in (Guarded(), mf.Constant(1)))
+    assert (found.name, found.value) == ("the given function", pytest.approx(constant.value))
+
+
+@alarms.short_log
+def test_cross_fitting_holds_one_refit_at_a_time(model, data, monkeypatch):
+    prepare_q, alive, counts = learned.prepare_q, weakref.WeakSet(), []
+
+    def counting(*arguments):
+        counts.append(len(alive))
+        alive.add(system := prepare_q(*arguments))
+        return system
+
+    monkeypatch.setattr(learned, "prepare_q", counting)
+    mf.evaluate(model, data)
+    assert counts == [0, 0, 0]

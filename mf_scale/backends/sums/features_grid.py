@@ -78,10 +78,8 @@ class Grid:
             cost = _FIXED_COST + agents * (_SPREAD_COST * width + missed * count)
             cost += count * (populations * shape.prod() + _LINE_COST * shape.sum())
             if cost < lowest and shape.prod() <= _MOST_CELLS and count * shape.sum() <= _MOST_WAVES:
-                best, lowest = (
-                    cls(centre, frequencies, spacing, first, shape.astype(np.int64)),
-                    cost,
-                )
+                best = cls(centre, frequencies, spacing, first, shape.astype(np.int64))
+                lowest = cost
         return best
 
     def feature_sums(

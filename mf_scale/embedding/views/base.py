@@ -46,8 +46,8 @@ class View:
     """
 
     name: ClassVar[str]
-    uses_moments: ClassVar[bool] = False  # Otherwise its summary is the embedding.
-    shares_lengthscale: ClassVar[bool] = False  # Among the summary's coordinates.
+    uses_moments: ClassVar[bool] = False  # If not, the summary is the embedding.
+    shares_lengthscale: ClassVar[bool] = False  # Whether the summary has only one lengthscale.
     removes_noise: ClassVar[bool] = False
 
     mean: Tensor
