@@ -8,6 +8,7 @@ from typer import Argument, Option
 import mf_scale as mf
 from mf_scale.cli import flags, table_flags
 from mf_scale.runtime.progress import Progress
+from mf_scale.runtime.text import on_one_line
 from mf_scale.storage.files import replacing
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
@@ -50,7 +51,7 @@ def predict(
         listed = {name: array.tolist() for name, array in arrays.items()}
         print(flags.to_json(listed | ({"keys": keys} if keys else {})))
     elif out is None:
-        print("\n".join(_on_one_line(label) for label in actions.tolist()))
+        print("\n".join(on_one_line(label) for label in actions.tolist()))
 
 
 def _read(
@@ -83,7 +84,3 @@ def _write_table(out: Path, keys: dict[str, list[object]], arrays: dict[str, Any
     columns += [(f"q_{label}", column) for label, column in values]
     with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
         write_csv(file, columns, _DELIMITERS[out.suffix.lower()])
-
-
-def _on_one_line(label: object) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(label))

@@ -58,8 +58,7 @@ class _ChunkedStore(Store):
     def select(self, places: Collection[int]) -> Iterator[tuple[int, Part]]:
         wanted = {self._record_of_part[place].number for place in places}
         records, first, seen = {record.number: record for record in self._records}, 0, 0
-        if len(wanted) == len(records):  # A full pass also checks that empty chunks stay empty.
-            wanted = set(range(len(self._names)))
+        wanted |= set(range(len(self._names))) - records.keys()  # Empty chunks must stay empty.
         for seen, (name, log) in enumerate(_read(self._chunks, wanted.__contains__), 1):
             record = records.get(seen - 1)
             if seen > len(self._names) or (record is None and log is not None):

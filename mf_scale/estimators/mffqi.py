@@ -90,9 +90,10 @@ class MFFQI(KernelModel):
                 chosen, pessimism = tuned.hyperparameters, config.model.pessimism
                 system = prepare_q(problem, own, chosen, pessimism, plan.solver, job.ranks)
             fitted = fit_q(system, partial(job.looping, plan.checkpoint))
-            sections, warnings = diagnose(fitted, sample, tuned.explained, config.seed)
+            function = fitted.function(sample)
+            sections, warnings = diagnose(fitted, function, sample, tuned.explained, config.seed)
 
-            self._keep(GreedyPolicy.of(fitted, sample, config.seed))
+            self._keep(GreedyPolicy.of(fitted, function, sample, config.seed))
             self._describe(plan, own.embedder, tuned, system.ridge, dict(sections), warnings)
         return self
 

@@ -52,7 +52,11 @@ class Diagnosis(TypedDict):
 
 
 def diagnose(
-    fitted: FittedQ, summaries: Summaries, explained: float | None, seed: int
+    fitted: FittedQ,
+    function: KernelFunction,
+    summaries: Summaries,
+    explained: float | None,
+    seed: int,
 ) -> tuple[Diagnosis, list[Warning]]:
     """`explained` comes from tuning. A Q that overflowed is refused."""
     system, problem, error = fitted.system, fitted.system.problem, fitted.errors[-1]
@@ -63,7 +67,7 @@ def diagnose(
         )
     steps, options, schema = problem.steps, problem.options, summaries.schema
     logged, counts = system.ridge.regression.pairs.points, problem.actions.bincount().tolist()
-    noise = _noise_share(fitted.function(summaries), logged, summaries, seed)
+    noise = _noise_share(function, logged, summaries, seed)
     names: Any = schema and {"state": schema.state_features, "context": schema.context_features}
     data: DataReport = {
         "transitions": len(steps),

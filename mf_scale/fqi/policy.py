@@ -69,10 +69,12 @@ class GreedyPolicy:
     uncertainty: Uncertainty | None
 
     @classmethod
-    def of(cls, fitted: FittedQ, summaries: Summaries, seed: int) -> "GreedyPolicy":
+    def of(
+        cls, fitted: FittedQ, function: KernelFunction, summaries: Summaries, seed: int
+    ) -> "GreedyPolicy":
         problem, ridge = fitted.system.problem, fitted.system.ridge
         return cls(
-            fitted.function(summaries),
+            function,
             problem.labels,
             problem.bounds,
             tuple(fitted.errors),

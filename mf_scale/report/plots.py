@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from mf_scale.errors import InputError
 from mf_scale.report.assessment import Assessment
+from mf_scale.runtime.text import on_one_line
 
 __all__ = ["columns", "convergence", "coverage", "populations", "values"]
 
@@ -173,5 +174,5 @@ def _likeness(assessment: Assessment, places: np.ndarray) -> str:
 
 
 def _shown(label: object) -> str:
-    text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(label))
+    text = on_one_line(label)
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "\u2026"

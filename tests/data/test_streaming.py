@@ -235,3 +235,5 @@ def test_a_chunk_that_was_empty_and_has_gained_rows_is_refused():
     sizes[0] = 5
     with pytest.raises(mf.InputError, match="chunk 1 is not what it was"):
         mf.embed(data, features=4)
+    with pytest.raises(mf.InputError, match="chunk 1 is not what it was"):
+        list(data._store.select(set()))  # As a rank does whose chunks are elsewhere.

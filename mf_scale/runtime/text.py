@@ -1,0 +1,6 @@
+"""Showing users' labels."""
+
+
+def on_one_line(label: object) -> str:
+    """The label as text, with line breaks and other unprintable characters escaped."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(label))
