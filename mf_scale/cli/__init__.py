@@ -16,6 +16,8 @@ from mf_scale.cli.flags import with_groups
 from mf_scale.cli.predict import predict
 from mf_scale.cli.simulate import simulate
 from mf_scale.errors import InputError
+from mf_scale.parallel.signals import Signals
+from mf_scale.runtime.text import printable
 
 # The module that defines UsageError differs between typer's releases.
 _UsageError: Any = typer.BadParameter.__base__
@@ -40,7 +42,8 @@ def overview(
 def main(arguments: list[str] | None = None) -> int:
     """Run the command line and return its exit status: 2 for bad input, 1 for a system failure."""
     try:
-        with warnings.catch_warnings():
+        # SIGTERM then unwinds as Ctrl-C does, which removes half-written files.
+        with Signals(listens=True), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             return app(arguments, prog_name="mf-scale", standalone_mode=False) or 0
     except InputError as error:
@@ -52,9 +55,9 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print("warning:", printable(message), file=sys.stderr)
 
 
 def _fail(message: object, status: int) -> int:
-    print("error:", *str(message).split(), file=sys.stderr)
+    print("error:", *map(printable, str(message).split()), file=sys.stderr)
     return status

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.errors import InputError
+from mf_scale.runtime.text import printable
 
 
 def _value(text: str) -> Any:
@@ -65,7 +66,7 @@ class Output:
 
     def show(self, result: Any, text: object) -> None:
         """Print `result` if JSON was asked for, and otherwise `text`."""
-        print(to_json(result) if self.as_json else text)
+        print(to_json(result) if self.as_json else printable(text))
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

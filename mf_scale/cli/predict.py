@@ -1,5 +1,6 @@
 """`mf-scale predict`."""
 
+from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -82,5 +83,6 @@ def _write_table(out: Path, keys: dict[str, list[object]], arrays: dict[str, Any
     values = zip(arrays["labels"].tolist(), arrays["q_values"].T.tolist(), strict=True)
     columns = [*keys.items(), ("action", arrays["actions"].tolist())]
     columns += [(f"q_{label}", column) for label, column in values]
-    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
-        write_csv(file, columns, _DELIMITERS[out.suffix.lower()])
+    write_csv(text := StringIO(), columns, _DELIMITERS[out.suffix.lower()])
+    with replacing(out) as (file,):
+        file.write(text.getvalue().encode())

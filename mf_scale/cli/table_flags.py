@@ -10,6 +10,7 @@ from typer import Option
 import mf_scale as mf
 from mf_scale.errors import InputError
 from mf_scale.parallel.ranks import current_ranks
+from mf_scale.runtime.text import printable
 
 if TYPE_CHECKING:
     from mf_scale.data.schema import Schema
@@ -90,7 +91,7 @@ def read_transitions(
         )
     data = mf.read_table(path, **arguments, memory=memory)
     if current_ranks().is_leader:
-        print(data.report, file=sys.stderr)
+        print(printable(data.report), file=sys.stderr)
     return data
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from mf_scale.errors import InputError
 from mf_scale.storage.archive import is_archive
-from mf_scale.storage.files import PathLike, replacing, require_writable
+from mf_scale.storage.files import PathLike, remove_scratch, replacing, require_writable
 
 _LARGEST_UNPACKED = 2**26  # An array in an .npz file is memory-mapped above this many bytes.
 
@@ -34,16 +35,22 @@ def require_destination(path: PathLike, suffixes: Sequence[str] = (".npz",)) -> 
 
 def write_arrays(path: PathLike, arrays: dict[str, np.ndarray]) -> None:
     """Write one file if `path` ends in .npz, and a new folder of .npy files otherwise."""
-    path = Path(path)
+    require_destination(path := Path(path))
     if path.suffix.lower() == ".npz":
-        with replacing(path) as scratch, scratch.open("wb") as file:
+        with replacing(path) as (file,):
             np.savez(file, allow_pickle=False, **arrays)
         return
-    require_destination(path)
+    is_new = not path.exists()
     path.mkdir(parents=True, exist_ok=True)
-    for name, array in arrays.items():
-        with replacing(path / f"{name}.npy") as scratch, scratch.open("wb") as file:
-            np.save(file, array, allow_pickle=False)
+    remove_scratch(path)
+    try:
+        with replacing(*(path / f"{name}.npy" for name in arrays)) as files:
+            for file, array in zip(files, arrays.values(), strict=True):
+                # Given the file itself, NumPy would not say why a write failed.
+                np.save(SimpleNamespace(write=file.write), array, allow_pickle=False)
+    finally:
+        if is_new and not any(path.iterdir()):
+            path.rmdir()
 
 
 def read_arrays(path: PathLike, is_wanted: Callable[[str], bool]) -> dict[str, np.ndarray]:

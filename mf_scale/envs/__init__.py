@@ -22,10 +22,12 @@ _ALL: dict[str, type] = {**_SOLVED, "air_conditioners": AirConditioners}
 NAMES = tuple(_SOLVED)
 
 
-def make(name: str, *, gamma: float = 0.9, agents: int = 500, length: int = 100) -> Any:
+def make(
+    name: str, *, gamma: float = 0.9, agents: int = 500, length: int = 100, render_mode: None = None
+) -> Any:
     """The simulator called `name`: one of `NAMES`, or "air_conditioners".
 
     Values are discounted by `gamma`. As an environment, it observes `agents` agents and cuts an
-    episode off after `length` steps.
+    episode off after `length` steps. Gymnasium's `render_mode` can only be None.
     """
-    return _ALL[one_of("the simulator's name", name, _ALL)](gamma, agents, length)
+    return _ALL[one_of("the simulator's name", name, _ALL)](gamma, agents, length, render_mode)

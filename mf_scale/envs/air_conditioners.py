@@ -37,7 +37,7 @@ class AirConditioners(Environment):
     def value(self, policy: Any, *, episodes: int = 32, agents: int = 1000, seed: int = 0) -> float:
         """The mean discounted return of `policy`, which can be anything that `collect` accepts."""
         env = type(self)(self.gamma, agents, horizon(self.gamma))
-        return float(discounted_returns(env, policy, self.gamma, episodes, seed).mean())
+        return float(discounted_returns(env, policy, self.gamma, episodes, seed)[0].mean())
 
     def _begin(self, rng: np.random.Generator) -> np.ndarray:
         self._hour, self._heat_wave = rng.integers(48) / 2, 2 * rng.standard_normal()

@@ -79,13 +79,20 @@ def horizon(gamma: float) -> int:
     return int(np.log(WEIGHT_LEFT_OUT) / np.log(max(gamma, WEIGHT_LEFT_OUT))) + 1
 
 
-def discounted_returns(env: Any, policy: Any, gamma: float, episodes: int, seed: int) -> np.ndarray:
-    """Run `episodes` episodes of at most `horizon(gamma)` steps, and give each one's return."""
+def discounted_returns(
+    env: Any, policy: Any, gamma: float, episodes: int, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run `episodes` episodes of at most `horizon(gamma)` steps.
+
+    Gives each one's return, and the discount at which it was cut off, or 0 if it terminated.
+    """
     rewards: list[list[float]] = [[] for _ in range(whole_number("episodes", episodes))]
+    left_out = np.ones(len(rewards))
     for visit in run(env, policy, None, episodes, horizon(gamma), seed):
         if visit.action is not None:
             rewards[visit.episode].append(visit.reward)
-    return np.array([each @ gamma ** np.arange(len(each)) for each in rewards])
+            left_out[visit.episode] *= gamma * (not visit.terminated)
+    return np.array([each @ gamma ** np.arange(len(each)) for each in rewards]), left_out
 
 
 def run(

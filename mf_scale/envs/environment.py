@@ -23,7 +23,13 @@ class Environment(Env, metaclass=ABCMeta):
 
     action_names: tuple[str, ...]
 
-    def __init__(self, gamma: float = 0.9, agents: int = 500, length: int = 100) -> None:
+    def __init__(
+        self, gamma: float = 0.9, agents: int = 500, length: int = 100, render_mode: None = None
+    ) -> None:
+        if render_mode is not None:
+            raise InputError(
+                f"render_mode is {render_mode!r}, but the simulators draw nothing; leave it out."
+            )
         self.gamma = checked_gamma(gamma)
         self.agents, self.length = whole_number("agents", agents), whole_number("length", length)
         self._elapsed: int | None = None

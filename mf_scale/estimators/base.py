@@ -20,7 +20,7 @@ from mf_scale.ridge.prepare import PreparedRidge
 from mf_scale.runtime.options import is_auto
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import write_archive
-from mf_scale.storage.files import PathLike
+from mf_scale.storage.files import PathLike, require_writable
 from mf_scale.storage.records import from_tree, to_tree
 from mf_scale.tuning.result import Tuned
 
@@ -42,6 +42,7 @@ class Estimator(BaseEstimator):
     def save(self, path: PathLike) -> None:
         """Write the fitted model to `path`. If that fails, an older file there stays whole."""
         self._require_fitted()
+        require_writable(path)
         options = options_to_tree(self._options())
         write_archive(path, self._kind, {"options": options, "fitted": self._fitted_tree()})
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from mf_scale.runtime.text import on_one_line
+
 
 class Summary(dict[str, Any]):
     """A JSON-ready dict that prints as a short report."""
@@ -25,4 +27,4 @@ def _brief(value: Any) -> str:
         return f"[{', '.join(shown)}]"
     if isinstance(value, float):
         return f"{value:.3g}"
-    return f"{value:,}" if type(value) is int else str(value)
+    return f"{value:,}" if type(value) is int else on_one_line(value)

@@ -67,9 +67,14 @@ def evaluate(
     return result
 
 
+def _own_discount(data: Any) -> float | None:
+    """A simulator's discount. Gymnasium's wrappers do not pass attributes on."""
+    return getattr(data, "gamma", getattr(getattr(data, "unwrapped", None), "gamma", None))
+
+
 def _discount(gamma: float | None, policies: list[Policy], data: Any) -> float:
     models = {each.gamma for each in policies if each.gamma is not None}
-    known: set[Any] = models.copy() or {getattr(data, "gamma", None)}
+    known: set[Any] = models.copy() or {_own_discount(data)}
     if gamma is None and (len(known) > 1 or None in known):
         cause = "the two models differ in it" if models else "only a model brings its own"
         raise InputError(f"gamma is needed, as {cause}; give the discount, such as gamma=0.9.")

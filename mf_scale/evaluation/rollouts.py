@@ -4,21 +4,37 @@ from typing import Any
 
 import numpy as np
 
-from mf_scale.envs.collecting import actions_of, discounted_returns
+from mf_scale.envs.collecting import actions_of, discounted_returns, horizon
 from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
 from mf_scale.evaluation.policies import Policy
-from mf_scale.evaluation.results import Estimate
+from mf_scale.evaluation.results import Estimate, exceeds
+
+_MOST_LEFT_OUT = 0.01  # As a share of the weight that an endless run gives its rewards.
 
 
 def roll_out(policy: Policy, env: Any, gamma: float, episodes: int, seed: int) -> Estimate:
     """Episode k has the same seed for every policy, which pairs them."""
     actor = policy.actor(lambda: actions_of(env), np.random.default_rng([seed, 10]))
+    left_out = np.zeros(episodes)
     if isinstance(env, Simulator):
         returns = type(env)(gamma).returns(actor.predict, episodes, env.agents, seed)
     else:
         seeds = np.random.default_rng([seed, 11]).integers(2**31, size=episodes).tolist()
-        returns = np.concatenate([discounted_returns(env, actor, gamma, 1, each) for each in seeds])
+        runs = [discounted_returns(env, actor, gamma, 1, each) for each in seeds]
+        returns, left_out = np.concatenate(runs, axis=1)
     if not np.isfinite(returns).all():
         raise InputError("the simulator gave a reward that is NaN or infinite; make it finite.")
-    return Estimate(policy.name, float(returns.mean()), returns / episodes, {}, "rollouts", [])
+    doubts = _cut_short(float(left_out.mean()), gamma)
+    return Estimate(policy.name, float(returns.mean()), returns / episodes, {}, "rollouts", doubts)
+
+
+def _cut_short(left_out: float, gamma: float) -> list[str]:
+    if not exceeds(left_out, _MOST_LEFT_OUT):
+        return []
+    doubt = (
+        f"The episodes were cut short: the environment truncated them with {left_out:.0%} of the "
+        f"discounted weight still to come, and those rewards are not counted. Let them run for "
+        f"{horizon(gamma):,} steps, or report a real end as terminated."
+    )
+    return [doubt]

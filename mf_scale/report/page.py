@@ -47,8 +47,8 @@ def write_page(assessment: Assessment, path: PathLike) -> None:
         pictures={name: _picture(getattr(plots, name)(assessment)) for name in plots.__all__},
         version=__version__,
     )
-    with replacing(path) as scratch:
-        scratch.write_text(page, "utf-8", "backslashreplace")
+    with replacing(path) as (file,):
+        file.write(page.encode("utf-8", "backslashreplace"))
 
 
 def _tone(gain: Evaluation) -> str:

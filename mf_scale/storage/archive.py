@@ -19,7 +19,7 @@ from mf_scale.errors import InputError, NewerFileError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 from mf_scale.storage import Tree
-from mf_scale.storage.files import PathLike, replacing, require_writable
+from mf_scale.storage.files import PathLike, replacing
 from mf_scale.storage.migrate import FORMAT_VERSION, migrate
 
 _CODES = {"float64": "F64", "float32": "F32", "int64": "I64", "int32": "I32", "bool": "BOOL"}
@@ -29,12 +29,8 @@ _DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 def write_archive(path: PathLike, kind: str, tree: Tree) -> None:
     text, arrays = _flatten({"kind": kind, **tree})
     metadata = {"mf_scale": str(FORMAT_VERSION), "tree": text, "crc32": _checksum(text, arrays)}
-    require_writable(path)
-    try:
-        with replacing(path) as scratch, scratch.open("wb") as file:
-            _write(file, arrays, metadata)
-    except OSError as error:
-        raise OSError(f"could not write {path}, which is unchanged: {error}") from error
+    with replacing(path) as (file,):
+        _write(file, arrays, metadata)
 
 
 def read_archive(path: PathLike, is_fresh: bool = False) -> tuple[str, Tree]:

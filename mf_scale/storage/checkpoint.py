@@ -55,7 +55,7 @@ class Checkpoint:
                 break
             except _DamagedError:
                 continue
-        remove_scratch(self.folder)
+        remove_scratch(self.folder, is_idle=True)
         return {}
 
     def _read(self, path: Path) -> Tree:

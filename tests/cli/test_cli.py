@@ -6,22 +6,10 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
-from mf_scale.cli import main
 from tests import alarms, samples
 
 LOG = samples.log()
 FIT = "--gamma 0.9 --out policy.mf --no-progress"
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, status=0):
-        assert main(line.split()) == status, capsys.readouterr().err
-        return capsys.readouterr()
-
-    return run
 
 
 def test_the_demo_closes_95_percent_of_the_gap(run):

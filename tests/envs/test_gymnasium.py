@@ -146,3 +146,21 @@ def test_the_fleet_can_be_steered():
 def test_a_collected_log_can_be_fitted():
     data = mf.collect(mf.envs.make("herding", agents=200), n=80)
     assert mf.MFFQI(0.5).fit(data).actions_.tolist() == [0, 1, 2, 3]
+
+
+def test_a_wrapped_simulator_agrees_with_the_bare_one():
+    env = mf.envs.make("herding", gamma=0.5, agents=20, render_mode=None)
+    wrapped = gymnasium.make(env.spec, render_mode=None)
+    bare, stepped = (mf.evaluate(mf.Constant(0), each, episodes=40) for each in (env, wrapped))
+    assert stepped.low < bare.value < stepped.high
+
+
+@pytest.mark.parametrize("limit", [{"length": 3}, {"max_episode_steps": 3}])
+def test_a_truncated_evaluation_says_so(limit):
+    env = gymnasium.make(mf.envs.make("herding", agents=20).spec, **limit)
+    with pytest.warns(mf.DataWarning, match="cut short.* 73% .* 66 steps"):
+        assert not mf.evaluate(mf.Constant(0), env, episodes=2).trusted
+
+
+def test_an_episode_that_terminates_is_not_cut_short():
+    assert mf.evaluate(mf.Constant(2), Countdown(), gamma=0.9, episodes=2).trusted
