@@ -1,5 +1,6 @@
 """`mf-scale predict`."""
 
+from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,6 +26,7 @@ def predict(
         Option(help="Write a .csv, .tsv or .npz file, or a folder, instead of printing."),
     ] = None,
     steps: table_flags.Steps = None,
+    missing: table_flags.Missing = None,
     decimal: table_flags.Decimal = None,
     memory: flags.Memory = "auto",
     *,
@@ -40,7 +42,9 @@ def predict(
         flags.require_distinct(out, model, data, steps)
     policy = flags.load_policy(model).set_params(memory=memory)
     with Progress(output.progress).stage("predict") as advance:
-        batches, keys = _read(policy, data, steps, decimal)
+        batches, keys = _read(
+            policy, data, table_flags.TableFlags(steps=steps, missing=missing, decimal=decimal)
+        )
         choices = [policy.fitted_.choose([batch], None, memory, advance) for batch in batches]
     actions, q_values = map(np.concatenate, zip(*choices, strict=True))
     arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
@@ -56,24 +60,29 @@ def predict(
 
 
 def _read(
-    policy: "mf.MFFQI", data: Path, steps: Path | None, decimal: str | None
+    policy: "mf.MFFQI", data: Path, table: table_flags.TableFlags
 ) -> tuple[Any, dict[str, list[object]]]:
     """Read batches of populations and, from a table, each population's episode and step."""
     from mf_scale.data.readers import read_populations
     from mf_scale.model.inputs import as_batches
 
     schema = policy.fitted_.schema
-    if steps is None and table_flags.holds_arrays(data):
+    if table.steps is None and table_flags.holds_arrays(data):
         shards = read_populations(data)
-        return (as_batches(shard, schema, None, policy.memory)[0] for shard in shards), {}
+        return (
+            as_batches(shard, policy.fitted_.function, None, policy.memory)[0] for shard in shards
+        ), {}
     if schema is None:
         raise mf.InputError(
             f"the policy was fitted on arrays, so it cannot match the columns of {data}; give an "
             ".npz or .npy file, or fit on a table."
         )
     from mf_scale.tables.queries import read_query
+    from mf_scale.tables.read import as_marks
 
-    query = read_query(data, steps, schema, policy.memory, policy.actions_, decimal)
+    marks = schema.layout.missing + as_marks(table.arguments().get("missing"))
+    schema = replace(schema, layout=replace(schema.layout, missing=marks))
+    query = read_query(data, table.steps, schema, policy.memory, policy.actions_, table.decimal)
     return [query.populations], query.keys()
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from mf_scale.data.schema import Schema
 
 _REQUIRED = ("step", "state", "action", "reward")
-_LISTS = ("state", "episode", "context", "categorical", "late")
+_LISTS = ("state", "episode", "context", "categorical", "late", "missing")
 
 
 def _flag(text: str) -> Any:
@@ -24,6 +24,7 @@ def _flag(text: str) -> Any:
 
 
 Steps = Annotated[Path | None, _flag("A second table, with one row per step.")]
+Missing = Annotated[list[str] | None, _flag("More marks for a missing value, such as . or -999.")]
 Decimal = Annotated[str | None, _flag("The decimal mark, where a file leaves it open.")]
 
 
@@ -47,6 +48,8 @@ class TableFlags:
     every: Annotated[str | None, _flag("The distance between steps, such as 15min.")] = None
     late: Annotated[list[str] | None, _flag("Columns that are logged one row late.")] = None
     size: Annotated[bool, _flag("Let the model see each population's size.")] = False
+    missing: Missing = None
+    lists: Annotated[str | None, _flag("What a list in a cell holds: columns or agents.")] = None
     decimal: Decimal = None
 
     def arguments(self) -> dict[str, Any]:
@@ -109,7 +112,8 @@ def read_batch(
 
 def _require_fitted_columns(arguments: dict[str, Any], schema: "Schema") -> None:
     """Refuse flags that leave out a state or context column that the policy was fitted on."""
-    from mf_scale.tables.names import folded, listed
+    from mf_scale.runtime.text import folded
+    from mf_scale.tables.names import listed
 
     for flag, fitted in (("state", schema.layout.state), ("context", schema.layout.context)):
         given = set(map(folded, arguments.get(flag, fitted)))

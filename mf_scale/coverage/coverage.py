@@ -13,15 +13,17 @@ from mf_scale.coverage.neighbours import Neighbours
 from mf_scale.data.steps import Steps
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
+from mf_scale.embedding.repeats import independent_runs
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.memory import counted
 from mf_scale.runtime.sampling import pick_evenly, pick_rows
 from mf_scale.storage.records import Key, stored
 
 _MOST_ROWS, _MOST_NUMBERS = 2048, 2**18  # In a sample, and in the references that are kept of it.
 _BEYOND_RANGE = 0.25
-_FINGERPRINTED = 512
+_FINGERPRINTED, _EMBEDDED = 512, 1024
 
 
 @stored(
@@ -51,7 +53,7 @@ class Coverage:
 
     @classmethod
     def of(cls, summaries: Summaries, steps: Steps, logged: Pairs, seed: int) -> "Coverage":
-        runs, rows = steps.runs(), pick_rows(len(steps), _MOST_ROWS, seed)
+        runs, rows = independent_runs(summaries, steps), pick_rows(len(steps), _MOST_ROWS, seed)
         numbers, actions = steps.state[rows], logged.classes.numpy(force=True)
         descriptors = Descriptors.fit(summaries, numbers)
         is_outlier, folds = are_outliers(summaries, numbers), assign_folds(runs, seed)
@@ -70,7 +72,7 @@ class Coverage:
             descriptors,
             torch.stack(statistics.aminmax(dim=0)),
             neighbours(statistics),
-            neighbours(summaries.read(numbers[:1024], CPU)[0]),
+            neighbours(summaries.read(numbers[:_EMBEDDED], CPU)[0]),
             Neighbours.fit(
                 pairs.points.cpu(),
                 runs[both],
@@ -93,6 +95,13 @@ class Coverage:
         avoided = self.behaviour.are_untried(descriptors)
         is_avoided = avoided[np.arange(len(descriptors)), chosen.classes.numpy(force=True)]
         return is_avoided | self.pairs.are_novel(*chosen)
+
+
+def coverage_bytes(rows: int, features: int, columns: int) -> int:
+    """The memory for `Coverage.of`, which makes several float64 copies of its samples."""
+    return counted(
+        8 * max(4 * features * min(rows, _EMBEDDED), 16 * columns * min(rows, _MOST_ROWS))
+    )
 
 
 def _references(width: int) -> int:

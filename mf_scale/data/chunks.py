@@ -11,7 +11,7 @@ from mf_scale.data.labels import Labels, encode_actions
 from mf_scale.data.logs import Log
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Outline, Part, Store
-from mf_scale.errors import EmptyError, InputError, warn
+from mf_scale.errors import DataWarning, EmptyError, InputError, warn
 from mf_scale.parallel.ranks import Ranks, alone, current_ranks
 from mf_scale.runtime.blocks import balance
 from mf_scale.storage import Tree
@@ -68,7 +68,8 @@ class _ChunkedStore(Store):
                     raise _changed(name)
                 inside = [k for k in range(len(record.outlines)) if first + k in places]
                 for k, (_, populations) in log.store.select(inside):
-                    yield first + k, (record.outlines[k].name, populations)
+                    name = record.outlines[k].name
+                    yield first + k, (name, populations.aligned(self.names, name))
             first += len(record.outlines) if record else 0
         if seen < len(self._names):
             raise _changed(self._names[seen])
@@ -94,6 +95,13 @@ def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
             f"{len(skipped):,} chunks hold no transition and are skipped, such as {min(skipped)}.",
             UserWarning,
         )
+    first: dict[str, str] = {}
+    for record in records:
+        if (original := first.setdefault(record.fingerprint, record.name)) != record.name:
+            warn(
+                f"{record.name} repeats {original}, so it counts twice; give it once.", DataWarning
+            )
+            break
     store = _ChunkedStore(chunks, records, names, costs)
     steps = [record.steps for record in records]
     firsts = store.firsts[np.cumsum([0] + [len(record.outlines) for record in records[:-1]])]
@@ -103,7 +111,7 @@ def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
         for column in ("state", "reward", "next_state", "terminal")
     )
     tables = [each.labels for each in steps]
-    labels, places = encode_actions(_concatenated("actions", records, tables))
+    labels, places = encode_actions(_all_actions(records, tables))
     action = _recoded(places, tables, [each.action for each in steps])
     episodes, episode = _episodes(records)
     joined = Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
@@ -172,7 +180,7 @@ def _episodes(records: list[_Record]) -> tuple[np.ndarray | None, np.ndarray | N
         return None, None
     if lacking := [r.name for r in records if r.episodes is None or r.steps.episode is None]:
         raise InputError(f"{lacking[0]} has no episodes; give them in every chunk or in none.")
-    episodes, places = np.unique(_concatenated("episodes", records, tables), return_inverse=True)
+    episodes, places = np.unique(np.concatenate(tables), return_inverse=True)
     is_run = np.repeat([record.is_trajectories for record in records], list(map(len, tables)))
     if len(cut := np.flatnonzero(np.bincount(places[is_run]) > 1)):
         warn(
@@ -184,11 +192,11 @@ def _episodes(records: list[_Record]) -> tuple[np.ndarray | None, np.ndarray | N
     return episodes, _recoded(places, tables, [record.steps.episode for record in records])
 
 
-def _concatenated(what: str, records: list[_Record], tables: list[np.ndarray]) -> np.ndarray:
+def _all_actions(records: list[_Record], tables: list[np.ndarray]) -> np.ndarray:
     for record, table in zip(records, tables, strict=True):
         if (table.dtype.kind == "U") != (tables[0].dtype.kind == "U"):
             raise InputError(
-                f"the {what} of {records[0].name} and {record.name} differ in type; give all "
+                f"the actions of {records[0].name} and {record.name} differ in type; give all "
                 "numbers or all strings."
             )
     return np.concatenate(tables)

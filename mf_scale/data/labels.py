@@ -1,5 +1,6 @@
 """Action and episode labels: any numbers or strings, held as codes into a sorted table."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Real
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.errors import InputError
+from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.runtime.text import folded
 from mf_scale.storage.records import Codec
 
 MAX_ACTIONS = 256
@@ -43,6 +45,18 @@ def plain_action(action: Any) -> Any:
     """The label that a `Constant` or an enum stands for."""
     action = action.label if isinstance(action, Constant) else action
     return action.value if isinstance(action, Enum) else action
+
+
+def warn_of_spellings(where: str, labels: Iterable[object]) -> None:
+    """Warn of labels that differ only in letter case or spaces, and so are probably one."""
+    first: dict[str, str] = {}
+    for label in sorted(map(str, labels)):
+        if (other := first.setdefault(folded(label), label)) != label:
+            warn(
+                f"{where} has both {other!r} and {label!r}, which count as different; if they mean "
+                "the same, write them alike.",
+                DataWarning,
+            )
 
 
 def as_labels(name: str, given: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ import numpy as np
 
 from mf_scale.data.arrays import as_column, as_flags, one_per_row, require_finite
 from mf_scale.data.labels import as_labels, encode, encode_actions, is_missing
+from mf_scale.data.names import UNNAMED
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
@@ -49,7 +50,7 @@ def independent(
         episodes, episode = encode("episodes", _labels("episodes", episodes, count, "transition"))
     state = np.arange(count)
     steps = Steps(labels, state, action, reward, count + state, terminal, episode)
-    return Log(_checked_store(states=before, next_states=after), steps, episodes)
+    return Log(_checked_store(labels, states=before, next_states=after), steps, episodes)
 
 
 def trajectories(
@@ -90,13 +91,14 @@ def trajectories(
     state = logged[rows]
     after = successor[state]
     steps = Steps(labels, state, action, reward[rows], after, terminal[rows], episode[state])
-    return Log(_checked_store(populations=visited), steps, episodes, is_trajectories=True)
+    return Log(_checked_store(labels, populations=visited), steps, episodes, is_trajectories=True)
 
 
-def _checked_store(**parts: Populations) -> Store:
+def _checked_store(labels: np.ndarray, **parts: Populations) -> Store:
     for name, part in parts.items():
         part.require_finite_in_memory(name)
-    return Store(list(parts.items()))
+    wanted = UNNAMED.with_actions(labels)
+    return Store([(name, part.aligned(wanted, name)) for name, part in parts.items()])
 
 
 def _labels(name: str, given: Any, rows: int, unit: str) -> np.ndarray:

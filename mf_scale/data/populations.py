@@ -17,6 +17,8 @@ from mf_scale.data.arrays import (
     to_numpy,
 )
 from mf_scale.data.coded import Coded
+from mf_scale.data.containers import without_keys
+from mf_scale.data.names import UNNAMED, ColumnNames, Names, names_of, order_of
 from mf_scale.data.scattered import Scattered
 from mf_scale.data.schema import Schema
 from mf_scale.data.weights import checked_weights
@@ -43,6 +45,7 @@ class Populations:
     context: np.ndarray | None
     allowed: np.ndarray | None
     schema: Schema | None = None  # Set if the agents were read from a table.
+    names: ColumnNames = UNNAMED  # Set for the parts that were given as DataFrames.
 
     def __init__(
         self,
@@ -60,15 +63,30 @@ class Populations:
         self._set_details(context, allowed)
 
     def _set_agents(self, name: str, values: Any, offsets: Any) -> None:
-        self.values, self.offsets = _flatten(name, values, offsets)
+        values = without_keys(values) if offsets is None else values
+        tables = values if offsets is None and isinstance(values, list) else [values]
+        self.names = ColumnNames(next(filter(None, map(names_of, tables)), None))
+        self.values, self.offsets = _flatten(name, values, offsets, self.names.state)
         self.weights = self.context = self.allowed = None
 
     def _set_details(self, context: Any, allowed: Any) -> None:
         if context is not None:
             self.context = _table("context", context, len(self)).astype(np.float64)
             require_finite("context", self.context)
+            self.names = self.names._replace(context=names_of(context))
         if allowed is not None:
             self.allowed = as_masks(allowed, len(self))
+            self.names = self.names._replace(allowed=names_of(allowed))
+
+    def aligned(self, wanted: ColumnNames, where: str) -> "Populations":
+        """These populations, with their named columns in the order of `wanted`."""
+        found, result = self.names, copy(self)
+        if order := order_of(found.state, wanted.state, where):
+            result.values = to_numpy(self.values)[:, order]
+        result.context, result.allowed = found.arranged(wanted, where, self.context, self.allowed)
+        pairs = zip(found, wanted, strict=True)
+        result.names = ColumnNames(*(own and (other or own) for own, other in pairs))
+        return result
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -155,9 +173,10 @@ def as_masks(allowed: Any, populations: int) -> np.ndarray:
     return as_flags("allowed", _table("allowed", allowed, populations))
 
 
-def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, np.ndarray]:
+def _flatten(
+    name: str, values: Any, offsets: Any, columns: Names
+) -> tuple[Array | Scattered, np.ndarray]:
     table: Array | Scattered
-    is_ragged = isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1
     if offsets is not None:
         table = as_numbers(name, values)
         if table.ndim != 2:
@@ -165,12 +184,13 @@ def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, n
                 f"{name} has shape {tuple(table.shape)}; with offsets, give (agents, d)."
             )
         offsets = _checked_offsets(offsets, len(table))
-    elif is_ragged or isinstance(values, list | tuple):
-        table, offsets = _join(name, values)
+    elif isinstance(values, list):
+        table, offsets = _join(name, values, columns)
     elif hasattr(values, "columns"):
         raise InputError(
             f"{name} is a table, which only a model fitted on mf.read_table can match by name; give "
-            "an (m, N, d) array, or a list with one table for each population."
+            "an (m, N, d) array, or one table for each population, as from groupby. If each row is a "
+            f"population of one agent, give {name}.to_numpy()[:, None]."
         )
     elif not hasattr(values, "__array__"):
         raise InputError(
@@ -202,16 +222,16 @@ def _flatten(name: str, values: Any, offsets: Any) -> tuple[Array | Scattered, n
 def _wrong_shape(name: str, shape: tuple[int, ...]) -> str:
     if len(shape) == 2:
         return (
-            f"{name} has shape {shape}, which is ambiguous: write {name}[None] for one population "
-            f"of {shape[0]:,} agents, or {name}[:, :, None] for {shape[0]:,} populations of "
-            "one-column agents."
+            f"{name} has shape {shape}, which is ambiguous: write {name}[:, None] for {shape[0]:,} "
+            f"populations of one agent, {name}[None] for one population of {shape[0]:,} agents, or "
+            f"{name}[:, :, None] for {shape[0]:,} populations of one-column agents."
         )
     return (
         f"{name} has shape {shape}; give (populations, agents, d) or a list of (agents, d) arrays."
     )
 
 
-def _join(name: str, items: Any) -> tuple[Array | Scattered, np.ndarray]:
+def _join(name: str, items: list[Any], columns: Names) -> tuple[Array | Scattered, np.ndarray]:
     if any(isinstance(item, Populations) for item in items):
         raise InputError(
             f"{name} is a list of Populations; select several at once, as in batch[[0, 1]]."
@@ -225,13 +245,15 @@ def _join(name: str, items: Any) -> tuple[Array | Scattered, np.ndarray]:
         if part.ndim != 2:
             raise InputError(
                 f"{name}[{row}] has shape {tuple(part.shape)}; give each population as (agents, d), "
-                "with x[:, None] for one-column agents."
+                "with x[:, None] for one-column agents or x[None] for a single agent."
             )
         if part.shape[1] != parts[0].shape[1]:
             raise InputError(
                 f"{name}[{row}] has {part.shape[1]} columns, but {name}[0] has "
                 f"{parts[0].shape[1]}; give all populations the same width."
             )
+        if order := order_of(names_of(items[row]), columns, f"{name}[{row}]"):
+            parts[row] = part[:, order]
     offsets = np.cumsum([0] + [len(part) for part in parts])
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     if len(tensors) == len(parts):

@@ -14,6 +14,7 @@ class Report:
         categories: how many categories there are, for each column that was read as such.
         is_paired_by_order: whether the table of steps had no step column.
         shared_by: the episode columns that the table of steps did not have.
+        empty_rows: how many rows have no state at all, and so are not agents.
     """
 
     rows: int
@@ -26,6 +27,7 @@ class Report:
     categories: dict[str, int]
     is_paired_by_order: bool
     shared_by: tuple[str, ...]
+    empty_rows: int = 0
 
     def __str__(self) -> str:
         lines = [
@@ -37,9 +39,11 @@ class Report:
             for reason, steps in self.left_out.items()
         ]
         lines += [
-            f"Column {name!r} has {_count(cells, 'missing cell')}, which the model sees as such."
+            f"Column {name!r} has {_count(cells, 'missing cell')}."
             for name, cells in self.missing.items()
         ]
+        if self.empty_rows:
+            lines.append(f"No agent from {_count(self.empty_rows, 'row')}: without any state.")
         if self.categories:
             counts = (f"{name!r} ({count})" for name, count in self.categories.items())
             lines.append(f"Read as categories: {', '.join(counts)}.")

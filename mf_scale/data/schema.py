@@ -1,9 +1,10 @@
 """What a table's columns mean. Batches and models carry it, to match later tables by name."""
 
 from dataclasses import asdict, dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
-from mf_scale.storage.records import stored
+from mf_scale.storage.records import Key, stored
 
 
 @stored("name", "levels", "has_missing", "fill")
@@ -26,6 +27,7 @@ class Column:
 @stored(
     *("step", "state", "action", "reward", "episode", "terminal", "context", "categorical"),
     *("weight", "allowed", "allowed_for", "every", "late", "size"),
+    *(Key(name, name, is_optional=True) for name in ("missing", "lists", "widths")),
 )
 @dataclass(frozen=True)
 class Layout:
@@ -33,6 +35,7 @@ class Layout:
 
     `allowed` is one column that lists the allowed actions, or one flag column for each action.
     `allowed_for` holds the action of each flag column, once that is known.
+    `widths` is then the length of the lists in each state column, or 0. It is empty if all are 0.
     """
 
     step: str
@@ -49,6 +52,15 @@ class Layout:
     every: str | float | None = None
     late: tuple[str, ...] = ()
     size: bool = False
+    missing: tuple[str, ...] = ()
+    lists: str | None = None
+    widths: tuple[int, ...] = ()
+
+    @property
+    def state_columns(self) -> list[str]:
+        """The state, with a column for each place in a list."""
+        pairs = zip_longest(self.state, self.widths)
+        return [each for name, width in pairs for each in places_in(name, width or 0) or [name]]
 
     @property
     def mask_columns(self) -> tuple[str, ...]:
@@ -62,14 +74,23 @@ class Layout:
         return [name for name in dict.fromkeys(names) if name is not None]
 
 
-@stored("layout", "state", "context")
+@stored("layout", "state", "context", Key("keeps_empty_rows", "keeps_empty_rows", True))
 @dataclass(frozen=True)
 class Schema:
-    """A layout, and what its state and context columns were found to hold."""
+    """A layout, and what its state and context columns were found to hold.
+
+    The first release took a row without any state for an agent, and its models may have learned
+    from such agents. `keeps_empty_rows` is true only for them.
+    """
 
     layout: Layout
     state: tuple[Column, ...]
     context: tuple[Column, ...]
+    keeps_empty_rows: bool = True
+
+    def identity(self) -> "Schema":
+        """What a checkpoint compares, which must not depend on the release."""
+        return replace(self, keeps_empty_rows=True)
 
     @property
     def state_features(self) -> list[str]:
@@ -88,6 +109,7 @@ class Schema:
     def arguments(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The arguments of `read_table` for another table like this one, with `changes` applied."""
         arguments = asdict(self.layout)
+        del arguments["widths"]
         if labels := arguments.pop("allowed_for"):
             arguments["allowed"] = dict(zip(labels, self.layout.allowed, strict=True))
         roles = {arguments[role]: role for role in ("action", "reward", "terminal")}
@@ -100,14 +122,11 @@ class Schema:
 
     def of_agents(self) -> "Schema":
         """This schema without its context columns."""
-        return Schema(replace(self.layout, context=(), size=False), self.state, ())
+        return replace(self, layout=replace(self.layout, context=(), size=False), context=())
 
 
-def moment_names(schema: Schema | None, columns: int, context: int, unit: str = "") -> list[str]:
-    """Names for each column's mean, each column's spread and the context, in that order."""
-    state = schema.state_features if schema else [f"column {k}" for k in range(columns)]
-    names = [f"{kind} of {name}{unit}" for kind in ("mean", "spread") for name in state]
-    return names + (schema.context_features if schema else [f"context {k}" for k in range(context)])
+def places_in(name: str, width: int) -> list[str]:
+    return [f"{name}[{place}]" for place in range(width)]
 
 
 def features(columns: tuple[Column, ...]) -> list[str]:

@@ -9,7 +9,7 @@ from mf_scale.errors import InputError
 from mf_scale.storage import Tree
 from mf_scale.storage.records import from_tree, to_tree
 
-_ENOUGH_EPISODES, _STRETCHES = 10, 24
+ENOUGH_RUNS, _STRETCHES = 10, 24
 _COLUMN_KEYS = "state", "action", "reward", "next_state", "terminal", "episode"
 
 
@@ -39,7 +39,7 @@ class Steps:
         if self.episode is None:
             return np.arange(len(self))
         found, episode = np.unique(self.episode, return_inverse=True)
-        if len(found) >= _ENOUGH_EPISODES:
+        if len(found) >= ENOUGH_RUNS:
             return episode
         places = np.argsort(np.lexsort([self.state, episode]))
         stretch = places * _STRETCHES // len(self)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_scale.data.arrays import to_numpy
+from mf_scale.data.names import ColumnNames
 from mf_scale.data.populations import Populations, read_agents
 from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
@@ -18,7 +19,7 @@ Part = tuple[str, Populations]
 _FINGERPRINTED_AGENTS = 16
 
 
-@stored("name", "width", "sizes", "context", "allowed", "schema", "stamp")
+@stored("name", "width", "sizes", "context", "allowed", "schema", "names", "stamp")
 class Outline(NamedTuple):
     """A description of a part, without its agents. `stamp` changes if the part's files do."""
 
@@ -28,11 +29,18 @@ class Outline(NamedTuple):
     context: np.ndarray | None
     allowed: np.ndarray | None
     schema: Schema | None
+    names: ColumnNames
     stamp: str | None = None
 
     @classmethod
     def of(cls, name: str, part: Populations) -> "Outline":
-        return cls(name, part.width, part.sizes, part.context, part.allowed, part.schema)
+        return cls(
+            name, part.width, part.sizes, part.context, part.allowed, part.schema, part.names
+        )
+
+    def aligned(self, wanted: ColumnNames) -> "Outline":
+        context, allowed = self.names.arranged(wanted, self.name, self.context, self.allowed)
+        return self._replace(context=context, allowed=allowed)
 
 
 class Store:
@@ -42,14 +50,20 @@ class Store:
 
     Attributes:
         firsts: the number of each part's first population, followed by the total number.
+        names: the order of all parts' named columns. Parts that are not a list must see to it.
     """
 
     def __init__(self, parts: Iterable[Part], outlines: list[Outline] | None = None) -> None:
-        self.parts = parts
-        self.outlines = outlines or [Outline.of(*part) for part in parts]
-        names, widths, sizes, contexts, masks, schemas, _ = zip(*self.outlines, strict=True)
+        outlines = outlines or [Outline.of(*part) for part in parts]
+        self.schema = _common_schema((each.name, each.schema) for each in outlines)
+        tables_first = sorted(outlines, key=lambda each: each.schema is None)
+        self.names = ColumnNames.first_of(each.names for each in tables_first)
+        if isinstance(parts, list):
+            parts = [(name, part.aligned(self.names, name)) for name, part in parts]
+            outlines = [Outline.of(*part) for part in parts]
+        self.parts, self.outlines = parts, [each.aligned(self.names) for each in outlines]
+        names, widths, sizes, contexts, masks, *_ = zip(*self.outlines, strict=True)
         self.firsts = np.cumsum([0, *map(len, sizes)])
-        self.schema = _common_schema(zip(names, schemas, strict=True))
         self.width = _common("columns", zip(names, widths, strict=True))
         self.sizes = np.concatenate(sizes)
         tables = [
@@ -91,7 +105,12 @@ class Store:
         for _, part in self.parts:
             for agent in np.linspace(0, len(part.values) - 1, _FINGERPRINTED_AGENTS).astype(int):
                 crc = checksum(part, slice(agent, agent + 1), crc)
-        described = self.sizes, self.context, self.allowed, to_tree(self.schema)
+        described = (
+            self.sizes,
+            self.context,
+            self.allowed,
+            to_tree(self.schema and self.schema.identity()),
+        )
         return digest({"described": described, "agents": crc})
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from mf_scale.data import logs
 from mf_scale.data.chunks import join
+from mf_scale.data.labels import warn_of_spellings
 from mf_scale.data.populations import Populations
 from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.data.report import Report
@@ -85,6 +86,7 @@ class Transitions:
 
     def _set_log(self, log: logs.Log) -> None:
         log.steps.require_consistent(log.store.allowed)
+        warn_of_spellings("actions", log.steps.labels.tolist())
         self._log, self._store, self._steps = log, log.store, log.steps
 
     def __len__(self) -> int:
@@ -142,7 +144,8 @@ def _chunks(
     if not isinstance(chunks, Iterable):
         raise InputError(f"make_iterator gave a {type(chunks).__name__}; make it yield chunks.")
     for number, chunk in enumerate(chunks):
-        yield f"chunk {number}", partial(_as_log, f"chunk {number}", chunk)
+        name = f"chunk {number}" + (f" ({chunk})" if isinstance(chunk, str | os.PathLike) else "")
+        yield name, partial(_as_log, name, chunk)
 
 
 def _as_log(name: str, chunk: Any) -> logs.Log:

@@ -11,11 +11,11 @@ from mf_scale.embedding.maps.exact import ExactEmbedder, require_small
 from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.gated import GatedEmbedder
 from mf_scale.embedding.maps.moments import Moments
-from mf_scale.embedding.noise import SamplingNoise
-from mf_scale.embedding.pilot import Pilot
+from mf_scale.embedding.noise import SamplingNoise, noise_bytes
+from mf_scale.embedding.pilot import Pilot, pilot_bytes
 from mf_scale.kernels.base import Kernel, ReLU
 from mf_scale.runtime.devices import dtype_name
-from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.memory import Budget, counted
 from mf_scale.storage import Tree
 from mf_scale.storage.records import stored
 
@@ -51,6 +51,19 @@ class EmbeddingOptions:
     def result_bytes(self, store: Store) -> int:
         """The size of the store's embeddings and moments."""
         return len(store) * (self.features + 2 * store.width) * self.dtype.itemsize
+
+    def setup_bytes(self, store: Store) -> int:
+        """The memory for fitting the feature maps and measuring their noise."""
+        parameters = 20 * store.width * self.features
+        if isinstance(self.inner, ReLU):
+            parameters = 16 * (self.actions + store.width) * self.features**2 // self.actions
+        return counted(
+            pilot_bytes(store.width) + parameters + noise_bytes(len(store), self.features)
+        )
+
+    def require_memory(self, store: Store) -> None:
+        purpose = f"Embedding {store.width:,} columns in {self.features:,} features"
+        self.budget.require(self.setup_bytes(store), purpose, "use fewer of either")
 
     def identity(self) -> Tree:
         """The options that the embeddings depend on."""

@@ -1,5 +1,6 @@
 """A small sample of the agents, from which scales and bandwidths are set."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _FEWEST_POPULATIONS = 16
 _AGENTS_READ = 2**22  # Past the fewest populations, no more agents than this are read.
 _AGENTS_KEPT = 2**15
 _NUMBERS_AT_ONCE = 2**22
+_COLUMNS_AT_ONCE = 4  # A wide pilot is large, so no step copies it whole.
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,15 +54,31 @@ class Pilot:
         return self.agents.reshape(-1, self.agents.shape[2])
 
     def centre(self) -> np.ndarray:
-        return np.median(self.pooled, axis=0)
+        return np.array([np.median(column) for column in self.pooled.T])
+
+    def column_blocks(self) -> Iterator[slice]:
+        return spans(self.agents.shape[2], _COLUMNS_AT_ONCE)
+
+    def scales(self) -> np.ndarray:
+        return np.concatenate(
+            [column_scales(self.pooled[:, each]) for each in self.column_blocks()]
+        )
 
     def lengthscales(self, seed: int) -> np.ndarray:
         """The median distance between two unlike agents, in each column's own units."""
-        scales = column_scales(self.pooled)
-        partners = np.random.default_rng([seed, 1]).permutation(self.pooled)
-        distances = np.linalg.norm((self.pooled - partners) / scales, axis=1)
+        pooled, scales = self.pooled, self.scales()
+        partners = np.random.default_rng([seed, 1]).permutation(len(pooled))
+        gaps = (
+            (pooled[rows] - pooled[partners[rows]]) / scales for rows in spans(len(pooled), 256)
+        )
+        distances = np.concatenate([np.linalg.norm(each, axis=1) for each in gaps])
         distances = distances[distances > 1e-9]
         return scales * (np.median(distances) if len(distances) else 1.0)
+
+
+def pilot_bytes(columns: int) -> int:
+    """The pilot, and the blocks that are copied from it."""
+    return 10 * _AGENTS_KEPT * columns
 
 
 def column_scales(table: np.ndarray) -> np.ndarray:

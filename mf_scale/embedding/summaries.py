@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import Array, to_numpy
+from mf_scale.data.names import UNNAMED, ColumnNames
 from mf_scale.data.schema import Schema
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
@@ -17,7 +18,7 @@ from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.transfers import send
 from mf_scale.storage.archive import digest
-from mf_scale.storage.records import Codec, stored, to_tree
+from mf_scale.storage.records import Codec, Key, stored, to_tree
 
 # A NumPy array in a tree stays mapped when its file is opened, whereas a tensor is read.
 Mapped = Annotated[Array, Codec(to_numpy, lambda array: array)]
@@ -25,7 +26,7 @@ Mapped = Annotated[Array, Codec(to_numpy, lambda array: array)]
 
 @stored(
     *("embedder", "moment_map", "embeddings", "moments", "context", "sizes", "allowed", "noise"),
-    "schema",
+    *("schema", Key("names", "names", is_optional=True)),
     without=("held",),
 )
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,7 @@ class Summaries:
     sizes: np.ndarray
     allowed: np.ndarray | None
     schema: Schema | None
+    names: ColumnNames = UNNAMED
     held: np.ndarray | None = None
 
     @property
@@ -57,9 +59,26 @@ class Summaries:
         """The number of columns in an agent's state."""
         return len(self.embedder.centre)
 
+    def column_names(self) -> tuple[list[str], list[str]]:
+        """Of the state and the context, for messages. An array's columns are named by position."""
+        if self.schema is not None:
+            return self.schema.state_features, self.schema.context_features
+        state = self.names.state or [f"column {k}" for k in range(self.width)]
+        context = self.names.context or [f"context {k}" for k in range(self.context.shape[1])]
+        return list(state), list(context)
+
+    def moment_names(self, unit: str = "") -> list[str]:
+        """Names for each column's mean, each column's spread and the context, in that order."""
+        state, context = self.column_names()
+        return [
+            f"{kind} of {name}{unit}" for kind in ("mean", "spread") for name in state
+        ] + context
+
     def fingerprint(self) -> str:
         """The embeddings are left out. They are long, and the moments tell populations apart too."""
-        return digest(to_tree(replace(self, embeddings=np.empty(0))) | {"embeddings": None})
+        schema = self.schema and self.schema.identity()
+        described = replace(self, embeddings=np.empty(0), schema=schema, names=UNNAMED)
+        return digest(to_tree(described) | {"embeddings": None})
 
     def read(
         self, numbers: np.ndarray, device: torch.device, moments: bool = False

@@ -55,7 +55,8 @@ def summarise(
             for buffer, block in zip(buffers, means, strict=True):
                 buffer.append(block)
         embeddings, moments = (buffer.finish() for buffer in buffers)
+        described = store.context, store.sizes, store.allowed, store.schema, store.names
         summaries = Summaries(
-            *maps, embeddings, moments, store.context, store.sizes, store.allowed, store.schema
+            maps.embedder, maps.moment_map, maps.noise, embeddings, moments, *described
         )
         return sharded.exchange(summaries) if sharded else summaries

@@ -99,7 +99,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         """(m,) predictions."""
         self._require_fitted()
         function = self.fitted_.function
-        batches = as_batches(populations, function.schema, context, self.memory)
+        batches = as_batches(populations, function, context, self.memory)
         return as_answer(function(batches, self.memory)[:, 0], batches)
 
 

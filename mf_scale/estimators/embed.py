@@ -77,8 +77,10 @@ def _make_room(
     if out is None:
         own = size / ranks if ranks > 1 else 0  # A rank holds its own part while it gathers all.
         purpose = f"Holding {len(store):,} embeddings"
-        options.budget.require(size + own, purpose, "embed to a file with mf.embed(data, out=...)")
+        needs = size + own + options.setup_bytes(store)
+        options.budget.require(needs, purpose, "embed to a file with mf.embed(data, out=...)")
         return None
+    options.require_memory(store)
     require_writable(out)
     folder = Path(out).resolve().parent
     require_disk(folder, 2 * size, "write them elsewhere, or lower features")

@@ -9,6 +9,8 @@ from sklearn.base import TransformerMixin
 
 from mf_scale.config import Config
 from mf_scale.data.arrays import Array
+from mf_scale.data.containers import without_keys
+from mf_scale.data.names import UNNAMED, ColumnNames
 from mf_scale.data.populations import as_populations
 from mf_scale.data.schema import Schema
 from mf_scale.data.store import Store
@@ -20,13 +22,14 @@ from mf_scale.estimators.base import Estimator
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.memory import Budget
-from mf_scale.storage.records import stored
+from mf_scale.storage.records import Key, stored
 
 
-@stored("embedder", "schema")
+@stored("embedder", "schema", Key("names", "names", is_optional=True))
 class FittedEmbedding(NamedTuple):
     embedder: Embedder
     schema: Schema | None
+    names: ColumnNames = UNNAMED
 
 
 @dataclass(eq=False, repr=False)
@@ -57,16 +60,23 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         given.require_finite_in_memory("populations")
         store = Store([("populations", given)])
         options = options.on(store)
+        options.require_memory(store)
         pilot = Pilot.draw(store, np.arange(len(store)), options.seed)
         schema = store.schema and store.schema.of_agents()
-        self._keep(FittedEmbedding(fit_embedder(pilot, store, options), schema))
+        names = ColumnNames(store.names.state)
+        self._keep(FittedEmbedding(fit_embedder(pilot, store, options), schema, names))
         return self
+
+    def fit_transform(self, X: Any, y: object = None) -> Array:
+        """`fit` and then `transform`. The populations `X` are read once, as a generator needs."""
+        populations = without_keys(X)
+        return self.fit(populations).transform(populations)
 
     def transform(self, populations: Any) -> Array:
         """(m, features). Fourier features are the cosines, then the sines."""
         self._require_fitted()
-        embedder, schema = self.fitted_
-        batches = as_batches(populations, schema, None, self.memory)
+        embedder = self.fitted_.embedder
+        batches = as_batches(populations, self.fitted_, None, self.memory)
         budget = Budget.for_blocks(self.memory, resolve_device(self.device))
         rows, count = slice(0), sum(map(len, batches))
         out = torch.empty(count, embedder.features, dtype=embedder.dtype, device=budget.device)

@@ -135,4 +135,4 @@ class MFFQI(KernelModel):
     def _batches(self, populations: Any, context: Any, reads_masks: bool) -> list[Populations]:
         self._require_fitted()
         labels = self.actions_ if reads_masks else None
-        return as_batches(populations, self.fitted_.schema, context, self.memory, labels)
+        return as_batches(populations, self.fitted_.function, context, self.memory, labels)

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from mf_scale.config import DEEP_SETS, DEFAULTS, Config, options_to_tree
+from mf_scale.coverage.coverage import coverage_bytes
 from mf_scale.data.shards import largest_share
 from mf_scale.data.store import Store
 from mf_scale.embedding.embedded import Source
@@ -42,7 +43,7 @@ class FitPlan(NamedTuple):
 def plan_fit(source: Source, size: Size, config: Config, job: Job) -> FitPlan:
     """Refuse, before any agent is read, a fit that is too large or that is not the checkpoint's.
 
-    The width and setup in `size` are filled in here, for the largest model that tuning could choose.
+    The width and bytes in `size` are filled in here, for the largest model that tuning could choose.
     """
     embedding, ranks = config.embedding, job.ranks.size
     if isinstance(source, Store):
@@ -51,8 +52,12 @@ def plan_fit(source: Source, size: Size, config: Config, job: Job) -> FitPlan:
         _require_same_embedding(source.embedder, config)
         embedding = replace(embedding, features=source.embedder.features)
     width = config.model.widest(size.rows, embedding.features, source.width, size.classes)
-    setup = sample_bytes(size.rows, embedding.features)
-    size = size._replace(width=width + source.context.shape[1], setup=setup)
+    shape = size.rows, embedding.features, source.width
+    setup = max(
+        sample_bytes(*shape), embedding.setup_bytes(source) if isinstance(source, Store) else 0
+    )
+    besides = coverage_bytes(*shape) if size.has_queries else 0
+    size = size._replace(width=width + source.context.shape[1], setup=setup, besides=besides)
     plan = plan_solver(config.solver, size, ranks)
     if isinstance(source, Store):
         plan = plan.holding(

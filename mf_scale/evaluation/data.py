@@ -8,12 +8,14 @@ import numpy as np
 
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS, assign_folds
+from mf_scale.data.names import ColumnNames
 from mf_scale.data.schema import Schema
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Part, Store
 from mf_scale.embedding.embedded import Source, unpack
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
+from mf_scale.embedding.repeats import independent_runs
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
 from mf_scale.errors import InputError
@@ -29,21 +31,28 @@ _LEAST_TRANSITIONS = 4 * FOLDS
 
 
 class Encoding(NamedTuple):
-    """How a model reads populations: its feature maps, its table's schema, and its context's width."""
+    """How a model reads populations: its feature maps, its columns, and its context's width."""
 
     maps: tuple[Embedder, Moments]
     schema: Schema | None
+    names: ColumnNames
     context: int
 
     def made(self, summaries: Summaries) -> bool:
         theirs = summaries.embedder, summaries.moment_map
         return digest({"maps": to_tree(self.maps)}) == digest({"maps": to_tree(theirs)})
 
+    def _differs_from(self, store: Store) -> bool:
+        pairs = zip(self.names, store.names, strict=True)
+        return any(own and theirs and own != theirs for own, theirs in pairs)
+
     def matched(self, source: Source) -> Source:
         """The agents, with a table's columns matched to the model's by name."""
-        if self.schema is None or isinstance(source, Summaries):
+        if isinstance(source, Summaries) or (
+            self.schema is None and not self._differs_from(source)
+        ):
             return source
-        return Store(_MatchedParts(source, self.schema))
+        return Store(_MatchedParts(source, self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +90,8 @@ class EvaluationData:
                 f"data has {len(steps)} transitions; an evaluation needs {_LEAST_TRANSITIONS} or more."
             )
         matched = encoding.matched(source) if encoding else source
-        summaries, run = _summarised(matched, steps, config, encoding), steps.runs()
-        logged, action = steps.logged_actions()
+        summaries = _summarised(matched, steps, config, encoding)
+        run, (logged, action) = independent_runs(summaries, steps), steps.logged_actions()
         allowed = None if summaries.allowed is None else summaries.allowed[:, logged]
         actions, fold = (steps.labels[logged], action, allowed), assign_folds(run, config.seed)
         starts = find_starts(steps, summaries)
@@ -128,6 +137,7 @@ def _summarised(
         options, maps = config.embedding, encoding.maps if encoding else None
         if maps:
             options = replace(options, features=maps[0].features, dtype=maps[0].dtype)
+        options.require_memory(source)
         size = Size(len(steps), 32, len(steps.labels), has_queries=True)
         plan = plan_without_rows(config).holding(options.result_bytes(source), size)
         job = Job(config.progress)
@@ -148,10 +158,10 @@ def _summarised(
 @dataclass(frozen=True)
 class _MatchedParts:
     store: Store
-    schema: Schema
+    encoding: Encoding
 
     def __iter__(self) -> Iterator[Part]:
         for name, part in self.store.parts:
-            matched = as_batches(part, self.schema, None, "auto")[0]
-            matched.schema = self.schema
+            matched = as_batches(part, self.encoding, None, "auto")[0]
+            matched.schema, matched.names = self.encoding.schema, self.encoding.names
             yield name, matched

@@ -38,7 +38,8 @@ class LearnedPolicy(Policy):
     def __init__(self, model: Any, greedy: GreedyPolicy, settings: Tree, summary: Tree) -> None:
         self.greedy, self.summary, self._model, self._settings = greedy, summary, model, settings
         maps = greedy.coverage.embedder, greedy.coverage.moment_map
-        self.encoding = Encoding(maps, greedy.schema, len(greedy.function.spec.view.context_centre))
+        context = len(greedy.function.spec.view.context_centre)
+        self.encoding = Encoding(maps, greedy.schema, greedy.function.names, context)
         self.gamma = settings["gamma"]
 
     def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.data.outliers import extreme_rewards
 from mf_scale.data.steps import Steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import ConvergenceWarning, DataWarning, InputError
+from mf_scale.fqi.clocks import clock_warnings
 from mf_scale.fqi.iteration import FittedQ, Stop
 from mf_scale.model.function import KernelFunction
 from mf_scale.runtime.devices import CPU
@@ -91,6 +93,8 @@ def diagnose(
     )
     warnings = [
         *_iteration_warnings(fitted, iteration["ran_to_bound"] and options.q_bounds is None),
+        *map(DataWarning, filter(None, [extreme_rewards(steps, "transition {}".format)])),
+        *clock_warnings(summaries, steps, seed),
         *_signal_warnings(explained),
         *_agent_warnings(noise, summaries.sizes[steps.state]),
         *_lone_agent_warnings(summaries, steps, seed),
@@ -107,7 +111,7 @@ def _noise_share(
     shift = function.spec.draw_errors(summaries, len(points), seed)
     values = function.mean_at(points)
     variance = float(values.var(0, correction=0).mean())
-    if variance <= (1e-9 * float(values.abs().max())) ** 2:
+    if variance <= (1e-14 * float(values.abs().max())) ** 2:
         return 0.0
     return min(float((function.mean_at(points + shift) - values).square().mean()) / variance, 1.0)
 

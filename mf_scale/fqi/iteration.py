@@ -24,6 +24,7 @@ from mf_scale.storage import Tree
 from mf_scale.storage.records import from_tree, stored, to_tree
 
 _USELESS_RESIDUAL = 0.01
+_ROUNDING = 1e-15  # A change below this share of the targets says nothing.
 _SLACK = 0.03  # While the targets still move, a solve may be off by this share of their change.
 
 
@@ -116,8 +117,8 @@ class QIteration:
         targets = bellman.targets(next_q.clamp(*bellman.bounds))
         change = targets - state.targets
         # A contraction's remaining error is at most its last change over 1 - gamma.
-        remaining = partition.max(change.abs()) / (1 - bellman.gamma)
-        rounding = 1e-7 * partition.max(targets.abs())
+        rounding = _ROUNDING * partition.max(targets.abs())
+        remaining = (partition.max(change.abs()) - rounding).clamp_min(0) / (1 - bellman.gamma)
         spread = torch.maximum(partition.std(targets), rounding).clamp_min(1e-300)
         state.errors.append(float(remaining / spread))
         if state.anderson is not None and math.isfinite(state.errors[-1]):

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from mf_scale.embedding.repeats import original_steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.iteration import QIteration, State, Stop, prepare_q
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.ridge.plan import SolverPlan
-from mf_scale.runtime.sampling import pick_rows
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.result import Tuned
 from mf_scale.tuning.tuner import Tuner
@@ -27,8 +27,11 @@ def tune_q(
     steps = problem.steps
     # The population after a terminal transition may be mere filler.
     reached = np.where(steps.terminal, steps.state, steps.next_state)
-    tuner = Tuner(options, summaries, steps.state, problem.actions, plan.budget, seed, reached)
-    sample = problem.take(pick_rows(len(steps), _ROWS, seed))  # It begins with the tuner's rows.
+    originals, budget = original_steps(summaries, steps), plan.budget
+    tuner = Tuner(
+        options, summaries, steps.state, problem.actions, originals, budget, seed, reached
+    )
+    sample = problem.take(tuner.candidates[:_ROWS])
     targets, rows = sample.bellman(UNSHARED).constant_targets(), len(sample.steps)
     count = min(round(1.5 / (1 - problem.options.gamma)), _MOST_STEPS)
     if tuner.rounds and not options.is_centred:
@@ -36,7 +39,7 @@ def tune_q(
         tuner.improve(targets[: len(tuner.rows)])
     for _ in range(tuner.rounds):
         spec, ridge = tuner.hyperparameters
-        scaled = Hyperparameters(spec, ridge * (len(steps) / rows))  # This keeps n * ridge.
+        scaled = Hyperparameters(spec, ridge * (tuner.distinct / rows))  # This keeps n * ridge.
         system = prepare_q(sample, summaries, scaled, options.pessimism, plan.for_sample(rows))
         if (fitted := QIteration(system, State(targets)).run(count, tol=0)).stop is Stop.STEPS_DONE:
             targets = fitted.targets

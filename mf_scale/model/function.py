@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mf_scale.backends.products.choose import checked
 from mf_scale.coverage.pessimism import Pessimism
+from mf_scale.data.names import UNNAMED, ColumnNames
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Schema
 from mf_scale.embedding.averages import FeatureMap, averages
@@ -27,7 +28,7 @@ from mf_scale.storage.records import Key, stored
 
 @stored(
     *(Key("agent_map", "feature_map"), Key("space", "spec"), "points", "actions", "coefficients"),
-    *("intercept", "amplitude", "pessimism", "schema"),
+    *("intercept", "amplitude", "pessimism", "schema", Key("names", "names", is_optional=True)),
     without=("backend",),
 )
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,7 @@ class KernelFunction:
     amplitude: float
     pessimism: Pessimism | None
     schema: Schema | None
+    names: ColumnNames = UNNAMED
     backend: str = "torch"
 
     @classmethod
@@ -62,7 +64,8 @@ class KernelFunction:
         # On a CPU, torch is faster whatever the fit was told to use.
         backend = ridge.backend if fit.solution.coefficients.is_cuda else "torch"
         points, actions = ridge.solver.support
-        return cls(feature_map, spec, points, actions, *fitted, summaries.schema, backend)
+        columns = summaries.schema, summaries.names
+        return cls(feature_map, spec, points, actions, *fitted, *columns, backend)
 
     def __call__(
         self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore

@@ -2,32 +2,45 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
 
 from mf_scale.data.arrays import Array, like
+from mf_scale.data.containers import unpacked
+from mf_scale.data.names import ColumnNames
 from mf_scale.data.populations import Populations, as_masks, as_populations
 from mf_scale.data.schema import Schema
 
 
+class Fitted(Protocol):
+    """What a model knows of the columns that it was fitted on."""
+
+    @property
+    def schema(self) -> Schema | None: ...
+
+    @property
+    def names(self) -> ColumnNames: ...
+
+
 def as_batches(
     given: Any,
-    schema: Schema | None,
+    fitted: Fitted,
     context: Any,
     memory: str | float,
     labels: np.ndarray | None = None,
 ) -> list[Populations]:
     """With the actions' `labels`, a table's masks are read too."""
-    if schema is None:
+    if (schema := fitted.schema) is None:
         populations = as_populations("populations", given, context)
+        populations = populations.aligned(fitted.names.with_actions(labels), "populations")
         if labels is not None and hasattr(populations, "allowed_of"):  # They came from a table.
             populations.allowed = populations.allowed_of(labels)
         return [populations]
     from mf_scale.tables.queries import matched  # pyarrow and pandas load only for tables.
 
-    return matched(given, schema, context, memory, labels)
+    return matched(unpacked(given), schema, context, memory, labels)
 
 
 def as_allowed(given: Any, labels: np.ndarray, schema: Schema | None, count: int) -> np.ndarray:

@@ -7,7 +7,6 @@ import torch
 
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.populations import Populations, read_agents, span_of
-from mf_scale.data.schema import moment_names
 from mf_scale.data.store import Store
 from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.evaluation.data import EvaluationData
@@ -58,7 +57,7 @@ class ReportSample:
             data.labels[data.action[rows]],
             greedy.decide_from(embeddings, moments, context, allowed),
             torch.nn.functional.pad(places, (0, 2 - places.shape[1])).numpy(),
-            moment_names(greedy.schema, summaries.width, context.shape[1], unit),
+            summaries.moment_names(unit),
             np.column_stack([statistics, summaries.context[numbers]]),
         )
 

@@ -70,6 +70,7 @@ class Size(NamedTuple):
         width: the number of coordinates in the kernel's input.
         history: how many numbers the caller keeps for each row between solves.
         setup: bytes that the caller needs before the solver starts, and then frees.
+        besides: bytes that the caller needs while the solver holds its own.
     """
 
     rows: int
@@ -78,6 +79,7 @@ class Size(NamedTuple):
     has_queries: bool = False
     history: int = 0
     setup: int = 0
+    besides: int = 0
 
 
 class Storage(NamedTuple):
@@ -135,7 +137,7 @@ class SolverPlan:
 
     def needs(self, size: Size) -> int:
         """The bytes that a fit cannot do without."""
-        return self._row_bytes(size) + max(self._solver_bytes(size.rows), size.setup)
+        return self._row_bytes(size) + max(self._solver_bytes(size.rows) + size.besides, size.setup)
 
     def storage(self, size: Size, relative_ridge: float, blocks: int, columns: int) -> Storage:
         """How much to keep of so many rows x `columns` blocks. The rest is recomputed as needed."""

@@ -1,5 +1,14 @@
 """Showing users' labels."""
 
+import unicodedata
+
+
+def folded(name: str) -> str:
+    """The name without differences of letter case, spacing or Unicode form."""
+    return " ".join(
+        unicodedata.normalize("NFKC", name).strip('\ufeff\u200b" \t').split()
+    ).casefold()
+
 
 def on_one_line(label: object) -> str:
     """The label as text, with line breaks and other unprintable characters escaped."""

@@ -10,9 +10,10 @@ import pandas as pd
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
+from mf_scale.runtime.text import folded
 from mf_scale.tables.formats.frames import as_frame
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.names import folded, listed, not_found
+from mf_scale.tables.names import listed, not_found
 
 
 def is_table(given: Any) -> bool:
@@ -36,12 +37,12 @@ def as_table(context: Any, layout: Layout) -> Any:
     if isinstance(context, pd.Series):
         context = _from_series(context, layout)
     if isinstance(context, Mapping):
-        context = as_frame(context, "context")
+        context = as_frame(context, "context", layout.names)
     if isinstance(context, pd.DataFrame) and isinstance(context.index, pd.DatetimeIndex):
         context = context.rename_axis(context.index.name or layout.step)
     if is_array(context):
         return _from_array(to_numpy(context), layout)
-    table, wanted = Source(context, "context", layout.names), layout.context + layout.mask_columns
+    table, wanted = Source.of(context, "context", layout), layout.context + layout.mask_columns
     if not table.has(layout.step):  # A log's table of steps is accepted even if it is not needed.
         _require_use(wanted)
         if not table.header:

@@ -1,21 +1,14 @@
 """Finds columns by name, and quotes names and cells in messages."""
 
 import difflib
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
 from mf_scale.errors import InputError
+from mf_scale.runtime.text import folded
 
 _MOST_LISTED = 12
-
-
-def folded(name: str) -> str:
-    """Return the name without differences of letter case, spacing or Unicode form."""
-    return " ".join(
-        unicodedata.normalize("NFKC", name).strip('\ufeff\u200b" \t').split()
-    ).casefold()
 
 
 def find(name: str, header: Sequence[str], where: str) -> int | None:

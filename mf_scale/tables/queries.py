@@ -8,6 +8,7 @@ import numpy as np
 
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.coded import Coded, Columns
+from mf_scale.data.names import ColumnNames
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import DataWarning, InputError, warn
@@ -16,6 +17,7 @@ from mf_scale.tables.columns.features import Features, FittedFeature, columns_of
 from mf_scale.tables.columns.retry import ColumnTypes, with_retries
 from mf_scale.tables.context import are_tables, as_table, is_array, is_table, unnamed_index
 from mf_scale.tables.formats.cells import row_count
+from mf_scale.tables.formats.frames import with_records_joined
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.names import listed, position_of
 from mf_scale.tables.steps.index import StepIndex
@@ -42,11 +44,19 @@ def matched(
     layout = schema.layout
     may_have_keys = not is_array(context)
     context = None if context is None else as_table(context, layout)
+    joined = with_records_joined(given, layout)
+    # Without a step column, nothing says that a list of dicts is not one population each.
+    if (
+        joined is not given
+        and is_table(joined)
+        and Source.of(joined, "populations", layout).has(layout.step)
+    ):
+        given = joined
     if is_table(given) or (are_tables(given) and len(given) == 1):
         tables = [open_tables(given, context, layout, None, ("populations", "context"))]
     elif are_tables(given):
-        agents = [Source(each, f"populations[{k}]", layout.names) for k, each in enumerate(given)]
-        steps = None if context is None else Source(context, "context", layout.names)
+        agents = [Source.of(each, f"populations[{k}]", layout) for k, each in enumerate(given)]
+        steps = None if context is None else Source.of(context, "context", layout)
         tables = [Tables(each, steps, layout) for each in agents]
     else:
         return [_from_arrays(given, schema, context, labels)]
@@ -75,12 +85,15 @@ def _read(
     start: RowCursor,
 ) -> list[Query]:
     present = [_keys_in(each.agents, schema.layout) for each in tables]
+    keeps_empty_rows = schema.keeps_empty_rows and all(each.has_missing for each in schema.state)
 
     def scan_all(types: ColumnTypes) -> list[tuple[Scan, MaskColumns | None]]:
         cursor, scans = copy(start), []
         for each, keys in zip(tables, present, strict=True):
-            features = ([*map(FittedFeature, part)] for part in (schema.state, schema.context))
-            scan = Scan(StepIndex(each, keys, memory, types), *features)
+            state, context = (
+                [*map(FittedFeature, part)] for part in (schema.state, schema.context)
+            )
+            scan = Scan(StepIndex(each, keys, memory, types), state, context, keeps_empty_rows)
             masks = None if labels is None else MaskColumns(each, types)
             scan.run(masks.columns if masks else [], cursor)
             scans.append((scan, masks))
@@ -90,6 +103,7 @@ def _read(
 
     queries = []
     for scan, masks in with_retries(scan_all):
+        scan.warn_of_empty_rows()
         cells = values_at(scan.context_columns, scan.populated)
         context = _encoded(cells, scan.context, schema.context)
         found = _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
@@ -126,6 +140,11 @@ def _from_arrays(
     """Match populations from another table by name, and plain arrays by position."""
     result = as_populations("populations", given)
     own, layout = result.schema, schema.layout
+    if own is None:
+        is_expanded = result.width == len(schema.state_features)
+        state = schema.state_features if is_expanded else layout.state_columns
+        wanted = ColumnNames(tuple(state), layout.context or None).with_actions(labels)
+        result = result.aligned(wanted, "populations")
     if own is not None:
         if own.state != schema.state:
             result.values = _recoded(result.values, own.state, schema.state)
@@ -136,7 +155,7 @@ def _from_arrays(
                 f"{listed(layout.state)}, or arrays with {listed(schema.state_features)}."
             )
         result.values = Coded(to_numpy(result.values), schema.state, schema.state)
-    table = None if context is None else Source(context, "context", layout.names)
+    table = None if context is None else Source.of(context, "context", layout)
     result.context = with_size(_context_of(result, schema, table), result, layout)
     if labels is not None:
         result.allowed = _masks_of(result, layout, table, labels)
@@ -154,7 +173,7 @@ def _context_of(populations: Populations, schema: Schema, table: Source | None) 
             return _recoded(given, own.context, schema.context)[:]
         if not given.size:
             raise InputError(f"context is missing; give the columns {listed(layout.context)}.")
-        table = Source(as_table(given, layout), "context", ())
+        table = Source.of(as_table(given, layout), "context", layout)
     features = [*map(FittedFeature, schema.context)]
     columns = [context_column(each, table) for each in features]
     rows = _record_rows(table, columns, count)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 from mf_scale.data.schema import Layout
 from mf_scale.data.transitions import Transitions
 from mf_scale.errors import InputError
+from mf_scale.runtime.options import one_of
+from mf_scale.runtime.text import folded
 from mf_scale.tables.columns.retry import with_retries
-from mf_scale.tables.names import folded, listed
+from mf_scale.tables.names import listed
 from mf_scale.tables.steps.spacing import parse_every
 from mf_scale.tables.steps.tables import open_tables
 from mf_scale.tables.steps.transitions import read_transitions
@@ -37,6 +39,8 @@ def read_table(
     every: str | float | timedelta | None = None,
     late: Names = (),
     size: bool = False,
+    missing: str | float | Sequence[str | float] = (),
+    lists: str | None = None,
     decimal: str | None = None,
     memory: str | float = "auto",
 ) -> Transitions:
@@ -61,6 +65,9 @@ def read_table(
         every: the distance between consecutive steps, such as 5 or "15min", if it is not obvious.
         late: which of the action, reward and terminal columns are logged on the next step's rows.
         size: let the model see each population's size, or total weight.
+        missing: more marks that stand for a missing value, such as "." or -999.
+        lists: what a list in a state cell holds: one agent's "columns", such as its position, or
+            one value for each of several "agents". The default is "columns".
         decimal: "." or ",", for a file whose numbers do not show which it uses.
         memory: a budget such as "4GiB". Rows that need over a sixteenth of it go to a scratch file.
     """
@@ -95,9 +102,19 @@ def read_table(
         parse_every(every),
         late,
         bool(size),
+        as_marks(missing),
+        None if lists is None else one_of("lists", lists, ("columns", "agents")),
     )
     tables = open_tables(source, steps, layout, decimal)
     return with_retries(partial(read_transitions, tables, memory))
+
+
+def as_marks(given: Any) -> tuple[str, ...]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    marks = list(given) if is_several else [] if given is None else [given]
+    if not all(isinstance(mark, str | Real) for mark in marks):
+        raise InputError(f"missing is {given!r}; give marks for all columns, such as ['.', -999].")
+    return tuple(sorted({str(mark).strip() for mark in marks}))
 
 
 def _one(argument: str, name: Any) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.data.schema import Schema, moment_names
+from mf_scale.embedding.repeats import originals
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.raw import GatedView
 from mf_scale.kernels.base import Linear
@@ -44,7 +44,9 @@ def tune_regression(
 ) -> Tuned:
     """Tune for fixed targets, one for each population."""
     one_action = torch.zeros_like(targets, dtype=torch.int64)
-    tuner = Tuner(options, summaries, np.arange(len(targets)), one_action, plan.budget, seed)
+    numbers = np.arange(len(targets))
+    copied = originals(summaries, [numbers], targets.numpy(force=True))
+    tuner = Tuner(options, summaries, numbers, one_action, copied, plan.budget, seed)
     for _ in range(tuner.rounds):
         tuner.improve(targets[tuner.rows])
     return Tuned.of(tuner)
@@ -67,7 +69,7 @@ def _reasons(tuner: Tuner) -> dict[str, str]:
     elif isinstance(options.outer, Linear):
         outer = "lengthscales from the median distance"
     elif best.view.uses_moments and tuner.scores:
-        outer += f"; it leans on {_weightiest_moments(best, tuner.schema)}"
+        outer += f"; it leans on {_weightiest_moments(best, tuner.summaries)}"
     ridge = "at its floor, as the targets show little noise" if best.is_at_ridge_floor else tuned
     if tuner.was_overruled:
         ridge = _OVERRULED
@@ -94,9 +96,9 @@ def _why_this_view(tuner: Tuner) -> str:
     return f"{verdict} (log likelihood beside it: {listed})"
 
 
-def _weightiest_moments(search: Search, schema: Schema | None) -> str:
+def _weightiest_moments(search: Search, summaries: Summaries) -> str:
     view, spec = search.view, search.hyperparameters.spec
-    names = moment_names(schema, view.summary_width // 2, len(view.context_centre))
+    names = summaries.moment_names()
     names[: view.summary_width] = [f"the {name}" for name in names[: view.summary_width]]
     weights = spec.points(search.sample.points).std(0, correction=0)
     order = torch.argsort(weights, descending=True, stable=True)[:4].tolist()

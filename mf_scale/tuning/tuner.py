@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.embedding.summaries import Summaries
-from mf_scale.embedding.views.base import Request
+from mf_scale.embedding.views.base import MOST_SAMPLED, Request
 from mf_scale.embedding.views.directions import leading
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.pairs import Pairs
@@ -30,6 +30,8 @@ class Tuner:
     """Runs one `Search` for each view on the sample `rows`, and keeps the `best`.
 
     Attributes:
+        candidates: a larger sample without copies, which begins with `rows`.
+        distinct: the number of rows that are not copies. See `embedding.repeats`.
         rounds: how many times to call `improve`. It is 0 if the options leave nothing to tune.
         scores: each view's log likelihood, less the best one's. Empty if the targets were constant.
         was_overruled: whether leave-one-out error chose another setting than the likelihood did.
@@ -42,12 +44,16 @@ class Tuner:
         summaries: Summaries,
         states: np.ndarray,
         actions: Tensor,
+        originals: np.ndarray,
         budget: Budget,
         seed: int,
         next_states: np.ndarray | None = None,
     ) -> None:
-        self.options, self.schema = options, summaries.schema
-        self.rows = rows = pick_rows(len(states), _ROWS, seed)
+        self.options, self.summaries = options, summaries
+        drawn = pick_rows(len(states), MOST_SAMPLED, seed)
+        self.candidates = drawn[np.sort(np.unique(originals[drawn], return_index=True)[1])]
+        self.rows = rows = self.candidates[:_ROWS]
+        self.distinct = int((originals == np.arange(len(states))).sum())
         self.rounds = _ROUNDS * (options.outer.lengthscale is None or options.ridge is None)
         kinds, are_lone_agents = options.views, (summaries.sizes[states] == 1).all()
         if are_lone_agents and len(kinds) > 1:  # One agent gives no estimate of sampling noise.
@@ -63,7 +69,7 @@ class Tuner:
                 # matter: a policy could push it beyond the logged range.
                 after = scaled.view.read(summaries, next_states[rows], budget)
                 scaled = scaled.tied(steered(*sample, after))
-            self.searches.append(Search(scaled, options, sample, count, len(states)))
+            self.searches.append(Search(scaled, options, sample, count, self.distinct))
         self.best = self.searches[0]
         self.was_overruled = False
         self.scores: dict[str, float] = {}
@@ -86,7 +92,7 @@ class Tuner:
     def improve(self, targets: Tensor) -> None:
         """`targets` are those of the sample `rows`."""
         centred = targets - targets.mean() if self.options.is_centred else targets
-        if centred.abs().max() <= 1e-12 * targets.abs().max():
+        if centred.abs().max() <= 1e-14 * targets.abs().max():
             return  # Any setting fits a constant.
         centred = centred / centred.abs().max()
         cutoff = self.best.score - _HOPELESS * len(targets)

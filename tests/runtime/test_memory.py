@@ -1,7 +1,9 @@
 """The budget decides what is kept, and never the answer."""
 
+import os
 import re
 import shutil
+import sys
 
 import pytest
 from numpy.testing import assert_allclose
@@ -87,6 +89,44 @@ def test_refusals_come_before_any_embedding(data, monkeypatch, tmp_path):
         model.fit(data)
     with pytest.raises(mf.InputError, match=r"of disk.*elsewhere"):
         mf.embed(data, out=tmp_path / "batch.mf")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_wide_fits_keep_to_the_budget_that_their_refusal_names():
+    script = r"""
+import re, numpy as np, mf_scale as mf
+def status(name):
+    return int(re.search(name + r":\s*(\d+)", open("/proc/self/status").read())[1]) / 1024
+def log(columns):
+    x = np.random.default_rng(0).standard_normal((40, 20, columns))
+    return mf.Transitions(x, np.arange(40) % 2, x[:, :, 0].mean(1), x)
+mf.MFFQI(0.5).fit(log(2))
+before = status("VmRSS")
+for data, features in (log(200), 512), (log(2), 2**17):
+    try:
+        mf.MFFQI(0.5, features=features, memory="64MiB").fit(data)
+    except mf.InputError as refusal:
+        least = re.search(r"needs (.*?) MiB", str(refusal))[1]
+    mf.MFFQI(0.5, features=features, memory=least + "MiB").fit(data)
+    print((status("VmHWM") - before) / float(least))
+"""
+    tidy = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    shares = samples.run_python("-c", script, check=True, env=tidy).stdout.split()
+    assert [0.4 < float(share) < 1 for share in shares] == [True, True], shares
+
+
+def test_a_wide_embedding_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.delattr(Pilot, "draw")
+    states = samples.gaussians(30, 2, width=1000)
+    data = mf.Transitions(states, [0, 1] * 15, range(30), states)
+    for call in (
+        lambda: mf.embed(data, memory="256MiB"),
+        lambda: mf.embed(data, memory="256MiB", out=tmp_path / "batch.mf"),
+        lambda: mf.MeanEmbedding(memory="256MiB").fit(states),
+        lambda: mf.evaluate(mf.LOGGED, data, gamma=0.5, memory="256MiB"),
+    ):
+        with pytest.raises(mf.InputError, match=r"needs 4\d\d\.\d MiB"):
+            call()
 
 
 V2, V1 = "sys/fs/cgroup/", "sys/fs/cgroup/memory/"

@@ -156,7 +156,9 @@ def test_context_that_only_the_last_steps_lack():
 
 
 def test_chunks_with_other_categories_are_refused():
-    chunks = [read(table, state="zone") for table in (TABLE, TABLE.replace({"north": "east"}))]
+    chunks = [
+        read(table, state=["y", "zone"]) for table in (TABLE, TABLE.replace({"north": "east"}))
+    ]
     with pytest.raises(mf.InputError, match="read them together"):
         mf.Transitions.from_chunks(lambda: chunks)
 

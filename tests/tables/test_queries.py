@@ -6,6 +6,7 @@ import pytest
 
 import mf_scale as mf
 from mf_scale.cli import main
+from tests import alarms
 from tests.sample_table import fit, frame, populations, read, steps_of
 
 TABLE = frame(runs=6).eval("temp = sin(7 * run + t)").assign(heat_ok=True, idle_ok=True)
@@ -100,6 +101,7 @@ def test_masks_of_a_log_with_other_actions(model, allowed):
         model.predict(read(other, context="temp").states)
 
 
+@alarms.empty_rows
 def test_categories_match_between_formats(tmp_path):
     TABLE.to_csv(path := tmp_path / "log.csv")
     for source in (TABLE, path):

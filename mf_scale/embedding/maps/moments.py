@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mf_scale.backends.sums import moments_torch
 from mf_scale.backends.sums.choose import choose_sums
-from mf_scale.embedding.pilot import Pilot, column_scales
+from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import Tag, stored
 
@@ -28,8 +28,7 @@ class Moments:
 
     @classmethod
     def fit(cls, pilot: Pilot, dtype: torch.dtype) -> "Moments":
-        scales = column_scales(pilot.pooled)
-        return cls(torch.from_numpy(pilot.centre()), torch.from_numpy(scales), dtype)
+        return cls(torch.from_numpy(pilot.centre()), torch.from_numpy(pilot.scales()), dtype)
 
     @property
     def features(self) -> int:
@@ -41,14 +40,16 @@ class Moments:
 
     def sampling_variances(self, pilot: Pilot) -> Tensor:
         """(2 d,) the variance of `means_and_spreads` that comes from having N agents only."""
-        squashed = moments_torch.squash(
-            (torch.from_numpy(pilot.agents) - self.centre) / self.scales
-        )
-        squares = (squashed - squashed.mean(1, keepdim=True)).square()
-        variances = squares.mean(1)
-        of_spreads = squares.var(1, correction=0) / (4 * (variances + _LEAST_VARIANCE))
-        degrees = torch.from_numpy(pilot.sizes - 1).clamp_min(1)
-        return (torch.cat([variances, of_spreads], dim=1) / degrees[:, None]).mean(0)
+        degrees = torch.from_numpy(pilot.sizes - 1).clamp_min(1)[:, None]
+        result = self.centre.new_empty(2, len(self.centre))
+        for columns in pilot.column_blocks():
+            centred = torch.from_numpy(pilot.agents[..., columns]) - self.centre[columns]
+            squashed = moments_torch.squash(centred / self.scales[columns])
+            squares = (squashed - squashed.mean(1, keepdim=True)).square()
+            variances = squares.mean(1)
+            of_spreads = squares.var(1, correction=0) / (4 * (variances + _LEAST_VARIANCE))
+            result[:, columns] = (torch.stack([variances, of_spreads]) / degrees).mean(1)
+        return result.flatten()
 
 
 def means_and_spreads(averaged: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.noise import SamplingNoise
+from mf_scale.embedding.noise import SamplingNoise, draw_count
 from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.kernels.base import Kernel
@@ -78,7 +78,7 @@ class View:
     @classmethod
     def fit(cls, request: Request, device: torch.device) -> "ScaledView":
         summaries, states = request.summaries, request.states
-        most = min(max(_MOST_NUMBERS // summaries.embedder.features, _FEWEST_ROWS), MOST_SAMPLED)
+        most = _sample_rows(summaries.embedder.features)
         # This uses the embedding's seed, so that the one seed in `settings_` repeats both.
         picked = states[pick_rows(len(states), most, summaries.embedder.seed)]
         averages, context = summaries.read(picked, device, cls.uses_moments)
@@ -183,10 +183,14 @@ class ScaledView:
         return replace(self, groups=groups)
 
 
-def sample_bytes(rows: int, features: int) -> int:
+def sample_bytes(rows: int, features: int, columns: int) -> int:
     """The memory for fitting a view: three float64 copies of its sample and of the noise's factor."""
-    heights = min(rows, MOST_SAMPLED), min(32 * rows, features)
-    return 3 * 8 * sum(min(height * features, _MOST_NUMBERS) for height in heights)
+    sampled, draws = min(rows, _sample_rows(features)), min(draw_count(rows, features), features)
+    return 3 * 8 * max((sampled + draws) * features, 4 * sampled * columns)
+
+
+def _sample_rows(features: int) -> int:
+    return min(max(_MOST_NUMBERS // features, _FEWEST_ROWS), MOST_SAMPLED)
 
 
 def _compressed(context: Tensor) -> Tensor:

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from mf_scale.data.coded import Columns
-from mf_scale.data.schema import Column
-from mf_scale.errors import InputError
+from mf_scale.data.labels import warn_of_spellings
+from mf_scale.data.schema import Column, Layout
+from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables.columns.encoders import FittedLabelEncoder, LabelEncoder, TooManyLabels
+from mf_scale.tables.columns.lists import number_list_width
 from mf_scale.tables.columns.numbers import NotANumber, NumberReader
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.guessing.dates import are_dates
 from mf_scale.tables.guessing.labels import OR_CATEGORICAL, require_categories
 from mf_scale.tables.guessing.numbers import is_number
 
@@ -20,8 +23,9 @@ MAX_CATEGORIES = 100
 class Feature:
     """A column of a log. It is read as numbers until a word appears, and then as categories."""
 
-    def __init__(self, name: str, is_categorical: bool, types: ColumnTypes) -> None:
-        self.name, self._is_declared, self._types = name, is_categorical, types
+    def __init__(self, name: str, layout: Layout, types: ColumnTypes) -> None:
+        self.name, self._is_declared, self._types = name, name in layout.categorical, types
+        self._may_hold_lists = name in layout.state
         self._numbers, self._has_read = NumberReader(OR_CATEGORICAL), False
         remedy = "leave out an identifier, which says nothing about an agent, or merge rare values"
         self._encoder = LabelEncoder(name, types, MAX_CATEGORIES, remedy)
@@ -42,6 +46,8 @@ class Feature:
         try:
             values = self._codes(cells) if self._is_text else self._numbers(cells)
         except NotANumber as error:
+            if width := number_list_width(cells):
+                self._turn_to_lists(cells, width)
             self._turn_to_text(error)
             values = self._codes(cells)
         self._has_read = True
@@ -53,6 +59,20 @@ class Feature:
             counts = self._counts if values is None else _counted(values)
             encoder, word_error = self._encoder, self._types.text[self.name]
             require_categories(encoder.labels, counts, encoder.error, word_error)
+            if are_dates(encoder.labels):
+                warn(
+                    f"column {self.name!r} holds dates, which are read as categories that later data "
+                    f"will not have; leave it out{OR_CATEGORICAL}.",
+                    DataWarning,
+                )
+        warn_of_spellings(f"column {self.name!r}", self.levels or ())
+
+    def _turn_to_lists(self, cells: Cells, width: int) -> None:
+        if not self._may_hold_lists:
+            problem = f"is a list; give each number its own column{OR_CATEGORICAL}."
+            raise cells.error(cells.is_given().argmax(), problem)
+        self._types.widths[self.name] = width
+        raise ReadAgain
 
     def _turn_to_text(self, word_error: InputError | None) -> None:
         self._types.text[self.name] = word_error

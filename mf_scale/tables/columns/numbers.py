@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from mf_scale.errors import InputError
 from mf_scale.tables.formats.cells import Cells
-from mf_scale.tables.guessing.labels import FLAGS, NO_NUMBER, TRUTHS, canonical
+from mf_scale.tables.guessing.labels import FLAGS, NO_NUMBER, NOT_A_NUMBER, TRUTHS, canonical
 from mf_scale.tables.guessing.numbers import is_number, to_floats, trimmed, with_point
 
 
@@ -93,4 +93,4 @@ def read_flags(cells: Cells) -> np.ndarray:
 def _not_a_number(cells: Cells, index: int, remedy: str) -> InputError:
     if is_number(cells.values[index].as_py().strip()):
         remedy = f". Other cells mark decimals with {cells.decimal_mark.get()!r}"
-    return cells.error(index, f"is not a number; correct it or empty it{remedy}.", NotANumber)
+    return cells.error(index, f"{NOT_A_NUMBER}{remedy}.", NotANumber)

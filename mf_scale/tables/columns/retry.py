@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
+
 from mf_scale.errors import InputError
 
 Result = TypeVar("Result")
@@ -22,6 +24,10 @@ class ColumnTypes:
     text: dict[str, InputError | None] = field(default_factory=dict)
     # The labels of these columns must be kept exactly as written.
     verbatim: set[str] = field(default_factory=set)
+    # The cells of these state columns hold lists of so many numbers.
+    widths: dict[str, int] = field(default_factory=dict)
+    # This removes the rounding errors by which two tables' steps differ.
+    clock: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 def with_retries(read: Callable[[ColumnTypes], Result]) -> Result:

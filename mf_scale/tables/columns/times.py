@@ -86,14 +86,15 @@ class TimeParser:
 
     def _written_times(self, cells: Cells) -> np.ndarray:
         encoded = pc.dictionary_encode(pc.utf8_trim_whitespace(cells.values.fill_null("")))
-        texts, rows = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        texts = [*map(dates.standardised, encoded.dictionary.to_pylist())]
+        rows = encoded.indices.to_numpy()
         is_given = np.array([text.lower() not in MISSING for text in texts])
         seconds = np.array([*map(dates.parse_undated, texts)])
         is_undated = ~np.isnan(seconds)
         self._is_elapsed |= bool((seconds >= dates.DAY).any()) or any(
             map(dates.DURATION.match, texts)
         )
-        if dated := [*map(dates.with_numbered_month, np.array(texts, object)[~is_undated])]:
+        if dated := [*np.array(texts, object)[~is_undated]]:
             is_day_first = any(map(dates.DAY_AND_MONTH.search, dated)) and self._is_day_first
             seconds[~is_undated] = dates.parse_dated(dated, is_day_first)
         if (is_wrong := (is_given & np.isnan(seconds))[rows]).any():
@@ -114,7 +115,7 @@ class TimeParser:
         )
         for cells in columns:
             for text in cells.values.unique().drop_null().to_pylist() if cells.is_text else ():
-                if date := dates.DAY_AND_MONTH.search(dates.with_numbered_month(text)):
+                if date := dates.DAY_AND_MONTH.search(dates.standardised(text)):
                     if not found:
                         refuse = partial(cells.error, pc.index(cells.values, text).as_py())
                     found[date[0]] = date

@@ -15,8 +15,10 @@ _READ_AHEAD = 2**20  # Without a buffer, pyarrow loads a row group's whole colum
 
 
 class Parquet(TablePart):
+    path: Path
+
     def __init__(self, path: Path) -> None:
-        self.name, self._path = str(path), path
+        self.name, self.path = str(path), path
         with self._open() as file:
             schema = file.schema_arrow
         # pandas records a RangeIndex, and which columns are categorical, only in the metadata.
@@ -50,7 +52,7 @@ class Parquet(TablePart):
     def _open(self) -> Iterator[pq.ParquetFile]:
         try:
             with pq.ParquetFile(
-                self._path,
+                self.path,
                 buffer_size=_READ_AHEAD,
                 pre_buffer=False,
                 page_checksum_verification=True,

@@ -11,7 +11,14 @@ import pyarrow.compute as pc
 from mf_scale.errors import InputError
 from mf_scale.tables.formats.part import TablePart
 from mf_scale.tables.guessing.labels import MISSING
-from mf_scale.tables.guessing.numbers import depends_on_mark, guess_decimal_mark
+from mf_scale.tables.guessing.numbers import (
+    as_number,
+    depends_on_mark,
+    guess_decimal_mark,
+    to_floats,
+    trimmed,
+    with_point,
+)
 from mf_scale.tables.names import quoted
 
 
@@ -24,7 +31,10 @@ class DecimalMark:
     def get(self, texts: pa.Array | None = None) -> str:
         if self._mark is None and (texts is None or depends_on_mark(texts)):
             part, names = self._part, [self._part.header[k] for k in self._columns]
-            blocks = part.read(self._columns, 2**14)
+            blocks = (
+                (rows, [*map(_simplified, arrays)])
+                for rows, arrays in part.read(self._columns, 2**14)
+            )
             self._mark = guess_decimal_mark(blocks, names, part.delimiter, part.locate)
         return self._mark or "."
 
@@ -59,6 +69,28 @@ class Cells:
             where = f"column {self.column!r} of {self.part.name}"
             raise InputError(f"{where} holds {kind}; give numbers or text.") from None
         return replace(self, values=values, is_categorical=pa.types.is_dictionary(kind))
+
+    def without(self, marks: Sequence[str]) -> "Cells":
+        """Empty the cells that hold one of the `marks`. A number matches in any spelling."""
+        values = self.values
+        if not marks or pa.types.is_temporal(values.type):
+            return self
+        numbers = [as_number(with_point(mark, ",")) for mark in marks]
+        codes = np.array([number for number in numbers if number is not None], float)
+        if self.is_text:
+            texts = trimmed(values)
+            words = pa.array([mark.lower() for mark in marks])
+            is_marked = np.asarray(pc.is_in(pc.utf8_lower(texts), words))
+            if len(codes):
+                is_marked = is_marked | np.isin(
+                    to_floats(texts, self.decimal_mark.get(texts)), codes
+                )
+        else:
+            found = np.asarray(values)
+            is_marked = np.isin(
+                found, codes.astype(found.dtype if found.dtype.kind == "f" else float)
+            )
+        return replace(self, values=pc.if_else(is_marked, None, values))
 
     def is_given(self) -> np.ndarray:
         texts, _, codes = self.distinct()
@@ -109,15 +141,17 @@ def row_count(block: Block) -> int:
 def _simplified(values: pa.Array) -> pa.Array:
     types = pa.types
     if types.is_dictionary(values.type):
-        values = values.dictionary_decode()
+        return _simplified(values.dictionary).take(values.indices)
     if isinstance(values.type, pa.BaseExtensionType):
         if "uuid" not in values.type.extension_name:
             raise pa.ArrowInvalid
         return pa.array([cell and str(cell) for cell in values.to_pylist()], pa.string())
     kind = values.type
-    if types.is_list(kind) or types.is_large_list(kind):
-        joined = pc.binary_join(values.cast(pa.list_(pa.string())), "|")
-        return pc.binary_join_element_wise("[", joined, "]", "")
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        items = _simplified(values.flatten()).cast(pa.string()).fill_null("null")
+        offsets = np.append(0, np.cumsum(pc.list_value_length(values).fill_null(0)))
+        lists = pa.ListArray.from_arrays(offsets, items, mask=values.is_null())
+        return pc.binary_join_element_wise("[", pc.binary_join(lists, "|"), "]", "")
     if types.is_decimal(kind):
         return values.cast(pa.string()).cast(pa.float64())
     if types.is_float16(kind) or types.is_null(kind):

@@ -25,10 +25,11 @@ _END = "\x03"  # Each chunk ends in a row of these, which an unclosed quotation 
 
 
 class Delimited(TablePart):
+    path: Path
     delimiter: str
 
     def __init__(self, path: Path, expected: Sequence[str]) -> None:
-        self.name, self._path = str(path), path
+        self.name, self.path = str(path), path
         with self._open() as text:
             lines = [self._read_lines(text).decode() for _ in range(_LINES_SEARCHED)]
         if not "".join(lines).strip():
@@ -64,7 +65,7 @@ class Delimited(TablePart):
     @contextmanager
     def _open(self) -> Iterator[io.TextIOWrapper]:
         try:
-            with self._path.open("rb") as file:
+            with self.path.open("rb") as file:
                 stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
                 start = stream.read(512)
                 stream.seek(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))

@@ -1,15 +1,18 @@
 """Reads pandas DataFrames. The named levels of the index count as columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.types import is_list_like
 
+from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.text import folded
 from mf_scale.tables.formats.part import RawBlock, TablePart
 from mf_scale.tables.guessing.labels import canonical
 
@@ -37,11 +40,39 @@ class Frame(TablePart):
         return pd.Series(part.index.get_level_values(self._levels[position - part.shape[1]]))
 
 
-def as_frame(columns: Mapping[Any, Any], argument: str) -> pd.DataFrame:
-    """Convert a dict of columns. A dict of single values becomes one row."""
+def with_records_joined(given: Any, layout: Layout) -> Any:
+    """Turn a list of dicts into one DataFrame if each dict is a row, and not a table of columns."""
+    if not isinstance(given, list | tuple) or not given:
+        return given
+    if not all(isinstance(each, Mapping) for each in given):
+        return [with_records_joined(each, layout) for each in given]
+    frame = pd.DataFrame(list(given))
+
+    def has_lists(*names: str | None) -> bool:
+        columns = (frame[name] for name in _among(frame, names))
+        return any(each.dtype == object and any(map(is_list_like, each)) for each in columns)
+
+    keys = *layout.episode, layout.step
+    if has_lists(*keys, layout.action, layout.reward, layout.terminal, *layout.context):
+        return given
+    # A list in a state cell holds a step's agents, unless the step has other rows too.
+    if has_lists(*layout.state) and layout.lists is None and not layout.widths:
+        found = _among(frame, keys)
+        return frame if found and frame.duplicated(found).any() else given
+    return frame
+
+
+def _among(labels: Iterable[Any], names: Iterable[str | None]) -> list[Any]:
+    wanted = {folded(name) for name in names if name is not None}
+    return [label for label in labels if folded(str(label)) in wanted]
+
+
+def as_frame(columns: Mapping[Any, Any], argument: str, used: Sequence[str]) -> pd.DataFrame:
+    """Convert a dict of columns. It is one row if the `used` ones all hold single values."""
+    if not any(is_list_like(columns[label]) for label in _among(columns, used) or columns):
+        return pd.DataFrame([dict(columns)])
     try:
-        index = None if any(map(np.ndim, columns.values())) else [0]
-        return pd.DataFrame(dict(columns), index=index)
+        return pd.DataFrame(dict(columns))
     except ValueError as error:
         raise InputError(f"{argument} is no table ({error}); give equal columns.") from None
 

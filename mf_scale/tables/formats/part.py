@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +14,16 @@ RawBlock = tuple[np.ndarray, list[pa.Array]]
 
 
 class TablePart(ABC):
-    """One file or DataFrame of a table. Only text files have a `delimiter`."""
+    """One file or DataFrame of a table. Only text files have a `delimiter`.
+
+    `constants` are the columns that a file's folders add to it, with their values.
+    """
 
     name: str
     header: list[str]
     delimiter: str | None = None
+    path: Path | None = None
+    constants: tuple[tuple[str, str], ...] = ()
 
     @abstractmethod
     def read(self, columns: Sequence[int], rows: int) -> Iterator[RawBlock]:

@@ -11,15 +11,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from mf_scale.data.schema import Layout
 from mf_scale.errors import EmptyError, InputError, warn
+from mf_scale.runtime.text import folded
 from mf_scale.storage.files import in_natural_order
 from mf_scale.tables.formats.arrow import ArrowTable, Parquet
 from mf_scale.tables.formats.cells import Block, Cells, DecimalMark
+from mf_scale.tables.formats.copies import without_copies
 from mf_scale.tables.formats.delimited import Delimited
-from mf_scale.tables.formats.frames import Frame, as_frame
+from mf_scale.tables.formats.frames import Frame, as_frame, with_records_joined
 from mf_scale.tables.formats.part import RawBlock, TablePart
 from mf_scale.tables.guessing.names import is_near_miss
-from mf_scale.tables.names import find, folded, listed, position_of
+from mf_scale.tables.names import find, listed, position_of
 
 _ROW_BITS = 40  # A row's id holds its number in these low bits, and its part's number above them.
 _TABLE_NAME = re.compile(r"\.(parquet|parq|pq|(csv|tsv|tab)(\.gz)?)$", re.IGNORECASE)
@@ -41,12 +44,20 @@ class Source:
     def __init__(
         self, given: Any, argument: str, expected: Sequence[str], decimal: str | None = None
     ) -> None:
-        self._parts, self._decimal = list(_parts(given, argument, expected)), decimal
+        self._parts = without_copies(list(_parts(given, argument, expected)))
+        self._decimal, self._marks = decimal, dict[str, tuple[str, ...]]()
         if not self._parts:
             raise InputError(f"{given} holds no table; give CSV, TSV or Parquet files.")
         self.name = str(given) if isinstance(given, str | os.PathLike) else argument
         self.header, self.header_location = self._parts[0].header, self._parts[0].header_location
         self._expected = set(map(folded, expected))
+
+    @classmethod
+    def of(cls, given: Any, argument: str, layout: Layout, decimal: str | None = None) -> "Source":
+        source = cls(with_records_joined(given, layout), argument, layout.names, decimal)
+        keys = *layout.episode, layout.step
+        source._marks = {name: layout.missing for name in layout.names if name not in keys}
+        return source
 
     def has(self, name: str) -> bool:
         return any(find(name, each.header, each.name) is not None for each in self._parts)
@@ -77,7 +88,10 @@ class Source:
                     for k, array in zip(columns, arrays, strict=True)
                 }
                 if len(rows):
-                    yield {name: cells[k] for name, k in positions.items()}
+                    yield {
+                        name: cells[k].without(self._marks.get(name, ()))
+                        for name, k in positions.items()
+                    }
 
     def locate(self, row_id: int | np.integer) -> str:
         number, row = divmod(int(row_id), 1 << _ROW_BITS)
@@ -93,7 +107,7 @@ def _parts(given: Any, argument: str, expected: Sequence[str]) -> Iterator[Table
     elif isinstance(given, pd.Series):
         yield Frame(given.to_frame(), argument)
     elif isinstance(given, Mapping):
-        yield Frame(as_frame(given, argument), argument)
+        yield Frame(as_frame(given, argument, expected), argument)
     elif hasattr(given, "__arrow_c_stream__"):
         yield ArrowTable(given, argument)
     elif isinstance(given, list | tuple):
@@ -155,6 +169,7 @@ class Partition(TablePart):
 
     def __init__(self, part: TablePart, constants: dict[str, str]) -> None:
         self.name, self.delimiter, self._part = part.name, part.delimiter, part
+        self.path, self.constants = part.path, tuple(constants.items())
         added = {name: text for name, text in constants.items() if name not in part.header}
         self.header, self._constants = [*part.header, *added], [*map(_constant, added.values())]
 

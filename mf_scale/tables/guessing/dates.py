@@ -15,7 +15,13 @@ EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
 ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d.*)?)?$")
 DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
 DURATION = re.compile(r"-?\d+ days?\b|P[\dT]")
-ZONE = re.compile(r":\d\d(\.\d+)?\s*(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$", re.IGNORECASE)
+ZONE = re.compile(r":\d\d(\.\d+)?\s*([ap]m\s*)?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)\b", re.IGNORECASE)
+_OFFSET_FROM_GMT = re.compile(
+    r"(?<=[\d\s])(?:GMT|UTC?)\s*([+-])(\d\d??):?(\d\d)?(?!\d)( \(.*\)$)?", re.IGNORECASE
+)
+# In CET+1 the sign could be meant either way.
+_OFFSET_FROM_OTHER_ZONE = re.compile(r":\d\d.*[\d\s](?![ap]m)[a-z]+[+-]\d", re.IGNORECASE)
+_END_OF_DAY = re.compile(r"(?<=[\sT])24(?=:00(:00(\.0+)?)?(?![\d:.]))")
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _NAMED_MONTH = re.compile(
     rf"(?<![\d:])(\d\d?)([-/ ])({'|'.join(_MONTHS)})[a-z]*\2(\d\d)(?![\d:])", re.IGNORECASE
@@ -23,6 +29,10 @@ _NAMED_MONTH = re.compile(
 _TIME_OF_DAY = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?\s*([ap]m)?", re.IGNORECASE)
 _WITHOUT_A_DATE = re.compile(r"([a-z]+,?\s+)?\d+:\d\d\S*(\s+[a-z]+)*", re.IGNORECASE)
 _LOOKS_LIKE_A_TIME = re.compile(r"\d:\d\d|\d{4}|\d[./-]\w+[./-]\d")
+
+
+def are_dates(labels: list[str]) -> bool:
+    return bool(labels) and all(ISO_DATE.match(t) or DAY_AND_MONTH.match(t) for t in labels)
 
 
 def guess_day_first(
@@ -56,8 +66,13 @@ def _may_have_year_first(dates: set[tuple[int, int, int]], is_day_first: bool) -
     return bool(np.ptp(372 * first + 31 * middle + last) < np.ptp(372 * last + 31 * month + day))
 
 
-def with_numbered_month(text: str) -> str:
-    """Rewrite 14-Jan-24 as 14.1.24, so that it too is checked for a year that comes first."""
+def standardised(text: str) -> str:
+    """Rewrite GMT+2 as +02:00, because pandas would invert its sign, as POSIX does.
+
+    14-Jan-24 becomes 14.1.24, so that it too is checked for a year that comes first.
+    """
+    text = text.replace("\u2212", "-")
+    text = _OFFSET_FROM_GMT.sub(lambda z: f"{z[1]}{z[2]:0>2}:{z[3] or '00'}", text)
     return _NAMED_MONTH.sub(lambda d: f"{d[1]}.{_MONTHS.index(d[3].lower()) + 1}.{d[4]}", text)
 
 
@@ -81,15 +96,13 @@ def parse_dated(texts: list[str], is_day_first: bool) -> np.ndarray:
         year = int(date[4]) + (len(date[4]) == 2) * (2000 if int(date[4]) < 69 else 1900)
         return f"{year}-{month:0>2}-{day:0>2}"
 
-    written = pd.Series(
-        [
-            DAY_AND_MONTH.sub(in_iso_order, t)
-            if _LOOKS_LIKE_A_TIME.search(t) and not _WITHOUT_A_DATE.fullmatch(t)
-            else None
-            for t in texts
-        ],
-        dtype=object,
-    )
+    def for_pandas(text: str) -> str | None:
+        is_unclear = _WITHOUT_A_DATE.fullmatch(text) or _OFFSET_FROM_OTHER_ZONE.search(text)
+        if is_unclear or not _LOOKS_LIKE_A_TIME.search(text):
+            return None
+        return DAY_AND_MONTH.sub(in_iso_order, _END_OF_DAY.sub("00", text))
+
+    written = pd.Series([*map(for_pandas, texts)], dtype=object)
     seconds = np.full(len(texts), np.nan)
     for form in ("ISO8601", "mixed"):  # "mixed" is slow, so it gets only what is left.
         left = np.isnan(seconds)
@@ -97,7 +110,7 @@ def parse_dated(texts: list[str], is_day_first: bool) -> np.ndarray:
             times = pd.to_datetime(written[left], format=form, utc=True, errors="coerce")
         whole = (times.dt.floor("s").dt.as_unit("s") - EPOCH).dt.total_seconds().to_numpy()
         seconds[left] = to_seconds(whole, times.dt.microsecond.to_numpy(float) / 1e6)
-    return seconds
+    return seconds + DAY * np.array([bool(_END_OF_DAY.search(text)) for text in texts])
 
 
 def to_seconds(whole: Any, fraction: Any) -> Any:

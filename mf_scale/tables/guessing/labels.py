@@ -19,6 +19,7 @@ TRUTHS = {"true": True, "wahr": True, "vrai": True, "false": False, "falsch": Fa
 FLAGS = dict.fromkeys(("yes", "y", "t", "true", "1"), 1)
 FLAGS |= dict.fromkeys(("no", "n", "f", "false", "0"), 0)
 _WHOLE_SECONDS = re.compile(r"(\d\d:\d\d:\d\d)\.0+")
+NOT_A_NUMBER = "is not a number; correct it, empty it or name it in missing="
 OR_CATEGORICAL = ", or name the column in categorical="
 _FEW_NUMBERS = 10  # A column with more distinct numbers than this is taken to hold measurements.
 _CURRENCY = "$€£¥"
@@ -67,7 +68,7 @@ def require_categories(
         len(words) == 1 and sum(map(is_fraction, numbers.values())) > 1
     )
     if numbers and (not real or are_measured or counts[[*numbers]].sum() >= counts[[*words]].sum()):
-        problem = f"is not a number; correct it or empty it{OR_CATEGORICAL}."
+        problem = f"{NOT_A_NUMBER}{OR_CATEGORICAL}."
         raise word_error or error_at(min(words), problem)
 
 

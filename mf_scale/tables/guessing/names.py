@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from mf_scale.runtime.text import folded
 from mf_scale.tables.guessing.labels import canonical
 from mf_scale.tables.guessing.numbers import as_number
-from mf_scale.tables.names import folded
 
 _AFFIXES = "(s|id|no|nr|num|number|idx|index|count|name)?"
 # A token is a word or a number. A minus sign belongs to the number unless it is a hyphen.

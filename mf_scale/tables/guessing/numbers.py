@@ -74,10 +74,9 @@ def guess_decimal_mark(
     for rows, arrays in blocks:
         votes = dict.fromkeys(_OTHER, 0)
         for name, array in zip(names, arrays, strict=True):
-            array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-            if array.type not in (pa.string(), pa.large_string(), pa.string_view()):
+            if not pa.types.is_string(array.type):
                 continue
-            texts = trimmed(array.cast(pa.string()))
+            texts = trimmed(array)
             fits = {m: pc.match_substring_regex(texts, NUMBER[m].pattern) for m in _OTHER}
             is_ambiguous = pc.match_substring_regex(texts, _AMBIGUOUS)
             for mark, other in _OTHER.items():

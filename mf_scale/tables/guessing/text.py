@@ -5,7 +5,7 @@ import csv
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mf_scale.tables.names import folded
+from mf_scale.runtime.text import folded
 
 _BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",

@@ -9,13 +9,14 @@ from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.memory import Budget
 from mf_scale.tables.columns.encoders import LabelEncoder
-from mf_scale.tables.columns.retry import ColumnTypes
+from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.columns.times import TimeParser
 from mf_scale.tables.formats.cells import Block, Cells, row_count
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.guessing.dates import DAY_AND_MONTH, ISO_DATE
+from mf_scale.tables.guessing.dates import DAY_AND_MONTH, ISO_DATE, are_dates
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
+from mf_scale.tables.steps.clock import Clock
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.values import StepColumn, padded
 
@@ -31,7 +32,7 @@ class StepIndex:
     ) -> None:
         agents, steps, layout = self.tables = tables
         self.names, self.budget = keys, Budget.parse(memory, CPU).size
-        self.step = layout.step if layout.step in keys else None
+        self.step, self._types = layout.step if layout.step in keys else None, types
         self._episodes = {
             name: LabelEncoder(name, types) for name in layout.episode if name in keys
         }
@@ -81,9 +82,27 @@ class StepIndex:
     def keys_of(self, block: Block, names: Sequence[str]) -> np.ndarray:
         keys = np.empty((row_count(block), len(names)), order="F")
         for k, name in enumerate(names):
-            read = self.time_parser if name == self.step else self._episodes[name]
+            read = self._times if name == self.step else self._episodes[name]
             keys[:, k] = _required(block[name], read(block[name]))
         return keys
+
+    def _times(self, cells: Cells) -> np.ndarray:
+        times = self.time_parser(cells)
+        return times if self._types.clock is None else self._types.clock(times)
+
+    def reconcile_clocks(self, steps: Source) -> None:
+        """Start again if the times in `steps` and those of the agents differ by rounding."""
+        if self._types.clock or self.step is None:
+            return
+        order = self.order()
+        parts = [self.time_parser(block[self.step]) for block in steps.blocks([self.step])]
+        own, theirs = self.times(order), np.concatenate([np.empty(0), *parts])
+        both = np.concatenate([own, theirs := theirs[~np.isnan(theirs)]])
+        if len(theirs) and (both % 1).any():
+            clock = Clock.of(theirs, np.diff(own)[np.diff(self.episodes(order)) == 0])
+            if (clock(both) != both).any():
+                self._types.clock = clock
+                raise ReadAgain
 
     def add(self, keys: np.ndarray) -> np.ndarray:
         """Return the numbers of the steps with these keys, adding any that are new."""
@@ -101,10 +120,7 @@ class StepIndex:
 
     @property
     def has_dated_episodes(self) -> bool:
-        return any(
-            all(ISO_DATE.match(label) or DAY_AND_MONTH.match(label) for label in each.labels)
-            for each in self._episodes.values()
-        )
+        return any(are_dates(each.labels) for each in self._episodes.values())
 
     def require_dates_alike(self) -> None:
         """Refuse episodes dated in two formats, because one day could become two episodes."""
@@ -132,6 +148,12 @@ class StepIndex:
         """Number the episodes of sorted steps from 0."""
         keys = self.keys[steps, : len(self._episodes)]
         return np.concatenate([[0], np.cumsum((keys[1:] != keys[:-1]).any(axis=1))])
+
+    def episode_labels(self, steps: np.ndarray) -> np.ndarray:
+        """Return one label for each step's episode, which is the same in any other table."""
+        columns = [*self.key_columns(steps).values()][: len(self._episodes)] or [[0] * len(steps)]
+        joined = [", ".join(map(str, each)) for each in zip(*columns, strict=True)]
+        return np.array(columns[0] if len(columns) == 1 else joined)
 
     def key_columns(self, steps: np.ndarray) -> dict[str, list[object]]:
         """Return the steps' episodes and times as a user would write them."""

@@ -7,12 +7,13 @@ import pandas as pd
 import pyarrow as pa
 
 from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.runtime.text import folded
 from mf_scale.tables.columns.numbers import parse_numbers, read_flags, require_numbers
 from mf_scale.tables.formats.cells import row_count
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.dates import EPOCH, ISO_DATE
 from mf_scale.tables.guessing.names import contradicts_row_order
-from mf_scale.tables.names import folded, not_found
+from mf_scale.tables.names import not_found
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.tables import MESA_AGENT
 
@@ -56,6 +57,8 @@ class StepTableJoin:
         if cursor and not cursor.may_have_keys:
             self._keys = []
         index, steps, keys = self._index, self._steps, self._keys
+        if index.step in keys:
+            index.reconcile_clocks(steps)
         is_mesa = index.step is not None and self._agents.has(MESA_AGENT)
         for name in index.names:
             if name not in keys and not (is_mesa and name == index.step):

@@ -8,6 +8,7 @@ import numpy as np
 
 from mf_scale.data.arrays import select_rows
 from mf_scale.data.coded import Coded
+from mf_scale.data.names import ColumnNames
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.steps import Steps
@@ -59,6 +60,9 @@ class TablePopulations(Populations):
         """The reader has checked these parts, so the base class's checks are skipped."""
         self.values, self.offsets, self.weights, self.schema = values, offsets, weights, schema
         self.context = self.allowed = None
+        self.names = ColumnNames(
+            tuple(schema.state_features), tuple(schema.context_features) or None
+        )
 
     def set_masks(self, masks: NamedMasks | None, labels: np.ndarray) -> None:
         self._masks, self._labels = masks, labels

@@ -1,15 +1,18 @@
 """Reads a table's rows into one population per step, sorted by episode and time."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from mf_scale.data.coded import Coded, Columns
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.weights import total_weights
-from mf_scale.errors import InputError
+from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables.columns.features import Feature, Features, FittedFeature
+from mf_scale.tables.columns.lists import as_agents, as_columns
 from mf_scale.tables.columns.numbers import NumberReader
-from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.cells import Block, Cells
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.join import RowCursor, StepTableJoin
@@ -25,14 +28,19 @@ class Scan:
         order: the index's steps, sorted. This includes steps that have no agents.
         populated: the steps of `order` that have agents.
         cells: the agents' state columns, sorted by step.
-        missing: the number of missing cells in each state column.
+        missing: the number of missing cells in each state column, among the agents.
+        empty_rows: the number of rows whose state cells are all missing. They are not agents.
     """
 
     is_paired_by_order = False
     shared_by: tuple[str, ...] = ()
+    empty_rows, _first_empty = 0, ""
 
-    def __init__(self, index: StepIndex, state: Features, context: Features) -> None:
+    def __init__(
+        self, index: StepIndex, state: Features, context: Features, keeps_empty_rows: bool = False
+    ) -> None:
         self.index, self.state, self.context = index, state, context
+        self._keeps_empty_rows = keeps_empty_rows
         self.agents, _, self.layout = tables = index.tables
         self.context_columns = [context_column(c, tables.with_column(c.name)) for c in context]
 
@@ -42,22 +50,27 @@ class Scan:
         cells, weights, groups = SpillArray(budget), SpillArray(budget / 2), SpillArray(budget / 2)
         is_grouped, last, numbers = True, 0, NumberReader()
         self.missing = np.zeros(len(self.state), np.int64)
-        wanted = [each.name for each in self.state] + ([] if weight is None else [weight])
-        for block in index.blocks(self.agents, index.names, wanted):
-            shares = None if weight is None else _weights(block[weight], numbers)
+        for block in self._blocks():
+            columns = [each.read(block[each.name]) for each in self.state]
+            is_agent = self._are_agents(columns, block[self.state[0].name])
+            shares = None if weight is None else _weights(block[weight], numbers, is_agent)
             steps, lengths = index.record(self.agents, block, shares)
+            if not is_agent.all():
+                lengths = np.add.reduceat(is_agent, np.cumsum(lengths) - lengths, dtype=np.int64)
+                columns = [column[is_agent] for column in columns]
+                shares = None if shares is None else shares[is_agent]
             np.add.at(index.sizes, steps, lengths)
             # Steps are numbered as they appear, so a number falls only if a step's rows are apart.
             is_grouped &= bool((np.diff(steps, prepend=last) >= 0).all())
             last = steps[-1]
-            columns = [each.read(block[each.name]) for each in self.state]
             self.missing += [np.count_nonzero(np.isnan(column)) for column in columns]
             cells.append_columns(columns)
             groups.append(steps.astype(np.int32).repeat(lengths))
             if shares is not None:
                 weights.append(shares)
-        if not len(index):
-            raise InputError(f"{self.agents.name} has no rows; give one per agent and step.")
+        if not index.sizes.any():
+            lack = "no rows with a state" if len(index) else "no rows"
+            raise InputError(f"{self.agents.name} has {lack}; give one per agent and step.")
         if index.tables.steps is not None:
             join = StepTableJoin(index, index.tables.steps)
             join.run(cursor)
@@ -75,6 +88,33 @@ class Scan:
             raise InputError(
                 f"in {self.agents.name}, column {weight!r} is zero for every agent of "
                 f"{index.describe(self.populated[totals.argmin()])}; give one a positive weight."
+            )
+
+    def _blocks(self) -> Iterator[Block]:
+        layout = self.layout
+        wanted = [*layout.state, *filter(None, [layout.weight])]
+        for block in self.index.blocks(self.agents, self.index.names, wanted):
+            yield as_columns(
+                as_agents(block, layout) if layout.lists == "agents" else block, layout
+            )
+
+    def _are_agents(self, columns: list[np.ndarray], cells: Cells) -> np.ndarray:
+        is_empty = np.isnan(columns[0]) & (not self._keeps_empty_rows)
+        for column in columns[1:] if is_empty.any() else ():
+            is_empty &= np.isnan(column)
+        if count := int(is_empty.sum()):
+            self.empty_rows += count
+            self._first_empty = self._first_empty or cells.part.locate(
+                cells.rows[is_empty.argmax()]
+            )
+        return ~is_empty
+
+    def warn_of_empty_rows(self) -> None:
+        if self.empty_rows:
+            warn(
+                f"Rows without a state are not counted as agents: {self.empty_rows:,} of them, such as "
+                f"{self._first_empty}. If they are agents, add a state column that is never empty.",
+                DataWarning,
             )
 
     def populations(self, found: Columns, schema: Schema, context: np.ndarray) -> TablePopulations:
@@ -102,8 +142,9 @@ def with_size(context: np.ndarray, populations: Populations, layout: Layout) -> 
     return context if context.size else None
 
 
-def _weights(cells: Cells, numbers: NumberReader) -> np.ndarray:
+def _weights(cells: Cells, numbers: NumberReader, is_agent: np.ndarray) -> np.ndarray:
     weights = numbers(cells).astype(np.float64)
+    weights[~is_agent & np.isnan(weights)] = 0
     if (is_wrong := ~(weights >= 0)).any():
         raise cells.error(is_wrong.argmax(), "is no weight; give every agent zero or more.")
     return weights

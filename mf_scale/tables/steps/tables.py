@@ -35,7 +35,7 @@ def open_tables(
 ) -> Tables:
     if decimal is not None:
         one_of("decimal", decimal, (".", ","))
-    agents = Source(agents, names[0], layout.names, decimal)
+    agents = Source.of(agents, names[0], layout, decimal)
     if (
         isinstance(steps, pd.DataFrame)
         and agents.has(MESA_AGENT)
@@ -43,5 +43,5 @@ def open_tables(
         and not steps.index.has_duplicates
     ):
         steps = steps.sort_index()  # Mesa's index gives the order of the rows.
-    steps = None if steps is None else Source(steps, names[1], layout.names, decimal)
+    steps = None if steps is None else Source.of(steps, names[1], layout, decimal)
     return Tables(agents, steps, layout)

@@ -9,6 +9,7 @@ import numpy as np
 from mf_scale.data.coded import Coded
 from mf_scale.data.labels import MAX_ACTIONS, encode_actions
 from mf_scale.data.logs import Log
+from mf_scale.data.outliers import extreme_rewards
 from mf_scale.data.report import Report
 from mf_scale.data.schema import Column, Layout, Schema
 from mf_scale.data.steps import Steps
@@ -38,10 +39,13 @@ _STRAY_SHARE = 0.05  # Among numbered actions, words rarer than this are taken f
 
 def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) -> Transitions:
     layout = tables.layout
+    if types.widths:
+        layout = replace(layout, widths=tuple(types.widths.get(name, 0) for name in layout.state))
+    tables = tables._replace(layout=layout)
     index = StepIndex(tables, [*layout.episode, layout.step], memory, types)
     state, context = (
-        [Feature(name, name in layout.categorical, types) for name in names]
-        for names in (layout.state, layout.context)
+        [Feature(name, layout, types) for name in names]
+        for names in (layout.state_columns, layout.context)
     )
     scan = Scan(index, state, context)
     masks = MaskColumns(tables, types)
@@ -64,7 +68,8 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
             f"every=. {' '.join(str(report).splitlines())}"
         )
     labels, action = _action_labels(scan, line, actions)
-    episodes, episode = np.unique(line.episode[kept], return_inverse=True)
+    _, firsts, episode = np.unique(line.episode[kept], return_index=True, return_inverse=True)
+    episodes = index.episode_labels(scan.order[kept[firsts]])
     before = (np.cumsum(line.has_agents) - 1)[kept]
     rewards, after = line.reward.values[kept], before + line.continues[kept]
     steps = Steps(labels, before, action, rewards, after, line.terminal[kept], episode)
@@ -75,17 +80,37 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
     populations.set_masks(allowed, labels)
     if populations.allowed is not None:
         masks.check(populations.allowed, steps, scan.populated)
-    for reason in (LeftOut.GAP, LeftOut.NO_AGENTS):
-        if (left := line.left_out.get(reason)) is not None:
-            warn(
-                f"{len(left):,} of {report.steps:,} steps are {reason.value} and begin no transition, "
-                f"such as {line.describe(left[0])}. Consecutive steps are {line.every} apart.",
-                DataWarning,
-            )
+    _warn_of_doubts(scan, line, steps)
     store = Store([("populations", populations)])
     transitions = transitions_of(Log(store, steps, episodes, is_trajectories=True))
     transitions.report = report
     return transitions
+
+
+def _warn_of_doubts(scan: Scan, line: Timeline, steps: Steps) -> None:
+    scan.warn_of_empty_rows()
+    for reason in (LeftOut.GAP, LeftOut.NO_AGENTS):
+        if (left := line.left_out.get(reason)) is not None:
+            warn(
+                f"{len(left):,} of {len(scan.order):,} steps are {reason.value} and begin no "
+                f"transition, such as {line.describe(left[0])}. Consecutive steps are {line.every} apart.",
+                DataWarning,
+            )
+    layout = scan.layout
+    if layout.widths and layout.lists is None and scan.index.sizes.max() == 1:
+        warn(
+            f"each step has one row, and the lists in column {layout.state[np.argmax(layout.widths)]!r} "
+            "are read as the columns of one agent; say so with lists='columns', or give "
+            "lists='agents' if each item is an agent.",
+            DataWarning,
+        )
+
+    def locate(transition: int) -> str:
+        step = scan.order[line.kept[transition] + line.reward.is_late]
+        return f"{line.reward.column.locate(step)}, column {layout.reward!r}"
+
+    if doubt := extreme_rewards(steps, locate):
+        warn(doubt, DataWarning)
 
 
 def _outcome_columns(tables: Tables, actions: LabelEncoder) -> list[StepColumn]:
@@ -135,7 +160,9 @@ def _populations(scan: Scan, layout: Layout, steps: Steps) -> TablePopulations:
         _fill_last_steps(name, values, steps)
     seen = columns_of(scan.context, np.isnan(cells).sum(axis=0))
     context = tuple(map(_fitted, seen, cells.T))
-    return scan.populations(found, Schema(layout, state, context), Coded(cells, seen, context)[:])
+    return scan.populations(
+        found, Schema(layout, state, context, False), Coded(cells, seen, context)[:]
+    )
 
 
 def _fill_last_steps(name: str, values: np.ndarray, steps: Steps) -> None:
@@ -169,10 +196,11 @@ def _fitted(found: Column, cells: np.ndarray, weights: np.ndarray | None = None)
 
 def _report(scan: Scan, line: Timeline) -> Report:
     context = values_at(scan.context_columns, scan.order[line.kept])
-    features, counts = [*scan.state, *scan.context], [*scan.missing, *np.isnan(context).sum(axis=0)]
+    features = [*scan.state, *scan.context]
+    counts = [*(scan.missing + scan.empty_rows), *np.isnan(context).sum(axis=0)]
     missing = {each.name: int(count) for each, count in zip(features, counts, strict=True)}
     return Report(
-        rows=len(scan.cells),
+        rows=len(scan.cells) + scan.empty_rows,
         steps=len(scan.order),
         episodes=int(line.episode[-1]) + 1,
         transitions=len(line.kept),
@@ -182,4 +210,5 @@ def _report(scan: Scan, line: Timeline) -> Report:
         categories={each.name: len(each.levels) for each in features if each.levels},
         is_paired_by_order=scan.is_paired_by_order,
         shared_by=scan.shared_by,
+        empty_rows=scan.empty_rows,
     )

@@ -1,0 +1,63 @@
+"""The column names of DataFrames, by which one frame's columns are matched to another's."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.runtime.text import folded
+from mf_scale.storage.records import stored
+
+Names = tuple[str, ...] | None  # An array has none.
+
+
+@stored("state", "context", "allowed")
+class ColumnNames(NamedTuple):
+    state: Names = None
+    context: Names = None
+    allowed: Names = None
+
+    @classmethod
+    def first_of(cls, several: Iterable["ColumnNames"]) -> "ColumnNames":
+        """For each field, the first names that are known."""
+        return cls(*(next(filter(None, each), None) for each in zip(*several, strict=True)))
+
+    def arranged(
+        self, wanted: "ColumnNames", where: str, context: Any, allowed: Any
+    ) -> tuple[Any, Any]:
+        """The context and masks that have these names, with their columns in the `wanted` order."""
+        if order := order_of(self.context, wanted.context, f"the context of {where}"):
+            context = None if context is None else context[:, order]
+        # Masks are often named like can_heat, and not after the actions themselves.
+        if order := order_of(self.allowed, wanted.allowed, f"allowed of {where}", warns=False):
+            allowed = None if allowed is None else allowed[:, order]
+        return context, allowed
+
+    def with_actions(self, labels: np.ndarray | None) -> "ColumnNames":
+        return self._replace(allowed=None if labels is None else tuple(map(str, labels.tolist())))
+
+
+UNNAMED = ColumnNames()
+
+
+def names_of(table: Any) -> Names:
+    """The columns of a pandas, Polars or Arrow table. The default numbers are not names."""
+    columns = list(getattr(table, "column_names" if hasattr(table, "num_rows") else "columns", ()))
+    return None if columns == list(range(len(columns))) else tuple(map(str, columns))
+
+
+def order_of(found: Names, wanted: Names, where: str, warns: bool = True) -> list[int] | None:
+    """The positions in `found` of the `wanted` columns, or None to keep them as they are."""
+    if found is None or wanted is None or found == wanted or len(found) != len(wanted):
+        return None  # A wrong number of columns is refused where arrays are checked too.
+    for key in (str, folded):
+        have, want = [*map(key, found)], [*map(key, wanted)]
+        if sorted(have) == sorted(set(want)):
+            return [have.index(name) for name in want]
+    both = f"{where} has the columns {list(found)}, where {list(wanted)} are expected"
+    if any(own != name and own in want for own, name in zip(have, want, strict=True)):
+        raise InputError(f"{both}; give them the same names.")
+    if warns:
+        warn(f"{both}, so they are matched by position. Give them the same names.", DataWarning)
+    return None

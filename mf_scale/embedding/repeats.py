@@ -1,0 +1,72 @@
+"""Finds rows that are copies of others, as in overlapping exports or a bootstrap resample.
+
+A copy repeats its original's noise, which would pass for a signal if the two counted as independent.
+"""
+
+import numpy as np
+
+from mf_scale.data.steps import ENOUGH_RUNS, Steps
+from mf_scale.embedding.pilot import column_scales
+from mf_scale.embedding.summaries import Summaries
+from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import CPU
+
+_SAME = 1e-5  # In scaled units. It allows for an export in float32.
+_PROJECTIONS = 3
+_NUMBERS_AT_ONCE = 2**18
+
+
+def originals(summaries: Summaries, columns: list[np.ndarray], *outcomes: np.ndarray) -> np.ndarray:
+    """For each row, the first row that it is a copy of, or else its own number.
+
+    `columns` hold the numbers of each row's populations, beginning with its state. Rows with the
+    same state are copies only if they all agree in everything else. A state that is seen with several
+    outcomes recurs by nature, and then the counts of those outcomes are information.
+    """
+    keys = _keys(summaries)
+    order = np.argsort(keys[columns[0], 0])
+    state, *later = (keys[column[order]] for column in columns)
+    rest = np.column_stack([*later, *(_standardised(each)[order] for each in outcomes)])
+    is_first = _changes(state)
+    firsts, group = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+    varies = np.logical_or.reduceat(_changes(rest) & ~is_first, firsts)
+    found = np.empty_like(order)
+    found[order] = np.where(varies[group], order, np.minimum.reduceat(order, firsts)[group])
+    return found
+
+
+def original_steps(summaries: Summaries, steps: Steps) -> np.ndarray:
+    return originals(summaries, [steps.state, steps.next_state], steps.action, steps.reward)
+
+
+def independent_runs(summaries: Summaries, steps: Steps) -> np.ndarray:
+    """`Steps.runs`, with each copy in the run of its original if that leaves enough runs."""
+    runs = steps.runs()
+    found, merged = np.unique(runs[original_steps(summaries, steps)], return_inverse=True)
+    return merged if len(found) >= ENOUGH_RUNS else runs
+
+
+def _keys(summaries: Summaries) -> np.ndarray:
+    """A few fixed projections of each population's moments and context."""
+    count, width = summaries.moments.shape
+    rng, context = np.random.default_rng(0), _standardised(summaries.context)
+    keys = context @ rng.standard_normal((context.shape[1], _PROJECTIONS))
+    directions = rng.standard_normal((width, _PROJECTIONS)) / width**0.5
+    for rows in spans(count, max(_NUMBERS_AT_ONCE // width, 1)):
+        moments, _ = summaries.read(np.arange(rows.start, rows.stop), CPU, moments=True)
+        keys[rows] += moments.numpy() @ directions
+    return keys
+
+
+def _standardised(table: np.ndarray) -> np.ndarray:
+    """Logarithmic far out, so that one huge value hides no difference between the others."""
+    table = table.astype(np.float64).clip(-1e100, 1e100)
+    return (
+        np.arcsinh((table - np.median(table, axis=0)) / column_scales(table))
+        if table.size
+        else table
+    )
+
+
+def _changes(table: np.ndarray) -> np.ndarray:
+    return np.abs(np.diff(table, axis=0, prepend=-np.inf)).max(axis=1) > _SAME

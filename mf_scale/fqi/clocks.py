@@ -1,0 +1,55 @@
+"""Finds columns that only ever rise, as timestamps do, so that later data will lie beyond the log."""
+
+import numpy as np
+
+from mf_scale.data.steps import Steps
+from mf_scale.embedding.maps.moments import means_and_spreads
+from mf_scale.embedding.summaries import Summaries
+from mf_scale.errors import DataWarning
+from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.sampling import pick_rows
+
+_ROWS, _FEWEST_RISES = 1024, 10
+_MOST_FALLS = 0.01  # For each rise.
+_MOST_SPREAD = 0.2  # Among a population's agents, as a share of the spread between populations.
+_FEWEST_RESTARTS = 3
+
+
+def clock_warnings(summaries: Summaries, steps: Steps, seed: int) -> list[Warning]:
+    rows = np.flatnonzero(~steps.terminal)
+    rows = np.sort(rows[pick_rows(len(rows), _ROWS, seed)])
+    if len(rows) <= _FEWEST_RISES:
+        return []
+    (before, spreads), (after, _) = (
+        _read(summaries, each[rows]) for each in (steps.state, steps.next_state)
+    )
+    moves, span = after - before, np.ptp(before, axis=0)
+    # A stamp on the whole transition is the same in both of its states, and rises with the rows.
+    is_stamp = ~moves.any(axis=0) & _rise(np.diff(before, axis=0), 0.9 * len(rows))
+    # A count of each episode's steps starts near zero again and again, and will do so in future.
+    restarts = (moves.mean(0) * len(steps) > _FEWEST_RESTARTS * span) & (before.min(0) < span)
+    is_clock = (_rise(moves, _FEWEST_RISES) & ~restarts) | is_stamp
+    is_clock &= spreads.mean(0) < _MOST_SPREAD * before.std(0)
+    state, context = summaries.column_names()
+    return [
+        DataWarning(
+            f"A clock among the columns: {name} only ever rises, as a timestamp does. Later data will "
+            "lie beyond anything logged, where the policy only guesses. Leave it out, or replace it "
+            "with something that recurs, such as the hour of the day."
+        )
+        for name in np.array(state + context)[is_clock]
+    ]
+
+
+def _read(summaries: Summaries, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The means and spreads of the state and context columns, in roughly their own units."""
+    moments, context = summaries.read(numbers, CPU, moments=True)
+    means, spreads = means_and_spreads(moments).chunk(2, dim=1)
+    context = context.clamp(-1e100, 1e100)  # Its square must not overflow.
+    centre, scales = summaries.moment_map.centre, summaries.moment_map.scales
+    return np.hstack([centre + scales * means, context]), np.hstack([scales * spreads, 0 * context])
+
+
+def _rise(moves: np.ndarray, fewest: float) -> np.ndarray:
+    rises = (moves > 0).sum(0)
+    return (rises >= fewest) & ((moves < 0).sum(0) <= _MOST_FALLS * rises)
