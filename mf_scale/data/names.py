@@ -1,5 +1,6 @@
 """The column names of DataFrames, by which one frame's columns are matched to another's."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -30,7 +31,8 @@ class ColumnNames(NamedTuple):
         if order := order_of(self.context, wanted.context, f"the context of {where}"):
             context = None if context is None else context[:, order]
         # Masks are often named like can_heat, and not after the actions themselves.
-        if order := order_of(self.allowed, wanted.allowed, f"allowed of {where}", warns=False):
+        order = order_of(self.allowed, wanted.allowed, f"allowed of {where}", warns=False)
+        if order and len(order) == len(self.allowed or ()):  # Another chunk may log the rest.
             allowed = None if allowed is None else allowed[:, order]
         return context, allowed
 
@@ -49,12 +51,15 @@ def names_of(table: Any) -> Names:
 
 def order_of(found: Names, wanted: Names, where: str, warns: bool = True) -> list[int] | None:
     """The positions in `found` of the `wanted` columns, or None to keep them as they are."""
-    if found is None or wanted is None or found == wanted or len(found) != len(wanted):
-        return None  # A wrong number of columns is refused where arrays are checked too.
+    if found is None or wanted is None or found == wanted:
+        return None
     for key in (str, folded):
         have, want = [*map(key, found)], [*map(key, wanted)]
-        if sorted(have) == sorted(set(want)):
+        counts = Counter(have)
+        if len(set(want)) == len(want) and all(counts[name] == 1 for name in want):
             return [have.index(name) for name in want]
+    if len(found) != len(wanted):
+        return None  # That is refused where arrays are checked too.
     both = f"{where} has the columns {list(found)}, where {list(wanted)} are expected"
     if any(own != name and own in want for own, name in zip(have, want, strict=True)):
         raise InputError(f"{both}; give them the same names.")

@@ -51,6 +51,7 @@ def test_a_saved_model_matches_columns_by_name(model, tmp_path):
         swapped[:1] + frames(STATES[1:]),
         [each.rename(columns=str.upper) for each in swapped],
         [*map(pa.table, swapped)],
+        [each.assign(unused=1.0) for each in swapped],
         mf.Populations(LONG[NAMES[::-1]], np.arange(91) * 40),
     ):
         assert_allclose(model.q_values(given, context), expected, atol=1e-6)

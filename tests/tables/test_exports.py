@@ -191,6 +191,7 @@ def test_the_flag_for_missing_cells(tmp_path, capsys):
         lambda x, y: np.array([x, y]),
         "[{} {}]".format,
         "({}, {})".format,
+        "{{{},{}}}".format,
         "Float64[{},{}]".format,
         "(np.float64({}), np.float64({}))".format,
     ],
@@ -237,14 +238,17 @@ def test_lists_that_cannot_be_read_are_refused():
         read(table, lists="agents")
     with pytest.raises(mf.InputError, match="give each number its own column"):
         read(table, state="t2", context="x")
+    with pytest.raises(mf.InputError, match="'5 2' is not a number"):
+        read(TABLE.assign(x="(1,5 2,5)"))
 
 
 def test_ranges_stay_categories():
     table = TABLE.assign(
         band=np.where(TABLE.x > 0, "[0,5]", "(-5,0]"), cell=[(k % 2, 1) for k in TABLE.index]
     )
-    data = read(table, state=["band", "cell"], categorical="cell")
-    assert data.report.categories == {"band": 2, "cell": 2}
+    table["site"] = np.where(table.y > 0, "north[1]", "south[1]")
+    data = read(table, state=["band", "cell", "site"], categorical="cell")
+    assert data.report.categories == {"band": 2, "cell": 2, "site": 2}
 
 
 def test_a_file_given_twice_is_named_and_read_once(tmp_path):

@@ -26,6 +26,7 @@ class Feature:
     def __init__(self, name: str, layout: Layout, types: ColumnTypes) -> None:
         self.name, self._is_declared, self._types = name, name in layout.categorical, types
         self._may_hold_lists = name in layout.state
+        self._is_item_of_list = name not in layout.state + layout.context
         self._numbers, self._has_read = NumberReader(OR_CATEGORICAL), False
         remedy = "leave out an identifier, which says nothing about an agent, or merge rare values"
         self._encoder = LabelEncoder(name, types, MAX_CATEGORIES, remedy)
@@ -46,6 +47,8 @@ class Feature:
         try:
             values = self._codes(cells) if self._is_text else self._numbers(cells)
         except NotANumber as error:
+            if self._is_item_of_list:
+                raise
             if width := number_list_width(cells):
                 self._turn_to_lists(cells, width)
             self._turn_to_text(error)

@@ -11,8 +11,8 @@ from mf_scale.tables.formats.cells import Block, Cells, DecimalMark
 from mf_scale.tables.guessing.labels import MISSING, OR_CATEGORICAL
 
 # The brackets may follow a type's name, as in Float64[1, 2]. (5) and (0, 5] are no lists.
-_LIST = r"(?s)^\s*\w*(\[.*\]|\(.*[\s,;].*\))\s*$"
-_HAS_WORDS = r"(?i)[\[(\s,;|][\"']?[a-z]"
+_LIST = r"(?s)^\s*(array|tensor|c|Any|Int\d+|Float\d+)?(\[.*\]|\(.*[\s,;].*\)|\{.*\})\s*$"
+_HAS_WORDS = r"(?i)[\[({\s,;|][\"']?[a-z]"
 _NOT_WORDS = r"(?i)np\.\w+|\b(nan|na|null|none|missing)\b"
 _SEPARATOR = "\x1f"
 
@@ -79,7 +79,7 @@ def _split(cells: Cells) -> tuple[pa.Array, np.ndarray]:
     texts = pc.replace_substring_regex(
         pc.if_else(is_list, texts, ""), r"np\.\w+\(([^()]*)\)", r"\1"
     )
-    inner = pc.replace_substring_regex(texts, r"^\s*\w*[\[(]\s*|[\s,]*[\])]\s*$", "")
+    inner = pc.replace_substring_regex(texts, r"^\s*\w*[\[({]\s*|[\s,]*[\])}]\s*$", "")
     between_lists = r"([\])])[\s,;|]+", rf"\1{_SEPARATOR}"
     # One kind of separator counts in a cell, so that 1,5 cannot quietly become two numbers.
     marked = pc.replace_substring_regex(inner, r"\s+", _SEPARATOR)

@@ -53,10 +53,10 @@ def with_records_joined(given: Any, layout: Layout) -> Any:
         return any(each.dtype == object and any(map(is_list_like, each)) for each in columns)
 
     keys = *layout.episode, layout.step
-    if has_lists(*keys, layout.action, layout.reward, layout.terminal, *layout.context):
+    if has_lists(*keys, layout.action, layout.reward, layout.terminal):
         return given
     # A list in a state cell holds a step's agents, unless the step has other rows too.
-    if has_lists(*layout.state) and layout.lists is None and not layout.widths:
+    if has_lists(*layout.state, *layout.context) and layout.lists is None and not layout.widths:
         found = _among(frame, keys)
         return frame if found and frame.duplicated(found).any() else given
     return frame
