@@ -38,13 +38,19 @@ class HeavyTails(Herding):
 class Subgroup(Herding):
     """Only a flagged 3% of the agents are herded and counted. The rest are noise."""
 
+    share = 0.03
+
     def _observe(self, hidden, draw):
-        is_member = draw.uniform() < 0.03
+        is_member = draw.uniform() < self.share
         place = torch.where(is_member, hidden[0] + hidden[1] * draw.normal(), 1.5 * draw.normal())
         return torch.stack([place, is_member.float()], dim=2)
 
     def _logged_reward(self, hidden, states, actions):
         return self._reward(hidden, actions)
+
+
+class Minority(Subgroup):
+    share = 0.15
 
 
 def with_rare_action(env, n, agents, seed):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import mf_scale as mf
-from bench import control, hard_cases
+from bench import control, hard_cases, problems
 from bench.common import print_table
 from bench.peers import ExtraTrees
 from mf_scale.envs.simulator import Simulator
@@ -58,6 +58,20 @@ HARD = [
     Case("herding, 3% subgroup", hard_cases.Subgroup),
     *on_each_problem("N = 10", agents=10),
 ]
+PROBLEMS = {name: partial(mf.envs.make, name) for name in mf.envs.NAMES} | {
+    "drifting columns": problems.Drift,
+    "15% subgroup": hard_cases.Minority,
+    "correlations": problems.Correlation,
+    "five dimensions": problems.FiveDimensions,
+}
+# Run these only to confirm a finished change, so that no default is tuned to them.
+HELD_OUT = {"clinics": problems.Clinics, "flock": problems.Flock}
+LOGS = {
+    "Well covered": Simulator.sample,
+    "Good operator": Simulator.sample_trajectories,
+    "Biased operator": partial(problems.logged_by, problems.biased),
+    "Idle operator": partial(problems.logged_by, problems.idle),
+}
 TASKS = [control.CartPole, control.Pendulum, control.MountainCar]
 
 
@@ -103,6 +117,22 @@ def hard_table(over_seeds):
     print_table(["Case", "Loss", "Q error", "Seeds that warned"], rows)
 
 
+def logs_table(makers, over_seeds):
+    rows, runs = [], []
+    for name, make in makers.items():
+        results = [over_seeds(judge, Case(name, make, log), "default") for log in LOGS.values()]
+        env, runs = make(), runs + [run for each in results for run in each]
+        own = (problems.loss_of(each, env, seed=0) for each in (problems.biased, problems.idle))
+        losses = [mean_and_worst([run.loss for run in each]) for each in results]
+        rows.append([name, *losses, "{:.2f}, {:.2f}".format(*own)])
+    print_table(["Problem", *LOGS, "Those two operators' own"], rows)
+    groups = {
+        "Over 0.2": [run.has_warned for run in runs if run.loss > 0.2],
+        "Under 0.05": [run.has_warned for run in runs if run.loss < 0.05],
+    }
+    print_table(["Regret", "Runs", "Warned"], [[k, len(v), sum(v)] for k, v in groups.items()])
+
+
 def control_table(over_seeds):
     rows = [
         [task.__name__]
@@ -113,6 +143,7 @@ def control_table(over_seeds):
 
 
 TABLES = {"main": main_table, "hard": hard_table, "control": control_table}
+TABLES |= {"logs": partial(logs_table, PROBLEMS), "held-out": partial(logs_table, HELD_OUT)}
 
 
 def start_worker():
@@ -122,7 +153,7 @@ def start_worker():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=list(TABLES)[:-1])
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     given = parser.parse_args()
     print("The mean over the seeds, and the worst seed in brackets.\n")

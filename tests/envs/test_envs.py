@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from bench.hard_cases import Cliff
+from bench.problems import Clinics, Correlation, FiveDimensions, Flock
 
 ENV = mf.envs.make("herding")
 PULL, PUSH, COST = np.array([(1, 0, 0), (1, -0.4, 0.05), (1, 0.4, 0.05), (0.6, 0, 0.25)]).T
@@ -73,6 +74,15 @@ def env(request):
 
 
 def test_q_star_is_the_return_of_acting_on_it(env):
+    assert_is_optimal(env)
+
+
+@pytest.mark.parametrize("make", [Correlation, FiveDimensions, Clinics, Flock])
+def test_q_star_of_the_benchmarks_problems(make):
+    assert_is_optimal(make())
+
+
+def assert_is_optimal(env):
     """A Q that equals its own greedy policy's return is Q*. Rollouts need no quadrature."""
     rng, runs = np.random.default_rng(0), 1500
     starts = env._start(3, rng)
