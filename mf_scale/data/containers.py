@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from mf_scale.errors import InputError
+
 
 def unpacked(given: Any) -> Any:
     """A list of the populations in `given`, or `given` itself if it is an array or a table."""
+    if _is_groupby(given):
+        return [rows for _, rows in _groups(given)]
     if isinstance(given, Mapping):
         are_tables = bool(given) and all(_axes(each) == 2 for each in given.values())
         return list(given.values()) if are_tables else given
@@ -18,20 +22,49 @@ def unpacked(given: Any) -> Any:
     if is_table or not isinstance(given, Iterable):
         return given
     items = list(given)
-    if not (items and all(map(_is_group, items))):
-        return items
-    return [group.to_frame() if hasattr(group, "to_frame") else group for _, group in items]
+    return [rows for _, rows in _groups(items)] if all(map(_is_group, items)) else items
 
 
 def without_keys(given: Any) -> Any:
     """`unpacked`, less the columns that a groupby is grouped by, which describe no agent."""
-    groups = unpacked(given)
-    if not type(given).__name__.endswith("GroupBy"):
-        return groups
-    keys = given.by if hasattr(given, "named_by") else [given.keys]  # Polars, or else pandas.
-    keys = [key for each in keys for key in (each if isinstance(each, list) else [each])]
-    names = {key for key in keys if isinstance(key, str | int)}
-    return [each[[name for name in each.columns if name not in names]] for each in groups]
+    if not _is_groupby(given) or not (groups := _groups(given)):
+        return unpacked(given)
+
+    def is_key(name: Any, place: int) -> bool:
+        return all(set(rows[name].to_list()) == {key[place]} for key, rows in groups)
+
+    key, first = groups[0]
+    kept = [name for name in first.columns if not any(is_key(name, k) for k in range(len(key)))]
+    return [rows[kept] for _, rows in groups]
+
+
+def require_same_order(populations: Any, y: Any) -> None:
+    """Refuse a Series `y` whose index holds the keys of the `populations` in another order."""
+    if not hasattr(y, "iloc") or not (_is_groupby(populations) or isinstance(populations, Mapping)):
+        return
+    keys = [*populations] if isinstance(populations, Mapping) else [k for k, _ in populations]
+    keys = [key[0] if isinstance(key, tuple) and len(key) == 1 else key for key in keys]
+    # A default index may hold the same numbers by chance.
+    if list(y.index) not in (keys, list(range(len(y)))) and set(y.index) == set(keys):
+        raise InputError(
+            f"y is not in the order of the populations, which begins with {keys[:3]}; sort it alike."
+        )
+
+
+def _is_groupby(given: Any) -> bool:
+    return type(given).__name__.endswith("GroupBy")
+
+
+def _groups(pairs: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    if getattr(pairs, "maintain_order", True) is False:
+        raise InputError("Polars gives these groups in a random order; pass maintain_order=True.")
+    return [
+        (
+            key if isinstance(key, tuple) else (key,),
+            rows.to_frame() if hasattr(rows, "to_frame") else rows,
+        )
+        for key, rows in pairs
+    ]
 
 
 def _cells(array: Any) -> Any:

@@ -22,7 +22,7 @@ class ColumnNames(NamedTuple):
     @classmethod
     def first_of(cls, several: Iterable["ColumnNames"]) -> "ColumnNames":
         """For each field, the first names that are known."""
-        return cls(*(next(filter(None, each), None) for each in zip(*several, strict=True)))
+        return cls(*map(first_names, zip(*several, strict=True)))
 
     def arranged(
         self, wanted: "ColumnNames", where: str, context: Any, allowed: Any
@@ -44,14 +44,26 @@ UNNAMED = ColumnNames()
 
 
 def names_of(table: Any) -> Names:
-    """The columns of a pandas, Polars or Arrow table. The default numbers are not names."""
-    columns = list(getattr(table, "column_names" if hasattr(table, "num_rows") else "columns", ()))
-    return None if columns == list(range(len(columns))) else tuple(map(str, columns))
+    """The columns of a pandas, Polars or Arrow table."""
+    columns = getattr(table, "column_names" if hasattr(table, "num_rows") else "columns", ())
+    return tuple(map(str, columns)) or None
+
+
+def first_names(several: Iterable[Names]) -> Names:
+    """The first real names, or else the first default ones."""
+    return min(filter(None, several), key=are_default, default=None)
+
+
+def are_default(names: tuple[str, ...]) -> bool:
+    """Whether these are the numbers that pandas gives to columns without names."""
+    return names == tuple(map(str, range(len(names))))
 
 
 def order_of(found: Names, wanted: Names, where: str, warns: bool = True) -> list[int] | None:
     """The positions in `found` of the `wanted` columns, or None to keep them as they are."""
     if found is None or wanted is None or found == wanted:
+        return None
+    if (are_default(found) or are_default(wanted)) and sorted(found) != sorted(wanted):
         return None
     for key in (str, folded):
         have, want = [*map(key, found)], [*map(key, wanted)]

@@ -18,7 +18,7 @@ from mf_scale.data.arrays import (
 )
 from mf_scale.data.coded import Coded
 from mf_scale.data.containers import without_keys
-from mf_scale.data.names import UNNAMED, ColumnNames, Names, names_of, order_of
+from mf_scale.data.names import UNNAMED, ColumnNames, Names, first_names, names_of, order_of
 from mf_scale.data.scattered import Scattered
 from mf_scale.data.schema import Schema
 from mf_scale.data.weights import checked_weights
@@ -65,7 +65,7 @@ class Populations:
     def _set_agents(self, name: str, values: Any, offsets: Any) -> None:
         values = without_keys(values) if offsets is None else values
         tables = values if offsets is None and isinstance(values, list) else [values]
-        self.names = ColumnNames(next(filter(None, map(names_of, tables)), None))
+        self.names = ColumnNames(first_names(map(names_of, tables)))
         self.values, self.offsets = _flatten(name, values, offsets, self.names.state)
         self.weights = self.context = self.allowed = None
 

@@ -11,12 +11,19 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 
-_SAME = 1e-5  # In scaled units. It allows for an export in float32.
+# A copy may have been rounded on export. These are the differences that count as none.
+_SAME_MOMENTS, _SHARE_OF_NOISE = 1e-5, 0.01
+_SAME_CONTEXT, _SAME_TARGET = 1e-3, 0.02  # In standard deviations.
 _PROJECTIONS = 3
 _NUMBERS_AT_ONCE = 2**18
 
 
-def originals(summaries: Summaries, columns: list[np.ndarray], *outcomes: np.ndarray) -> np.ndarray:
+def originals(
+    summaries: Summaries,
+    columns: list[np.ndarray],
+    targets: np.ndarray,
+    actions: np.ndarray | int = 0,
+) -> np.ndarray:
     """For each row, the first row that it is a copy of, or else its own number.
 
     `columns` hold the numbers of each row's populations, beginning with its state. Rows with the
@@ -26,7 +33,8 @@ def originals(summaries: Summaries, columns: list[np.ndarray], *outcomes: np.nda
     keys = _keys(summaries)
     order = np.argsort(keys[columns[0], 0])
     state, *later = (keys[column[order]] for column in columns)
-    rest = np.column_stack([*later, *(_standardised(each)[order] for each in outcomes)])
+    outcomes = _standardised(targets) / _SAME_TARGET, 2 * np.broadcast_to(actions, len(order))
+    rest = np.column_stack([*later, *(each[order] for each in outcomes)])
     is_first = _changes(state)
     firsts, group = np.flatnonzero(is_first), np.cumsum(is_first) - 1
     varies = np.logical_or.reduceat(_changes(rest) & ~is_first, firsts)
@@ -36,7 +44,7 @@ def originals(summaries: Summaries, columns: list[np.ndarray], *outcomes: np.nda
 
 
 def original_steps(summaries: Summaries, steps: Steps) -> np.ndarray:
-    return originals(summaries, [steps.state, steps.next_state], steps.action, steps.reward)
+    return originals(summaries, [steps.state, steps.next_state], steps.reward, steps.action)
 
 
 def independent_runs(summaries: Summaries, steps: Steps) -> np.ndarray:
@@ -47,11 +55,12 @@ def independent_runs(summaries: Summaries, steps: Steps) -> np.ndarray:
 
 
 def _keys(summaries: Summaries) -> np.ndarray:
-    """A few fixed projections of each population's moments and context."""
+    """A few fixed projections of each population's moments and context, in units of tolerance."""
     count, width = summaries.moments.shape
-    rng, context = np.random.default_rng(0), _standardised(summaries.context)
+    rng, context = np.random.default_rng(0), _standardised(summaries.context) / _SAME_CONTEXT
     keys = context @ rng.standard_normal((context.shape[1], _PROJECTIONS))
-    directions = rng.standard_normal((width, _PROJECTIONS)) / width**0.5
+    tolerance = _SAME_MOMENTS + _SHARE_OF_NOISE * float(summaries.noise.moments.mean().sqrt())
+    directions = rng.standard_normal((width, _PROJECTIONS)) / (tolerance * width**0.5)
     for rows in spans(count, max(_NUMBERS_AT_ONCE // width, 1)):
         moments, _ = summaries.read(np.arange(rows.start, rows.stop), CPU, moments=True)
         keys[rows] += moments.numpy() @ directions
@@ -69,4 +78,4 @@ def _standardised(table: np.ndarray) -> np.ndarray:
 
 
 def _changes(table: np.ndarray) -> np.ndarray:
-    return np.abs(np.diff(table, axis=0, prepend=-np.inf)).max(axis=1) > _SAME
+    return np.abs(np.diff(table, axis=0, prepend=-np.inf)).max(axis=1) > 1

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import Array, to_numpy
-from mf_scale.data.names import UNNAMED, ColumnNames
+from mf_scale.data.names import UNNAMED, ColumnNames, Names, are_default
 from mf_scale.data.schema import Schema
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
@@ -63,9 +63,14 @@ class Summaries:
         """Of the state and the context, for messages. An array's columns are named by position."""
         if self.schema is not None:
             return self.schema.state_features, self.schema.context_features
-        state = self.names.state or [f"column {k}" for k in range(self.width)]
-        context = self.names.context or [f"context {k}" for k in range(self.context.shape[1])]
-        return list(state), list(context)
+
+        def named(names: Names, kind: str, count: int) -> list[str]:
+            if names is None or are_default(names):
+                return [f"{kind} {k}" for k in range(count)]
+            return list(names)
+
+        state, context, _ = self.names
+        return named(state, "column", self.width), named(context, "context", self.context.shape[1])
 
     def moment_names(self, unit: str = "") -> list[str]:
         """Names for each column's mean, each column's spread and the context, in that order."""

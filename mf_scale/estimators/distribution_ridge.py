@@ -10,6 +10,7 @@ from sklearn.base import RegressorMixin
 
 from mf_scale.config import Config
 from mf_scale.data.arrays import Array, as_column, require_finite, require_squarable
+from mf_scale.data.containers import require_same_order
 from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
 from mf_scale.estimators.base import KernelModel
@@ -64,6 +65,7 @@ class DistributionRidge(RegressorMixin, KernelModel):
         """
         with together() if distributed or checkpoint is not None else alone():
             config = Config.parse(self._options())
+            require_same_order(populations, y)
             store = Store([("populations", as_populations("populations", populations))])
             column = as_column("y", y, len(store), "population")
             require_finite("y", column)

@@ -13,6 +13,7 @@ _ROWS, _FEWEST_RISES = 1024, 10
 _MOST_FALLS = 0.01  # For each rise.
 _MOST_SPREAD = 0.2  # Among a population's agents, as a share of the spread between populations.
 _FEWEST_RESTARTS = 3
+_LEAST_DATE = 1e4  # Dates as days or seconds since any usual origin are larger than this.
 
 
 def clock_warnings(summaries: Summaries, steps: Steps, seed: int) -> list[Warning]:
@@ -24,10 +25,12 @@ def clock_warnings(summaries: Summaries, steps: Steps, seed: int) -> list[Warnin
         _read(summaries, each[rows]) for each in (steps.state, steps.next_state)
     )
     moves, span = after - before, np.ptp(before, axis=0)
-    # A stamp on the whole transition is the same in both of its states, and rises with the rows.
-    is_stamp = ~moves.any(axis=0) & _rise(np.diff(before, axis=0), 0.9 * len(rows))
-    # A count of each episode's steps starts near zero again and again, and will do so in future.
-    restarts = (moves.mean(0) * len(steps) > _FEWEST_RESTARTS * span) & (before.min(0) < span)
+    is_date = before.min(0) > _LEAST_DATE
+    # A stamp on a whole transition or episode is the same in both states, and rises with the rows.
+    fewest = np.where(is_date, _FEWEST_RISES, 0.9 * len(rows))
+    is_stamp = ~moves.any(axis=0) & _rise(np.diff(before, axis=0), fewest)
+    # A count of each episode's steps starts again and again, and will do so in future.
+    restarts = (moves.mean(0) * len(steps) > _FEWEST_RESTARTS * span) & ~is_date
     is_clock = (_rise(moves, _FEWEST_RISES) & ~restarts) | is_stamp
     is_clock &= spreads.mean(0) < _MOST_SPREAD * before.std(0)
     state, context = summaries.column_names()
@@ -50,6 +53,6 @@ def _read(summaries: Summaries, numbers: np.ndarray) -> tuple[np.ndarray, np.nda
     return np.hstack([centre + scales * means, context]), np.hstack([scales * spreads, 0 * context])
 
 
-def _rise(moves: np.ndarray, fewest: float) -> np.ndarray:
+def _rise(moves: np.ndarray, fewest: float | np.ndarray) -> np.ndarray:
     rises = (moves > 0).sum(0)
     return (rises >= fewest) & ((moves < 0).sum(0) <= _MOST_FALLS * rises)

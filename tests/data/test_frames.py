@@ -125,6 +125,7 @@ CONTAINERS = {
     "an object column": lambda: boxed(STATES)[:, None],
     "a groupby": lambda: LONG.groupby("site"),
     "a groupby's columns": lambda: LONG.groupby(["site"])[NAMES],
+    "a groupby of a Series": lambda: LONG.rename(columns={"load": "shape"}).groupby(LONG.site),
     "its pairs": lambda: list(LONG.set_index("site").groupby(level=0)),
     "a dict": lambda: dict(enumerate(frames(STATES))),
     "its values": lambda: dict(enumerate(STATES)).values(),
@@ -138,6 +139,22 @@ def test_containers(make):
     assert_array_equal(mf.Populations(make()).values, STATES.reshape(-1, 2))
     embedding = mf.MeanEmbedding(8)
     assert_allclose(embedding.fit_transform(make()), embedding.fit_transform(STATES), atol=1e-6)
+
+
+def test_targets_in_another_order_than_the_groups_are_refused():
+    named = LONG.assign(site=LONG.site.map("s{}".format))
+    y = pd.Series(LOG["rewards"], index=named.site.unique())
+    with pytest.raises(mf.InputError, match="y is not in the order"):
+        mf.DistributionRidge().fit(named.groupby("site"), y)
+    model = mf.DistributionRidge().fit(named.groupby("site"), y.sort_index())
+    assert model.score(STATES, y) > 0.9
+
+
+def test_numbered_columns_are_matched_by_number():
+    numbered = [*map(pd.DataFrame, STATES)]
+    embedding = mf.MeanEmbedding(8).fit(numbered)
+    for given in ([each[[1, 0]] for each in numbered], frames(STATES)):
+        assert_allclose(embedding.transform(given), embedding.transform(STATES), atol=1e-6)
 
 
 def test_a_groupby_of_one_column():

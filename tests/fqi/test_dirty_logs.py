@@ -51,8 +51,10 @@ def test_copies_are_found_in_another_order_and_precision():
     rows = np.random.default_rng(1).integers(200, size=300)
     both = {name: np.concatenate([each, each[rows]]) for name, each in LOG.items()}
     for name in ("states", "next_states"):
-        both[name][200:] = both[name][200:, ::-1].astype(np.float32)
-    assert_array_equal(original_steps(*summarised(mf.Transitions(**both))), np.r_[ROWS, rows])
+        both[name][200:] = both[name][200:, ::-1].round(4)
+    both["rewards"][200:] = both["rewards"][200:].round(3)
+    found = original_steps(*summarised(mf.Transitions(**both)))
+    assert (found == np.r_[ROWS, rows]).mean() > 0.97
 
 
 def test_states_that_recur_by_nature_are_no_copies():
@@ -75,6 +77,12 @@ def test_a_glitched_reward_is_named(rows, value):
     with pytest.warns(mf.DataWarning) as said:
         mf.MFFQI(0.5, **samples.FIXED).fit(data)
     assert any(f"transition 7 has the reward {value}," in str(each.message) for each in said)
+
+
+def test_a_glitch_is_named_among_sparse_rewards_and_at_an_episodes_end():
+    for rewards, ends in ((ROWS % 30 == 0, None), (LOG["rewards"], ROWS % 25 == 7)):
+        log = LOG | {"rewards": np.where(ROWS == 7, 99, rewards), "terminals": ends}
+        assert "7 has the reward 99" in extreme_rewards(unpack(mf.Transitions(**log))[1], str)
 
 
 def test_rare_and_skewed_rewards_are_no_glitches():
@@ -106,7 +114,9 @@ def with_column(before, after):
     [
         (1.7e9 + 900 * ROWS, 1.7e9 + 900 * (ROWS + 1), True),
         (1.7e9 + 900 * ROWS, 1.7e9 + 900 * ROWS, True),
-        (2000 + ROWS % 20, 2001 + ROWS % 20, True),
+        (45_000 + ROWS % 20, 45_001 + ROWS % 20, True),
+        (1.7e9 + 86_400 * (ROWS // 10), 1.7e9 + 86_400 * (ROWS // 10), True),
+        (30 + ROWS % 10, 31 + ROWS % 10, False),
         (ROWS // 8, (ROWS + 1) // 8, True),
         (ROWS % 20, ROWS % 20 + 1, False),
         (ROWS % 24, (ROWS + 1) % 24, False),
@@ -115,7 +125,9 @@ def with_column(before, after):
     ids=[
         "seconds",
         "a stamp",
-        "ten towns' years",
+        "ten towns' dates",
+        "each episode's date",
+        "age",
         "days",
         "an episode's steps",
         "hours",

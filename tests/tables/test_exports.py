@@ -42,7 +42,7 @@ def test_records_are_rows_whatever_their_cells_hold(state):
 
 def test_a_dict_for_each_step_still_holds_its_agents():
     steps = [
-        rows.iloc[0].to_dict() | {"x": rows.x.tolist(), "y": rows.y.to_numpy()}
+        rows.iloc[0].to_dict() | {"x": rows.x.tolist(), "y": rows.y.to_numpy(), "junk": [1]}
         for _, rows in TABLE.groupby(["run", "t"])
     ]
     assert_same(read(steps), EXPECTED)
@@ -126,7 +126,9 @@ def test_midnight_as_24(form):
 
 
 @pytest.mark.parametrize("every", [None, 0.1])
-@pytest.mark.parametrize("clock", [np.cumsum([0] + [0.1] * 5), np.arange(6, dtype="f4") / 10])
+@pytest.mark.parametrize(
+    "clock", [np.cumsum([0] + [0.1] * 5), np.arange(6, dtype="f4") / 10, np.arange(6) / 10 + 4e-4]
+)
 def test_clocks_that_differ_by_rounding(every, clock):
     clock = clock.astype(float)
     agents, steps = TABLE[["run", "t", "x", "y"]], steps_of(TABLE)
@@ -193,6 +195,7 @@ def test_the_flag_for_missing_cells(tmp_path, capsys):
         "({}, {})".format,
         "{{{},{}}}".format,
         "Float64[{},{}]".format,
+        "array([{}, {}], dtype=float32)".format,
         "(np.float64({}), np.float64({}))".format,
     ],
 )
@@ -222,6 +225,22 @@ def test_all_agents_in_one_cell(cell, state):
     assert_allclose(fit(data).q_values(table), fit(read(TABLE)).q_values(TABLE), atol=1e-6)
     with pytest.raises(mf.InputError, match="lists='agents'"):
         read(table, state=state)
+
+
+@pytest.mark.parametrize(
+    "cell", [["big dog", "cat"], '["big dog" "cat"]', "['big dog', 'cat']", ["big dog"]]
+)
+def test_an_agents_label_may_hold_a_space(cell):
+    data = read(steps_of(TABLE).assign(x=[cell] * 24), state="x", lists="agents")
+    assert "big dog" in data.states.schema.state[0].levels
+    assert set(data.states.sizes) == {1 + ("cat" in cell)}
+
+
+def test_records_whose_lists_could_be_either_are_named():
+    records = TABLE.assign(pos=[*map(list, POSITIONS)]).to_dict("records")
+    with pytest.warns(mf.DataWarning, match="several dicts share a step"):
+        assert_same(read(records, state="pos"), EXPECTED)
+    assert read(records, state="pos", lists="agents").report.rows == 2 * len(TABLE)
 
 
 def test_lists_that_could_be_either_are_named():
@@ -257,7 +276,7 @@ def test_a_file_given_twice_is_named_and_read_once(tmp_path):
         assert_same(read([tmp_path, path]), EXPECTED)
     shutil.copy(path, tmp_path / "log_2.csv")
     with pytest.warns(mf.DataWarning, match=r"log_2\.csv is a copy of .*log\.csv"):
-        assert_same(read(tmp_path), EXPECTED)
+        assert read(tmp_path).report.rows == 2 * len(TABLE)
 
 
 def test_labels_that_differ_in_letter_case_are_named():

@@ -13,8 +13,24 @@ from mf_scale.tables.guessing.labels import MISSING, OR_CATEGORICAL
 # The brackets may follow a type's name, as in Float64[1, 2]. (5) and (0, 5] are no lists.
 _LIST = r"(?s)^\s*(array|tensor|c|Any|Int\d+|Float\d+)?(\[.*\]|\(.*[\s,;].*\)|\{.*\})\s*$"
 _HAS_WORDS = r"(?i)[\[({\s,;|][\"']?[a-z]"
-_NOT_WORDS = r"(?i)np\.\w+|\b(nan|na|null|none|missing)\b"
-_SEPARATOR = "\x1f"
+_NOT_WORDS = r"(?i)np\.\w+|dtype=[\w.]+|\b(nan|na|null|none|missing|true|false)\b"
+# These remove what NumPy prints around a number and around an array, and then the brackets.
+_WRAPPERS = (
+    (r"np\.\w+\(([^()]*)\)", r"\1"),
+    (r"(?:array|tensor)\((\[[^()]*\])[^()]*\)", r"\1"),
+    (r"^\s*\w*[\[({]\s*|[\s,]*[\])}]\s*$", ""),
+)
+# Each is a sign, the gap between items, and what replaces it. Only the last one whose sign a cell
+# shows counts there, so that 1,5 cannot quietly become two numbers.
+_BAR_AND_NESTING = (r"\|", r"\s*\|\s*", "{}"), (r"^\w*[\[(]", r"([\])])[\s,;|]+", r"\1{}")
+_SEPARATORS = (
+    (r"\s", r"\s+", "{}"),
+    (",", r"\s*,\s*", "{}"),
+    (";", r"\s*;\s*", "{}"),
+    *_BAR_AND_NESTING,
+    ("^[\"']", "([\"'])[\\s,;|]+([\"'])", r"\1{}\2"),
+)
+_MARK = "\x1f"
 
 
 def number_list_width(cells: Cells) -> int:
@@ -76,25 +92,17 @@ def _split(cells: Cells) -> tuple[pa.Array, np.ndarray]:
     if (is_wrong := _is_given(texts) & ~is_list).any():
         problem = f"is not a list, as the column's other cells are; correct it{OR_CATEGORICAL}."
         raise cells.error(is_wrong.argmax(), problem)
-    texts = pc.replace_substring_regex(
-        pc.if_else(is_list, texts, ""), r"np\.\w+\(([^()]*)\)", r"\1"
-    )
-    inner = pc.replace_substring_regex(texts, r"^\s*\w*[\[({]\s*|[\s,]*[\])}]\s*$", "")
-    between_lists = r"([\])])[\s,;|]+", rf"\1{_SEPARATOR}"
-    # One kind of separator counts in a cell, so that 1,5 cannot quietly become two numbers.
-    marked = pc.replace_substring_regex(inner, r"\s+", _SEPARATOR)
-    for sign, (pattern, replacement) in (
-        *((rf"\{each}", (rf"\s*\{each}\s*", _SEPARATOR)) for each in ",;|"),
-        (r"^\w*[\[(]", between_lists),
-    ):
+    inner = pc.if_else(is_list, texts, "")
+    for pattern, kept in _WRAPPERS:
+        inner = pc.replace_substring_regex(inner, pattern, kept)
+    marked = inner
+    for sign, pattern, kept in _BAR_AND_NESTING if cells.is_typed_list else _SEPARATORS:
         if (has_sign := _matches(inner, sign)).any():
-            marked = pc.if_else(
-                has_sign, pc.replace_substring_regex(inner, pattern, replacement), marked
-            )
-    lists = pc.split_pattern(pc.if_else(pc.equal(marked, ""), None, marked), _SEPARATOR)
-    return pc.utf8_trim(lists.flatten(), "\"'"), np.asarray(
-        pc.list_value_length(lists).fill_null(0)
-    )
+            split = pc.replace_substring_regex(inner, pattern, kept.format(_MARK))
+            marked = pc.if_else(has_sign, split, marked)
+    lists = pc.split_pattern(pc.if_else(pc.equal(marked, ""), None, marked), _MARK)
+    lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
+    return pc.utf8_trim(lists.flatten(), "\"'"), lengths
 
 
 def _of_items(cells: Cells, items: pa.Array, layout: Layout) -> Cells:

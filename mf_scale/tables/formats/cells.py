@@ -50,6 +50,7 @@ class Cells:
     part: TablePart
     decimal_mark: DecimalMark
     is_categorical: bool = False
+    is_typed_list: bool = False  # If so, the text has only bars between its items.
 
     @property
     def is_text(self) -> bool:
@@ -68,7 +69,10 @@ class Cells:
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             where = f"column {self.column!r} of {self.part.name}"
             raise InputError(f"{where} holds {kind}; give numbers or text.") from None
-        return replace(self, values=values, is_categorical=pa.types.is_dictionary(kind))
+        is_categorical = pa.types.is_dictionary(kind)
+        return replace(
+            self, values=values, is_categorical=is_categorical, is_typed_list=_is_list(kind)
+        )
 
     def without(self, marks: Sequence[str]) -> "Cells":
         """Empty the cells that hold one of the `marks`. A number matches in any spelling."""
@@ -138,6 +142,10 @@ def row_count(block: Block) -> int:
     return len(next(iter(block.values())).rows)
 
 
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
 def _simplified(values: pa.Array) -> pa.Array:
     types = pa.types
     if types.is_dictionary(values.type):
@@ -147,7 +155,7 @@ def _simplified(values: pa.Array) -> pa.Array:
             raise pa.ArrowInvalid
         return pa.array([cell and str(cell) for cell in values.to_pylist()], pa.string())
     kind = values.type
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+    if _is_list(kind):
         items = _simplified(values.flatten()).cast(pa.string()).fill_null("null")
         offsets = np.append(0, np.cumsum(pc.list_value_length(values).fill_null(0)))
         lists = pa.ListArray.from_arrays(offsets, items, mask=values.is_null())

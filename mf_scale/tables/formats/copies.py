@@ -9,14 +9,24 @@ from mf_scale.tables.formats.part import TablePart
 
 
 def without_copies(parts: list[TablePart]) -> list[TablePart]:
+    """Read a file once. A copy under another name is kept, as it may be another agent's log."""
     kinds = [part.path and (part.path.stat().st_size, part.constants) for part in parts]
-    counts, kept = Counter(kinds), dict[object, TablePart]()
+    counts, seen, kept = Counter(kinds), dict[object, dict[Path, str]](), []
     for part, kind in zip(parts, kinds, strict=True):
-        key = (kind, _digest(part.path)) if part.path and counts[kind] > 1 else part
-        if (first := kept.setdefault(key, part)) is not part:
-            cause = "is listed twice" if first.path == part.path else f"is a copy of {first.name}"
-            warn(f"{part.name} {cause}, and is read only once.", DataWarning)
-    return list(kept.values())
+        if part.path and counts[kind] > 1:
+            alike = seen.setdefault((kind, _digest(part.path)), {})
+            if (path := part.path.resolve()) in alike:
+                warn(f"{part.name} is listed twice, and is read only once.", DataWarning)
+                continue
+            if original := next(iter(alike.values()), None):
+                warn(
+                    f"{part.name} is a copy of {original}, so those rows count twice; remove it "
+                    "unless it describes other agents.",
+                    DataWarning,
+                )
+            alike[path] = part.name
+        kept.append(part)
+    return kept
 
 
 def _digest(path: Path) -> bytes:

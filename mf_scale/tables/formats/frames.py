@@ -10,7 +10,7 @@ import pyarrow as pa
 from pandas.api.types import is_list_like
 
 from mf_scale.data.schema import Layout
-from mf_scale.errors import InputError
+from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.text import folded
 from mf_scale.tables.formats.part import RawBlock, TablePart
@@ -48,17 +48,29 @@ def with_records_joined(given: Any, layout: Layout) -> Any:
         return [with_records_joined(each, layout) for each in given]
     frame = pd.DataFrame(list(given))
 
-    def has_lists(*names: str | None) -> bool:
+    def lists_in(*names: str | None) -> list[list[Any]]:
         columns = (frame[name] for name in _among(frame, names))
-        return any(each.dtype == object and any(map(is_list_like, each)) for each in columns)
+        found = ([*filter(is_list_like, each)] for each in columns if each.dtype == object)
+        return [each for each in found if each]
 
     keys = *layout.episode, layout.step
-    if has_lists(*keys, layout.action, layout.reward, layout.terminal):
+    if lists_in(*keys, layout.action, layout.reward, layout.terminal):
         return given
-    # A list in a state cell holds a step's agents, unless the step has other rows too.
-    if has_lists(*layout.state, *layout.context) and layout.lists is None and not layout.widths:
-        found = _among(frame, keys)
-        return frame if found and frame.duplicated(found).any() else given
+    lists = lists_in(*layout.state, *layout.context)
+    if not lists or layout.lists or layout.widths:
+        return frame
+    # A list in a state cell holds a step's agents, unless it looks like one agent's position.
+    if any(len(set(map(len, each))) > 1 for each in lists):
+        return given
+    if all(isinstance(each[0], tuple) for each in lists):
+        return frame
+    if not (found := _among(frame, keys)) or not frame.duplicated(found).any():
+        return given
+    warn(
+        "several dicts share a step, so a list in one is read as the columns of one agent; say so "
+        "with lists='columns', or give lists='agents' if each item is an agent.",
+        DataWarning,
+    )
     return frame
 
 
@@ -69,10 +81,15 @@ def _among(labels: Iterable[Any], names: Iterable[str | None]) -> list[Any]:
 
 def as_frame(columns: Mapping[Any, Any], argument: str, used: Sequence[str]) -> pd.DataFrame:
     """Convert a dict of columns. It is one row if the `used` ones all hold single values."""
-    if not any(is_list_like(columns[label]) for label in _among(columns, used) or columns):
+    columns = {k: list(v) if isinstance(v, Iterator) else v for k, v in columns.items()}
+    lengths = {k: len(v) for k, v in columns.items() if is_list_like(v)}
+    needed = {lengths[label] for label in _among(columns, used) or columns if label in lengths}
+    if not needed:
         return pd.DataFrame([dict(columns)])
     try:
-        return pd.DataFrame(dict(columns))
+        return pd.DataFrame(
+            {k: v for k, v in columns.items() if k not in lengths or lengths[k] in needed}
+        )
     except ValueError as error:
         raise InputError(f"{argument} is no table ({error}); give equal columns.") from None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_ROUNDING = 1e-3  # As a share of the usual distance between steps.
+_ROUNDING = 0.02  # As a share of the usual distance between steps.
 
 
 @dataclass(frozen=True, eq=False)
