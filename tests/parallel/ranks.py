@@ -61,6 +61,7 @@ def _main(rank, size, port, filters, outbox, work, arguments, options):
     if rank == 0:
         outbox.send(store.port)
     dist.init_process_group("gloo", timeout=wait, world_size=size, rank=rank, store=store)
+    dist.barrier()  # A rank with no work must not leave while another is still connecting.
     try:
         outbox.send(work(*arguments, **options))
     except BaseException as error:
