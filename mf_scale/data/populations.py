@@ -84,6 +84,8 @@ class Populations:
         if order := order_of(found.state, wanted.state, where):
             result.values = to_numpy(self.values)[:, order]
         result.context, result.allowed = found.arranged(wanted, where, self.context, self.allowed)
+        if len(found.allowed or ()) != len(wanted.allowed or ()):
+            wanted = wanted._replace(allowed=None)  # Such masks were left as they are.
         pairs = zip(found, wanted, strict=True)
         result.names = ColumnNames(*(own and (other or own) for own, other in pairs))
         return result

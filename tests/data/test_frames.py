@@ -172,3 +172,14 @@ def test_a_chunk_given_twice_is_named(tmp_path):
     np.savez(path := tmp_path / "log.npz", **LOG)
     with pytest.warns(mf.DataWarning, match=r"chunk 1 \(.*log\.npz\) repeats chunk 0"):
         mf.Transitions.from_chunks(lambda: [path, path])
+
+
+def test_chunks_that_each_lack_an_action_keep_their_named_masks():
+    def chunk(lacking):
+        log = {name: column[LOG["actions"] != lacking] for name, column in LOG.items()}
+        allowed = pd.DataFrame({f"can_{k}": log["actions"] == k for k in range(3)})
+        states = mf.Populations(log["states"], allowed=allowed)
+        return log | {"states": states, "actions": np.array([*"abc"])[log["actions"]]}
+
+    data = mf.Transitions.from_chunks(lambda: [chunk(2), chunk(0)])
+    assert_array_equal(data._store.allowed[data._steps.state], np.eye(3)[data._steps.action])
