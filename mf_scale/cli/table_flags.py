@@ -10,7 +10,7 @@ from typer import Option
 import mf_scale as mf
 from mf_scale.errors import InputError
 from mf_scale.parallel.ranks import current_ranks
-from mf_scale.runtime.text import printable
+from mf_scale.runtime.text import folded, printable
 
 if TYPE_CHECKING:
     from mf_scale.data.schema import Schema
@@ -112,7 +112,6 @@ def read_batch(
 
 def _require_fitted_columns(arguments: dict[str, Any], schema: "Schema") -> None:
     """Refuse flags that leave out a state or context column that the policy was fitted on."""
-    from mf_scale.runtime.text import folded
     from mf_scale.tables.names import listed
 
     for flag, fitted in (("state", schema.layout.state), ("context", schema.layout.context)):

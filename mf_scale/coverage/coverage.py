@@ -52,8 +52,10 @@ class Coverage:
     fingerprint: LogFingerprint
 
     @classmethod
-    def of(cls, summaries: Summaries, steps: Steps, logged: Pairs, seed: int) -> "Coverage":
-        runs, rows = independent_runs(summaries, steps), pick_rows(len(steps), _MOST_ROWS, seed)
+    def of(
+        cls, summaries: Summaries, steps: Steps, originals: np.ndarray, logged: Pairs, seed: int
+    ) -> "Coverage":
+        runs, rows = independent_runs(steps, originals), pick_rows(len(steps), _MOST_ROWS, seed)
         numbers, actions = steps.state[rows], logged.classes.numpy(force=True)
         descriptors = Descriptors.fit(summaries, numbers)
         is_outlier, folds = are_outliers(summaries, numbers), assign_folds(runs, seed)

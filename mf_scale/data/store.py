@@ -61,7 +61,9 @@ class Store:
         if isinstance(parts, list):
             parts = [(name, part.aligned(self.names, name)) for name, part in parts]
             outlines = [Outline.of(*part) for part in parts]
-        self.parts, self.outlines = parts, [each.aligned(self.names) for each in outlines]
+        else:
+            outlines = [each.aligned(self.names) for each in outlines]
+        self.parts, self.outlines = parts, outlines
         names, widths, sizes, contexts, masks, *_ = zip(*self.outlines, strict=True)
         self.firsts = np.cumsum([0, *map(len, sizes)])
         self.width = _common("columns", zip(names, widths, strict=True))

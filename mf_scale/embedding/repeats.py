@@ -18,7 +18,7 @@ _PROJECTIONS = 3
 _NUMBERS_AT_ONCE = 2**18
 
 
-def originals(
+def find_originals(
     summaries: Summaries,
     columns: list[np.ndarray],
     targets: np.ndarray,
@@ -44,13 +44,13 @@ def originals(
 
 
 def original_steps(summaries: Summaries, steps: Steps) -> np.ndarray:
-    return originals(summaries, [steps.state, steps.next_state], steps.reward, steps.action)
+    return find_originals(summaries, [steps.state, steps.next_state], steps.reward, steps.action)
 
 
-def independent_runs(summaries: Summaries, steps: Steps) -> np.ndarray:
+def independent_runs(steps: Steps, originals: np.ndarray) -> np.ndarray:
     """`Steps.runs`, with each copy in the run of its original if that leaves enough runs."""
     runs = steps.runs()
-    found, merged = np.unique(runs[original_steps(summaries, steps)], return_inverse=True)
+    found, merged = np.unique(runs[originals], return_inverse=True)
     return merged if len(found) >= ENOUGH_RUNS else runs
 
 

@@ -11,6 +11,7 @@ from mf_scale.data.arrays import Array, require_squarable
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
+from mf_scale.embedding.repeats import original_steps
 from mf_scale.estimators.base import KernelModel
 from mf_scale.estimators.stages import plan_fit, summaries_of, tune_once
 from mf_scale.evaluation.learned import LearnedPolicy
@@ -85,7 +86,8 @@ class MFFQI(KernelModel):
             plan = plan_fit(source, problem.size(), config, job)
 
             own, sample = summaries_of(source, [steps.state, steps.next_state], plan)
-            tuned = tune_once(partial(tune_q, problem, sample), plan)
+            originals = original_steps(sample, steps)
+            tuned = tune_once(partial(tune_q, problem, sample, originals), plan)
             with job.stage("prepare"):
                 chosen, pessimism = tuned.hyperparameters, config.model.pessimism
                 system = prepare_q(problem, own, chosen, pessimism, plan.solver, job.ranks)
@@ -93,7 +95,7 @@ class MFFQI(KernelModel):
             function = fitted.function(sample)
             sections, warnings = diagnose(fitted, function, sample, tuned.explained, config.seed)
 
-            self._keep(GreedyPolicy.of(fitted, function, sample, config.seed))
+            self._keep(GreedyPolicy.of(fitted, function, sample, originals, config.seed))
             self._describe(plan, own.embedder, tuned, system.ridge, dict(sections), warnings)
         return self
 

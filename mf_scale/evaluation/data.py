@@ -15,7 +15,7 @@ from mf_scale.data.store import Part, Store
 from mf_scale.embedding.embedded import Source, unpack
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
-from mf_scale.embedding.repeats import independent_runs
+from mf_scale.embedding.repeats import independent_runs, original_steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
 from mf_scale.errors import InputError
@@ -63,6 +63,7 @@ class EvaluationData:
         source, matched: the populations as given, and with their columns matched to that model's.
         labels, action: the actions that occur, and each transition's place among them.
         allowed: each population's flags for those actions, if the log has masks.
+        originals: the first transition that each is a copy of, or else its own number.
         run: each transition's episode, or stretch of one. Runs are resampled whole.
         fold: the part of the log that each transition is held out with.
         starts: the transitions over whose states a value is averaged.
@@ -77,6 +78,7 @@ class EvaluationData:
     labels: np.ndarray
     action: np.ndarray
     allowed: np.ndarray | None
+    originals: np.ndarray
     run: np.ndarray
     fold: np.ndarray
     starts: np.ndarray
@@ -91,11 +93,15 @@ class EvaluationData:
             )
         matched = encoding.matched(source) if encoding else source
         summaries = _summarised(matched, steps, config, encoding)
-        run, (logged, action) = independent_runs(summaries, steps), steps.logged_actions()
+        originals = original_steps(summaries, steps)
+        run = independent_runs(steps, originals)
+        logged, action = steps.logged_actions()
         allowed = None if summaries.allowed is None else summaries.allowed[:, logged]
         actions, fold = (steps.labels[logged], action, allowed), assign_folds(run, config.seed)
         starts = find_starts(steps, summaries)
-        return cls(source, matched, steps, config, summaries, *actions, run, fold, *starts)
+        return cls(
+            source, matched, steps, config, summaries, *actions, originals, run, fold, *starts
+        )
 
     @property
     def gamma(self) -> float:

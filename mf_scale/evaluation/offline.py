@@ -49,7 +49,7 @@ def _tune(data: EvaluationData) -> Hyperparameters:
     config = data.config
     problem = Problem.of(data.steps, data.summaries.allowed, config.iteration, data.budget.device)
     return tune_q(
-        problem, data.summaries, config.model, plan_without_rows(config), data.seed
+        problem, data.summaries, data.originals, config.model, plan_without_rows(config), data.seed
     ).hyperparameters
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from mf_scale.coverage.behaviour import rarity
 from mf_scale.coverage.descriptors import are_outliers
 from mf_scale.coverage.neighbours import Neighbours
-from mf_scale.embedding.repeats import original_steps
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
@@ -61,9 +60,8 @@ class Support:
         rows = self._references[:_MOST_PROBES]
         # A row and its copies count as a run, as a next state within an episode is itself logged.
         each, data = np.arange(len(rows)), self._data
-        runs = original_steps(data.summaries, data.steps)[rows]
         is_outlier = are_outliers(data.summaries, data.steps.state[rows])
-        known = Neighbours.fit(self._before[rows].cpu(), runs, is_outlier, each)
+        known = Neighbours.fit(self._before[rows].cpu(), data.originals[rows], is_outlier, each)
         return known.are_novel(self._after[self._later])
 
     def doubts(self, name: str, policy: Choices, weights: np.ndarray) -> list[str]:

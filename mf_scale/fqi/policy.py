@@ -70,7 +70,12 @@ class GreedyPolicy:
 
     @classmethod
     def of(
-        cls, fitted: FittedQ, function: KernelFunction, summaries: Summaries, seed: int
+        cls,
+        fitted: FittedQ,
+        function: KernelFunction,
+        summaries: Summaries,
+        originals: np.ndarray,
+        seed: int,
     ) -> "GreedyPolicy":
         problem, ridge = fitted.system.problem, fitted.system.ridge
         return cls(
@@ -78,7 +83,7 @@ class GreedyPolicy:
             problem.labels,
             problem.bounds,
             tuple(fitted.errors),
-            Coverage.of(summaries, problem.steps, ridge.regression.pairs, seed),
+            Coverage.of(summaries, problem.steps, originals, ridge.regression.pairs, seed),
             None if fitted.system.pessimism else ridge.solver.uncertainty(),
         )
 

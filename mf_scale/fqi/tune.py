@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from mf_scale.embedding.repeats import original_steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.iteration import QIteration, State, Stop, prepare_q
 from mf_scale.fqi.problem import Problem
@@ -18,7 +17,12 @@ _MOST_STEPS = 60  # Bellman steps before each round of tuning.
 
 
 def tune_q(
-    problem: Problem, summaries: Summaries, options: ModelOptions, plan: SolverPlan, seed: int
+    problem: Problem,
+    summaries: Summaries,
+    originals: np.ndarray,
+    options: ModelOptions,
+    plan: SolverPlan,
+    seed: int,
 ) -> Tuned:
     """Alternate Bellman steps on a sample with tuning, so the full system is built only once.
 
@@ -27,9 +31,8 @@ def tune_q(
     steps = problem.steps
     # The population after a terminal transition may be mere filler.
     reached = np.where(steps.terminal, steps.state, steps.next_state)
-    originals, budget = original_steps(summaries, steps), plan.budget
     tuner = Tuner(
-        options, summaries, steps.state, problem.actions, originals, budget, seed, reached
+        options, summaries, steps.state, problem.actions, originals, plan.budget, seed, reached
     )
     sample = problem.take(tuner.candidates[:_ROWS])
     targets, rows = sample.bellman(UNSHARED).constant_targets(), len(sample.steps)

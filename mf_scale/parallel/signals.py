@@ -1,4 +1,4 @@
-"""Turning SIGTERM and Ctrl-C into an orderly stop, for as long as a checkpoint is being kept."""
+"""Turning SIGTERM and Ctrl-C into an orderly stop, while a checkpoint is kept or a command runs."""
 
 import signal
 import threading

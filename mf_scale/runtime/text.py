@@ -1,4 +1,4 @@
-"""Showing users' labels."""
+"""Comparing and showing users' labels."""
 
 import unicodedata
 

@@ -44,14 +44,9 @@ def matched(
     layout = schema.layout
     may_have_keys = not is_array(context)
     context = None if context is None else as_table(context, layout)
-    joined = with_records_joined(given, layout)
-    # Without a step column, nothing says that a list of dicts is not one population each.
-    if (
-        joined is not given
-        and is_table(joined)
-        and Source.of(joined, "populations", layout).has(layout.step)
-    ):
-        given = joined
+    if are_tables(given) and is_table(joined := with_records_joined(given, layout)):
+        # Without a step column, nothing says that a list of dicts is not one population each.
+        given = joined if Source.of(joined, "populations", layout).has(layout.step) else given
     if is_table(given) or (are_tables(given) and len(given) == 1):
         tables = [open_tables(given, context, layout, None, ("populations", "context"))]
     elif are_tables(given):

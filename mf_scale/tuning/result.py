@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.repeats import originals
+from mf_scale.embedding.repeats import find_originals
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.raw import GatedView
 from mf_scale.kernels.base import Linear
@@ -45,8 +45,8 @@ def tune_regression(
     """Tune for fixed targets, one for each population."""
     one_action = torch.zeros_like(targets, dtype=torch.int64)
     numbers = np.arange(len(targets))
-    copied = originals(summaries, [numbers], targets.numpy(force=True))
-    tuner = Tuner(options, summaries, numbers, one_action, copied, plan.budget, seed)
+    originals = find_originals(summaries, [numbers], targets.numpy(force=True))
+    tuner = Tuner(options, summaries, numbers, one_action, originals, plan.budget, seed)
     for _ in range(tuner.rounds):
         tuner.improve(targets[tuner.rows])
     return Tuned.of(tuner)

@@ -85,7 +85,7 @@ def as_frame(columns: Mapping[Any, Any], argument: str, used: Sequence[str]) -> 
     lengths = {k: len(v) for k, v in columns.items() if is_list_like(v)}
     needed = {lengths[label] for label in _among(columns, used) or columns if label in lengths}
     if not needed:
-        return pd.DataFrame([dict(columns)])
+        return pd.DataFrame([columns])
     try:
         return pd.DataFrame(
             {k: v for k, v in columns.items() if k not in lengths or lengths[k] in needed}
