@@ -72,7 +72,9 @@ LOGS = {
     "Biased operator": partial(problems.logged_by, problems.biased),
     "Idle operator": partial(problems.logged_by, problems.idle),
 }
-TASKS = [control.CartPole, control.Pendulum, control.MountainCar]
+TASKS = [(control.CartPole, 8000)]
+TASKS += [(task, 2000) for task in (control.CartPole, control.Pendulum, control.MountainCar)]
+SIZES = 2000, 20_000, 200_000
 
 
 def judge(case, learner, seed):
@@ -88,9 +90,9 @@ def judge(case, learner, seed):
     )
 
 
-def play(task, learner, seed):
+def play(task, n, learner, seed):
     task = task()
-    model = LEARNERS[learner](task.gamma, seed).fit(task.play_at_random(2000, seed))
+    model = LEARNERS[learner](task.gamma, seed).fit(task.play_at_random(n, seed))
     return task.mean_return(model.predict, seed)
 
 
@@ -133,16 +135,25 @@ def logs_table(makers, over_seeds):
     print_table(["Regret", "Runs", "Warned"], [[k, len(v), sum(v)] for k, v in groups.items()])
 
 
+def sizes_table(over_seeds):
+    rows = []
+    for name in mf.envs.NAMES:
+        cases = (Case(name, PROBLEMS[name], n=n, agents=100) for n in SIZES)
+        results = (over_seeds(judge, case, "default") for case in cases)
+        rows.append([name, *(mean_and_worst([run.loss for run in each]) for each in results)])
+    print_table(["Problem, N = 100", *(f"n = {n:,}" for n in SIZES)], rows)
+
+
 def control_table(over_seeds):
     rows = [
-        [task.__name__]
-        + [mean_and_worst(over_seeds(play, task, name), min, 0) for name in ("default", "trees")]
-        for task in TASKS
+        [f"{task.__name__}, n = {n:,}"]
+        + [mean_and_worst(over_seeds(play, task, n, name), min, 0) for name in ("default", "trees")]
+        for task, n in TASKS
     ]
     print_table(["Task", "mf_scale's return", "Extra trees' return"], rows)
 
 
-TABLES = {"main": main_table, "hard": hard_table, "control": control_table}
+TABLES = {"main": main_table, "hard": hard_table, "sizes": sizes_table, "control": control_table}
 TABLES |= {"logs": partial(logs_table, PROBLEMS), "held-out": partial(logs_table, HELD_OUT)}
 
 

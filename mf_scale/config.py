@@ -14,6 +14,7 @@ from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.views.base import Rank, View
 from mf_scale.embedding.views.denoised import DenoisedView
+from mf_scale.embedding.views.latent import LatentView
 from mf_scale.embedding.views.moments import MomentsView
 from mf_scale.embedding.views.raw import GatedView, RawView
 from mf_scale.errors import InputError
@@ -34,7 +35,7 @@ from mf_scale.runtime.options import (
     whole_number,
 )
 from mf_scale.storage import Tree
-from mf_scale.tuning.options import ModelOptions
+from mf_scale.tuning.options import LatentOptions, ModelOptions
 
 # Every option. A checkpoint that predates an option counts as having this value for it.
 DEFAULTS: dict[str, Any] = {
@@ -110,14 +111,20 @@ class Config:
         )
 
         rank = None if options["rank"] is None else parsed("rank", whole_number, "auto")
-        views, rank = _views_and_rank(options, variant, outer, rank)
+        ridge, latent = parsed("ridge", positive_number), None
+        if variant is DEFAULT and "gamma" in given and is_word(options["view"], LatentView.name):
+            latent = LatentOptions(outer, rank if isinstance(rank, int) else None, ridge, True)
+            views, outer, rank, ridge = variant.views, variant.outer(), variant.rank, None
+        else:
+            views, rank = _views_and_rank(options, variant, outer, rank)
+        if views == _VIEWS and all(is_auto(options[k]) for k in ("outer", "ridge", "iterations")):
+            latent = latent or LatentOptions(outer)
         pessimism = parsed("pessimism", _pessimism, 0.0 if variant.is_literal else 3.0)
         if variant.is_literal and pessimism:
             raise InputError(
                 "the paper has no pessimism; leave it out, or use the default variant."
             )
-        ridge = parsed("ridge", positive_number)
-        model = ModelOptions(views, outer, rank, ridge, not variant.is_literal, pessimism)
+        model = ModelOptions(views, outer, rank, ridge, not variant.is_literal, pessimism, latent)
 
         name = one_of("solver", options["solver"], ("auto", *map(str, Method)))
         method = None if name == "auto" else Method(name)
@@ -133,6 +140,7 @@ class Config:
             parsed("q_bounds", _bounds),
             is_plain=variant.is_literal or iterations is not None,
             has_floor=not variant.is_literal,
+            guards_survival=is_auto(options["pessimism"]) and variant is DEFAULT and not iterations,
         )
         if "gamma" in given:  # Then `tol` is the error in Q, from which the solver's goal follows.
             solver = iteration.for_solver(solver)

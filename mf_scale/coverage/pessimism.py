@@ -1,4 +1,4 @@
-"""A penalty on actions that the log says unusually little about."""
+"""Penalties on the actions and the places that the log says unusually little about."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ from mf_scale.storage.records import stored
 _USUAL_QUANTILE = 0.75
 _ROWS = 4096  # The quantiles are taken over this many rows.
 _RARE_ACTION_SHARE = 1 / 3
+_REFERENCES, _NEIGHBOURS, _LEAST_DISTANCE = 2048, 5, 0.05
 
 
 @stored("strength", "uncertainty", "usual", "usual_by_action")
@@ -56,3 +57,16 @@ class Pessimism:
         # A penalty that all actions share changes no decision here, and would only lower the
         # values of earlier states.
         return self.strength * (excess - excess.amin(1, keepdim=True))
+
+
+def remoteness(points: Tensor, logged: Tensor, quantile: float, seed: int) -> Tensor:
+    """0 for points as near to the log as that `quantile` of its own, rising to 1 at twice as far."""
+    references = logged[pick_rows(len(logged), _REFERENCES, seed)]
+
+    def distances(queries: Tensor, neighbours: int) -> Tensor:
+        tables = (torch.cdist(rows, references) for rows in queries.split(512))
+        count = min(neighbours, len(references))
+        return torch.cat([each.topk(count, largest=False).values[:, -1] for each in tables])
+
+    usual = distances(references, _NEIGHBOURS + 1).quantile(quantile).clamp_min(_LEAST_DISTANCE)
+    return (distances(points, _NEIGHBOURS) / usual - 1).clamp(0, 1)

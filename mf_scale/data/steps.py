@@ -45,11 +45,15 @@ class Steps:
         stretch = places * _STRETCHES // len(self)
         return np.unique(episode * _STRETCHES + stretch, return_inverse=True)[1]
 
+    def in_time_order(self) -> np.ndarray:
+        """The rows, by episode and then in the order in which their states were given."""
+        return np.lexsort([self.state] if self.episode is None else [self.state, self.episode])
+
     def first_rows(self) -> np.ndarray:
         """Each episode's first transition. With one episode or none, all transitions."""
         if self.episode is None or self.episode.min() == self.episode.max():
             return np.arange(len(self))
-        order = np.lexsort([self.state, self.episode])
+        order = self.in_time_order()
         return np.sort(order[np.diff(self.episode[order], prepend=-1) != 0])
 
     def require_consistent(self, allowed: np.ndarray | None) -> None:
@@ -67,6 +71,10 @@ class Steps:
                 f"transition {row} took action {self.labels[self.action[row]].item()!r}, which "
                 f"allowed forbids there; order the mask's columns as {self.labels.tolist()}."
             )
+
+    def reached(self) -> np.ndarray:
+        """The next states. After a terminal transition that may be mere filler, so the state stays."""
+        return np.where(self.terminal, self.state, self.next_state)
 
     def used(self) -> np.ndarray:
         """The numbers of the populations that the transitions refer to, sorted."""

@@ -2,25 +2,28 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.embedding.maps import Embedder
+from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.records import stored
+from mf_scale.storage.records import Key, stored
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWS_PER_POPULATION = 2**14, 32, 32
 _MOST_EXACT_DRAWS = 512  # Each of those passes over every logged agent.
 _MOST_NUMBERS = 2**23  # In all the draws together.
 _AGENTS_PER_DRAW, _DRAWS_AT_ONCE = 4, 1024
+_MOST_JOINT_COLUMNS, _MOST_JOINT_FEATURES = 64, 1024
 
 
-@stored("factor", "draws", "moments")
+@stored("factor", "draws", "moments", Key("joint", "joint", is_optional=True))
 @dataclass(frozen=True, eq=False)
 class SamplingNoise:
     """The error of a typical population.
@@ -29,11 +32,14 @@ class SamplingNoise:
         factor: (k, D), with k <= D. The embedding's error has covariance factor.T @ factor.
         draws: how many independent errors that estimate rests on.
         moments: (2 d,) the variance of each mean and spread.
+        joint: (2 d, 2 d + D) the covariance of their errors with their own and the embedding's.
+            It is measured only for a moderate number of columns and of Fourier features.
     """
 
     factor: Tensor
     draws: int
     moments: Tensor
+    joint: Tensor | None = None
 
     @classmethod
     def measure(
@@ -41,15 +47,38 @@ class SamplingNoise:
     ) -> "SamplingNoise":
         count = draw_count(len(pilot.sizes), embedder.features)
         count = min(count, _MOST_EXACT_DRAWS) if embedder.needs_whole_populations else count
-        draws = _draw_errors(pilot, embedder, count, device)
-        if count > embedder.features:
-            covariance = sum((block := each.double()).T @ block for each in draws)
-            variances, directions = torch.linalg.eigh(covariance)
-            factor = (directions * variances.clamp_min(0).sqrt()).T
-        else:
-            factor = torch.cat(list(draws))
+        is_joint = (
+            isinstance(embedder, FourierEmbedder)
+            and embedder.features <= _MOST_JOINT_FEATURES
+            and len(moments.centre) <= _MOST_JOINT_COLUMNS
+        )
+        influences = moments.influences(pilot.agents) if is_joint else None
+        blocks, zero = [], torch.zeros((), dtype=torch.float64, device=device)
+        covariance = joint = zero
+        for draws in _draws(pilot, count, embedder.seed):
+            errors = draws.errors(pilot, embedder, device)
+            if count > embedder.features:
+                covariance = covariance + (block := errors.double()).T @ block
+            else:
+                blocks.append(errors)
+            if influences is not None:
+                own = send(draws.weighted_sums(influences), device)
+                joint = joint + own.T @ torch.cat([own, errors.double()], dim=1) / count
+        factor = torch.cat(blocks) if blocks else square_root(covariance)
         factor = (factor * count**-0.5).float().contiguous()
-        return cls(factor, count, moments.sampling_variances(pilot))
+        return cls(factor, count, moments.sampling_variances(pilot), joint if is_joint else None)
+
+    def joint_covariance(self) -> Tensor:
+        """Of the errors in [means, spreads, embedding], on the CPU."""
+        assert self.joint is not None
+        top, factor = self.joint.cpu(), self.factor.cpu().double()
+        return torch.cat([top, torch.cat([top[:, len(top) :].T, factor.T @ factor], dim=1)])
+
+
+def square_root(covariance: Tensor) -> Tensor:
+    """An F with F.T @ F = covariance, once any negative variances are raised to zero."""
+    variances, directions = torch.linalg.eigh(covariance)
+    return (directions * variances.clamp_min(0).sqrt()).T
 
 
 def draw_count(populations: int, features: int) -> int:
@@ -63,21 +92,32 @@ def noise_bytes(populations: int, features: int) -> int:
     return features * (32 * features + 20 * _DRAWS_AT_ONCE if count > features else 16 * count)
 
 
-def _draw_errors(
-    pilot: Pilot, embedder: Embedder, count: int, device: torch.device
-) -> Iterator[Tensor]:
-    """Blocks of vectors with the covariance of an embedding's error.
+class _Draws(NamedTuple):
+    """A few agents of one population in each row, half with a positive and half a negative weight.
 
-    Half the squared difference of two agents' features estimates their variance, so a draw is a
-    feature sum with alternating signs.
+    The difference between the two halves' features has the covariance of that population's error.
     """
-    populations, kept, width = pilot.agents.shape
+
+    owners: np.ndarray
+    picks: np.ndarray
+    weights: np.ndarray
+
+    def errors(self, pilot: Pilot, embedder: Embedder, device: torch.device) -> Tensor:
+        values = pilot.agents[self.owners, self.picks].reshape(self.picks.size, -1)
+        offsets = np.arange(0, len(values) + 1, _AGENTS_PER_DRAW)
+        weights = send(self.weights.ravel(), device)
+        return embedder.sums(send(values, device), offsets, weights).to(embedder.dtype)
+
+    def weighted_sums(self, table: Tensor) -> np.ndarray:
+        """`table` has a row for each of the pilot's agents."""
+        return np.einsum("dk,dkc->dc", self.weights, table.numpy()[self.owners, self.picks])
+
+
+def _draws(pilot: Pilot, count: int, seed: int) -> Iterator[_Draws]:
+    populations, kept, _ = pilot.agents.shape
     owners = np.arange(count) % populations
-    picks = np.random.default_rng([embedder.seed, 3]).integers(kept, size=(count, _AGENTS_PER_DRAW))
+    picks = np.random.default_rng([seed, 3]).integers(kept, size=(count, _AGENTS_PER_DRAW))
     size = (_AGENTS_PER_DRAW * np.maximum(pilot.sizes[owners] - 1, 1)) ** -0.5
     signed = np.outer(size, np.resize([1, -1], _AGENTS_PER_DRAW))
     for rows in spans(count, _DRAWS_AT_ONCE):
-        values = pilot.agents[owners[rows, None], picks[rows]].reshape(-1, width)
-        offsets = np.arange(0, len(values) + 1, _AGENTS_PER_DRAW)
-        weights = send(signed[rows].ravel(), device)
-        yield embedder.sums(send(values, device), offsets, weights).to(embedder.dtype)
+        yield _Draws(owners[rows, None], picks[rows], signed[rows])

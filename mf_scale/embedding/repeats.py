@@ -10,6 +10,7 @@ from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.sampling import pick_rows
 
 # A copy may have been rounded on export. These are the differences that count as none.
 _SAME_MOMENTS, _SHARE_OF_NOISE = 1e-5, 0.01
@@ -45,6 +46,12 @@ def find_originals(
 
 def original_steps(summaries: Summaries, steps: Steps) -> np.ndarray:
     return find_originals(summaries, [steps.state, steps.next_state], steps.reward, steps.action)
+
+
+def distinct_rows(originals: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """`pick_rows`, without those that are copies of earlier picks."""
+    drawn = pick_rows(len(originals), most, seed)
+    return drawn[np.sort(np.unique(originals[drawn], return_index=True)[1])]
 
 
 def independent_runs(steps: Steps, originals: np.ndarray) -> np.ndarray:

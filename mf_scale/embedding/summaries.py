@@ -82,7 +82,8 @@ class Summaries:
     def fingerprint(self) -> str:
         """The embeddings are left out. They are long, and the moments tell populations apart too."""
         schema = self.schema and self.schema.identity()
-        described = replace(self, embeddings=np.empty(0), schema=schema, names=UNNAMED)
+        noise = replace(self.noise, joint=None)  # Older checkpoints were made without it.
+        described = replace(self, embeddings=np.empty(0), noise=noise, schema=schema, names=UNNAMED)
         return digest(to_tree(described) | {"embeddings": None})
 
     def read(

@@ -104,6 +104,7 @@ class KernelModel(Estimator):
         ridge: PreparedRidge,
         sections: Tree,
         warnings: Sequence[Warning] = (),
+        pessimism: float | str | None = None,
     ) -> None:
         """Record how the fit went, and then warn. Call it last: a warning may be raised as an error.
 
@@ -120,9 +121,9 @@ class KernelModel(Estimator):
             "ridge": tuned.ridge,
             "seed": embedder.seed,
         }
-        if "pessimism" in config.given:
+        if pessimism is not None:
             reason = config.variant.why_pessimism if is_auto(config.given["pessimism"]) else "given"
-            chosen["pessimism"], why = config.model.pessimism, why | {"pessimism": reason}
+            chosen["pessimism"], why = pessimism, why | {"pessimism": reason}
         self.settings_ = options_from_tree(options_to_tree(config.given | chosen))
         engine = {"embedding": name_sums(config.budget.device, embedder.dtype), **ridge.report()}
         warnings = [*ridge.warnings(), *warnings]

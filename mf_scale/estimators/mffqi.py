@@ -17,10 +17,11 @@ from mf_scale.estimators.stages import plan_fit, summaries_of, tune_once
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.policies import stands_for_its_model
 from mf_scale.fqi.diagnosis import diagnose
-from mf_scale.fqi.iteration import fit_q, prepare_q
+from mf_scale.fqi.fitted_backup import prepare_backup
+from mf_scale.fqi.iteration import fit_q
+from mf_scale.fqi.latent import choose_model
 from mf_scale.fqi.policy import Decisions, GreedyPolicy
 from mf_scale.fqi.problem import Problem
-from mf_scale.fqi.tune import tune_q
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.parallel.job import Job
 from mf_scale.runtime.shrinking import explaining_exhaustion
@@ -38,8 +39,8 @@ class MFFQI(KernelModel):
             all pairs of agents instead, for small batches.
         inner: the kernel on agents: "multiscale" (the default), "rbf", "matern12", "matern32",
             "matern52", "relu", a dict with name and lengthscale, or a gpytorch kernel.
-        view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", or
-            its columns' "moments".
+        view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", its
+            columns' "moments", or a few "latent" coordinates, whose dynamics are then fitted.
         outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms.
         rank: how many directions of the embedding to keep; None keeps every feature.
         ridge: lambda in (K + n lambda I) alpha = y.
@@ -87,16 +88,22 @@ class MFFQI(KernelModel):
 
             own, sample = summaries_of(source, [steps.state, steps.next_state], plan)
             originals = original_steps(sample, steps)
-            tuned = tune_once(partial(tune_q, problem, sample, originals), plan)
+            tuned = tune_once(partial(choose_model, problem, sample, originals), plan)
             with job.stage("prepare"):
                 chosen, pessimism = tuned.hyperparameters, config.model.pessimism
-                system = prepare_q(problem, own, chosen, pessimism, plan.solver, job.ranks)
+                system = prepare_backup(
+                    problem, own, originals, chosen, pessimism, plan.solver, job.ranks
+                )
             fitted = fit_q(system, partial(job.looping, plan.checkpoint))
             function = fitted.function(sample)
-            sections, warnings = diagnose(fitted, function, sample, tuned.explained, config.seed)
+            sections, warnings = diagnose(fitted, function, sample, tuned, config.seed)
 
             self._keep(GreedyPolicy.of(fitted, function, sample, originals, config.seed))
-            self._describe(plan, own.embedder, tuned, system.ridge, dict(sections), warnings)
+            # No number stands for the penalty on a task of survival.
+            setting = "auto" if problem.keeps_to_log else pessimism
+            self._describe(
+                plan, own.embedder, tuned, system.ridge, dict(sections), warnings, setting
+            )
         return self
 
     def q_values(self, populations: Any, context: Any = None) -> Array:

@@ -9,10 +9,12 @@ import numpy as np
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.views.latent import LatentView
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import Encoding, EvaluationData
 from mf_scale.evaluation.policies import Choices, Policy
-from mf_scale.fqi.iteration import Stop, fit_q, prepare_q
+from mf_scale.fqi.fitted_backup import prepare_backup
+from mf_scale.fqi.iteration import Stop, fit_q
 from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.function import KernelFunction
@@ -74,7 +76,8 @@ class LearnedPolicy(Policy):
         """
         spec, counts = self.greedy.function.spec, self.summary["data"]["action_counts"]
         is_default = spec.is_centred and all(is_auto(getattr(self._model, key)) for key in _TUNED)
-        if is_default and (self.gamma, counts) == (data.gamma, np.bincount(data.action).tolist()):
+        is_tuned = is_default and not isinstance(spec.view, LatentView)
+        if is_tuned and (self.gamma, counts) == (data.gamma, np.bincount(data.action).tolist()):
             return Hyperparameters(spec.to(data.budget.device), self._settings["ridge"])
         return None
 
@@ -96,7 +99,8 @@ class LearnedPolicy(Policy):
             ridge = self._settings["ridge"] * fitted_on / len(rows)
             chosen = Hyperparameters(replace(spec, actions=len(problem.labels)), ridge)
             plan = plan_solver(config.solver, problem.size(spec.view.width))
-            fitted = fit_q(prepare_q(problem, summaries, chosen, config.model.pessimism, plan))
+            originals, pessimism = data.originals[rows], config.model.pessimism
+            fitted = fit_q(prepare_backup(problem, summaries, originals, chosen, pessimism, plan))
             function = fitted.function(summaries)
             return _greedy_table(function, problem.labels, summaries, data, used), fitted.stop
 

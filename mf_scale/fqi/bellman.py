@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mf_scale.parallel.partition import UNSHARED, RowPartition
 
-# From Q at the n next states, (n, A), to those states' values, (n,).
+# From Q at the next states, with a column for each action, to the value after each pair.
 Backup = Callable[[Tensor], Tensor]
 
 
@@ -31,7 +31,10 @@ def natural_bounds(rewards: np.ndarray, gamma: float, endless: bool) -> tuple[fl
 
 @dataclass(frozen=True, eq=False)
 class Bellman:
-    """The operator Q -> r + gamma * backup(Q), on the logged transitions."""
+    """The operator Q -> r + gamma * backup(Q), on some pairs.
+
+    `continues` holds flags, or each pair's chance that the episode goes on.
+    """
 
     rewards: Tensor
     continues: Tensor
@@ -41,12 +44,13 @@ class Bellman:
     partition: RowPartition = UNSHARED
 
     def targets(self, next_q: Tensor) -> Tensor:
-        return self.rewards + self.gamma * torch.where(self.continues, self.backup(next_q), 0)
+        values = torch.where(self.continues > 0, self.backup(next_q), 0)
+        return self.rewards + self.gamma * (self.continues * values)
 
     def slopes(self, next_q: Tensor) -> Tensor:
         """How far each target would rise with Q, if all of Q rose by one."""
         values, (low, high) = self.backup(next_q), self.bounds
-        return self.gamma * (self.continues & (low < values) & (values < high)).to(values)
+        return self.gamma * (self.continues * ((low < values) & (values < high))).to(values)
 
     def constant_targets(self, q: float | None = None) -> Tensor:
         """The targets for a constant Q. By default it is the one that equals its own mean target.
@@ -65,7 +69,7 @@ class Bellman:
 
     def _is_at(self, values: Tensor, rewards: Tensor, ceiling: float) -> bool:
         def share(rows: Tensor) -> float:
-            return float(self.partition.mean((rows & self.continues).double()))
+            return float(self.partition.mean((rows * self.continues).double()))
 
         best = self.partition.max(rewards)
         span = best - self.partition.min(rewards)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mf_scale.data.outliers import extreme_rewards
 from mf_scale.data.steps import Steps
+from mf_scale.dynamics.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import ConvergenceWarning, DataWarning, InputError
 from mf_scale.fqi.clocks import clock_warnings
@@ -15,6 +16,7 @@ from mf_scale.fqi.iteration import FittedQ, Stop
 from mf_scale.model.function import KernelFunction
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
+from mf_scale.tuning.result import Tuned
 from mf_scale.tuning.steering import linear_residuals
 
 _ROUNDING_LEVEL = 1e-7  # A smaller error in Q says more about `tol` than about the problem.
@@ -23,6 +25,7 @@ _ROWS_FOR_PERSISTENCE = 2048
 _MOST_NOISE, _MOST_NOISE_OF_FEW = 0.2, 0.02
 _FEW_AGENTS = 10
 _LEAST_EXPLAINED = 0.05
+_MOST_LOSS = 0.1
 
 
 class DataReport(TypedDict):
@@ -51,16 +54,17 @@ class IterationReport(TypedDict):
 class Diagnosis(TypedDict):
     data: DataReport
     iteration: IterationReport
+    policy: dict[str, Any]
 
 
 def diagnose(
     fitted: FittedQ,
     function: KernelFunction,
     summaries: Summaries,
-    explained: float | None,
+    tuned: Tuned,
     seed: int,
 ) -> tuple[Diagnosis, list[Warning]]:
-    """`explained` comes from tuning. A Q that overflowed is refused."""
+    """A Q that overflowed is refused."""
     system, problem, error = fitted.system, fitted.system.problem, fitted.errors[-1]
     if fitted.stop is Stop.DIVERGED:
         raise InputError(
@@ -68,9 +72,10 @@ def diagnose(
             "the rewards."
         )
     steps, options, schema = problem.steps, problem.options, summaries.schema
-    logged, counts = system.ridge.regression.pairs.points, problem.actions.bincount().tolist()
+    logged, counts = system.logged.points, problem.actions.bincount().tolist()
     noise = _noise_share(function, logged, summaries, seed)
     names: Any = schema and {"state": schema.state_features, "context": schema.context_features}
+    forecast, sizes = system.forecast, summaries.sizes[steps.state]
     data: DataReport = {
         "transitions": len(steps),
         "agent_states": int(summaries.sizes[steps.used()].sum()),
@@ -80,7 +85,7 @@ def diagnose(
         "actions": problem.labels.tolist(),
         "action_counts": counts,
         "sampling_noise": noise,
-        "explained": explained,
+        "explained": tuned.explained,
     }
     iteration = IterationReport(
         gamma=options.gamma,
@@ -95,12 +100,14 @@ def diagnose(
         *_iteration_warnings(fitted, iteration["ran_to_bound"] and options.q_bounds is None),
         *map(DataWarning, filter(None, [extreme_rewards(steps, "transition {}".format)])),
         *clock_warnings(summaries, steps, seed),
-        *_signal_warnings(explained),
-        *_agent_warnings(noise, summaries.sizes[steps.state]),
+        *_signal_warnings(tuned.explained),
+        *map(DataWarning, filter(None, [tuned.doubt])),
+        *(_loss_warnings(forecast) if forecast else _agent_warnings(noise, sizes)),
         *_lone_agent_warnings(summaries, steps, seed),
         *_action_warnings(problem.labels, np.array(counts)),
     ]
-    return Diagnosis(data=data, iteration=iteration), warnings
+    policy = forecast._asdict() if forecast else dict.fromkeys(Forecast._fields)
+    return Diagnosis(data=data, iteration=iteration, policy=policy), warnings
 
 
 def _noise_share(
@@ -116,6 +123,16 @@ def _noise_share(
     return min(float((function.mean_at(points + shift) - values).square().mean()) / variance, 1.0)
 
 
+def _loss_warnings(forecast: Forecast) -> list[Warning]:
+    if forecast.expected_loss <= _MOST_LOSS:
+        return []
+    message = (
+        f"The policy may be poor: it is expected to lose {forecast.expected_loss:.0%} of what the "
+        f"best policy gains over random actions. What would help most is {forecast.would_help_most}."
+    )
+    return [DataWarning(message)]
+
+
 def _signal_warnings(explained: float | None) -> list[Warning]:
     if explained is None or explained >= _LEAST_EXPLAINED:
         return []
@@ -128,11 +145,7 @@ def _signal_warnings(explained: float | None) -> list[Warning]:
 
 
 def _agent_warnings(share: float, sizes: np.ndarray) -> list[Warning]:
-    """`share` comes from `_noise_share`.
-
-    There is only a warning for this. Double estimators do not help, as the cause is not the bias of
-    the maximum, and shrinking the noisy inputs helps some problems but harms others.
-    """
+    """For a fit with no estimate of its loss. `share` comes from `_noise_share`."""
     agents = int(np.median(sizes))
     if share <= (_MOST_NOISE if agents > _FEW_AGENTS else _MOST_NOISE_OF_FEW):
         return []

@@ -9,7 +9,8 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
-from mf_scale.coverage.pessimism import Pessimism
+from mf_scale.coverage.pessimism import Pessimism, remoteness
+from mf_scale.dynamics.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.anderson import HISTORY, Anderson
 from mf_scale.fqi.bellman import Bellman
@@ -20,9 +21,11 @@ from mf_scale.parallel.ranks import SOLO, Ranks
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.plan import SolverPlan
 from mf_scale.ridge.prepare import PreparedRidge, RidgeFit, prepare
+from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.storage import Tree
 from mf_scale.storage.records import from_tree, stored, to_tree
 
+_CENTRAL_QUANTILE = 0.7
 _USELESS_RESIDUAL = 0.01
 _ROUNDING = 1e-15  # A change below this share of the targets says nothing.
 _SLACK = 0.03  # While the targets still move, a solve may be off by this share of their change.
@@ -41,14 +44,26 @@ class Stop(StrEnum):
 
 @dataclass(frozen=True, eq=False)
 class QSystem:
-    """All that stays the same from step to step. `penalties` are the pessimism at the next states."""
+    """All that stays the same from step to step.
+
+    Attributes:
+        queries, penalties: the kernel's input for the next states, and the pessimism there.
+        logged: the kernel's input for the log's populations and actions.
+        forecast: what the policy may lose, if that is known.
+    """
 
     problem: Problem
     spec: ModelSpec
     ridge: PreparedRidge
     bellman: Bellman
     pessimism: Pessimism | None
+    queries: Tensor
     penalties: Tensor
+    logged: Pairs
+    forecast: Forecast | None = None
+
+    def uncertainty(self, fit: RidgeFit) -> Uncertainty:
+        return self.ridge.solver.uncertainty()
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +204,21 @@ def prepare_q(
     if pessimism and spec.actions > 1:
         penalty = Pessimism.fit(pessimism, ridge.solver.uncertainty(), pairs, regression.seed)
         penalties = penalty(queries)
-    return QSystem(problem, spec, ridge, problem.bellman(partition), penalty, penalties)
+    return QSystem(
+        problem, spec, ridge, problem.bellman(partition), penalty, queries, penalties, pairs
+    )
+
+
+def keep_to_log(system: QSystem) -> QSystem:
+    """Withhold the reward of steps that lead to the log's outskirts.
+
+    In a task of pure survival all safe actions tie. The policy would then drift, far beyond the
+    log, toward dangers that the log never met.
+    """
+    bellman, seed = system.bellman, system.ridge.regression.seed
+    remote = remoteness(system.queries, system.logged.points, _CENTRAL_QUANTILE, seed)
+    rewards = bellman.rewards * (1 - bellman.continues * remote)
+    return replace(system, bellman=replace(bellman, rewards=rewards))
 
 
 def fit_q(system: QSystem, supervise: Supervisor = lambda _: nullcontext(lambda: None)) -> FittedQ:
@@ -199,8 +228,8 @@ def fit_q(system: QSystem, supervise: Supervisor = lambda _: nullcontext(lambda:
         targets = bellman.constant_targets(0.0 if options.is_plain else None)
     else:
         initial_q = torch.tensor(options.initial_q, device=bellman.rewards.device)
-        next_q = initial_q.expand(len(system.problem.steps), system.spec.actions)
-        targets = bellman.targets(next_q[bellman.partition.own])
+        own = initial_q[bellman.partition.own] if initial_q.ndim == 2 else initial_q
+        targets = bellman.targets(own.expand(len(system.queries), system.spec.actions))
     state = State(targets) if options.is_plain else State(targets, Anderson(), slack=1e-3)
     iteration = QIteration(system, state)
     with supervise(iteration) as before_step:

@@ -77,14 +77,14 @@ class GreedyPolicy:
         originals: np.ndarray,
         seed: int,
     ) -> "GreedyPolicy":
-        problem, ridge = fitted.system.problem, fitted.system.ridge
+        system, problem = fitted.system, fitted.system.problem
         return cls(
             function,
             problem.labels,
             problem.bounds,
             tuple(fitted.errors),
-            Coverage.of(summaries, problem.steps, originals, ridge.regression.pairs, seed),
-            None if fitted.system.pessimism else ridge.solver.uncertainty(),
+            Coverage.of(summaries, problem.steps, originals, system.logged, seed),
+            None if system.pessimism else system.uncertainty(fitted.fit),
         )
 
     @property
@@ -125,7 +125,7 @@ class GreedyPolicy:
     ) -> Decisions:
         """`decide` for populations that are already summarised, in float64."""
         function, spec = self.function, self.function.spec
-        points = spec.points(spec.view(moments if spec.view.uses_moments else embeddings, context))
+        points = spec.points(spec.view(spec.view.select(embeddings, moments), context))
         values = function.at(points)
         if allowed is not None:
             values = values.masked_fill(~torch.tensor(allowed, device=values.device), -torch.inf)

@@ -22,6 +22,7 @@ class IterationOptions:
     Attributes:
         is_plain: take the plain steps of Algorithm 1 from Q_0 = 0, without acceleration.
         has_floor: whether the automatic bounds truncate Q from below as well as from above.
+        guards_survival: whether a task of pure survival gets the penalty of `keep_to_log`.
     """
 
     gamma: float
@@ -31,6 +32,7 @@ class IterationOptions:
     q_bounds: tuple[float, float] | None
     is_plain: bool
     has_floor: bool
+    guards_survival: bool = False
 
     def for_solver(self, options: SolverOptions) -> SolverOptions:
         # A solve's error is magnified by 1 / (1 - gamma), and may then take a tenth of `tol`.
@@ -89,6 +91,13 @@ class Problem:
         allowed = None if self.next_allowed is None else self.next_allowed[rows]
         steps = self.steps.take(rows)
         return replace(self, steps=steps, actions=self.actions[rows], next_allowed=allowed)
+
+    @property
+    def keeps_to_log(self) -> bool:
+        """Whether the task is a guarded one of survival: all steps earn the same, until one ends."""
+        rewards = self.steps.reward
+        is_survival = self.steps.terminal.any() and 0 < rewards.min() == rewards.max()
+        return self.options.guards_survival and bool(is_survival)
 
     def size(self, width: int = 1) -> Size:
         return Size(len(self.steps), width, len(self.labels), has_queries=True, history=HISTORY)

@@ -29,10 +29,15 @@ def tune_q(
     The steps come first, because bare rewards are often too sparse or too exact to tune Q on.
     """
     steps = problem.steps
-    # The population after a terminal transition may be mere filler.
-    reached = np.where(steps.terminal, steps.state, steps.next_state)
     tuner = Tuner(
-        options, summaries, steps.state, problem.actions, originals, plan.budget, seed, reached
+        options,
+        summaries,
+        steps.state,
+        problem.actions,
+        originals,
+        plan.budget,
+        seed,
+        steps.reached(),
     )
     sample = problem.take(tuner.candidates[:_ROWS])
     targets, rows = sample.bellman(UNSHARED).constant_targets(), len(sample.steps)

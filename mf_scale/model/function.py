@@ -14,6 +14,7 @@ from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Schema
 from mf_scale.embedding.averages import FeatureMap, averages
 from mf_scale.embedding.maps import Embedder
+from mf_scale.embedding.maps.joint import Joint
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
@@ -38,7 +39,7 @@ class KernelFunction:
     The penalty is `amplitude` times `pessimism`.
     """
 
-    feature_map: Embedder | Moments
+    feature_map: Embedder | Moments | Joint
     spec: ModelSpec
     points: Tensor
     actions: Tensor
@@ -59,7 +60,7 @@ class KernelFunction:
         fit: RidgeFit,
         pessimism: Pessimism | None = None,
     ) -> "KernelFunction":
-        feature_map = summaries.moment_map if spec.view.uses_moments else summaries.embedder
+        feature_map = spec.view.feature_map(summaries)
         fitted = fit.solution.coefficients, fit.intercept, fit.amplitude, pessimism
         # On a CPU, torch is faster whatever the fit was told to use.
         backend = ridge.backend if fit.solution.coefficients.is_cuda else "torch"

@@ -74,6 +74,17 @@ class Assessment:
         return f"It beats every constant action{'' if is_all else ' that could be judged'}."
 
     @property
+    def outlook(self) -> str:
+        """What the fit expects the policy to lose, or "" if it made no estimate."""
+        forecast = self.policy.summary.get("policy", {})  # Older models have no such section.
+        if forecast.get("expected_loss") is None:
+            return ""
+        return (
+            f"By its fitted dynamics, the policy loses {forecast['expected_loss']:.0%} of what the "
+            f"best policy gains over random actions. What would help most is {forecast['would_help_most']}."
+        )
+
+    @property
     def values(self) -> list[Evaluation]:
         """The model's, the logging policy's and the constant actions'."""
         return [self.learned, *(each.baseline for each in self.comparisons if each.baseline)]
@@ -108,7 +119,9 @@ class Assessment:
         doubts = dict.fromkeys(doubt for each in self.values for doubt in each.doubts)
         notes = ["", "* Cannot be trusted.", *doubts] if doubts else []
         method = f"By {self.learned.method}, with gamma = {self.data.gamma}."
-        return "\n".join([self.verdict, "", *table, *notes, "", method])
+        return "\n".join(
+            [self.verdict, *filter(None, [self.outlook]), "", *table, *notes, "", method]
+        )
 
     __repr__ = __str__
 

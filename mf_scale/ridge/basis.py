@@ -68,8 +68,12 @@ class Basis:
         operator = KernelOperator(kernel, pairs.take(candidates), BACKENDS["torch"], torch.float64)
         _, pivots, missed = pivoted_cholesky(operator, min(centres.most, count), enough, seed)
         rows = candidates[pivots if len(pivots) else slice(1)]
-        chosen = pairs.take(rows)
         suffices = len(rows) < centres.most or float(missed.sum()) <= enough(len(rows))
+        return cls.at(kernel, pairs, rows, suffices)
+
+    @classmethod
+    def at(cls, kernel: PairKernel, pairs: Pairs, rows: Tensor, suffices: bool = False) -> "Basis":
+        chosen = pairs.take(rows)
         return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen)), suffices)
 
     def to_message(self) -> Tree:

@@ -1,4 +1,4 @@
-"""Randomly pivoted Cholesky, and the preconditioner that is built from it."""
+"""Choosing rows that stand for the rest, and the preconditioner that is built from them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -61,6 +61,21 @@ def pivoted_cholesky(
         missed = (missed - partition.whole(fresh.square().sum(0))).clamp_min(0)
         missed[pivots] = 0
     return LowRank(factor[:rank], chosen, missed)
+
+
+def farthest_points(points: Tensor, most: int, spacing: float) -> Tensor:
+    """Rows of CPU `points`, from their middle outward, until all are within `spacing` of one."""
+    columns = points.numpy().T.copy()
+
+    def squared_distances(point: np.ndarray) -> np.ndarray:
+        return np.square(columns - point[:, None]).sum(0)
+
+    rows = [int(squared_distances(columns.mean(1)).argmin())]
+    distances = squared_distances(columns[:, rows[0]])
+    while len(rows) < most and distances.max() > spacing**2:
+        rows.append(int(distances.argmax()))
+        distances = np.minimum(distances, squared_distances(columns[:, rows[-1]]))
+    return points.new_tensor(rows, dtype=torch.int64)
 
 
 class Preconditioner:

@@ -7,8 +7,21 @@ from mf_scale.kernels.base import Kernel
 
 
 @dataclass(frozen=True)
+class LatentOptions:
+    """For a fit on the latent view. `is_given` says whether the user named that view."""
+
+    outer: Kernel
+    rank: int | None = None
+    ridge: float | None = None
+    is_given: bool = False
+
+
+@dataclass(frozen=True)
 class ModelOptions:
-    """Tuning picks one of the `views`, and fills in a lengthscale or `ridge` that is None."""
+    """Tuning picks one of the `views`, and fills in a lengthscale or `ridge` that is None.
+
+    With `latent`, Q-iteration first tries the latent view, and tunes only if that fails.
+    """
 
     views: tuple[type[View], ...]
     outer: Kernel
@@ -16,6 +29,7 @@ class ModelOptions:
     ridge: float | None
     is_centred: bool
     pessimism: float
+    latent: LatentOptions | None = None
 
     def widest(self, rows: int, features: int, columns: int, actions: int) -> int:
         """The most coordinates that tuning can give a population, apart from its context."""

@@ -20,15 +20,16 @@ from mf_scale.tuning.tuner import Tuner
 _OVERRULED = "it predicts left-out rows clearly better than the likeliest setting"
 
 
-@stored(Key("space", "spec"), "ridge", "why", "explained")
+@stored(Key("space", "spec"), "ridge", "why", "explained", Key("doubt", "doubt", is_optional=True))
 @dataclass(frozen=True, eq=False)
 class Tuned:
-    """`why` has a reason for each option. For `explained`, see `Tuner`."""
+    """`why` has a reason for each option, and `doubt` is a warning. For `explained`, see `Tuner`."""
 
     spec: ModelSpec
     ridge: float
     why: dict[str, str]
     explained: float | None
+    doubt: str | None = None
 
     @property
     def hyperparameters(self) -> Hyperparameters:

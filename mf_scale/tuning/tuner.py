@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED, Request
 from mf_scale.embedding.views.directions import leading
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.memory import Budget
-from mf_scale.runtime.sampling import pick_rows
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.search import Search
 from mf_scale.tuning.steering import steered
@@ -50,8 +50,7 @@ class Tuner:
         next_states: np.ndarray | None = None,
     ) -> None:
         self.options, self.summaries = options, summaries
-        drawn = pick_rows(len(states), MOST_SAMPLED, seed)
-        self.candidates = drawn[np.sort(np.unique(originals[drawn], return_index=True)[1])]
+        self.candidates = distinct_rows(originals, MOST_SAMPLED, seed)
         self.rows = rows = self.candidates[:_ROWS]
         self.distinct = int((originals == np.arange(len(states))).sum())
         self.rounds = _ROUNDS * (options.outer.lengthscale is None or options.ridge is None)

@@ -19,6 +19,7 @@ from tests import alarms
 
 
 @alarms.few_agents
+@alarms.poor_policy
 def test_the_benchmarks_run(tmp_path, monkeypatch):
     for part in (contest, scaling, disk, tables):  # A process for each fit would take minutes.
         monkeypatch.setattr(part, "apart", lambda function, *arguments: function(*arguments))

@@ -331,13 +331,13 @@ def test_a_wrapper_that_forwards_attributes_is_evaluated_as_the_function_it_is(m
 
 @alarms.short_log
 def test_cross_fitting_holds_one_refit_at_a_time(model, data, monkeypatch):
-    prepare_q, alive, counts = learned.prepare_q, weakref.WeakSet(), []
+    prepare, alive, counts = learned.prepare_backup, weakref.WeakSet(), []
 
     def counting(*arguments):
         counts.append(len(alive))
-        alive.add(system := prepare_q(*arguments))
+        alive.add(system := prepare(*arguments))
         return system
 
-    monkeypatch.setattr(learned, "prepare_q", counting)
+    monkeypatch.setattr(learned, "prepare_backup", counting)
     mf.evaluate(model, data)
     assert counts == [0, 0, 0]

@@ -31,6 +31,7 @@ def clean():
 
 
 @alarms.short_log
+@alarms.poor_policy
 @pytest.mark.parametrize("rows", [np.tile(ROWS, 3), np.r_[ROWS[:150], ROWS[50:]]])
 def test_repeats_do_not_fool_the_tuning(clean, probes, rows):
     model, expected = mf.MFFQI(0.9).fit(data := transitions(rows)), clean.q_values(probes)

@@ -51,6 +51,13 @@ class Moments:
             result[:, columns] = (torch.stack([variances, of_spreads]) / degrees).mean(1)
         return result.flatten()
 
+    def influences(self, agents: np.ndarray) -> Tensor:
+        """(p, k, 2 d) what each of (p, k, d) agents adds to `means_and_spreads`, to first order."""
+        squashed = moments_torch.squash((torch.from_numpy(agents) - self.centre) / self.scales)
+        squares = (squashed - squashed.mean(1, keepdim=True)).square()
+        spreads = (squares.mean(1, keepdim=True) + _LEAST_VARIANCE).sqrt()
+        return torch.cat([squashed, squares / (2 * spreads)], dim=2)
+
 
 def means_and_spreads(averaged: Tensor) -> Tensor:
     """(m, 2 d): all the means, then all the spreads, from populations' averages of `Moments`."""

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.embedding.maps import Embedder
+from mf_scale.embedding.maps.joint import Joint
+from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise, draw_count
 from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
@@ -42,11 +45,11 @@ class Request(NamedTuple):
 class View:
     """Maps a population to [(summary - mean) @ basis, standardised context].
 
-    Without a basis, the summary is kept whole. A view never depends on the targets.
+    Without a basis, the summary is kept whole.
     """
 
     name: ClassVar[str]
-    uses_moments: ClassVar[bool] = False  # If not, the summary is the embedding.
+    uses_moments: ClassVar[bool] = False
     shares_lengthscale: ClassVar[bool] = False  # Whether the summary has only one lengthscale.
     removes_noise: ClassVar[bool] = False
 
@@ -82,10 +85,9 @@ class View:
         # This uses the embedding's seed, so that the one seed in `settings_` repeats both.
         picked = states[pick_rows(len(states), most, summaries.embedder.seed)]
         averages, context = summaries.read(picked, device, cls.uses_moments)
-        summary, table = cls.summary(averages), context.numpy(force=True)
+        summary = cls.summary(averages)
         mean = summary.mean(0) if request.is_centred else summary.new_zeros(summary.shape[1])
-        scaling = map(context.new_tensor, (np.median(table, axis=0), column_scales(table)))
-        view, weights = cls(mean, None, *scaling).reduce(summary - mean, request)
+        view, weights = cls(mean, None, *context_scaling(context)).reduce(summary - mean, request)
 
         sample = view(averages[:_ROWS_FOR_DISTANCES], context[:_ROWS_FOR_DISTANCES])
         summary, context = sample.tensor_split([len(weights)], dim=1)
@@ -99,6 +101,10 @@ class View:
         places = torch.arange(view.width, device=device)
         scaled = ScaledView(view, torch.cat(lengthscales), places)
         return scaled.tied(places < len(weights)) if cls.shares_lengthscale else scaled
+
+    @property
+    def uses_embedding(self) -> bool:
+        return not self.uses_moments
 
     @property
     def rank(self) -> int | None:
@@ -131,8 +137,29 @@ class View:
             coordinates = coordinates @ self.basis
         if not len(self.context_centre):
             return coordinates
-        context = _compressed((context - self.context_centre) / self.context_scale)
-        return torch.cat([coordinates, context], dim=1)
+        return torch.cat([coordinates, self.standardised(context)], dim=1)
+
+    def standardised(self, context: Tensor) -> Tensor:
+        return _compressed((context - self.context_centre) / self.context_scale)
+
+    def feature_map(self, summaries: Summaries) -> Embedder | Moments | Joint:
+        """The map whose averages the view takes."""
+        if self.uses_moments and self.uses_embedding:
+            return Joint(summaries.moment_map, summaries.embedder)
+        return summaries.moment_map if self.uses_moments else summaries.embedder
+
+    def select(self, embeddings: Tensor, moments: Tensor) -> Tensor:
+        """That map's averages."""
+        return torch.cat([moments] * self.uses_moments + [embeddings] * self.uses_embedding, dim=1)
+
+    def averages(
+        self, summaries: Summaries, numbers: np.ndarray, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """The same for some logged populations, with their context."""
+        averages, context = summaries.read(numbers, device, self.uses_moments)
+        if self.uses_moments and self.uses_embedding:
+            averages = self.select(summaries.read(numbers, device)[0], averages)
+        return averages, context
 
     def read(
         self,
@@ -146,7 +173,7 @@ class View:
         result = large_empty((len(numbers), width), self.mean.dtype, device)
 
         def project(rows: slice) -> Tensor:
-            return then(self(*summaries.read(numbers[rows], device, self.uses_moments)))
+            return then(self(*self.averages(summaries, numbers[rows], device)))
 
         blocks = Blocks(budget.block_rows(4 * 8 * len(self.mean)))  # Four float64 copies are made.
         for rows, block in blocks.map(project, len(numbers)):
@@ -181,6 +208,11 @@ class ScaledView:
         """With the coordinates that are flagged in `together` in one group."""
         groups = torch.where(together, -1, self.groups).unique(return_inverse=True)[1]
         return replace(self, groups=groups)
+
+
+def context_scaling(context: Tensor) -> tuple[Tensor, Tensor]:
+    table = context.numpy(force=True)
+    return context.new_tensor(np.median(table, axis=0)), context.new_tensor(column_scales(table))
 
 
 def sample_bytes(rows: int, features: int, columns: int) -> int:

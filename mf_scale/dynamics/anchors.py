@@ -1,0 +1,158 @@
+"""The dynamics as a small decision problem on some logged populations, the anchors."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products.products_torch import torch_product
+from mf_scale.dynamics.algebra import identity
+from mf_scale.dynamics.model import Dynamics
+from mf_scale.dynamics.observed import SAMPLE, Observed
+from mf_scale.kernels.stationary import Matern32
+from mf_scale.ridge.pivoting import farthest_points
+from mf_scale.storage.records import stored
+
+_PER_COORDINATE, _MOST_PAIRS, _FEWEST = 128, 2048, 256
+_EVENLY_SPREAD = 0.75  # The other anchors are drawn at random, so they lie where the log is dense.
+_NEIGHBOURS_PER_COORDINATE, _MASKS = 3, 16
+_RIDGE = 1e-3
+_MOST_STEPS, _MOST_EVALUATION_STEPS = 3000, 100
+
+
+def lengthscale(width: int) -> float:
+    """Long, so that interpolation is nearly by a spline."""
+    return 2 * width**0.5
+
+
+class Interpolation:
+    """Kernel ridge regression with an intercept, from values at the anchors to other points."""
+
+    def __init__(self, anchors: Tensor) -> None:
+        self._lengthscale = lengthscale(anchors.shape[1])
+        self._product = torch_product(Matern32(), anchors / self._lengthscale)
+        among = self._kernel(anchors)
+        among.diagonal().add_(_RIDGE)
+        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(among))
+
+    def __call__(self, values: Tensor, points: Tensor) -> Tensor:
+        """(m, c) from (anchors, c)."""
+        mean = values.mean(0)
+        coefficients = self._inverse @ (values - mean)
+        return mean + coefficients.sum(0) + self._product(points / self._lengthscale, coefficients)
+
+    def weights(self, draws: Tensor) -> Tensor:
+        """(m, anchors) that give the mean over (s, m, k) draws."""
+        weights = reduce(torch.add, map(self._kernel, draws)) @ self._inverse
+        return weights / weights.sum(1, keepdim=True)
+
+    def _kernel(self, points: Tensor) -> Tensor:
+        return self._product.matrix(points / self._lengthscale).add_(1)
+
+
+@stored("anchors", "rewards", "continues", "transitions", "neighbours", "allowed", "gamma")
+@dataclass(frozen=True, eq=False)
+class AnchorProblem:
+    """Every action at each of M anchors. Where a table has M A rows, the action varies fastest.
+
+    Attributes:
+        rewards, continues: (M, A).
+        transitions: (M A, M) weights that give the mean of a value at the next state.
+        neighbours: (M A, any) the anchors that lie around that state.
+        allowed: (M, any, A) the masks of the logged populations around each anchor.
+    """
+
+    anchors: Tensor
+    rewards: Tensor
+    continues: Tensor
+    transitions: Tensor
+    neighbours: Tensor
+    allowed: Tensor
+    gamma: float
+
+    @classmethod
+    def of(cls, log: Observed, dynamics: Dynamics, gamma: float) -> "AnchorProblem":
+        sample = log.take(SAMPLE)
+        anchors = _choose_anchors(sample)
+        draws, rewards, continues = dynamics(*every_action(anchors, log.taken))
+        count = _NEIGHBOURS_PER_COORDINATE * log.width
+        nearest = [_nearest(each, anchors, 2) for each in draws]
+        neighbours = torch.cat([_nearest(draws.mean(0), anchors, count), *nearest], dim=1)
+        masks = 1 if sample.allowed.all() else _MASKS
+        around = _nearest(anchors, sample.after, masks)
+        return cls(
+            anchors,
+            rewards.clamp(*log.rewards.aminmax()).view(len(anchors), -1),
+            continues.view(len(anchors), -1),
+            Interpolation(anchors).weights(draws),
+            neighbours,
+            sample.allowed[around],
+            gamma,
+        )
+
+    def to(self, device: torch.device) -> "AnchorProblem":
+        tensors: Any = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **tensors)
+
+    def greedy(self, q: Tensor) -> Tensor:
+        """(M, A) the chance that each action is the best allowed one."""
+        return identity(q)[self._masked(q).argmax(2)].mean(1)
+
+    def best(self, q: Tensor) -> Tensor:
+        """(M,) the value of that policy."""
+        return self._masked(q).amax(2).mean(1)
+
+    def expected(self, values: Tensor) -> Tensor:
+        """(M A, c) the mean of (M, c) values at the next state.
+
+        Some weights are negative, so without the limits a value could feed on itself at an edge.
+        """
+        return (self.transitions @ values).clamp(*values[self.neighbours].aminmax(dim=1))
+
+    def optimal_q(self, rewards: Tensor) -> Tensor:
+        """For (M, A) rewards, up to a common shift."""
+        values = rewards.new_zeros(len(rewards))
+        for _ in range(min(round(10 / (1 - self.gamma)), _MOST_STEPS)):
+            q = rewards + self._later(values[:, None])[:, :, 0]
+            change = self.best(q) - values
+            values += change
+            if change.max() - change.min() < 1e-3 * (1 - self.gamma) * values.std():
+                break
+        return q
+
+    def policy_q(self, policy: Tensor, rewards: Tensor) -> Tensor:
+        """For (M, A) probabilities and (M, A, c) rewards, over the steps that matter most."""
+        q = rewards
+        for _ in range(min(round(3 / (1 - self.gamma)), _MOST_EVALUATION_STEPS)):
+            q = rewards + self._later((policy[:, :, None] * q).sum(1))
+        return q
+
+    def shares(self, points: Tensor) -> Tensor:
+        """(M,) the share of `points` that each anchor is nearest to."""
+        nearest = torch.cdist(points, self.anchors).argmin(1)
+        return nearest.bincount(minlength=len(self.anchors)).to(points) / len(points)
+
+    def _later(self, values: Tensor) -> Tensor:
+        expected = self.expected(values).view(*self.rewards.shape, -1)
+        return self.gamma * self.continues[:, :, None] * expected
+
+    def _masked(self, q: Tensor) -> Tensor:
+        return torch.where(self.allowed, q[:, None], -torch.inf)
+
+
+def every_action(points: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Each point with each of the actions that `like` has a column for."""
+    return points.repeat_interleave(like.shape[1], dim=0), identity(like).repeat(len(points), 1)
+
+
+def _nearest(points: Tensor, among: Tensor, count: int) -> Tensor:
+    return torch.cdist(points, among).topk(count, largest=False).indices
+
+
+def _choose_anchors(sample: Observed) -> Tensor:
+    logged = torch.cat([sample.before, sample.after])
+    count = min(_PER_COORDINATE * sample.width, max(_MOST_PAIRS // sample.actions, _FEWEST))
+    spread = farthest_points(logged, round(_EVENLY_SPREAD * count), spacing=1e-3)
+    return torch.cat([logged[spread], logged[: count - round(_EVENLY_SPREAD * count)]])

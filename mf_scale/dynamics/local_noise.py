@@ -1,0 +1,43 @@
+"""How the coordinates' sampling noise differs between populations."""
+
+import torch
+from torch import Tensor
+
+from mf_scale.dynamics.algebra import identity, least_squares
+from mf_scale.embedding.maps.moments import means_and_spreads
+from mf_scale.embedding.noise import square_root
+from mf_scale.embedding.views.latent import LatentView, straightened
+from mf_scale.embedding.views.polynomials import monomials, squashed, with_constant
+
+
+def fit_local_noise(
+    view: LatentView, covariance: Tensor, linear: Tensor, moments: Tensor, sizes: Tensor
+) -> Tensor:
+    """The weights for `local_noise`. A moment's error grows with its column's spread.
+
+    Args:
+        covariance: that of the errors in a typical population's moments and embedding.
+        linear, moments, sizes: of some populations. `linear` is before the straightening.
+    """
+    own, width = moments.shape[1], len(view.mean)
+    both = torch.block_diag(identity(moments), view.basis[own:width])
+    errors = square_root(both.T @ covariance[:width, :width] @ both)
+    spreads = means_and_spreads(moments)[:, own // 2 :].repeat(1, 2)
+    scales = (spreads / spreads.square().mean(0).sqrt(), (sizes * (1 / sizes).mean()).rsqrt())
+    total = linear.new_zeros(len(linear), view.width, view.width)
+    for error in errors:
+        shift = scales[1][:, None] * ((scales[0] * error[:own]) @ view.basis[:own] + error[own:])
+        moved = straightened(linear + shift, view.curves) - straightened(
+            linear - shift, view.curves
+        )
+        total += moved[:, :, None] * moved[:, None] / 4
+    return least_squares(_terms(straightened(linear, view.curves)), total.flatten(1), ridge=1e-4)
+
+
+def local_noise(points: Tensor, weights: Tensor) -> Tensor:
+    """(m, k, k) covariances, which are cubic in the coordinates."""
+    return (_terms(points) @ weights).unflatten(1, (points.shape[1],) * 2)
+
+
+def _terms(points: Tensor) -> Tensor:
+    return torch.cat([with_constant(squashed(points)), *(monomials(points, d) for d in (2, 3))], 1)

@@ -1,0 +1,75 @@
+"""What a policy is expected to lose, from running it in posterior draws of the dynamics."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mf_scale.dynamics.algebra import cubature
+from mf_scale.dynamics.anchors import AnchorProblem, Interpolation
+from mf_scale.storage.records import stored
+
+AGENTS, EXPLORATION, TRANSITIONS = (
+    "more agents per population",
+    "more exploration",
+    "more transitions",
+)
+_EVEN_ENOUGH = 1 / 3  # The rarest action's chance, over an even one.
+
+
+@stored("expected_loss", "would_help_most", "trust_in_operator")
+class Forecast(NamedTuple):
+    """The loss is 0 for the best policy, and 1 for random actions."""
+
+    expected_loss: float
+    would_help_most: str
+    trust_in_operator: float
+
+
+@dataclass(frozen=True, eq=False)
+class Worlds:
+    """The problems that the log leaves plausible.
+
+    Attributes:
+        q: (M, A) the best guess of Q*.
+        errors: (M, A, draws) what it may be off by.
+        leaves: (M, A) how far each action leads out of the log, from 0 to 1.
+        starts: (M,) where runs begin.
+    """
+
+    problem: AnchorProblem
+    q: Tensor
+    errors: Tensor
+    leaves: Tensor
+    starts: Tensor
+
+    def forecast(self, learned: Tensor, noise: Tensor, logged: Tensor, trust: float) -> Forecast:
+        """For the greedy policy of `learned`, which sees the coordinates with this `noise`.
+
+        `logged` is the logging policy. The loss is the discounted sum of V* - Q* along the runs.
+        """
+        problem, interpolation = self.problem, Interpolation(self.problem.anchors)
+        seen = (interpolation(learned, problem.anchors + each) for each in cubature(noise))
+        policy = torch.stack(list(map(problem.greedy, seen))).mean(0)
+        allowed = problem.allowed.to(learned)
+        at_random = (allowed / allowed.sum(2, keepdim=True)).mean(1)
+
+        draws = torch.cat([self.errors, -self.errors], dim=2).unbind(2)
+        gaps = (
+            torch.stack([problem.best(self.q + each) for each in draws]).mean(0)[:, None] - self.q
+        )
+        worst = max(self._total(at_random, gaps), 1e-12)
+        in_log = self._total(policy, gaps) / worst
+        # Nothing is known outside the log, so a step there counts as a random one.
+        outside = self._total(policy, self.leaves) / self._total(policy, torch.ones_like(gaps))
+        loss = max(in_log + outside, 0.0)
+
+        from_noise = in_log - self._total(problem.greedy(learned), gaps) / worst
+        is_uneven = logged.amin(1).mean() < _EVEN_ENOUGH / logged.shape[1]
+        remedy = EXPLORATION if is_uneven or outside > loss / 2 else TRANSITIONS
+        return Forecast(loss, AGENTS if from_noise > loss / 3 else remedy, trust)
+
+    def _total(self, policy: Tensor, costs: Tensor) -> float:
+        q = self.problem.policy_q(policy, costs[:, :, None])[:, :, 0]
+        return float(self.starts @ (policy * q).sum(1))

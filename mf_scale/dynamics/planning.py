@@ -1,0 +1,88 @@
+"""Adjusts the fitted rewards for what the log leaves uncertain, and estimates the policy's loss."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.coverage.pessimism import remoteness
+from mf_scale.dynamics.algebra import identity
+from mf_scale.dynamics.anchors import AnchorProblem, Interpolation, every_action
+from mf_scale.dynamics.behaviour import leaning, logging_policy, reliability
+from mf_scale.dynamics.check import backups
+from mf_scale.dynamics.loss import Forecast, Worlds
+from mf_scale.dynamics.model import Dynamics
+from mf_scale.dynamics.observed import SAMPLE, Observed
+from mf_scale.storage.records import stored
+
+_DRAWS = 32
+# Per unit of pessimism: the lean in deviations of the gap between actions, the cost of a step in
+# its own deviations, and the cost of leaving the log in deviations of the reward.
+_LEAN, _UNCERTAINTY_COST, _LEAVING_COST = 1 / 3, 0.1, 0.1
+_TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
+_INSIDE_QUANTILE = 0.97
+
+
+@stored("problem", "forecast", "scatter")
+class Plan(NamedTuple):
+    """`problem` has the adjusted rewards. `scatter` is the deviation of a logged Bellman target."""
+
+    problem: AnchorProblem
+    forecast: Forecast
+    scatter: float
+
+
+def make_plan(
+    log: Observed, noise_weights: Tensor, starts: Tensor, gamma: float, pessimism: float, seed: int
+) -> Plan:
+    """`starts` are the coordinates from which the loss is counted."""
+    sample, dynamics = log.take(SAMPLE), Dynamics.fit(log, noise_weights)
+    problem = AnchorProblem.of(log, dynamics, gamma)
+    q, pairs = problem.optimal_q(problem.rewards), every_action(problem.anchors, log.taken)
+    reached = dynamics(*pairs).draws.mean(0)
+
+    step_errors = _step_errors(problem, dynamics, q, reached, seed)
+    errors = problem.policy_q(problem.greedy(q), step_errors)
+    errors = errors - errors.mean(1, keepdim=True)
+    gap_deviations = (2 * errors.square().mean(2).sum(1, keepdim=True) / (log.actions - 1)).sqrt()
+
+    leaned, trust = problem.rewards, 0.0
+    if (chances := logging_policy(sample, dynamics.features, problem.anchors)) is not None:
+        is_best = torch.stack([problem.greedy(q + each) for each in errors.unbind(2)]).mean(0)
+        # The operator must hold up both where the log is dense and over its whole range.
+        weightings = problem.shares(sample.before), torch.ones_like(q[:, 0])
+        trust = min(reliability(chances, is_best, each) for each in weightings) ** _TRUST_POWER
+        leaned = leaned + pessimism * _LEAN * gap_deviations * leaning(chances, trust)
+
+    leaves = remoteness(reached, sample.before, _INSIDE_QUANTILE, seed).view_as(q)
+    deviations = step_errors.square().mean(2).sqrt()
+    unusual = (deviations - deviations.amin(1).quantile(0.5)).clamp_min(0)
+    rewards = leaned - pessimism * (_UNCERTAINTY_COST * unusual + _LEAVING_COST * leaves)
+
+    worlds = Worlds(problem, problem.optimal_q(leaned), errors, leaves, problem.shares(starts))
+    logged = sample.taken.mean(0)[None] if chances is None else chances
+    forecast = worlds.forecast(problem.optimal_q(rewards), dynamics.noise, logged, trust)
+    scatter = float(backups(sample, dynamics, problem, q)[1].std())
+    return Plan(replace(problem, rewards=rewards), forecast, scatter)
+
+
+def _step_errors(
+    problem: AnchorProblem, dynamics: Dynamics, q: Tensor, reached: Tensor, seed: int
+) -> Tensor:
+    """(M, A, draws) how posterior draws of one step would change Q, to first order."""
+    values, interpolation = problem.best(q)[:, None], Interpolation(problem.anchors)
+
+    def later(shift: Tensor | float) -> Tensor:
+        return problem.gamma * interpolation(values, reached + shift)
+
+    continues = problem.continues.view(-1, 1)
+    slopes = [continues * (later(h) - later(-h)) / 0.4 for h in 0.2 * identity(reached)]
+    slopes += [torch.ones_like(continues), -later(0.0)]
+    design = dynamics.features(*every_action(problem.anchors, q))
+    rng, errors = np.random.default_rng([seed, 13]), q.new_zeros(q.numel(), _DRAWS)
+    for slope, posterior in zip(slopes, dynamics.posteriors, strict=False):
+        normal = design.new_tensor(rng.standard_normal((design.shape[1], _DRAWS)))
+        errors += slope * (design @ posterior.deviations(normal))
+    return errors.view(*q.shape, _DRAWS)

@@ -1,0 +1,75 @@
+"""The view of the few coordinates that a population's reward and future depend on."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.embedding.maps.moments import means_and_spreads
+from mf_scale.embedding.noise import SamplingNoise
+from mf_scale.embedding.views.base import KEYS, View
+from mf_scale.embedding.views.polynomials import polynomial
+from mf_scale.storage.records import Tag, stored
+
+MOST_COORDINATES = 8
+
+
+@stored(Tag("view", "latent"), *KEYS, "columns", "curves", "errors", "local_noise", "limit")
+@dataclass(frozen=True, eq=False)
+class LatentView(View):
+    """Projects [means, spreads, embedding, context] on `basis`, and then straightens the result.
+
+    `dynamics.search` fits it to the transitions. It leaves the embedding out if it can.
+
+    Attributes:
+        columns: of an agent's state.
+        curves: the weights that `straightened` takes.
+        errors: the coordinates' sampling error has covariance errors.T @ errors.
+        local_noise: weights that give that covariance at each point.
+        limit: the most coordinates that the user allowed.
+    """
+
+    name, uses_moments = "latent", True
+
+    basis: Tensor
+    columns: int
+    curves: Tensor
+    errors: Tensor
+    local_noise: Tensor
+    limit: int | None = None
+
+    @property
+    def uses_embedding(self) -> bool:
+        return len(self.mean) > 2 * self.columns
+
+    @property
+    def rank(self) -> int | None:
+        return self.limit
+
+    @property
+    def width(self) -> int:
+        return self.curves.shape[1]
+
+    def __call__(self, averages: Tensor, context: Tensor) -> Tensor:
+        return straightened(self.centred(averages, context) @ self.basis, self.curves)
+
+    def centred(self, averages: Tensor, context: Tensor) -> Tensor:
+        moments, embedding = averages.tensor_split([2 * self.columns], dim=1)
+        table = torch.cat([means_and_spreads(moments), embedding, self.standardised(context)], 1)
+        table[:, : len(self.mean)] -= self.mean
+        return table
+
+    def draw_errors(self, noise: SamplingNoise, count: int, seed: int) -> Tensor:
+        draws = np.random.default_rng([seed, 5]).standard_normal((count, self.width))
+        return self.errors.new_tensor(draws) @ self.errors
+
+
+def curve_terms(points: Tensor) -> Tensor:
+    """A polynomial of all columns but the last, and then that column."""
+    return torch.cat([polynomial(points[:, :-1]), points[:, -1:]], dim=1)
+
+
+def straightened(points: Tensor, curves: Tensor) -> Tensor:
+    """A spread is a mean square less a squared mean, and other coordinates are curved likewise."""
+    return curve_terms(points) @ curves

@@ -1,0 +1,95 @@
+"""Decides whether the backup will use fitted dynamics, and on which latent view."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mf_scale.dynamics.anchors import lengthscale
+from mf_scale.dynamics.search import MOST_MISSED, Found, search
+from mf_scale.embedding.repeats import distinct_rows
+from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.views.base import MOST_SAMPLED
+from mf_scale.fqi.fitted_backup import observed, reward_units
+from mf_scale.fqi.problem import Problem
+from mf_scale.fqi.tune import tune_q
+from mf_scale.model.spec import ModelSpec
+from mf_scale.ridge.plan import SolverPlan
+from mf_scale.tuning.options import LatentOptions, ModelOptions
+from mf_scale.tuning.result import Tuned
+
+_FEWEST_ROWS, _FEWEST_AGENTS, _MOST_ACTIONS = 200, 25, 16
+_RIDGE = 1e-6
+
+
+def choose_model(
+    problem: Problem,
+    summaries: Summaries,
+    originals: np.ndarray,
+    options: ModelOptions,
+    plan: SolverPlan,
+    seed: int,
+) -> Tuned:
+    """A latent view if its dynamics pass their check. Otherwise the result of `tune_q`."""
+    rows = distinct_rows(originals, MOST_SAMPLED, summaries.embedder.seed)
+    obstacle, doubt = _obstacle(problem, summaries, options, len(rows)), None
+    if obstacle is None:
+        assert options.latent is not None
+        steps, units = problem.steps.take(rows), reward_units(problem)
+        log = observed(problem, rows, units)
+        found = search(
+            summaries, steps.state, steps.reached(), log, problem.options.gamma, options.latent.rank
+        )
+        if found is None:
+            obstacle = "nothing that is measured clearly predicts the reward or the next population"
+        elif found.verdict.missed < MOST_MISSED:
+            return _tuned(found, options.latent, len(problem.labels))
+        else:
+            obstacle = f"fitted dynamics miss {found.verdict.missed:.0%} of what can be predicted"
+        if found and found.has_operator():
+            doubt = (
+                f"The policy's loss cannot be estimated, as {obstacle}. The logged actions follow the "
+                "populations, and a policy from such a log is often poor. More agents per population "
+                "and more exploration would both help."
+            )
+    if options.latent and options.latent.is_given:
+        doubt = doubt or f"view='latent' was not used, as {obstacle}. The fit was tuned afresh."
+    tuned = tune_q(problem, summaries, originals, options, plan, seed)
+    why = tuned.why | {"backup": f"on the logged transitions, as {obstacle}"}
+    return replace(tuned, why=why, doubt=doubt)
+
+
+def _obstacle(
+    problem: Problem, summaries: Summaries, options: ModelOptions, rows: int
+) -> str | None:
+    steps, initial_q = problem.steps, problem.options.initial_q
+    is_by_row = initial_q is not None and initial_q.ndim == 2
+    obstacles = {
+        "the options ask for that": options.latent is None or is_by_row,
+        "the future does not count": problem.options.gamma == 0 or steps.terminal.mean() > 0.5,
+        "the reward is constant": not np.ptp(steps.reward) and not steps.terminal.any(),
+        f"a model needs {_FEWEST_ROWS} distinct transitions": rows < _FEWEST_ROWS,
+        f"a model needs 2 to {_MOST_ACTIONS} actions": not 1 < len(problem.labels) <= _MOST_ACTIONS,
+        f"a model needs {_FEWEST_AGENTS} agents per population": (
+            np.median(summaries.sizes[steps.state]) < _FEWEST_AGENTS
+        ),
+        "the embedding is too wide, or lacks a joint estimate of its noise": (
+            summaries.noise.joint is None
+        ),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _tuned(found: Found, options: LatentOptions, actions: int) -> Tuned:
+    view, outer = found.view, options.outer
+    if outer.lengthscale is None:
+        outer = outer.with_lengthscale([lengthscale(view.width)])
+    source = "the moments and the embedding" if view.uses_embedding else "the moments"
+    why = {
+        "view": f"the reward and the future follow from {view.width} coordinates, found in {source}",
+        "rank": "given" if options.rank else "the view sets it",
+        "outer": "given" if options.outer.lengthscale else "wide, to interpolate between anchors",
+        "ridge": "given" if options.ridge else "small, as the model's targets have no noise",
+        "backup": f"in fitted dynamics, which miss {found.verdict.missed:.0%} of what can be predicted",
+    }
+    spec = ModelSpec(view, outer, actions, is_centred=True)
+    return Tuned(spec, options.ridge or _RIDGE, why, found.verdict.explained)
