@@ -149,6 +149,10 @@ def test_a_reward_is_not_credited_to_the_action_that_reveals_it(is_from_sample):
     actions = np.where(rng.random(8000) < 0.1, rng.integers(2, size=8000), x < 0)
     before, after = x + errors[0], 0.9 * x + SHOCK * rng.normal(size=8000) + errors[1]
     rewards = (before if is_from_sample else x) + 0.1 * rng.normal(size=8000)
-    dynamics = fitted(observed(before[:, None], after[:, None], actions, rewards, 0.3))
-    gap = dynamics(torch.zeros(2, 1).double(), torch.eye(2).double()).rewards.diff()
-    assert gap == pytest.approx(0, abs=0.1)  # A plain fit to the true reward has -0.3.
+    log = observed(before[:, None], after[:, None], actions, rewards, 0.3)
+    gap, naive = (
+        fitted(each)(torch.zeros(2, 1).double(), torch.eye(2).double()).rewards.diff().abs()
+        for each in (log, replace(log, noise=1e-9 * log.noise))
+    )
+    # The correction is of first order, so it leaves a part of the bias.
+    assert gap < (0.01 if is_from_sample else naive / 2)

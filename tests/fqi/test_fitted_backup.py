@@ -238,13 +238,14 @@ def test_an_actions_effect_is_right_for_a_whole_system_and_for_samples_of_one(is
     for _ in range(41):
         spread = rng.normal(size=(100, 50, 1))
         spread -= 0 if is_sampled else spread.mean(1, keepdims=True)
-        states.append((means, means[:, None, None] + spread))
+        states.append(means[:, None, None] + spread)
         actions.append(np.where(rng.random(100) < 0.2, rng.integers(2, size=100), means < 0))
         means = means + 0.2 * actions[-1] - 0.1 + 0.2 * rng.normal(size=100)
-    means, states = (np.stack(each, 1) for each in zip(*states, strict=True))
+    states = np.stack(states, 1)
+    rewards = states[:, :-1].mean(2).ravel()
     actions = np.stack(actions[:-1], 1).ravel()
     data = mf.Transitions.from_trajectories(
-        states.reshape(-1, 50, 1), actions, means[:, :-1].ravel(), episodes=np.r_[:100].repeat(41)
+        states.reshape(-1, 50, 1), actions, rewards, episodes=np.r_[:100].repeat(41)
     )
     gap = np.diff(fit(data, gamma=0.2, pessimism=0).q_values(states[:, 0])).mean()
     assert gap == pytest.approx(0.2 * 0.2 / 0.8, rel=0.2)
