@@ -9,60 +9,104 @@ from mf_scale.dynamics.algebra import by_action, residuals
 from mf_scale.dynamics.anchors import AnchorProblem, Interpolation
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
-from mf_scale.embedding.views.polynomials import squashed, with_constant
+from mf_scale.embedding.views.polynomials import squashed
 from mf_scale.ridge.evidence import LEAST_VARIANCE, BlockRidge
 
 _CLEAREST = 16
 # A pattern is harmless if it is small beside these shares of the targets' and reward's variance.
 _NEGLIGIBLE = 0.005, 0.05
 _KEPT_QUANTILE = 0.97  # A few huge residuals would be fitted, and pass for a pattern.
+_STANDARD_ERRORS = 2
+_MOST_MISSED, _MOST_UNSEEN, _MOST_BIAS = 0.1, 0.1, 0.03
 
 
 class Verdict(NamedTuple):
-    """Shares of variance.
+    """What the dynamics get wrong, and right.
 
     Attributes:
-        missed: what a direct regression finds in the Bellman residuals, as a share of them. Or, if
-            it is more, what it finds in the reward's, as a share of the predictable reward.
-        explained: what the dynamics explain of the Bellman targets, within each action.
+        missed: what a direct regression finds in the Bellman residuals, as a share of their
+            variance. Or, if it is more, what it finds in the reward's, of the predictable reward.
+        unseen: the size of the actions' effects on the reward that depend on something left out.
+        bias: the error in an action's mean backup that comes from the shape of its shocks.
+        explained: what the dynamics explain of the Bellman targets' variance, within each action.
+
+    `unseen` and `bias` are relative to a typical gap between actions.
     """
 
     missed: float
+    unseen: float
+    bias: float
     explained: float
+
+    @property
+    def fault(self) -> str | None:
+        """What the dynamics do wrong, if it is enough to reject them."""
+        if self.missed > _MOST_MISSED:
+            return f"miss {self.missed:.0%} of what can be predicted"
+        if self.unseen > _MOST_UNSEEN:
+            return "leave out something that decides between the actions"
+        return "misjudge the shape of the shocks" if self.bias > _MOST_BIAS else None
+
+
+class Backups(NamedTuple):
+    """The logged transitions' Bellman `targets`, and their `errors` against the model's.
+
+    `curvature` is the part of each error that is not linear in the step's or the reward's residual.
+    """
+
+    targets: Tensor
+    errors: Tensor
+    curvature: Tensor
+    reward_errors: Tensor
+
+    @classmethod
+    def of(cls, log: Observed, dynamics: Dynamics, problem: AnchorProblem, q: Tensor) -> "Backups":
+        interpolation, best = Interpolation(problem.anchors), problem.best(q)[:, None]
+
+        def values(points: Tensor) -> Tensor:
+            return problem.gamma * interpolation(best, points)[:, 0]
+
+        draws, rewards, continues = dynamics(log.before, log.taken)
+        expected, mean = torch.stack(list(map(values, draws))).mean(0), draws.mean(0)
+        reached = interpolation(q, log.after).masked_fill(~log.allowed, -torch.inf).amax(1)
+        targets = log.rewards + problem.gamma * log.continues * reached
+        shift = (log.after - mean) / 10
+        linear = 5 * (values(mean + shift) - values(mean - shift))
+        curvature = log.continues * (values(log.after) - expected - linear)
+        errors = targets - rewards - continues * expected
+        return cls(targets, errors, curvature, log.rewards - rewards)
 
 
 def check(sample: Observed, dynamics: Dynamics, rivals: Tensor, gamma: float) -> Verdict:
-    """`rivals` are all that is measured clearly in each row's population, clearest first."""
+    """`dynamics` are not yet corrected for noise, so they should predict the logged coordinates.
+
+    `rivals` are all that is measured clearly in each row's population, clearest first.
+    """
     problem = AnchorProblem.of(sample, dynamics, gamma)
-    targets, errors = backups(sample, dynamics, problem, problem.optimal_q(problem.rewards))
-    limit = errors.abs().quantile(_KEPT_QUANTILE)
-    of_rewards = sample.rewards - dynamics(sample.before, sample.taken).rewards
-    # The dynamics are those of the true coordinates, so on noisy ones a slope is left by design.
-    linear, rivals = with_constant(sample.before), squashed(rivals)
-    both = residuals(linear, torch.column_stack([errors.clamp(-limit, limit), of_rewards]))
-    blocks = [
-        *rivals.tensor_split([_CLEAREST // 2], dim=1),
-        by_action(rivals[:, :_CLEAREST], sample.taken),
-        *dynamics.features.blocks(sample.before, sample.taken)[-4:],
-    ]
-    blocks = [residuals(linear, each) for each in blocks if each.shape[1]]
-    found = both.var(0) - BlockRidge.fit(blocks, both).left_out_variances
+    q = problem.optimal_q(problem.rewards)
+    targets, errors, curvature, of_rewards = Backups.of(sample, dynamics, problem, q)
+    gap = (problem.shares(sample.before) @ (q.amax(1) - q.amin(1))).clamp_min(1e-3)
+
+    limit, rivals = errors.abs().quantile(_KEPT_QUANTILE), squashed(rivals)
+    both = torch.column_stack([errors.clamp(-limit, limit), of_rewards])
+    shared = [sample.taken, *filter(torch.numel, rivals.tensor_split([_CLEAREST // 2], dim=1))]
+    shared.append(dynamics.features.shared(sample.before)[-1])
+    specific = by_action(rivals[:, :_CLEAREST], sample.taken)
+    left = BlockRidge.fit([*shared, specific], both).left_out_variances
+    unseen = (BlockRidge.fit(shared, of_rewards[:, None]).left_out_variances - left[1]).clamp_min(0)
+
+    found = (both.var(0) - left).clamp_min(0)
     within = residuals(sample.taken, torch.column_stack([targets, sample.rewards])).var(0)
-    predictable = (within[1] - both[:, 1].var()).clamp_min(0) + found[1].clamp_min(0)
+    predictable = (within[1] - of_rewards.var()).clamp_min(0) + found[1]
     scales = torch.stack([both[:, 0].var(), predictable]) + within.new_tensor(_NEGLIGIBLE) * within
-    missed = found / (scales + LEAST_VARIANCE)
+
+    counts = sample.taken.sum(0).clamp_min(1)
+    means = curvature @ sample.taken / counts
+    chance = _STANDARD_ERRORS * (curvature.square() @ sample.taken).sqrt() / counts
     used = max(each.freedom for each in dynamics.posteriors) / len(sample)
-    explained = 1 - errors.var() / (1 - used) ** 2 / (within[0] + LEAST_VARIANCE)
-    return Verdict(max(float(missed.max()), 0), max(float(explained), 0))
-
-
-def backups(
-    sample: Observed, dynamics: Dynamics, problem: AnchorProblem, q: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The Bellman targets of the logged transitions, and by how much they exceed the model's."""
-    interpolation, values = Interpolation(problem.anchors), problem.best(q)[:, None]
-    draws, rewards, continues = dynamics(sample.before, sample.taken)
-    later = interpolation(values, draws.flatten(0, 1)).view(len(draws), -1).mean(0)
-    reached = interpolation(q, sample.after).masked_fill(~sample.allowed, -torch.inf).amax(1)
-    targets = sample.rewards + problem.gamma * sample.continues * reached
-    return targets, targets - rewards - problem.gamma * continues * later
+    return Verdict(
+        float((found / (scales + LEAST_VARIANCE)).max()),
+        float(unseen.sqrt() / gap),
+        float((means.abs() - chance).max().clamp_min(0) / gap),
+        max(float(1 - errors.var() / (1 - used) ** 2 / (within[0] + LEAST_VARIANCE)), 0),
+    )

@@ -13,7 +13,7 @@ from mf_scale.ridge.basis import Basis
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.pivoting import farthest_points
 
-_ALONE, _TOGETHER = (1.2, 0.5), (1.5, 0.8)  # Lengthscales for one coordinate, and for two.
+_ALONE, _TOGETHER = (1.2, 0.5, 0.2), (1.5, 0.8)  # Lengthscales for one coordinate, and for two.
 _NOISE_WIDTHS = 4  # Detail that is finer than a few deviations of the noise cannot be learned.
 _SPACING = 0.7  # Between centres, in lengthscales.
 _MOST_ALONE, _MOST_TOGETHER, _MOST_BY_ACTION = 32, 256, 192

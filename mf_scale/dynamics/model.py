@@ -1,6 +1,6 @@
 """The fitted dynamics: each action's step, its reward, and its chance of ending the episode."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -50,34 +50,37 @@ class Dynamics:
     mean_reward: float
 
     @classmethod
-    def fit(cls, log: Observed, noise_weights: Tensor) -> "Dynamics":
-        """A rough fit on a sample gives the scatter, which then weighs all rows.
-
-        `noise_weights` are those of `local_noise`.
-        """
-        sample, width = log.take(SAMPLE), log.width
-        features, mean_reward = Features.fit(sample, len(log)), float(log.rewards.mean())
-        ends = [] if log.continues.all() else [1 - log.continues]
-        targets = torch.column_stack([log.after - log.before, log.rewards - mean_reward, *ends])
-        blocks = features.blocks(sample.before, sample.taken)
-        rough = BlockRidge.fit(blocks, targets[SAMPLE])
-        errors = rough.residuals * rough.inflation.sqrt()
+    def rough(cls, sample: Observed, rows: int) -> "Dynamics":
+        """Plain regressions on a sample of so many `rows`. They take sampling noise for real."""
+        features, mean_reward = Features.fit(sample, rows), float(sample.rewards.mean())
+        targets = _targets(sample, mean_reward, can_end=not sample.continues.all())
+        fit = BlockRidge.fit(features.blocks(sample.before, sample.taken), targets)
+        errors, width = fit.residuals * fit.inflation.sqrt(), sample.width
         errors[:, :width] *= (sample.continues / sample.continues.mean().sqrt())[:, None]
         scatter = Scatter.fit(sample.before, sample.taken, errors)
+        shocks = scatter.covariance[:width, :width]
+        return cls(features, fit.posteriors, scatter, 0 * shocks, shocks, mean_reward)
 
-        of_reward = rough.posteriors[width].mean
-        equations = Equations(features, scatter, noise_weights, of_reward, sample.taken.mean(0))
-        grams, moments = equations.sums(log, targets, errors)
-        fits, numbers = rough.posteriors, block_numbers(blocks)
+    @classmethod
+    def fit(cls, log: Observed, noise_weights: Tensor) -> "Dynamics":
+        """All rows count, weighed by the rough fit's scatter. See `local_noise` for the weights."""
+        sample = log.take(SAMPLE)
+        rough = cls.rough(sample, len(log))
+        features, fits = rough.features, rough.posteriors
+        targets = _targets(log, rough.mean_reward, can_end=len(fits) > log.width + 1)
+        errors = targets[SAMPLE] - features(sample.before, sample.taken) @ weights_of(fits)
+        of_reward, shares = fits[log.width].mean, sample.taken.mean(0)
+        equations = Equations(features, rough.scatter, noise_weights, of_reward, shares)
+        grams, moments = equations.sums(log, targets, errors * sample.continues[:, None])
+        numbers = block_numbers(features.blocks(log.before[:1], log.taken[:1]))
         for _ in range(_EVIDENCE_STEPS):
             each = zip(grams, moments, fits, targets.var(0), strict=True)
             fits = [Posterior.of(gram, b, numbers, fit.priors, var) for gram, b, fit, var in each]
 
-        steps = scatter.covariance[:width, :width]
-        noise = capped(log.noise, MOST_NOISE * steps)
-        shocks = steps - capped(noise + _carried(sample, noise), steps)
+        noise = capped(log.noise, MOST_NOISE * rough.shocks)
+        shocks = rough.shocks - capped(noise + _carried(sample, noise), rough.shocks)
         shocks += _LEAST_SHOCK * identity(shocks)
-        return cls(features, fits, scatter, noise, shocks, mean_reward)
+        return replace(rough, posteriors=fits, noise=noise, shocks=shocks)
 
     def __call__(self, points: Tensor, taken: Tensor) -> Outcomes:
         predicted, width = (
@@ -88,6 +91,11 @@ class Dynamics:
         scales = self.scatter.ratios(points, taken)[:, :width].sqrt()
         draws = points + steps + cubature(self.shocks)[:, None] * scales
         return Outcomes(draws, self.mean_reward + rewards[:, 0], (1 - ends.sum(1)).clamp(0, 1))
+
+
+def _targets(log: Observed, mean_reward: float, can_end: bool) -> Tensor:
+    ends = [1 - log.continues] * can_end
+    return torch.column_stack([log.after - log.before, log.rewards - mean_reward, *ends])
 
 
 def _carried(sample: Observed, noise: Tensor) -> Tensor:

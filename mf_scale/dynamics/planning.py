@@ -11,7 +11,7 @@ from mf_scale.coverage.pessimism import remoteness
 from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.anchors import AnchorProblem, Interpolation, every_action
 from mf_scale.dynamics.behaviour import leaning, logging_policy, reliability
-from mf_scale.dynamics.check import backups
+from mf_scale.dynamics.check import Backups
 from mf_scale.dynamics.loss import Forecast, Worlds
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
@@ -46,7 +46,9 @@ def make_plan(
     step_errors = _step_errors(problem, dynamics, q, reached, seed)
     errors = problem.policy_q(problem.greedy(q), step_errors)
     errors = errors - errors.mean(1, keepdim=True)
-    gap_deviations = (2 * errors.square().mean(2).sum(1, keepdim=True) / (log.actions - 1)).sqrt()
+    gap_deviations = (
+        2 * errors.square().mean(2).sum(1, keepdim=True) / max(log.actions - 1, 1)
+    ).sqrt()
 
     leaned, trust = problem.rewards, 0.0
     if (chances := logging_policy(sample, dynamics.features, problem.anchors)) is not None:
@@ -64,7 +66,7 @@ def make_plan(
     worlds = Worlds(problem, problem.optimal_q(leaned), errors, leaves, problem.shares(starts))
     logged = sample.taken.mean(0)[None] if chances is None else chances
     forecast = worlds.forecast(problem.optimal_q(rewards), dynamics.noise, logged, trust)
-    scatter = float(backups(sample, dynamics, problem, q)[1].std())
+    scatter = float(Backups.of(sample, dynamics, problem, q).errors.std())
     return Plan(replace(problem, rewards=rewards), forecast, scatter)
 
 

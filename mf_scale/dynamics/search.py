@@ -21,7 +21,6 @@ from mf_scale.embedding.views.latent import LatentView
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 
-MOST_MISSED, _LITTLE_MISSED = 0.25, 0.1
 _FEWEST_CLEAR, _MOST_CLEAR, _ROWS_PER_CLEAR = 16, 160, 24
 _ROUGHNESS = 0.1  # The cost of the embedding's squared weights, over its total noise.
 
@@ -46,10 +45,10 @@ def search(
     gamma: float,
     rank: int | None,
 ) -> Found | None:
-    """The view that does best in the check. The moments extrapolate best, so they are favoured.
+    """The first view that passes the check, or else the last one that failed it.
 
-    `log` has the rows' actions and rewards, and `states` and `reached` the numbers of their
-    populations.
+    The moments are tried alone first, as they extrapolate best. `log` has the rows' actions and
+    rewards, and `states` and `reached` the numbers of their populations.
     """
     spaces = [_Space.of(summaries, states, reached, log, each) for each in (False, True)]
     moments, covariance = summaries.read(states, CPU, True)[0], summaries.noise.joint_covariance()
@@ -64,12 +63,11 @@ def search(
         view = replace(view, basis=basis, curves=coordinates.curves, errors=errors, limit=rank)
         linear = clear.before @ coordinates.basis
         view = replace(view, local_noise=fit_local_noise(view, covariance, linear, moments, sizes))
-        dynamics = Dynamics.fit(sample, view.local_noise)
+        dynamics = Dynamics.rough(sample, len(sample))
         verdict = check(sample, dynamics, spaces[-1].log.before, gamma)
-        if verdict.missed < _LITTLE_MISSED:
-            return Found(view, verdict, sample, dynamics)
-        if found is None or found.verdict.missed > min(2 * verdict.missed, MOST_MISSED):
-            found = Found(view, verdict, sample, dynamics)
+        found = Found(view, verdict, sample, dynamics)
+        if verdict.fault is None:
+            break
     return found
 
 

@@ -102,7 +102,7 @@ def diagnose(
         *clock_warnings(summaries, steps, seed),
         *_signal_warnings(tuned.explained),
         *map(DataWarning, filter(None, [tuned.doubt])),
-        *(_loss_warnings(forecast) if forecast else _agent_warnings(noise, sizes)),
+        *(_loss_warnings(forecast) or _agent_warnings(noise, sizes)),
         *_lone_agent_warnings(summaries, steps, seed),
         *_action_warnings(problem.labels, np.array(counts)),
     ]
@@ -123,8 +123,8 @@ def _noise_share(
     return min(float((function.mean_at(points + shift) - values).square().mean()) / variance, 1.0)
 
 
-def _loss_warnings(forecast: Forecast) -> list[Warning]:
-    if forecast.expected_loss <= _MOST_LOSS:
+def _loss_warnings(forecast: Forecast | None) -> list[Warning]:
+    if forecast is None or forecast.expected_loss <= _MOST_LOSS:
         return []
     message = (
         f"The policy may be poor: it is expected to lose {forecast.expected_loss:.0%} of what the "
@@ -145,7 +145,7 @@ def _signal_warnings(explained: float | None) -> list[Warning]:
 
 
 def _agent_warnings(share: float, sizes: np.ndarray) -> list[Warning]:
-    """For a fit with no estimate of its loss. `share` comes from `_noise_share`."""
+    """`share` comes from `_noise_share`. So much noise can also hide a coordinate from the forecast."""
     agents = int(np.median(sizes))
     if share <= (_MOST_NOISE if agents > _FEW_AGENTS else _MOST_NOISE_OF_FEW):
         return []

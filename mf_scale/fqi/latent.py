@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from mf_scale.dynamics.anchors import lengthscale
-from mf_scale.dynamics.search import MOST_MISSED, Found, search
+from mf_scale.dynamics.search import Found, search
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED
@@ -41,10 +41,10 @@ def choose_model(
         )
         if found is None:
             obstacle = "nothing that is measured clearly predicts the reward or the next population"
-        elif found.verdict.missed < MOST_MISSED:
+        elif found.verdict.fault is None:
             return _tuned(found, options.latent, len(problem.labels))
         else:
-            obstacle = f"fitted dynamics miss {found.verdict.missed:.0%} of what can be predicted"
+            obstacle = f"fitted dynamics {found.verdict.fault}"
         if found and found.has_operator():
             doubt = (
                 f"The policy's loss cannot be estimated, as {obstacle}. The logged actions follow the "
@@ -89,7 +89,7 @@ def _tuned(found: Found, options: LatentOptions, actions: int) -> Tuned:
         "rank": "given" if options.rank else "the view sets it",
         "outer": "given" if options.outer.lengthscale else "wide, to interpolate between anchors",
         "ridge": "given" if options.ridge else "small, as the model's targets have no noise",
-        "backup": f"in fitted dynamics, which miss {found.verdict.missed:.0%} of what can be predicted",
+        "backup": "in fitted dynamics, which agree with the log",
     }
     spec = ModelSpec(view, outer, actions, is_centred=True)
     return Tuned(spec, options.ridge or _RIDGE, why, found.verdict.explained)

@@ -41,6 +41,10 @@ def fitted(log):
     return Dynamics.fit(log, torch.cat([log.noise, torch.zeros(3, 1).double()]))
 
 
+def verdict(log, *others):
+    return check(log, Dynamics.rough(log, len(log)), torch.cat([log.before, *others], dim=1), 0.9)
+
+
 def steps(dynamics, x):
     points = torch.full((2, 1), x).double()
     return dynamics(points, torch.eye(2).double()).draws.mean(0)[:, 0] - x
@@ -98,8 +102,27 @@ def test_the_check_notices_a_cause_that_the_coordinates_lack(weight, is_missed):
     log = walk(noise=0.1)
     other = torch.tensor(np.random.default_rng(1).normal(size=(len(log), 1)))
     log = replace(log, rewards=log.rewards + weight * other[:, 0])
-    missed = check(log, fitted(log), torch.cat([log.before, other], dim=1), 0.9).missed
+    missed = verdict(log, other).missed
     assert missed > 0.5 if is_missed else missed < 0.05
+
+
+def test_the_check_notices_a_small_cause_that_decides_between_actions():
+    log = walk(noise=0.1)
+    price = torch.tensor(np.random.default_rng(1).normal(size=(len(log), 1)))
+    priced = replace(log, rewards=log.rewards + 0.18 * (price * log.taken.diff())[:, 0])
+    assert verdict(log, price).fault is None
+    assert "decides between" in verdict(priced, price).fault
+
+
+def test_the_check_notices_rare_large_shocks():
+    log = walk(noise=0.1)
+    jumps = torch.tensor(
+        np.random.default_rng(1).choice([-5, 0, 5], (4000, 1), p=[0.02, 0.96, 0.02])
+    )
+    risky = replace(
+        log, after=log.after + jumps * log.taken[:, 1:], rewards=-log.before[:, 0].abs()
+    )
+    assert verdict(log).bias < 0.01 < 0.1 < verdict(risky).bias
 
 
 def test_the_logging_policy_is_found_only_if_it_depends_on_the_population():

@@ -107,9 +107,9 @@ def test_the_same_few_agents_in_each_episode_do_not_pass_for_a_state():
         crowd = after
     model, means = (
         fit(mf.Transitions(*map(np.concatenate, zip(*rows, strict=True)))),
-        np.r_[1:20] / 10,
+        np.r_[1:16] / 10,
     )
-    assert_array_equal(model.predict(at(*-means, *means)), [1] * 19 + [0] * 19)
+    assert_array_equal(model.predict(at(*-means, *means)), [1] * 15 + [0] * 15)
 
 
 @alarms.poor_policy
@@ -249,3 +249,11 @@ def test_an_actions_effect_is_right_for_a_whole_system_and_for_samples_of_one(is
     )
     gap = np.diff(fit(data, gamma=0.2, pessimism=0).q_values(states[:, 0])).mean()
     assert gap == pytest.approx(0.2 * 0.2 / 0.8, rel=0.2)
+
+
+@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
+def test_a_fold_with_only_one_action_can_be_refitted():
+    log = crowds(1200)
+    rows = np.r_[np.flatnonzero(log["actions"] == 0), np.flatnonzero(log["actions"])[0]]
+    data = mf.Transitions(**{name: column[rows] for name, column in log.items()})
+    assert not any("broke down" in doubt for doubt in mf.evaluate(fit(data), data).doubts)

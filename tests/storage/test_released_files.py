@@ -110,3 +110,10 @@ def test_the_first_checkpoint_of_version_1_resumes(tmp_path, probes):
     assert model.summary()["job"]["shards"] == {"embedded": 0, "resumed": 2}
     assert model.summary()["job"]["resumed_at_step"] > 0
     assert_allclose(resumed, model.fit(data).q_values(probes), atol=1e-3)
+
+
+def test_a_model_with_the_latent_view_answers_the_same():
+    model, probes = mf.load(V1 / "latent.mf"), np.load(V1 / "latent.npz")
+    assert "embedding" in model.summary()["why"]["view"]
+    assert_allclose(model.q_values(probes["populations"]), probes["q_values"], atol=2e-5)
+    assert_allclose(model.decide(probes["populations"]).uncertainty, probes["sd"], atol=2e-5)
