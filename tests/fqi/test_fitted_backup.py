@@ -107,9 +107,9 @@ def test_the_same_few_agents_in_each_episode_do_not_pass_for_a_state():
         crowd = after
     model, means = (
         fit(mf.Transitions(*map(np.concatenate, zip(*rows, strict=True)))),
-        np.r_[1:16] / 10,
+        np.r_[2:20] / 10,
     )
-    assert_array_equal(model.predict(at(*-means, *means)), [1] * 15 + [0] * 15)
+    assert_array_equal(model.predict(at(*-means, *means)), [1] * 18 + [0] * 18)
 
 
 @alarms.poor_policy
@@ -225,6 +225,7 @@ def test_survival_keeps_to_the_log_unless_pessimism_is_given():
     assert steps[0] == steps[1] > 450 > steps[2]
 
 
+@alarms.few_agents
 def test_moments_that_barely_see_the_state_do_not_pass_the_check():
     env = mf.envs.make("polarisation")
     assert regret(env, fit(env.sample(4500, 100, seed=11), features=64), agents=100) < 0.08
