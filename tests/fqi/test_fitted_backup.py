@@ -199,6 +199,7 @@ def answers_of_a_rank(count):
     return fit(data, features=64).q_values(data.states[:20])
 
 
+@alarms.few_agents
 def test_ranks_agree_on_a_log_that_is_longer_than_their_shared_sample():
     expected = answers_of_a_rank(4500)
     for found in run(2, partial(answers_of_a_rank, 4500)):

@@ -33,4 +33,4 @@ def test_draws_have_the_posteriors_covariance():
     gram, blocks, priors = useful.T @ useful, torch.arange(20) // 10, torch.tensor([0.5, 0.01])
     posterior = Posterior.of(gram, useful.T @ y, blocks, priors.double(), y.var())
     root = posterior.deviations(torch.eye(20).double())
-    assert_allclose(root @ root.T, np.linalg.inv(gram + np.diag(1 / priors[blocks])), atol=1e-8)
+    assert_allclose(root @ root.T, (gram + (1 / priors[blocks]).diag()).inverse(), atol=1e-8)
