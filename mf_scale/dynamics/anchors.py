@@ -1,8 +1,7 @@
 """The dynamics as a small decision problem on some logged populations, the anchors."""
 
-from dataclasses import dataclass, replace
-from functools import reduce
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -92,9 +91,9 @@ class AnchorProblem:
             gamma,
         )
 
-    def to(self, device: torch.device) -> "AnchorProblem":
-        tensors: Any = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
-        return replace(self, **tensors)
+    @cached_property
+    def interpolation(self) -> Interpolation:
+        return Interpolation(self.anchors)
 
     def greedy(self, q: Tensor) -> Tensor:
         """(M, A) the chance that each action is the best allowed one."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.algebra import by_action, residuals
-from mf_scale.dynamics.anchors import AnchorProblem, Interpolation
+from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.polynomials import squashed
@@ -61,7 +61,7 @@ class Backups(NamedTuple):
 
     @classmethod
     def of(cls, log: Observed, dynamics: Dynamics, problem: AnchorProblem, q: Tensor) -> "Backups":
-        interpolation, best = Interpolation(problem.anchors), problem.best(q)[:, None]
+        interpolation, best = problem.interpolation, problem.best(q)[:, None]
 
         def values(points: Tensor) -> Tensor:
             return problem.gamma * interpolation(best, points)[:, 0]

@@ -17,7 +17,12 @@ from mf_scale.dynamics.algebra import (
 )
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.noise import square_root
-from mf_scale.embedding.views.latent import MOST_COORDINATES, curve_terms, straightened
+from mf_scale.embedding.views.latent import (
+    MOST_COORDINATES,
+    curve_terms,
+    straightened,
+    straightened_error,
+)
 from mf_scale.embedding.views.polynomials import monomials, polynomial
 from mf_scale.ridge.evidence import BlockRidge, weights_of
 
@@ -38,11 +43,8 @@ class Coordinates(NamedTuple):
     def apply(self, log: Observed) -> Observed:
         log = log.onto(self.basis)
         probes = log.before[:_PROBES]
-        errors = (
-            straightened(probes + error, self.curves) - straightened(probes - error, self.curves)
-            for error in square_root(log.noise)
-        )
-        noise = torch.stack([second_moments(each / 2) for each in errors]).sum(0)
+        errors = (straightened_error(probes, each, self.curves) for each in square_root(log.noise))
+        noise = torch.stack([second_moments(each) for each in errors]).sum(0)
         before, after = (straightened(each, self.curves) for each in (log.before, log.after))
         return replace(log, before=before, after=after, noise=noise)
 

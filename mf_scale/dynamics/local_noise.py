@@ -1,24 +1,27 @@
 """How the coordinates' sampling noise differs between populations."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.dynamics.algebra import identity, least_squares
 from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.noise import square_root
-from mf_scale.embedding.views.latent import LatentView, straightened
+from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.views.latent import LatentView, straightened, straightened_error
 from mf_scale.embedding.views.polynomials import monomials, squashed, with_constant
+from mf_scale.runtime.devices import CPU
 
 
 def fit_local_noise(
-    view: LatentView, covariance: Tensor, linear: Tensor, moments: Tensor, sizes: Tensor
+    view: LatentView, summaries: Summaries, states: np.ndarray, linear: Tensor
 ) -> Tensor:
     """The weights for `local_noise`. A moment's error grows with its column's spread.
 
-    Args:
-        covariance: that of the errors in a typical population's moments and embedding.
-        linear, moments, sizes: of some populations. `linear` is before the straightening.
+    `linear` has the coordinates of the populations numbered `states`, before the straightening.
     """
+    moments, covariance = summaries.read(states, CPU, True)[0], summaries.noise.joint_covariance()
+    sizes = moments.new_tensor(summaries.sizes[states])
     own, width = moments.shape[1], len(view.mean)
     both = torch.block_diag(identity(moments), view.basis[own:width])
     errors = square_root(both.T @ covariance[:width, :width] @ both)
@@ -27,10 +30,8 @@ def fit_local_noise(
     total = linear.new_zeros(len(linear), view.width, view.width)
     for error in errors:
         shift = scales[1][:, None] * ((scales[0] * error[:own]) @ view.basis[:own] + error[own:])
-        moved = straightened(linear + shift, view.curves) - straightened(
-            linear - shift, view.curves
-        )
-        total += moved[:, :, None] * moved[:, None] / 4
+        moved = straightened_error(linear, shift, view.curves)
+        total += moved[:, :, None] * moved[:, None]
     return least_squares(_terms(straightened(linear, view.curves)), total.flatten(1), ridge=1e-4)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.algebra import cubature
-from mf_scale.dynamics.anchors import AnchorProblem, Interpolation
+from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.storage.records import stored
 
 AGENTS, EXPLORATION, TRANSITIONS = (
@@ -49,7 +49,7 @@ class Worlds:
 
         `logged` is the logging policy. The loss is the discounted sum of V* - Q* along the runs.
         """
-        problem, interpolation = self.problem, Interpolation(self.problem.anchors)
+        problem, interpolation = self.problem, self.problem.interpolation
         seen = (interpolation(learned, problem.anchors + each) for each in cubature(noise))
         policy = torch.stack(list(map(problem.greedy, seen))).mean(0)
         allowed = problem.allowed.to(learned)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mf_scale.coverage.pessimism import remoteness
 from mf_scale.dynamics.algebra import identity
-from mf_scale.dynamics.anchors import AnchorProblem, Interpolation, every_action
+from mf_scale.dynamics.anchors import AnchorProblem, every_action
 from mf_scale.dynamics.behaviour import leaning, logging_policy, reliability
 from mf_scale.dynamics.check import Backups
 from mf_scale.dynamics.loss import Forecast, Worlds
@@ -50,20 +50,21 @@ def make_plan(
         2 * errors.square().mean(2).sum(1, keepdim=True) / max(log.actions - 1, 1)
     ).sqrt()
 
-    leaned, trust = problem.rewards, 0.0
+    leaned, leaned_q, trust = problem.rewards, q, 0.0
     if (chances := logging_policy(sample, dynamics.features, problem.anchors)) is not None:
         is_best = torch.stack([problem.greedy(q + each) for each in errors.unbind(2)]).mean(0)
         # The operator must hold up both where the log is dense and over its whole range.
         weightings = problem.shares(sample.before), torch.ones_like(q[:, 0])
         trust = min(reliability(chances, is_best, each) for each in weightings) ** _TRUST_POWER
         leaned = leaned + pessimism * _LEAN * gap_deviations * leaning(chances, trust)
+        leaned_q = problem.optimal_q(leaned)
 
     leaves = remoteness(reached, sample.before, _INSIDE_QUANTILE, seed).view_as(q)
     deviations = step_errors.square().mean(2).sqrt()
     unusual = (deviations - deviations.amin(1).quantile(0.5)).clamp_min(0)
     rewards = leaned - pessimism * (_UNCERTAINTY_COST * unusual + _LEAVING_COST * leaves)
 
-    worlds = Worlds(problem, problem.optimal_q(leaned), errors, leaves, problem.shares(starts))
+    worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
     logged = sample.taken.mean(0)[None] if chances is None else chances
     forecast = worlds.forecast(problem.optimal_q(rewards), dynamics.noise, logged, trust)
     scatter = float(Backups.of(sample, dynamics, problem, q).errors.std())
@@ -74,7 +75,7 @@ def _step_errors(
     problem: AnchorProblem, dynamics: Dynamics, q: Tensor, reached: Tensor, seed: int
 ) -> Tensor:
     """(M, A, draws) how posterior draws of one step would change Q, to first order."""
-    values, interpolation = problem.best(q)[:, None], Interpolation(problem.anchors)
+    values, interpolation = problem.best(q)[:, None], problem.interpolation
 
     def later(shift: Tensor | float) -> Tensor:
         return problem.gamma * interpolation(values, reached + shift)

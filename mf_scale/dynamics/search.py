@@ -51,8 +51,7 @@ def search(
     rewards, and `states` and `reached` the numbers of their populations.
     """
     spaces = [_Space.of(summaries, states, reached, log, each) for each in (False, True)]
-    moments, covariance = summaries.read(states, CPU, True)[0], summaries.noise.joint_covariance()
-    found, sizes = None, moments.new_tensor(summaries.sizes[states])
+    found = None
     for view, clear, roughness in spaces:
         coordinates = find_coordinates(clear, roughness, gamma) if clear.width else None
         if coordinates is None:
@@ -61,13 +60,12 @@ def search(
         sample = coordinates.apply(clear)
         basis, errors = view.basis @ coordinates.basis, square_root(sample.noise).contiguous()
         view = replace(view, basis=basis, curves=coordinates.curves, errors=errors, limit=rank)
-        linear = clear.before @ coordinates.basis
-        view = replace(view, local_noise=fit_local_noise(view, covariance, linear, moments, sizes))
         dynamics = Dynamics.rough(sample, len(sample))
         verdict = check(sample, dynamics, spaces[-1].log.before, gamma)
         found = Found(view, verdict, sample, dynamics)
         if verdict.fault is None:
-            break
+            weights = fit_local_noise(view, summaries, states, clear.before @ coordinates.basis)
+            return found._replace(view=replace(view, local_noise=weights))
     return found
 
 

@@ -27,7 +27,7 @@ from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.plan import SolverPlan, plan_solver
 from mf_scale.ridge.prepare import RidgeFit, prepare
 from mf_scale.ridge.uncertainty import MOST_CENTRES, Uncertainty
-from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.devices import CPU, moved_to
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import from_tree, to_tree
@@ -80,10 +80,10 @@ def prepare_backup(
 
     def plan_on_leader() -> Plan:
         after = points(steps.reached())[:, : view.width]
-        return _plan(problem, view.to(CPU), before.cpu(), after.cpu(), rows, pessimism, seed)
+        return _plan(problem, view.to(CPU), before.cpu(), after.cpu(), rows, units, pessimism, seed)
 
     planned = from_tree(Plan, ranks.broadcast(lambda: to_tree(plan_on_leader())))
-    anchored = planned.problem.to(before.device)
+    anchored = moved_to(planned.problem, before.device)
     queries, count = spec.points(anchored.anchors), len(anchored.anchors)
     actions = torch.arange(spec.actions, device=before.device)
     pairs = Pairs(queries.repeat_interleave(spec.actions, dim=0), actions.repeat(count))
@@ -131,11 +131,12 @@ def _plan(
     before: Tensor,
     after: Tensor,
     rows: np.ndarray,
+    units: Units,
     pessimism: float,
     seed: int,
 ) -> Plan:
     """`before` and `after` are all transitions' coordinates, and `rows` the distinct ones."""
-    steps, units, noise = problem.steps, reward_units(problem), view.errors.T @ view.errors
+    steps, noise = problem.steps, view.errors.T @ view.errors
 
     def log(rows: np.ndarray) -> Observed:
         bare = observed(problem, rows, units)

@@ -1,13 +1,16 @@
 """Where the arithmetic runs, and in what precision."""
 
+from dataclasses import replace
 from textwrap import shorten
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import is_auto, one_of
+
+Record = TypeVar("Record", bound=Any)
 
 CPU = torch.device("cpu")
 
@@ -45,3 +48,9 @@ def float32_products_are_safe(device: torch.device) -> bool:
     library: Any = torch.backends.mkldnn
     is_reduced = library.matmul.fp32_precision not in ("none", "ieee")
     return device.type == "cpu" and not is_reduced and not torch.is_autocast_enabled("cpu")
+
+
+def moved_to(record: Record, device: torch.device) -> Record:
+    """A copy of a dataclass, with its tensors on `device`."""
+    tensors = {k: v.to(device) for k, v in vars(record).items() if isinstance(v, torch.Tensor)}
+    return replace(record, **tensors)

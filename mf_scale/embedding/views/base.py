@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.kernels.base import Kernel
 from mf_scale.ridge.pairs import PairKernel
+from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import Blocks
@@ -125,8 +126,7 @@ class View:
         return replace(self, basis=basis.contiguous())
 
     def to(self, device: torch.device) -> Self:
-        tensors: Any = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
-        return replace(self, **tensors)
+        return moved_to(self, device)
 
     def pair_kernel(self, outer: Kernel, actions: int, share: float | None) -> PairKernel:
         return PairKernel(outer.unscaled(), actions, share, outer.variance)

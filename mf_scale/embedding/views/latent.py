@@ -73,3 +73,8 @@ def curve_terms(points: Tensor) -> Tensor:
 def straightened(points: Tensor, curves: Tensor) -> Tensor:
     """A spread is a mean square less a squared mean, and other coordinates are curved likewise."""
     return curve_terms(points) @ curves
+
+
+def straightened_error(points: Tensor, error: Tensor, curves: Tensor) -> Tensor:
+    """How far an error in the points moves the straightened coordinates."""
+    return (straightened(points + error, curves) - straightened(points - error, curves)) / 2
