@@ -13,7 +13,7 @@ from mf_scale.backends.products.choose import BACKEND_NAMES
 from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.views.base import Rank, View
-from mf_scale.embedding.views.denoised import DenoisedView
+from mf_scale.embedding.views.denoised import PRUNED, DenoisedView
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.embedding.views.moments import MomentsView
 from mf_scale.embedding.views.raw import GatedView, RawView
@@ -124,7 +124,10 @@ class Config:
             raise InputError(
                 "the paper has no pessimism; leave it out, or use the default variant."
             )
-        model = ModelOptions(views, outer, rank, ridge, not variant.is_literal, pessimism, latent)
+        prunes = options["view"] != DenoisedView.name
+        model = ModelOptions(
+            views, outer, rank, ridge, not variant.is_literal, pessimism, latent, prunes
+        )
 
         name = one_of("solver", options["solver"], ("auto", *map(str, Method)))
         method = None if name == "auto" else Method(name)
@@ -188,7 +191,8 @@ def _views_and_rank(
     options: dict[str, Any], variant: Variant, outer: Kernel, rank: Rank
 ) -> tuple[tuple[type[View], ...], Rank]:
     """The views that suit the other options. If there are several, tuning picks one."""
-    name = one_of("view", options["view"], ("auto", *(view.name for view in _VIEWS)))
+    name = one_of("view", options["view"], ("auto", *(view.name for view in _VIEWS), PRUNED))
+    name = DenoisedView.name if name == PRUNED else name
     views = tuple(view for view in variant.views if name in ("auto", view.name))
     if variant is DEEP_SETS and not (views and isinstance(outer, Linear) and rank is not None):
         raise InputError(

@@ -101,21 +101,7 @@ class Populations:
         """A copy of the chosen populations."""
         if isinstance(rows, tuple) and len(rows) == 2 and rows[1] is Ellipsis:
             rows = rows[0]  # scikit-learn's splitters index as x[rows, ...].
-        rows = select_rows(rows, len(self))
-        chosen = copy(self)
-        sizes = self.sizes[rows]
-        chosen.offsets = np.concatenate([[0], np.cumsum(sizes)])
-        agents = np.repeat(self.offsets[rows] - chosen.offsets[:-1], sizes) + np.arange(sizes.sum())
-        if isinstance(self.values, Scattered):
-            chosen.values = np.concatenate([self.values[span_of(self, row)] for row in rows])
-        elif isinstance(self.values, Coded):
-            chosen.values = self.values.gather(agents)
-        else:
-            chosen.values = mapped.gather(self.values, agents)
-        chosen.weights = None if self.weights is None else mapped.gather(self.weights, agents)
-        chosen.context = None if self.context is None else self.context[rows]
-        chosen.allowed = None if self.allowed is None else self.allowed[rows]
-        return chosen
+        return take_rows(self, select_rows(rows, len(self)))
 
     @property
     def shape(self) -> tuple[int]:
@@ -156,6 +142,29 @@ def as_populations(name: str, given: Any, context: Any = None) -> Populations:
         populations._set_agents(name, given, None)
     populations._set_details(context, None)
     return populations
+
+
+def take_rows(populations: Populations, rows: np.ndarray) -> Populations:
+    chosen = copy(populations)
+    sizes = populations.offsets[rows + 1] - populations.offsets[rows]
+    chosen.offsets = np.concatenate([[0], np.cumsum(sizes)])
+    agents = np.repeat(populations.offsets[rows] - chosen.offsets[:-1], sizes) + np.arange(
+        sizes.sum()
+    )
+    if isinstance(populations.values, Scattered):
+        chosen.values = np.concatenate(
+            [populations.values[span_of(populations, row)] for row in rows]
+        )
+    elif isinstance(populations.values, Coded):
+        chosen.values = populations.values.gather(agents)
+    else:
+        chosen.values = mapped.gather(populations.values, agents)
+    chosen.weights = (
+        None if populations.weights is None else mapped.gather(populations.weights, agents)
+    )
+    chosen.context = None if populations.context is None else populations.context[rows]
+    chosen.allowed = None if populations.allowed is None else populations.allowed[rows]
+    return chosen
 
 
 def span_of(populations: Populations, row: int) -> slice:

@@ -25,6 +25,11 @@ class Shard(NamedTuple):
     def name(self) -> str:
         return f"populations-{self.numbers.start}-{self.numbers.stop}"
 
+    def rows_of(self, numbers: np.ndarray) -> np.ndarray:
+        """The part's rows for those of the sorted `numbers` that are in this shard."""
+        first, stop = np.searchsorted(numbers, [self.numbers.start, self.numbers.stop])
+        return numbers[first:stop] - self.numbers.start + self.rows.start
+
     def checksum(self, part: Part) -> int:
         """A checksum of all the shard's agents."""
         populations, crc = part[1], 0

@@ -6,6 +6,7 @@ import numpy as np
 
 from mf_scale.data.labels import Labels
 from mf_scale.errors import InputError
+from mf_scale.runtime.sampling import distinct
 from mf_scale.storage import Tree
 from mf_scale.storage.records import from_tree, to_tree
 
@@ -78,7 +79,7 @@ class Steps:
 
     def used(self) -> np.ndarray:
         """The numbers of the populations that the transitions refer to, sorted."""
-        return np.union1d(self.state, self.next_state)
+        return distinct(self.state, self.next_state)
 
     def logged_actions(self) -> tuple[np.ndarray, np.ndarray]:
         """The indices in `labels` of the logged actions, and each transition's index in those."""

@@ -6,7 +6,8 @@ of cov(e) @ grad f(x, a), so adding the latter removes the bias. A reward that f
 contains -e times its gradient, and is corrected likewise.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,48 +17,35 @@ from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import local_noise
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.scatter import Scatter
-from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.blocks import tile_rows
+from mf_scale.runtime.devices import moved_to
 
 # Fresh noise enters a step twice, so it is about half of a step's variance at most. If it seems to
 # be more, the same agents are being followed, and their errors cancel.
 MOST_NOISE = 0.6
 _SHIFT = 1e-3  # For derivatives by finite differences.
 _LEFT_BY_FITTING = 0.6  # Of the variance of e, at least. The rough fit absorbs the rest.
-_ROWS_AT_ONCE, _PROBES = 1024, slice(2048)
 
 
 @dataclass(frozen=True, eq=False)
 class Equations:
-    """`noise_weights` are those of `local_noise`, and `reward_weights` those of a rough fit."""
+    """With F the features, and W each target's precisions.
+
+    Attributes:
+        noise_weights: those of `local_noise`.
+        reward_weights: those of a rough fit.
+        true_share: 0 if rewards were computed from the sampled agents, as their errors then lack -e.
+    """
 
     features: Features
     scatter: Scatter
     noise_weights: Tensor
     reward_weights: Tensor
     action_shares: Tensor
+    true_share: float = 0.0
 
-    def sums(self, log: Observed, targets: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's F.T W F and F.T W y. `errors` are the rough fit's, on the sample."""
-        moments = targets.new_zeros(targets.shape[1], len(self.reward_weights))
-        grams = targets.new_zeros(*moments.shape, moments.shape[1])
-        share = self._share_of_true_reward(log.take(_PROBES), errors[_PROBES])
-        for span in spans(len(log), _ROWS_AT_ONCE):
-            rows = log.take(span)
-            design, weights = self._weighted(rows.before, rows)
-            for gram, weight in zip(grams, weights.T, strict=True):
-                gram.addmm_(design.T * weight, design)
-            moments += (weights * targets[span]).T @ design
-            pulls = torch.zeros_like(rows.before)  # cov(e) @ the reward's gradient
-            for target, direction in enumerate([*self._fresh_noise(rows).unbind(1), pulls]):
-                moved, moved_weights = self._weighted(rows.before + _SHIFT * direction, rows)
-                change = moved_weights[:, target] @ moved - weights[:, target] @ design
-                moments[target] += change / _SHIFT
-                if target < rows.width:
-                    pulls[:, target] = share * (moved - design) @ self.reward_weights / _SHIFT
-        return grams, moments
-
-    def _share_of_true_reward(self, rows: Observed, errors: Tensor) -> float:
-        """0 if rewards were computed from the sampled agents, as their errors then lack -e."""
+    def with_true_share(self, rows: Observed, errors: Tensor) -> "Equations":
+        """`errors` are those of the rough fit."""
 
         def rewards(shift: Tensor | float) -> Tensor:
             return self.features(rows.before + shift, rows.taken) @ self.reward_weights
@@ -66,13 +54,56 @@ class Equations:
         slopes = (moved - rewards(0.0)[:, None]) / _SHIFT
         expected = torch.einsum("mi,mij,mj->", slopes, self._fresh_noise(rows), slopes)
         found = (slopes * errors[:, : rows.width]).sum(1) @ errors[:, rows.width]
-        return float((found / (_LEFT_BY_FITTING * expected).clamp_min(1e-12)).clamp(0, 1))
+        share = found / (_LEFT_BY_FITTING * expected).clamp_min(1e-12)
+        return replace(self, true_share=float(share.clamp(0, 1)))
 
-    def _weighted(self, points: Tensor, rows: Observed) -> tuple[Tensor, Tensor]:
-        """The features, and each target's precision."""
-        weights = 1 / self.scatter.variances(points, rows.taken)
-        weights[:, : rows.width] *= rows.continues[:, None]
-        return self.features(points, rows.taken), weights
+    def to(self, device: torch.device) -> "Equations":
+        features, scatter = moved_to(self.features, device), moved_to(self.scatter, device)
+        return replace(moved_to(self, device), features=features, scatter=scatter)
+
+    def grams(self, log: Observed, most: int) -> Tensor:
+        """Each target's F.T W F, scaled up from the first `most` rows of each action."""
+        width = len(self.reward_weights)
+        grams = log.before.new_zeros(len(self.scatter.covariance), width, width)
+        for _, rows in _by_action(log):
+            for block in rows[:most].split(tile_rows(self.reward_weights)):
+                part = log.take(block)
+                design, weights = self.features(part.before, part.taken), self._precisions(part)
+                for gram, weight in zip(grams, weights.T, strict=True):
+                    gram.addmm_(design.T * weight, design, alpha=max(len(rows) / most, 1))
+        return grams
+
+    def scores(self, log: Observed, targets: Tensor, weights: Tensor) -> Tensor:
+        """Each target's F.T W (y - F @ weights), with the correction. F itself is never formed."""
+        scores, every = torch.zeros_like(weights.T), identity(self.features.whitening)
+        for taken, rows in _by_action(log):
+            mixing = self.features.design(every, taken.expand(len(every), -1))
+            coefficients = mixing @ weights, mixing @ self.reward_weights
+            for block in rows.split(2 * tile_rows(every)):
+                scores += self._raw_scores(log.take(block), targets[block], *coefficients) @ mixing
+        return scores
+
+    def _raw_scores(
+        self, rows: Observed, targets: Tensor, coefficients: Tensor, of_reward: Tensor
+    ) -> Tensor:
+        points, features, noise = rows.before, self.features, self._fresh_noise(rows)
+        raw, precisions = features.raw(points), self._precisions(rows)
+        pulls = (noise * features.gradient(points, raw, of_reward)[:, None]).sum(2)
+        # The errors' covariance with each step, and with the reward.
+        directions = torch.cat([noise.movedim(1, 0), self.true_share * pulls[None]])
+        factors = precisions * (targets - raw @ coefficients)
+        for target, direction in enumerate(directions):
+            moved = self._precisions(replace(rows, before=points + _SHIFT * direction))
+            factors[:, target] += (moved[:, target] - precisions[:, target]) / _SHIFT
+        scores, count = factors.T @ raw, len(directions)
+        weighted = directions * precisions.T[:count, :, None]
+        scores[:count] += features.summed_slopes(points, raw, weighted)
+        return scores
+
+    def _precisions(self, rows: Observed) -> Tensor:
+        precisions = 1 / self.scatter.variances(rows.before, rows.taken)
+        precisions[:, : rows.width] *= rows.continues[:, None]
+        return precisions
 
     def _fresh_noise(self, rows: Observed) -> Tensor:
         """(m, k, k) covariances."""
@@ -81,3 +112,9 @@ class Equations:
         variances = noise.diagonal(dim1=1, dim2=2)
         scales = (MOST_NOISE * steps[:, : rows.width] / variances).clamp(0, 1).sqrt()
         return noise * scales[:, :, None] * scales[:, None]
+
+
+def _by_action(log: Observed) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each action as a row of `taken`, and the rows that took it."""
+    for taken, column in zip(identity(log.taken), log.taken.T, strict=True):
+        yield taken, column.nonzero()[:, 0]

@@ -9,8 +9,10 @@ from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.noise import square_root
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.latent import LatentView, straightened, straightened_error
-from mf_scale.embedding.views.polynomials import monomials, squashed, with_constant
+from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.runtime.devices import CPU
+
+_DEGREE = 3
 
 
 def fit_local_noise(
@@ -32,13 +34,10 @@ def fit_local_noise(
         shift = scales[1][:, None] * ((scales[0] * error[:own]) @ view.basis[:own] + error[own:])
         moved = straightened_error(linear, shift, view.curves)
         total += moved[:, :, None] * moved[:, None]
-    return least_squares(_terms(straightened(linear, view.curves)), total.flatten(1), ridge=1e-4)
+    terms = squashed_polynomial(straightened(linear, view.curves), _DEGREE)
+    return least_squares(terms, total.flatten(1), ridge=1e-4)
 
 
 def local_noise(points: Tensor, weights: Tensor) -> Tensor:
     """(m, k, k) covariances, which are cubic in the coordinates."""
-    return (_terms(points) @ weights).unflatten(1, (points.shape[1],) * 2)
-
-
-def _terms(points: Tensor) -> Tensor:
-    return torch.cat([with_constant(squashed(points)), *(monomials(points, d) for d in (2, 3))], 1)
+    return (squashed_polynomial(points, _DEGREE) @ weights).unflatten(1, (points.shape[1],) * 2)

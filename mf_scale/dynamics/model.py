@@ -19,9 +19,12 @@ from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.observed import SAMPLE, Observed
 from mf_scale.dynamics.scatter import Scatter
 from mf_scale.ridge.evidence import LEAST_VARIANCE, BlockRidge, Posterior, block_numbers, weights_of
+from mf_scale.runtime.devices import CPU, moved_to
 
 _LEAST_SHOCK = 1e-3  # A variance.
-_EVIDENCE_STEPS = 4
+_EVIDENCE_STEPS, _NEWTON_STEPS = 4, 2
+_FEWEST_SAMPLED, _ROWS_PER_SAMPLED = 2**16, 16
+_PROBES = slice(2048)
 
 
 class Outcomes(NamedTuple):
@@ -62,8 +65,12 @@ class Dynamics:
         return cls(features, fit.posteriors, scatter, 0 * shocks, shocks, mean_reward)
 
     @classmethod
-    def fit(cls, log: Observed, noise_weights: Tensor) -> "Dynamics":
-        """All rows count, weighed by the rough fit's scatter. See `local_noise` for the weights."""
+    def fit(cls, log: Observed, noise_weights: Tensor, device: torch.device = CPU) -> "Dynamics":
+        """All rows count, weighed by the rough fit's scatter. See `local_noise` for the weights.
+
+        In a long log a sample gives the equations' matrix, and Newton's steps correct for that.
+        Only the sums over rows run on `device`.
+        """
         sample = log.take(SAMPLE)
         rough = cls.rough(sample, len(log))
         features, fits = rough.features, rough.posteriors
@@ -71,11 +78,19 @@ class Dynamics:
         errors = targets[SAMPLE] - features(sample.before, sample.taken) @ weights_of(fits)
         of_reward, shares = fits[log.width].mean, sample.taken.mean(0)
         equations = Equations(features, rough.scatter, noise_weights, of_reward, shares)
-        grams, moments = equations.sums(log, targets, errors * sample.continues[:, None])
+        errors *= sample.continues[:, None]
+        equations = equations.with_true_share(log.take(_PROBES), errors[_PROBES]).to(device)
+        rows, variances, targets = moved_to(log, device), targets.var(0), targets.to(device)
+        most = max(_FEWEST_SAMPLED, len(log) // _ROWS_PER_SAMPLED) // log.actions
+        grams = equations.grams(rows, most).cpu()
         numbers = block_numbers(features.blocks(log.before[:1], log.taken[:1]))
-        for _ in range(_EVIDENCE_STEPS):
-            each = zip(grams, moments, fits, targets.var(0), strict=True)
-            fits = [Posterior.of(gram, b, numbers, fit.priors, var) for gram, b, fit, var in each]
+        for _ in range(1 if log.taken.sum(0).max() <= most else _NEWTON_STEPS):
+            weights = weights_of(fits)
+            moments = equations.scores(rows, targets, weights.to(device)).cpu()
+            moments += (grams @ weights.T[:, :, None])[:, :, 0]
+            for _ in range(_EVIDENCE_STEPS):
+                each = zip(grams, moments, fits, variances, strict=True)
+                fits = [Posterior.of(gram, b, numbers, fit.priors, v) for gram, b, fit, v in each]
 
         noise = capped(log.noise, MOST_NOISE * rough.shocks)
         shocks = rough.shocks - capped(noise + _carried(sample, noise), rough.shocks)

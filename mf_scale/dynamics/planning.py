@@ -35,11 +35,10 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    log: Observed, noise_weights: Tensor, starts: Tensor, gamma: float, pessimism: float, seed: int
+    log: Observed, dynamics: Dynamics, starts: Tensor, gamma: float, pessimism: float, seed: int
 ) -> Plan:
     """`starts` are the coordinates from which the loss is counted."""
-    sample, dynamics = log.take(SAMPLE), Dynamics.fit(log, noise_weights)
-    problem = AnchorProblem.of(log, dynamics, gamma)
+    sample, problem = log.take(SAMPLE), AnchorProblem.of(log, dynamics, gamma)
     q, pairs = problem.optimal_q(problem.rewards), every_action(problem.anchors, log.taken)
     reached = dynamics(*pairs).draws.mean(0)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.algebra import identity, second_moments
-from mf_scale.embedding.views.polynomials import monomials, squashed, with_constant
+from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.ridge.evidence import LEAST_VARIANCE
 
 _PRIOR_ROWS, _MOST_RATIO, _MOST_MISFIT = 20, 10, 20
@@ -41,4 +41,4 @@ class Scatter:
 
 
 def _design(points: Tensor, taken: Tensor) -> Tensor:
-    return torch.cat([with_constant(squashed(points)), monomials(points, 2), taken], dim=1)
+    return torch.cat([squashed_polynomial(points, 2).T, taken.T]).T

@@ -16,7 +16,7 @@ from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.noise import square_root
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import RESOLUTION, context_scaling
-from mf_scale.embedding.views.directions import clearest_directions
+from mf_scale.embedding.views.directions import clearest_of
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
@@ -109,9 +109,9 @@ class _Space(NamedTuple):
         scales[own // 2 : own] *= ~_are_flags(moments)
         noise = table.new_zeros(len(scales), len(scales))
         noise[:width, :width] = summaries.noise.joint_covariance()[:width, :width]
-        variances, directions, signal = clearest_directions(
+        variances, directions, signal = clearest_of(
             table.sub_(table.mean(0)).mul_(scales),
-            square_root(noise) * scales,
+            noise * scales * scales[:, None],
             summaries.noise.draws,
         )
         most = min(max(len(states) // _ROWS_PER_CLEAR, _FEWEST_CLEAR), _MOST_CLEAR)

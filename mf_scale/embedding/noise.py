@@ -13,6 +13,7 @@ from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import float32_products_are_safe
 from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import Key, stored
 
@@ -58,7 +59,8 @@ class SamplingNoise:
         for draws in _draws(pilot, count, embedder.seed):
             errors = draws.errors(pilot, embedder, device)
             if count > embedder.features:
-                covariance = covariance + (block := errors.double()).T @ block
+                block = errors if float32_products_are_safe(device) else errors.double()
+                covariance = covariance + (block.T @ block).double()
             else:
                 blocks.append(errors)
             if influences is not None:

@@ -52,6 +52,10 @@ class EmbeddingOptions:
         """The size of the store's embeddings and moments."""
         return len(store) * (self.features + 2 * store.width) * self.dtype.itemsize
 
+    def lean_bytes(self, store: Store, coordinates: int) -> int:
+        """The size of its moments and of so many coordinates, which a lean fit keeps instead."""
+        return len(store) * (2 * store.width * self.dtype.itemsize + 8 * coordinates)
+
     def setup_bytes(self, store: Store) -> int:
         """The memory for fitting the feature maps and measuring their noise."""
         parameters = 20 * store.width * self.features

@@ -16,7 +16,7 @@ _MOST_POPULATIONS = 1024
 _FEWEST_POPULATIONS = 16
 _AGENTS_READ = 2**22  # Past the fewest populations, no more agents than this are read.
 _AGENTS_KEPT = 2**15
-_NUMBERS_AT_ONCE = 2**22
+_NUMBERS_AT_ONCE, _IN_CACHE = 2**22, 2**14
 _COLUMNS_AT_ONCE = 4  # A wide pilot is large, so no step copies it whole.
 
 
@@ -140,11 +140,12 @@ def _thin(
     is given as a number or by repetition.
     """
     position = np.zeros(len(values))
-    for column, step in zip(values.T, direction, strict=True):
-        column = column.astype(np.float64)
-        column -= column.min()
-        column *= step / (column.max() or 1.0)
-        position += column
+    for span in spans(len(direction), max(_IN_CACHE // len(values), 1)):
+        columns = values.T[span].astype(np.float64, order="C")
+        columns -= columns.min(axis=1, keepdims=True)
+        ranges = columns.max(axis=1)
+        columns *= (direction[span] / np.where(ranges, ranges, 1))[:, None]
+        position += columns.sum(axis=0)
     if weights is None:
         ranks = (levels * len(values)).astype(np.int64).clip(max=len(values) - 1)
         return values[_rows_at(position, ranks)]
@@ -156,6 +157,8 @@ def _thin(
 
 def _rows_at(position: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     """argsort(position)[ranks], up to ties. For millions of rows, a plain sort is far faster."""
+    if len(position) <= _IN_CACHE:
+        return np.argsort(position)[ranks]
     wanted = np.sort(position)[ranks]
     # A hash table of the wanted positions lets few other rows through.
     is_wanted = np.zeros(32 * len(ranks) + 1, dtype=bool)

@@ -7,12 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from mf_scale.data.arrays import to_numpy
+from mf_scale.data.arrays import Array, to_numpy
 from mf_scale.data.shards import Shard, own_shards
 from mf_scale.data.store import Part, Store
-from mf_scale.embedding.averages import averages
 from mf_scale.embedding.buffer import RowBuffer
 from mf_scale.embedding.options import EmbeddingOptions, FeatureMaps
 from mf_scale.embedding.pilot import Pilot
@@ -24,36 +22,55 @@ from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.progress import Advance
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import digest
-from mf_scale.storage.records import to_tree
 
+WHOLE, _MAPS = "embedding", "maps"
 _NUMBERS_PER_EXCHANGE = 2**22
+
+# From a part and one of its shards to some named tables.
+Work = Callable[[Part, Shard, Advance], Tree]
 
 
 class ShardedPass:
-    """`held` has the numbers of the populations in this rank's shards."""
+    """This rank's shards, whose results go to the checkpoint's folder `name`.
 
-    def __init__(self, store: Store, options: EmbeddingOptions, job: Job) -> None:
-        self._store, self._budget, self._job = store, options.budget, job
-        self._checkpoint = job.checkpoint("embedding", options.identity())
+    Attributes:
+        populations, agents: how many there are in those shards.
+    """
+
+    def __init__(self, store: Store, options: EmbeddingOptions, job: Job, name: str) -> None:
+        self._store, self._job = store, job
+        self._checkpoint = job.checkpoint(name, options.identity())
         self._shards = own_shards(store, options.features, job.ranks)
-        self.held = np.concatenate([np.arange(0), *(shard.numbers for shard in self._shards)])
+        self.populations = sum(len(shard.rows) for shard in self._shards)
+        self.agents = sum(shard.agents for shard in self._shards)
         self._totals = Counter({"embedded": 0, "resumed": 0, "checksum": 0})
 
+    def own(self, among: np.ndarray | None = None) -> np.ndarray | None:
+        """The sorted numbers `among`, as far as they are this rank's. None stands for all."""
+        if self._job.ranks.size == 1:
+            return among
+        ranges = (np.arange(each.numbers.start, each.numbers.stop) for each in self._shards)
+        numbers = np.concatenate([np.arange(0), *ranges])
+        return numbers if among is None else among[np.isin(among, numbers, kind="table")]
+
     def agree_on_maps(
-        self, draw_pilot: Callable[[np.ndarray], Pilot], fit_maps: Callable[[Pilot], FeatureMaps]
+        self,
+        draw_pilot: Callable[[np.ndarray | None], Pilot],
+        fit_maps: Callable[[Pilot], FeatureMaps],
     ) -> FeatureMaps:
         """The saved maps, or else those that the leader fits to all ranks' parts of the pilot."""
         job = self._job
-        if saved := job.recall(self._checkpoint, "maps", FeatureMaps):
+        if saved := job.recall(self._checkpoint, _MAPS, FeatureMaps):
             return saved
-        own = draw_pilot(self.held)
+        own = draw_pilot(self.own())
         parts = map(torch.from_numpy, (own.agents, own.sizes))
         pilot = Pilot(*(job.ranks.reduce(part).numpy() for part in parts))
-        return job.share(self._checkpoint, "maps", FeatureMaps, lambda: fit_maps(pilot))
+        return job.share(self._checkpoint, _MAPS, FeatureMaps, lambda: fit_maps(pilot))
 
-    def averages(self, maps: FeatureMaps, advance: Advance) -> Iterator[list[Tensor]]:
-        """Each shard's embeddings and moments. Files whose shards are all saved are not opened."""
-        by_place, maps_digest = defaultdict(list), digest(to_tree(maps))
+    def run(self, work: Work, maps: Tree, advance: Advance) -> Iterator[Tree]:
+        """Each shard's tables, which depend on `maps`. Files with only saved shards are not opened."""
+        by_place, job = defaultdict(list), self._job
+        maps_digest = "" if job.is_plain else digest(maps)
         for shard in self._shards:
             by_place[shard.place].append(shard)
         wanted = {each.place for each in self._shards if not self._is_current(each, maps_digest)}
@@ -61,23 +78,24 @@ class ShardedPass:
         for place, shards in by_place.items():
             part = next(parts)[1] if place in wanted else None
             for shard in shards:
-                means = self._resume(shard, part, maps_digest, advance)
-                means = means or self._embed(shard, part, maps, maps_digest, advance)
-                self._totals["checksum"] += means.get("agents", 0)
-                yield [means["embeddings"], means["moments"]]
+                tables = self._resume(shard, part, maps_digest, advance)
+                tables = tables or self._compute(shard, part, work, maps_digest, advance)
+                self._totals["checksum"] += tables.get("agents", 0)
+                yield tables
         next(parts, None)  # This ends the pass, which checks that no chunk has been added.
+        totals = job.ranks.reduce(torch.tensor([*self._totals.values()], device=CPU))
+        embedded, resumed, checksum = totals.tolist()
+        job.shards.update(embedded=embedded, resumed=resumed)
+        job.identify({"the data's agents": checksum})
 
-    def exchange(self, own: Summaries) -> Summaries:
-        """Give every rank all the moments, and tell the job what the ranks did between them."""
-        ranks, totals = self._job.ranks, torch.tensor([*self._totals.values()], device=CPU)
-        embedded, resumed, checksum = ranks.reduce(totals).tolist()
-        self._job.shards = {"embedded": embedded, "resumed": resumed}
-        self._job.identify({"the data's agents": checksum})
-        if ranks.size == 1:
-            return own
-        moments = torch.zeros(len(own.sizes), 2 * own.width, dtype=own.embedder.dtype, device=CPU)
-        moments.numpy()[self.held] = to_numpy(own.moments)
-        return replace(own, moments=ranks.reduce(moments), held=self.held)
+    def everyones(self, table: Array) -> Array:
+        """All ranks' rows of a table that has one for each population."""
+        if (own := self.own()) is None:
+            return table
+        rows = to_numpy(table)
+        whole = np.zeros((len(self._store), rows.shape[1]), rows.dtype)
+        whole[own] = rows
+        return self._job.ranks.reduce(torch.from_numpy(whole))
 
     def _is_current(self, shard: Shard, maps_digest: str) -> bool:
         """Whether the shard was saved with these maps, from a file that has not changed since."""
@@ -97,20 +115,23 @@ class ShardedPass:
         advance(shard.agents)
         return saved
 
-    def _embed(
-        self, shard: Shard, part: Part | None, maps: FeatureMaps, maps_digest: str, advance: Advance
+    def _compute(
+        self, shard: Shard, part: Part | None, work: Work, maps_digest: str, advance: Advance
     ) -> Tree:
         if part is None:  # The saved shard looked current, but turned out to be damaged.
             _, part = next(self._store.select({shard.place}))
-        blocks = averages(maps[:2], [part], self._budget, advance, shard.rows)
-        embeddings, moments = map(torch.cat, zip(*blocks, strict=True))
-        means: Tree = {"embeddings": embeddings, "moments": moments}
+        tables = work(part, shard, advance)
         if self._checkpoint.folder is not None:
             stamp = self._store.outlines[shard.place].stamp
-            means |= {"maps": maps_digest, "stamp": stamp, "agents": shard.checksum(part)}
-            self._checkpoint.save(shard.name, means)
+            tables |= {"maps": maps_digest, "stamp": stamp, "agents": shard.checksum(part)}
+            self._checkpoint.save(shard.name, tables)
         self._totals["embedded"] += 1
-        return means
+        return tables
+
+
+def has_whole_embeddings(job: Job) -> bool:
+    """Whether the job's checkpoint holds the start of a pass that embeds every population."""
+    return job.has_saved(WHOLE, _MAPS)
 
 
 def gather(
@@ -120,7 +141,7 @@ def gather(
 
     A rank that does not need the result still has to take part, with `keeps` off.
     """
-    if own.held is None:
+    if ranks.size == 1 or own.held is None:
         return own
     features, dtype = own.embedder.features, own.embedder.dtype
     buffer = RowBuffer((len(numbers) * keeps, 1, features), dtype, CPU, scratch)

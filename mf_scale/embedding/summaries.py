@@ -27,7 +27,7 @@ Mapped = Annotated[Array, Codec(to_numpy, lambda array: array)]
 @stored(
     *("embedder", "moment_map", "embeddings", "moments", "context", "sizes", "allowed", "noise"),
     *("schema", Key("names", "names", is_optional=True)),
-    without=("held",),
+    without=("held", "is_projected"),
 )
 @dataclass(frozen=True, eq=False)
 class Summaries:
@@ -39,7 +39,8 @@ class Summaries:
         context: (m, c), with c = 0 if there is none.
         sizes: (m,) agents in each population.
         allowed: (m, A) flags, or None.
-        held: the sorted numbers of the populations in `embeddings`, if other ranks have the rest.
+        held: the sorted numbers of the populations in `embeddings`, if those are not all.
+        is_projected: whether `embeddings` holds the tuned view's coordinates instead.
     """
 
     embedder: Embedder
@@ -53,6 +54,7 @@ class Summaries:
     schema: Schema | None
     names: ColumnNames = UNNAMED
     held: np.ndarray | None = None
+    is_projected: bool = False
 
     @property
     def width(self) -> int:

@@ -1,11 +1,17 @@
-"""The one pass over the agents, which turns each population into its summaries."""
+"""The passes over the agents, which turn each population into its summaries."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from mf_scale.data.store import Store
+from mf_scale.data.populations import take_rows
+from mf_scale.data.shards import Shard
+from mf_scale.data.store import Part, Store
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.buffer import RowBuffer
 from mf_scale.embedding.maps import Embedder
@@ -13,9 +19,16 @@ from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.options import EmbeddingOptions, FeatureMaps, fit_embedder
 from mf_scale.embedding.pilot import Pilot
-from mf_scale.embedding.sharding import ShardedPass
+from mf_scale.embedding.sharding import WHOLE, ShardedPass
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.views.base import View
 from mf_scale.parallel.job import Job
+from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.progress import Advance
+from mf_scale.runtime.transfers import send
+from mf_scale.storage import Tree
+from mf_scale.storage.records import to_tree
 
 
 def summarise(
@@ -25,6 +38,7 @@ def summarise(
     job: Job,
     scratch: Path | None = None,
     given: tuple[Embedder, Moments] | None = None,
+    sample: np.ndarray | None = None,
 ) -> Summaries:
     """Summarise every population of `store`. Each rank keeps only the embeddings that it made.
 
@@ -32,31 +46,74 @@ def summarise(
         states: the numbers of the populations that the maps are scaled for.
         scratch: a folder for the results to be mapped from, if they do not fit in memory.
         given: a fitted model's maps, to use in place of new ones.
+        sample: the sorted numbers of the only populations to embed. The others get just moments.
     """
-    device = options.budget.device
+    budget = options.budget
 
     def fit_maps(pilot: Pilot) -> FeatureMaps:
         maps = given or (fit_embedder(pilot, store, options), Moments.fit(pilot, options.dtype))
-        return FeatureMaps(*maps, SamplingNoise.measure(pilot, *maps, device))
+        return FeatureMaps(*maps, SamplingNoise.measure(pilot, *maps, budget.device))
 
-    draw_pilot = partial(Pilot.draw, store, states, options.seed)
-    sharded = None if job.is_plain else ShardedPass(store, options, job)
-    sizes = store.sizes[sharded.held] if sharded else store.sizes
-    with job.stage("embed", int(sizes.sum())) as advance:
-        if sharded:
-            maps = sharded.agree_on_maps(draw_pilot, fit_maps)
-            blocks = sharded.averages(maps, advance)
-        else:
-            maps = fit_maps(draw_pilot())
-            blocks = averages(maps[:2], store.parts, options.budget, advance)
-        shapes = (len(sizes), 1, options.features), (len(sizes), 2 * store.width)
-        buffers = [RowBuffer(shape, options.dtype, device, scratch) for shape in shapes]
-        for means in blocks:
-            for buffer, block in zip(buffers, means, strict=True):
-                buffer.append(block)
-        embeddings, moments = (buffer.finish() for buffer in buffers)
-        described = store.context, store.sizes, store.allowed, store.schema, store.names
-        summaries = Summaries(
-            maps.embedder, maps.moment_map, maps.noise, embeddings, moments, *described
+    def means(part: Part, shard: Shard, advance: Advance) -> Tree:
+        if sample is None:
+            embeddings, moments = _joined(averages(maps[:2], [part], budget, advance, shard.rows))
+            return {"embeddings": embeddings, "moments": moments}
+        (moments,) = _joined(averages(maps[1:2], [part], budget, advance, shard.rows))
+        blocks = averages(maps[:1], _taken(part, shard.rows_of(sample), budget), budget)
+        (embeddings,) = _joined(blocks) or [moments.new_empty(0, options.features)]
+        return {"embeddings": embeddings, "moments": moments}
+
+    sharded = ShardedPass(store, options, job, WHOLE if sample is None else "sample")
+    held = sharded.own(sample)
+    with job.stage("embed", sharded.agents) as advance:
+        maps = sharded.agree_on_maps(partial(Pilot.draw, store, states, options.seed), fit_maps)
+        count = sharded.populations
+        shapes = (
+            (count if held is None else len(held), 1, options.features),
+            (count, 2 * store.width),
         )
-        return sharded.exchange(summaries) if sharded else summaries
+        embeddings, moments = (RowBuffer(s, options.dtype, budget.device, scratch) for s in shapes)
+        for found in sharded.run(means, to_tree(maps), advance):
+            embeddings.append(found["embeddings"])
+            moments.append(found["moments"])
+        tables = embeddings.finish(), sharded.everyones(moments.finish())
+    fields = *maps, *tables, store.context, store.sizes, store.allowed, store.schema, store.names
+    return Summaries(*fields, held)
+
+
+def projected(
+    store: Store,
+    summaries: Summaries,
+    view: View,
+    options: EmbeddingOptions,
+    job: Job,
+    scratch: Path | None,
+) -> Summaries:
+    """The view's coordinates for this rank's populations, from only the features that it needs."""
+    budget, feature_map = options.budget, view.feature_map(summaries)
+
+    def coordinates(part: Part, shard: Shard, advance: Advance) -> Tree:
+        (means,) = _joined(averages([feature_map], [part], budget, advance, shard.rows))
+        context = store.context[shard.numbers.start : shard.numbers.stop]
+        return {"coordinates": view(means.double(), send(context, budget.device))}
+
+    sharded = ShardedPass(store, options, job, "coordinates")
+    with job.stage("project", sharded.agents) as advance:
+        table = RowBuffer(
+            (sharded.populations, 1, view.width), torch.float64, budget.device, scratch
+        )
+        for found in sharded.run(coordinates, {"view": to_tree([feature_map, view])}, advance):
+            table.append(found["coordinates"])
+    return replace(summaries, embeddings=table.finish(), held=sharded.own(), is_projected=True)
+
+
+def _joined(blocks: Iterable[list[Tensor]]) -> list[Tensor]:
+    return [torch.cat(each) for each in zip(*blocks, strict=True)]
+
+
+def _taken(part: Part, rows: np.ndarray, budget: Budget) -> Iterator[Part]:
+    """Copies of those populations, a few at a time."""
+    name, populations = part
+    largest = int((populations.offsets[rows + 1] - populations.offsets[rows]).max(initial=1))
+    for span in spans(len(rows), budget.block_rows(8 * largest * (populations.width + 2))):
+        yield name, take_rows(populations, rows[span])

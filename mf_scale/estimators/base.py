@@ -115,7 +115,7 @@ class KernelModel(Estimator):
             "variant": config.variant.name,
             "features": features_option(embedder),
             "inner": embedder.kernel.to_tree(),
-            "view": view.name,
+            "view": view.option,
             "outer": tuned.spec.outer.to_tree(),
             "rank": view.rank,
             "ridge": tuned.ridge,

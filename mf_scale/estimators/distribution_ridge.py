@@ -14,7 +14,7 @@ from mf_scale.data.containers import require_same_order
 from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
 from mf_scale.estimators.base import KernelModel
-from mf_scale.estimators.stages import plan_fit, summaries_of, tune_once
+from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.model.spec import project
@@ -80,7 +80,8 @@ class DistributionRidge(RegressorMixin, KernelModel):
         targets = torch.as_tensor(column, device=budget.device)
 
         own, sample = summaries_of(store, [numbers], plan)
-        tuned = tune_once(partial(tune_regression, sample, targets), plan)
+        tuned = tune_once(partial(tune_regression, sample, targets), sample, numbers, plan)
+        own = completed(store, own, tuned.spec.view, plan)
         with job.stage("solve"):
             points = project(tuned.spec, own, [numbers], budget, job.ranks)(numbers)
             pairs = Pairs(points, torch.zeros_like(targets, dtype=torch.int64))

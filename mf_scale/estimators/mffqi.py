@@ -13,7 +13,7 @@ from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.embedding.repeats import original_steps
 from mf_scale.estimators.base import KernelModel
-from mf_scale.estimators.stages import plan_fit, summaries_of, tune_once
+from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.policies import stands_for_its_model
 from mf_scale.fqi.diagnosis import diagnose
@@ -88,7 +88,9 @@ class MFFQI(KernelModel):
 
             own, sample = summaries_of(source, [steps.state, steps.next_state], plan)
             originals = original_steps(sample, steps)
-            tuned = tune_once(partial(choose_model, problem, sample, originals), plan)
+            tune = partial(choose_model, problem, sample, originals)
+            tuned = tune_once(tune, sample, steps.state, plan)
+            own = completed(source, own, tuned.spec.view, plan)
             with job.stage("prepare"):
                 chosen, pessimism = tuned.hyperparameters, config.model.pessimism
                 system = prepare_backup(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +13,10 @@ from mf_scale.data.shards import largest_share
 from mf_scale.data.store import Store
 from mf_scale.embedding.embedded import Source
 from mf_scale.embedding.maps import Embedder, features_option
-from mf_scale.embedding.sharding import gather
+from mf_scale.embedding.sharding import gather, has_whole_embeddings
 from mf_scale.embedding.summaries import Summaries
-from mf_scale.embedding.summarise import summarise
-from mf_scale.embedding.views.base import MOST_SAMPLED, sample_bytes
+from mf_scale.embedding.summarise import projected, summarise
+from mf_scale.embedding.views.base import MOST_SAMPLED, View, sample_bytes
 from mf_scale.errors import InputError
 from mf_scale.parallel.job import Job
 from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
@@ -26,18 +25,24 @@ from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.archive import digest
 from mf_scale.storage.checkpoint import Checkpoint
 from mf_scale.tuning.options import ModelOptions
+from mf_scale.tuning.pruning import pruned
 from mf_scale.tuning.result import Tuned
 
 _NOT_IN_THE_ANSWER = ("device", "memory", "progress")
+_LONG = 2 * MOST_SAMPLED  # In a log of this many rows, most lie outside the sample.
 
 
 class FitPlan(NamedTuple):
-    """`config` now includes the options that the data decides."""
+    """`config` now includes the options that the data decides.
+
+    A lean fit embeds only a sample, and after tuning computes only what the view needs.
+    """
 
     config: Config
     job: Job
     solver: SolverPlan
     checkpoint: Checkpoint
+    is_lean: bool
 
 
 def plan_fit(source: Source, size: Size, config: Config, job: Job) -> FitPlan:
@@ -59,17 +64,19 @@ def plan_fit(source: Source, size: Size, config: Config, job: Job) -> FitPlan:
     besides = coverage_bytes(*shape) if size.has_queries else 0
     size = size._replace(width=width + source.context.shape[1], setup=setup, besides=besides)
     plan = plan_solver(config.solver, size, ranks)
+    is_lean = False
     if isinstance(source, Store):
-        plan = plan.holding(
-            int(embedding.result_bytes(source) * largest_share(source, ranks)), size
-        )
+        whole, lean = embedding.result_bytes(source), embedding.lean_bytes(source, size.width)
+        is_lean = size.rows >= _LONG and not (embedding.is_exact or config.variant.is_literal)
+        is_lean = is_lean and config.model.rank is not None and not has_whole_embeddings(job)
+        plan = plan.holding(int((lean if is_lean else whole) * largest_share(source, ranks)), size)
     options = {"the type of device": plan.budget.device.type} | {
         name: f"checksum {digest({name: value})}" if isinstance(value, Tensor) else value
         for name, value in options_to_tree(config.given).items()
         if name not in _NOT_IN_THE_ANSWER
     }
     checkpoint = job.checkpoint("fit", options, DEFAULTS)
-    return FitPlan(replace(config, embedding=embedding), job, plan, checkpoint)
+    return FitPlan(replace(config, embedding=embedding), job, plan, checkpoint, is_lean)
 
 
 def summaries_of(
@@ -82,20 +89,39 @@ def summaries_of(
     if isinstance(source, Summaries):
         return source, source
     job, scratch = plan.job, plan.solver.scratch
-    own = summarise(source, columns[0], plan.config.embedding, job, scratch)
-    if own.held is None:
+    rows = pick_rows(len(columns[0]), MOST_SAMPLED, plan.config.seed)
+    numbers = np.unique([column[rows] for column in columns])
+    sample = numbers if plan.is_lean else None
+    own = summarise(source, columns[0], plan.config.embedding, job, scratch, sample=sample)
+    if job.ranks.size == 1:
         return own, own
     with job.stage("sample"):
-        rows = pick_rows(len(columns[0]), MOST_SAMPLED, own.embedder.seed)
-        numbers = np.unique([column[rows] for column in columns])
         return own, gather(own, numbers, job.ranks, scratch)
 
 
-def tune_once(tune: Callable[[ModelOptions, SolverPlan, int], Tuned], plan: FitPlan) -> Tuned:
+def completed(source: Source, own: Summaries, view: View, plan: FitPlan) -> Summaries:
+    """Summaries from which the ranks can read the view of every population between them."""
+    if not (plan.is_lean and view.uses_embedding):
+        return own
+    assert isinstance(source, Store)
+    return projected(source, own, view, plan.config.embedding, plan.job, plan.solver.scratch)
+
+
+def tune_once(
+    tune: Callable[[ModelOptions, SolverPlan, int], Tuned],
+    sample: Summaries,
+    states: np.ndarray,
+    plan: FitPlan,
+) -> Tuned:
     """The checkpoint's result, or else that of `tune` on the leader."""
-    config, job, solver, checkpoint = plan
+    config, job, solver, checkpoint, _ = plan
+
+    def stage() -> Tuned:
+        tuned = tune(config.model, solver, config.seed)
+        prunes = config.model.prunes and len(states) >= _LONG
+        return pruned(tuned, sample, states) if prunes else tuned
+
     with job.stage("tune"):
-        stage = partial(tune, config.model, solver, config.seed)
         tuned = job.recall(checkpoint, "setting", Tuned)
         tuned = tuned or job.share(checkpoint, "setting", Tuned, stage)
     return replace(tuned, spec=tuned.spec.to(config.budget.device))

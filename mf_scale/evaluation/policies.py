@@ -16,6 +16,7 @@ from mf_scale.evaluation.data import Encoding, EvaluationData
 from mf_scale.fqi.policy import Decisions
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.runtime.blocks import clip_offsets
+from mf_scale.runtime.sampling import distinct
 
 Method = TypeVar("Method")
 
@@ -171,7 +172,7 @@ def _unmasked(policy: Policy, table: np.ndarray, data: EvaluationData) -> Choice
     """A constant or a function is not held to the masks. If it breaks them, that is a doubt."""
     if data.allowed is None:
         return Choices([table])
-    numbers = np.union1d(data.steps.state, data.steps.next_state[~data.steps.terminal])
+    numbers = distinct(data.steps.state, data.steps.next_state[~data.steps.terminal])
     forbidden = (table[numbers] * ~data.allowed[numbers]).sum(axis=1)
     if forbidden.max() < 1e-6:
         return Choices([table])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.freshness import chance_of_sampling
+from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.planning import Plan, make_plan
 from mf_scale.embedding.repeats import distinct_rows
@@ -148,7 +149,8 @@ def _plan(
     first = steps.first_rows()
     starts = before[first[pick_rows(len(first), MOST_SAMPLED, seed)]]
     whole, weights = replace(log(rows), noise=sampled * noise), sampled * view.local_noise
-    return make_plan(whole, weights, starts, problem.options.gamma, pessimism, seed)
+    dynamics = Dynamics.fit(whole, weights, problem.actions.device)
+    return make_plan(whole, dynamics, starts, problem.options.gamma, pessimism, seed)
 
 
 def _bellman(anchored: AnchorProblem, units: Units, bounds: tuple[float, float]) -> Bellman:

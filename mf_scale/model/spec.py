@@ -17,6 +17,7 @@ from mf_scale.parallel.ranks import Ranks
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.prepare import Regression
 from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.sampling import distinct
 from mf_scale.storage.records import Codec, Key, stored
 
 # From populations' numbers to the outer kernel's inputs for them.
@@ -87,8 +88,10 @@ def project(
     """Gives the points of the populations in `columns`, even if other ranks hold their embeddings."""
     if ranks.size == 1:
         return partial(spec.read, own, budget=budget)
-    used = np.unique(columns)
-    mine = used[ranks.part_of(len(used))] if own.held is None else np.intersect1d(used, own.held)
+    used = distinct(*columns)
+    mine = used[ranks.part_of(len(used))]
+    if own.held is not None and spec.view.uses_embedding:
+        mine = used[np.isin(used, own.held, kind="table")]
     points = spec.read(own, mine, budget)
 
     def places(numbers: np.ndarray) -> Tensor:

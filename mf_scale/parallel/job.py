@@ -1,6 +1,7 @@
 """What a stage can be wrapped in: timing, other ranks, and a checkpoint."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol, TypeVar
@@ -11,7 +12,7 @@ from mf_scale.parallel.ranks import SOLO, Ranks, together
 from mf_scale.parallel.signals import Signals
 from mf_scale.runtime.progress import Advance, Progress
 from mf_scale.storage import Tree
-from mf_scale.storage.checkpoint import Checkpoint
+from mf_scale.storage.checkpoint import Checkpoint, is_saved
 from mf_scale.storage.files import PathLike
 from mf_scale.storage.records import from_tree, to_tree
 
@@ -46,7 +47,7 @@ class Job:
         self, progress: bool = False, ranks: Ranks = SOLO, folder: PathLike | None = None
     ) -> None:
         self.ranks, self.is_plain = ranks, ranks.size == 1 and folder is None
-        self.shards: dict[str, int] | None = None
+        self.shards: Counter[str] = Counter()
         self._folder, self._signals = folder, Signals(listens=False)
         self._progress = Progress(progress and ranks.is_leader)
         self._data: Tree = {}
@@ -87,6 +88,12 @@ class Job:
             self.ranks.broadcast(checkpoint.inspect)
         self._checkpoints.append(checkpoint)
         return checkpoint
+
+    def has_saved(self, stage: str, name: str) -> bool:
+        """Whether the folder has that file. Its content is not checked."""
+        if (folder := self._folder) is None:
+            return False
+        return self.ranks.broadcast(lambda: {"it": is_saved(folder, stage, name)})["it"]
 
     def identify(self, more: Tree) -> None:
         """Add to every checkpoint's identity a fact that was not known at the start."""
@@ -131,7 +138,7 @@ class Job:
         """The last sections of a model's summary."""
         job = {
             "ranks": self.ranks.size,
-            "shards": self.shards,
+            "shards": dict(self.shards) or None,
             "resumed_at_step": self._resumed_at,
             "exchanged_bytes": self._exchanged,
         }

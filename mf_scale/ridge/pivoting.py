@@ -68,7 +68,8 @@ def farthest_points(points: Tensor, most: int, spacing: float) -> Tensor:
     columns = points.numpy().T.copy()
 
     def squared_distances(point: np.ndarray) -> np.ndarray:
-        return np.square(columns - point[:, None]).sum(0)
+        gaps = columns - point[:, None]
+        return np.einsum("kn,kn->n", gaps, gaps)
 
     rows = [int(squared_distances(columns.mean(1)).argmin())]
     distances = squared_distances(columns[:, rows[0]])

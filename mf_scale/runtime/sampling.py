@@ -27,3 +27,11 @@ def pick_evenly(classes: np.ndarray, most: int, seed: int) -> np.ndarray:
     counts = np.bincount(classes)
     turns = np.arange(len(classes)) - np.repeat(counts.cumsum() - counts, counts)
     return order[np.sort(by_class[np.argsort(turns, kind="stable")[:most]])]
+
+
+def distinct(*numbers: np.ndarray) -> np.ndarray:
+    """The row numbers that occur in any of the arrays, sorted. A mask is far faster than a set."""
+    occurs = np.zeros(max(each.max(initial=0) for each in numbers) + 1, bool)
+    for each in numbers:
+        occurs[each] = True
+    return np.flatnonzero(occurs)

@@ -73,15 +73,23 @@ class Checkpoint:
         return saved["content"]
 
 
+def is_saved(folder: PathLike, stage: str, name: str) -> bool:
+    return (_checked(folder) / stage / f"{name}.mf").exists()
+
+
 class _DamagedError(Exception):
     pass
 
 
-def _prepared(folder: PathLike, stage: str) -> Path:
+def _checked(folder: PathLike) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise InputError(f"checkpoint is {folder!r}; give the path of a folder.")
+    return Path(folder)
+
+
+def _prepared(folder: PathLike, stage: str) -> Path:
     try:
-        (path := Path(folder, stage)).mkdir(parents=True, exist_ok=True)
+        (path := _checked(folder) / stage).mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError, PermissionError) as error:
         raise InputError(
             f"cannot keep a checkpoint in {folder} ({error.strerror}); give a writable folder."

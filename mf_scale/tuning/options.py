@@ -21,6 +21,7 @@ class ModelOptions:
     """Tuning picks one of the `views`, and fills in a lengthscale or `ridge` that is None.
 
     With `latent`, Q-iteration first tries the latent view, and tunes only if that fails.
+    With `prunes`, the view of a long log may drop most of the embedding's features.
     """
 
     views: tuple[type[View], ...]
@@ -30,6 +31,7 @@ class ModelOptions:
     is_centred: bool
     pessimism: float
     latent: LatentOptions | None = None
+    prunes: bool = False
 
     def widest(self, rows: int, features: int, columns: int, actions: int) -> int:
         """The most coordinates that tuning can give a population, apart from its context."""

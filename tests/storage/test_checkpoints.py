@@ -13,7 +13,7 @@ import torch.distributed as dist
 import mf_scale as mf
 from mf_scale.cli import main
 from mf_scale.data import readers
-from mf_scale.embedding import sharding as embedding
+from mf_scale.embedding import summarise as embedding
 from mf_scale.fqi.anderson import Anderson
 from mf_scale.parallel import job
 from mf_scale.storage import archive

@@ -1,4 +1,7 @@
-"""Sums of each column's squashed values and of their squares, in one compiled loop."""
+"""Sums of each column's squashed values and of their squares, in one compiled loop.
+
+A few agents' columns are taken as one flat run, so that the loop fills vectors at any width.
+"""
 
 from typing import Any
 
@@ -8,53 +11,56 @@ from torch import Tensor
 from mf_scale.backends.sums.moments_torch import FARTHEST, SQUASH_LIMIT
 from mf_scale.backends.sums.threads import compiled, sum_in_parallel
 
-_RUN = 256  # Agents copied out of one column at a time, so that the sum can use SIMD.
-_ONE, _BEND = np.float32(1), np.float32(SQUASH_LIMIT**-2)
+_RUN, _TASK = 128, 2**19  # In numbers.
+_ONE, _BEND, _FARTHEST = np.float32([1, SQUASH_LIMIT**-2, FARTHEST])
 
 
-@compiled("contract", "reassoc")
-def _add_run(run: Any, weights: Any) -> tuple[float, float]:
-    first = second = 0.0
+@compiled("contract")
+def _add_run(run: Any, centres: Any, rates: Any, shares: Any, firsts: Any, seconds: Any) -> None:
     for i in range(len(run)):
+        standard = (run[i] - centres[i]) * rates[i]
         # The last term turns infinity into NaN.
-        z = np.float32(min(max(run[i], -FARTHEST), FARTHEST) + 0 * run[i])
+        z = min(max(np.float32(standard), -_FARTHEST), _FARTHEST) + np.float32(0 * standard)
         squashed = np.float64(z / np.sqrt(_ONE + _BEND * z * z))
-        weighted = squashed * weights[i]
-        first += weighted
-        second += weighted * squashed
-    return first, second
+        weighted = squashed * shares[i]
+        firsts[i] += weighted
+        seconds[i] += weighted * squashed
 
 
 @compiled()
-def _sum_populations(
-    values: Any, offsets: Any, weights: Any, centre: Any, rates: Any, run: Any, ones: Any, out: Any
-) -> None:
+def _sum_populations(flat: Any, offsets: Any, weights: Any, table: Any, out: Any) -> None:
     """Write each population's moment sums to `out`. An empty `weights` means all ones."""
-    width = len(centre)
+    centres, rates, shares, firsts, seconds = table[0], table[1], table[2], table[3], table[4]
+    width = out.shape[1] // 2
+    agents = len(centres) // width
     for population in range(len(offsets) - 1):
-        end = offsets[population + 1]
-        for place in range(2 * width):
-            out[population, place] = 0
-        for start in range(offsets[population], end, _RUN):
-            agents = values[start : min(start + _RUN, end)]
-            shares = weights[start:] if len(weights) else ones
-            for column in range(width):
-                middle, rate = centre[column], rates[column]
-                for i in range(len(agents)):
-                    run[i] = (agents[i, column] - middle) * rate
-                first, second = _add_run(run[: len(agents)], shares)
-                out[population, column] += first
-                out[population, width + column] += second
+        begin, end = offsets[population], offsets[population + 1]
+        for start in range(begin, end, agents):
+            stop = min(start + agents, end)
+            for agent in range(stop - start if len(weights) else 0):
+                for column in range(width):
+                    shares[agent * width + column] = weights[start + agent]
+            _add_run(flat[start * width : stop * width], centres, rates, shares, firsts, seconds)
+        for column in range(width):
+            first = second = 0.0
+            for agent in range(min(agents, end - begin)):
+                place = np.uintp(agent * width + column)
+                first, second = first + firsts[place], second + seconds[place]
+                firsts[place] = seconds[place] = 0
+            out[population, column], out[population, width + column] = first, second
 
 
 def moment_sums(
     values: Tensor, offsets: np.ndarray, weights: Tensor | None, centre: Tensor, scales: Tensor
 ) -> Tensor:
     """See `moments_torch.moment_sums`."""
-    table, middles, rates = values.numpy(), centre.numpy(), 1 / scales.numpy()
-    weighting, ones = np.empty(0) if weights is None else weights.numpy(), np.ones(_RUN)
+    flat, width = values.numpy().reshape(-1), len(centre)
+    weighting = np.empty(0) if weights is None else weights.numpy()
+    columns = np.zeros((5, width))
+    columns[0], columns[1], columns[2] = centre.numpy(), 1 / scales.numpy(), 1
+    agents = max(_RUN // width // 8 * 8, 8)  # A multiple of 8 leaves no vector part empty.
 
     def write(ends: np.ndarray, out: np.ndarray) -> None:
-        _sum_populations(table, ends, weighting, middles, rates, np.empty(_RUN), ones, out)
+        _sum_populations(flat, ends, weighting, np.tile(columns, agents), out)
 
-    return sum_in_parallel(offsets, 2 * len(middles), write)
+    return sum_in_parallel(offsets, 2 * width, write, max(_TASK // width, 1))

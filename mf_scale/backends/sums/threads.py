@@ -1,8 +1,8 @@
 """Compiling a sum over ragged populations, and spreading it over a CPU's threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from mf_scale.errors import report_fallback
 from mf_scale.runtime.blocks import clip_offsets, spans
+
+Task, Result = TypeVar("Task"), TypeVar("Result")
 
 _TASK = 2**14  # Agents per task. It is fixed, so that the thread count cannot change the rounding.
 
@@ -37,6 +39,14 @@ def compiled(*fastmath: str) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
+def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+    """On plain threads: numba's own pool changes torch's thread count and does not survive a fork."""
+    if (threads := min(torch.get_num_threads(), len(tasks))) == 1:
+        return list(map(work, tasks))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(work, tasks))
+
+
 def sum_in_parallel(offsets: np.ndarray, width: int, write: Writer, task: int = _TASK) -> Tensor:
     """(m, width) sums. Tasks are runs of agents, so one large population uses every thread."""
     sums = np.empty((len(offsets) - 1, width))
@@ -50,13 +60,6 @@ def sum_in_parallel(offsets: np.ndarray, width: int, write: Writer, task: int = 
         write(ends[begun:], sums[first + begun :])
         return first, share[0]
 
-    tasks = list(spans(int(offsets[-1]), task))
-    if len(tasks) == 1:
-        run_task(tasks[0])
-        return torch.from_numpy(sums)
-    # Plain threads: numba's own pool changes torch's thread count and does not survive a fork.
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        parts = list(pool.map(run_task, tasks))
-    for first, share in parts:
+    for first, share in in_parallel(run_task, list(spans(int(offsets[-1]), task))):
         sums[first] += share
     return torch.from_numpy(sums)

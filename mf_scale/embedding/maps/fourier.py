@@ -1,7 +1,7 @@
 """The mean embedding: random Fourier features, averaged over each population."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -47,6 +47,11 @@ class FourierEmbedder:
     @property
     def features(self) -> int:
         return 2 * self.frequencies.shape[1]
+
+    def only(self, kept: Tensor) -> "FourierEmbedder":
+        """The map of just those features, which are some cosines and then their sines."""
+        kernel = replace(self.kernel, variance=self.kernel.variance * len(kept) / self.features)
+        return replace(self, kernel=kernel, frequencies=self.frequencies[:, kept[: len(kept) // 2]])
 
     def sums(self, values: Tensor, offsets: np.ndarray, weights: Tensor | None) -> Tensor:
         waves = (send(each, values.device) for each in (self.centre, self.frequencies))

@@ -1,7 +1,7 @@
 """What all views share: centring, projection, the context, and first lengthscales."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.embedding.maps import Embedder
+from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.joint import Joint
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise, draw_count
@@ -20,11 +21,12 @@ from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import Blocks
+from mf_scale.storage.records import Key
 
 # How many directions to keep. None keeps the summary whole.
 Rank = int | Literal["auto"] | None
 
-KEYS = "mean", "basis", "context_centre", "context_scale"
+KEYS = "mean", "basis", "context_centre", "context_scale", Key("kept", "kept", is_optional=True)
 MOST_SAMPLED = 4096  # No stage reads the embeddings of more rows than this.
 RESOLUTION = 1e-5  # Summaries that are closer than this differ by rounding only.
 _FEWEST_ROWS, _MOST_NUMBERS = 64, 2**23  # Limits on the sample that a view is fitted to.
@@ -46,18 +48,21 @@ class Request(NamedTuple):
 class View:
     """Maps a population to [(summary - mean) @ basis, standardised context].
 
-    Without a basis, the summary is kept whole.
+    Without a basis, the summary is kept whole. A pruned view sees only the embedding's features
+    numbered `kept`.
     """
 
     name: ClassVar[str]
     uses_moments: ClassVar[bool] = False
     shares_lengthscale: ClassVar[bool] = False  # Whether the summary has only one lengthscale.
     removes_noise: ClassVar[bool] = False
+    may_be_pruned: ClassVar[bool] = False
 
     mean: Tensor
     basis: Tensor | None
     context_centre: Tensor
     context_scale: Tensor
+    kept: Tensor | None = field(default=None, kw_only=True)
 
     @classmethod
     def widest(cls, rank: Rank, rows: int, features: int, columns: int, actions: int) -> int:
@@ -104,6 +109,11 @@ class View:
         return scaled.tied(places < len(weights)) if cls.shares_lengthscale else scaled
 
     @property
+    def option(self) -> str:
+        """The value of the option `view` that asks for this one."""
+        return self.name
+
+    @property
     def uses_embedding(self) -> bool:
         return not self.uses_moments
 
@@ -132,25 +142,34 @@ class View:
         return PairKernel(outer.unscaled(), actions, share, outer.variance)
 
     def __call__(self, averages: Tensor, context: Tensor) -> Tensor:
-        coordinates = self.summary(averages) - self.mean
+        coordinates = self.centred(averages, context)
         if self.basis is not None:
             coordinates = coordinates @ self.basis
         if not len(self.context_centre):
             return coordinates
         return torch.cat([coordinates, self.standardised(context)], dim=1)
 
+    def centred(self, averages: Tensor, context: Tensor) -> Tensor:
+        """What the basis is applied to."""
+        return self.summary(averages) - self.mean
+
     def standardised(self, context: Tensor) -> Tensor:
         return _compressed((context - self.context_centre) / self.context_scale)
 
     def feature_map(self, summaries: Summaries) -> Embedder | Moments | Joint:
         """The map whose averages the view takes."""
+        embedder = summaries.embedder
+        if self.kept is not None:
+            assert isinstance(embedder, FourierEmbedder)
+            embedder = embedder.only(self.kept.cpu())
         if self.uses_moments and self.uses_embedding:
-            return Joint(summaries.moment_map, summaries.embedder)
-        return summaries.moment_map if self.uses_moments else summaries.embedder
+            return Joint(summaries.moment_map, embedder)
+        return summaries.moment_map if self.uses_moments else embedder
 
     def select(self, embeddings: Tensor, moments: Tensor) -> Tensor:
         """That map's averages."""
-        return torch.cat([moments] * self.uses_moments + [embeddings] * self.uses_embedding, dim=1)
+        own = [self._own(embeddings)] if self.uses_embedding else []
+        return torch.cat([moments] * self.uses_moments + own, dim=1)
 
     def averages(
         self, summaries: Summaries, numbers: np.ndarray, device: torch.device
@@ -159,7 +178,10 @@ class View:
         averages, context = summaries.read(numbers, device, self.uses_moments)
         if self.uses_moments and self.uses_embedding:
             averages = self.select(summaries.read(numbers, device)[0], averages)
-        return averages, context
+        return averages if self.uses_moments else self._own(averages), context
+
+    def _own(self, features: Tensor) -> Tensor:
+        return features if self.kept is None else features[:, self.kept]
 
     def read(
         self,
@@ -173,9 +195,12 @@ class View:
         result = large_empty((len(numbers), width), self.mean.dtype, device)
 
         def project(rows: slice) -> Tensor:
+            if summaries.is_projected:
+                return then(summaries.read(numbers[rows], device)[0])
             return then(self(*self.averages(summaries, numbers[rows], device)))
 
-        blocks = Blocks(budget.block_rows(4 * 8 * len(self.mean)))  # Four float64 copies are made.
+        read = len(self.mean) if self.kept is None else summaries.embeddings.shape[2]
+        blocks = Blocks(budget.block_rows(4 * 8 * read))  # Four float64 copies are made.
         for rows, block in blocks.map(project, len(numbers)):
             result[rows] = block
         return result
@@ -188,7 +213,7 @@ class View:
 
     def summary_errors(self, noise: SamplingNoise, draw: Callable[[int], np.ndarray]) -> Tensor:
         """`draw` gives standard Gaussian rows of any width."""
-        factor = noise.factor.to(self.mean)
+        factor = self._own(noise.factor.to(self.mean))
         factor = factor if self.basis is None else factor @ self.basis
         return factor.new_tensor(draw(len(factor))) @ factor
 

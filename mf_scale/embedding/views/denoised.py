@@ -9,12 +9,18 @@ from mf_scale.embedding.views.base import KEYS, Request, View
 from mf_scale.embedding.views.directions import clearest_directions, leading
 from mf_scale.storage.records import Tag, stored
 
+PRUNED = "pruned"
+
 
 @stored(Tag("view", "denoised"), *KEYS, Tag("gates", None))
 class DenoisedView(View):
     """The directions with most signal for their noise, each weighted by its share of signal."""
 
-    name, removes_noise = "denoised", True
+    name, removes_noise, may_be_pruned = "denoised", True, True
+
+    @property
+    def option(self) -> str:
+        return self.name if self.kept is None else PRUNED
 
     def reduce(self, centred: Tensor, request: Request) -> tuple[Self, Tensor]:
         noise, rank = request.summaries.noise, request.rank

@@ -27,6 +27,15 @@ def principal_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
 def clearest_directions(
     centred: Tensor, noise: Tensor, draws: int
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """`clearest_of`, for an error whose covariance is noise.T @ noise."""
+    if centred.shape[1] <= _WIDEST_DENOISED:
+        return clearest_of(centred, noise.T @ noise, draws)
+    span = principal_directions(centred)[1][:, :_WIDEST_DENOISED]
+    variances, directions, signal = clearest_directions(centred @ span, noise @ span, draws)
+    return variances, span @ directions, signal
+
+
+def clearest_of(centred: Tensor, noise: Tensor, draws: int) -> tuple[Tensor, Tensor, Tensor]:
     """The directions in which rows differ most, relative to their sampling noise.
 
     This is the generalised eigenproblem of the two covariances. Unlike principal directions, these
@@ -34,28 +43,24 @@ def clearest_directions(
 
     Args:
         centred: (n, D) rows.
-        noise: (k, D); a row's error has covariance noise.T @ noise.
+        noise: (D, D) the covariance of a row's error.
         draws: how many errors that covariance was estimated from.
 
     Returns:
         The variances, largest first and in units of the noise; the (D, k) directions; and the share
         of each variance that is signal, which is nearly zero where chance explains it.
     """
-    if centred.shape[1] > _WIDEST_DENOISED:
-        span = principal_directions(centred)[1][:, :_WIDEST_DENOISED]
-        variances, directions, signal = clearest_directions(centred @ span, noise @ span, draws)
-        return variances, span @ directions, signal
     total = centred.T @ centred / max(len(centred) - 1, 1)
-    levels, axes = torch.linalg.eigh(noise.T @ noise)
-    levels = levels.clamp_min(0)
-    floor = _NOISE_FLOORS[0] * levels.sum() + _NOISE_FLOORS[1] * total.trace() + 1e-12
-    whitening = axes * (levels + floor).rsqrt()
+    floor = _NOISE_FLOORS[0] * noise.trace() + _NOISE_FLOORS[1] * total.trace() + 1e-12
+    identity = torch.ones_like(noise[0]).diag()
+    upper = torch.linalg.cholesky(noise + floor * identity, upper=True)
+    whitening = torch.linalg.solve_triangular(upper, identity, upper=True)
     variances, rotation = torch.linalg.eigh(whitening.T @ total @ whitening)
     variances, directions = variances.flip(0).clamp_min(0), whitening @ rotation.flip(1)
-    signal = 1 - (noise @ directions).square().sum(0) / variances.clamp_min(1e-300)
+    signal = 1 - (1 - floor * directions.square().sum(0)) / variances.clamp_min(1e-300)
     # Pure noise gives variances up to the Marchenko-Pastur edge. Both covariances are estimates,
     # so both edges are multiplied.
-    freedom = float((levels / (levels + floor)).sum())
+    freedom = max(len(noise) - float(floor * whitening.square().sum()), 0)
     edge = 1.1 * math.prod((1 + math.sqrt(freedom / rows)) ** 2 for rows in (len(centred), draws))
     is_clear = (signal > 1 - 1 / edge) & (variances > 1e-6 * variances[0])
     return variances, directions, torch.where(is_clear, signal, _LEAST_SHRINKAGE)

@@ -30,7 +30,7 @@ class LatentView(View):
         limit: the most coordinates that the user allowed.
     """
 
-    name, uses_moments = "latent", True
+    name, uses_moments, may_be_pruned = "latent", True, True
 
     basis: Tensor
     columns: int
@@ -67,7 +67,7 @@ class LatentView(View):
 
 def curve_terms(points: Tensor) -> Tensor:
     """A polynomial of all columns but the last, and then that column."""
-    return torch.cat([polynomial(points[:, :-1]), points[:, -1:]], dim=1)
+    return torch.cat([polynomial(points[:, :-1]).T, points.T[-1:]]).T
 
 
 def straightened(points: Tensor, curves: Tensor) -> Tensor:
