@@ -95,6 +95,10 @@ class AnchorProblem:
     def interpolation(self) -> Interpolation:
         return Interpolation(self.anchors)
 
+    @cached_property
+    def _by_neighbour(self) -> Tensor:
+        return self.neighbours.T.flatten()
+
     def greedy(self, q: Tensor) -> Tensor:
         """(M, A) the chance that each action is the best allowed one."""
         return identity(q)[self._masked(q).argmax(2)].mean(1)
@@ -108,7 +112,10 @@ class AnchorProblem:
 
         Some weights are negative, so without the limits a value could feed on itself at an edge.
         """
-        return (self.transitions @ values).clamp(*values[self.neighbours].aminmax(dim=1))
+        around = values.index_select(0, self._by_neighbour).view(
+            -1, len(self.neighbours), values.shape[1]
+        )
+        return (self.transitions @ values).clamp(around.amin(0), around.amax(0))
 
     def optimal_q(self, rewards: Tensor) -> Tensor:
         """For (M, A) rewards, up to a common shift."""

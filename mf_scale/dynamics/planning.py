@@ -17,7 +17,7 @@ from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
 from mf_scale.storage.records import stored
 
-_DRAWS = 32
+_DRAWS, _PROBES = 32, slice(1024)
 # Per unit of pessimism: the lean in deviations of the gap between actions, the cost of a step in
 # its own deviations, and the cost of leaving the log in deviations of the reward.
 _LEAN, _UNCERTAINTY_COST, _LEAVING_COST = 1 / 3, 0.1, 0.1
@@ -66,7 +66,7 @@ def make_plan(
     worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
     logged = sample.taken.mean(0)[None] if chances is None else chances
     forecast = worlds.forecast(problem.optimal_q(rewards), dynamics.noise, logged, trust)
-    scatter = float(Backups.of(sample, dynamics, problem, q).errors.std())
+    scatter = float(Backups.of(log.take(_PROBES), dynamics, problem, q).errors.std())
     return Plan(replace(problem, rewards=rewards), forecast, scatter)
 
 

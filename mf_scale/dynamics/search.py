@@ -109,20 +109,20 @@ class _Space(NamedTuple):
         scales[own // 2 : own] *= ~_are_flags(moments)
         noise = table.new_zeros(len(scales), len(scales))
         noise[:width, :width] = summaries.noise.joint_covariance()[:width, :width]
+        shift = table.mean(0)
         variances, directions, signal = clearest_of(
-            table.sub_(table.mean(0)).mul_(scales),
+            table.sub_(shift).mul_(scales),
             noise * scales * scales[:, None],
             summaries.noise.draws,
         )
         most = min(max(len(states) // _ROWS_PER_CLEAR, _FEWEST_CLEAR), _MOST_CLEAR)
         clear = slice(int((signal[:most] > 0.01).cumprod(0).sum()))
-        basis = scales[:, None] * directions[:, clear] * variances[clear].rsqrt()
+        directions = directions[:, clear] * variances[clear].rsqrt()
+        basis = scales[:, None] * directions
+        before = table @ directions + shift[width:] @ basis[width:]
         del table
 
-        before, after = (
-            torch.cat([read(numbers[rows]) @ basis for rows in spans(len(numbers), 512)])
-            for numbers in (states, reached)
-        )
+        after = torch.cat([read(reached[rows]) @ basis for rows in spans(len(reached), 512)])
         log = replace(log, before=before, after=after, noise=basis.T @ noise @ basis)
         weights, total_noise = basis[own:width], noise.diagonal()[own:].sum()
         return cls(replace(view, basis=basis), log, _ROUGHNESS * total_noise * weights.T @ weights)

@@ -65,7 +65,7 @@ class SamplingNoise:
                 blocks.append(errors)
             if influences is not None:
                 own = send(draws.weighted_sums(influences), device)
-                joint = joint + own.T @ torch.cat([own, errors.double()], dim=1) / count
+                joint = joint + torch.cat([own.T @ own, own.T @ errors.double()], dim=1) / count
         factor = torch.cat(blocks) if blocks else square_root(covariance)
         factor = (factor * count**-0.5).float().contiguous()
         return cls(factor, count, moments.sampling_variances(pilot), joint if is_joint else None)
@@ -112,7 +112,8 @@ class _Draws(NamedTuple):
 
     def weighted_sums(self, table: Tensor) -> np.ndarray:
         """`table` has a row for each of the pilot's agents."""
-        return np.einsum("dk,dkc->dc", self.weights, table.numpy()[self.owners, self.picks])
+        rows = table.flatten(0, 1).numpy().take(self.owners * table.shape[1] + self.picks, axis=0)
+        return (self.weights[:, None] @ rows)[:, 0]
 
 
 def _draws(pilot: Pilot, count: int, seed: int) -> Iterator[_Draws]:

@@ -18,10 +18,10 @@ from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.policies import stands_for_its_model
 from mf_scale.fqi.diagnosis import diagnose
 from mf_scale.fqi.fitted_backup import prepare_backup
-from mf_scale.fqi.iteration import fit_q
 from mf_scale.fqi.latent import choose_model
 from mf_scale.fqi.policy import Decisions, GreedyPolicy
 from mf_scale.fqi.problem import Problem
+from mf_scale.fqi.two_level import fit_in_two_levels
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.parallel.job import Job
 from mf_scale.runtime.shrinking import explaining_exhaustion
@@ -96,7 +96,7 @@ class MFFQI(KernelModel):
                 system = prepare_backup(
                     problem, own, originals, chosen, pessimism, plan.solver, job.ranks
                 )
-            fitted = fit_q(system, partial(job.looping, plan.checkpoint))
+            fitted = fit_in_two_levels(system, partial(job.looping, plan.checkpoint))
             function = fitted.function(sample)
             sections, warnings = diagnose(fitted, function, sample, tuned, config.seed)
 

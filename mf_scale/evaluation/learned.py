@@ -14,9 +14,10 @@ from mf_scale.errors import InputError
 from mf_scale.evaluation.data import Encoding, EvaluationData
 from mf_scale.evaluation.policies import Choices, Policy
 from mf_scale.fqi.fitted_backup import prepare_backup
-from mf_scale.fqi.iteration import Stop, fit_q
+from mf_scale.fqi.iteration import Stop
 from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.fqi.problem import Problem
+from mf_scale.fqi.two_level import fit_in_two_levels
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.plan import plan_solver
@@ -100,7 +101,9 @@ class LearnedPolicy(Policy):
             chosen = Hyperparameters(replace(spec, actions=len(problem.labels)), ridge)
             plan = plan_solver(config.solver, problem.size(spec.view.width))
             originals, pessimism = data.originals[rows], config.model.pessimism
-            fitted = fit_q(prepare_backup(problem, summaries, originals, chosen, pessimism, plan))
+            fitted = fit_in_two_levels(
+                prepare_backup(problem, summaries, originals, chosen, pessimism, plan)
+            )
             function = fitted.function(summaries)
             return _greedy_table(function, problem.labels, summaries, data, used), fitted.stop
 

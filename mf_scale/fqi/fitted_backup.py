@@ -33,7 +33,7 @@ from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import from_tree, to_tree
 
-_MOST_PAIRS = 2**14
+_MOST_PAIRS, _CENTRES_PER_COORDINATE = 2**14, 128
 
 
 class Units(NamedTuple):
@@ -55,7 +55,8 @@ class AnchorSystem(QSystem):
         sample = self.logged.take(self.logged.classes.new_tensor(self.rows[:MOST_SAMPLED]))
         count = len(sample.points)
         precision = min(fit.amplitude / self.scatter, 1e4) ** 2 * len(self.rows) / count
-        basis = self.ridge.solver.system.basis(Centres(MOST_CENTRES, MOST_CENTRES))
+        centres = min(_CENTRES_PER_COORDINATE * sample.points.shape[1], MOST_CENTRES)
+        basis = self.ridge.solver.system.basis(Centres(centres, centres))
         precisions = sample.points.new_full((count, 1), precision)
         return Uncertainty.of(basis, basis.gram(sample, precisions, UNSHARED))
 

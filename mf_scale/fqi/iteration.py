@@ -184,6 +184,10 @@ class QIteration:
 Supervisor = Callable[[QIteration], AbstractContextManager[Callable[[], None]]]
 
 
+def unsupervised(_: QIteration) -> AbstractContextManager[Callable[[], None]]:
+    return nullcontext(lambda: None)
+
+
 def prepare_q(
     problem: Problem,
     summaries: Summaries,
@@ -221,8 +225,12 @@ def keep_to_log(system: QSystem) -> QSystem:
     return replace(system, bellman=replace(bellman, rewards=rewards))
 
 
-def fit_q(system: QSystem, supervise: Supervisor = lambda _: nullcontext(lambda: None)) -> FittedQ:
-    """Iterate from Q_0, as the problem's options say."""
+def fit_q(
+    system: QSystem,
+    supervise: Supervisor = unsupervised,
+    first_targets: Callable[[], Tensor] | None = None,
+) -> FittedQ:
+    """Iterate from Q_0, as the problem's options say, or else from nearly final `first_targets`."""
     options, bellman = system.problem.options, system.bellman
     if options.initial_q is None:
         targets = bellman.constant_targets(0.0 if options.is_plain else None)
@@ -233,4 +241,6 @@ def fit_q(system: QSystem, supervise: Supervisor = lambda _: nullcontext(lambda:
     state = State(targets) if options.is_plain else State(targets, Anderson(), slack=1e-3)
     iteration = QIteration(system, state)
     with supervise(iteration) as before_step:
+        if first_targets and not iteration.steps_taken:
+            state.targets, state.slack = first_targets(), 0.0
         return iteration.run(options.iterations, options.tol, before_step)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from mf_scale.backends.products.choose import require_backend
+from mf_scale.backends.products.choose import can_fuse, require_backend
 from mf_scale.errors import InputError
+from mf_scale.kernels.base import Kernel
 from mf_scale.parallel.partition import UNSHARED, RowPartition
 from mf_scale.parallel.ranks import Ranks
 from mf_scale.ridge.basis import Centres, candidate_count
@@ -27,10 +28,12 @@ from mf_scale.runtime.devices import CPU, float32_products_are_safe
 from mf_scale.runtime.mapped import require_disk
 from mf_scale.runtime.memory import Budget
 
-_EXACT_ON_CPU, _EXACT_ON_GPU = 4_000, 200_000  # With more rows, "auto" chooses Nystrom.
+# With more rows, "auto" chooses Nystrom. On a GPU, its products are then the smaller ones.
+_EXACT_ON_CPU, _EXACT_ON_GPU = 4_000, 2**14
 _DIRECT_AT_MOST = 40_000
 _CENTRES_ON_CPU, _CENTRES_ON_GPU = Centres(512, 2048), Centres(1024, 4096)
 _MOST_FACTORED = 2**13  # With more centres, Nystrom's system is solved iteratively.
+_MOST_SUMMED = 2**17  # Likewise with more rows, if its products are fused.
 _FLOAT32_FROM = 2**23  # A block with fewer entries gains too little from float32.
 # Float32 blocks would show in the answer below this accuracy, solver tolerance or relative ridge.
 _FLOAT32_ACCURACY, _FLOAT32_TOLERANCE, _FLOAT32_RIDGE = 1e-3, 5e-7, 5e-7
@@ -139,21 +142,22 @@ class SolverPlan:
         """The bytes that a fit cannot do without."""
         return self._row_bytes(size) + max(self._solver_bytes(size.rows) + size.besides, size.setup)
 
+    def fused(self, size: Size, relative_ridge: float, kernel: Kernel) -> "SolverPlan":
+        """The plan with float32 products that store nothing, if they suit the tuned regression."""
+        is_open = self.backend == "auto" and self.budget.device == CPU and size.has_queries
+        rounds = self._may_round(size, relative_ridge, self.centres.most)
+        if is_open and rounds and can_fuse(kernel, size.width):
+            return replace(self, backend="numba", dtype=torch.float32)
+        return self
+
     def storage(self, size: Size, relative_ridge: float, blocks: int, columns: int) -> Storage:
         """How much to keep of so many rows x `columns` blocks. The rest is recomputed as needed."""
-        if not size.has_queries or self.method is Method.CG or self._is_lazy or self._iterates:
+        is_lazy = self._is_lazy or self.method is Method.CG or self._iterates(size.rows)
+        if is_lazy or not size.has_queries:
             return Storage(torch.float64, 0)
-        rounds = (
-            self.method is Method.NYSTROM
-            and self.options.dtype != torch.float64
-            and self.options.accuracy >= _FLOAT32_ACCURACY
-            and self.options.tolerance >= _FLOAT32_TOLERANCE
-            # A small ridge allows huge coefficients, which magnify the block's rounding errors.
-            and relative_ridge >= _FLOAT32_RIDGE
-            and size.rows * columns >= _FLOAT32_FROM
-            and float32_products_are_safe(self.budget.device)
-        )
-        dtype = torch.float32 if rounds else torch.float64
+        rounds = self._may_round(size, relative_ridge, columns)
+        is_safe = float32_products_are_safe(self.budget.device)
+        dtype = torch.float32 if rounds and is_safe else torch.float64
         room = self.budget.plannable - self.held - self.needs(size)
         own = math.ceil(size.rows / self.ranks)
         rows = int(min(room / (blocks * columns * dtype.itemsize), own))
@@ -164,7 +168,8 @@ class SolverPlan:
             return Direct(system)
         if self.method is Method.CG:
             return ConjugateGradients(system, warns=self.options.dtype is not None)
-        kind = IterativeNystrom if self._iterates else Nystrom
+        iterates = self._iterates(len(system.operator.everyone.points))
+        kind = IterativeNystrom if iterates else Nystrom
         return kind(system, self.centres, storage, self.recycles)
 
     @property
@@ -172,10 +177,21 @@ class SolverPlan:
         """Whether the backend computes kernel values on the fly, so that none should be stored."""
         return self.backend != "torch" and (self.backend != "auto" or self.budget.device != CPU)
 
-    @property
-    def _iterates(self) -> bool:
+    def _iterates(self, rows: int) -> bool:
         is_too_large = self.centres.most > _MOST_FACTORED
-        return self.method is Method.NYSTROM and (self._is_lazy or is_too_large)
+        pays = rows >= _MOST_SUMMED if self.backend == "numba" else self._is_lazy
+        return self.method is Method.NYSTROM and (pays or is_too_large)
+
+    def _may_round(self, size: Size, relative_ridge: float, columns: int) -> bool:
+        return (
+            self.method is Method.NYSTROM
+            and self.options.dtype != torch.float64
+            and self.options.accuracy >= _FLOAT32_ACCURACY
+            and self.options.tolerance >= _FLOAT32_TOLERANCE
+            # A small ridge allows huge coefficients, which magnify the entries' rounding errors.
+            and relative_ridge >= _FLOAT32_RIDGE
+            and size.rows * columns >= _FLOAT32_FROM
+        )
 
     def _row_bytes(self, size: Size) -> int:
         # The points are held twice, because a backend makes its own copy.

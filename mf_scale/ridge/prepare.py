@@ -78,7 +78,7 @@ class PreparedRidge:
         storage: Storage,
     ) -> None:
         self.regression, self.backend, self.solver = regression, backend, solver
-        self._plan, self._queries, self._storage = plan, queries, storage
+        self.plan, self._queries, self._storage = plan, queries, storage
         self._operator, self._first_dtype = solver.system.operator, solver.system.operator.dtype
         self._evaluators: dict[torch.dtype, Callable[[Tensor], Tensor]] = {}
         self._recycled = RecycledSubspace()
@@ -102,13 +102,17 @@ class PreparedRidge:
         """(m, classes) values. Each fit must come here once and in order, so it can be recycled."""
         if (mix := fit.solution.mix) is not None:
             return self._recycled.at(mix) + fit.intercept
+        values = self.sums_at_queries(fit.solution.coefficients)
+        if self.plan.recycles:
+            self._recycled.extend(values)
+        return values + fit.intercept
+
+    def sums_at_queries(self, coefficients: Tensor) -> Tensor:
+        """The same for any coefficients, without an intercept."""
         if (dtype := self._operator.dtype) not in self._evaluators:
             self._evaluators = {dtype: self._new_evaluator(dtype)}
         self._evaluations += 1
-        values = self._evaluators[dtype](fit.solution.coefficients)[:, :, 0]
-        if self._plan.recycles:
-            self._recycled.extend(values)
-        return values + fit.intercept
+        return self._evaluators[dtype](coefficients)[:, :, 0]
 
     def _new_evaluator(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """Stored blocks serve the first queries, as far as memory allows, and lazy ones the rest."""
@@ -139,11 +143,11 @@ class PreparedRidge:
         dtype, kept = self._storage
         stored = [dtype if kept else None, nystrom.stored_dtype if nystrom else None]
         return SolverReport(
-            solver=self._plan.method.value,
+            solver=self.plan.method.value,
             centers=len(nystrom.basis) if nystrom else None,
             more_centers_may_help=not nystrom.basis.suffices if nystrom else None,
             backend=self.backend,
-            device=str(self._plan.budget.device),
+            device=str(self.plan.budget.device),
             dtype=dtype_name(self._operator.dtype),
             switched_to_float64=self._operator.dtype != self._first_dtype,
             stored_blocks=[dtype_name(dtype) for dtype in stored if dtype is not None],
@@ -175,17 +179,20 @@ def prepare(
 ) -> PreparedRidge:
     """Do all the work that does not depend on the targets. For `history`, see `Size`."""
     kernel, pairs, ridge = regression.kernel, regression.pairs, regression.ridge
-    (rows, width), dtype, device = pairs.points.shape, plan.dtype, plan.budget.device
+    (rows, width), device = pairs.points.shape, plan.budget.device
+    # A ridge of 0 here rules out float32 entries. Without an intercept, the coefficients are too large.
+    relative_ridge = regression.has_intercept * ridge / (float(kernel.diagonal(pairs).mean()) or 1)
+    size = Size(rows, width, kernel.classes, queries is not None, history)
+    is_named, plan = plan.backend != "auto", plan.fused(size, relative_ridge, kernel.base)
+    if plan.backend == "numba":  # The centres must be the same points in either precision.
+        pairs = pairs._replace(points=pairs.points.float().double())
+
+    dtype = plan.dtype
     name = choose_backend(plan.backend, Shape(kernel.base, width, kernel.classes, dtype, device))
     is_unsafe = name == "torch" and not float32_products_are_safe(device)
     if partition.ranks.reduce(torch.tensor([is_unsafe], device="cpu").int()):  # On any rank.
         dtype = torch.float64
-    backend = checked(name, is_named=plan.backend != "auto")
-    operator = KernelOperator(kernel, pairs, backend, dtype, partition)
-
-    # A ridge of 0 here rules out float32 blocks. Without an intercept, the coefficients are too large.
-    relative_ridge = regression.has_intercept * ridge / (float(kernel.diagonal(pairs).mean()) or 1)
-    size = Size(rows, width, kernel.classes, queries is not None, history)
+    operator = KernelOperator(kernel, pairs, checked(name, is_named), dtype, partition)
     storage = partial(plan.storage, size, relative_ridge)
 
     def solver_storage(centres: int) -> torch.dtype | None:

@@ -44,7 +44,8 @@ def read(array: Any, rows: slice) -> Any:
 def gather(array: Any, rows: Any) -> Any:
     """array[rows], for row numbers in any order."""
     if not is_mapped(array) or not len(rows):
-        return array[rows]
+        is_plain = type(array) is np.ndarray and array.flags.c_contiguous
+        return array.take(rows, axis=0) if is_plain else array[rows]  # `take` is far faster.
     result = np.empty((len(rows), *array.shape[1:]), array.dtype)
     order = np.argsort(rows, kind="stable")
     windows = rows[order] * abs(array.strides[0]) // _WINDOW

@@ -73,10 +73,19 @@ def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     """Like `torch.empty`. On a CPU it uses NumPy, whose huge pages fill four times faster."""
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
-    raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
     # BLAS may round differently at another alignment.
-    aligned = raw[-raw.ctypes.data % _CACHE_LINE :][: len(raw) - _CACHE_LINE]
-    return torch.from_numpy(aligned).view(dtype).view(shape)
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return torch.from_numpy(_aligned(raw)).view(dtype).view(shape)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float64) -> np.ndarray:
+    """An array that begins at a cache line, for vector loops."""
+    raw = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + _CACHE_LINE, np.uint8)
+    return _aligned(raw).view(dtype).reshape(shape)
+
+
+def _aligned(raw: np.ndarray) -> np.ndarray:
+    return raw[-raw.ctypes.data % _CACHE_LINE :][: len(raw) - _CACHE_LINE]
 
 
 def format_bytes(size: float) -> str:

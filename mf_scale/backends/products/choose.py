@@ -21,8 +21,9 @@ BACKEND_NAMES = ("auto", "keops", "triton", "torch")
 
 # KeOps documents itself for vectors of up to about this length. `bench.gpu` measures the crossover.
 _KEOPS_WIDEST = 100
+_NUMBA_WIDEST = 48
 _MOST_CHECKED_NUMBERS = 2**22
-_TITLES = {"keops": "KeOps", "triton": "Triton", "torch": "torch tiles"}
+_TITLES = {"keops": "KeOps", "triton": "Triton", "numba": "numba", "torch": "torch tiles"}
 _REQUIREMENTS = {"keops": require_keops, "triton": require_triton}
 
 
@@ -41,7 +42,15 @@ def _triton_product(kernel: Kernel, y: Tensor, dtype: torch.dtype) -> Product:
     return TritonProduct(kernel, y, dtype) if isinstance(kernel, Radial) else LinearProduct(y)
 
 
+def _numba_product(kernel: Kernel, y: Tensor, dtype: torch.dtype) -> Product:
+    from mf_scale.backends.products.products_numba import NumbaProduct
+
+    assert isinstance(kernel, Radial)
+    return NumbaProduct(kernel, y)
+
+
 BACKENDS: dict[str, Backend] = {
+    "numba": _numba_product,
     "keops": KeOpsProduct,
     "triton": _triton_product,
     "torch": torch_product,
@@ -62,6 +71,11 @@ def choose_backend(asked: str, shape: Shape) -> str:
     """The fastest backend that works. If the user named one that fails, this raises instead."""
     ranking = _ranking(shape) if asked == "auto" else [asked]
     return _first_working(ranking, shape, is_named=asked != "auto")
+
+
+def can_fuse(kernel: Kernel, width: int) -> bool:
+    """Whether numba's float32 product suits the kernel, and is faster than a stored block."""
+    return isinstance(kernel, Radial) and not kernel.needs_float64 and width <= _NUMBA_WIDEST
 
 
 def checked(backend: str, is_named: bool = False) -> Backend:
@@ -98,7 +112,8 @@ def product_fault(backend: str, shape: Shape) -> str | None:
         return torch.cat(results)
 
     expected = products("torch", torch.float64, y.device)
-    tolerance = 2e-5 if dtype == torch.float32 else 1e-11
+    # Tensor cores truncate at each addition, so their error grows in proportion to the width.
+    tolerance = 2e-5 * max(width / 256, 1) if dtype == torch.float32 else 1e-11
     return mismatch(partial(products, backend, dtype, device), expected, tolerance)
 
 
@@ -120,7 +135,7 @@ class _CheckedProduct:
 
 
 def _ranking(shape: Shape) -> list[str]:
-    # On a CPU, torch was the fastest at every width measured (bench/solvers.py).
+    # On a CPU, torch was faster than KeOps at every width measured (bench/solvers.py).
     if shape.device.type != "cuda" or not isinstance(shape.kernel, Radial):
         return ["torch"]
     return ["keops", "triton", "torch"] if shape.width <= _KEOPS_WIDEST else ["triton", "torch"]

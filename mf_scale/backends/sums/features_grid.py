@@ -15,11 +15,11 @@ import torch
 from scipy.interpolate import BSpline, PPoly
 from torch import Tensor
 
+from mf_scale.backends.cpu.lanes import DOUBLE_LANES, load, store
+from mf_scale.backends.cpu.threads import compiled, inlined
 from mf_scale.backends.sums.choose import FeatureSums
-from mf_scale.backends.sums.lanes import DOUBLE_LANES, load, store
-from mf_scale.backends.sums.threads import compiled, inlined, sum_in_parallel
-from mf_scale.runtime.devices import CPU
-from mf_scale.runtime.memory import large_empty
+from mf_scale.backends.sums.tasks import sum_in_parallel
+from mf_scale.runtime.memory import aligned_zeros
 
 _ORDER = DOUBLE_LANES
 _TURNS_PER_CELL = 0.16  # At the highest frequency. This keeps aliases under 2e-6 per column.
@@ -93,10 +93,11 @@ class Grid:
 
         tasks = 2 * math.ceil(len(values) / max(2**18, 16 * cells))
         task = math.ceil(len(values) / tasks)
+        shapes = (_RUN,), (width, _RUN, _ORDER), (cells, _ORDER)
 
         def write(ends: np.ndarray, out: np.ndarray) -> None:
-            splines, strips = _zeros(width, _RUN, _ORDER), _zeros(cells, _ORDER)
-            scratch = _Scratch(_zeros(_RUN), np.empty((width, _RUN), np.int32), splines, strips)
+            places, splines, strips = map(aligned_zeros, shapes)
+            scratch = _Scratch(places, np.empty((width, _RUN), np.int32), splines, strips)
             _spread(table, ends, weighting, axes, _polynomials(), scratch, is_off, out)
 
         sums = self._transform(sum_in_parallel(offsets, cells, write, task))
@@ -125,13 +126,6 @@ class Grid:
         angles = torch.outer(points, 2 * math.pi * per_cell)
         gains = per_cell.sinc() ** -_ORDER
         return torch.complex(gains * angles.cos(), gains * angles.sin())
-
-
-def _zeros(*shape: int) -> np.ndarray:
-    """A float64 array of zeros that is aligned to cache lines."""
-    array = large_empty(shape, torch.float64, CPU).numpy()
-    array.fill(0)
-    return array
 
 
 @cache

@@ -3,12 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from mf_scale.backends.cpu.lanes import LANES, load, remainder, store, zeros
+from mf_scale.backends.cpu.threads import compiled, inlined
 from mf_scale.backends.sums.features_grid import Grid
-from mf_scale.backends.sums.lanes import LANES, load, remainder, store, zeros
-from mf_scale.backends.sums.threads import compiled, inlined, sum_in_parallel
+from mf_scale.backends.sums.tasks import sum_in_parallel
+from mf_scale.runtime.memory import aligned_zeros
 
 _RUN = 128  # Agents summed in float32 before the sum moves to float64. It must be even.
 _OUTLYING = 16  # A frequency this many times its column's median counts as high.
@@ -144,9 +145,7 @@ def _sum_populations(
 def _arrange(centre: np.ndarray, exact: np.ndarray) -> _Waves:
     width, count = exact.shape
     top = np.abs(exact).max(axis=1).clip(min=np.finfo(np.float64).tiny)
-    # torch aligns to cache lines, which NumPy does not.
-    padded = -(-count // LANES) * LANES
-    rounded = torch.zeros(width, padded, dtype=torch.float32, device="cpu").numpy()
+    rounded = aligned_zeros((width, -(-count // LANES) * LANES), np.float32)
     rounded[:, :count] = exact / top[:, None]
     return _Waves(centre, exact, top, rounded)
 

@@ -8,46 +8,61 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from mf_scale.backends.cpu.lanes import (
+    DOUBLE_LANES,
+    LANES,
+    clamped,
+    inverse_root,
+    load,
+    store,
+    widened,
+)
+from mf_scale.backends.cpu.threads import compiled, inlined
 from mf_scale.backends.sums.moments_torch import FARTHEST, SQUASH_LIMIT
-from mf_scale.backends.sums.threads import compiled, sum_in_parallel
+from mf_scale.backends.sums.tasks import sum_in_parallel
+from mf_scale.runtime.memory import aligned_zeros
 
-_RUN, _TASK = 128, 2**19  # In numbers.
-_ONE, _BEND, _FARTHEST = np.float32([1, SQUASH_LIMIT**-2, FARTHEST])
+_RUN, _TASK = 2048, 2**19  # In numbers.
+_BEND = SQUASH_LIMIT**-2
+
+
+@inlined
+def _squash(values: Any, scaling: Any, run: Any, table: Any) -> None:
+    centres, rates = scaling
+    for i in range(len(values)):
+        standard = (values[i] - centres[i]) * rates[i]
+        run[i] = standard + 0 * standard  # Infinity becomes NaN.
+    for start in range(0, len(values), LANES):
+        z = clamped(load(run, start), -FARTHEST, FARTHEST)
+        store(table, start, widened(z * inverse_root(z * z * _BEND + 1.0)))
 
 
 @compiled("contract")
-def _add_run(run: Any, centres: Any, rates: Any, shares: Any, firsts: Any, seconds: Any) -> None:
-    for i in range(len(run)):
-        standard = (run[i] - centres[i]) * rates[i]
-        # The last term turns infinity into NaN.
-        z = min(max(np.float32(standard), -_FARTHEST), _FARTHEST) + np.float32(0 * standard)
-        squashed = np.float64(z / np.sqrt(_ONE + _BEND * z * z))
-        weighted = squashed * shares[i]
-        firsts[i] += weighted
-        seconds[i] += weighted * squashed
-
-
-@compiled()
-def _sum_populations(flat: Any, offsets: Any, weights: Any, table: Any, out: Any) -> None:
+def _sum_populations(
+    flat: Any, offsets: Any, weights: Any, scaling: Any, scratch: Any, out: Any
+) -> None:
     """Write each population's moment sums to `out`. An empty `weights` means all ones."""
-    centres, rates, shares, firsts, seconds = table[0], table[1], table[2], table[3], table[4]
-    width = out.shape[1] // 2
-    agents = len(centres) // width
+    (run, table, sums), width = scratch, out.shape[1] // 2
+    agents = len(scaling[0]) // width
     for population in range(len(offsets) - 1):
-        begin, end = offsets[population], offsets[population + 1]
-        for start in range(begin, end, agents):
-            stop = min(start + agents, end)
-            for agent in range(stop - start if len(weights) else 0):
-                for column in range(width):
-                    shares[agent * width + column] = weights[start + agent]
-            _add_run(flat[start * width : stop * width], centres, rates, shares, firsts, seconds)
+        end = offsets[population + 1]
+        for start in range(offsets[population], end, agents):
+            count = min(agents, end - start)
+            _squash(flat[start * width : (start + count) * width], scaling, run, table)
+            for column in range(0, width, DOUBLE_LANES):
+                firsts, seconds = load(sums[0], column), load(sums[1], column)
+                for agent in range(count):
+                    squashed = load(table, agent * width + column)
+                    weighted = squashed * (weights[start + agent] if len(weights) else 1.0)
+                    firsts, seconds = firsts + weighted, seconds + weighted * squashed
+                store(sums[0], column, firsts)
+                store(sums[1], column, seconds)
         for column in range(width):
-            first = second = 0.0
-            for agent in range(min(agents, end - begin)):
-                place = np.uintp(agent * width + column)
-                first, second = first + firsts[place], second + seconds[place]
-                firsts[place] = seconds[place] = 0
-            out[population, column], out[population, width + column] = first, second
+            out[population, column], out[population, width + column] = (
+                sums[0, column],
+                sums[1, column],
+            )
+            sums[0, column] = sums[1, column] = 0
 
 
 def moment_sums(
@@ -55,12 +70,13 @@ def moment_sums(
 ) -> Tensor:
     """See `moments_torch.moment_sums`."""
     flat, width = values.numpy().reshape(-1), len(centre)
-    weighting = np.empty(0) if weights is None else weights.numpy()
-    columns = np.zeros((5, width))
-    columns[0], columns[1], columns[2] = centre.numpy(), 1 / scales.numpy(), 1
-    agents = max(_RUN // width // 8 * 8, 8)  # A multiple of 8 leaves no vector part empty.
+    weighting, agents = np.empty(0) if weights is None else weights.numpy(), max(_RUN // width, 1)
+    scaling = np.tile(centre.numpy(), agents), np.tile(1 / scales.numpy(), agents)
 
     def write(ends: np.ndarray, out: np.ndarray) -> None:
-        _sum_populations(flat, ends, weighting, np.tile(columns, agents), out)
+        # Vectors read past the end of a row. What they find there is never used.
+        run = aligned_zeros((agents * width + LANES,), np.float32)
+        squashed, sums = aligned_zeros(run.shape), np.zeros((2, width + DOUBLE_LANES))
+        _sum_populations(flat, ends, weighting, scaling, (run, squashed, sums), out)
 
     return sum_in_parallel(offsets, 2 * width, write, max(_TASK // width, 1))

@@ -71,6 +71,9 @@ class Krylov:
         self._last = best
         return best
 
+    def start_from(self, unknowns: Tensor) -> None:
+        self._last = Iterate(unknowns, self._apply(unknowns), residual=1.0)
+
     def remeasure(self) -> None:
         """Discard every product so far, because `apply` has become more precise."""
         self._updates.clear()

@@ -26,7 +26,7 @@ from mf_scale.runtime.sampling import pick_evenly
 from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.storage import Tree
 
-_SAMPLE_PER_CENTRE, _LEAST_SAMPLE = 8, 2**16  # Rows that an estimated factor is computed from.
+_SAMPLE_PER_CENTRE, _LEAST_SAMPLE = 16, 2**15  # Rows that an estimated factor is computed from.
 
 
 class Nystrom(Solver):
@@ -37,6 +37,9 @@ class Nystrom(Solver):
             kept, and the operator's backend computes the product.
         recycles: skip the product when a mix of earlier targets matches the new ones. All targets
             must then have the same shape.
+
+    Attributes:
+        inverse_root: the upper triangular U for which U @ U.T is the inverse of I + F.T F.
     """
 
     def __init__(
@@ -56,9 +59,9 @@ class Nystrom(Solver):
         lower, failed = torch.linalg.cholesky_ex(gram)
         if failed:
             raise InputError(UNFACTORABLE)
-        self._inverse_root = system.partition.agreed(inverse_factor(lower))
+        self.inverse_root = system.partition.agreed(inverse_factor(lower))
         # Cholesky's error follows the condition of the matrix scaled to a unit diagonal.
-        condition = gram.diagonal() @ self._inverse_root.square().sum(1)
+        condition = gram.diagonal() @ self.inverse_root.square().sum(1)
         self._residual_bound = float(condition) * torch.finfo(torch.float64).eps
 
     @property
@@ -83,7 +86,7 @@ class Nystrom(Solver):
             if missed <= system.tolerance:
                 halfway = self._halfways.at(mix)
                 return Solution(*self._unpack(mixed, halfway, halfway), missed, True, mix=mix)
-        halfway = self._inverse_root.T @ self._project(targets)
+        halfway = self.inverse_root.T @ self.project(targets)
         if self._recycles:
             self._targets.extend(targets)
             self._halfways.extend(halfway)
@@ -93,7 +96,7 @@ class Nystrom(Solver):
     def uncertainty(self) -> Uncertainty:
         return Uncertainty.of(self.basis.leading(MOST_CENTRES), self._leading_gram)
 
-    def _project(self, targets: Tensor) -> Tensor:
+    def project(self, targets: Tensor) -> Tensor:
         """F.T z. Both routes exchange the same sum, because ranks may differ in what they store."""
         system = self.system
         if self._stored is not None:
@@ -103,10 +106,10 @@ class Nystrom(Solver):
         return system.partition.total(self.basis.whitening.T @ sums)
 
     def _coefficients(self, halfway: Tensor) -> Tensor:
-        return self.basis.whitening @ (self._inverse_root @ halfway)
+        return self.basis.whitening @ (self.inverse_root @ halfway)
 
     def _unpack(self, targets: Tensor, projected: Tensor, halfway: Tensor) -> tuple[Tensor, Tensor]:
-        """The coefficients and amplitude, from the system's two sides scaled by `_inverse_root`."""
+        """The coefficients and amplitude, from the system's two sides scaled by `inverse_root`."""
         partition, noise = self.system.partition, self.system.noise
         misfit = partition.sum(targets.square() / noise) - (projected * halfway).sum(0)
         amplitude = (misfit.clamp_min(0) / partition.sum(torch.ones_like(noise))).sqrt()
@@ -118,6 +121,9 @@ class IterativeNystrom(Nystrom):
 
     The factor is only the preconditioner, so a sample of rows is enough to estimate it. Falkon's is
     the case where that sample is the centres.
+
+    Attributes:
+        sample, precisions: this rank's rows of that sample, and the weight that each one gets.
     """
 
     def __init__(self, system: RidgeSystem, *arguments: Any) -> None:
@@ -138,34 +144,41 @@ class IterativeNystrom(Nystrom):
         others = np.setdiff1d(pick_evenly(classes, most, system.seed), centres)
         sampled, everyone = np.bincount(classes[others]), np.bincount(np.delete(classes, centres))
         weights = np.r_[np.ones(len(centres)), everyone[classes[others]] / sampled[classes[others]]]
-        rows = torch.as_tensor(np.r_[centres, others], device=pairs.points.device)
-        noise = system.partition.collect(system.noise, rows)
-        precisions = noise.new_tensor(weights)[:, None] / noise
-        own = system.partition.ranks.part_of(len(rows))
-        return self.basis.gram(pairs.take(rows[own]), precisions[own], system.partition)
+        rows = np.r_[centres, others] - system.partition.own.start
+        is_own = (rows >= 0) & (rows < len(system.operator))
+        self.sample = torch.as_tensor(rows[is_own], device=pairs.points.device)
+        self.precisions = pairs.points.new_tensor(weights[is_own, None]) / system.noise[self.sample]
+        sample = system.operator.pairs.take(self.sample)
+        return self.basis.gram(sample, self.precisions, system.partition)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
         goal = max(self.system.tolerance, slack)
-        projected = self._inverse_root.T @ self._project(targets)
+        projected = self.inverse_root.T @ self.project(targets)
         found = self._krylov.solve(projected[self._unknowns.own], goal, self._drift)
         halfway, image = map(self._unknowns.whole, (found.unknowns, found.image))
         # With this correction, the amplitude is off only by the square of the residual.
         result = self._unpack(targets, 2 * projected - image, halfway)
         return Solution(*result, found.residual, found.residual <= goal, found.steps)
 
-    def uncertainty(self) -> Uncertainty:
-        return self.system.uncertainty(self.basis.leading(MOST_CENTRES))
+    def fitted(self, coefficients: Tensor) -> Tensor:
+        """The function's values at this rank's rows."""
+        self.system.operator.products += 1
+        return self._evaluator.at(self.system.operator.pairs, coefficients)
+
+    def start_from(self, halfway: Tensor) -> None:
+        """Begin the next solve at the weights inverse_root @ halfway."""
+        self._krylov.start_from(halfway[self._unknowns.own])
 
     def snapshot(self) -> Tree:
         return {"krylov": self._krylov.snapshot()}
 
     def restore(self, snapshot: Tree) -> None:
-        self._krylov.restore(snapshot["krylov"], self.system.noise.device)
+        if snapshot:  # An older release may have solved the same system directly.
+            self._krylov.restore(snapshot["krylov"], self.system.noise.device)
 
     def _scaled_system(self, own: Tensor) -> Tensor:
         """The factor scales both sides, so the residual measures the error in the fitted values."""
-        self.system.operator.products += 1
         halfway = self._unknowns.whole(own)
-        fitted = self._evaluator.at(self.system.operator.pairs, self._coefficients(halfway))
-        image = self._inverse_root.T @ (self._inverse_root @ halfway + self._project(fitted))
+        fitted = self.fitted(self._coefficients(halfway))
+        image = self.inverse_root.T @ (self.inverse_root @ halfway + self.project(fitted))
         return image[self._unknowns.own]

@@ -26,7 +26,7 @@ _HAS_AVX512 = _has_avx512()
 LANES = 64 if _HAS_AVX512 else 32
 DOUBLE_LANES = 8
 
-_INDEX = ir.IntType(32)
+_INDEX, _TYPE = ir.IntType(32), f"v{LANES}f32"
 
 
 class _LanesType(types.Type):
@@ -36,6 +36,7 @@ class _LanesType(types.Type):
 
 
 _lanes = _LanesType(types.float32, ir.VectorType(ir.FloatType(), LANES))
+_sums = _LanesType(types.float64, ir.VectorType(ir.DoubleType(), LANES))
 _BY_DTYPE = {
     types.float32: _lanes,
     types.float64: _LanesType(types.float64, ir.VectorType(ir.DoubleType(), DOUBLE_LANES)),
@@ -48,10 +49,9 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, numba_type.vector)
 
 
-def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    data = context.make_array(array_type)(context, builder, array).data
-    vector = _BY_DTYPE[array_type.dtype].vector
-    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, lanes: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [index]), lanes.vector.as_pointer())
 
 
 def _as_lanes(context: Any, builder: Any, value_type: Any, value: Any, lanes: _LanesType) -> Any:
@@ -68,14 +68,23 @@ def zeros(typing_context: Any) -> Any:
     return _lanes(), lambda *_: _lanes.vector(None)
 
 
+def _loading(array: Any, lanes: _LanesType) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_address(context, builder, array, args[0], args[1], lanes), align=4)
+
+    return lanes(array, types.intp), emit
+
+
 @intrinsic
 def load(typing_context: Any, array: Any, index: Any) -> Any:
     """Load a vector from a contiguous array at the flat `index`. Bounds are not checked."""
+    return _loading(array, _BY_DTYPE[array.dtype])
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, array, *args), align=4)
 
-    return _BY_DTYPE[array.dtype](array, types.intp), emit
+@intrinsic
+def load_wide(typing_context: Any, array: Any, index: Any) -> Any:
+    """The same for `LANES` numbers of a float64 array."""
+    return _loading(array, _sums)
 
 
 @intrinsic
@@ -83,10 +92,10 @@ def store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
     """The reverse of `load`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[2], _address(context, builder, array, *args[:2]), align=4)
+        builder.store(args[2], _address(context, builder, array, args[0], args[1], value), align=4)
         return context.get_dummy_value()
 
-    return types.none(array, types.intp, _BY_DTYPE[array.dtype]), emit
+    return types.none(array, types.intp, value), emit
 
 
 @intrinsic
@@ -96,7 +105,54 @@ def remainder(typing_context: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if _HAS_AVX512:
             return _remainder_avx512(builder, args[0])
-        return builder.fsub(args[0], _call(builder, f"llvm.rint.v{LANES}f32", args[0]))
+        return builder.fsub(args[0], _call(builder, f"llvm.rint.{_TYPE}", args[0]))
+
+    return _lanes(_lanes), emit
+
+
+@intrinsic
+def widened(typing_context: Any, value: Any) -> Any:
+    """Each float32 lane as a float64."""
+    return _sums(_lanes), lambda _, builder, __, args: builder.fpext(args[0], _sums.vector)
+
+
+@intrinsic
+def inverse_root(typing_context: Any, value: Any) -> Any:
+    """1 / sqrt(value) to about 2e-7. LLVM may refine an estimate, which is faster than dividing."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        root, flags = (
+            _call(builder, f"llvm.sqrt.{_TYPE}", *args),
+            ("afn", "arcp", "ninf", "contract"),
+        )
+        root.fastmath.update(flags)
+        return builder.fdiv(_lanes.vector(1.0), root, flags=flags)
+
+    return _lanes(_lanes), emit
+
+
+@intrinsic
+def clamped(typing_context: Any, value: Any, low: Any, high: Any) -> Any:
+    """Each float32 lane between two numbers. NaN stays."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = args[0]
+        for test, number in zip("><", args[1:], strict=True):
+            limit = _as_lanes(context, builder, types.float64, number, _lanes)
+            result = builder.select(builder.fcmp_ordered(test, limit, result), limit, result)
+        return result
+
+    return _lanes(_lanes, types.float64, types.float64), emit
+
+
+@intrinsic
+def power_of_two(typing_context: Any, value: Any) -> Any:
+    """2 ** value in each float32 lane, for whole numbers from -126 to 127."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        integers = ir.VectorType(_INDEX, LANES)
+        biased = builder.add(builder.fptosi(args[0], integers), integers(127))
+        return builder.bitcast(builder.shl(biased, integers(23)), _lanes.vector)
 
     return _lanes(_lanes), emit
 

@@ -1,0 +1,1 @@
+"""What the compiled CPU loops share."""
