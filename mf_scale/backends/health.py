@@ -1,5 +1,6 @@
 """Checking every backend on a device against torch on the CPU."""
 
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ def examine(device: torch.device) -> Iterator[Finding]:
         fault = sums_fault(backend, device, 4, torch.float32, False)
         yield Finding(str(device), "embedding", backend, fault)
     dtypes = [torch.float64, torch.float32] if is_gpu else [torch.float64]
-    for backend in ("keops", "triton", "torch") if is_gpu else ("keops", "torch"):
+    has_keops = sys.platform != "win32"  # It has no build for Windows.
+    for backend in ["keops"] * has_keops + ["triton"] * is_gpu + ["torch"]:
         faults = (product_fault(backend, Shape(Matern32(), 4, 3, each, device)) for each in dtypes)
         yield Finding(str(device), "products", backend, next(filter(None, faults), None))

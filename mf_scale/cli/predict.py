@@ -28,6 +28,7 @@ def predict(
     steps: table_flags.Steps = None,
     missing: table_flags.Missing = None,
     decimal: table_flags.Decimal = None,
+    device: flags.Device = "auto",
     memory: flags.Memory = "auto",
     *,
     output: flags.Output,
@@ -36,6 +37,7 @@ def predict(
     import numpy as np
 
     from mf_scale.data.numpy_files import require_destination, write_arrays
+    from mf_scale.runtime.devices import resolve_device
 
     if out is not None:
         require_destination(out, [*_DELIMITERS, ".npz"])
@@ -45,7 +47,8 @@ def predict(
         batches, keys = _read(
             policy, data, table_flags.TableFlags(steps=steps, missing=missing, decimal=decimal)
         )
-        choices = [policy.fitted_.choose([batch], None, memory, advance) for batch in batches]
+        greedy = policy.fitted_.to(resolve_device(device))
+        choices = [greedy.choose([batch], None, memory, advance) for batch in batches]
     actions, q_values = map(np.concatenate, zip(*choices, strict=True))
     arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
     if out is not None and out.suffix.lower() in _DELIMITERS:

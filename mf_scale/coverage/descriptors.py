@@ -9,8 +9,9 @@ from torch import Tensor
 from mf_scale.backends.sums.moments_torch import SQUASH_LIMIT
 from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.summaries import Summaries
-from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.blocks import spans, tile_entries
 from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import stored
 
 _LEAST_RANGES = 1e-5, 1e-3  # Of a mean and of a spread: well above their rounding errors.
@@ -18,7 +19,6 @@ _LEAST_SPREAD = 1e-4  # Likewise along a direction, as a share of an embedding's
 _CLIP = -0.25, 1.25
 _MOST_OUTLIERS = 0.025
 _DIRECTIONS, _ROWS_FOR_DIRECTIONS = 8, 512
-_NUMBERS_AT_ONCE = 2**19
 
 
 @stored("low", "span", "directions")
@@ -49,16 +49,17 @@ class Descriptors:
     def __call__(self, embeddings: Tensor, moments: Tensor, context: Tensor) -> np.ndarray:
         """All the descriptors. Statistics far outside their range are clipped."""
         statistics = self.scaled(moments, context).clamp(*_CLIP)
-        return torch.cat([statistics, embeddings.cpu() @ self.directions], dim=1).float().numpy()
+        along = embeddings @ send(self.directions, embeddings.device)
+        return torch.cat([statistics, along.cpu()], dim=1).float().numpy()
 
     def read(self, summaries: Summaries, numbers: np.ndarray) -> np.ndarray:
         """The descriptors to learn from. A statistic that varies by rounding only is made constant.
 
         Trees and standardised features ignore scale, so they would take that rounding for a signal.
         """
-        blocks = []
-        for rows in spans(len(numbers), max(_NUMBERS_AT_ONCE // len(self.directions), 1)):
-            embeddings, _ = summaries.read(numbers[rows], CPU)
+        blocks, device = [], summaries.device
+        for rows in spans(len(numbers), max(tile_entries(device) // len(self.directions), 1)):
+            embeddings, _ = summaries.read(numbers[rows], device)
             blocks.append(self(embeddings, *summaries.read(numbers[rows], CPU, moments=True)))
         table, least = np.concatenate(blocks), np.repeat(_LEAST_RANGES, summaries.width)
         moments, is_flat = table[:, : len(least)], self.span[: len(least)].numpy() <= least

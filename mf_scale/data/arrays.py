@@ -12,6 +12,8 @@ from mf_scale.runtime.blocks import spans
 
 Array = np.ndarray | torch.Tensor
 
+_TORCH_FLOATS = np.float32, np.float64
+
 
 def as_numbers(name: str, given: Any) -> Array:
     """Check that `given` holds real numbers. Tensors and memory maps are not converted."""
@@ -59,9 +61,10 @@ def as_flags(name: str, numbers: np.ndarray) -> np.ndarray:
 
 def first_non_finite(array: Any) -> tuple[int, ...] | None:
     """The index of the first NaN or infinity, or None. It reads one block at a time."""
-    is_on_gpu = isinstance(array, torch.Tensor) and array.is_cuda
-    # On a GPU, one test of the whole array avoids waiting once for each block.
-    if is_on_gpu and torch.stack(array.aminmax()).isfinite().all():
+    # One sum of the whole array uses every thread, and waits only once for a GPU.
+    is_plain = type(array) is np.ndarray and array.flags.carray and array.dtype in _TORCH_FLOATS
+    whole = torch.from_numpy(array) if is_plain and not mapped.is_mapped(array) else array
+    if isinstance(whole, torch.Tensor) and whole.sum().isfinite():
         return None
     for rows in spans(len(array), max(1, 2**20 // max(1, math.prod(array.shape[1:])))):
         block = mapped.read(array, rows)

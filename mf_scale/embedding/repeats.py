@@ -10,7 +10,7 @@ from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
-from mf_scale.runtime.sampling import pick_rows
+from mf_scale.runtime.sampling import distinct, pick_rows
 
 # A copy may have been rounded on export. These are the differences that count as none.
 _SAME_MOMENTS, _SHARE_OF_NOISE = 1e-5, 0.01
@@ -33,13 +33,16 @@ def find_originals(
     """
     keys = _keys(summaries)
     order = np.argsort(keys[columns[0], 0])
-    state, *later = (keys[column[order]] for column in columns)
-    outcomes = _standardised(targets) / _SAME_TARGET, 2 * np.broadcast_to(actions, len(order))
+    is_first, found = _changes(keys.take(columns[0][order], axis=0)), np.arange(len(order))
+    is_shared = ~is_first | ~np.append(is_first[1:], True)
+    if not is_shared.any():
+        return found
+    order, is_first = order[is_shared], is_first[is_shared]
+    outcomes = _standardised(targets) / _SAME_TARGET, 2 * np.broadcast_to(actions, len(found))
+    later = (keys[column[order]] for column in columns[1:])
     rest = np.column_stack([*later, *(each[order] for each in outcomes)])
-    is_first = _changes(state)
     firsts, group = np.flatnonzero(is_first), np.cumsum(is_first) - 1
     varies = np.logical_or.reduceat(_changes(rest) & ~is_first, firsts)
-    found = np.empty_like(order)
     found[order] = np.where(varies[group], order, np.minimum.reduceat(order, firsts)[group])
     return found
 
@@ -51,14 +54,22 @@ def original_steps(summaries: Summaries, steps: Steps) -> np.ndarray:
 def distinct_rows(originals: np.ndarray, most: int, seed: int) -> np.ndarray:
     """`pick_rows`, without those that are copies of earlier picks."""
     drawn = pick_rows(len(originals), most, seed)
-    return drawn[np.sort(np.unique(originals[drawn], return_index=True)[1])]
+    places, owners, first = (
+        np.arange(len(drawn)),
+        originals[drawn],
+        np.full(originals.max() + 1, most),
+    )
+    np.minimum.at(first, owners, places)
+    return drawn[first[owners] == places]
 
 
 def independent_runs(steps: Steps, originals: np.ndarray) -> np.ndarray:
     """`Steps.runs`, with each copy in the run of its original if that leaves enough runs."""
     runs = steps.runs()
-    found, merged = np.unique(runs[originals], return_inverse=True)
-    return merged if len(found) >= ENOUGH_RUNS else runs
+    merged, places = runs[originals], np.zeros(runs.max() + 1, np.int64)
+    found = distinct(merged)
+    places[found] = np.arange(len(found))
+    return places[merged] if len(found) >= ENOUGH_RUNS else runs
 
 
 def _keys(summaries: Summaries) -> np.ndarray:
@@ -85,4 +96,4 @@ def _standardised(table: np.ndarray) -> np.ndarray:
 
 
 def _changes(table: np.ndarray) -> np.ndarray:
-    return np.abs(np.diff(table, axis=0, prepend=-np.inf)).max(axis=1) > 1
+    return np.abs(np.diff(table.T.copy(), prepend=-np.inf)).max(axis=0) > 1

@@ -23,7 +23,9 @@ from mf_scale.runtime.progress import Advance
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import digest
 
-WHOLE, _MAPS = "embedding", "maps"
+# The passes that embed every population, and only a sample.
+WHOLE, SAMPLED = "embedding", "sample"
+_MAPS = "maps"
 _NUMBERS_PER_EXCHANGE = 2**22
 
 # From a part and one of its shards to some named tables.
@@ -129,9 +131,9 @@ class ShardedPass:
         return tables
 
 
-def has_whole_embeddings(job: Job) -> bool:
-    """Whether the job's checkpoint holds the start of a pass that embeds every population."""
-    return job.has_saved(WHOLE, _MAPS)
+def has_begun(job: Job, name: str) -> bool:
+    """Whether the job's checkpoint holds the start of that pass."""
+    return job.has_saved(name, _MAPS)
 
 
 def gather(

@@ -16,6 +16,7 @@ from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.transfers import send
 from mf_scale.storage.archive import digest
 from mf_scale.storage.records import Codec, Key, stored, to_tree
@@ -101,6 +102,10 @@ class Summaries:
             table, send(rows, table.device) if isinstance(table, Tensor) else rows
         )
         return send(found, device).double(), send(self.context[numbers], device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embeddings.device if isinstance(self.embeddings, Tensor) else CPU
 
     @property
     def is_on_disk(self) -> bool:

@@ -19,7 +19,7 @@ from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.options import EmbeddingOptions, FeatureMaps, fit_embedder
 from mf_scale.embedding.pilot import Pilot
-from mf_scale.embedding.sharding import WHOLE, ShardedPass
+from mf_scale.embedding.sharding import SAMPLED, WHOLE, ShardedPass
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import View
 from mf_scale.parallel.job import Job
@@ -63,7 +63,7 @@ def summarise(
         (embeddings,) = _joined(blocks) or [moments.new_empty(0, options.features)]
         return {"embeddings": embeddings, "moments": moments}
 
-    sharded = ShardedPass(store, options, job, WHOLE if sample is None else "sample")
+    sharded = ShardedPass(store, options, job, WHOLE if sample is None else SAMPLED)
     held = sharded.own(sample)
     with job.stage("embed", sharded.agents) as advance:
         maps = sharded.agree_on_maps(partial(Pilot.draw, store, states, options.seed), fit_maps)

@@ -17,6 +17,7 @@ from mf_scale.estimators.stages import FitPlan
 from mf_scale.estimators.summary import Summary
 from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.prepare import PreparedRidge
+from mf_scale.runtime.devices import is_named_by, resolve_device
 from mf_scale.runtime.options import is_auto
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import write_archive
@@ -95,6 +96,13 @@ class KernelModel(Estimator):
         """The data, the choices, the path that ran, convergence, times and warnings."""
         self._require_fitted()
         return Summary(deepcopy(self._summary))
+
+    def _ready(self) -> Any:
+        """`fitted_`, moved to `device` if it is elsewhere, as after loading."""
+        self._require_fitted()
+        if not is_named_by(self.device, self.fitted_.function.coefficients.device):
+            self._keep(self.fitted_.to(resolve_device(self.device)))
+        return self.fitted_
 
     def _describe(
         self,

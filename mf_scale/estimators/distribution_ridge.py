@@ -9,7 +9,7 @@ import torch
 from sklearn.base import RegressorMixin
 
 from mf_scale.config import Config
-from mf_scale.data.arrays import Array, as_column, require_finite, require_squarable
+from mf_scale.data.arrays import Array, as_column, require_finite, require_squarable, to_numpy
 from mf_scale.data.containers import require_same_order
 from mf_scale.data.populations import as_populations
 from mf_scale.data.store import Store
@@ -34,6 +34,9 @@ from mf_scale.tuning.result import tune_regression
 @stored("function")
 class FittedRidge(NamedTuple):
     function: KernelFunction
+
+    def to(self, device: torch.device) -> "FittedRidge":
+        return FittedRidge(self.function.to(device))
 
 
 @dataclass(eq=False, repr=False)
@@ -100,10 +103,16 @@ class DistributionRidge(RegressorMixin, KernelModel):
 
     def predict(self, populations: Any, context: Any = None) -> Array:
         """(m,) predictions."""
-        self._require_fitted()
-        function = self.fitted_.function
+        function = self._ready().function
         batches = as_batches(populations, function, context, self.memory)
         return as_answer(function(batches, self.memory)[:, 0], batches)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R^2 of the predictions for the populations `X`. Tensors may be on any device."""
+        from sklearn.metrics import r2_score  # Slow to load.
+
+        weights = None if sample_weight is None else to_numpy(sample_weight)
+        return r2_score(to_numpy(y), to_numpy(self.predict(X)), sample_weight=weights)
 
 
 def _fingerprint(store: Store, y: np.ndarray) -> Tree:

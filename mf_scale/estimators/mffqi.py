@@ -144,6 +144,5 @@ class MFFQI(KernelModel):
         self.fitted_, self.actions_ = fitted, fitted.labels
 
     def _batches(self, populations: Any, context: Any, reads_masks: bool) -> list[Populations]:
-        self._require_fitted()
-        labels = self.actions_ if reads_masks else None
-        return as_batches(populations, self.fitted_.function, context, self.memory, labels)
+        function, labels = self._ready().function, self.actions_ if reads_masks else None
+        return as_batches(populations, function, context, self.memory, labels)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mf_scale.config import DEEP_SETS, DEFAULTS, Config, options_to_tree
@@ -13,13 +14,14 @@ from mf_scale.data.shards import largest_share
 from mf_scale.data.store import Store
 from mf_scale.embedding.embedded import Source
 from mf_scale.embedding.maps import Embedder, features_option
-from mf_scale.embedding.sharding import gather, has_whole_embeddings
+from mf_scale.embedding.sharding import SAMPLED, WHOLE, gather, has_begun
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import projected, summarise
 from mf_scale.embedding.views.base import MOST_SAMPLED, View, sample_bytes
 from mf_scale.errors import InputError
 from mf_scale.parallel.job import Job
 from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
+from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.archive import digest
@@ -66,10 +68,10 @@ def plan_fit(source: Source, size: Size, config: Config, job: Job) -> FitPlan:
     plan = plan_solver(config.solver, size, ranks)
     is_lean = False
     if isinstance(source, Store):
+        share = largest_share(source, ranks)
         whole, lean = embedding.result_bytes(source), embedding.lean_bytes(source, size.width)
-        is_lean = size.rows >= _LONG and not (embedding.is_exact or config.variant.is_literal)
-        is_lean = is_lean and config.model.rank is not None and not has_whole_embeddings(job)
-        plan = plan.holding(int((lean if is_lean else whole) * largest_share(source, ranks)), size)
+        is_lean = _is_lean(size, config, job, plan.can_hold(int(whole * share), size))
+        plan = plan.holding(int((lean if is_lean else whole) * share), size)
     options = {"the type of device": plan.budget.device.type} | {
         name: f"checksum {digest({name: value})}" if isinstance(value, Tensor) else value
         for name, value in options_to_tree(config.given).items()
@@ -125,6 +127,16 @@ def tune_once(
         tuned = job.recall(checkpoint, "setting", Tuned)
         tuned = tuned or job.share(checkpoint, "setting", Tuned, stage)
     return replace(tuned, spec=tuned.spec.to(config.budget.device))
+
+
+def _is_lean(size: Size, config: Config, job: Job, whole_fits: bool) -> bool:
+    """Both routes give the same answer, so this is a matter of speed."""
+    is_narrow = config.model.rank is not None and not config.variant.is_literal
+    if size.rows < _LONG or not is_narrow or has_begun(job, WHOLE):
+        return False
+    # A GPU embeds agents faster than it can be sent them, so a second pass would only cost time.
+    pays = has_begun(job, SAMPLED) or config.budget.device == CPU or not whole_fits
+    return bool(job.ranks.reduce(torch.tensor([int(pays)], device=CPU)))
 
 
 def _require_same_embedding(embedder: Embedder, config: Config) -> None:

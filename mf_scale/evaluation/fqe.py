@@ -20,11 +20,11 @@ from mf_scale.evaluation.policies import Choices
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.pairs import Columns, Pairs
-from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.blocks import spans, tile_rows
 from mf_scale.runtime.sampling import pick_rows
 
 _CENTRES = Centres(512, 1024)
-_ROWS_AT_ONCE, _PERTURBED_ROWS = 1024, 512
+_PERTURBED_ROWS = 512
 # The tuned ridge is multiplied by one of these. Without that, errors of extrapolation can grow
 # from step to step.
 _RIDGE_FACTORS = 3, 10, 30, 100
@@ -202,9 +202,10 @@ class FittedQEvaluation:
         return sums / len(data.starts)
 
     def _blocks(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        most = max(tile_rows(self._whitening), 1024)
         for fold in range(FOLDS):
             own = rows[self._data.fold[rows] == fold]
-            yield from ((fold, own[span]) for span in spans(len(own), _ROWS_AT_ONCE))
+            yield from ((fold, own[span]) for span in spans(len(own), most))
 
     def _logged(self, rows: np.ndarray) -> Tensor:
         return _with_ones(self._columns(Pairs(self._before[rows], self._actions[rows])))

@@ -32,7 +32,7 @@ class Starts(NamedTuple):
 def find_starts(steps: Steps, summaries: Summaries) -> Starts:
     """Take each episode's first row, unless another order links its rows far better."""
     first = steps.first_rows()
-    is_chained = np.isin(steps.next_state, steps.state).any()  # True of trajectories and tables.
+    is_chained = np.isin(steps.next_state, steps.state, kind="table").any()  # As in trajectories.
     if steps.episode is None or len(first) == len(steps) or is_chained:
         return Starts(first, [])
     order = np.lexsort([steps.state, steps.episode])

@@ -91,6 +91,11 @@ class GreedyPolicy:
     def schema(self) -> Schema | None:
         return self.function.schema
 
+    def to(self, device: torch.device) -> "GreedyPolicy":
+        function = self.function.to(device)
+        uncertainty = self.uncertainty and self.uncertainty.to(function.spec.kernel, device)
+        return replace(self, function=function, uncertainty=uncertainty)
+
     def choose(
         self, batches: list[Populations], allowed: Any, memory: Any, advance: Advance = ignore
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -84,7 +84,7 @@ class _Newton:
         scales[:-2], scales[-1] = self._ridge**0.5, 0
         goal = self._system.problem.options.tol * (1 - bellman.gamma)
         best, least, points, steps = (targets, position), math.inf, [], []
-        while len(steps) < _MOST_PASSES:
+        for _ in range(_MOST_PASSES):
             earlier, (targets, imbalance) = targets, self._pass(position)
             step = partition.agreed(torch.linalg.lu_solve(*factors, imbalance[:, None])[:, 0])
             if not (length := float((scales * step).norm())) < _WORST_GROWTH * least:

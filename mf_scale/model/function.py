@@ -1,7 +1,7 @@
 """A fitted function of populations: all that a saved model needs in order to predict."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -22,6 +22,7 @@ from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.prepare import PreparedRidge, RidgeFit
+from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance, ignore
 from mf_scale.storage.records import Key, stored
@@ -67,6 +68,13 @@ class KernelFunction:
         points, actions = ridge.solver.support
         columns = summaries.schema, summaries.names
         return cls(feature_map, spec, points, actions, *fitted, *columns, backend)
+
+    def to(self, device: torch.device) -> "KernelFunction":
+        spec, pessimism = self.spec.to(device), self.pessimism
+        if pessimism is not None:
+            uncertainty = pessimism.uncertainty.to(spec.kernel, device)
+            pessimism = replace(moved_to(pessimism, device), uncertainty=uncertainty)
+        return replace(moved_to(self, device), spec=spec, pessimism=pessimism, backend="torch")
 
     def __call__(
         self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore

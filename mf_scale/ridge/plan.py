@@ -123,9 +123,12 @@ class SolverPlan:
     def partition(self, ranks: Ranks, rows: int) -> RowPartition:
         return RowPartition(ranks, rows) if self.ranks > 1 else UNSHARED
 
+    def can_hold(self, data: int, size: Size) -> bool:
+        return data <= min(self.budget.size / 2, self.budget.plannable - self.needs(size))
+
     def holding(self, data: int, size: Size) -> "SolverPlan":
         """The plan with room for `data` bytes of the caller's, in memory or else on disk."""
-        if data <= min(self.budget.size / 2, self.budget.plannable - self.needs(size)):
+        if self.can_hold(data, size):
             return replace(self, held=data)
         folder = Path(tempfile.gettempdir())
         require_disk(folder, data, "set TMPDIR to another folder, or raise memory=")

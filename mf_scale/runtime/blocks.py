@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -12,10 +13,14 @@ def spans(stop: int, size: int, start: int = 0) -> Iterator[slice]:
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
+def tile_entries(device: torch.device) -> int:
+    """The size of a temporary table that suits a CPU's cache, or keeps a GPU busy."""
+    return 2**19 if device.type == "cpu" else 2**25
+
+
 def tile_rows(columns: Tensor) -> int:
     """How many rows of a kernel matrix against the points `columns` to compute at a time."""
-    entries = 2**19 if columns.device.type == "cpu" else 2**25
-    return max(entries // len(columns), 128)
+    return max(tile_entries(columns.device) // len(columns), 128)
 
 
 def clip_offsets(offsets: np.ndarray, rows: slice) -> tuple[int, np.ndarray]:

@@ -30,6 +30,13 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return probe.device
 
 
+def is_named_by(option: str | torch.device, device: torch.device) -> bool:
+    """Whether the option allows `device`. This is far quicker than resolving it."""
+    if is_auto(option):
+        return device != CPU or not torch.cuda.is_available()
+    return str(option) in (str(device), device.type)
+
+
 def resolve_dtype(dtype: Any) -> torch.dtype | None:
     """float32 or float64 from a name, a NumPy type or a torch type; None for "auto"."""
     name = one_of("dtype", dtype_name(dtype), ("auto", "float32", "float64"))

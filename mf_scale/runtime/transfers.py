@@ -24,7 +24,8 @@ def send(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
 class Uploads:
     """Copies each block to the GPU on a separate stream, while the GPU works on the previous one.
 
-    At most two blocks are in flight, so torch's allocator needs only two pinned buffers.
+    At most two blocks are in flight, so torch's allocator needs only two pinned buffers. A block that
+    is pinned already needs none, but must stay unchanged until the work on it is done.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -42,7 +43,7 @@ class Uploads:
         if len(self._work_done) == 2:
             self._work_done.popleft().synchronize()
         with torch.cuda.stream(self._stream):
-            sent = send(block, self._device)
+            sent = block.pin_memory().to(self._device, non_blocking=True)
         working.wait_stream(self._stream)
         sent.record_stream(working)  # Otherwise the next copy could reuse its memory too soon.
         return sent

@@ -67,7 +67,7 @@ def only_a_driver(monkeypatch):
     for variable in cuda_toolkit._ROOT_VARIABLES:
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(cuda_toolkit, "_USUAL_ROOTS", ())
-    monkeypatch.setattr(cuda_toolkit, "find_library", {"cuda": "libcuda.so.1"}.get)
+    monkeypatch.setattr(cuda_toolkit, "_loads", "libcuda.so".__eq__)
 
 
 @pytest.mark.usefixtures("only_a_driver")

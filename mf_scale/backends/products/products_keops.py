@@ -14,6 +14,8 @@ from mf_scale.runtime.blocks import spans
 
 _MOST_COLUMNS = 16  # More right-hand sides than this spill out of a GPU's registers.
 _ENOUGH_THREADS, _SHORTEST_FOLD = 2**18, 1024
+# KeOps holds Python's lock during a call, so a call of many seconds would stop the heartbeats.
+_MOST_WORK, _FEWEST_ROWS = {"cpu": 2**31, "cuda": 2**37}, 64
 _COMPILED: set[tuple[object, ...]] = set()
 
 
@@ -28,7 +30,14 @@ class KeOpsProduct:
         x = _padded(x - self._centre, self._y.dtype)
         vectors, sizes = normalised(vectors, x.dtype)
         groups = [vectors[:, columns] for columns in spans(vectors.shape[1], _MOST_COLUMNS)]
-        return torch.cat([self._multiply(x, group) for group in groups], dim=1) * sizes
+        most = max(_MOST_WORK[x.device.type] // self._y.numel(), _FEWEST_ROWS)
+        # KeOps leaves its GPU's context current, which would change torch's current device.
+        with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
+            blocks = [
+                torch.cat([self._multiply(rows, group) for group in groups], dim=1)
+                for rows in x.split(most)
+            ]
+        return torch.cat(blocks) * sizes
 
     def _multiply(self, x: Tensor, vectors: Tensor) -> Tensor:
         y, padded = self._y, _padded(vectors, x.dtype)

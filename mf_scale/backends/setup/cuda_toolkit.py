@@ -2,7 +2,7 @@
 
 import os
 import sys
-from ctypes.util import find_library
+from ctypes import CDLL
 from pathlib import Path
 from shlex import quote
 
@@ -21,12 +21,12 @@ _LINKS = '"$HOME"/.local/share/keops-cuda'
 
 def fault() -> str | None:
     """What KeOps lacks and how to supply it, or None if all is there."""
-    if not find_library("cuda"):
+    if not _loads("libcuda.so"):
         return (
-            "it cannot find the driver's libcuda.so; add that folder to LD_LIBRARY_PATH, with a "
-            "link named libcuda.so to libcuda.so.1"
+            "it cannot find libcuda.so; make a link of that name to the driver's libcuda.so.1, and "
+            "add its folder to LIBRARY_PATH and LD_LIBRARY_PATH"
         )
-    missing = [f"lib{name}.so" for name in _LIBRARIES if not find_library(name)]
+    missing = [f"lib{name}.so" for name in _LIBRARIES if not _loads(f"lib{name}.so")]
     roots = [*filter(None, map(os.environ.get, _ROOT_VARIABLES)), *_USUAL_ROOTS]
     lacking = [_lacking(Path(root, "include")) for root in roots or [os.devnull]]
     missing += sorted(lacking, key=len)[0]
@@ -62,6 +62,15 @@ def mending_commands() -> list[str]:
         _prepending("LIBRARY_PATH", f"{_LINKS}/lib"),
         _prepending("LD_LIBRARY_PATH", f"{_LINKS}/lib:{folders}"),
     ]
+
+
+def _loads(library: str) -> bool:
+    """KeOps links against that very name. `find_library` would accept a versioned one too."""
+    try:
+        CDLL(library)
+    except OSError:
+        return False
+    return True
 
 
 def _lacking(folder: Path) -> list[str]:

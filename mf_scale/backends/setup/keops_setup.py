@@ -2,6 +2,7 @@
 
 import atexit
 import io
+import math
 import os
 import shutil
 import sys
@@ -9,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +60,12 @@ def require_keops(device: torch.device) -> None:
 def compiling(device: torch.device) -> Iterator[None]:
     """Wrap a formula's first use, to hide KeOps's output and lock its cache while it compiles."""
     require_keops(device)
-    pykeops = sys.modules["pykeops"]
     printed = io.StringIO()
     try:
-        with FileLock(Path(pykeops.get_build_folder()) / "mf_scale.lock"), redirect_stdout(printed):
+        with (
+            _locked(sys.modules["keopscore"].config.get_keops_cache_folder()),
+            redirect_stdout(printed),
+        ):
             yield
     except torch.OutOfMemoryError:
         raise
@@ -74,8 +78,29 @@ def compiling(device: torch.device) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def _locked(cache_folder: str | Path) -> Iterator[None]:
+    """KeOps builds libraries in place, and trusts any that it finds, even from a killed job."""
+    (folder := Path(cache_folder)).mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "mf_scale.lock"):
+        mark = folder / "mf_scale.building"
+        killed_after = mark.stat().st_mtime if mark.exists() else math.inf
+        for library in folder.glob("*/*.so"):
+            if not (found := library.stat()).st_size or found.st_mtime >= killed_after:
+                library.unlink()
+        mark.touch()
+        try:
+            yield
+        except Exception:
+            mark.unlink()  # Unlike an interrupted compiler, one that failed leaves no library.
+            raise
+        mark.unlink()
+
+
 def _import() -> Any:
-    with redirect_stdout(io.StringIO()):
+    """On a machine with a GPU, the import itself compiles."""
+    usual = Path.home() / ".cache" / f"keops{metadata.version('keopscore')}"
+    with _locked(os.environ.get(_CACHE_VARIABLE, usual)), redirect_stdout(io.StringIO()):
         import pykeops
         from pykeops.torch import LazyTensor
 

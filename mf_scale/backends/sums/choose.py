@@ -13,7 +13,7 @@ from mf_scale.backends.setup.triton_setup import require_triton
 from mf_scale.backends.sums.runs import RUN
 from mf_scale.errors import report_fallback
 
-_MOST_CHECKED_NUMBERS = 2**22
+_MOST_CHECKED_NUMBERS, _MOST_CHECKED_WAVES = 2**22, 256
 _FALLEN_BACK: set[torch.device] = set()
 
 
@@ -50,13 +50,13 @@ class Sums(NamedTuple):
     moments: FeatureSums
 
 
-def choose_sums(values: Tensor, weights: Tensor | None, dtype: torch.dtype) -> Sums:
+def choose_sums(values: Tensor, weights: Tensor | None, dtype: torch.dtype, waves: int = 1) -> Sums:
     """The fastest backend that reaches the accuracy of `dtype` for agents like `values`."""
     device = values.device
     if name_sums(device, dtype) == "triton":
-        # Triton compiles a kernel for each width, dtype and weighting, so each is checked.
-        fault = sums_fault("triton", device, values.shape[1], values.dtype, weights is not None)
-        if fault:
+        # Triton compiles a kernel for each such form, so each is checked.
+        form = values.shape[1], values.dtype, weights is not None, min(waves, _MOST_CHECKED_WAVES)
+        if fault := sums_fault("triton", device, *form):
             _FALLEN_BACK.add(device)
             report_fallback(f"The embedding fell back to torch. Triton cannot run: {fault}.")
     return load_sums(name_sums(device, dtype))
@@ -78,7 +78,12 @@ def load_sums(backend: str) -> Sums:
 
 @cache
 def sums_fault(
-    backend: str, device: torch.device, width: int, dtype: torch.dtype, is_weighted: bool
+    backend: str,
+    device: torch.device,
+    width: int,
+    dtype: torch.dtype,
+    is_weighted: bool,
+    waves: int = 5,
 ) -> str | None:
     """Why a backend fails on `device` for agents of that width and dtype, or None if it works."""
     rng = np.random.default_rng(0)
@@ -89,7 +94,7 @@ def sums_fault(
     values = torch.from_numpy(table).to(dtype)
     weights = torch.from_numpy(rng.random(len(table))) if is_weighted else None
     centre, scales, frequencies = (
-        torch.from_numpy(rng.uniform(0.1, 1, shape)) for shape in (width, width, (width, 5))
+        torch.from_numpy(rng.uniform(0.1, 1, shape)) for shape in (width, width, (width, waves))
     )
 
     def means(backend: str, device: torch.device) -> Tensor:

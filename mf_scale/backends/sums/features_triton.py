@@ -13,8 +13,8 @@ from triton.language.extra import libdevice
 from mf_scale.backends.setup.triton_setup import launch
 from mf_scale.backends.sums.runs import sum_in_runs
 
-# A warp takes 256 frequencies, 8 per thread, so the first columns' frequencies fit in registers.
-_WAVES, _MOST_HELD_COLUMNS = 256, 8
+# A warp takes 1 to 8 frequencies per thread, so the first columns' frequencies fit in registers.
+_FEWEST_WAVES, _MOST_WAVES, _MOST_HELD_COLUMNS = 32, 256, 8
 _BATCH = tl.constexpr(32)  # Agents per partial sum. A long float32 sum loses accuracy.
 _REACH = tl.constexpr(32.0)  # A float32 phase is accurate enough up to this many turns.
 _TURN = tl.constexpr(2 * math.pi)
@@ -122,8 +122,9 @@ def sum_waves(
     tl.store(out + (2 * run + 1) * count + waves, sines, is_wave)
 
 
-def constants(width: int) -> dict[str, Any]:
-    return {"WIDTH": width, "HELD": min(width, _MOST_HELD_COLUMNS), "WAVES": _WAVES, "num_warps": 1}
+def constants(width: int, count: int = _MOST_WAVES) -> dict[str, Any]:
+    waves = min(max(triton.next_power_of_2(count), _FEWEST_WAVES), _MOST_WAVES)
+    return {"WIDTH": width, "HELD": min(width, _MOST_HELD_COLUMNS), "WAVES": waves, "num_warps": 1}
 
 
 def feature_sums(
@@ -137,7 +138,7 @@ def feature_sums(
     # Scaled by each column's highest frequency, both factors fit float32 whatever the units.
     top = exact.abs().amax(1).to(values.dtype).clamp_min(torch.finfo(values.dtype).tiny)
     near = origin, top, (exact / top[:, None]).float(), (missed - missed.round()).float()
-    tables, fixed = (centre, exact, *near), constants(width)
+    tables, fixed = (centre, exact, *near), constants(width, count)
 
     def write(ends: Tensor, out: Tensor) -> None:
         programs = len(out) * triton.cdiv(count, fixed["WAVES"])

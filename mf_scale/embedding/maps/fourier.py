@@ -55,7 +55,8 @@ class FourierEmbedder:
 
     def sums(self, values: Tensor, offsets: np.ndarray, weights: Tensor | None) -> Tensor:
         waves = (send(each, values.device) for each in (self.centre, self.frequencies))
-        sums = choose_sums(values, weights, self.dtype).features(values, offsets, weights, *waves)
+        backend = choose_sums(values, weights, self.dtype, self.features // 2)
+        sums = backend.features(values, offsets, weights, *waves)
         return sums.mul_(math.sqrt(2 * self.kernel.variance / self.features))
 
 
