@@ -62,8 +62,10 @@ class BehaviourPolicy:
 
     def are_untried(self, descriptors: np.ndarray) -> np.ndarray:
         """(m, A) flags, by the forests' majority."""
-        estimates = np.median([forest(descriptors) for forest in self.forests], axis=0)
-        return estimates <= self.limits.numpy()
+        if self.limits.max() < 0:  # The log avoided no action anywhere.
+            return np.zeros((len(descriptors), len(self.limits)), bool)
+        votes = np.array([forest(descriptors) for forest in self.forests]) <= self.limits.numpy()
+        return 2 * votes.sum(0) > len(votes)
 
 
 def _held_out(forests: list[Forest], descriptors: np.ndarray, folds: np.ndarray) -> np.ndarray:

@@ -65,13 +65,13 @@ class Forest:
         kept, slopes, roots, column, threshold, children, shares = (
             each.numpy() for each in vars(self).values()
         )
-        inputs, rows = _inputs(descriptors, kept, slopes), np.arange(len(descriptors))
-        nodes = np.repeat(roots[:, None], len(descriptors), axis=1)
+        inputs, count = _inputs(descriptors, kept, slopes).T.ravel(), len(descriptors)
+        rows, starts, nodes = np.arange(count), column * count, roots[:, None].repeat(count, axis=1)
         while True:
-            goes_right = inputs[rows, column[nodes]] > threshold[nodes]
-            nodes, parents = children[nodes, goes_right.view(np.int8)], nodes
-            if np.array_equal(nodes, parents):
-                return shares[nodes].mean(0)
+            goes_right = inputs.take(starts.take(nodes) + rows) > threshold.take(nodes)
+            nodes, parents = children.take(nodes + nodes + goes_right), nodes
+            if nodes.tobytes() == parents.tobytes():
+                return shares.take(nodes, axis=0).sum(0) / len(roots)
 
 
 def _scores(descriptors: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -87,9 +87,8 @@ def _scores(descriptors: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _inputs(descriptors: np.ndarray, kept: np.ndarray, slopes: np.ndarray) -> np.ndarray:
-    return np.column_stack([descriptors[:, kept], descriptors[:, kept] @ slopes]).astype(
-        np.float32, "F"
-    )
+    own = descriptors.take(kept, axis=1)
+    return np.concatenate([own, own @ slopes], axis=1).astype(np.float32, "F")
 
 
 def _grow(inputs: np.ndarray, actions: np.ndarray, seed: int) -> Any:

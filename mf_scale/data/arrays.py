@@ -104,7 +104,9 @@ def to_floats(array: Array) -> torch.Tensor:
     if isinstance(array, np.ndarray):
         dtype = np.float32 if array.dtype == np.float32 else np.float64
         # torch cannot view read-only memory, such as a mapped file.
-        array = torch.from_numpy(np.require(np.asarray(array), dtype, ["C", "W", "A"]))
+        return torch.from_numpy(
+            np.array(array, dtype, copy=None if array.flags.carray else True, order="C")
+        )
     return array.to(torch.float32 if array.dtype == torch.float32 else torch.float64).contiguous()
 
 

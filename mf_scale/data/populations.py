@@ -221,7 +221,7 @@ def _flatten(
             table = dense.reshape(count * size, width)
     if len(offsets) < 2:
         raise EmptyError(f"{name} is empty; give at least one population.")
-    if (sizes := np.diff(offsets)).min() == 0:
+    if not (sizes := offsets[1:] - offsets[:-1]).all():
         raise InputError(
             f"{name}: population {sizes.argmin()} is empty; each needs an agent or more."
         )

@@ -1,7 +1,8 @@
 """The mean of some feature maps over each population, computed a block of agents at a time."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
@@ -57,17 +58,17 @@ def averages(
     """
     work, check = _Pass(maps, budget), None
     for part in parts:
-        unfinished: list[Tensor | float] = [0.0] * len(maps)
-        for agents, (means, is_finite, is_cut) in work.blocks(part, only):
-            earlier, check = check, _FiniteCheck(part, is_finite)
+        unfinished: list[Tensor] = []
+        for agents, (means, total, is_cut) in work.blocks(part, only):
+            earlier, check = check, _FiniteCheck(part, total)
             if earlier is not None:
                 earlier.enforce()
-            for mean, begun in zip(means, unfinished, strict=True):
+            for mean, begun in zip(means, unfinished, strict=False):
                 mean[0] += begun
-            unfinished = [mean[-1] if is_cut else 0.0 for mean in means]
+            unfinished = [mean[-1] for mean in means if is_cut]
             advance(agents.stop - agents.start)
-            if finished := len(means[0]) - is_cut:
-                yield [mean[:finished].to(maps[0].dtype) for mean in means]
+            if means[0].shape[0] > is_cut:
+                yield [(mean[:-1] if is_cut else mean).to(maps[0].dtype) for mean in means]
     if check is not None:
         check.enforce()
 
@@ -76,16 +77,16 @@ class _PartialMeans(NamedTuple):
     """What a block of agents adds to the means. With `is_cut`, its last population continues."""
 
     means: list[Tensor]
-    is_finite: Readback
+    total: Readback
     is_cut: bool
 
 
 class _FiniteCheck(NamedTuple):
     part: Part
-    is_finite: Readback
+    total: Readback
 
     def enforce(self) -> None:
-        if not self.is_finite.result():
+        if not math.isfinite(self.total.result()):
             name, populations = self.part
             populations.require_finite(name)
             raise InputError(f"{name} holds values so large that they overflow; rescale them.")
@@ -94,9 +95,8 @@ class _FiniteCheck(NamedTuple):
 class _Pass:
     def __init__(self, maps: Sequence[FeatureMap], budget: Budget) -> None:
         self._maps, self._budget, self._upload = maps, budget, Uploads(budget.device)
-        self._blocks: dict[
-            int, Blocks
-        ] = {}  # Kept by planned size, so a block that shrank stays small.
+        # These are kept by planned size, so a block that shrank stays small.
+        self._blocks: dict[int, Blocks] = {}
 
     def blocks(self, part: Part, only: range | None) -> Iterator[tuple[slice, _PartialMeans]]:
         name, populations = part
@@ -107,7 +107,7 @@ class _Pass:
             )
         offsets, weights = populations.offsets, populations.weights
         offsets = offsets if only is None else offsets[only.start : only.stop + 1]
-        totals = np.diff(offsets) if weights is None else total_weights(weights, offsets)
+        totals = offsets[1:] - offsets[:-1] if weights is None else total_weights(weights, offsets)
         means_of = partial(self._partial_means, populations, offsets, totals)
         if any(each.needs_whole_populations for each in self._maps):
             for start, stop in pairwise(offsets.tolist()):
@@ -138,7 +138,7 @@ class _Pass:
             shares = send(weights / total.repeat(np.diff(ends)), device)
         means = [each.sums(values, ends - agents.start, shares) for each in self._maps]
         if weights is None:
-            reciprocals = send(1 / total, device)[:, None]
+            reciprocals = send(1 / total[:, None], device)
             means = [mean.mul_(reciprocals) for mean in means]
-        is_finite = torch.stack([mean.sum() for mean in means]).isfinite().all()
-        return _PartialMeans(means, Readback(is_finite), bool(agents.stop < offsets[stop]))
+        of_all = reduce(torch.add, map(torch.sum, means))
+        return _PartialMeans(means, Readback(of_all), bool(agents.stop < offsets[stop]))

@@ -23,7 +23,7 @@ from mf_scale.embedding.sharding import SAMPLED, WHOLE, ShardedPass
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import View
 from mf_scale.parallel.job import Job
-from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.blocks import joined, spans
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance
 from mf_scale.runtime.transfers import send
@@ -108,7 +108,7 @@ def projected(
 
 
 def _joined(blocks: Iterable[list[Tensor]]) -> list[Tensor]:
-    return [torch.cat(each) for each in zip(*blocks, strict=True)]
+    return [joined(each) for each in zip(*blocks, strict=True)]
 
 
 def _taken(part: Part, rows: np.ndarray, budget: Budget) -> Iterator[Part]:

@@ -96,6 +96,7 @@ class GreedyPolicy:
         uncertainty = self.uncertainty and self.uncertainty.to(function.spec.kernel, device)
         return replace(self, function=function, uncertainty=uncertainty)
 
+    @torch.inference_mode()
     def choose(
         self, batches: list[Populations], allowed: Any, memory: Any, advance: Advance = ignore
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -106,6 +107,7 @@ class GreedyPolicy:
         ranked = values if allowed is None else np.where(allowed, values, -np.inf)
         return self.labels[ranked.argmax(axis=1)], values.clip(*self.bounds)
 
+    @torch.inference_mode()
     def decide(
         self, batches: list[Populations], allowed: Any, memory: Any, fallback: Any
     ) -> Decisions:

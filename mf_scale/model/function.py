@@ -22,6 +22,7 @@ from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.prepare import PreparedRidge, RidgeFit
+from mf_scale.runtime.blocks import joined
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance, ignore
@@ -82,7 +83,7 @@ class KernelFunction:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
         spec, blocks = self.spec, self.blocks([self.feature_map], batches, memory, advance)
         coordinates = (spec.view(means, context) for _, (means,), context in blocks)
-        return torch.cat([self.at(spec.points(each)) for each in coordinates])
+        return joined([self.at(spec.points(each)) for each in coordinates])
 
     def blocks(
         self,
@@ -92,20 +93,24 @@ class KernelFunction:
         advance: Advance = ignore,
     ) -> Iterator[tuple[slice, list[Tensor], Tensor]]:
         """Some populations at a time: their rows, each map's float64 means, and their context."""
-        context = torch.cat([self._context(batch) for batch in batches])
+        context = joined([self._context(batch) for batch in batches])
         budget, rows = Budget.for_blocks(memory, self.coefficients.device), slice(0)
         for means in averages(maps, [("populations", each) for each in batches], budget, advance):
-            rows = slice(rows.stop, rows.stop + len(means[0]))
+            rows = slice(rows.stop, rows.stop + means[0].shape[0])
             yield rows, [each.double() for each in means], context[rows]
 
     def at(self, points: Tensor) -> Tensor:
         """(m, A) values at the kernel's inputs."""
-        penalties = 0 if self.pessimism is None else self.amplitude * self.pessimism(points)
-        return self.mean_at(points) - penalties
+        values = self.mean_at(points)
+        return values - self.amplitude * self.pessimism(points) if self.pessimism else values
 
     def mean_at(self, points: Tensor) -> Tensor:
         """(m, A) values before any penalty, at the kernel's inputs."""
-        return self.intercept + self._evaluator(points, self.coefficients)[:, :, 0]
+        return self.intercept + self._evaluator.from_coupled(points, self._coupled)
+
+    @cached_property
+    def _coupled(self) -> list[Tensor]:
+        return self._evaluator.coupled(self.coefficients)
 
     @cached_property
     def _evaluator(self) -> Evaluator:

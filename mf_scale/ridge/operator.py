@@ -1,8 +1,7 @@
 """Kernel matrices as linear maps."""
 
 import math
-from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -29,9 +28,18 @@ class Evaluator:
 
     def __call__(self, points: Tensor, coefficients: Tensor) -> Tensor:
         """(m, A, c) values for every class, from (n, c) coefficients."""
-        terms = zip(self._products, self._kernel.lefts(points), self._factors, strict=True)
-        values = (product(x, _coupled(factors, coefficients)) for product, x, factors in terms)
-        return _summed(values, coefficients)
+        return self.from_coupled(points, self.coupled(coefficients)).unflatten(
+            1, (-1, coefficients.shape[1])
+        )
+
+    def coupled(self, coefficients: Tensor) -> list[Tensor]:
+        """Each term's vectors, which can be kept for many calls."""
+        return [_coupled(factors, coefficients) for factors in self._factors]
+
+    def from_coupled(self, points: Tensor, coupled: list[Tensor]) -> Tensor:
+        """(m, A c) values."""
+        terms = zip(self._products, self._kernel.lefts(points), coupled, strict=True)
+        return reduce(torch.add, (product(x, vectors) for product, x, vectors in terms))
 
     def at(self, queries: Pairs, coefficients: Tensor) -> Tensor:
         """(m, c) values, each for its query's own class."""
@@ -57,17 +65,12 @@ class StoredEvaluator:
     def __call__(self, coefficients: Tensor) -> Tensor:
         terms = zip(self._matrices, self._factors, strict=True)
         values = (matrix(_coupled(factors, coefficients)) for matrix, factors in terms)
-        return _summed(values, coefficients)
+        return reduce(torch.add, values).unflatten(1, (-1, coefficients.shape[1]))
 
 
 def _coupled(factors: Tensor, coefficients: Tensor) -> Tensor:
     """Always row by row. A product inherits its operands' layout, and BLAS rounds by layout."""
     return (factors.T[:, :, None] * coefficients[:, None, :]).flatten(1).contiguous()
-
-
-def _summed(terms: Iterable[Tensor], coefficients: Tensor) -> Tensor:
-    first, *rest = terms
-    return sum(rest, first).unflatten(1, (-1, coefficients.shape[1]))
 
 
 class KernelOperator:

@@ -78,6 +78,14 @@ class PairKernel:
     def matrix(self, left: Pairs, right: Pairs) -> Tensor:
         return Columns(self, right)(left)
 
+    def distances(self, pairs: Pairs, classes: Tensor) -> Tensor:
+        """The kernel's squared distance from each pair to the same point with another class."""
+        if self.share is not None:
+            return self.diagonal(pairs) * (pairs.classes != classes) * (2 - 2 * self.share)
+        others = pairs._replace(classes=classes)
+        across = self.matrix(pairs, others).diagonal()
+        return self.diagonal(pairs) + self.diagonal(others) - 2 * across
+
     def diagonal(self, pairs: Pairs) -> Tensor:
         points = pairs.points
         if not isinstance(self.base, Radial):
@@ -95,6 +103,14 @@ class Columns:
     def __call__(self, left: Pairs) -> Tensor:
         first, *rest = (
             block.mul_(factors.index_select(0, left.classes))
+            for block, factors in zip(self.uncoupled(left.points), self._factors, strict=True)
+        )
+        return sum(rest, first)
+
+    def differences(self, left: Pairs, classes: Tensor) -> Tensor:
+        """The block for `left`, less that for the same points with other classes."""
+        first, *rest = (
+            block.mul_(factors.index_select(0, left.classes) - factors.index_select(0, classes))
             for block, factors in zip(self.uncoupled(left.points), self._factors, strict=True)
         )
         return sum(rest, first)

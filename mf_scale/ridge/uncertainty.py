@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mf_scale.ridge.basis import Basis
 from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
-from mf_scale.runtime.blocks import tile_rows
+from mf_scale.runtime.blocks import joined, tile_rows
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.shrinking import Blocks
 from mf_scale.storage.records import stored
@@ -74,14 +74,12 @@ class Uncertainty:
         """(m,) standard deviations of the difference between two classes at each point."""
 
         def variances(rows: slice) -> Tensor:
-            one, other = Pairs(points[rows], first[rows]), Pairs(points[rows], second[rows])
-            prior = self.kernel.diagonal(one) + self.kernel.diagonal(other)
-            prior -= 2 * self.kernel.matrix(one, other).diagonal()
-            explained = (self._columns(one) - self._columns(other)) @ self.explains
-            return prior - explained.square_().sum(1)
+            one, other = Pairs(points[rows], first[rows]), second[rows]
+            explained = self._columns.differences(one, other) @ self.explains
+            return self.kernel.distances(one, other) - explained.square_().sum(1)
 
         blocks = [block for _, block in Blocks(256).map(variances, len(points))]
-        return torch.cat(blocks).clamp_min_(0).sqrt_()
+        return joined(blocks).relu_().sqrt_()
 
     def _explained(self, block: Tensor, same: float, different: float) -> Tensor:
         """(A, m, centres): one term's K(x, centres) @ explains, as if x were of each class."""

@@ -25,9 +25,10 @@ def tile_rows(columns: Tensor) -> int:
 
 def clip_offsets(offsets: np.ndarray, rows: slice) -> tuple[int, np.ndarray]:
     """The first segment that overlaps `rows`, and the offsets of the overlapping parts."""
-    first = int(np.searchsorted(offsets, rows.start, side="right")) - 1
-    ends = offsets[first : np.searchsorted(offsets, rows.stop) + 1]
-    return first, ends.clip(rows.start, rows.stop)
+    first = int(offsets.searchsorted(rows.start, side="right")) - 1
+    ends = offsets[first : offsets.searchsorted(rows.stop) + 1].copy()
+    ends[0], ends[-1] = rows.start, min(ends[-1], rows.stop)
+    return first, ends
 
 
 def balance(costs: Sequence[int], workers: int) -> list[int]:
@@ -37,3 +38,8 @@ def balance(costs: Sequence[int], workers: int) -> list[int]:
         load, owners[item] = loads[0]
         heapq.heapreplace(loads, (load + costs[item], owners[item]))
     return owners
+
+
+def joined(blocks: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, without a copy if there is only one block."""
+    return blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), dim)

@@ -9,6 +9,8 @@ from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import float32_products_are_safe
 from mf_scale.runtime.shrinking import Blocks
 
+_SMALL = 2**15  # Entries. Tiling so few would take longer than computing them.
+
 
 def torch_product(
     kernel: Kernel, y: Tensor, dtype: torch.dtype = torch.float64
@@ -44,6 +46,8 @@ class TiledProduct:
         right = self._right
         if right.dtype == torch.float32 and not float32_products_are_safe(x.device):
             right = right.double()
+        if self._right.dtype == torch.float64 and x.shape[0] * right.shape[0] <= _SMALL:
+            return self.matrix(x) @ vectors
         result = vectors.new_empty(len(x), vectors.shape[1])
         rounded, sizes = normalised(vectors, right.dtype)
 
@@ -75,5 +79,5 @@ def normalised(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 def _with_norms(points: Tensor, centre: Tensor) -> Tensor:
     """[x, |x|^2, 1] for centred x, which makes squared distances one matrix product."""
     centred = points - centre
-    norms = torch.linalg.vecdot(centred, centred)[:, None]
+    norms = (centred * centred).sum(1, keepdim=True)
     return torch.cat([centred, norms, torch.ones_like(norms)], dim=1)

@@ -13,6 +13,7 @@ from mf_scale.runtime.memory import aligned_zeros
 
 _RUN = 128  # Agents summed in float32 before the sum moves to float64. It must be even.
 _OUTLYING = 16  # A frequency this many times its column's median counts as high.
+_WORTH_PLANNING = 1024  # Agents.
 _REACH = 32.0  # A float32 phase is accurate enough up to this many turns.
 
 # Minimax fits of sin(pi r) and cos(pi r) on |r| <= 1/2, good to 6e-7. Dividing out the leading
@@ -172,6 +173,8 @@ def feature_sums(
             return grid.feature_sums(values, offsets, weights, _sum_directly)
         return _sum_directly(values, offsets, weights, centre, frequencies)
 
+    if values.shape[0] < _WORTH_PLANNING:
+        return _sum_directly(values, offsets, weights, centre, frequencies)
     sizes = np.abs(frequencies.numpy())
     # Each column's typical frequency is the median of those that are not zero.
     middle = (sizes.shape[1] - 1 + (sizes == 0).sum(axis=1, keepdims=True)) // 2

@@ -20,15 +20,14 @@ from mf_scale.backends.cpu.lanes import (
 from mf_scale.backends.cpu.threads import compiled, inlined
 from mf_scale.backends.sums.moments_torch import FARTHEST, SQUASH_LIMIT
 from mf_scale.backends.sums.tasks import sum_in_parallel
-from mf_scale.runtime.memory import aligned_zeros
 
-_RUN, _TASK = 2048, 2**19  # In numbers.
+_RUN, _TASK = 1024, 2**19  # In numbers.
 _BEND = SQUASH_LIMIT**-2
 
 
 @inlined
 def _squash(values: Any, scaling: Any, run: Any, table: Any) -> None:
-    centres, rates = scaling
+    centres, rates = scaling[0], scaling[1]
     for i in range(len(values)):
         standard = (values[i] - centres[i]) * rates[i]
         run[i] = standard + 0 * standard  # Infinity becomes NaN.
@@ -71,12 +70,14 @@ def moment_sums(
     """See `moments_torch.moment_sums`."""
     flat, width = values.numpy().reshape(-1), len(centre)
     weighting, agents = np.empty(0) if weights is None else weights.numpy(), max(_RUN // width, 1)
-    scaling = np.tile(centre.numpy(), agents), np.tile(1 / scales.numpy(), agents)
+    scaling = (
+        np.array([centre.numpy(), 1 / scales.numpy()])[:, None].repeat(agents, 1).reshape(2, -1)
+    )
 
     def write(ends: np.ndarray, out: np.ndarray) -> None:
         # Vectors read past the end of a row. What they find there is never used.
-        run = aligned_zeros((agents * width + LANES,), np.float32)
-        squashed, sums = aligned_zeros(run.shape), np.zeros((2, width + DOUBLE_LANES))
+        run = np.zeros(agents * width + LANES, np.float32)
+        squashed, sums = np.zeros(len(run)), np.zeros((2, width + DOUBLE_LANES))
         _sum_populations(flat, ends, weighting, scaling, (run, squashed, sums), out)
 
     return sum_in_parallel(offsets, 2 * width, write, max(_TASK // width, 1))

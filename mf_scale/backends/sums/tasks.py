@@ -18,6 +18,9 @@ Writer = Callable[[np.ndarray, np.ndarray], None]
 def sum_in_parallel(offsets: np.ndarray, width: int, write: Writer, task: int = _TASK) -> Tensor:
     """(m, width) sums. Tasks are runs of agents, so one large population uses every thread."""
     sums = np.empty((len(offsets) - 1, width))
+    if offsets[-1] <= task:
+        write(offsets, sums)
+        return torch.from_numpy(sums)
 
     def run_task(agents: slice) -> tuple[int, np.ndarray]:
         """Write the populations that start in `agents`. Return an earlier one's partial sum."""

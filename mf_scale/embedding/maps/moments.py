@@ -62,5 +62,5 @@ class Moments:
 def means_and_spreads(averaged: Tensor) -> Tensor:
     """(m, 2 d): all the means, then all the spreads, from populations' averages of `Moments`."""
     means, squares = averaged.chunk(2, dim=1)
-    spreads = ((squares - means.square()).clamp_min(0) + _LEAST_VARIANCE).sqrt()
+    spreads = (squares - means * means).relu_().add_(_LEAST_VARIANCE).sqrt_()
     return torch.cat([means, spreads], dim=1)

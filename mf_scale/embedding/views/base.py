@@ -145,16 +145,17 @@ class View:
         coordinates = self.centred(averages, context)
         if self.basis is not None:
             coordinates = coordinates @ self.basis
-        if not len(self.context_centre):
-            return coordinates
-        return torch.cat([coordinates, self.standardised(context)], dim=1)
+        return self.with_context(coordinates, context)
 
     def centred(self, averages: Tensor, context: Tensor) -> Tensor:
         """What the basis is applied to."""
         return self.summary(averages) - self.mean
 
-    def standardised(self, context: Tensor) -> Tensor:
-        return _compressed((context - self.context_centre) / self.context_scale)
+    def with_context(self, table: Tensor, context: Tensor) -> Tensor:
+        if not self.context_centre.numel():
+            return table
+        standard = (context - self.context_centre) / self.context_scale
+        return torch.cat([table, _compressed(standard)], dim=1)
 
     def feature_map(self, summaries: Summaries) -> Embedder | Moments | Joint:
         """The map whose averages the view takes."""

@@ -41,7 +41,7 @@ class LatentView(View):
 
     @property
     def uses_embedding(self) -> bool:
-        return len(self.mean) > 2 * self.columns
+        return self.mean.shape[0] > 2 * self.columns
 
     @property
     def rank(self) -> int | None:
@@ -55,10 +55,12 @@ class LatentView(View):
         return straightened(self.centred(averages, context) @ self.basis, self.curves)
 
     def centred(self, averages: Tensor, context: Tensor) -> Tensor:
-        moments, embedding = averages.tensor_split([2 * self.columns], dim=1)
-        table = torch.cat([means_and_spreads(moments), embedding, self.standardised(context)], 1)
-        table[:, : len(self.mean)] -= self.mean
-        return table
+        if self.uses_embedding:
+            moments, embedding = averages.tensor_split([2 * self.columns], dim=1)
+            return self.with_context(
+                torch.cat([means_and_spreads(moments), embedding], 1).sub_(self.mean), context
+            )
+        return self.with_context(means_and_spreads(averages).sub_(self.mean), context)
 
     def draw_errors(self, noise: SamplingNoise, count: int, seed: int) -> Tensor:
         draws = np.random.default_rng([seed, 5]).standard_normal((count, self.width))
@@ -67,7 +69,7 @@ class LatentView(View):
 
 def curve_terms(points: Tensor) -> Tensor:
     """A polynomial of all columns but the last, and then that column."""
-    return torch.cat([polynomial(points[:, :-1]).T, points.T[-1:]]).T
+    return polynomial(points[:, :-1], points[:, -1:])
 
 
 def straightened(points: Tensor, curves: Tensor) -> Tensor:
