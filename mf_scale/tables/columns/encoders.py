@@ -45,6 +45,7 @@ class LabelEncoder:
         self._name, self._types, self._may_be_names = name, types, may_be_names
         self._limit, self._remedy = limit, remedy
         self._entries: dict[str, _Entry] = {}
+        self._seen: dict[tuple[bool, bool, str], dict[str, float]] = {}
         self._is_verbatim = name in types.verbatim
         self.holds_names = self._is_verbatim  # If so, "1" must not become a number.
 
@@ -62,11 +63,14 @@ class LabelEncoder:
     def __call__(self, cells: Cells) -> np.ndarray:
         self.holds_names |= cells.is_typed_text
         texts, mark, rows = cells.distinct()
-        codes = np.full(len(texts), np.nan)
+        seen = self._seen.setdefault((cells.is_text, cells.is_typed_text, mark), {})
         for k, text in enumerate(texts):
-            if text and (cells.is_typed_text or text.lower() not in MISSING):
-                codes[k] = self._code(with_point(text, mark), cells, rows, k)
-        return codes[rows]
+            if text not in seen:
+                is_given = text and (cells.is_typed_text or text.lower() not in MISSING)
+                seen[text] = (
+                    self._code(with_point(text, mark), cells, rows, k) if is_given else np.nan
+                )
+        return np.array([seen[text] for text in texts], np.float64).take(rows)
 
     def show(self, code: float) -> str:
         return self.labels[int(code)]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pandas as pd
 
 from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU
@@ -17,6 +16,7 @@ from mf_scale.tables.guessing.dates import DAY_AND_MONTH, ISO_DATE, are_dates
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.clock import Clock
+from mf_scale.tables.steps.numbering import Numbering
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.values import StepColumn, padded
 
@@ -38,7 +38,7 @@ class StepIndex:
         }
         timed = [agents, steps] if steps is not None and steps.has(layout.step) else [agents]
         self.time_parser = TimeParser(layout.step, timed)
-        self._numberings = [(_Numbering(), _Numbering()) for _ in keys]
+        self._numbering = Numbering(len(keys))
         self.keys, self.sizes = np.empty((0, len(keys))), np.empty(0, np.int64)
         self.columns: list[StepColumn] = []
 
@@ -66,11 +66,12 @@ class StepIndex:
         """Record the block. Return the step and length of each run of rows that repeat a step."""
         columns, rows = self.columns_in(source), row_count(block)
         names = dict.fromkeys([*self.names, *(column.name for column in columns)])
-        # A log mostly repeats these columns, so only the first row of each run is parsed.
+        # A log mostly repeats these columns, so only the first row of each run is parsed, unless
+        # there are so many runs that picking those rows would cost more.
         is_start = np.arange(rows) == 0
         for name in names:
             is_start[1:] |= block[name].changes()
-        starts = np.flatnonzero(is_start)
+        starts = np.flatnonzero(is_start | (2 * np.count_nonzero(is_start) > rows))
         heads = block if len(starts) == rows else {name: block[name].take(starts) for name in names}
         keys = self.keys_of(heads, self.names) if self.names else np.empty((len(starts), 0))
         steps, lengths = self.add(keys), np.diff(starts, append=rows)
@@ -106,13 +107,7 @@ class StepIndex:
 
     def add(self, keys: np.ndarray) -> np.ndarray:
         """Return the numbers of the steps with these keys, adding any that are new."""
-        steps = np.zeros(len(keys), np.int64)
-        for k, (key, (alone, joined)) in enumerate(zip(keys.T, self._numberings, strict=True)):
-            codes = alone(key.view(np.int64))
-            steps = joined(steps << 32 | codes) if k else codes
-        new = np.flatnonzero(steps >= len(self))
-        self.keys = padded(self.keys, max(len(self), steps.max() + 1), 0)
-        self.keys[steps[new]] = keys[new]
+        steps, self.keys = self._numbering(keys), self._numbering.keys
         self.sizes = padded(self.sizes, len(self), 0)
         for column in self.columns:
             column.grow(len(self))
@@ -171,24 +166,6 @@ class StepIndex:
     def describe(self, step: int | np.integer) -> str:
         columns = self.key_columns(np.array([step]))
         return ", ".join(f"{name} {quoted(key)}" for name, (key,) in columns.items()) or "the table"
-
-
-class _Numbering:
-    """Gives each distinct integer the next free number."""
-
-    def __init__(self) -> None:
-        # A pandas Index rehashes every key when it grows, so new keys go to a small one first.
-        self._older = self._recent = pd.Index([], np.int64)
-
-    def __call__(self, keys: np.ndarray) -> np.ndarray:
-        numbers = self._older.get_indexer(keys)
-        if len(unseen := np.flatnonzero(numbers < 0)):
-            codes, recent = pd.factorize(np.concatenate([self._recent, keys[unseen]]))
-            numbers[unseen] = len(self._older) + codes[len(self._recent) :]
-            self._recent = pd.Index(recent)
-            if len(recent) > len(self._older) / 8:
-                self._older, self._recent = self._older.append(self._recent), self._recent[:0]
-        return numbers
 
 
 def _required(cells: Cells, keys: np.ndarray) -> np.ndarray:

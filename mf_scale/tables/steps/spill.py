@@ -4,9 +4,11 @@ import tempfile
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from mf_scale.backends.cpu.threads import compiled
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 
@@ -63,28 +65,38 @@ def sort_by_step(
     sizes: np.ndarray,
     budget: float,
 ) -> list[np.ndarray]:
-    """Merge-sort rows by `ranks[groups]`. Rank r has `sizes[r]` rows. This empties `tables`."""
-    row_bytes = sum(table[:1].nbytes for table in tables) + 32
-    # Short runs sort within the cache, and long ones leave fewer parts to merge.
-    at_once = int(max(min(budget / (2 * row_bytes), 64 * len(groups) ** 0.5), 2**12))
+    """Sort rows by `ranks[groups]`. Rank r has `sizes[r]` rows. This empties `tables`.
+
+    Each run of rows is first sorted into windows of ranks, and then each window by rank.
+    """
+    row_bytes = sum(table[:1].nbytes for table in tables) + 16
+    at_once = int(np.clip(budget / (3 * row_bytes), 2**12, 512 * len(groups) ** 0.5 + 2**12))
+    ranks = ranks.astype(np.int32)
+    if len(groups) <= at_once:
+        keys, everything = ranks.take(groups), slice(None)
+        return _sorted([mapped.read(tables.pop(0), everything) for _ in [*tables]], keys)
     bounds = _windows(sizes, at_once)
+    windows = np.arange(len(bounds) - 1, dtype=np.int32).repeat(np.diff(bounds))
     arrays, cuts = [SpillArray(budget / (len(tables) + 1)) for _ in range(len(tables) + 1)], []
     for rows in spans(len(groups), at_once):
-        keys = ranks[mapped.read(groups, rows)].astype(np.int32)
-        blocks = _sorted([keys, *(mapped.read(table, rows) for table in tables)])
-        cuts.append(rows.start + np.searchsorted(blocks[0], bounds))
+        keys = ranks.take(mapped.read(groups, rows))
+        window = windows.take(keys)
+        cuts.append(rows.start + np.r_[0, np.bincount(window, minlength=len(bounds) - 1).cumsum()])
+        blocks = _sorted([keys, *(mapped.read(table, rows) for table in tables)], window)
         for array, block in zip(arrays, blocks, strict=True):
             array.append(block)
     tables.clear()
     runs = [array.finish() for array in arrays]
-    if len(cuts) == 1:
-        return runs[1:]
-    for (starts, stops), count in zip(pairwise(np.transpose(cuts)), np.diff(bounds), strict=True):
-        parts = [slice(start, stop) for start, stop in zip(starts, stops, strict=True)]
+    for (starts, stops), (first, stop) in zip(
+        pairwise(np.transpose(cuts)), pairwise(bounds), strict=True
+    ):
+        parts = list(map(slice, starts, stops))
         # A single population may be huge, but it needs no sorting, so it is copied in parts.
-        for together in [[part] for part in parts] if count == 1 else [parts]:
-            blocks = [np.concatenate([mapped.read(run, part) for part in together]) for run in runs]
-            for array, block in zip(arrays[1:], _sorted(blocks)[1:], strict=True):
+        for together in [[part] for part in parts] if stop == first + 1 else [parts]:
+            keys, *blocks = (
+                np.concatenate([mapped.read(run, part) for part in together]) for run in runs
+            )
+            for array, block in zip(arrays[1:], _sorted(blocks, keys - int(first)), strict=True):
                 array.append(block)
     return [array.finish() for array in arrays[1:]]
 
@@ -98,7 +110,19 @@ def _windows(sizes: np.ndarray, rows: int) -> np.ndarray:
     return np.array(bounds)
 
 
-def _sorted(blocks: list[np.ndarray]) -> list[np.ndarray]:
-    """Sort by the first block. Packing each row's number into its key is faster than argsort."""
-    order = np.sort(blocks[0].astype(np.int64) << 32 | np.arange(len(blocks[0]))) & (2**32 - 1)
-    return [block.take(order, axis=0) for block in blocks]
+def _sorted(blocks: list[np.ndarray], keys: np.ndarray) -> list[np.ndarray]:
+    """A stable counting sort by the `keys`, which are small numbers from 0."""
+    counts, results = np.bincount(keys), [np.empty(each.shape, each.dtype) for each in blocks]
+    for block, result in zip(blocks, results, strict=True) if len(keys) else ():
+        rows, out = (each.reshape(len(keys), -1).view(np.int32) for each in (block, result))
+        _distribute(rows, keys, counts.cumsum() - counts, out)
+    return results
+
+
+@compiled()
+def _distribute(rows: Any, keys: Any, places: Any, out: Any) -> None:
+    for row in range(len(rows)):
+        place = places[keys[row]]
+        places[keys[row]] = place + 1
+        for column in range(rows.shape[1]):
+            out[place, column] = rows[row, column]

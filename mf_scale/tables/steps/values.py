@@ -54,7 +54,7 @@ class StepColumn:
     def _keep_first(self, values: np.ndarray, cells: Cells, steps: np.ndarray) -> np.ndarray:
         """Store each step's first value, and flag the values that differ from it."""
         is_given = ~np.isnan(values)
-        if (values == self.values[steps]).all():
+        if (values == self.values.take(steps)).all():
             return ~is_given
         for is_new in (self.row_ids[steps] == NO_ROW, is_given & np.isnan(self.values[steps])):
             new = np.flatnonzero(is_new)[::-1]  # Go backwards, because the last assignment wins.
@@ -78,8 +78,10 @@ class MeanReward(StepColumn):
     def record(self, cells: Cells, steps: np.ndarray, weights: np.ndarray | float = 1.0) -> None:
         values = self._read(cells)
         self._varies[steps[self._keep_first(values, cells, steps)]] = True
-        np.add.at(self._sums, steps, np.nan_to_num(values) * weights)
-        np.add.at(self._weights, steps, ~np.isnan(values) * weights)
+        if (is_missing := np.isnan(values)).any():
+            values, weights = np.where(is_missing, 0, values), ~is_missing * weights
+        np.add.at(self._sums, steps, values * weights)
+        np.add.at(self._weights, steps, weights)
 
     def take_means(self) -> None:
         np.divide(self._sums, self._weights, self.values, where=self._varies & (self._weights > 0))
