@@ -5,20 +5,24 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from bench import contest, disk, embedding, ranks, scaling, solvers, tables
+from bench import baseline, contest, disk, embedding, ranks, scaling, solvers, tables
 from bench.common import print_hardware
 from bench.contest import Case
 from bench.peers import PEERS
 
-PARTS = ("peers", "embedding", "solvers", "scaling", "disk", "tables", "ranks")
+PARTS = ("peers", "embedding", "solvers", "scaling", "disk", "generator", "tables", "ranks")
 
 
-def run(parts, peers, folder, quick):
+def run(parts, peers, checkout, folder, quick):
     """Print the tables, and return whether mf_scale's policies were as good as the peers'."""
     print_hardware()
     is_as_good = True
     if "peers" in parts:
         is_as_good = contest.report(*((200, 400, peers, 0) if quick else (2000, 30_000, peers, 50)))
+    if checkout:
+        baseline.report(
+            checkout, *(((200, 30), (300, 30)) if quick else ((2000, 200), (10**6, 100)))
+        )
     if "embedding" in parts:
         embedding.report(*((4000, 1) if quick else (2_000_000, 3)))
     if "solvers" in parts:
@@ -36,6 +40,8 @@ def run(parts, peers, folder, quick):
         )
     if "disk" in parts:
         disk.report([(100, 10)] if quick else [(10**4, 100), (10**6, 100), (100, 10**6)], "4GiB")
+    if "generator" in parts:
+        disk.report_generated([100] if quick else [10**5, 10**6, 10**7], 32)
     if "tables" in parts:
         orders = ["by step", "by agent", "shuffled"]
         tables.report(*((10**4, "2GiB", orders[2:]) if quick else (5 * 10**7, "2GiB", orders)))
@@ -46,8 +52,9 @@ def run(parts, peers, folder, quick):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--baseline", type=Path, help="another checkout to compare with")
     parser.add_argument("--out", type=Path, default=Path("bench-results"), help="a folder")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     given = parser.parse_args()
@@ -55,7 +62,7 @@ def main():
     results = given.out / "results.md"
     print(f"Writing to {results} as results come.", file=sys.stderr)
     with results.open("w", buffering=1) as file, redirect_stdout(file):
-        is_as_good = run(given.parts, given.peers, given.out, given.quick)
+        is_as_good = run(given.parts, given.peers, given.baseline, given.out, given.quick)
     print(results.read_text())
     if not is_as_good:
         sys.exit("A peer learned a clearly better policy, so the times do not compare.")

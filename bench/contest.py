@@ -10,7 +10,7 @@ from bench.peers import CENTRES, NOISE, PEERS, ExtraTrees, dense, median_distanc
 
 OURS, TUNED = "mf_scale", "mf_scale, tuned beforehand"
 _ENOUGH_STEPS = 30  # For a policy to be worth judging: gamma^30 is 4%.
-_AS_GOOD = 0.05  # In loss.
+_AS_GOOD = 0.01  # In loss.
 
 
 class Case(NamedTuple):

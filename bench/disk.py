@@ -1,15 +1,15 @@
-"""Fits from shards on disk, within a memory budget."""
+"""Fits of logs that are not in memory: from shards on disk, and from a generator."""
 
 import tempfile
 import time
 from pathlib import Path
 
 import mf_scale as mf
-from bench.common import apart, mebibytes, print_table
+from bench.common import apart, measured, mebibytes, print_table
 from bench.peers import dense
 from mf_scale.data.numpy_files import write_arrays
 
-_AGENTS_PER_SHARD = 10**7
+_AGENTS_PER_SHARD, _ROWS_PER_CHUNK = 10**7, 50_000
 
 
 def write_shards(folder, n, agents):
@@ -49,3 +49,46 @@ def report(shapes, memory):
     print_table(
         ["n", "N", "MiB on disk", "Seconds", stages, "The process's peak MiB", "Loss"], rows
     )
+
+
+def fit_generated(n, agents):
+    env, simulating = mf.envs.make("herding"), 0.0
+    mf.MFFQI(env.gamma, device="cpu").fit(env.sample(300, 300))  # Loads all the code.
+
+    def chunks():
+        nonlocal simulating
+        for first in range(0, n, _ROWS_PER_CHUNK):
+            start = time.perf_counter()
+            chunk = env.sample(min(_ROWS_PER_CHUNK, n - first), agents, seed=first + 1)
+            simulating += time.perf_counter() - start
+            yield chunk
+
+    model = mf.MFFQI(env.gamma, device="cpu")
+    seconds, memory = measured(lambda: model.fit(mf.Transitions.from_chunks(chunks)))
+    seconds -= simulating
+    figures = (
+        f"{seconds:.1f}",
+        f"{1e6 * seconds / n:.1f}",
+        f"{memory:,.0f}",
+        f"{2**20 * memory / n:,.0f}",
+    )
+    return [
+        f"{n:,}",
+        f"{simulating:.0f}",
+        *figures,
+        f"{env.regret(model, episodes=512, agents=agents):.3f}",
+    ]
+
+
+def report_generated(sizes, agents):
+    print(f"## From a generator\n\nHerding with N = {agents}, and all defaults.\n")
+    header = [
+        "n",
+        "Simulating, s",
+        "Fitting, s",
+        "Microseconds a row",
+        "Peak MiB",
+        "Bytes a row",
+        "Loss",
+    ]
+    print_table(header, [apart(fit_generated, n, agents) for n in sizes])

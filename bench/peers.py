@@ -196,19 +196,39 @@ class GPyTorch(Peer):
 
 
 class Falkon(Peer):
+    """Each action keeps its centres, preconditioner, kernel blocks and last solution."""
+
+    def lifter(self, vectors):
+        self.solvers, self.blocks = {}, {}
+        return super().lifter(vectors)
+
     def regress(self, inputs, targets):
         import falkon
 
         level = targets.mean()
-        model = falkon.Falkon(
-            falkon.kernels.GaussianKernel(1.0),
-            NOISE / len(inputs),
-            min(CENTRES, len(inputs)),
-            seed=self.seed,
-            options=falkon.FalkonOptions(use_cpu=True, keops_active="no"),
-        )
-        model.fit(inputs, torch.from_numpy(targets - level).float()[:, None])
-        return lambda x: level + model.predict(x)[:, 0].numpy()
+        centred = torch.from_numpy(targets - level).float()[:, None]
+        if id(inputs) not in self.solvers:
+            options = falkon.FalkonOptions(
+                use_cpu=True, keops_active="no", store_kernel_d_threshold=0, cg_tolerance=1e-4
+            )
+            kernel, centres = falkon.kernels.GaussianKernel(1.0, options), min(CENTRES, len(inputs))
+            model = falkon.Falkon(
+                kernel, NOISE / len(inputs), centres, seed=self.seed, options=options
+            )
+            model.fit(inputs, centred)
+            self.solvers[id(inputs)] = model, model.init_kernel_matrix(inputs, model.ny_points_)
+        model, stored = self.solvers[id(inputs)]
+        with torch.inference_mode():
+            alpha, model.beta_ = model.run_solver(
+                False, stored, inputs, centred, model.ny_points_, model.beta_, None
+            )
+
+        def predict(x):
+            if self.blocks.get(id(inputs), [None])[0] is not x:
+                self.blocks[id(inputs)] = x, model.kernel(x, model.ny_points_)
+            return level + (self.blocks[id(inputs)][1] @ alpha)[:, 0].numpy()
+
+        return predict
 
 
 PEERS = {

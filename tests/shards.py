@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import mf_scale as mf
+from mf_scale.estimators import stages
+from mf_scale.fqi import two_level
 from tests import samples
 
 PROBES = samples.gaussians(20, 20, seed=99)
@@ -27,3 +29,10 @@ def fit(source, checkpoint=None, **options):
     options = {"gamma": 0.9, "features": 32, "view": "raw", "backend": "torch"} | options
     model = mf.MFFQI(device="cpu", **options).fit(data, checkpoint=checkpoint)
     return model.q_values(PROBES), model.summary()
+
+
+def shorten_long_logs(monkeypatch):
+    """A log of a thousand rows is then pruned, and solved in two levels."""
+    monkeypatch.setattr(stages, "_LONG", 1000)
+    monkeypatch.setattr(two_level, "_FEWEST_ROWS", 1000)
+    monkeypatch.setattr(two_level, "_SAMPLED", 300)

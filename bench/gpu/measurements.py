@@ -138,7 +138,8 @@ def products(device):
         kernel = KERNELS[name]()
         exact = TiledProduct(kernel, points)(points[:64], vectors)
         work, errors = {}, {}
-        for backend, make in (BACKENDS | {"float32": Float32Tiles}).items():
+        for backend in ("keops", "triton", "torch", "float32"):
+            make = BACKENDS.get(backend, Float32Tiles)
             if backend == "float32" and dtype == double:
                 continue
             if backend in BACKENDS and product_fault(
@@ -180,8 +181,11 @@ def whole_fit(device):
     env, data = herding_log(device, count, agents)
     print(f"n = {count:,}, N = {agents:,}, d = 4.\n")
     header("Asked", "Ran", "Seconds", "Embed, tune, prepare, iterate", "Products", "Loss")
-    for backend in sized(device, ["auto", "auto", "torch", "triton", "triton"], ["auto"]):
-        model = mf.MFFQI(env.gamma, backend=backend, device=device)
+    # A given outer kernel rules out fitted dynamics, so the backend then works on every row.
+    backends = sized(device, ["keops", "keops", "torch", "triton", "triton"], [])
+    for backend in ["auto"] * sized(device, 2, 1) + backends:
+        outer = "auto" if backend == "auto" else "matern32"
+        model = mf.MFFQI(env.gamma, outer=outer, backend=backend, device=device)
         seconds = timed(device, {"fit": partial(model.fit, data)}, 1)["fit"]
         summary = model.summary()
         ran = "{embedding}, {solver}, {backend}, {centers} centres".format(**summary["engine"])

@@ -70,8 +70,8 @@ class Transitions:
         """A log that is read one chunk at a time, so it need not fit in memory.
 
         `make_iterator()` yields chunks: `Transitions`, dicts of arrays named as in an .npz file,
-        tuples of this class's arguments, or paths. It is called once now and twice for an embedding,
-        and must give the same chunks each time. The path of a folder of shards can take its place.
+        tuples of this class's arguments, or paths. It is called once now, and two or three times
+        for a fit. It must give the same chunks each time. A folder of shards can take its place.
         """
         with together():
             if isinstance(make_iterator, str | os.PathLike):

@@ -15,7 +15,7 @@ _MODELS = {kind.__name__: kind for kind in (MFFQI, DistributionRidge, MeanEmbedd
 
 
 def load(path: PathLike) -> Any:
-    """The model or embedded batch saved at `path`, on the CPU. No code in the file is ever run."""
+    """The model or embedded batch saved at `path`. No code in the file is ever run."""
     kind, tree = read_archive(path)
     if kind == "Embedded":
         return restore_batch(tree)

@@ -41,6 +41,7 @@ class MFFQI(KernelModel):
             "matern52", "relu", a dict with name and lengthscale, or a gpytorch kernel.
         view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", its
             columns' "moments", or a few "latent" coordinates, whose dynamics are then fitted.
+            "pruned" is "denoised" from only a few features.
         outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms.
         rank: how many directions of the embedding to keep; None keeps every feature.
         ridge: lambda in (K + n lambda I) alpha = y.

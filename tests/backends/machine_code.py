@@ -23,10 +23,14 @@ from mf_scale.backends.sums import features_triton, moments_triton
 UNALIGNED = ("values", "weights")
 
 
-def sums_case(module, kernel, width, dtype, is_weighted):
+def sums_case(module, kernel, width, dtype, is_weighted, *count):
     types = {"values": dtype, "ends": "*i64", "count": "i64", "origin": dtype, "top": dtype}
     types |= {"rounded": "*fp32", "start_phases": "*fp32"}
-    return kernel, types, module.constants(width) | ({} if is_weighted else {"weights": None})
+    return (
+        kernel,
+        types,
+        module.constants(width, *count) | ({} if is_weighted else {"weights": None}),
+    )
 
 
 def product_case(name, width, columns, dtype):
@@ -48,6 +52,7 @@ POWERS = moments_triton, moments_triton.sum_powers
 CASES = {
     "waves, d=2": sums_case(*WAVES, 2, "*fp32", False),
     "waves, d=8": sums_case(*WAVES, 8, "*fp32", False),
+    "waves, d=8, pruned": sums_case(*WAVES, 8, "*fp32", False, 32),
     "waves, d=37, float64, weighted": sums_case(*WAVES, 37, "*fp64", True),
     "powers, d=5, weighted": sums_case(*POWERS, 5, "*fp32", True),
     "product, float32, wide": product_case("matern32", 512, 3, torch.float32),

@@ -16,6 +16,7 @@ from mf_scale.backends.products.choose import BACKENDS, Shape, checked, choose_b
 from mf_scale.backends.sums import choose as features
 from mf_scale.cli import main
 from mf_scale.errors import report_fallback
+from mf_scale.estimators import stages
 from mf_scale.kernels.base import KERNELS
 from mf_scale.parallel import job
 from mf_scale.parallel.partition import UNSHARED
@@ -23,6 +24,7 @@ from mf_scale.ridge.solvers.krylov import Krylov
 from mf_scale.runtime.transfers import send
 from tests import alarms, oracle, samples
 from tests.fake_gpu import CUDA, FakeGpu
+from tests.shards import shorten_long_logs
 
 pytest.importorskip("triton")
 from mf_scale.backends.products import products_triton
@@ -150,6 +152,44 @@ def test_the_regression_alone():
     assert_allclose(on_gpu, on_cpu, atol=1e-4, rtol=0)
 
 
+def test_the_regression_is_scored_on_tensors_of_the_gpu():
+    states, y = (torch.tensor(LOG[key], device="cuda") for key in ("states", "rewards"))
+    model = mf.DistributionRidge(**samples.FIXED, backend="torch", device="cuda").fit(states, y)
+    errors = model.predict(LOG["states"]) - LOG["rewards"]
+    assert model.score(states, y) == pytest.approx(1 - np.mean(errors**2) / LOG["rewards"].var())
+
+
+def test_the_command_predicts_on_the_device_that_is_named(tmp_path, capsys, waits):
+    (model := fit("cpu")).save(tmp_path / "policy.mf")
+    np.save(tmp_path / "probes.npy", PROBES)
+    command = ["predict", str(tmp_path / "policy.mf"), str(tmp_path / "probes.npy"), "--device"]
+    assert waits(lambda: main([*command, "cpu"])) == 0 < waits(lambda: main([*command, "cuda"]))
+    assert capsys.readouterr().out.split() == [*map(str, model.predict(PROBES))] * 2
+
+
+@pytest.mark.parametrize("options", [{"solver": "direct"}, {"outer": "matern32", "centers": 48}])
+@alarms.poor_policy
+def test_a_long_log_gives_the_cpus_answer(monkeypatch, options):
+    shorten_long_logs(monkeypatch)
+    monkeypatch.setattr(stages, "_is_lean", lambda *_: True)  # As if the GPU were short of memory.
+    data = mf.envs.make("polarisation").sample(1200, 100, seed=11)
+    model, other = (
+        mf.MFFQI(0.5, features=128, device=each, **options).fit(data) for each in ("cuda", "cpu")
+    )
+    assert "project" in model.summary()["seconds"]
+    assert "solver" in options or model.summary()["iteration"]["steps"] <= 3
+    expected = other.q_values(probes := data.states[:20])
+    assert_allclose(model.q_values(probes), expected, atol=0.01 * expected.std(), rtol=0)
+
+
+def test_an_evaluation_gives_the_cpus_answer():
+    data = mf.Transitions(**samples.log(300))
+    found, expected = (
+        mf.evaluate(mf.Constant(1), data, gamma=0.5, device=each).value for each in ("cuda", "cpu")
+    )
+    assert found == pytest.approx(expected, abs=2e-3)
+
+
 def test_tensors_stay_on_the_gpu_and_models_and_batches_leave_it(tmp_path):
     log = {key: torch.tensor(array, device="cuda") for key, array in LOG.items()}
     batch = mf.embed(mf.Transitions(**log), features=16, inner=OPTIONS["inner"], device="cuda")
@@ -160,7 +200,12 @@ def test_tensors_stay_on_the_gpu_and_models_and_batches_leave_it(tmp_path):
     batch[:50].save(tmp_path / "batch.mf")
     loaded = mf.load(tmp_path / "policy.mf")
     assert not loaded.fitted_.function.coefficients.is_cuda
-    assert_allclose(loaded.q_values(PROBES), q.cpu(), atol=2e-5, rtol=0)
+    for device, is_cuda in (("auto", True), ("cpu", False)):
+        assert_allclose(
+            loaded.set_params(device=device).q_values(PROBES), q.cpu(), atol=2e-5, rtol=0
+        )
+        assert_array_equal(loaded.decide(PROBES).action, model.predict(PROBES))
+        assert loaded.fitted_.function.coefficients.is_cuda == is_cuda
     assert_same_q(
         fit("cpu", batch[:50]), fit("cuda", mf.load(tmp_path / "batch.mf"), solver="direct")
     )

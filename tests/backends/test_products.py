@@ -13,7 +13,7 @@ from tests import oracle
 from tests.backends.availability import require
 
 
-@pytest.fixture(params=list(BACKENDS))
+@pytest.fixture(params=["keops", "triton", "torch"])
 def product(request, device):
     require(request.param, device)
 
@@ -81,6 +81,33 @@ def test_float32_products_centre_and_scale_before_they_round(product, unit):
     x, vectors = 1e6 + rng.normal(size=(200, 3)), rng.normal(size=(200, 2))
     expected = oracle.kernel("rbf", x, x) @ vectors
     assert_allclose(product("rbf", x, x, unit * vectors, torch.float32) / unit, expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("name", ["rbf", "matern32", "matern52"])
+@pytest.mark.parametrize(("rows", "count", "width"), [(1, 1, 1), (4200, 70, 5), (65, 4200, 40)])
+def test_fused_products_are_as_good_as_float32_and_exactly_linear(name, rows, count, width):
+    rng = np.random.default_rng(rows)
+    x, y = (rng.normal(size=(n, width)).astype("f").astype("d") / 4 for n in (rows, count))
+    x[0], x[-1] = y[0], 1e4
+    vectors = 1e60 * rng.normal(size=(count, 3))
+    vectors[:, 2] = vectors[:, 0] + 1e-6 * vectors[:, 1]
+    fused = BACKENDS["numba"](KERNELS[name](), torch.tensor(y), torch.float32)
+    found = fused(torch.tensor(x), torch.tensor(vectors)).numpy() / 1e60
+    assert_allclose(
+        found, oracle.kernel(name, x, y) @ vectors / 1e60, atol=5e-7 * count**0.5, rtol=0
+    )
+    assert_allclose(found[:, 2] - found[:, 0], 1e-6 * found[:, 1], atol=1e-12, rtol=0)
+
+
+def test_keops_returns_to_python_between_blocks_of_rows(monkeypatch):
+    calls, reduce = [], products_keops._reduce
+    monkeypatch.setattr(products_keops, "_reduce", lambda *given: calls.append(1) or reduce(*given))
+    monkeypatch.setitem(products_keops._MOST_WORK, "cpu", 100 * 300 * 4)
+    x, vectors = (np.random.default_rng(c).normal(size=(300, c)) for c in (3, 4))
+    product = BACKENDS["keops"](KERNELS["rbf"](), torch.tensor(x), torch.float64)
+    found = product(torch.tensor(x), torch.tensor(vectors))
+    assert_allclose(found, oracle.kernel("rbf", x, x) @ vectors, atol=1e-10)
+    assert len(calls) == 3
 
 
 def test_tiles_ignore_the_programs_reduced_precision():

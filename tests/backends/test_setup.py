@@ -1,5 +1,6 @@
 """KeOps on machines that lack a compiler, a writable home or CUDA's toolkit."""
 
+import builtins
 import os
 import shutil
 import subprocess
@@ -116,3 +117,59 @@ def test_the_printed_commands_make_the_wheels_findable(monkeypatch, tmp_path, fo
     script = "\n".join(["set -e", *cuda_toolkit.mending_commands(), use])
     shell = {"HOME": tmp_path / "a home", "PATH": os.environ["PATH"]}
     assert subprocess.run(["bash", "-c", script], cwd=tmp_path, env=shell).returncode == 42
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it builds a shared library")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver would be found")
+def test_a_driver_without_its_unversioned_name_is_a_fault(tmp_path):
+    build = [
+        "g++",
+        "-shared",
+        "-Wl,-soname,libcuda.so.1",
+        "-o",
+        tmp_path / "libcuda.so.1",
+        "-xc++",
+        "-",
+    ]
+    subprocess.run(build, input="int driver;", text=True, check=True)
+
+    def fault():
+        line = f"import runpy; print(runpy.run_path({cuda_toolkit.__file__!r})['fault']())"
+        return samples.run_python("-c", line, env=os.environ | {"LD_LIBRARY_PATH": tmp_path}).stdout
+
+    assert "make a link" in fault()
+    (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
+    assert "make a link" not in fault()
+
+
+def test_libraries_that_a_killed_job_left_are_built_again(tmp_path):
+    (build := tmp_path / "Linux").mkdir()
+    (build / "empty.so").touch()
+    (build / "whole.so").write_text("whole")
+    os.utime(build / "whole.so", (1, 1))
+
+    def interrupted():
+        with keops_setup._locked(tmp_path):
+            (build / "half.so").write_text("ha")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    with keops_setup._locked(tmp_path):
+        (build / "new.so").write_text("new")
+    with keops_setup._locked(tmp_path):
+        assert sorted(each.stem for each in build.iterdir()) == ["new", "whole"]
+
+
+def test_keops_is_imported_only_under_the_lock(tmp_path, monkeypatch):
+    def importing(name, *arguments, load=builtins.__import__, **options):
+        if name == "pykeops":
+            held.append((tmp_path / "mf_scale.building").exists())
+        return load(name, *arguments, **options)
+
+    held = []
+    keops_setup.lazy_tensor()
+    monkeypatch.setenv("KEOPS_CACHE_FOLDER", str(tmp_path))
+    monkeypatch.setattr(builtins, "__import__", importing)
+    keops_setup._import()
+    assert held == [True]

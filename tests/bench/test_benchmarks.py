@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import mf_scale as mf
-from bench import common, contest, disk, scaling, solvers, tables
+from bench import baseline, common, contest, disk, scaling, solvers, tables
 from bench import evaluation as benchmark
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
@@ -26,11 +26,16 @@ def test_the_benchmarks_run(tmp_path, monkeypatch):
     monkeypatch.setattr(contest, "_ENOUGH_STEPS", 1000)  # Logs so small rank policies by chance.
     monkeypatch.setattr(solvers, "best_times", lambda work, _: common.best_times(work, 1))
     monkeypatch.setattr(mf.envs, "NAMES", mf.envs.NAMES[:1])  # Each is one more row of a table.
-    parts = "peers embedding solvers scaling disk tables"
-    line = f"bench --quick --parts {parts} --peers scikit-learn gpytorch --out {tmp_path}"
+    monkeypatch.setattr(baseline, "_SEEDS", [1])
+    monkeypatch.setattr(baseline, "_DECISIONS", 2)
+    monkeypatch.setattr(baseline, "run", lambda _, task, *given: getattr(baseline, task)(*given))
+    parts = "peers embedding solvers scaling disk generator tables"
+    line = (
+        f"bench --quick --parts {parts} --peers scikit-learn gpytorch --baseline . --out {tmp_path}"
+    )
     monkeypatch.setattr(sys, "argv", line.split())
     runpy.run_module("bench", run_name="__main__")
-    assert (tmp_path / "results.md").read_text().count("\n| --- ") == 11
+    assert (tmp_path / "results.md").read_text().count("\n| --- ") == 13
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -7,10 +7,12 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+from mf_scale.dynamics import model
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.behaviour import logging_policy, reliability
 from mf_scale.dynamics.check import check
 from mf_scale.dynamics.coordinates import find_coordinates
+from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 
@@ -179,3 +181,27 @@ def test_a_reward_is_not_credited_to_the_action_that_reveals_it(is_from_sample):
     )
     # The correction is of first order, so it leaves a part of the bias.
     assert gap < (0.01 if is_from_sample else naive / 2)
+
+
+def test_newtons_steps_on_a_sampled_matrix_reach_the_fit_on_all_rows(monkeypatch):
+    log = walk(noise=0.2, explore=0.1, count=60_000)
+    points, rare = log.before[:500], log.taken[:500].flip(1)
+    truth = 0.9 * points + PUSH * rare.diff()
+    monkeypatch.setattr(model, "_FEWEST_SAMPLED", 10**6)
+    exact = fitted(log)(points, rare).draws.mean(0)
+    monkeypatch.setattr(model, "_FEWEST_SAMPLED", 8192)
+    found = fitted(log)(points, rare).draws.mean(0)
+    assert 0 < (found - exact).norm() < (exact - truth).norm() / 4
+
+
+def test_the_features_derivatives_are_those_of_autograd():
+    rng = np.random.default_rng(0)
+    before, after = rng.normal(size=(2, 300, 3))
+    log = observed(before, after, np.arange(300) % 2, after[:, 0], 0.05)
+    features, points = Features.fit(log, 300), log.after[:5]
+    raw, directions = features.raw(points), torch.tensor(rng.normal(size=(2, 5, 3)))
+    slopes = torch.einsum("mfmk->mfk", torch.autograd.functional.jacobian(features.raw, points))
+    weights = torch.tensor(rng.normal(size=raw.shape[1]))
+    assert_allclose(features.gradient(points, raw, weights), weights @ slopes, atol=1e-9)
+    expected = torch.einsum("mfk,cmk->cf", slopes, directions)
+    assert_allclose(features.summed_slopes(points, raw, directions), expected, atol=1e-9)

@@ -13,8 +13,8 @@ from mf_scale.runtime.memory import Budget
     [
         ("cpu", 4000, "direct"),
         ("cpu", 4001, "nystrom"),
-        ("cuda", 200_000, "cg"),
-        ("cuda", 200_001, "nystrom"),
+        ("cuda", 16_384, "cg"),
+        ("cuda", 16_385, "nystrom"),
     ],
 )
 def test_auto_follows_size_and_device_alone(device, rows, solver, memory):

@@ -24,7 +24,12 @@ def least_budget(model, data):
 
 @pytest.mark.parametrize(
     ("options", "rounds"),
-    [({}, True), ({"variant": "paper"}, False), ({"ridge": 1e-8}, False), ({"tol": 1e-4}, False)],
+    [
+        ({"backend": "torch"}, True),
+        ({"variant": "paper"}, False),
+        ({"ridge": 1e-8}, False),
+        ({"tol": 1e-4}, False),
+    ],
     ids=["usual", "paper", "small ridge", "tight tol"],
 )
 def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, options, rounds):
