@@ -61,44 +61,49 @@ class Equations:
         features, scatter = moved_to(self.features, device), moved_to(self.scatter, device)
         return replace(moved_to(self, device), features=features, scatter=scatter)
 
-    def grams(self, log: Observed, most: int) -> Tensor:
-        """Each target's F.T W F, scaled up from the first `most` rows of each action."""
-        width = len(self.reward_weights)
-        grams = log.before.new_zeros(len(self.scatter.covariance), width, width)
-        for _, rows in _by_action(log):
-            for block in rows[:most].split(tile_rows(self.reward_weights)):
-                part = log.take(block)
-                design, weights = self.features(part.before, part.taken), self._precisions(part)
-                for gram, weight in zip(grams, weights.T, strict=True):
-                    gram.addmm_(design.T * weight, design, alpha=max(len(rows) / most, 1))
-        return grams
+    def sums(self, log: Observed, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Each target's F.T W F and corrected F.T W y.
 
-    def scores(self, log: Observed, targets: Tensor, weights: Tensor) -> Tensor:
-        """Each target's F.T W (y - F @ weights), with the correction. F itself is never formed."""
-        scores, every = torch.zeros_like(weights.T), identity(self.features.whitening)
+        Every row counts. A sample would hold too few of the actions that an operator rarely took.
+        """
+        features, every = self.features, identity(self.features.whitening)
+        grams = moments = targets.new_zeros(())
         for taken, rows in _by_action(log):
-            mixing = self.features.design(every, taken.expand(len(every), -1))
-            coefficients = mixing @ weights, mixing @ self.reward_weights
+            # One action's features are copies of the shared ones, so only those are summed.
+            copies = features.copied(every, taken.expand(len(every), -1))
+            of_reward = features.whitening @ (copies @ self.reward_weights)
+            shared_grams, raw_moments = (
+                every.new_zeros(targets.shape[1], *every.shape),
+                0 * every[0],
+            )
             for block in rows.split(2 * tile_rows(every)):
-                scores += self._raw_scores(log.take(block), targets[block], *coefficients) @ mixing
-        return scores
+                part = log.take(block)
+                raw, precisions = features.raw(part.before), self._precisions(part)
+                shared = raw @ features.whitening
+                for gram, weight in zip(shared_grams, precisions.T, strict=True):
+                    gram.addmm_(shared.T * weight, shared)
+                found = self._raw_moments(part, raw, precisions, targets[block], of_reward)
+                raw_moments = raw_moments + found
+            is_used, places = copies.max(0)
+            grams = grams + shared_grams[:, places][:, :, places] * is_used.outer(is_used)
+            moments = moments + raw_moments @ features.whitening @ copies
+        return grams, moments
 
-    def _raw_scores(
-        self, rows: Observed, targets: Tensor, coefficients: Tensor, of_reward: Tensor
+    def _raw_moments(
+        self, rows: Observed, raw: Tensor, precisions: Tensor, targets: Tensor, of_reward: Tensor
     ) -> Tensor:
         points, features, noise = rows.before, self.features, self._fresh_noise(rows)
-        raw, precisions = features.raw(points), self._precisions(rows)
         pulls = (noise * features.gradient(points, raw, of_reward)[:, None]).sum(2)
         # The errors' covariance with each step, and with the reward.
         directions = torch.cat([noise.movedim(1, 0), self.true_share * pulls[None]])
-        factors = precisions * (targets - raw @ coefficients)
+        factors = precisions * targets
         for target, direction in enumerate(directions):
             moved = self._precisions(replace(rows, before=points + _SHIFT * direction))
             factors[:, target] += (moved[:, target] - precisions[:, target]) / _SHIFT
-        scores, count = factors.T @ raw, len(directions)
+        moments, count = factors.T @ raw, len(directions)
         weighted = directions * precisions.T[:count, :, None]
-        scores[:count] += features.summed_slopes(points, raw, weighted)
-        return scores
+        moments[:count] += features.summed_slopes(points, raw, weighted)
+        return moments
 
     def _precisions(self, rows: Observed) -> Tensor:
         precisions = 1 / self.scatter.variances(rows.before, rows.taken)

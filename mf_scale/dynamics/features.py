@@ -51,7 +51,7 @@ class Features:
         )
 
     def __call__(self, points: Tensor, taken: Tensor) -> Tensor:
-        return self.design(self.raw(points), taken)
+        return self.copied(self.raw(points) @ self.whitening, taken)
 
     def raw(self, points: Tensor) -> Tensor:
         powers = torch.column_stack([points.new_ones(len(points)), points, points.square()])
@@ -59,8 +59,9 @@ class Features:
         raw[:, 1 + points.shape[1] :].clamp_min_(_LEAST_EXPONENT).exp_()
         return raw
 
-    def design(self, raw: Tensor, taken: Tensor) -> Tensor:
-        return torch.cat(self._blocks(raw, taken), dim=1)
+    def copied(self, shared: Tensor, taken: Tensor) -> Tensor:
+        """All the features, from the shared ones."""
+        return torch.cat(self._blocks(shared, taken), dim=1)
 
     def shared(self, points: Tensor) -> list[Tensor]:
         """The blocks that ignore the action."""
@@ -68,7 +69,7 @@ class Features:
 
     def blocks(self, points: Tensor, taken: Tensor) -> list[Tensor]:
         """The shared blocks, and then three for each action's departure from them."""
-        return self._blocks(self.raw(points), taken)
+        return self._blocks(self.raw(points) @ self.whitening, taken)
 
     def gradient(self, points: Tensor, raw: Tensor, coefficients: Tensor) -> Tensor:
         """(m, k) that of raw @ coefficients."""
@@ -84,9 +85,9 @@ class Features:
         weighted[:, :first] = moves.sum(1).view(-1, 1)
         return (weighted.unflatten(0, (len(moves), -1)) * self.quadratics[1:]).sum(1)
 
-    def _blocks(self, raw: Tensor, taken: Tensor) -> list[Tensor]:
-        shared = (raw @ self.whitening).split(self.widths, dim=1)
-        linear = raw[:, 1 : 1 + len(self.quadratics) // 2]
+    def _blocks(self, whitened: Tensor, taken: Tensor) -> list[Tensor]:
+        shared = whitened.split(self.widths, dim=1)
+        linear = whitened[:, 1 : 1 + len(self.quadratics) // 2]
         broad = shared[-2][:, : _MOST_BY_ACTION // taken.shape[1]]
         return [*shared, *(by_action(each, taken) for each in (shared[0], linear, broad))]
 

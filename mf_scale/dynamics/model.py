@@ -22,8 +22,7 @@ from mf_scale.ridge.evidence import LEAST_VARIANCE, BlockRidge, Posterior, block
 from mf_scale.runtime.devices import CPU, moved_to
 
 _LEAST_SHOCK = 1e-3  # A variance.
-_EVIDENCE_STEPS, _NEWTON_STEPS = 4, 2
-_FEWEST_SAMPLED, _ROWS_PER_SAMPLED = 2**16, 16
+_EVIDENCE_STEPS = 4
 _PROBES = slice(2048)
 
 
@@ -68,7 +67,6 @@ class Dynamics:
     def fit(cls, log: Observed, noise_weights: Tensor, device: torch.device = CPU) -> "Dynamics":
         """All rows count, weighed by the rough fit's scatter. See `local_noise` for the weights.
 
-        In a long log a sample gives the equations' matrix, and Newton's steps correct for that.
         Only the sums over rows run on `device`.
         """
         sample = log.take(SAMPLE)
@@ -80,17 +78,12 @@ class Dynamics:
         equations = Equations(features, rough.scatter, noise_weights, of_reward, shares)
         errors *= sample.continues[:, None]
         equations = equations.with_true_share(log.take(_PROBES), errors[_PROBES]).to(device)
-        rows, variances, targets = moved_to(log, device), targets.var(0), targets.to(device)
-        most = max(_FEWEST_SAMPLED, len(log) // _ROWS_PER_SAMPLED) // log.actions
-        grams = equations.grams(rows, most).cpu()
+        sums = equations.sums(moved_to(log, device), targets.to(device))
+        (grams, moments), variances = (each.cpu() for each in sums), targets.var(0)
         numbers = block_numbers(features.blocks(log.before[:1], log.taken[:1]))
-        for _ in range(1 if log.taken.sum(0).max() <= most else _NEWTON_STEPS):
-            weights = weights_of(fits)
-            moments = equations.scores(rows, targets, weights.to(device)).cpu()
-            moments += (grams @ weights.T[:, :, None])[:, :, 0]
-            for _ in range(_EVIDENCE_STEPS):
-                each = zip(grams, moments, fits, variances, strict=True)
-                fits = [Posterior.of(gram, b, numbers, fit.priors, v) for gram, b, fit, v in each]
+        for _ in range(_EVIDENCE_STEPS):
+            each = zip(grams, moments, fits, variances, strict=True)
+            fits = [Posterior.of(gram, b, numbers, fit.priors, var) for gram, b, fit, var in each]
 
         noise = capped(log.noise, MOST_NOISE * rough.shocks)
         shocks = rough.shocks - capped(noise + _carried(sample, noise), rough.shocks)

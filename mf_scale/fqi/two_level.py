@@ -24,7 +24,7 @@ from mf_scale.runtime.sampling import pick_rows
 
 _FEWEST_ROWS, _SAMPLED = 2**17, 8192
 _COARSE_TOL = 0.1
-_MOST_PASSES, _WORST_GROWTH = 12, 2.0
+_MOST_PASSES, _WORST_GROWTH = 20, 2.0
 
 
 def fit_in_two_levels(system: QSystem, supervise: Supervisor = unsupervised) -> FittedQ:

@@ -7,11 +7,11 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from mf_scale.dynamics import model
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.behaviour import logging_policy, reliability
 from mf_scale.dynamics.check import check
 from mf_scale.dynamics.coordinates import find_coordinates
+from mf_scale.dynamics.equations import Equations
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
@@ -183,15 +183,16 @@ def test_a_reward_is_not_credited_to_the_action_that_reveals_it(is_from_sample):
     assert gap < (0.01 if is_from_sample else naive / 2)
 
 
-def test_newtons_steps_on_a_sampled_matrix_reach_the_fit_on_all_rows(monkeypatch):
-    log = walk(noise=0.2, explore=0.1, count=60_000)
-    points, rare = log.before[:500], log.taken[:500].flip(1)
-    truth = 0.9 * points + PUSH * rare.diff()
-    monkeypatch.setattr(model, "_FEWEST_SAMPLED", 10**6)
-    exact = fitted(log)(points, rare).draws.mean(0)
-    monkeypatch.setattr(model, "_FEWEST_SAMPLED", 8192)
-    found = fitted(log)(points, rare).draws.mean(0)
-    assert 0 < (found - exact).norm() < (exact - truth).norm() / 4
+def test_the_sums_by_action_are_the_dense_normal_equations():
+    log = walk(noise=0.2, explore=0.1)
+    rough, targets = Dynamics.rough(log, len(log)), torch.column_stack([log.after, log.rewards])
+    no_noise, of_reward = torch.full((4, 1), 1e-30).double(), rough.posteriors[1].mean
+    equations = Equations(rough.features, rough.scatter, no_noise, of_reward, log.taken.mean(0))
+    grams, moments = equations.sums(log, targets)
+    design = rough.features(log.before, log.taken)
+    weights = 1 / rough.scatter.variances(log.before, log.taken)
+    assert_allclose(grams, torch.einsum("mt,mi,mj->tij", weights, design, design), atol=1e-4)
+    assert_allclose(moments, (weights * targets).T @ design, atol=1e-4)
 
 
 def test_the_features_derivatives_are_those_of_autograd():
