@@ -18,6 +18,7 @@ _NEGLIGIBLE = 0.005, 0.05
 _KEPT_QUANTILE = 0.97  # A few huge residuals would be fitted, and pass for a pattern.
 _STANDARD_ERRORS = 2
 _MOST_MISSED, _MOST_UNSEEN, _MOST_BIAS = 0.1, 0.1, 0.03
+_NOTICEABLE, _MOST_FOLLOWED = 0.015, 0.04
 
 
 class Verdict(NamedTuple):
@@ -28,6 +29,8 @@ class Verdict(NamedTuple):
             variance. Or, if it is more, what it finds in the reward's, of the predictable reward.
         unseen: the size of the actions' effects on the reward that depend on something left out.
         bias: the error in an action's mean backup that comes from the shape of its shocks.
+        followed: if something is missed, what the rivals explain of the logged actions, beyond the
+            coordinates. The actions then get the credit or the blame for it.
         explained: what the dynamics explain of the Bellman targets' variance, within each action.
 
     `unseen` and `bias` are relative to a typical gap between actions.
@@ -36,6 +39,7 @@ class Verdict(NamedTuple):
     missed: float
     unseen: float
     bias: float
+    followed: float
     explained: float
 
     @property
@@ -45,6 +49,8 @@ class Verdict(NamedTuple):
             return f"miss {self.missed:.0%} of what can be predicted"
         if self.unseen > _MOST_UNSEEN:
             return "leave out something that decides between the actions"
+        if self.followed > _MOST_FOLLOWED:
+            return "leave out something that the logged actions follow"
         return "misjudge the shape of the shocks" if self.bias > _MOST_BIAS else None
 
 
@@ -89,8 +95,9 @@ def check(sample: Observed, dynamics: Dynamics, rivals: Tensor, gamma: float) ->
 
     limit, rivals = errors.abs().quantile(_KEPT_QUANTILE), squashed(rivals)
     both = torch.column_stack([errors.clamp(-limit, limit), of_rewards])
-    shared = [sample.taken, *filter(torch.numel, rivals.tensor_split([_CLEAREST // 2], dim=1))]
-    shared.append(dynamics.features.shared(sample.before)[-1])
+    own = dynamics.features.shared(sample.before)
+    others = [*filter(torch.numel, rivals.tensor_split([_CLEAREST // 2], dim=1))]
+    shared = [sample.taken, *others, own[-1]]
     specific = by_action(rivals[:, :_CLEAREST], sample.taken)
     left = BlockRidge.fit([*shared, specific], both).left_out_variances
     unseen = (BlockRidge.fit(shared, of_rewards[:, None]).left_out_variances - left[1]).clamp_min(0)
@@ -104,9 +111,19 @@ def check(sample: Observed, dynamics: Dynamics, rivals: Tensor, gamma: float) ->
     means = curvature @ sample.taken / counts
     chance = _STANDARD_ERRORS * (curvature.square() @ sample.taken).sqrt() / counts
     used = max(each.freedom for each in dynamics.posteriors) / len(sample)
+    missed = float((found / (scales + LEAST_VARIANCE)).max())
     return Verdict(
-        float((found / (scales + LEAST_VARIANCE)).max()),
+        missed,
         float(unseen.sqrt() / gap),
         float((means.abs() - chance).max().clamp_min(0) / gap),
+        _gain(own, others, sample.taken - sample.taken.mean(0)) if missed > _NOTICEABLE else 0.0,
         max(float(1 - errors.var() / (1 - used) ** 2 / (within[0] + LEAST_VARIANCE)), 0),
     )
+
+
+def _gain(blocks: list[Tensor], more: list[Tensor], targets: Tensor) -> float:
+    """The share of a regression's error that `more` blocks remove."""
+    before, after = (
+        BlockRidge.fit(each, targets).left_out_variances.sum() for each in (blocks, blocks + more)
+    )
+    return float(1 - after / (before + LEAST_VARIANCE))

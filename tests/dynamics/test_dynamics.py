@@ -116,6 +116,18 @@ def test_the_check_notices_a_small_cause_that_decides_between_actions():
     assert "decides between" in verdict(priced, price).fault
 
 
+@pytest.mark.parametrize(("weight", "is_rejected"), [(0, False), (0.55, True)])
+def test_the_check_notices_a_cause_that_hides_behind_the_actions(weight, is_rejected):
+    rng, log = np.random.default_rng(1), walk(noise=0.1)
+    cause, error = torch.tensor(rng.normal(size=(2, len(log))))
+    taken = torch.eye(2).double()[(cause > 0).long()]
+    after = log.after + PUSH * (taken.diff() - log.taken.diff())
+    log = replace(log, taken=taken, after=after, rewards=log.rewards + weight * cause)
+    found = verdict(log, (cause + 0.5 * error)[:, None])
+    assert found.missed < 0.1
+    assert ("actions follow" in (found.fault or "")) == is_rejected
+
+
 def test_the_check_notices_rare_large_shocks():
     log = walk(noise=0.1)
     jumps = torch.tensor(
