@@ -43,7 +43,7 @@ class Job(NamedTuple):
         }
 
     def memory(self) -> float:
-        """Each rank's bytes beyond the interpreter, in a lean fit that stores no kernel values."""
-        own = _ROW_BYTES + 24 * self.width
+        """Each rank's bytes beyond the interpreter, in a lean fit that stores both blocks."""
+        own = 8 * self.centres + _ROW_BYTES + 24 * self.width
         everyones = 150 + 16 * self.columns + 24 * self.width
         return self.n * (own / self.ranks + everyones) + 40 * self.centres**2 + _WORKING

@@ -17,12 +17,13 @@ from mf_scale.fqi.iteration import FittedQ, QSystem, Supervisor, fit_q, unsuperv
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import Columns, Pairs
+from mf_scale.ridge.plan import LONG
 from mf_scale.ridge.prepare import prepare
 from mf_scale.ridge.solvers.nystrom import IterativeNystrom
 from mf_scale.runtime.blocks import spans, tile_rows
 from mf_scale.runtime.sampling import pick_rows
 
-_FEWEST_ROWS, _SAMPLED = 2**17, 8192
+_SAMPLED = 8192
 _COARSE_TOL = 0.1
 _MOST_PASSES, _WORST_GROWTH = 20, 2.0
 
@@ -30,7 +31,7 @@ _MOST_PASSES, _WORST_GROWTH = 20, 2.0
 def fit_in_two_levels(system: QSystem, supervise: Supervisor = unsupervised) -> FittedQ:
     """`fit_q`, which for a long log only has to confirm the result of Newton's steps."""
     solver, options = system.ridge.solver, system.problem.options
-    is_long = len(system.ridge.regression.pairs.points) >= _FEWEST_ROWS
+    is_long = len(system.ridge.regression.pairs.points) >= LONG
     is_free = not options.is_plain and options.initial_q is None
     if not (is_long and is_free and isinstance(solver, IterativeNystrom)):
         return fit_q(system, supervise)

@@ -18,7 +18,8 @@ from mf_scale.runtime.shrinking import Blocks
 from mf_scale.storage import Tree
 
 _CANDIDATES = 4096
-_JITTER = 1e-12
+# Whitening magnifies the rounding of kernel values, by up to one over the root of this.
+_JITTERS = {torch.float64: 1e-12, torch.float32: 1e-6}
 _MISSED_OVER_NOISE = 2.0
 _STRIP = 128  # Triangular and symmetric products go by strips of columns, and skip the other half.
 
@@ -53,9 +54,18 @@ class Basis:
 
     @classmethod
     def choose(
-        cls, kernel: PairKernel, pairs: Pairs, centres: Centres, ridge: float, seed: int
+        cls,
+        kernel: PairKernel,
+        pairs: Pairs,
+        centres: Centres,
+        ridge: float,
+        seed: int,
+        dtype: torch.dtype = torch.float64,
     ) -> "Basis":
-        """By randomly pivoted Cholesky, which also stops once the centres span every other pair."""
+        """By randomly pivoted Cholesky, which also stops once the centres span every other pair.
+
+        `dtype` is that of the kernel values which the basis will be applied to.
+        """
         count = candidate_count(len(pairs.points), centres.most)
 
         def enough(chosen: int) -> float:
@@ -69,12 +79,19 @@ class Basis:
         _, pivots, missed = pivoted_cholesky(operator, min(centres.most, count), enough, seed)
         rows = candidates[pivots if len(pivots) else slice(1)]
         suffices = len(rows) < centres.most or float(missed.sum()) <= enough(len(rows))
-        return cls.at(kernel, pairs, rows, suffices)
+        return cls.at(kernel, pairs, rows, suffices, dtype)
 
     @classmethod
-    def at(cls, kernel: PairKernel, pairs: Pairs, rows: Tensor, suffices: bool = False) -> "Basis":
+    def at(
+        cls,
+        kernel: PairKernel,
+        pairs: Pairs,
+        rows: Tensor,
+        suffices: bool = False,
+        dtype: torch.dtype = torch.float64,
+    ) -> "Basis":
         chosen = pairs.take(rows)
-        return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen)), suffices)
+        return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen), dtype), suffices)
 
     def to_message(self) -> Tree:
         """For other ranks, which have the pairs already."""
@@ -128,9 +145,9 @@ def inverse_factor(lower: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.T, identity, upper=True)
 
 
-def _whitening(among: Tensor) -> Tensor:
+def _whitening(among: Tensor, dtype: torch.dtype) -> Tensor:
     """Centres may repeat each other, so the diagonal is raised until rounding cannot matter."""
-    jitter = _JITTER * (float(among.diagonal().max()) or 1.0)
+    jitter = _JITTERS[dtype] * (float(among.diagonal().max()) or 1.0)
     while True:
         among.diagonal().add_(jitter)
         lower, failed = torch.linalg.cholesky_ex(among)

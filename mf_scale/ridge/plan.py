@@ -33,7 +33,7 @@ _EXACT_ON_CPU, _EXACT_ON_GPU = 4_000, 2**14
 _DIRECT_AT_MOST = 40_000
 _CENTRES_ON_CPU, _CENTRES_ON_GPU = Centres(512, 2048), Centres(1024, 4096)
 _MOST_FACTORED = 2**13  # With more centres, Nystrom's system is solved iteratively.
-_MOST_SUMMED = 2**17  # Likewise with more rows, if its products are fused.
+LONG = 2**17  # From this many rows on, passes over them cost more than a sample's matrices.
 _FLOAT32_FROM = 2**23  # A block with fewer entries gains too little from float32.
 # Float32 blocks would show in the answer below this accuracy, solver tolerance or relative ridge.
 _FLOAT32_ACCURACY, _FLOAT32_TOLERANCE, _FLOAT32_RIDGE = 1e-3, 5e-7, 5e-7
@@ -146,17 +146,19 @@ class SolverPlan:
         return self._row_bytes(size) + max(self._solver_bytes(size.rows) + size.besides, size.setup)
 
     def fused(self, size: Size, relative_ridge: float, kernel: Kernel) -> "SolverPlan":
-        """The plan with float32 products that store nothing, if they suit the tuned regression."""
+        """The plan with float32 products that store nothing, if they suit the tuned regression.
+
+        They need the iterative solver. A factor from float64 entries would magnify their rounding.
+        """
         is_open = self.backend == "auto" and self.budget.device == CPU and size.has_queries
         rounds = self._may_round(size, relative_ridge, self.centres.most)
-        if is_open and rounds and can_fuse(kernel, size.width):
+        if is_open and size.rows >= LONG and rounds and can_fuse(kernel, size.width):
             return replace(self, backend="numba", dtype=torch.float32)
         return self
 
     def storage(self, size: Size, relative_ridge: float, blocks: int, columns: int) -> Storage:
         """How much to keep of so many rows x `columns` blocks. The rest is recomputed as needed."""
-        is_lazy = self._is_lazy or self.method is Method.CG or self._iterates(size.rows)
-        if is_lazy or not size.has_queries:
+        if not size.has_queries or self.method is Method.CG or self._is_lazy or self._iterates:
             return Storage(torch.float64, 0)
         rounds = self._may_round(size, relative_ridge, columns)
         is_safe = float32_products_are_safe(self.budget.device)
@@ -171,8 +173,7 @@ class SolverPlan:
             return Direct(system)
         if self.method is Method.CG:
             return ConjugateGradients(system, warns=self.options.dtype is not None)
-        iterates = self._iterates(len(system.operator.everyone.points))
-        kind = IterativeNystrom if iterates else Nystrom
+        kind = IterativeNystrom if self._iterates else Nystrom
         return kind(system, self.centres, storage, self.recycles)
 
     @property
@@ -180,10 +181,10 @@ class SolverPlan:
         """Whether the backend computes kernel values on the fly, so that none should be stored."""
         return self.backend != "torch" and (self.backend != "auto" or self.budget.device != CPU)
 
-    def _iterates(self, rows: int) -> bool:
+    @property
+    def _iterates(self) -> bool:
         is_too_large = self.centres.most > _MOST_FACTORED
-        pays = rows >= _MOST_SUMMED if self.backend == "numba" else self._is_lazy
-        return self.method is Method.NYSTROM and (pays or is_too_large)
+        return self.method is Method.NYSTROM and (self._is_lazy or is_too_large)
 
     def _may_round(self, size: Size, relative_ridge: float, columns: int) -> bool:
         return (
@@ -231,7 +232,7 @@ def plan_solver(options: SolverOptions, size: Size, ranks: int = 1) -> SolverPla
             f"solver='direct' takes at most {_DIRECT_AT_MOST:,} rows, and there are {rows:,}; "
             "use solver='nystrom' or solver='cg'."
         )
-    # Only CG can use float32. Nystrom's whitening magnifies rounding errors up to a million times.
+    # Nystrom's whitening magnifies rounding errors, so it can use float32 only as in `fused`.
     if method is not Method.CG or (dtype is None and on_cpu):
         dtype = torch.float64
     centres = _CENTRES_ON_CPU if on_cpu else _CENTRES_ON_GPU

@@ -34,7 +34,7 @@ def is_named_by(option: str | torch.device, device: torch.device) -> bool:
     """Whether the option allows `device`. This is far quicker than resolving it."""
     if is_auto(option):
         return device != CPU or not torch.cuda.is_available()
-    return str(option) in (str(device), device.type)
+    return str(option) in (device.type, f"{device.type}:{device.index or 0}")
 
 
 def resolve_dtype(dtype: Any) -> torch.dtype | None:

@@ -19,7 +19,6 @@ OPTIONS |= {"features": 8, "centers": 64, "device": "cpu"}
 
 def shorten(monkeypatch):
     shorten_long_logs(monkeypatch)
-    monkeypatch.setattr(plan, "_MOST_SUMMED", 1000)
     monkeypatch.setattr(plan, "_FLOAT32_FROM", 0)
     monkeypatch.setattr(nystrom, "_LEAST_SAMPLE", 1500)
 
@@ -56,12 +55,28 @@ def test_newtons_steps_leave_only_the_confirmation(monkeypatch, gamma, ends, pes
     assert_close(model.q_values(PROBES), expected, 0.05 if pessimism else 2e-3)
 
 
-def test_fused_products_alone_keep_the_answer(monkeypatch):
-    expected = fit(log(), backend="torch", tol=1e-5).q_values(PROBES)
-    monkeypatch.setattr(plan, "_FLOAT32_FROM", 0)
-    engine = (model := fit(log())).summary()["engine"]
-    assert (engine["backend"], engine["stored_blocks"], engine["cg_steps"]) == ("numba", [], 0)
-    assert_close(model.q_values(PROBES), expected)
+@pytest.mark.parametrize("name", ["rbf", "matern32"])
+@pytest.mark.parametrize(("distinct", "jitter"), [(4000, 0), (40, 1e-6), (20, 1e-4)])
+@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
+def test_centres_that_nearly_repeat_do_not_magnify_float32s_rounding(
+    monkeypatch, name, distinct, jitter
+):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=distinct)[np.arange(4000) % distinct] + jitter * rng.normal(size=4000)
+    actions, x = rng.integers(2, size=4000), x[:, None, None]
+    after = 0.7 * x + 0.3 * (actions[:, None, None] - 0.5 + rng.normal(size=x.shape))
+    data = mf.Transitions(x, actions, np.sin(2 * x.ravel()) + 0.1 * rng.normal(size=4000), after)
+    options = {
+        "outer": {"name": name, "lengthscale": 1},
+        "ridge": 1e-6,
+        "pessimism": 0,
+        "centers": 200,
+    }
+    expected = fit(data, **options, backend="torch", tol=1e-5).q_values(x[:200])
+    shorten(monkeypatch)
+    model = fit(data, **options)
+    assert model.summary()["engine"]["backend"] == "numba"
+    assert_close(model.q_values(x[:200]), expected, 0.01)
 
 
 @pytest.mark.parametrize("factor", [-1, 1e-3, 0])

@@ -25,7 +25,7 @@ def least_budget(model, data):
 @pytest.mark.parametrize(
     ("options", "rounds"),
     [
-        ({"backend": "torch"}, True),
+        ({}, True),
         ({"variant": "paper"}, False),
         ({"ridge": 1e-8}, False),
         ({"tol": 1e-4}, False),

@@ -64,10 +64,10 @@ class RidgeSystem:
     def apply(self, vectors: Tensor) -> Tensor:
         return self.operator @ vectors + self.noise * vectors
 
-    def basis(self, centres: Centres) -> Basis:
+    def basis(self, centres: Centres, dtype: torch.dtype = torch.float64) -> Basis:
         """The leader chooses, since rounding could make other ranks choose differently."""
         kernel, pairs = self.operator.kernel, self.operator.everyone
-        choose = partial(Basis.choose, kernel, pairs, centres, self.ridge, self.seed)
+        choose = partial(Basis.choose, kernel, pairs, centres, self.ridge, self.seed, dtype)
         tree = self.partition.ranks.broadcast(lambda: choose().to_message())
         return Basis.from_message(tree, kernel, pairs)
 

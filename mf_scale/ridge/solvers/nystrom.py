@@ -49,7 +49,8 @@ class Nystrom(Solver):
         storage: Callable[[int], torch.dtype | None] = lambda centres: None,
         recycles: bool = False,
     ) -> None:
-        self.system, self.basis, self._recycles = system, system.basis(centres), recycles
+        self.system, self._recycles = system, recycles
+        self.basis = system.basis(centres, system.operator.dtype)
         self.stored_dtype: torch.dtype | None = None
         self._stored: StoredMatrix | None = None
         self._targets, self._halfways = RecycledSubspace(), RecycledSubspace()
