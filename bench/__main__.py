@@ -46,7 +46,7 @@ def run(parts, peers, checkout, folder, quick):
         orders = ["by step", "by agent", "shuffled"]
         tables.report(*((10**4, "2GiB", orders[2:]) if quick else (5 * 10**7, "2GiB", orders)))
     if "ranks" in parts:
-        ranks.report(*(((300, 10), (600, 20)) if quick else ((40_000, 1000), (120_000, 2000))))
+        ranks.report(*(((300, 10), (600, 20)) if quick else ((40_000, 1000), (120_000, 1000))))
     return is_as_good
 
 

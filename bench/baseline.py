@@ -87,7 +87,7 @@ def report(baseline, small_size, large_size):
         )
         for label, options in (
             ("economy", {}),
-            ("the same without dynamics", {"outer": "matern32"}),
+            ("economy without dynamics", {"outer": "matern32"}),
         ):
             new = run(own, "from_disk", folder, large_size[1], options)
             row(f"{label}, {task}", new, old)

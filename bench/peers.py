@@ -54,9 +54,11 @@ class Peer:
             ]
             targets = data.rewards + self.gamma * ~data.terminals * self._q(next_states).max(axis=1)
             self.steps, spent = step, time.perf_counter() - start
-            if spent > self.patience:
+            if step == 1:
+                first = spent  # It may include work that later steps reuse.
+            elif spent > self.patience:
                 break
-        self.skipped = spent * (self.iterations / self.steps - 1)
+        self.skipped = (spent - first) / max(self.steps - 1, 1) * (self.iterations - self.steps)
         return self
 
     def q_values(self, populations):

@@ -16,7 +16,7 @@ from bench.common import measured, print_table
 from bench.costs import Job
 from bench.disk import write_shards
 
-_COLUMNS, _ROUNDS = 6, 3
+_COLUMNS = 6
 _SAME = 2e-3  # Twice the default tol.
 
 
@@ -53,9 +53,7 @@ def report(small, large):
     for size in (small, large):
         with tempfile.TemporaryDirectory() as folder:
             write_shards(Path(folder), *size)
-            # They take turns, so a slow spell of the machine hits both.
-            rounds = [[launch(folder, *size, ranks) for ranks in (1, 2)] for _ in range(_ROUNDS)]
-        runs += [min(tries, key=lambda each: each[1]["fit"]) for tries in zip(*rounds, strict=True)]
+            runs += [launch(folder, *size, ranks) for ranks in (1, 2)]
     print("## Ranks\n\nOne thread each, with all defaults.\n")
     rows = []
     for (job, run), (_, alone) in zip(runs, [runs[0]] * 2 + [runs[2]] * 2, strict=True):
