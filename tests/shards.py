@@ -8,6 +8,7 @@ import mf_scale as mf
 from mf_scale.estimators import stages
 from mf_scale.fqi import two_level
 from mf_scale.ridge import plan
+from mf_scale.tuning import pruning
 from tests import samples
 
 PROBES = samples.gaussians(20, 20, seed=99)
@@ -35,6 +36,7 @@ def fit(source, checkpoint=None, **options):
 def shorten_long_logs(monkeypatch):
     """A log of a thousand rows is then pruned, and solved in two levels."""
     monkeypatch.setattr(stages, "_LONG", 1000)
+    monkeypatch.setattr(pruning, "_HELD_OUT", 200)
     monkeypatch.setattr(plan, "LONG", 1000)
     monkeypatch.setattr(two_level, "LONG", 1000)
     monkeypatch.setattr(two_level, "_SAMPLED", 300)

@@ -72,18 +72,15 @@ class Equations:
             # One action's features are copies of the shared ones, so only those are summed.
             copies = features.copied(every, taken.expand(len(every), -1))
             of_reward = features.whitening @ (copies @ self.reward_weights)
-            shared_grams, raw_moments = (
-                every.new_zeros(targets.shape[1], *every.shape),
-                0 * every[0],
-            )
+            shared_grams = every.new_zeros(targets.shape[1], *every.shape)
+            raw_moments = every.new_zeros(shared_grams.shape[:2])
             for block in rows.split(2 * tile_rows(every)):
                 part = log.take(block)
                 raw, precisions = features.raw(part.before), self._precisions(part)
                 shared = raw @ features.whitening
                 for gram, weight in zip(shared_grams, precisions.T, strict=True):
                     gram.addmm_(shared.T * weight, shared)
-                found = self._raw_moments(part, raw, precisions, targets[block], of_reward)
-                raw_moments = raw_moments + found
+                raw_moments += self._raw_moments(part, raw, precisions, targets[block], of_reward)
             is_used, places = copies.max(0)
             grams = grams + shared_grams[:, places][:, :, places] * is_used.outer(is_used)
             moments = moments + raw_moments @ features.whitening @ copies

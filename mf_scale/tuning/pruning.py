@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.embedding.maps.fourier import FourierEmbedder
+from mf_scale.embedding.repeats import find_originals
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED, View
 from mf_scale.model.spec import ModelSpec
@@ -29,6 +30,10 @@ def pruned(tuned: Tuned, summaries: Summaries, states: np.ndarray) -> Tuned:
     if not (is_possible and spec.view.may_be_pruned and spec.view.uses_embedding):
         return tuned
     numbers = states[pick_rows(len(states), MOST_SAMPLED, embedder.seed)]
+    # A copy of a fitted population would pass the check whatever the features.
+    numbers = numbers[np.unique(find_originals(summaries, [numbers], np.zeros(len(numbers))))]
+    if len(numbers) < 4 * _HELD_OUT:
+        return tuned
     held_out, others = np.split(numbers, [_HELD_OUT])
 
     def points(view: View) -> Tensor:

@@ -99,6 +99,12 @@ def test_a_view_that_few_features_cannot_reproduce_stays_whole(whole, batch, mon
         assert_same(mf.MFFQI(**unpruned.settings_).fit(batch), unpruned)
 
 
+@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
+def test_copies_do_not_count_as_held_out_populations(batch):
+    model = fit(batch[np.arange(ROWS) % 50], view="pruned", centers=64)
+    assert model.settings_["view"] == "denoised"
+
+
 def on_ranks(checkpoint):
     model = fit(chunks(), checkpoint)
     return model.q_values(PROBES), model.summary()["job"]["shards"]

@@ -24,7 +24,7 @@ def compiled(*fastmath: str) -> Callable[[Callable[..., Any]], Any]:
             return numba.njit(function, cache=True, error_model="numpy", **options)
         except RuntimeError:
             report_fallback(
-                "No folder for numba's cache is writable, so each process compiles the embedding "
+                "No folder for numba's cache is writable, so each process compiles its "
                 "loops anew. Set NUMBA_CACHE_DIR to keep them."
             )
             return numba.njit(function, error_model="numpy", **options)
