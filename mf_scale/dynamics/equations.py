@@ -6,7 +6,6 @@ of cov(e) @ grad f(x, a), so adding the latter removes the bias. A reward that f
 contains -e times its gradient, and is corrected likewise.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -68,13 +67,13 @@ class Equations:
         """
         features, every = self.features, identity(self.features.whitening)
         grams = moments = targets.new_zeros(())
-        for taken, rows in _by_action(log):
+        for taken, column in zip(identity(log.taken), log.taken.T, strict=True):
             # One action's features are copies of the shared ones, so only those are summed.
             copies = features.copied(every, taken.expand(len(every), -1))
             of_reward = features.whitening @ (copies @ self.reward_weights)
             shared_grams = every.new_zeros(targets.shape[1], *every.shape)
             raw_moments = every.new_zeros(shared_grams.shape[:2])
-            for block in rows.split(2 * tile_rows(every)):
+            for block in column.nonzero()[:, 0].split(2 * tile_rows(every)):
                 part = log.take(block)
                 raw, precisions = features.raw(part.before), self._precisions(part)
                 shared = raw @ features.whitening
@@ -114,9 +113,3 @@ class Equations:
         variances = noise.diagonal(dim1=1, dim2=2)
         scales = (MOST_NOISE * steps[:, : rows.width] / variances).clamp(0, 1).sqrt()
         return noise * scales[:, :, None] * scales[:, None]
-
-
-def _by_action(log: Observed) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each action as a row of `taken`, and the rows that took it."""
-    for taken, column in zip(identity(log.taken), log.taken.T, strict=True):
-        yield taken, column.nonzero()[:, 0]

@@ -143,7 +143,7 @@ def gather(
 
     A rank that does not need the result still has to take part, with `keeps` off.
     """
-    if ranks.size == 1 or own.held is None:
+    if own.held is None:
         return own
     features, dtype = own.embedder.features, own.embedder.dtype
     buffer = RowBuffer((len(numbers) * keeps, 1, features), dtype, CPU, scratch)

@@ -1,5 +1,6 @@
 """The outer kernel, on pairs of a point and one of A classes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -101,18 +102,19 @@ class Columns:
         self._products = [torch_product(kernel.base, y) for y in kernel.rights(pairs)]
 
     def __call__(self, left: Pairs) -> Tensor:
-        first, *rest = (
-            block.mul_(factors.index_select(0, left.classes))
-            for block, factors in zip(self.uncoupled(left.points), self._factors, strict=True)
-        )
-        return sum(rest, first)
+        factors = (each.index_select(0, left.classes) for each in self._factors)
+        return self._coupled(left.points, factors)
 
     def differences(self, left: Pairs, classes: Tensor) -> Tensor:
         """The block for `left`, less that for the same points with other classes."""
-        first, *rest = (
-            block.mul_(factors.index_select(0, left.classes) - factors.index_select(0, classes))
-            for block, factors in zip(self.uncoupled(left.points), self._factors, strict=True)
+        factors = (
+            each.index_select(0, left.classes) - each.index_select(0, classes)
+            for each in self._factors
         )
+        return self._coupled(left.points, factors)
+
+    def _coupled(self, points: Tensor, factors: Iterable[Tensor]) -> Tensor:
+        first, *rest = map(Tensor.mul_, self.uncoupled(points), factors)
         return sum(rest, first)
 
     def uncoupled(self, points: Tensor) -> list[Tensor]:

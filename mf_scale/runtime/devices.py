@@ -1,5 +1,6 @@
 """Where the arithmetic runs, and in what precision."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from textwrap import shorten
 from typing import Any, TypeVar
@@ -55,6 +56,11 @@ def float32_products_are_safe(device: torch.device) -> bool:
     library: Any = torch.backends.mkldnn
     is_reduced = library.matmul.fp32_precision not in ("none", "ieee")
     return device.type == "cpu" and not is_reduced and not torch.is_autocast_enabled("cpu")
+
+
+def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """Makes the tensor's GPU the current one for a while, if it is on one."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
 
 
 def moved_to(record: Record, device: torch.device) -> Record:

@@ -11,6 +11,7 @@ from mf_scale.backends.setup.keops_setup import compiling, lazy_tensor
 from mf_scale.kernels.base import Kernel
 from mf_scale.kernels.stationary import Radial
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import on_device_of
 
 _MOST_COLUMNS = 16  # More right-hand sides than this spill out of a GPU's registers.
 _ENOUGH_THREADS, _SHORTEST_FOLD = 2**18, 1024
@@ -32,7 +33,7 @@ class KeOpsProduct:
         groups = [vectors[:, columns] for columns in spans(vectors.shape[1], _MOST_COLUMNS)]
         most = max(_MOST_WORK[x.device.type] // self._y.numel(), _FEWEST_ROWS)
         # KeOps leaves its GPU's context current, which would change torch's current device.
-        with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
+        with on_device_of(x):
             blocks = [
                 torch.cat([self._multiply(rows, group) for group in groups], dim=1)
                 for rows in x.split(most)

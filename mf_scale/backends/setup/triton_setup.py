@@ -1,11 +1,11 @@
 """Whether Triton can run on a device, and launching its kernels there."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from mf_scale.backends.setup.checks import Unavailable
+from mf_scale.runtime.devices import on_device_of
 
 _FIRST_WITH_FLOAT64_TILES = 8  # The lowest compute capability that has float64 tensor cores.
 OPTIONS = {"enable_fp_fusion": True}  # Not every release fuses multiply-adds by default.
@@ -29,6 +29,5 @@ def require_triton(device: torch.device) -> None:
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
     """Launch on the GPU that holds the first argument. Triton alone would use the current GPU."""
-    first = arguments[0]
-    with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
+    with on_device_of(arguments[0]):
         kernel[(programs,)](*arguments, **constants, **OPTIONS)

@@ -55,12 +55,11 @@ class LatentView(View):
         return straightened(self.centred(averages, context) @ self.basis, self.curves)
 
     def centred(self, averages: Tensor, context: Tensor) -> Tensor:
+        own = 2 * self.columns
+        table = means_and_spreads(averages[:, :own])
         if self.uses_embedding:
-            moments, embedding = averages.tensor_split([2 * self.columns], dim=1)
-            return self.with_context(
-                torch.cat([means_and_spreads(moments), embedding], 1).sub_(self.mean), context
-            )
-        return self.with_context(means_and_spreads(averages).sub_(self.mean), context)
+            table = torch.cat([table, averages[:, own:]], dim=1)
+        return self.with_context(table.sub_(self.mean), context)
 
     def draw_errors(self, noise: SamplingNoise, count: int, seed: int) -> Tensor:
         draws = np.random.default_rng([seed, 5]).standard_normal((count, self.width))
