@@ -117,6 +117,13 @@ class AnchorProblem:
         )
         return (self.transitions @ values).clamp(around.amin(0), around.amax(0))
 
+    def linearised(self, values: Tensor) -> Tensor:
+        """(M A, M) the weights that `expected` gives to these (M, 1) values, with its limits."""
+        limited = self.expected(values)
+        place = (values[self.neighbours, 0] - limited).abs().argmin(1, keepdim=True)
+        at_limit = torch.zeros_like(self.transitions).scatter_(1, self.neighbours.gather(1, place), 1)
+        return torch.where(limited == self.transitions @ values, self.transitions, at_limit)
+
     def optimal_q(self, rewards: Tensor) -> Tensor:
         """For (M, A) rewards, up to a common shift."""
         values = rewards.new_zeros(len(rewards))
@@ -128,12 +135,22 @@ class AnchorProblem:
                 break
         return q
 
-    def policy_q(self, policy: Tensor, rewards: Tensor) -> Tensor:
-        """For (M, A) probabilities and (M, A, c) rewards, over the steps that matter most."""
+    def policy_q(self, policy: Tensor, rewards: Tensor, steps: int | None = None) -> Tensor:
+        """For (M, A) probabilities and (M, A, c) rewards, by default over the steps that matter most."""
         q = rewards
-        for _ in range(min(round(3 / (1 - self.gamma)), _MOST_EVALUATION_STEPS)):
+        for _ in range(steps or min(round(3 / (1 - self.gamma)), _MOST_EVALUATION_STEPS)):
             q = rewards + self._later((policy[:, :, None] * q).sum(1))
         return q
+
+    def slopes(self, values: Tensor, reached: Tensor) -> list[Tensor]:
+        """(M A, c) how a backup of `values` changes with each step, the reward and the ending."""
+
+        def later(shift: Tensor | float) -> Tensor:
+            return self.gamma * self.interpolation(values, reached + shift)
+
+        continues, here = self.continues.view(-1, 1), later(0.0)
+        slopes = [continues * (later(h) - later(-h)) / 0.4 for h in 0.2 * identity(reached)]
+        return [*slopes, torch.ones_like(here), -here]
 
     def shares(self, points: Tensor) -> Tensor:
         """(M,) the share of `points` that each anchor is nearest to."""

@@ -1,6 +1,7 @@
 """What the operator's choices say about the best action."""
 
-import torch
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from mf_scale.dynamics.features import Features
@@ -11,15 +12,31 @@ _LEAST_EXPLAINED = 0.03
 _LEAST_SHARE = 0.1  # Of an even chance.
 
 
-def logging_policy(sample: Observed, features: Features, points: Tensor) -> Tensor | None:
-    """(m, A) the chance of each action at `points`. None if it does not depend on the population."""
-    shares = sample.taken.mean(0)
-    fit = BlockRidge.fit(features.shared(sample.before), sample.taken - shares)
-    if fit.left_out_variances.sum() > (1 - _LEAST_EXPLAINED) * sample.taken.var(0).sum():
-        return None
-    chances = shares + torch.cat(features.shared(points), dim=1) @ weights_of(fit.posteriors)
-    chances = chances.clamp(_LEAST_SHARE / sample.actions, 1)
-    return chances / chances.sum(1, keepdim=True)
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """The logging policy. The raw features times `weights` give each action's chance."""
+
+    weights: Tensor
+
+    @classmethod
+    def fit(cls, sample: Observed, features: Features) -> "Operator | None":
+        """None if the actions do not depend on the population."""
+        shares = sample.taken.mean(0)
+        fit = BlockRidge.fit(features.shared(sample.before), sample.taken - shares)
+        if fit.left_out_variances.sum() > (1 - _LEAST_EXPLAINED) * sample.taken.var(0).sum():
+            return None
+        weights = features.whitening @ weights_of(fit.posteriors)
+        weights[0] += shares
+        return cls(weights)
+
+    def chances(self, raw: Tensor) -> Tensor:
+        chances = (raw @ self.weights).clamp(_LEAST_SHARE / self.weights.shape[1], 1)
+        return chances / chances.sum(1, keepdim=True)
+
+    def scores(self, rows: Observed, features: Features, raw: Tensor) -> Tensor:
+        """(m, k) the gradient of each logged action's log chance."""
+        slopes = features.gradient(rows.before, raw, rows.taken @ self.weights.T)
+        return slopes / (self.chances(raw) * rows.taken).sum(1, keepdim=True)
 
 
 def reliability(chances: Tensor, is_best: Tensor, weights: Tensor) -> float:

@@ -4,6 +4,9 @@ A step y - x contains -e, and e is correlated with the features f(x, a). That is
 acts on the true state, as the action then reveals e. By Stein's lemma the mean of f(x, a) e is that
 of cov(e) @ grad f(x, a), so adding the latter removes the bias. A reward that follows the true state
 contains -e times its gradient, and is corrected likewise.
+
+If the operator acts on x itself, the action reveals nothing more. The mean of e given x is then added
+to every action's targets, and the same lemma gives that mean.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +14,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity
+from mf_scale.dynamics.algebra import identity, second_moments
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import local_noise
 from mf_scale.dynamics.observed import Observed
@@ -23,6 +26,7 @@ from mf_scale.runtime.devices import moved_to
 # be more, the same agents are being followed, and their errors cancel.
 MOST_NOISE = 0.6
 _SHIFT = 1e-3  # For derivatives by finite differences.
+_RIDGE = 1e-3
 _LEFT_BY_FITTING = 0.6  # Of the variance of e, at least. The rough fit absorbs the rest.
 
 
@@ -34,6 +38,8 @@ class Equations:
         noise_weights: those of `local_noise`.
         reward_weights: those of a rough fit.
         true_share: 0 if rewards were computed from the sampled agents, as their errors then lack -e.
+        on_sample: the chance that the operator acted on the sampled agents.
+        mean_errors: the raw features' weights for each target's mean error, if that chance is not 0.
     """
 
     features: Features
@@ -42,6 +48,8 @@ class Equations:
     reward_weights: Tensor
     action_shares: Tensor
     true_share: float = 0.0
+    on_sample: float = 0.0
+    mean_errors: Tensor | None = None
 
     def with_true_share(self, rows: Observed, errors: Tensor) -> "Equations":
         """`errors` are those of the rough fit."""
@@ -55,6 +63,14 @@ class Equations:
         found = (slopes * errors[:, : rows.width]).sum(1) @ errors[:, rows.width]
         share = found / (_LEFT_BY_FITTING * expected).clamp_min(1e-12)
         return replace(self, true_share=float(share.clamp(0, 1)))
+
+    def with_on_sample(self, rows: Observed, chance: float) -> "Equations":
+        raw, whitening = self.features.raw(rows.before), self.features.whitening
+        directions = self._directions(rows, raw, whitening @ self.reward_weights[: len(whitening)])
+        slopes = self.features.summed_slopes(rows.before, raw, directions) @ whitening / len(rows)
+        gram = second_moments(raw @ whitening) + _RIDGE * identity(whitening)
+        weights = whitening @ torch.linalg.solve(gram, slopes.T)
+        return replace(self, on_sample=chance, mean_errors=weights)
 
     def to(self, device: torch.device) -> "Equations":
         features, scatter = moved_to(self.features, device), moved_to(self.scatter, device)
@@ -75,7 +91,7 @@ class Equations:
             raw_moments = every.new_zeros(shared_grams.shape[:2])
             for block in column.nonzero()[:, 0].split(2 * tile_rows(every)):
                 part = log.take(block)
-                raw, precisions = features.raw(part.before), self._precisions(part)
+                raw, precisions = features.raw(part.before), self.scatter.precisions(part)
                 shared = raw @ features.whitening
                 for gram, weight in zip(shared_grams, precisions.T, strict=True):
                     gram.addmm_(shared.T * weight, shared)
@@ -88,23 +104,23 @@ class Equations:
     def _raw_moments(
         self, rows: Observed, raw: Tensor, precisions: Tensor, targets: Tensor, of_reward: Tensor
     ) -> Tensor:
-        points, features, noise = rows.before, self.features, self._fresh_noise(rows)
-        pulls = (noise * features.gradient(points, raw, of_reward)[:, None]).sum(2)
-        # The errors' covariance with each step, and with the reward.
-        directions = torch.cat([noise.movedim(1, 0), self.true_share * pulls[None]])
-        factors = precisions * targets
+        points, factors = rows.before, precisions * targets
+        directions = (1 - self.on_sample) * self._directions(rows, raw, of_reward)
+        count = len(directions)
         for target, direction in enumerate(directions):
-            moved = self._precisions(replace(rows, before=points + _SHIFT * direction))
+            moved = self.scatter.precisions(replace(rows, before=points + _SHIFT * direction))
             factors[:, target] += (moved[:, target] - precisions[:, target]) / _SHIFT
-        moments, count = factors.T @ raw, len(directions)
-        weighted = directions * precisions.T[:count, :, None]
-        moments[:count] += features.summed_slopes(points, raw, weighted)
+        if self.mean_errors is not None:
+            factors[:, :count] += self.on_sample * precisions[:, :count] * (raw @ self.mean_errors)
+        moments, weighted = factors.T @ raw, directions * precisions.T[:count, :, None]
+        moments[:count] += self.features.summed_slopes(points, raw, weighted)
         return moments
 
-    def _precisions(self, rows: Observed) -> Tensor:
-        precisions = 1 / self.scatter.variances(rows.before, rows.taken)
-        precisions[:, : rows.width] *= rows.continues[:, None]
-        return precisions
+    def _directions(self, rows: Observed, raw: Tensor, of_reward: Tensor) -> Tensor:
+        """(k + 1, m, k) the errors' covariance with each step, and with the reward."""
+        noise = self._fresh_noise(rows)
+        pulls = (noise * self.features.gradient(rows.before, raw, of_reward)[:, None]).sum(2)
+        return torch.cat([noise.movedim(1, 0), self.true_share * pulls[None]])
 
     def _fresh_noise(self, rows: Observed) -> Tensor:
         """(m, k, k) covariances."""

@@ -72,11 +72,11 @@ class Features:
         return self._blocks(self.raw(points) @ self.whitening, taken)
 
     def gradient(self, points: Tensor, raw: Tensor, coefficients: Tensor) -> Tensor:
-        """(m, k) that of raw @ coefficients."""
+        """(m, k) that of raw @ coefficients. Each row may have its own coefficients."""
         first = 1 + points.shape[1]
-        rates = raw[:, first:] @ (self.quadratics[1:, first:] * coefficients[first:]).T
+        rates = (raw * coefficients)[:, first:] @ self.quadratics[1:, first:].T
         linear, square = rates.chunk(2, dim=1)
-        return coefficients[1:first] + linear + 2 * points * square
+        return coefficients[..., 1:first] + linear + 2 * points * square
 
     def summed_slopes(self, points: Tensor, raw: Tensor, directions: Tensor) -> Tensor:
         """For each of c sets of (m, k) `directions`, the sum of the raw features' derivatives."""

@@ -14,8 +14,10 @@ from mf_scale.dynamics.algebra import (
     residuals,
     second_moments,
 )
+from mf_scale.dynamics.behaviour import Operator
 from mf_scale.dynamics.equations import MOST_NOISE, Equations
 from mf_scale.dynamics.features import Features
+from mf_scale.dynamics.freshness import Successions
 from mf_scale.dynamics.observed import SAMPLE, Observed
 from mf_scale.dynamics.scatter import Scatter
 from mf_scale.ridge.evidence import LEAST_VARIANCE, BlockRidge, Posterior, block_numbers, weights_of
@@ -50,6 +52,7 @@ class Dynamics:
     noise: Tensor
     shocks: Tensor
     mean_reward: float
+    operator: Operator | None = None
 
     @classmethod
     def rough(cls, sample: Observed, rows: int) -> "Dynamics":
@@ -64,21 +67,32 @@ class Dynamics:
         return cls(features, fit.posteriors, scatter, 0 * shocks, shocks, mean_reward)
 
     @classmethod
-    def fit(cls, log: Observed, noise_weights: Tensor, device: torch.device = CPU) -> "Dynamics":
+    def fit(
+        cls,
+        log: Observed,
+        noise_weights: Tensor,
+        device: torch.device = CPU,
+        successions: Successions | None = None,
+    ) -> "Dynamics":
         """All rows count, weighed by the rough fit's scatter. See `local_noise` for the weights.
 
         Only the sums over rows run on `device`.
         """
+        sampled = successions.chance_of_sampling() if successions else 1.0
+        log = replace(log, noise=sampled * log.noise)
         sample = log.take(SAMPLE)
         rough = cls.rough(sample, len(log))
         features, fits = rough.features, rough.posteriors
         targets = _targets(log, rough.mean_reward, can_end=len(fits) > log.width + 1)
         errors = targets[SAMPLE] - features(sample.before, sample.taken) @ weights_of(fits)
         of_reward, shares = fits[log.width].mean, sample.taken.mean(0)
-        equations = Equations(features, rough.scatter, noise_weights, of_reward, shares)
+        equations = Equations(features, rough.scatter, sampled * noise_weights, of_reward, shares)
         errors *= sample.continues[:, None]
-        equations = equations.with_true_share(log.take(_PROBES), errors[_PROBES]).to(device)
-        sums = equations.sums(moved_to(log, device), targets.to(device))
+        equations = equations.with_true_share(log.take(_PROBES), errors[_PROBES])
+        if (operator := Operator.fit(sample, features)) and successions:
+            knew = successions.chance_of_knowing(operator, features, noise_weights)
+            equations = equations.with_on_sample(sample, 1 - knew)
+        sums = equations.to(device).sums(moved_to(log, device), targets.to(device))
         (grams, moments), variances = (each.cpu() for each in sums), targets.var(0)
         numbers = block_numbers(features.blocks(log.before[:1], log.taken[:1]))
         for _ in range(_EVIDENCE_STEPS):
@@ -88,7 +102,7 @@ class Dynamics:
         noise = capped(log.noise, MOST_NOISE * rough.shocks)
         shocks = rough.shocks - capped(noise + _carried(sample, noise), rough.shocks)
         shocks += _LEAST_SHOCK * identity(shocks)
-        return replace(rough, posteriors=fits, noise=noise, shocks=shocks)
+        return replace(rough, posteriors=fits, noise=noise, shocks=shocks, operator=operator)
 
     def __call__(self, points: Tensor, taken: Tensor) -> Outcomes:
         predicted, width = (
@@ -99,6 +113,11 @@ class Dynamics:
         scales = self.scatter.ratios(points, taken)[:, :width].sqrt()
         draws = points + steps + cubature(self.shocks)[:, None] * scales
         return Outcomes(draws, self.mean_reward + rewards[:, 0], (1 - ends.sum(1)).clamp(0, 1))
+
+    def weighted_residuals(self, rows: Observed, design: Tensor) -> Tensor:
+        """(m, targets) each residual over its variance. `design` has the rows' features."""
+        targets = _targets(rows, self.mean_reward, can_end=len(self.posteriors) > rows.width + 1)
+        return (targets - design @ weights_of(self.posteriors)) * self.scatter.precisions(rows)
 
 
 def _targets(log: Observed, mean_reward: float, can_end: bool) -> Tensor:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.pessimism import remoteness
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.anchors import AnchorProblem, every_action
-from mf_scale.dynamics.behaviour import leaning, logging_policy, reliability
+from mf_scale.dynamics.behaviour import leaning, reliability
 from mf_scale.dynamics.check import Backups
 from mf_scale.dynamics.loss import Forecast, Worlds
 from mf_scale.dynamics.model import Dynamics
@@ -50,7 +49,9 @@ def make_plan(
     ).sqrt()
 
     leaned, leaned_q, trust = problem.rewards, q, 0.0
-    if (chances := logging_policy(sample, dynamics.features, problem.anchors)) is not None:
+    chances = sample.taken.mean(0)[None]
+    if dynamics.operator:
+        chances = dynamics.operator.chances(dynamics.features.raw(problem.anchors))
         is_best = torch.stack([problem.greedy(q + each) for each in errors.unbind(2)]).mean(0)
         # The operator must hold up both where the log is dense and over its whole range.
         weightings = problem.shares(sample.before), torch.ones_like(q[:, 0])
@@ -58,30 +59,27 @@ def make_plan(
         leaned = leaned + pessimism * _LEAN * gap_deviations * leaning(chances, trust)
         leaned_q = problem.optimal_q(leaned)
 
-    leaves = remoteness(reached, sample.before, _INSIDE_QUANTILE, seed).view_as(q)
+    leaves = leaving(reached, sample, seed).view_as(q)
     deviations = step_errors.square().mean(2).sqrt()
     unusual = (deviations - deviations.amin(1).quantile(0.5)).clamp_min(0)
     rewards = leaned - pessimism * (_UNCERTAINTY_COST * unusual + _LEAVING_COST * leaves)
 
     worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
-    logged = sample.taken.mean(0)[None] if chances is None else chances
-    forecast = worlds.forecast(problem.optimal_q(rewards), dynamics.noise, logged, trust)
+    forecast = worlds.forecast(problem.optimal_q(rewards), dynamics.noise, chances, trust)
     scatter = float(Backups.of(log.take(_PROBES), dynamics, problem, q).errors.std())
     return Plan(replace(problem, rewards=rewards), forecast, scatter)
+
+
+def leaving(reached: Tensor, sample: Observed, seed: int) -> Tensor:
+    """How far each point lies outside the log, from 0 to 1."""
+    return remoteness(reached, sample.before, _INSIDE_QUANTILE, seed)
 
 
 def _step_errors(
     problem: AnchorProblem, dynamics: Dynamics, q: Tensor, reached: Tensor, seed: int
 ) -> Tensor:
     """(M, A, draws) how posterior draws of one step would change Q, to first order."""
-    values, interpolation = problem.best(q)[:, None], problem.interpolation
-
-    def later(shift: Tensor | float) -> Tensor:
-        return problem.gamma * interpolation(values, reached + shift)
-
-    continues = problem.continues.view(-1, 1)
-    slopes = [continues * (later(h) - later(-h)) / 0.4 for h in 0.2 * identity(reached)]
-    slopes += [torch.ones_like(continues), -later(0.0)]
+    slopes = problem.slopes(problem.best(q)[:, None], reached)
     design = dynamics.features(*every_action(problem.anchors, q))
     rng, errors = np.random.default_rng([seed, 13]), q.new_zeros(q.numel(), _DRAWS)
     for slope, posterior in zip(slopes, dynamics.posteriors, strict=False):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.algebra import identity, second_moments
+from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.ridge.evidence import LEAST_VARIANCE
 
@@ -38,6 +39,12 @@ class Scatter:
 
     def variances(self, points: Tensor, taken: Tensor) -> Tensor:
         return self.ratios(points, taken) * self.covariance.diagonal()
+
+    def precisions(self, rows: Observed) -> Tensor:
+        """One over the variances. A step that ends its episode has none."""
+        precisions = 1 / self.variances(rows.before, rows.taken)
+        precisions[:, : rows.width] *= rows.continues[:, None]
+        return precisions
 
 
 def _design(points: Tensor, taken: Tensor) -> Tensor:

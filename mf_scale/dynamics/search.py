@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.behaviour import logging_policy
+from mf_scale.dynamics.behaviour import Operator
 from mf_scale.dynamics.check import Verdict, check
 from mf_scale.dynamics.coordinates import find_coordinates
 from mf_scale.dynamics.local_noise import fit_local_noise
@@ -33,8 +33,7 @@ class Found(NamedTuple):
 
     def has_operator(self) -> bool:
         """Whether the logged actions depend on the coordinates."""
-        points = self.sample.before[:1]
-        return logging_policy(self.sample, self.dynamics.features, points) is not None
+        return Operator.fit(self.sample, self.dynamics.features) is not None
 
 
 def search(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
 from mf_scale.errors import InputError
 from mf_scale.evaluation.starts import find_starts
+from mf_scale.fqi.fitted_backup import Units, reward_units
+from mf_scale.fqi.problem import Problem
 from mf_scale.model.inputs import as_batches
 from mf_scale.parallel.job import Job
 from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
@@ -114,6 +117,27 @@ class EvaluationData:
     @property
     def budget(self) -> Budget:
         return self.config.budget
+
+    @cached_property
+    def problem(self) -> Problem:
+        return Problem.of(self.steps, self.summaries.allowed, self.config.iteration, self.budget.device)
+
+    @cached_property
+    def units(self) -> Units:
+        return reward_units(self.problem)
+
+    @cached_property
+    def rewards(self) -> np.ndarray:
+        """Less the units' origin, so that a large offset costs no precision."""
+        return self.steps.reward - self.units.origin
+
+    @cached_property
+    def discounts(self) -> np.ndarray:
+        return self.gamma * ~self.steps.terminal
+
+    @cached_property
+    def start_weights(self) -> np.ndarray:
+        return np.bincount(self.starts, minlength=len(self.steps)) / len(self.starts)
 
     def summaries_for(self, encoding: Encoding) -> Summaries:
         """The populations as one model sees them."""

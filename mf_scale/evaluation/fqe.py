@@ -17,6 +17,8 @@ from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
+from mf_scale.evaluation.results import Terms
+from mf_scale.evaluation.returns import return_weights
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.pairs import Columns, Pairs
@@ -24,38 +26,26 @@ from mf_scale.runtime.blocks import spans, tile_rows
 from mf_scale.runtime.sampling import pick_rows
 
 _CENTRES = Centres(512, 1024)
-_PERTURBED_ROWS = 512
+_PERTURBED_ROWS = 4096
 # The tuned ridge is multiplied by one of these. Without that, errors of extrapolation can grow
 # from step to step.
 _RIDGE_FACTORS = 3, 10, 30, 100
 
 
-class Terms(NamedTuple):
-    """The estimate is start_values.mean() + (weights * errors).mean().
-
-    Attributes:
-        unexplored: the part of the starts that the weights fail to balance. Its norm is a
-            standard deviation of the value.
-        sampling_error: how far the agents' sampling noise moves some states' values, scaled likewise.
-    """
-
-    start_values: np.ndarray
-    weights: np.ndarray
-    errors: np.ndarray
-    unexplored: np.ndarray
-    sampling_error: np.ndarray
-
-
 class _Solution(NamedTuple):
-    """The coefficients of Q and of the weights, and the imbalance that the weights leave.
-
-    `kernel_q` is Q without the balancing features, whose response to sampling noise is not known.
-    """
+    """The coefficients of Q and of the weights, and the imbalance that the weights leave."""
 
     q: Tensor
     weights: Tensor
     missed: Tensor
-    kernel_q: Tensor
+
+
+class _Solved(NamedTuple):
+    """`q` and `weights` lack the balancing features, whose response to sampling noise is not known."""
+
+    folds: list[_Solution]
+    q: Tensor
+    weights: Tensor
 
 
 class FittedQEvaluation:
@@ -73,8 +63,9 @@ class FittedQEvaluation:
         self._data, self._balancing, self._before, self._after = data, balancing, before, after
         (self._spec, self._ridge), self._kernel = hyperparameters, hyperparameters.spec.kernel
         self._actions = self._tensor(data.action * by_action)
-        self._rewards = self._tensor(data.steps.reward)
-        self._discounts = self._tensor(data.gamma * ~data.steps.terminal)
+        self._rewards, self._discounts = self._tensor(data.rewards), self._tensor(data.discounts)
+        self._counted = 0 * self._rewards if by_action else self._tensor(return_weights(data))
+        self._name = "pairs" if by_action else "states"
         basis = Basis.choose(
             self._kernel, Pairs(before, self._actions), _CENTRES, self._ridge, data.seed
         )
@@ -90,32 +81,36 @@ class FittedQEvaluation:
         )  # The balancing features' columns.
         # For each policy and fold: the sum over that fold's rows, and over the others.
         crosses = zeros(len(policies), FOLDS, 2, size, size)
+        starts = self._mean_starts(policies)
+        covered = torch.zeros_like(sides[:, 0])  # The logged returns stand in for a part of the starts.
         for fold, rows in self._blocks(np.arange(len(data.steps))):
-            whitened = self._logged(rows) @ self._whitening
+            whitened, counted = self._logged(rows) @ self._whitening, self._counted[rows]
             grams[fold].addmm_(whitened.T, whitened)
             block, numbers = self._uncoupled(self._after[rows]), data.steps.next_state[rows]
-            for side, border, cross, policy in zip(sides, borders, crosses, policies, strict=True):
+            for place, policy in enumerate(policies):
                 features = self._beside(whitened, self._balancing.logged(policy, rows))
-                border[fold].addmm_(features.T, features[:, shared:])
-                side[fold] += self._rewards[rows] @ features
+                borders[place, fold].addmm_(features.T, features[:, shared:])
+                sides[place, fold] += self._rewards[rows] @ features
+                covered[place] += counted @ features
                 features *= self._discounts[rows, None]
                 balancing = self._balancing.after(policy, rows)
                 for each in range(FOLDS):
                     if each < max(len(policy.tables), 1):
                         ahead = self._beside(self._under(policy, each, block, numbers), balancing)
                         product = features.T @ ahead
-                    cross[each, int(each != fold)] += product
-        solutions, starts = [], self._mean_starts(policies)
+                    crosses[place, each, int(each != fold)] += product
+                starts[place] += (counted * self._discounts[rows]) @ ahead
+        starts[..., :shared] = starts[..., :shared] @ self._whitening
+        solutions, starts = [], starts - covered[:, None]
         for side, border, cross, start in zip(sides, borders, crosses, starts, strict=True):
-            for table in (cross, start):
-                table[..., :shared] = table[..., :shared] @ self._whitening
+            cross[..., :shared] = cross[..., :shared] @ self._whitening
             own = torch.cat([torch.cat([grams, border[:, :shared].mT], dim=1), border], dim=2)
             solutions.append(self._solve_folds(own, side, cross, start))
         return self._held_out(policies, solutions)
 
     def _solve_folds(
         self, grams: Tensor, sides: Tensor, crosses: Tensor, starts: Tensor
-    ) -> list[_Solution]:
+    ) -> _Solved:
         """Q is fitted without its fold. The weights use all rows, as they depend on no reward."""
         gram, count, shared = grams.sum(0), len(self._rewards), len(self._whitening)
 
@@ -139,54 +134,58 @@ class FittedQEvaluation:
         factor, solutions = min(_RIDGE_FACTORS, key=variance), []
         for fold in range(FOLDS):
             system = gram - grams[fold] - crosses[fold, 1] + ridges(factor).diag()
-            side = sides.sum(0) - sides[fold]
-            q = torch.linalg.solve(system, side)
-            kernel_q = self._whitening @ torch.linalg.solve(system[:shared, :shared], side[:shared])
+            q = torch.linalg.solve(system, sides.sum(0) - sides[fold])
             weights, missed = weigh(fold, factor)
-            solutions.append(
-                _Solution(unwhitened(q), count * unwhitened(weights), missed, kernel_q)
-            )
-        return solutions
+            solutions.append(_Solution(unwhitened(q), unwhitened(weights), missed))
+        system = (gram - crosses[0].sum(0) + ridges(factor).diag())[:shared, :shared]
+        q = torch.linalg.solve(system, sides.sum(0)[:shared])
+        weights = torch.linalg.solve(system.T, starts[0, :shared])
+        return _Solved(solutions, unwhitened(q), unwhitened(weights))
 
-    def _held_out(
-        self, policies: Sequence[Choices], solutions: list[list[_Solution]]
-    ) -> list[Terms]:
-        data = self._data
-        values, weights, errors = np.zeros((3, len(policies), len(data.steps)))
-        for fold, rows in self._blocks(np.arange(len(data.steps))):
+    def _held_out(self, policies: Sequence[Choices], solutions: list[_Solved]) -> list[Terms]:
+        """A value is the starts' mean Q, plus the weighted mean of the held-out Bellman errors."""
+        data, count = self._data, len(self._data.steps)
+        values, weights, errors = np.zeros((3, len(policies), count))
+        for fold, rows in self._blocks(np.arange(count)):
             taken, block = self._logged(rows), self._uncoupled(self._after[rows])
             for place, policy in enumerate(policies):
-                q, visits, *_ = solutions[place][fold]
+                q, visits, _ = solutions[place].folds[fold]
                 logged = self._beside(taken, self._balancing.logged(policy, rows))
                 chosen = self._under(policy, fold, block, data.steps.next_state[rows])
                 ahead = self._beside(chosen, self._balancing.after(policy, rows)) @ q
                 error = self._rewards[rows] + self._discounts[rows] * ahead - logged @ q
                 errors[place, rows] = error.numpy(force=True)
-                weights[place, rows] = (logged @ visits).numpy(force=True)
+                weights[place, rows] = (logged @ visits + self._counted[rows]).numpy(force=True)
         for fold, rows in self._blocks(data.starts):
             block = self._uncoupled(self._before[rows])
             for place, policy in enumerate(policies):
                 features = self._at_states(policy, fold, block, rows)
-                values[place, rows] = (features @ solutions[place][fold][0]).numpy(force=True)
-        terms = []
-        for place, (policy, solved) in enumerate(zip(policies, solutions, strict=True)):
-            missed = torch.cat([each.missed for each in solved]).numpy(force=True)
+                values[place, rows] = (features @ solutions[place].folds[fold].q).numpy(force=True)
+        terms, biases = [], self._noise_biases(policies, solutions)
+        for place, (solved, bias) in enumerate(zip(solutions, biases, strict=True)):
+            missed = torch.cat([each.missed for each in solved.folds]).numpy(force=True)
             missed *= np.sqrt(np.mean(errors[place] ** 2) / FOLDS)
-            starts, noise = values[place, data.starts], self._sampling_error(policy, solved)
-            terms.append(Terms(starts, weights[place], errors[place], missed, noise))
+            # The agents may be a whole system, without that bias. The interval spans both cases.
+            parts = values[place] * data.start_weights + weights[place] * errors[place] - bias / 2
+            allowances = {self._name: missed, "sampling noise": bias.sum(keepdims=True) / 2}
+            terms.append(Terms(parts, allowances, weights[place]))
         return terms
 
-    def _sampling_error(self, policy: Choices, solved: list[_Solution]) -> np.ndarray:
-        """Sampling noise biases the actions' effects, and more transitions do not reduce that."""
-        data, spec = self._data, self._spec
+    def _noise_biases(self, policies: Sequence[Choices], solutions: list[_Solved]) -> np.ndarray:
+        """(policies, n) each row's part of the bias from sampling noise, to first order.
+
+        The same error moves a row's weight and its Q, so the weighted Bellman errors do not vanish.
+        """
+        data, biases = self._data, np.zeros((len(policies), len(self._rewards)))
         rows = pick_rows(len(data.steps), _PERTURBED_ROWS, data.seed)
-        noise = spec.draw_errors(data.summaries, len(rows), data.seed)
-        change = self._uncoupled(self._before[rows] + noise) - self._uncoupled(self._before[rows])
-        moves = [
-            self._under(policy, k, change, data.steps.state[rows]) @ solved[k].kernel_q
-            for k in range(FOLDS)
-        ]
-        return torch.stack(moves).mean(0).numpy(force=True) / np.sqrt(len(rows))
+        errors, points = self._spec.draw_errors(data.summaries, len(rows), data.seed), self._before[rows]
+        change = (self._uncoupled(points + errors) - self._uncoupled(points - errors)) / 2
+        taken = np.eye(len(data.labels))[self._actions[rows].cpu()]
+        logged = self._coupled(change, taken)
+        for bias, policy, solved in zip(biases, policies, solutions, strict=True):
+            moves = self._under(policy, 0, change, data.steps.state[rows]) @ solved.q
+            bias[rows] = -(logged @ solved.weights * moves).numpy(force=True) * len(bias) / len(rows)
+        return biases
 
     def _mean_starts(self, policies: Sequence[Choices]) -> Tensor:
         data = self._data
@@ -215,8 +214,11 @@ class FittedQEvaluation:
 
     def _under(self, policy: Choices, fold: int, block: Tensor, numbers: np.ndarray) -> Tensor:
         """The block's kernel values, averaged over the policy's actions."""
-        ((same, different),) = self._kernel.couplings
         shares = policy.at(numbers, fold) if policy.tables else np.ones((len(numbers), 1))
+        return self._coupled(block, shares)
+
+    def _coupled(self, block: Tensor, shares: np.ndarray) -> Tensor:
+        ((same, different),) = self._kernel.couplings
         couplings = _with_ones(self._tensor(different + (same - different) * shares))
         return couplings[:, torch.nn.functional.pad(self._classes, (0, 1), value=-1)].mul_(block)
 

@@ -9,7 +9,6 @@ import numpy as np
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.embedding.summaries import Summaries
-from mf_scale.embedding.views.latent import LatentView
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import Encoding, EvaluationData
 from mf_scale.evaluation.policies import Choices, Policy
@@ -63,7 +62,7 @@ class LearnedPolicy(Policy):
             return replace(choices, tuned=self._tuned_for(data) if overlap > 0.9 else None)
         table = _greedy_table(greedy.function, greedy.labels, summaries, data, data.steps.used())
         if overlap <= _HARMLESS_OVERLAP:
-            return Choices([table], "fitted Q-evaluation on held-out data")
+            return Choices([table], " on held-out data")
         doubt = (
             "The learned policy was fitted on these populations and actions with other rewards, so "
             "this log may flatter it; evaluate it on data that it has not seen."
@@ -77,8 +76,7 @@ class LearnedPolicy(Policy):
         """
         spec, counts = self.greedy.function.spec, self.summary["data"]["action_counts"]
         is_default = spec.is_centred and all(is_auto(getattr(self._model, key)) for key in _TUNED)
-        is_tuned = is_default and not isinstance(spec.view, LatentView)
-        if is_tuned and (self.gamma, counts) == (data.gamma, np.bincount(data.action).tolist()):
+        if is_default and (self.gamma, counts) == (data.gamma, np.bincount(data.action).tolist()):
             return Hyperparameters(spec.to(data.budget.device), self._settings["ridge"])
         return None
 
@@ -112,14 +110,14 @@ class LearnedPolicy(Policy):
         doubts = [f"A refit on part of the log broke down ({stop})." for stop in failures[-1:]]
         rows = pick_rows(len(data.steps), _PROBES, data.seed)
         numbers = data.steps.state[rows]
-        own = _greedy_table(greedy.function, greedy.labels, summaries, data, numbers)[numbers]
-        agreement = (Choices(tables).at(numbers, data.fold[rows]) == own).all(axis=1).mean()
+        own = _greedy_table(greedy.function, greedy.labels, summaries, data, used)
+        agreement = (Choices(tables).at(numbers, data.fold[rows]) == own[numbers]).all(axis=1).mean()
         if agreement < _LEAST_AGREEMENT:
             doubts.append(
                 f"Refits on parts of the log repeat only {agreement:.0%} of the learned policy's "
                 "decisions, so their value may not be its value; evaluate it on data that it has not seen."
             )
-        return Choices(tables, "cross-fitted Q-evaluation, as the model has seen this log", doubts)
+        return Choices(tables, ", cross-fitted as the model has seen this log", doubts, whole=own)
 
     def _refit_config(self, data: EvaluationData) -> Config:
         """The model's settings, without those that only suited the machine or the log of its fit."""

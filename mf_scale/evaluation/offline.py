@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData, plan_without_rows
-from mf_scale.evaluation.fqe import FittedQEvaluation, Terms
+from mf_scale.evaluation.fqe import FittedQEvaluation
+from mf_scale.evaluation.model_based import MOST_GAMMA, ModelEvaluation
 from mf_scale.evaluation.policies import Choices, Policy
-from mf_scale.evaluation.results import ROUNDING, Estimate, exceeds
+from mf_scale.evaluation.results import Estimate, Terms, exceeds
+from mf_scale.evaluation.returns import horizon_on
 from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
-from mf_scale.fqi.problem import Problem
+from mf_scale.fqi.latent import choose_model
 from mf_scale.fqi.tune import tune_q
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.runtime.blocks import spans
@@ -19,64 +22,107 @@ from mf_scale.runtime.progress import Progress
 
 _POLICIES_AT_ONCE = 5  # Each can take 50 MB.
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
+_BY_CHANCE, _CLEARLY = 2, 3.5  # Disagreements, in standard deviations.
 
 
 def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[Estimate]:
-    progress, steps = Progress(data.config.progress), data.steps
+    progress = Progress(data.config.progress)
     with progress.stage("decide"):
         chosen = {policy: policy.choices(data) for policy in dict.fromkeys(policies)}
     with progress.stage("evaluate"):
         # The summaries were made with the first model's maps, so only its tuning can apply.
-        tuned = next((chosen[each].tuned for each in policies if each.encoding), None)
-        tuned = tuned or _tune(data)
-        before, after = (
-            tuned.spec.read(data.summaries, each, data.budget)
-            for each in (steps.state, steps.next_state)
-        )
-        balancing = BalancingFeatures(data)
-        terms: dict[Policy, Terms] = {}
-        for by_action in (True, False):
-            if alike := [each for each in chosen if bool(chosen[each].tables) == by_action]:
-                fqe = FittedQEvaluation(data, tuned, balancing, before, after, by_action)
-                for span in spans(len(alike), _POLICIES_AT_ONCE):
-                    solved = fqe.solve([chosen[each] for each in alike[span]])
-                    terms.update(zip(alike[span], solved, strict=True))
-        support = Support(data, balancing, before, after)
-        return [_estimate(each.name, chosen[each], terms[each], data, support) for each in policies]
+        tuned, view = _tune(data, next((chosen[k].tuned for k in policies if k.encoding), None))
+        terms, support = _q_evaluation(list(chosen.values()), data, tuned)
+        model = view and ModelEvaluation(data, view)
+        found = {
+            policy: _judge(policy.name, choices, own, model, support, data)
+            for (policy, choices), own in zip(chosen.items(), terms, strict=True)
+        }
+        return [found[each] for each in policies]
 
 
-def _tune(data: EvaluationData) -> Hyperparameters:
-    config = data.config
-    problem = Problem.of(data.steps, data.summaries.allowed, config.iteration, data.budget.device)
-    return tune_q(
-        problem, data.summaries, data.originals, config.model, plan_without_rows(config), data.seed
-    ).hyperparameters
+def _tune(
+    data: EvaluationData, known: Hyperparameters | None
+) -> tuple[Hyperparameters, LatentView | None]:
+    """The kernel for fitted Q-evaluation, and a view whose dynamics agree with the log, if any does."""
+    plan = plan_without_rows(data.config)
+    given = data.problem, data.summaries, data.originals, data.config.model, plan, data.seed
+    known = known or choose_model(*given).hyperparameters
+    if not isinstance(view := known.spec.view, LatentView):
+        return known, None
+    return tune_q(*given).hyperparameters, view if data.gamma <= MOST_GAMMA else None
 
 
-def _estimate(
-    name: str, policy: Choices, terms: Terms, data: EvaluationData, support: Support
+def _q_evaluation(
+    policies: list[Choices], data: EvaluationData, tuned: Hyperparameters
+) -> tuple[list[Terms], Support]:
+    numbers, balancing = (data.steps.state, data.steps.next_state), BalancingFeatures(data)
+    before, after = (tuned.spec.read(data.summaries, each, data.budget) for each in numbers)
+    terms: dict[Choices, Terms] = {}
+    for by_action in (True, False):
+        if alike := [each for each in policies if bool(each.tables) == by_action]:
+            fqe = FittedQEvaluation(data, tuned, balancing, before, after, by_action)
+            for span in spans(len(alike), _POLICIES_AT_ONCE):
+                terms.update(zip(alike[span], fqe.solve(alike[span]), strict=True))
+    return [terms[each] for each in policies], Support(data, balancing, before, after)
+
+
+def _judge(
+    name: str,
+    policy: Choices,
+    terms: Terms,
+    model: ModelEvaluation | None,
+    support: Support,
+    data: EvaluationData,
 ) -> Estimate:
-    values, weights, errors, unexplored, sampling_error = terms
-    value = float(values.mean() + (weights * errors).mean())
-    shares = np.bincount(data.run, weights * errors / len(errors)).astype(np.float64)
-    shares += np.bincount(data.run[data.starts], values - values.mean(), len(shares)) / len(values)
-    doubts = [*data.doubts, *policy.doubts, *support.doubts(name, policy, weights)]
-    effective = weights.sum() ** 2 / (weights @ weights)
-    if exceeds(_ENOUGH_TRANSITIONS, effective):
+    """The fitted dynamics give the sharper estimate. Fitted Q-evaluation assumes less, and checks it."""
+    estimate = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
+    doubts = _few_transitions(name, terms)
+    if model and model.can_follow(policy):
+        (terms,) = model.solve([policy])
+        modelled = _estimate(name, "fitted dynamics" + policy.note, terms, data)
+        estimate, doubts = _reconciled(modelled, estimate)
+    doubts = [*data.doubts, *policy.doubts, *support.doubts(name, policy, terms), *doubts]
+    if len(data.starts) < _ENOUGH_STARTS:
         doubts.append(
-            f"The log is so short, or so unlike what {name} does, that it counts as about "
-            f"{max(effective, 1):.0f} transitions."
-        )
-    if len(values) < _ENOUGH_STARTS:
-        doubts.append(
-            f"The value is over the first states of only {len(values)} episodes, and may not "
+            f"The value is over the first states of only {len(data.starts)} episodes, and may not "
             "hold for others."
         )
-    low, high = natural_bounds(data.steps.reward, data.gamma, endless=not data.steps.terminal.any())
-    slack = 0.01 * (high - low) + 1e-6 * max(abs(low), abs(high))
-    if not low - slack <= value <= high + slack:
-        doubts.append(f"The estimate for {name} is beyond what the logged rewards could add up to.")
-    rounding = ROUNDING * value  # So that exact ties are not called one way or the other.
-    basis = "pairs" if policy.tables else "states"
-    allowances = {basis: np.append(unexplored, rounding), "sampling noise": sampling_error}
-    return Estimate(name, value, shares, allowances, policy.method, doubts)
+    low, high = estimate.bounds
+    value = float(np.clip(estimate.value, low, high))
+    if abs(value - estimate.value) > 0.01 * (high - low) + estimate.rounding:
+        doubts.append(f"The estimate for {name} was beyond what the logged rewards could add up to.")
+    return estimate._replace(value=value, doubts=doubts)
+
+
+def _estimate(name: str, method: str, terms: Terms, data: EvaluationData) -> Estimate:
+    steps, total = data.steps, float(terms.parts.sum())
+    value = total + data.units.origin / (1 - data.gamma)
+    shares = np.bincount(data.run, terms.parts - total * data.start_weights)
+    bounds = natural_bounds(steps.reward, data.gamma, endless=not steps.terminal.any())
+    rounding = 1e-9 * abs(total) + 1e-15 * abs(value)
+    return Estimate(
+        name, value, shares, terms.allowances, method, [], horizon_on(data), bounds, rounding
+    )
+
+
+def _reconciled(modelled: Estimate, direct: Estimate) -> tuple[Estimate, list[str]]:
+    """The first, widened by any disagreement that chance does not explain, and a doubt if it is clear."""
+    gap = direct.less(modelled)
+    excess = np.sqrt(max(gap.value**2 - (_BY_CHANCE * gap.deviation) ** 2, 0))
+    allowances = modelled.allowances | {"disagreement": np.array([np.copysign(excess, gap.value)])}
+    doubt = (
+        f"Two methods disagree about {modelled.name}: the fitted dynamics give {modelled.value:.4g}, "
+        f"and fitted Q-evaluation gives {direct.value:.4g}."
+    )
+    is_clear = abs(gap.value) > _CLEARLY * gap.deviation
+    return modelled._replace(allowances=allowances), [doubt] * is_clear
+
+
+def _few_transitions(name: str, terms: Terms) -> list[str]:
+    effective = terms.visits.sum() ** 2 / (terms.visits @ terms.visits)
+    doubt = (
+        f"The log is so short, or so unlike what {name} does, that it counts as about "
+        f"{max(effective, 1):.0f} transitions."
+    )
+    return [doubt] * bool(exceeds(_ENOUGH_TRANSITIONS, effective))

@@ -31,13 +31,20 @@ class Choices:
         tables: (populations, A) probabilities of the logged actions. A row adds up to less than 1
             where the policy takes an action that the log lacks. A cross-fitted policy has a table
             for each fold, the logging policy has none, and any other has one.
+        note: added to the name of the method.
+        whole: the table of a cross-fitted policy's own fit, on all the folds.
         tuned: hyperparameters that suit this log, if the policy has some. They spare a new tuning.
     """
 
     tables: list[np.ndarray]
-    method: str = "fitted Q-evaluation"
+    note: str = ""
     doubts: list[str] = field(default_factory=list)
     tuned: Hyperparameters | None = None
+    whole: np.ndarray | None = None
+
+    @property
+    def own(self) -> np.ndarray:
+        return self.tables[0] if self.whole is None else self.whole
 
     def at(self, numbers: np.ndarray, folds: np.ndarray | int) -> np.ndarray:
         result = self.tables[0][numbers]

@@ -9,7 +9,6 @@ from scipy import stats
 
 _RESAMPLES, _MOST_GROUPS = 4000, 1000
 _TAIL = 0.025
-ROUNDING = 1e-9  # An estimate's relative rounding error is below this.
 
 
 def exceeds(figure: float, limit: float) -> bool:
@@ -26,6 +25,7 @@ class Evaluation:
 
     Attributes:
         doubts: why the result cannot be trusted, in plain words. Empty if it is `trusted`.
+        horizon: which rewards the value counts, in plain words.
     """
 
     name: str
@@ -36,6 +36,7 @@ class Evaluation:
     doubts: list[str] = field(default_factory=list)
     policy: "Evaluation | None" = None
     baseline: "Evaluation | None" = None
+    horizon: str = ""
 
     @property
     def trusted(self) -> bool:
@@ -49,7 +50,7 @@ class Evaluation:
 
     def figures(self) -> str:
         """The value and its interval, to the digits that the interval's width makes meaningful."""
-        if self.high - self.low <= 1e-6 * abs(self.value):
+        if self.high - self.low <= 1e-13 * abs(self.value):
             return f"{self.value:,.6g} (no spread)"
         digits = int(np.clip(1 - np.floor(np.log10(self.high - self.low)), 0, 300))
         form = f",.{digits}f" if digits < 8 and abs(self.value) < 1e15 else ".3g"
@@ -59,14 +60,34 @@ class Evaluation:
         lines = [f"{self.name}: {self.figures()}"]
         if self.doubts:
             lines += ["This cannot be trusted.", *self.doubts]
-        return "\n".join(lines)
+        return "\n".join(filter(None, [*lines, self.horizon]))
+
+
+class Terms(NamedTuple):
+    """What a method finds for one policy on a log.
+
+    Attributes:
+        parts: one for each transition. They add up to the value.
+        allowances: as in `Estimate`.
+        visits: how often the policy would reach each transition's next state, up to a factor.
+        outside: the share of its steps that leave the log, if that is too many. None if not known.
+    """
+
+    parts: np.ndarray
+    allowances: dict[str, np.ndarray]
+    visits: np.ndarray
+    outside: float | None = None
 
 
 class Estimate(NamedTuple):
-    """A value, and what its interval is made from. `shares` is each run's part of the error.
+    """A value, and what its interval is made from.
 
-    The norm of each of the `allowances` is a further standard deviation. Allowances with the same
-    name have the same cause in any estimate, so they partly cancel in a difference.
+    Attributes:
+        shares: each run's part of the error.
+        allowances: errors that resampling the runs would not show. The norm of each is a standard
+            deviation. Those with the same name have the same cause, and partly cancel in a difference.
+        bounds: what the rewards allow.
+        rounding: a smaller difference is a tie.
     """
 
     name: str
@@ -75,26 +96,41 @@ class Estimate(NamedTuple):
     allowances: dict[str, np.ndarray]
     method: str
     doubts: list[str]
+    horizon: str
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    rounding: float = 0.0
+
+    @property
+    def allowance(self) -> float:
+        return math.hypot(*map(np.linalg.norm, self.allowances.values()))
+
+    @property
+    def deviation(self) -> float:
+        return math.hypot(np.linalg.norm(self.shares - self.shares.mean()), self.allowance)
 
     def evaluation(self, seed: int) -> Evaluation:
-        allowance = math.hypot(*map(np.linalg.norm, self.allowances.values()))
-        below, above = _interval(self.shares, allowance, seed)
-        ends = self.value - below, self.value + above
-        return Evaluation(self.name, self.value, *ends, self.method, self.doubts)
+        below, above = _interval(self.shares, self.allowance, seed)
+        low, high = np.clip([self.value - below, self.value + above], *self.bounds).tolist()
+        return Evaluation(
+            self.name, self.value, low, high, self.method, self.doubts, horizon=self.horizon
+        )
 
-    def against(self, baseline: "Estimate", seed: int) -> Evaluation:
+    def less(self, other: "Estimate") -> "Estimate":
         """The paired difference. Both sides are resampled with the same runs."""
-        ours, theirs = self.allowances, baseline.allowances
-        gain = self.value - baseline.value
-        is_tie = abs(gain) <= ROUNDING * max(abs(self.value), abs(baseline.value))
-        difference = Estimate(
-            f"{self.name} less {baseline.name}",
-            0.0 if is_tie else gain,
-            self.shares - baseline.shares,
+        ours, theirs, gain = self.allowances, other.allowances, self.value - other.value
+        return Estimate(
+            f"{self.name} less {other.name}",
+            gain if abs(gain) > self.rounding + other.rounding else 0.0,
+            self.shares - other.shares,
             {name: np.subtract(ours.get(name, 0), theirs.get(name, 0)) for name in ours | theirs},
             self.method,
-            list(dict.fromkeys(self.doubts + baseline.doubts)),
-        ).evaluation(seed)
+            list(dict.fromkeys(self.doubts + other.doubts)),
+            self.horizon,
+            (self.bounds[0] - other.bounds[1], self.bounds[1] - other.bounds[0]),
+        )
+
+    def against(self, baseline: "Estimate", seed: int) -> Evaluation:
+        difference = self.less(baseline).evaluation(seed)
         return replace(difference, policy=self.evaluation(seed), baseline=baseline.evaluation(seed))
 
 

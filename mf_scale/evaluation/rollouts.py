@@ -9,6 +9,7 @@ from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
 from mf_scale.evaluation.policies import Policy
 from mf_scale.evaluation.results import Estimate, exceeds
+from mf_scale.evaluation.returns import horizon_of
 
 _MOST_LEFT_OUT = 0.01  # As a share of the weight that an endless run gives its rewards.
 
@@ -26,7 +27,9 @@ def roll_out(policy: Policy, env: Any, gamma: float, episodes: int, seed: int) -
     if not np.isfinite(returns).all():
         raise InputError("the simulator gave a reward that is NaN or infinite; make it finite.")
     doubts = _cut_short(float(left_out.mean()), gamma)
-    return Estimate(policy.name, float(returns.mean()), returns / episodes, {}, "rollouts", doubts)
+    value, said = float(returns.mean()), horizon_of(gamma)
+    shares, rounding = returns / episodes, 1e-12 * abs(value)
+    return Estimate(policy.name, value, shares, {}, "rollouts", doubts, said, rounding=rounding)
 
 
 def _cut_short(left_out: float, gamma: float) -> list[str]:

@@ -12,7 +12,7 @@ from mf_scale.coverage.neighbours import Neighbours
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
-from mf_scale.evaluation.results import exceeds
+from mf_scale.evaluation.results import Terms, exceeds
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
@@ -64,10 +64,9 @@ class Support:
         known = Neighbours.fit(self._before[rows].cpu(), data.originals[rows], is_outlier, each)
         return known.are_novel(self._after[self._later])
 
-    def doubts(self, name: str, policy: Choices, weights: np.ndarray) -> list[str]:
-        """`weights` say how often the policy would make each transition."""
+    def doubts(self, name: str, policy: Choices, terms: Terms) -> list[str]:
         data, doubts = self._data, []
-        visits = weights[self._later].clip(min=0)
+        visits = terms.visits[self._later].clip(min=0)
         visits /= visits.sum() or 1
         if policy.tables:
             rows = np.concatenate([self._starts, self._later])
@@ -88,7 +87,8 @@ class Support:
                     f"In {by_action.sum():.0%} of its {when} decisions, {name} takes an action that "
                     f"the log almost never took for such populations, mostly {labels[by_action.argmax()]}."
                 )
-        if exceeds(outside := visits @ self._is_outside, _MOST_OUTSIDE):
+        outside = visits @ self._is_outside if terms.outside is None else terms.outside
+        if exceeds(outside, _MOST_OUTSIDE):
             doubts.append(
                 f"In {outside:.0%} of its steps, {name} leads to populations unlike those that the "
                 "log acted on, and what follows there is a guess."

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.freshness import chance_of_sampling
+from mf_scale.dynamics.freshness import Successions
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.planning import Plan, make_plan
@@ -81,8 +81,10 @@ def prepare_backup(
     rows, units = distinct_rows(originals, len(steps), seed), reward_units(problem)
 
     def plan_on_leader() -> Plan:
-        after = points(steps.reached())[:, : view.width]
-        return _plan(problem, view.to(CPU), before.cpu(), after.cpu(), rows, units, pessimism, seed)
+        after, first = points(steps.reached())[:, : view.width], steps.first_rows()
+        fitted = fit_dynamics(problem, view.to(CPU), before.cpu(), after.cpu(), rows, seed)
+        starts = before[first[pick_rows(len(first), MOST_SAMPLED, seed)]].cpu()
+        return make_plan(*fitted, starts, problem.options.gamma, pessimism, seed)
 
     planned = from_tree(Plan, ranks.broadcast(lambda: to_tree(plan_on_leader())))
     anchored = moved_to(planned.problem, before.device)
@@ -127,31 +129,20 @@ def observed(problem: Problem, rows: np.ndarray, units: Units) -> Observed:
     return Observed(none, none, taken, rewards, (~ends).to(rewards), allowed, none[:0])
 
 
-def _plan(
-    problem: Problem,
-    view: LatentView,
-    before: Tensor,
-    after: Tensor,
-    rows: np.ndarray,
-    units: Units,
-    pessimism: float,
-    seed: int,
-) -> Plan:
+def fit_dynamics(
+    problem: Problem, view: LatentView, before: Tensor, after: Tensor, rows: np.ndarray, seed: int
+) -> tuple[Observed, Dynamics]:
     """`before` and `after` are all transitions' coordinates, and `rows` the distinct ones."""
-    steps, noise = problem.steps, view.errors.T @ view.errors
+    units, noise = reward_units(problem), view.errors.T @ view.errors
 
     def log(rows: np.ndarray) -> Observed:
         bare = observed(problem, rows, units)
         return replace(bare, before=before[rows], after=after[rows], noise=noise)
 
-    order = steps.in_time_order()
+    order = problem.steps.in_time_order()
     places = pick_rows(len(order) - 1, _MOST_PAIRS, seed)
-    sampled = chance_of_sampling(log(order[places]), log(order[places + 1]))
-    first = steps.first_rows()
-    starts = before[first[pick_rows(len(first), MOST_SAMPLED, seed)]]
-    whole, weights = replace(log(rows), noise=sampled * noise), sampled * view.local_noise
-    dynamics = Dynamics.fit(whole, weights, problem.actions.device)
-    return make_plan(whole, dynamics, starts, problem.options.gamma, pessimism, seed)
+    whole, pairs = log(rows), Successions.of(log(order[places]), log(order[places + 1]))
+    return whole, Dynamics.fit(whole, view.local_noise, problem.actions.device, pairs)
 
 
 def _bellman(anchored: AnchorProblem, units: Units, bounds: tuple[float, float]) -> Bellman:

@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.behaviour import logging_policy, reliability
+from mf_scale.dynamics.behaviour import reliability
 from mf_scale.dynamics.check import check
 from mf_scale.dynamics.coordinates import find_coordinates
 from mf_scale.dynamics.equations import Equations
@@ -142,9 +142,10 @@ def test_the_check_notices_rare_large_shocks():
 def test_the_logging_policy_is_found_only_if_it_depends_on_the_population():
     points = torch.tensor([[-1.0], [1.0]]).double()
     operator, coin = walk(0.01, explore=0.2), walk(0.01)
-    found = logging_policy(operator, fitted(operator).features, points)
+    dynamics = fitted(operator)
+    found = dynamics.operator.chances(dynamics.features.raw(points))
     assert_allclose(found, [[0.1, 0.9], [0.9, 0.1]], atol=0.05)
-    assert logging_policy(coin, fitted(coin).features, points) is None
+    assert fitted(coin).operator is None
 
 
 @pytest.mark.parametrize(("right", "expected"), [(100, 1), (80, 0.6), (50, 0), (10, 0)])

@@ -36,4 +36,9 @@ class MomentsView(View):
         return self, torch.where(variances > (10 * RESOLUTION) ** 2, weights, _IGNORED)
 
     def summary_errors(self, noise: SamplingNoise, draw: Callable[[int], np.ndarray]) -> Tensor:
-        return self.mean.new_tensor(draw(len(self.mean))) * noise.moments.to(self.mean).sqrt()
+        draws = self.mean.new_tensor(draw(len(self.mean)))
+        if noise.joint is None:
+            return draws * noise.moments.to(draws).sqrt()
+        # A skewed column's mean and spread err together. The symmetric root has no arbitrary signs.
+        variances, directions = torch.linalg.eigh(noise.joint[:, : len(self.mean)].to(draws))
+        return draws @ (directions * variances.clamp_min(0).sqrt()) @ directions.T

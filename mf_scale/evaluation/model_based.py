@@ -1,0 +1,174 @@
+"""A policy's value in fitted dynamics, and each transition's influence on it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.dynamics.algebra import cubature, identity
+from mf_scale.dynamics.anchors import AnchorProblem, every_action
+from mf_scale.dynamics.observed import SAMPLE
+from mf_scale.dynamics.planning import leaving
+from mf_scale.embedding.repeats import distinct_rows
+from mf_scale.embedding.views.latent import LatentView
+from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.policies import Choices
+from mf_scale.evaluation.results import Terms
+from mf_scale.evaluation.returns import return_weights
+from mf_scale.fqi.fitted_backup import fit_dynamics
+from mf_scale.ridge.evidence import block_numbers
+from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import CPU
+
+MOST_GAMMA = 0.998  # Past this, the backups would take too long.
+_LEFT_OUT = 1e-4
+_ROWS_AT_ONCE, _PROBES = 4096, slice(1024)
+_ROWS_PER_NEIGHBOUR, _MOST_UNEXPLAINED = 128, 0.5
+# The correction for sampling noise is of first order, and has been off by about this share of itself.
+_ERROR_OF_CORRECTION = 1 / 3
+_MOST_OUTSIDE = 0.4
+
+
+class _Run(NamedTuple):
+    """One table of choices, followed in the model. Values are in the dynamics' units.
+
+    Attributes:
+        parts: (n,) they add up to the value.
+        visits: (M,) the discounted time at each anchor.
+        weights: (features, targets) they turn a row's features into the influence of its residuals.
+    """
+
+    parts: np.ndarray
+    visits: Tensor
+    outside: float
+    weights: Tensor
+
+
+class ModelEvaluation:
+    """The value is found at the anchors, where a policy acts as it does at nearby logged states."""
+
+    def __init__(self, data: EvaluationData, view: LatentView) -> None:
+        steps, view, self._data = data.steps, view.to(CPU), data
+        self._rows = distinct_rows(data.originals, len(steps), data.seed)
+        self._points = [
+            view.read(data.summaries, each, data.budget) for each in (steps.state, steps.reached())
+        ]
+        self._log, self._dynamics = fit_dynamics(
+            data.problem, view, self._points[0], self._points[1], self._rows, data.seed
+        )
+        self._problem = AnchorProblem.of(self._log, self._dynamics, data.gamma)
+        anchors, self._sample = self._problem.anchors, self._log.take(SAMPLE)
+        pairs = every_action(anchors, self._log.taken)
+        self._design = self._dynamics.features(*pairs)
+        self._reached = self._dynamics(*pairs).draws.mean(0)
+        self._leaves = leaving(self._reached, self._sample, data.seed)
+        self._cells = [_nearest(each, anchors)[:, 0] for each in self._points]
+        blocks = block_numbers(self._dynamics.features.blocks(anchors[:1], pairs[1][:1]))
+        self._priors = torch.column_stack([fit.priors[blocks] for fit in self._dynamics.posteriors])
+        # A policy sees a population through sampling noise.
+        errors = cubature(self._dynamics.noise)
+        seen = (anchors[:, None] + torch.cat([errors, errors / 2])).flatten(0, 1)
+        self._seen = self._rows[_nearest(seen, self._sample.before)].reshape(len(anchors), -1)
+
+    def can_follow(self, policy: Choices) -> bool:
+        """Whether the policy's choices depend mostly on the coordinates."""
+        if not policy.tables:
+            return True
+        before, states = self._sample.before, self._data.steps.state[self._rows[SAMPLE]]
+        table = policy.own[states].astype(np.float64)
+        nearby = table[_nearest(before[_PROBES], before, 2)[:, 1]]
+        unexplained = np.square(table[_PROBES] - nearby).sum(1).mean() / 2
+        return bool(unexplained <= _MOST_UNEXPLAINED * table.var(0).sum() + 1e-12)
+
+    def solve(self, policies: Sequence[Choices]) -> list[Terms]:
+        return list(map(self._terms, policies))
+
+    def _terms(self, policy: Choices) -> Terms:
+        data, scale = self._data, self._data.units.scale
+        if policy.tables:
+            tables = [policy.own, *policy.tables] if len(policy.tables) > 1 else policy.tables
+            runs = [self._follow(each) for each in tables]
+        else:
+            runs = [self._follow_log()]
+        run, influences = runs[0], self._influences(runs)
+        parts = run.parts.copy()
+        parts[self._rows] += influences[0] - influences[0].mean()
+        if len(runs) > 1:
+            # A refit gains from the luck of its own rows, and the model gains as much from all rows.
+            held_out = np.take_along_axis(influences[1:], data.fold[None, self._rows], axis=0)[0]
+            parts[self._rows] += held_out - influences[1:].mean(0)
+
+        # Without the correction for noise, the influences would add up to the prior's pull.
+        means = torch.column_stack([fit.mean for fit in self._dynamics.posteriors])
+        correction = float((run.weights * means / self._priors).sum()) - influences[0].sum()
+        allowances = {
+            "dynamics": scale * (run.weights / self._priors.sqrt()).flatten().numpy(),
+            "correction": np.array([scale * _ERROR_OF_CORRECTION * correction]),
+        }
+        cells = self._cells[1]
+        visits = run.visits.numpy()[cells] / np.bincount(cells)[cells]
+        outside = run.outside if run.outside > _MOST_OUTSIDE else 0.0
+        return Terms(scale * parts, allowances, visits, outside)
+
+    def _follow(self, table: np.ndarray) -> _Run:
+        chances = torch.from_numpy(table[self._data.steps.state[self._seen]].mean(1, np.float64))
+        # Nothing is known of an action that the log lacks, so it counts as a random one.
+        chances += (1 - chances.sum(1, keepdim=True)) / chances.shape[1]
+        return self._run(chances, self._q(chances), np.zeros(len(self._data.steps)))
+
+    def _follow_log(self) -> _Run:
+        """The logging policy is estimated from the actions near each anchor, which adds their luck."""
+        sample, count = self._sample, max(len(self._sample) // _ROWS_PER_NEIGHBOUR, 4)
+        near = _nearest(self._problem.anchors, sample.before, count)
+        taken = sample.taken[near]
+        q = self._q(chances := taken.mean(1))
+        run = self._run(chances, q, return_weights(self._data))
+        luck = run.visits[:, None] * ((taken - chances[:, None]) * q[:, None]).sum(2) / count
+        np.add.at(run.parts, self._rows[near], luck.numpy())
+        return run
+
+    def _q(self, chances: Tensor) -> Tensor:
+        steps = math.ceil(math.log(_LEFT_OUT) / math.log(self._data.gamma))
+        return self._problem.policy_q(chances, self._problem.rewards[:, :, None], steps)[:, :, 0]
+
+    def _run(self, chances: Tensor, q: Tensor, counted: np.ndarray) -> _Run:
+        """`counted` are the weights of the logged rewards. Values make up for the rest."""
+        data, problem = self._data, self._problem
+        values, parts = (chances * q).sum(1, keepdim=True), counted * data.rewards / data.units.scale
+        sources = np.zeros(len(values))
+        ends = data.start_weights - counted, counted * data.discounts
+        for weights, points, cells in zip(ends, self._points, self._cells, strict=True):
+            if len(rows := np.flatnonzero(weights)):
+                found = problem.interpolation(values, points[rows])[:, 0].numpy()
+                parts[rows] += weights[rows] * found
+                sources += np.bincount(cells, weights, len(values))
+        moves = problem.linearised(values).view(*chances.shape, -1)
+        moves = ((chances * problem.continues)[:, :, None] * moves).sum(1)
+        system = identity(moves) - data.gamma * moves
+        visits = torch.linalg.solve(system.T, torch.from_numpy(sources))
+        pairs = (visits[:, None] * chances).view(-1, 1)
+        slopes, fits = problem.slopes(values, self._reached), self._dynamics.posteriors
+        weights = [
+            torch.cholesky_solve(self._design.T @ (pairs * slope), fit.lower)
+            for slope, fit in zip(slopes, fits, strict=False)
+        ]
+        outside = float(self._leaves @ pairs[:, 0]) * (1 - data.gamma)
+        return _Run(parts, visits, outside, torch.cat(weights, dim=1))
+
+    def _influences(self, runs: list[_Run]) -> np.ndarray:
+        """(runs, distinct rows) how far each row's residuals have moved each value."""
+        weights, blocks = torch.stack([run.weights for run in runs]), []
+        for span in spans(len(self._log), _ROWS_AT_ONCE):
+            rows = self._log.take(span)
+            design = self._dynamics.features(rows.before, rows.taken)
+            blocks.append((design @ weights * self._dynamics.weighted_residuals(rows, design)).sum(2))
+        return torch.cat(blocks, dim=1).numpy()
+
+
+def _nearest(points: Tensor, among: Tensor, count: int = 1) -> np.ndarray:
+    """(m, count) the numbers of the nearest."""
+    distances = (torch.cdist(each, among) for each in points.split(1024))
+    return torch.cat([each.topk(count, largest=False).indices for each in distances]).numpy()
