@@ -141,6 +141,33 @@ class Flock(Simulator):
         return torch.stack([radius * angle.cos(), radius * angle.sin()], dim=2)
 
 
+class Outbreak(Simulator):
+    """Weekly surveys of an epidemic that starts small, with a distancing level and a testing switch."""
+
+    action_names = ("open", "open, test", "distance", "distance, test", "close", "close, test")
+    _axes = (np.linspace(0, 0.8, 81) ** 2, np.linspace(0, 1, 41))
+    _shocks = 1
+
+    def _start(self, count, rng):
+        return rng.uniform((0.01, 0), (0.06, 0.1), size=(count, 2))
+
+    def _move(self, hidden, actions, shocks):
+        ill, immune = hidden.T
+        contact = np.array([1.1, 0.7, 0.3])[actions // 2] * np.exp(0.15 * shocks[:, 0])
+        caught = (1 - ill - immune).clip(min=0) * -np.expm1(-contact * (ill + 0.004))
+        healed = (0.4 + 0.15 * (actions % 2)) * ill
+        return np.c_[ill + caught - healed, 0.96 * immune + healed]
+
+    def _reward(self, hidden, actions):
+        ill, cost = hidden[:, 0], np.array([0, 0.08, 0.15, 0.23, 0.45, 0.53])[actions]
+        return -3 * ill - 8 * (ill - 0.1).clip(min=0) - cost
+
+    def _observe(self, hidden, draw):
+        status = draw.uniform()
+        ill, recovered = status < hidden[0], status > 1 - hidden[1]
+        return torch.stack([ill.float(), recovered.float(), 45 + 15 * draw.normal()], dim=2)
+
+
 def biased(env):
     """The scores of an operator who misreads the first hidden parameter by its starting spread."""
     starts = env._start(4096, np.random.default_rng(0))

@@ -51,7 +51,9 @@ def report(
     flags.require_distinct(out, model, data, table.steps)
     result = _assess(model, data, options, output, table)
     result.save(out)
-    output.show(result.to_dict() | {"out": str(out)}, f"{result.verdict}\nWrote {out}.")
+    output.show(
+        result.to_dict() | {"out": str(out)}, f"{result.advice}\n{result.verdict}\nWrote {out}."
+    )
 
 
 def _assess(

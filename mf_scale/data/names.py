@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mf_scale.data.schema import Schema
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.runtime.text import folded
 from mf_scale.storage.records import stored
@@ -57,6 +58,21 @@ def first_names(several: Iterable[Names]) -> Names:
 def are_default(names: tuple[str, ...]) -> bool:
     """Whether these are the numbers that pandas gives to columns without names."""
     return names == tuple(map(str, range(len(names))))
+
+
+def column_names(
+    schema: Schema | None, names: ColumnNames, widths: tuple[int, int]
+) -> tuple[list[str], list[str]]:
+    """Of the state and the context. An array's columns are named by position."""
+    if schema is not None:
+        return schema.state_features, schema.context_features
+
+    def named(names: Names, kind: str, count: int) -> list[str]:
+        if names is None or are_default(names):
+            return [f"{kind} {k}" for k in range(count)]
+        return list(names)
+
+    return named(names.state, "column", widths[0]), named(names.context, "context", widths[1])
 
 
 def order_of(found: Names, wanted: Names, where: str, warns: bool = True) -> list[int] | None:

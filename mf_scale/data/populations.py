@@ -18,7 +18,15 @@ from mf_scale.data.arrays import (
 )
 from mf_scale.data.coded import Coded
 from mf_scale.data.containers import without_keys
-from mf_scale.data.names import UNNAMED, ColumnNames, Names, first_names, names_of, order_of
+from mf_scale.data.names import (
+    UNNAMED,
+    ColumnNames,
+    Names,
+    column_names,
+    first_names,
+    names_of,
+    order_of,
+)
 from mf_scale.data.scattered import Scattered
 from mf_scale.data.schema import Schema
 from mf_scale.data.weights import checked_weights
@@ -117,6 +125,29 @@ class Populations:
     def sizes(self) -> np.ndarray:
         """The number of agents in each population."""
         return np.diff(self.offsets)
+
+    @property
+    def column_names(self) -> list[str]:
+        """The names of the columns of `values`. A category has a 0/1 column such as "zone=north"."""
+        return column_names(self.schema, self.names, (self.width, 0))[0]
+
+    @property
+    def context_names(self) -> list[str]:
+        width = 0 if self.context is None else self.context.shape[1]
+        return column_names(self.schema, self.names, (0, width))[1]
+
+    def means(self, name: str) -> np.ndarray:
+        """Each population's weighted mean of the column or context that has this name."""
+        if name in self.context_names and self.context is not None:
+            return self.context[:, self.context_names.index(name)]
+        if name not in self.column_names:
+            known = self.column_names + self.context_names
+            raise InputError(f"the populations have no column {name!r}; give one of {known}.")
+        values, weights = read_agents(self, slice(0, self.offsets[-1]))
+        column = to_numpy(values[:, self.column_names.index(name)]).astype(np.float64)
+        weights = np.ones(len(column)) if weights is None else weights
+        sums, totals = np.add.reduceat([weights * column, weights], self.offsets[:-1], axis=1)
+        return sums / totals
 
     def require_finite(self, name: str) -> None:
         if (index := first_non_finite(self.values)) is not None:

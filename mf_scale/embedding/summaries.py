@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import Array, to_numpy
-from mf_scale.data.names import UNNAMED, ColumnNames, Names, are_default
+from mf_scale.data.names import UNNAMED, ColumnNames, column_names
 from mf_scale.data.schema import Schema
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
@@ -63,24 +63,12 @@ class Summaries:
         return len(self.embedder.centre)
 
     def column_names(self) -> tuple[list[str], list[str]]:
-        """Of the state and the context, for messages. An array's columns are named by position."""
-        if self.schema is not None:
-            return self.schema.state_features, self.schema.context_features
+        return column_names(self.schema, self.names, (self.width, self.context.shape[1]))
 
-        def named(names: Names, kind: str, count: int) -> list[str]:
-            if names is None or are_default(names):
-                return [f"{kind} {k}" for k in range(count)]
-            return list(names)
-
-        state, context, _ = self.names
-        return named(state, "column", self.width), named(context, "context", self.context.shape[1])
-
-    def moment_names(self, unit: str = "") -> list[str]:
+    def moment_names(self) -> list[str]:
         """Names for each column's mean, each column's spread and the context, in that order."""
         state, context = self.column_names()
-        return [
-            f"{kind} of {name}{unit}" for kind in ("mean", "spread") for name in state
-        ] + context
+        return [f"{kind} of {name}" for kind in ("mean", "spread") for name in state] + context
 
     def fingerprint(self) -> str:
         """The embeddings are left out. They are long, and the moments tell populations apart too."""

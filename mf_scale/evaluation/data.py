@@ -120,7 +120,9 @@ class EvaluationData:
 
     @cached_property
     def problem(self) -> Problem:
-        return Problem.of(self.steps, self.summaries.allowed, self.config.iteration, self.budget.device)
+        return Problem.of(
+            self.steps, self.summaries.allowed, self.config.iteration, self.budget.device
+        )
 
     @cached_property
     def units(self) -> Units:

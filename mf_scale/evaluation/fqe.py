@@ -17,7 +17,7 @@ from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
-from mf_scale.evaluation.results import Terms
+from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.basis import Basis, Centres
@@ -27,6 +27,7 @@ from mf_scale.runtime.sampling import pick_rows
 
 _CENTRES = Centres(512, 1024)
 _PERTURBED_ROWS = 4096
+_ERROR_OF_BIAS = 1.25  # Where the noise is large, its bias has been up to three times the estimate.
 # The tuned ridge is multiplied by one of these. Without that, errors of extrapolation can grow
 # from step to step.
 _RIDGE_FACTORS = 3, 10, 30, 100
@@ -82,7 +83,9 @@ class FittedQEvaluation:
         # For each policy and fold: the sum over that fold's rows, and over the others.
         crosses = zeros(len(policies), FOLDS, 2, size, size)
         starts = self._mean_starts(policies)
-        covered = torch.zeros_like(sides[:, 0])  # The logged returns stand in for a part of the starts.
+        covered = torch.zeros_like(
+            sides[:, 0]
+        )  # The logged returns stand in for a part of the starts.
         for fold, rows in self._blocks(np.arange(len(data.steps))):
             whitened, counted = self._logged(rows) @ self._whitening, self._counted[rows]
             grams[fold].addmm_(whitened.T, whitened)
@@ -165,9 +168,9 @@ class FittedQEvaluation:
         for place, (solved, bias) in enumerate(zip(solutions, biases, strict=True)):
             missed = torch.cat([each.missed for each in solved.folds]).numpy(force=True)
             missed *= np.sqrt(np.mean(errors[place] ** 2) / FOLDS)
-            # The agents may be a whole system, without that bias. The interval spans both cases.
+            # Only half is removed, as the agents may be a whole system, which has no such bias.
             parts = values[place] * data.start_weights + weights[place] * errors[place] - bias / 2
-            allowances = {self._name: missed, "sampling noise": bias.sum(keepdims=True) / 2}
+            allowances = {self._name: missed, NOISE: _ERROR_OF_BIAS * bias.sum(keepdims=True)}
             terms.append(Terms(parts, allowances, weights[place]))
         return terms
 
@@ -178,13 +181,18 @@ class FittedQEvaluation:
         """
         data, biases = self._data, np.zeros((len(policies), len(self._rewards)))
         rows = pick_rows(len(data.steps), _PERTURBED_ROWS, data.seed)
-        errors, points = self._spec.draw_errors(data.summaries, len(rows), data.seed), self._before[rows]
+        errors, points = (
+            self._spec.draw_errors(data.summaries, len(rows), data.seed),
+            self._before[rows],
+        )
         change = (self._uncoupled(points + errors) - self._uncoupled(points - errors)) / 2
         taken = np.eye(len(data.labels))[self._actions[rows].cpu()]
         logged = self._coupled(change, taken)
         for bias, policy, solved in zip(biases, policies, solutions, strict=True):
             moves = self._under(policy, 0, change, data.steps.state[rows]) @ solved.q
-            bias[rows] = -(logged @ solved.weights * moves).numpy(force=True) * len(bias) / len(rows)
+            bias[rows] = (
+                -(logged @ solved.weights * moves).numpy(force=True) * len(bias) / len(rows)
+            )
         return biases
 
     def _mean_starts(self, policies: Sequence[Choices]) -> Tensor:

@@ -111,7 +111,9 @@ class LearnedPolicy(Policy):
         rows = pick_rows(len(data.steps), _PROBES, data.seed)
         numbers = data.steps.state[rows]
         own = _greedy_table(greedy.function, greedy.labels, summaries, data, used)
-        agreement = (Choices(tables).at(numbers, data.fold[rows]) == own[numbers]).all(axis=1).mean()
+        agreement = (
+            (Choices(tables).at(numbers, data.fold[rows]) == own[numbers]).all(axis=1).mean()
+        )
         if agreement < _LEAST_AGREEMENT:
             doubts.append(
                 f"Refits on parts of the log repeat only {agreement:.0%} of the learned policy's "

@@ -16,7 +16,7 @@ from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
-from mf_scale.evaluation.results import Terms
+from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
 from mf_scale.fqi.fitted_backup import fit_dynamics
 from mf_scale.ridge.evidence import block_numbers
@@ -28,8 +28,9 @@ _LEFT_OUT = 1e-4
 _ROWS_AT_ONCE, _PROBES = 4096, slice(1024)
 _ROWS_PER_NEIGHBOUR, _MOST_UNEXPLAINED = 128, 0.5
 # The correction for sampling noise is of first order, and has been off by about this share of itself.
-_ERROR_OF_CORRECTION = 1 / 3
-_MOST_OUTSIDE = 0.4
+_ERROR_OF_CORRECTION = 0.4
+# The priors were fitted inside the log. At its edges, errors have been up to this much larger.
+_EXCESS_OUTSIDE, _MOST_OUTSIDE = 3, 0.4
 
 
 class _Run(NamedTuple):
@@ -104,9 +105,10 @@ class ModelEvaluation:
         # Without the correction for noise, the influences would add up to the prior's pull.
         means = torch.column_stack([fit.mean for fit in self._dynamics.posteriors])
         correction = float((run.weights * means / self._priors).sum()) - influences[0].sum()
+        unlearned = run.weights / self._priors.sqrt() * (1 + _EXCESS_OUTSIDE * run.outside)
         allowances = {
-            "dynamics": scale * (run.weights / self._priors.sqrt()).flatten().numpy(),
-            "correction": np.array([scale * _ERROR_OF_CORRECTION * correction]),
+            "dynamics": scale * unlearned.flatten().numpy(),
+            f"{NOISE} in the dynamics": np.array([scale * _ERROR_OF_CORRECTION * correction]),
         }
         cells = self._cells[1]
         visits = run.visits.numpy()[cells] / np.bincount(cells)[cells]
@@ -137,7 +139,10 @@ class ModelEvaluation:
     def _run(self, chances: Tensor, q: Tensor, counted: np.ndarray) -> _Run:
         """`counted` are the weights of the logged rewards. Values make up for the rest."""
         data, problem = self._data, self._problem
-        values, parts = (chances * q).sum(1, keepdim=True), counted * data.rewards / data.units.scale
+        values, parts = (
+            (chances * q).sum(1, keepdim=True),
+            counted * data.rewards / data.units.scale,
+        )
         sources = np.zeros(len(values))
         ends = data.start_weights - counted, counted * data.discounts
         for weights, points, cells in zip(ends, self._points, self._cells, strict=True):
@@ -164,7 +169,9 @@ class ModelEvaluation:
         for span in spans(len(self._log), _ROWS_AT_ONCE):
             rows = self._log.take(span)
             design = self._dynamics.features(rows.before, rows.taken)
-            blocks.append((design @ weights * self._dynamics.weighted_residuals(rows, design)).sum(2))
+            blocks.append(
+                (design @ weights * self._dynamics.weighted_residuals(rows, design)).sum(2)
+            )
         return torch.cat(blocks, dim=1).numpy()
 
 

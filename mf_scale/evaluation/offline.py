@@ -33,7 +33,7 @@ def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[E
         # The summaries were made with the first model's maps, so only its tuning can apply.
         tuned, view = _tune(data, next((chosen[k].tuned for k in policies if k.encoding), None))
         terms, support = _q_evaluation(list(chosen.values()), data, tuned)
-        model = view and ModelEvaluation(data, view)
+        model = ModelEvaluation(data, view) if view else None
         found = {
             policy: _judge(policy.name, choices, own, model, support, data)
             for (policy, choices), own in zip(chosen.items(), terms, strict=True)
@@ -91,7 +91,9 @@ def _judge(
     low, high = estimate.bounds
     value = float(np.clip(estimate.value, low, high))
     if abs(value - estimate.value) > 0.01 * (high - low) + estimate.rounding:
-        doubts.append(f"The estimate for {name} was beyond what the logged rewards could add up to.")
+        doubts.append(
+            f"The estimate for {name} was beyond what the logged rewards could add up to."
+        )
     return estimate._replace(value=value, doubts=doubts)
 
 

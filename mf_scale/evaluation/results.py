@@ -9,6 +9,7 @@ from scipy import stats
 
 _RESAMPLES, _MOST_GROUPS = 4000, 1000
 _TAIL = 0.025
+NOISE = "sampling noise"  # The names of the allowances for it begin so.
 
 
 def exceeds(figure: float, limit: float) -> bool:
@@ -107,6 +108,12 @@ class Estimate(NamedTuple):
     @property
     def deviation(self) -> float:
         return math.hypot(np.linalg.norm(self.shares - self.shares.mean()), self.allowance)
+
+    @property
+    def noise_share(self) -> float:
+        """The part of the variance that is due to the agents' sampling noise."""
+        noise = sum(v @ v for name, v in self.allowances.items() if name.startswith(NOISE))
+        return float(noise / (self.deviation**2 or 1))
 
     def evaluation(self, seed: int) -> Evaluation:
         below, above = _interval(self.shares, self.allowance, seed)

@@ -17,6 +17,8 @@ def return_weights(data: EvaluationData) -> np.ndarray:
     A few long episodes waste most of their rows, and then count only in part.
     """
     weights = data.gamma ** _ages(data) / len(data.starts)
+    if not np.array_equal(data.starts, data.steps.first_rows()):  # The rows are out of time order.
+        return 0 * weights
     # Against even weights on all rows.
     variance = len(weights) * (weights @ weights) * (1 - data.gamma) ** 2
     return weights * min(max(_MOST_VARIANCE / variance, len(data.starts) / _ENOUGH_EPISODES), 1)

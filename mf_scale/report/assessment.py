@@ -18,11 +18,13 @@ from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import estimate_offline
 from mf_scale.evaluation.policies import LOGGED, as_policy
 from mf_scale.evaluation.results import Evaluation
+from mf_scale.report.advice import Advice, advise, verdict
 from mf_scale.report.sample import ReportSample
+from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.files import PathLike
 
-_MOST_CONSTANTS = 12
+_MOST_LOGGED, _BEST_RATED = 12, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,46 +34,34 @@ class Assessment:
     Attributes:
         learned: the model's value.
         comparisons: the model less the logging policy, and then less each constant action. Of more
-            than 12 actions, the 12 most logged are compared.
-        policy, data, sample: what the plots and the page are drawn from. They are internal.
+            than 12 actions, those are the 12 most logged and the two that the model rates highest.
+        policy, data, noise_share, sample: what the advice and the page come from. They are internal.
     """
 
     learned: Evaluation
     comparisons: list[Evaluation]
     policy: LearnedPolicy
     data: EvaluationData
+    noise_share: float = 0.0
+
+    @property
+    def decision(self) -> str:
+        """One of "deploy", "do not deploy" and "log more"."""
+        return self._advice.decision
+
+    @property
+    def advice(self) -> str:
+        """The decision in words, with what to log next."""
+        return self._advice.text
 
     @property
     def verdict(self) -> str:
-        gain = self.comparisons[0]
-        if gain.doubts:
-            return " ".join(["The log cannot tell what the learned policy is worth.", *gain.doubts])
-        if gain.low > 0:
-            said = f"The learned policy beats the logging policy, by {gain.figures()}."
-        elif gain.high < 0:
-            said = (
-                f"The learned policy is worse than the logging policy: it gains {gain.figures()}."
-            )
-        else:
-            said = (
-                "The learned policy is not clearly better or worse than the logging policy: "
-                f"it gains {gain.figures()}."
-            )
-        return f"{said} {self._about_constants()}"
+        """The reasons for the decision."""
+        return verdict(self.comparisons, len(self.data.labels))
 
-    def _about_constants(self) -> str:
-        constants = self.comparisons[1:]
-        judged = [each for each in constants if each.trusted]
-        if not judged:
-            return "The log cannot judge any constant action."
-        closest = min(judged, key=lambda each: each.low)
-        assert closest.baseline is not None
-        if closest.high < 0:
-            return f"It loses to a simpler policy: {closest.baseline.name}."
-        if closest.low <= 0:
-            return f"It is not clearly better than a simpler policy: {closest.baseline.name}."
-        is_all = len(judged) == len(self.data.labels)
-        return f"It beats every constant action{'' if is_all else ' that could be judged'}."
+    @property
+    def _advice(self) -> Advice:
+        return advise(self.comparisons, len(self.data.steps), self.noise_share)
 
     @property
     def outlook(self) -> str:
@@ -96,6 +86,8 @@ class Assessment:
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
         return {
+            "decision": self.decision,
+            "advice": self.advice,
             "verdict": self.verdict,
             "gamma": self.data.gamma,
             **self.learned.to_dict(),
@@ -118,10 +110,9 @@ class Assessment:
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         doubts = dict.fromkeys(doubt for each in self.values for doubt in each.doubts)
         notes = ["", "* Cannot be trusted.", *doubts] if doubts else []
-        method = f"By {self.learned.method}, with gamma = {self.data.gamma}."
-        return "\n".join(
-            [self.verdict, *filter(None, [self.outlook]), "", *table, *notes, "", method]
-        )
+        lead = filter(None, [self.advice, self.verdict, self.outlook])
+        method = f"By {self.learned.method}."
+        return "\n".join([*lead, "", *table, *notes, "", self.learned.horizon, method])
 
     __repr__ = __str__
 
@@ -150,8 +141,17 @@ def assess(
     options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
     config = Config.parse(options | {"gamma": policy.gamma if gamma is None else gamma})
     log = EvaluationData.of(data, config, policy.encoding)
-    common = np.sort(np.argsort(-np.bincount(log.action), kind="stable")[:_MOST_CONSTANTS])
-    rivals = map(as_policy, [LOGGED, *map(Constant, log.labels[common].tolist())])
+    rivals = map(as_policy, [LOGGED, *map(Constant, _constants(policy, log).tolist())])
     learned, *others = estimate_offline([policy, *rivals], log)
     comparisons = [learned.against(other, log.seed) for other in others]
-    return Assessment(learned.evaluation(log.seed), comparisons, policy, log)
+    noise_share = learned.less(others[0]).noise_share
+    return Assessment(learned.evaluation(log.seed), comparisons, policy, log, noise_share)
+
+
+def _constants(policy: LearnedPolicy, log: EvaluationData) -> np.ndarray:
+    """The labels of the actions to compare with."""
+    function, numbers = policy.greedy.function, log.steps.state[pick_rows(len(log.steps), 512, 0)]
+    q = function.at(function.spec.read(log.summaries, numbers, log.budget)).numpy(force=True)
+    _, rated = log.same_actions(policy.greedy.labels)[np.argsort(-q.mean(0))[:_BEST_RATED]].nonzero()
+    common = np.argsort(-np.bincount(log.action), kind="stable")[:_MOST_LOGGED]
+    return log.labels[np.union1d(common, rated)]

@@ -12,49 +12,43 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from mf_scale import __version__
-from mf_scale.evaluation.results import Evaluation
 from mf_scale.report import plots
+from mf_scale.report.advice import DEPLOY, DO_NOT_DEPLOY, LOG_MORE
 from mf_scale.report.assessment import Assessment
 from mf_scale.storage.files import PathLike, replacing, require_writable
 
 # Text stays text, because the browser's fonts cover more scripts than matplotlib's.
 _SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "mf_scale"}
+_TONES = {DEPLOY: "good", DO_NOT_DEPLOY: "bad", LOG_MORE: "doubt"}
 
 
 def write_page(assessment: Assessment, path: PathLike) -> None:
     require_writable(path)
-    sample, data, gain = assessment.sample, assessment.data, assessment.comparisons[0]
+    sample, data = assessment.sample, assessment.data
     source = files(__package__).joinpath("page.html").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
     chosen = sample.chosen()
     page = template.render(
         assessment=assessment,
-        tone=_tone(gain),
+        tone=_TONES[assessment.decision],
         rows=zip(assessment.values, [None, *assessment.comparisons], strict=True),
         doubts=dict.fromkeys(doubt for each in assessment.values for doubt in each.doubts),
         summary=assessment.policy.summary,
         transitions=len(data.steps),
         starts=len(data.starts),
-        gamma=data.gamma,
         sampled=len(sample.logged),
         flagged=sample.decisions.flagged.mean(),
         actions=[_coverage(assessment, label) for label in sample.labels.tolist()],
         chosen=[label for label, _ in chosen],
         traits=[
-            (sample.names[trait], [np.median(sample.statistics[gets, trait]) for _, gets in chosen])
-            for trait in sample.telling_statistics()
+            (trait.name, [trait.shown(np.median(trait.values[gets])) for _, gets in chosen])
+            for trait in sample.telling_traits()
         ],
         pictures={name: _picture(getattr(plots, name)(assessment)) for name in plots.__all__},
         version=__version__,
     )
     with replacing(path) as (file,):
         file.write(page.encode("utf-8", "backslashreplace"))
-
-
-def _tone(gain: Evaluation) -> str:
-    if gain.doubts or gain.low <= 0 <= gain.high:
-        return "doubt"
-    return "good" if gain.low > 0 else "bad"
 
 
 def _coverage(assessment: Assessment, label: object) -> dict[str, Any]:

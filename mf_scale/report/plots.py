@@ -80,43 +80,43 @@ def coverage(assessment: Assessment) -> Figure:
 
 
 def populations(assessment: Assessment) -> Figure:
-    """A map of logged populations as the model sees them, coloured by the action that it chooses."""
-    sample = _checked(assessment).sample
+    """Logged populations by two of their traits, coloured by the action that the model chooses."""
+    traits = _checked(assessment).sample.axes()
     figure, (axes,) = _figure(5)
     groups = _groups(assessment)
     for _, gets, style in groups:
-        axes.scatter(sample.places[gets, 0], sample.places[gets, 1], **_DOTS, **style)
+        axes.scatter(traits[0].values[gets], traits[1].values[gets], **_DOTS, **style)
     names = [name for name, _, _ in groups]
     legend = axes.legend(axes.collections, names, title="Chosen action", **_LEGEND)
     for text in legend.get_texts():
         text.set(**_LITERAL)
-    for axis, places, order in zip(
-        (axes.xaxis, axes.yaxis), sample.places.T, ("First", "Second"), strict=True
-    ):
-        label = f"{order} direction{_likeness(assessment, places)}"
-        axis.set_label_text(label, **_LITERAL)
-    axes.set(xticks=[], yticks=[])
+    for axis, trait in zip((axes.xaxis, axes.yaxis), traits, strict=True):
+        axis.set_label_text(_shown(trait.name), **_LITERAL)
+        if trait.is_share:
+            axis.set_major_formatter(PercentFormatter(1))
     return figure
 
 
 def columns(assessment: Assessment) -> Figure:
     """How the populations that get each action differ, in the nine traits that differ most."""
     sample, groups = _checked(assessment).sample, _groups(assessment)
-    traits = sample.telling_statistics()[:_MOST_TRAITS].tolist() or [0]
+    traits = sample.telling_traits()[:_MOST_TRAITS] or sample.traits[:1]
     across = min(len(traits), 3)
     down = -(-len(traits) // across)
     figure, panels = _figure(down * (0.8 + 0.28 * len(groups)), down, across)
     for place, (axes, trait) in enumerate(zip(panels, traits, strict=False)):
         for row, (_, gets, style) in enumerate(groups):
             low, first, middle, third, high = np.quantile(
-                sample.statistics[gets, trait], [0.05, 0.25, 0.5, 0.75, 0.95]
+                trait.values[gets], [0.05, 0.25, 0.5, 0.75, 0.95]
             )
             axes.hlines(
                 [row, row], [low, first], [high, third], style["color"], linewidths=[1.2, 7]
             )
             axes.plot(middle, row, "o", ms=4, color=_INK, mfc="white")
-        axes.set_title(_shown(sample.names[trait]), fontsize=9, **_LITERAL)
+        axes.set_title(_shown(trait.name), fontsize=9, **_LITERAL)
         axes.xaxis.set_major_locator(MaxNLocator(3))
+        if trait.is_share:
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
         _name_rows(axes, ["" if place % across else name for name, _, _ in groups])
     for unused in panels[len(traits) :]:
         unused.remove()
@@ -158,19 +158,6 @@ def _groups(assessment: Assessment) -> list[tuple[str, np.ndarray, dict[str, Any
             (f"{len(chosen) - len(groups)} others", rest, {"color": _GREY, "marker": "."})
         )
     return groups
-
-
-def _likeness(assessment: Assessment, places: np.ndarray) -> str:
-    """The trait that a direction of the map follows closely, if there is one."""
-    sample = assessment.sample
-    traits = sample.telling_statistics()
-    if not len(traits) or places.std() <= 1e-9:
-        return ""
-    correlations = np.corrcoef(places, sample.statistics[:, traits].T)[0, 1:]
-    best = np.abs(correlations).argmax()
-    if abs(correlations[best]) < 0.8:
-        return ""
-    return f": {'rising' if correlations[best] > 0 else 'falling'} {_shown(sample.names[traits[best]])}"
 
 
 def _shown(label: object) -> str:

@@ -1,64 +1,51 @@
 """A sample of the logged populations, with what a model decides for each."""
 
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
-import torch
+from scipy.spatial import KDTree
+from scipy.stats import rankdata
 
-from mf_scale.data.arrays import to_numpy
-from mf_scale.data.populations import Populations, read_agents, span_of
-from mf_scale.data.store import Store
-from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.fqi.policy import Decisions
-from mf_scale.runtime.blocks import spans
+from mf_scale.report.traits import Trait, traits_of
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_POPULATIONS = 2000
+_CANDIDATES, _NEIGHBOURS = 8, 8
 
 
 @dataclass(frozen=True, eq=False)
 class ReportSample:
-    """Each array has one row per sampled population, except `labels`.
+    """Each array has one entry per sampled population, except `labels`.
 
     Attributes:
         labels: the model's actions and the log's, sorted.
+        rows: the numbers of the transitions.
         logged: the action that the log took.
-        places: the two main directions of the model's view.
-        statistics: each column's mean and spread, and the context, as `names` lists them.
     """
 
     labels: np.ndarray
+    rows: np.ndarray
     logged: np.ndarray
     decisions: Decisions
-    places: np.ndarray
-    names: list[str]
-    statistics: np.ndarray
+    traits: list[Trait]
 
     @classmethod
     def of(cls, policy: LearnedPolicy, data: EvaluationData) -> "ReportSample":
         rows, greedy = pick_rows(len(data.steps), _MOST_POPULATIONS, data.seed), policy.greedy
-        numbers, summaries, function = data.steps.state[rows], data.summaries, greedy.function
-        device, allowed = function.coefficients.device, data.allowed_of(greedy.labels, numbers)
-        embeddings, context = summaries.read(numbers, device)
-        moments, _ = summaries.read(numbers, device, moments=True)
-        points = function.spec.read(summaries, numbers, data.budget).cpu()
-        points -= points.mean(0)
-        places = points @ torch.linalg.svd(points, full_matrices=False)[2][:2].T
-        if isinstance(store := data.matched, Store):
-            statistics, unit = np.empty((len(numbers), 2 * store.width)), ""
-            for place, (_, populations), row in store.find(numbers):
-                statistics[place] = _means_and_spreads(populations, row)
-        else:  # An embedded batch does not keep the data's own units.
-            statistics, unit = means_and_spreads(moments).numpy(force=True), ", standardised"
+        numbers, device = data.steps.state[rows], greedy.function.coefficients.device
+        embeddings, context = data.summaries.read(numbers, device)
+        moments, _ = data.summaries.read(numbers, device, moments=True)
+        allowed = data.allowed_of(greedy.labels, numbers)
         return cls(
             np.union1d(greedy.labels, data.labels),
+            rows,
             data.labels[data.action[rows]],
             greedy.decide_from(embeddings, moments, context, allowed),
-            torch.nn.functional.pad(places, (0, 2 - places.shape[1])).numpy(),
-            summaries.moment_names(unit),
-            np.column_stack([statistics, summaries.context[numbers]]),
+            traits_of(data, numbers),
         )
 
     def chosen(self) -> list[tuple[object, np.ndarray]]:
@@ -66,31 +53,32 @@ class ReportSample:
         pairs = [(label, self.decisions.action == label) for label in self.labels.tolist()]
         return [(label, gets) for label, gets in pairs if gets.any()]
 
-    def telling_statistics(self) -> np.ndarray:
-        """The statistics that vary, by how much of their variance the chosen action explains."""
-        ranks = np.column_stack(
-            [np.searchsorted(np.sort(each), each) for each in self.statistics.T]
-        )
-        ranks = ranks - ranks.mean(axis=0)
-        between = sum(gets.sum() * ranks[gets].mean(axis=0) ** 2 for _, gets in self.chosen())
-        varies = np.flatnonzero(
-            np.ptp(self.statistics, axis=0) > 1e-9 * np.abs(self.statistics).max(axis=0)
-        )
-        return varies[
-            np.argsort(-np.asarray(between)[varies] / np.square(ranks[:, varies]).sum(axis=0))
-        ]
+    def telling_traits(self) -> list[Trait]:
+        """Those that vary, by how much of their variance the chosen action explains."""
+        groups = [gets for _, gets in self.chosen()]
+
+        def explained(trait: Trait) -> float:
+            ranks = _ranks(trait)
+            return sum(gets.sum() * ranks[gets].mean() ** 2 for gets in groups) / (ranks @ ranks)
+
+        varying = [t for t in self.traits if np.ptp(t.values) > 1e-9 * np.abs(t.values).max()]
+        return sorted(varying, key=explained, reverse=True)
+
+    def axes(self) -> tuple[Trait, Trait]:
+        """The two traits in which neighbouring populations most often get the same action."""
+        traits, actions = self.telling_traits()[:_CANDIDATES], self.decisions.action
+        if len(traits) < 2:
+            return (traits or self.traits)[0], Trait("number of the transition", self.rows)
+
+        def agreement(pair: tuple[Trait, Trait]) -> float:
+            points = np.column_stack(list(map(_ranks, pair)))
+            return (
+                actions[KDTree(points).query(points, _NEIGHBOURS)[1]] == actions[:, None]
+            ).mean()
+
+        return max(combinations(traits, 2), key=agreement)
 
 
-def _means_and_spreads(populations: Populations, row: int) -> np.ndarray:
-    span = span_of(populations, row)
-    origin = to_numpy(read_agents(populations, slice(span.start, span.start + 1))[0]).astype(
-        np.float64
-    )
-    total, sums = 0.0, np.zeros((2, populations.width))
-    for run in spans(span.stop, 2**16, span.start):
-        values, weights = read_agents(populations, run)
-        shifted = to_numpy(values) - origin
-        weights = np.ones(len(shifted)) if weights is None else weights
-        total, sums = total + weights.sum(), sums + weights @ np.stack([shifted, shifted**2])
-    means, squares = sums / total
-    return np.concatenate([origin[0] + means, np.sqrt((squares - means**2).clip(min=0))])
+def _ranks(trait: Trait) -> np.ndarray:
+    ranks = rankdata(trait.values)
+    return ranks - ranks.mean()
