@@ -27,7 +27,6 @@ from mf_scale.runtime.sampling import pick_rows
 
 _CENTRES = Centres(512, 1024)
 _PERTURBED_ROWS = 4096
-_ERROR_OF_BIAS = 1.25  # Where the noise is large, its bias has been up to three times the estimate.
 # The tuned ridge is multiplied by one of these. Without that, errors of extrapolation can grow
 # from step to step.
 _RIDGE_FACTORS = 3, 10, 30, 100
@@ -168,9 +167,9 @@ class FittedQEvaluation:
         for place, (solved, bias) in enumerate(zip(solutions, biases, strict=True)):
             missed = torch.cat([each.missed for each in solved.folds]).numpy(force=True)
             missed *= np.sqrt(np.mean(errors[place] ** 2) / FOLDS)
-            # Only half is removed, as the agents may be a whole system, which has no such bias.
+            # A whole system has no such bias, and large noise can double it. The interval spans both.
             parts = values[place] * data.start_weights + weights[place] * errors[place] - bias / 2
-            allowances = {self._name: missed, NOISE: _ERROR_OF_BIAS * bias.sum(keepdims=True)}
+            allowances = {self._name: missed, NOISE: bias.sum(keepdims=True)}
             terms.append(Terms(parts, allowances, weights[place]))
         return terms
 

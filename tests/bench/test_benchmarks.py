@@ -5,17 +5,20 @@ import runpy
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+import warnings
 
+import numpy as np
 import pytest
 import torch
 
 import mf_scale as mf
-from bench import baseline, common, contest, disk, scaling, solvers, tables
+from bench import baseline, common, contest, disk, evaluation_logs, scaling, solvers, tables
 from bench import evaluation as benchmark
+from bench.evaluation_peers import by_importance_sampling, with_extra_trees
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
 from tests import alarms
+from tests.evaluation import chain
 
 
 @alarms.few_agents
@@ -75,14 +78,21 @@ def test_the_gpu_command_outlives_its_steps(tmp_path, monkeypatch):
 
 
 def test_the_evaluation_benchmark_runs(monkeypatch, capsys):
-    line = "evaluation --problems epidemic --repetitions 1 --n 20 --agents 5 --sizes 20"
-    monkeypatch.setattr(sys, "argv", line.split())
-    monkeypatch.setattr(benchmark, "LOGS", {"operator's trajectories": 0.5})
-    monkeypatch.setattr(benchmark, "_START_STATES", 16)
-    monkeypatch.setattr(benchmark, "best_times", lambda work, _: {k: bool(work[k]()) for k in work})
-    monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    benchmark.main()
-    assert capsys.readouterr().out.count("\n| --- ") == 3
+    def run(work, *cell):
+        return [work(*cell, 40, 5, seed) for seed in (1, 2)]
+
+    monkeypatch.setattr(evaluation_logs, "_START_STATES", 16)
+    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
+        benchmark.coverage([("epidemic", "operator")], run)
+        benchmark.means([("epidemic", "covered")], run)
+    assert capsys.readouterr().out.count("\n| epidemic, operator |") == 1
+
+
+@pytest.mark.parametrize("peer", [with_extra_trees, by_importance_sampling])
+def test_the_evaluation_peers_find_a_known_value(peer):
+    data, always = chain.trajectories(100, 6), np.tile([0.0, 1.0], (600, 1))
+    truths = [chain.exact(each)[3] for each in (always[:4], chain.HABIT)]
+    assert peer(data, [(always, always), None], chain.GAMMA) == pytest.approx(truths, abs=0.25)
 
 
 def test_the_gpu_command_names_real_test_files():

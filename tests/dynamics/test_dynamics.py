@@ -13,6 +13,7 @@ from mf_scale.dynamics.check import check
 from mf_scale.dynamics.coordinates import find_coordinates
 from mf_scale.dynamics.equations import Equations
 from mf_scale.dynamics.features import Features
+from mf_scale.dynamics.freshness import Successions
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 
@@ -38,9 +39,11 @@ def walk(noise, explore=1.0, is_followed=False, count=4000, seed=0):
     return observed(seen[0][:, None], seen[1][:, None], actions, -(x**2), noise)
 
 
-def fitted(log):
+def fitted(log, successions=None):
     """With the same noise everywhere, which is the first of the four weights."""
-    return Dynamics.fit(log, torch.cat([log.noise, torch.zeros(3, 1).double()]))
+    return Dynamics.fit(
+        log, torch.cat([log.noise, torch.zeros(3, 1).double()]), successions=successions
+    )
 
 
 def verdict(log, *others):
@@ -58,6 +61,24 @@ def test_an_operator_who_sees_through_the_noise_does_not_bias_an_actions_effect(
     naive = fitted(replace(log, noise=1e-9 * log.noise))
     assert steps(fitted(log), 0.0).diff() == pytest.approx(2 * PUSH, abs=0.08)
     assert steps(naive, 0.0).diff() < 2 * PUSH - 0.2
+
+
+@pytest.mark.parametrize("acts_on_sample", [True, False])
+def test_an_actions_effect_is_right_whatever_the_operator_saw(acts_on_sample):
+    rng, x, rows = np.random.default_rng(0), 0.0, []
+    for error, shock, explores, coin in zip(
+        *rng.normal(size=(2, 8001)), rng.random(8001) < 0.3, rng.integers(2, size=8001), strict=True
+    ):
+        seen = x + 0.15 * error
+        up = int(coin if explores else (seen if acts_on_sample else x) < 0)
+        rows.append((seen, up, -(x**2)))
+        x = x + PUSH * (2 * up - 1) + SHOCK * shock
+    seen, actions, rewards = map(np.array, zip(*rows, strict=True))
+    log = observed(seen[:-1, None], seen[1:, None], actions[:-1], rewards[:-1], 0.15)
+    pairs = Successions.of(log.take(slice(-1)), log.take(slice(1, None)))
+    assert steps(fitted(log, pairs), 0.0).diff() == pytest.approx(2 * PUSH, abs=0.04)
+    if acts_on_sample:  # Without the order of the rows, it is taken to have seen the truth.
+        assert steps(fitted(log), 0.0).diff() > 2 * PUSH + 0.06
 
 
 def test_sampling_noise_is_taken_for_neither_a_pull_to_the_mean_nor_a_shock():

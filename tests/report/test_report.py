@@ -2,6 +2,7 @@
 
 import base64
 import json
+import warnings
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -60,12 +61,12 @@ def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
     settings = dict(matplotlib.rcParams)
     assert main(["evaluate", "policy.mf", "log.csv"]) == 0
     printed = capsys.readouterr().out
-    assert printed.startswith("The learned policy beats the logging policy")
+    assert printed.startswith("Deploy the learned policy.\nThe learned policy beats the logging")
     assert "It beats every constant action." in printed
     assert main(["report", "policy.mf", "log.csv", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["low"] < 100 < result["high"]  # The mean of |level|, over 1 - gamma.
-    assert len(result["comparisons"]) == 3
+    assert (len(result["comparisons"]), result["decision"]) == (3, "deploy")
     assert dict(matplotlib.rcParams) == settings
 
     page = Page(tmp_path / "report.html")
@@ -84,7 +85,10 @@ def test_the_plots_show_the_data(table, model):
     first = mf.plots.columns(found).axes[0]
     assert first.get_title() == f"mean of {COLUMN}"
     np.testing.assert_allclose([line.get_xdata()[0] for line in first.lines], [50, -50], atol=12)
-    counts = [len(marks.get_offsets()) for marks in mf.plots.populations(found).axes[0].collections]
+    (axes,) = mf.plots.populations(found).axes
+    assert axes.get_xlabel() == f"mean of {COLUMN}"
+    assert max(axes.get_xticks()) >= 100
+    counts = [len(marks.get_offsets()) for marks in axes.collections]
     assert counts == np.unique(model.predict(read(table).states), return_counts=True)[1].tolist()
     logged = [bar.get_width() for bar in mf.plots.coverage(found).axes[0].containers[0]]
     assert logged[0] == pytest.approx((read(table).actions == UP).mean())
@@ -113,3 +117,26 @@ def test_a_log_in_which_nothing_varies(tmp_path):
     assert found.learned.value == pytest.approx(2)
     found.save(tmp_path / "report.html")
     assert "not clearly better" in Page(tmp_path / "report.html").text
+
+
+@pytest.mark.parametrize("prepare", [lambda data: data, mf.embed], ids=["log", "batch"])
+def test_a_column_of_zeros_and_ones_is_shown_as_a_share(table, prepare, tmp_path):
+    table = table.assign(other=np.random.default_rng(0).random(6000) < 0.1)
+    data = prepare(log := read(table[table.run < 10]))
+    found = mf.assess(mf.MFFQI(0.5).fit(data), data)
+    (share,) = (trait for trait in found.sample.traits if "other" in trait.name)
+    np.testing.assert_allclose(
+        share.values, log.states.means("other")[found.sample.rows], atol=1e-5
+    )
+    assert (share.name, share.shown(0.05)) == ("share with other", "5%")
+
+
+def test_of_many_actions_the_best_is_compared_even_if_it_is_rare():
+    rng = np.random.default_rng(0)
+    actions = np.r_[np.arange(280) % 14, [14] * 12]
+    states = rng.normal(size=(len(actions), 30, 1)) + rng.normal(size=(len(actions), 1, 1))
+    data = mf.Transitions(states, actions, 3.0 * (actions == 14) + rng.random(len(actions)), states)
+    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
+        names = [each.name for each in mf.assess(mf.MFFQI(0.0).fit(data), data).values]
+    assert "always 14" in names
+    assert "always 0" in names

@@ -261,3 +261,14 @@ def test_left_out_errors_are_those_of_refits():
     assert_allclose(
         left_out_errors(operator.kernel, operator.pairs, 0.1, targets[:, 0]), y - refitted
     )
+
+
+@pytest.mark.parametrize("share", [0.8, None])
+def test_many_classes_get_the_deviations_of_single_pairs(share):
+    rng = np.random.default_rng(0)
+    pairs = Pairs(torch.tensor(rng.normal(size=(200, 2))), torch.tensor(rng.integers(39, size=200)))
+    kernel = PairKernel(system()[0].kernel.base, 40, share)
+    operator = KernelOperator(kernel, pairs, BACKENDS["torch"], torch.float64)
+    uncertainty, points = Direct(RidgeSystem(operator, 1e-6, 1e-6)).uncertainty(), pairs.points[:9]
+    each = [uncertainty.at(Pairs(points, torch.full((9,), k))) for k in range(40)]
+    assert_allclose(uncertainty.for_each_class(points), torch.stack(each, dim=1), atol=1e-7)

@@ -1,0 +1,61 @@
+"""Values in fitted dynamics, against exact ones."""
+
+import numpy as np
+import pytest
+
+import mf_scale as mf
+from mf_scale.evaluation import offline
+from mf_scale.evaluation.results import Estimate
+from tests.evaluation import walk
+from tests.evaluation.walk import GAMMA, PUSH, exact
+
+GAIN = exact(PUSH) - exact(-PUSH)
+
+
+def gain_on(data):
+    return mf.evaluate(mf.Constant(1), data, gamma=GAMMA, baseline=mf.Constant(0))
+
+
+def test_sampling_noise_does_not_shrink_a_gain():
+    gain = gain_on(walk.log(1500, 4, noise=0.3))
+    assert (gain.method, gain.trusted) == ("fitted dynamics", True)
+    assert gain.value == pytest.approx(GAIN, abs=0.5)  # Without the correction, it is 3.4.
+    assert gain.low < GAIN < gain.high < gain.low + 4
+    assert gain.policy.low < exact(PUSH) < gain.policy.high
+
+
+def test_without_dynamics_the_interval_allows_for_the_bias_from_noise(monkeypatch):
+    monkeypatch.setattr(offline, "MOST_GAMMA", 0)
+    gain = gain_on(walk.log(3000, 1, noise=0.5))
+    assert gain.method == "fitted Q-evaluation"
+    assert gain.low < GAIN < gain.high
+    assert gain.value < GAIN - 0.5
+
+
+def test_a_policy_that_follows_something_else_than_the_coordinates_is_evaluated_directly():
+    def policy(populations):
+        return (np.sin(500 * populations.mean(axis=(1, 2))) > 0).astype(int)
+
+    gain = mf.evaluate(policy, walk.log(100, 4, noise=0.1), gamma=GAMMA, baseline=mf.LOGGED)
+    assert (gain.policy.method, gain.baseline.method) == ("fitted Q-evaluation", "fitted dynamics")
+    assert gain.low < 0 < gain.high
+    assert gain.baseline.low < exact(0, PUSH**2) < gain.baseline.high
+
+
+def test_a_policy_that_leaves_the_log_is_doubted():
+    with pytest.warns(mf.DataWarning, match="always 1 leads to populations unlike"):
+        found = mf.evaluate(mf.Constant(1), mf.envs.make("herding").sample(400, 100), gamma=0.9)
+    assert found.method == "fitted dynamics"
+
+
+@pytest.mark.parametrize(
+    ("gap", "deviation", "doubts"), [(1.9, 0.6, 0), (2.5, 1.616, 0), (4, 3.516, 1)]
+)
+def test_a_second_estimate_widens_the_first_and_then_casts_doubt(gap, deviation, doubts):
+    modelled, direct = (
+        Estimate("it", value, np.zeros(9), {str(error): np.array([error])}, "", [], "")
+        for value, error in ((0, 0.6), (gap, 0.8))
+    )
+    found, said = offline._reconciled(modelled, direct)
+    assert (found.value, len(said)) == (0, doubts)
+    assert found.deviation == pytest.approx(deviation, abs=1e-3)
