@@ -42,6 +42,10 @@ class Interpolation:
         coefficients = self._inverse @ (values - mean)
         return mean + coefficients.sum(0) + self._product(points / self._lengthscale, coefficients)
 
+    def left_out_errors(self, values: Tensor) -> Tensor:
+        """At each anchor, its value less the one that the others give it."""
+        return self._inverse @ (values - values.mean(0)) / self._inverse.diagonal()[:, None]
+
     def weights(self, draws: Tensor) -> Tensor:
         """(m, anchors) that give the mean over (s, m, k) draws."""
         weights = reduce(torch.add, map(self._kernel, draws)) @ self._inverse

@@ -33,7 +33,7 @@ class BalancingFeatures:
         self.descriptors = [reader.read(data.summaries, each) for each in self._numbers]
         sample = self.descriptors[0][rows]
         self.behaviour = BehaviourPolicy.fit(sample, data.action, data.fold, rows, data.seed)
-        self._shares = [self.behaviour.shares(each, data.fold) for each in self.descriptors]
+        self.shares = [self.behaviour.shares(each, data.fold) for each in self.descriptors]
         self._centre, scales = sample.mean(0, dtype=np.float64), deviations(sample)
         directions = np.linalg.svd((sample - self._centre) / scales, full_matrices=False)[2]
         self._basis = (
@@ -63,6 +63,6 @@ class BalancingFeatures:
         # Each row is given to the refit that has not seen it, which cannot have copied its action.
         chosen = policy.at(self._numbers[end][rows], self._data.fold[rows]).astype(np.float64)
         agreement = chosen * (chosen if taken is None else taken)
-        over_behaviour = agreement / self._shares[end][rows].clip(min=_LEAST_SHARE)
+        over_behaviour = agreement / self.shares[end][rows].clip(min=_LEAST_SHARE)
         scale = _UNSEEN_EFFECT / len(self._data.steps) ** 0.5
         return np.column_stack([of_states, agreement.sum(1), scale * over_behaviour.sum(1)])

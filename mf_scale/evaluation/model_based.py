@@ -1,14 +1,13 @@
 """A policy's value in fitted dynamics, and each transition's influence on it."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import cubature, identity
+from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.anchors import AnchorProblem, every_action
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.planning import leaving
@@ -16,6 +15,7 @@ from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
+from mf_scale.evaluation.probes import Probes, nearest
 from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
 from mf_scale.fqi.fitted_backup import fit_dynamics
@@ -24,9 +24,9 @@ from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 
 MOST_GAMMA = 0.998  # Past this, the backups would take too long.
+ANCHORS = "anchors"  # The allowance for their being too few.
 _LEFT_OUT = 1e-4
-_ROWS_AT_ONCE, _PROBES = 4096, slice(1024)
-_ROWS_PER_NEIGHBOUR, _MOST_UNEXPLAINED = 128, 0.5
+_ROWS_AT_ONCE, _ROWS_PER_NEIGHBOUR = 4096, 128
 # The correction for sampling noise is of first order, and has been off by about this share of itself.
 _ERROR_OF_CORRECTION = 0.4
 # The priors were fitted inside the log. At its edges, errors have been up to this much larger.
@@ -38,12 +38,16 @@ class _Run(NamedTuple):
 
     Attributes:
         parts: (n,) they add up to the value.
-        visits: (M,) the discounted time at each anchor.
+        q, values: (M, A) and (M, 1) at the anchors.
+        visits, later: (M,) the discounted time at each anchor, with and without the first step.
         weights: (features, targets) they turn a row's features into the influence of its residuals.
     """
 
     parts: np.ndarray
+    q: Tensor
+    values: Tensor
     visits: Tensor
+    later: np.ndarray
     outside: float
     weights: Tensor
 
@@ -66,28 +70,17 @@ class ModelEvaluation:
         self._design = self._dynamics.features(*pairs)
         self._reached = self._dynamics(*pairs).draws.mean(0)
         self._leaves = leaving(self._reached, self._sample, data.seed)
-        self._cells = [_nearest(each, anchors)[:, 0] for each in self._points]
+        self._cells = [nearest(each, anchors)[:, 0] for each in self._points]
         blocks = block_numbers(self._dynamics.features.blocks(anchors[:1], pairs[1][:1]))
         self._priors = torch.column_stack([fit.priors[blocks] for fit in self._dynamics.posteriors])
-        # A policy sees a population through sampling noise.
-        errors = cubature(self._dynamics.noise)
-        seen = (anchors[:, None] + torch.cat([errors, errors / 2])).flatten(0, 1)
-        self._seen = self._rows[_nearest(seen, self._sample.before)].reshape(len(anchors), -1)
+        self._probes = probes = Probes(data, self._points, self._rows, self._dynamics.noise)
+        self._seen = [probes.seen_as(each) for each in (anchors, probes.points)]
+        self._probe_cells = nearest(probes.points, anchors)[:, 0]
 
     def can_follow(self, policy: Choices) -> bool:
-        """Whether the policy's choices depend mostly on the coordinates."""
-        if not policy.tables:
-            return True
-        before, states = self._sample.before, self._data.steps.state[self._rows[SAMPLE]]
-        table = policy.own[states].astype(np.float64)
-        nearby = table[_nearest(before[_PROBES], before, 2)[:, 1]]
-        unexplained = np.square(table[_PROBES] - nearby).sum(1).mean() / 2
-        return bool(unexplained <= _MOST_UNEXPLAINED * table.var(0).sum() + 1e-12)
+        return not policy.tables or self._probes.explain(policy.own)
 
-    def solve(self, policies: Sequence[Choices]) -> list[Terms]:
-        return list(map(self._terms, policies))
-
-    def _terms(self, policy: Choices) -> Terms:
+    def solve(self, policy: Choices) -> Terms:
         data, scale = self._data, self._data.units.scale
         if policy.tables:
             tables = [policy.own, *policy.tables] if len(policy.tables) > 1 else policy.tables
@@ -95,7 +88,8 @@ class ModelEvaluation:
         else:
             runs = [self._follow_log()]
         run, influences = runs[0], self._influences(runs)
-        parts = run.parts.copy()
+        between = self._between_anchors(policy.own, run) if policy.tables else 0.0
+        parts = run.parts + between * data.start_weights
         parts[self._rows] += influences[0] - influences[0].mean()
         if len(runs) > 1:
             # A refit gains from the luck of its own rows, and the model gains as much from all rows.
@@ -106,7 +100,10 @@ class ModelEvaluation:
         means = torch.column_stack([fit.mean for fit in self._dynamics.posteriors])
         correction = float((run.weights * means / self._priors).sum()) - influences[0].sum()
         unlearned = run.weights / self._priors.sqrt() * (1 + _EXCESS_OUTSIDE * run.outside)
+        left_out = run.visits * self._problem.interpolation.left_out_errors(run.values)[:, 0]
         allowances = {
+            # For the logging policy, this would count the luck of its actions a second time.
+            ANCHORS: scale * bool(policy.tables) * np.append(left_out.numpy(), between / 2),
             "dynamics": scale * unlearned.flatten().numpy(),
             f"{NOISE} in the dynamics": np.array([scale * _ERROR_OF_CORRECTION * correction]),
         }
@@ -116,15 +113,22 @@ class ModelEvaluation:
         return Terms(scale * parts, allowances, visits, outside)
 
     def _follow(self, table: np.ndarray) -> _Run:
-        chances = torch.from_numpy(table[self._data.steps.state[self._seen]].mean(1, np.float64))
-        # Nothing is known of an action that the log lacks, so it counts as a random one.
-        chances += (1 - chances.sum(1, keepdim=True)) / chances.shape[1]
+        chances = _chances(table, self._seen[0])
         return self._run(chances, self._q(chances), np.zeros(len(self._data.steps)))
+
+    def _between_anchors(self, table: np.ndarray, run: _Run) -> float:
+        """What the policy gains from its own choices there, over those that the anchors suggest."""
+        probes, interpolation = self._probes, self._problem.interpolation
+        both = interpolation(torch.cat([run.values, run.q], dim=1), probes.points)
+        gains = (_chances(table, self._seen[1]) * both[:, 1:]).sum(1) - both[:, 0]
+        first, later = np.split(gains.numpy(), [probes.starts])
+        cells = self._probe_cells[probes.starts :]
+        return first.mean() + later @ (run.later[cells] / np.bincount(cells)[cells])
 
     def _follow_log(self) -> _Run:
         """The logging policy is estimated from the actions near each anchor, which adds their luck."""
         sample, count = self._sample, max(len(self._sample) // _ROWS_PER_NEIGHBOUR, 4)
-        near = _nearest(self._problem.anchors, sample.before, count)
+        near = nearest(self._problem.anchors, sample.before, count)
         taken = sample.taken[near]
         q = self._q(chances := taken.mean(1))
         run = self._run(chances, q, return_weights(self._data))
@@ -139,11 +143,8 @@ class ModelEvaluation:
     def _run(self, chances: Tensor, q: Tensor, counted: np.ndarray) -> _Run:
         """`counted` are the weights of the logged rewards. Values make up for the rest."""
         data, problem = self._data, self._problem
-        values, parts = (
-            (chances * q).sum(1, keepdim=True),
-            counted * data.rewards / data.units.scale,
-        )
-        sources = np.zeros(len(values))
+        values = (chances * q).sum(1, keepdim=True)
+        parts, sources = counted * data.rewards / data.units.scale, np.zeros(len(values))
         ends = data.start_weights - counted, counted * data.discounts
         for weights, points, cells in zip(ends, self._points, self._cells, strict=True):
             if len(rows := np.flatnonzero(weights)):
@@ -161,7 +162,8 @@ class ModelEvaluation:
             for slope, fit in zip(slopes, fits, strict=False)
         ]
         outside = float(self._leaves @ pairs[:, 0]) * (1 - data.gamma)
-        return _Run(parts, visits, outside, torch.cat(weights, dim=1))
+        later = visits.numpy() - sources
+        return _Run(parts, q, values, visits, later, outside, torch.cat(weights, dim=1))
 
     def _influences(self, runs: list[_Run]) -> np.ndarray:
         """(runs, distinct rows) how far each row's residuals have moved each value."""
@@ -175,7 +177,7 @@ class ModelEvaluation:
         return torch.cat(blocks, dim=1).numpy()
 
 
-def _nearest(points: Tensor, among: Tensor, count: int = 1) -> np.ndarray:
-    """(m, count) the numbers of the nearest."""
-    distances = (torch.cdist(each, among) for each in points.split(1024))
-    return torch.cat([each.topk(count, largest=False).indices for each in distances]).numpy()
+def _chances(table: np.ndarray, seen: np.ndarray) -> Tensor:
+    """Nothing is known of an action that the log lacks, so it counts as a random one."""
+    chances = torch.from_numpy(table[seen].mean(1, np.float64))
+    return chances + (1 - chances.sum(1, keepdim=True)) / chances.shape[1]

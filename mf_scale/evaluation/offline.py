@@ -8,7 +8,7 @@ from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData, plan_without_rows
 from mf_scale.evaluation.fqe import FittedQEvaluation
-from mf_scale.evaluation.model_based import MOST_GAMMA, ModelEvaluation
+from mf_scale.evaluation.model_based import ANCHORS, MOST_GAMMA, ModelEvaluation
 from mf_scale.evaluation.policies import Choices, Policy
 from mf_scale.evaluation.results import Estimate, Terms, exceeds
 from mf_scale.evaluation.returns import horizon_on
@@ -79,9 +79,11 @@ def _judge(
     estimate = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
     doubts = _few_transitions(name, terms)
     if model and model.can_follow(policy):
-        (terms,) = model.solve([policy])
-        modelled = _estimate(name, "fitted dynamics" + policy.note, terms, data)
-        estimate, doubts = _reconciled(modelled, estimate)
+        found = model.solve(policy)
+        # A policy can have finer detail than the anchors resolve.
+        if np.linalg.norm(found.allowances[ANCHORS]) <= estimate.deviation:
+            modelled = _estimate(name, "fitted dynamics" + policy.note, found, data)
+            terms, (estimate, doubts) = found, _reconciled(modelled, estimate)
     doubts = [*data.doubts, *policy.doubts, *support.doubts(name, policy, terms), *doubts]
     if len(data.starts) < _ENOUGH_STARTS:
         doubts.append(

@@ -37,14 +37,18 @@ def horizon_of(gamma: float) -> str:
 
 def horizon_on(data: EvaluationData) -> str:
     """The same, and how much of the weight lies past the ends of the logged episodes."""
-    steps, said = data.steps, horizon_of(data.gamma)
-    if len(data.starts) == len(steps):
-        return said
-    weights = data.gamma ** _ages(data) / len(data.starts)
-    beyond = 1 - weights @ (1 - data.gamma * ~steps.terminal)
+    said, beyond = horizon_of(data.gamma), weight_beyond(data)
     if beyond < 0.01:
         return said
     return f"{said} The logged episodes stop with {beyond:.0%} of it still to come."
+
+
+def weight_beyond(data: EvaluationData) -> float:
+    """Zero if every transition is a start."""
+    if data.steps.episode is None or len(data.starts) == len(data.steps):
+        return 0.0
+    _, episode, lengths = np.unique(data.steps.episode, return_inverse=True, return_counts=True)
+    return float(np.mean(data.gamma**lengths * (np.bincount(episode, data.steps.terminal) == 0)))
 
 
 def _ages(data: EvaluationData) -> np.ndarray:

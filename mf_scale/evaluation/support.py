@@ -13,12 +13,14 @@ from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
 from mf_scale.evaluation.results import Terms, exceeds
+from mf_scale.evaluation.returns import weight_beyond
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_PROBES, _MOST_REFERENCES = 2048, 2**15
 _ALMOST_NEVER = 1
 _MOST_UNTRIED, _MOST_OUTSIDE = 0.1, 0.1
+_MOST_BEYOND, _MOST_REPEATS = 0.25, 0.25
 
 
 class Support:
@@ -64,6 +66,15 @@ class Support:
         known = Neighbours.fit(self._before[rows].cpu(), data.originals[rows], is_outlier, each)
         return known.are_novel(self._after[self._later])
 
+    def _repeats_itself(self) -> bool:
+        """As in a trial that gives each episode one action."""
+        steps, action = self._data.steps, self._data.action
+        order = steps.in_time_order()
+        assert steps.episode is not None
+        earlier, later = np.stack([order[:-1], order[1:]])[:, np.diff(steps.episode[order]) == 0]
+        expected = self._balancing.shares[0][later, action[earlier]]
+        return bool(np.mean((action[earlier] == action[later]) - expected) > _MOST_REPEATS)
+
     def doubts(self, name: str, policy: Choices, terms: Terms) -> list[str]:
         data, doubts = self._data, []
         visits = terms.visits[self._later].clip(min=0)
@@ -87,6 +98,11 @@ class Support:
                     f"In {by_action.sum():.0%} of its {when} decisions, {name} takes an action that "
                     f"the log almost never took for such populations, mostly {labels[by_action.argmax()]}."
                 )
+        elif (beyond := weight_beyond(data)) > _MOST_BEYOND and self._repeats_itself():
+            doubts.append(
+                f"The logged actions repeat more often than the populations explain, so what {name} "
+                f"does after the episodes stop is a guess, and that carries {beyond:.0%} of the weight."
+            )
         outside = visits @ self._is_outside if terms.outside is None else terms.outside
         if exceeds(outside, _MOST_OUTSIDE):
             doubts.append(

@@ -31,19 +31,19 @@ def advise(comparisons: list[Evaluation], transitions: int, noise_share: float) 
         return Advice(DO_NOT_DEPLOY, f"Do not deploy the learned policy: {name} does better.")
     if gain.low > 0:
         return Advice(DEPLOY, "Deploy the learned policy.")
-    if gain.high == 0:
-        return Advice(DO_NOT_DEPLOY, "Do not deploy the learned policy. It gains nothing.")
+    return Advice(
+        LOG_MORE, f"Log more before you decide. {_remedy(gain, transitions, noise_share)}"
+    )
+
+
+def _remedy(gain: Evaluation, transitions: int, noise_share: float) -> str:
     growth = _FOR_POWER * (1 - gain.low / gain.value) ** 2 if gain.value > 0 else math.inf
-    if noise_share * min(growth, 2 * _FOR_POWER) >= 1:
-        remedy = "Observe more agents in each population, as their sampling noise hides any gain."
-    elif growth <= _MOST_GROWTH:
-        needed = int(float(f"{growth * transitions:.2g}"))
-        remedy = f"If the gain is as estimated, about {needed:,} transitions in all would show it."
-    else:
-        remedy = (
-            "No gain is in sight, so log more episodes with some random actions, and fit again."
-        )
-    return Advice(LOG_MORE, f"Log more before you decide. {remedy}")
+    if growth > _MOST_GROWTH:
+        return "No gain is in sight, so log more episodes with some random actions, and fit again."
+    if noise_share * growth >= 1:
+        return "Observe more agents in each population, as their sampling noise hides any gain."
+    needed = int(float(f"{growth * transitions:.2g}"))
+    return f"If the gain is as estimated, about {needed:,} transitions in all would show it."
 
 
 def verdict(comparisons: list[Evaluation], actions: int) -> str:

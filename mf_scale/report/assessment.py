@@ -65,14 +65,21 @@ class Assessment:
 
     @property
     def outlook(self) -> str:
-        """What the fit expects the policy to lose, or "" if it made no estimate."""
+        """What the fit expects the policy to lose, or "" if it made no estimate or is in doubt."""
         forecast = self.policy.summary.get("policy", {})  # Older models have no such section.
-        if forecast.get("expected_loss") is None:
+        if forecast.get("expected_loss") is None or self.learned.doubts:
             return ""
         return (
             f"By its fitted dynamics, the policy loses {forecast['expected_loss']:.0%} of what the "
             f"best policy gains over random actions. What would help most is {forecast['would_help_most']}."
         )
+
+    @property
+    def methods(self) -> str:
+        """The learned policy's, and any other that a rival needed."""
+        own = self.learned.method
+        others = {each.method for each in self.values if not own.startswith(each.method)}
+        return "; some rivals by ".join([own, *others])
 
     @property
     def values(self) -> list[Evaluation]:
@@ -111,7 +118,7 @@ class Assessment:
         doubts = dict.fromkeys(doubt for each in self.values for doubt in each.doubts)
         notes = ["", "* Cannot be trusted.", *doubts] if doubts else []
         lead = filter(None, [self.advice, self.verdict, self.outlook])
-        method = f"By {self.learned.method}."
+        method = f"By {self.methods}."
         return "\n".join([*lead, "", *table, *notes, "", self.learned.horizon, method])
 
     __repr__ = __str__

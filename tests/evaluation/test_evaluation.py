@@ -45,7 +45,7 @@ POLICIES = {
     [
         (independent, {"constant": (0.05, 0.355), "logged": (0.05, 0.431)}),
         (independent, {"stochastic": (0.24, 0.522), "labels": (0.06, 0.587)}),
-        (trajectories, {"constant": (0.022, 0.314), "logged": (0.03, 0.368)}),
+        (trajectories, {"constant": (0.022, 0.314), "logged": (0.06, 0.434)}),
         (trajectories, {"stochastic": (0.05, 0.408), "labels": (0.006, 0.506)}),
     ],
     ids=lambda each: "-".join(each) if isinstance(each, dict) else None,

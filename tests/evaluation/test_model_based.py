@@ -42,6 +42,35 @@ def test_a_policy_that_follows_something_else_than_the_coordinates_is_evaluated_
     assert gain.baseline.low < exact(0, PUSH**2) < gain.baseline.high
 
 
+def steered(choose, episodes, length, has_clock):
+    """Steps without any noise, from -1."""
+    x, rows = np.full(episodes, -1.0), []
+    for time in range(length + 1):
+        agents = x[:, None, None] + np.linspace(-0.3, 0.3, 25)[:, None]
+        clock = np.full((episodes, 1), time * has_clock)
+        actions = choose(mf.Populations(agents, context=clock))
+        rows.append((agents, clock, actions, -((x - 0.5) ** 2), np.arange(episodes)))
+        x = 0.8 * x + 0.3 * (actions - 1)
+    return list(map(np.concatenate, zip(*rows, strict=True)))
+
+
+@pytest.mark.parametrize("has_clock", [False, True])
+def test_an_interval_allows_for_what_lies_between_the_anchors(has_clock):
+    def policy(populations):
+        is_late = populations.means("context 0") >= has_clock
+        return is_late * np.where(populations.means("column 0") < 0.2, 2, 1)
+
+    rng = np.random.default_rng(0)
+    agents, clock, *rest, episodes = steered(
+        lambda x: rng.integers(3, size=len(x)), 30, 20, has_clock
+    )
+    populations = mf.Populations(agents, context=clock)
+    data = mf.Transitions.from_trajectories(populations, *rest, episodes=episodes)
+    found = mf.evaluate(policy, data, gamma=GAMMA)
+    assert found.low < steered(policy, 1, 60, has_clock)[3] @ GAMMA ** np.arange(61) < found.high
+    assert found.high - found.low < 0.5
+
+
 def test_a_policy_that_leaves_the_log_is_doubted():
     with pytest.warns(mf.DataWarning, match="always 1 leads to populations unlike"):
         found = mf.evaluate(mf.Constant(1), mf.envs.make("herding").sample(400, 100), gamma=0.9)

@@ -51,3 +51,12 @@ def test_an_interval_stays_within_what_the_rewards_allow():
     gain = mf.evaluate(mf.Constant(0), data, gamma=0.5, baseline=mf.Constant(1))
     assert gain.policy.low < gain.policy.high == 0
     assert gain.low < 1 < gain.high
+
+
+def test_what_follows_a_short_trial_with_one_action_for_each_episode_is_doubted():
+    rng, episodes = np.random.default_rng(0), np.arange(240) // 3
+    states = rng.normal(size=(2, 240, 3, 1))
+    data = mf.Transitions(states[0], episodes % 2, rng.random(240), states[1], episodes=episodes)
+    with pytest.warns(mf.DataWarning, match="repeat more often.* 73% of the weight"):
+        mf.evaluate(mf.LOGGED, data, gamma=0.9)
+    assert mf.evaluate(mf.LOGGED, data, gamma=0.5).trusted

@@ -21,7 +21,7 @@ def gain(value, reach, name="the logging policy", doubts=()):
         ([gain(2, 1, doubts=["far"])], 0, "log more", "new episodes"),
         ([gain(1, 2)], 0, "log more", "about 8,000 transitions"),  # (2 * 2.8 / 1.96) ** 2 is 8.2.
         ([gain(1, 2)], 0.5, "log more", "more agents"),
-        ([gain(-1, 2)], 0, "log more", "fit again"),
+        ([gain(-1, 2)], 0.5, "log more", "fit again"),
     ],
 )
 def test_the_decision(gains, noise, decision, words):
