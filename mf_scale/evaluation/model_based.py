@@ -29,8 +29,8 @@ _LEFT_OUT = 1e-4
 _ROWS_AT_ONCE, _ROWS_PER_NEIGHBOUR = 4096, 128
 # The correction for sampling noise is of first order, and has been off by about this share of itself.
 _ERROR_OF_CORRECTION = 0.4
-# The priors were fitted inside the log. At its edges, errors have been up to this much larger.
-_EXCESS_OUTSIDE, _MOST_OUTSIDE = 3, 0.4
+_ERROR_OUTSIDE = 0.5  # Of a step outside the log, in deviations of the reward.
+_MOST_OUTSIDE = 0.4
 
 
 class _Run(NamedTuple):
@@ -90,7 +90,9 @@ class ModelEvaluation:
         run, influences = runs[0], self._influences(runs)
         between = self._between_anchors(policy.own, run) if policy.tables else 0.0
         parts = run.parts + between * data.start_weights
-        parts[self._rows] += influences[0] - influences[0].mean()
+        # Fitting has shrunk the residuals.
+        used = max(fit.freedom for fit in self._dynamics.posteriors) / len(self._log)
+        parts[self._rows] += (influences[0] - influences[0].mean()) / (1 - used)
         if len(runs) > 1:
             # A refit gains from the luck of its own rows, and the model gains as much from all rows.
             held_out = np.take_along_axis(influences[1:], data.fold[None, self._rows], axis=0)[0]
@@ -99,12 +101,13 @@ class ModelEvaluation:
         # Without the correction for noise, the influences would add up to the prior's pull.
         means = torch.column_stack([fit.mean for fit in self._dynamics.posteriors])
         correction = float((run.weights * means / self._priors).sum()) - influences[0].sum()
-        unlearned = run.weights / self._priors.sqrt() * (1 + _EXCESS_OUTSIDE * run.outside)
+        unlearned = run.weights / self._priors.sqrt()
+        guessed = _ERROR_OUTSIDE * run.outside / (1 - data.gamma)
         left_out = run.visits * self._problem.interpolation.left_out_errors(run.values)[:, 0]
         allowances = {
             # For the logging policy, this would count the luck of its actions a second time.
             ANCHORS: scale * bool(policy.tables) * np.append(left_out.numpy(), between / 2),
-            "dynamics": scale * unlearned.flatten().numpy(),
+            "dynamics": scale * np.append(unlearned.numpy(), guessed),
             f"{NOISE} in the dynamics": np.array([scale * _ERROR_OF_CORRECTION * correction]),
         }
         cells = self._cells[1]
