@@ -101,10 +101,8 @@ def coverage(cells, run):
 def candidates(name, agents):
     """A policy from another log with more and more random actions, and their true values."""
     env = ALL_PROBLEMS[name]()
-    model, every = (
-        mf.MFFQI(env.gamma).fit(env.sample(2000, agents, 0)),
-        np.eye(len(env.action_names)),
-    )
+    model = mf.MFFQI(env.gamma).fit(env.sample(2000, agents, 0))
+    every = np.eye(len(env.action_names))
 
     def chances(slip, populations):
         return (1 - slip) * every[model.predict(populations)] + slip / len(every)
@@ -115,7 +113,7 @@ def candidates(name, agents):
 
 
 def rank(name, kind, n, agents, seed):
-    """Each method's rank correlation with the truth, and its median error."""
+    """Each method's rank correlation with the truth, and its mean error."""
     env, (functions, truths) = ALL_PROBLEMS[name](), candidates(name, agents)
     data, constants = LOGS[kind].make(env, n, agents, seed), constant_values(name)
     best, every = int(np.argmax(constants)), np.eye(len(constants))
@@ -125,10 +123,8 @@ def rank(name, kind, n, agents, seed):
     log = EvaluationData.of(data, Config.parse({"gamma": env.gamma}), None)
     own = [each.value for each in estimate_offline([*map(as_policy, [*functions, mf.LOGGED])], log)]
     tables = [*([f(data.states), f(data.next_states)] for f in functions), None]
-    found = (
-        own,
-        *(peer(data, tables, env.gamma) for peer in (with_extra_trees, by_importance_sampling)),
-    )
+    peers = with_extra_trees, by_importance_sampling
+    found = own, *(peer(data, tables, env.gamma) for peer in peers)
     return [[stats.spearmanr(each, truths)[0], np.abs(each - truths).mean()] for each in found]
 
 
@@ -175,9 +171,7 @@ def cost_of_actions(n=5000):
     rows, rng = [], np.random.default_rng(0)
     for count in (1, 16, 256):
         before, actions = rng.normal(size=(n, 1, 2)), rng.integers(count, size=n)
-        after = 0.8 * before + 0.3 * (
-            np.sin(actions)[:, None, None] + rng.normal(size=before.shape)
-        )
+        after = rng.normal(0.8 * before + 0.3 * np.sin(actions)[:, None, None], 0.3)
         states, following = rng.normal([before, after], size=(2, n, 30, 2))
         rewards = np.cos(actions) - before[:, 0, 0] ** 2
         batch = mf.embed(mf.Transitions(states, actions, rewards, following))
@@ -186,7 +180,7 @@ def cost_of_actions(n=5000):
     print_table(["Actions", "`assess`, s"], rows)
 
 
-TABLES = {"coverage": (coverage, 40), "ranking": (ranking, 4), "means": (means, 2)}
+TABLES = {"coverage": (coverage, 40), "ranking": (ranking, 2), "means": (means, 2)}
 
 
 def main():

@@ -125,9 +125,7 @@ class AnchorProblem:
         """(M A, M) the weights that `expected` gives to these (M, 1) values, with its limits."""
         limited = self.expected(values)
         place = (values[self.neighbours, 0] - limited).abs().argmin(1, keepdim=True)
-        at_limit = torch.zeros_like(self.transitions).scatter_(
-            1, self.neighbours.gather(1, place), 1
-        )
+        at_limit = identity(self.transitions)[self.neighbours.gather(1, place)[:, 0]]
         return torch.where(limited == self.transitions @ values, self.transitions, at_limit)
 
     def optimal_q(self, rewards: Tensor) -> Tensor:

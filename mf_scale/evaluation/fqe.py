@@ -26,7 +26,7 @@ from mf_scale.runtime.blocks import spans, tile_rows
 from mf_scale.runtime.sampling import pick_rows
 
 _CENTRES = Centres(512, 1024)
-_PERTURBED_ROWS = 4096
+_PERTURBED_ROWS, _LEAST_BLOCK = 4096, 1024
 # The tuned ridge is multiplied by one of these. Without that, errors of extrapolation can grow
 # from step to step.
 _RIDGE_FACTORS = 3, 10, 30, 100
@@ -76,15 +76,13 @@ class FittedQEvaluation:
         shared, data, zeros = len(self._whitening), self._data, self._before.new_zeros
         size = shared + self._balancing.width
         grams, sides = zeros(FOLDS, shared, shared), zeros(len(policies), FOLDS, size)
-        borders = zeros(
-            len(policies), FOLDS, size, size - shared
-        )  # The balancing features' columns.
+        # The balancing features' columns.
+        borders = zeros(len(policies), FOLDS, size, size - shared)
         # For each policy and fold: the sum over that fold's rows, and over the others.
         crosses = zeros(len(policies), FOLDS, 2, size, size)
         starts = self._mean_starts(policies)
-        covered = torch.zeros_like(
-            sides[:, 0]
-        )  # The logged returns stand in for a part of the starts.
+        # The logged returns stand in for a part of the starts.
+        covered = torch.zeros_like(sides[:, 0])
         for fold, rows in self._blocks(np.arange(len(data.steps))):
             whitened, counted = self._logged(rows) @ self._whitening, self._counted[rows]
             grams[fold].addmm_(whitened.T, whitened)
@@ -179,20 +177,16 @@ class FittedQEvaluation:
         The same error moves a row's weight and its Q, so the weighted Bellman errors do not vanish.
         """
         data, biases = self._data, np.zeros((len(policies), len(self._rewards)))
-        rows = pick_rows(len(data.steps), _PERTURBED_ROWS, data.seed)
-        errors, points = (
-            self._spec.draw_errors(data.summaries, len(rows), data.seed),
-            self._before[rows],
-        )
-        change = (self._uncoupled(points + errors) - self._uncoupled(points - errors)) / 2
-        taken = np.eye(len(data.labels))[self._actions[rows].cpu()]
-        logged = self._coupled(change, taken)
-        for bias, policy, solved in zip(biases, policies, solutions, strict=True):
-            moves = self._under(policy, 0, change, data.steps.state[rows]) @ solved.q
-            bias[rows] = (
-                -(logged @ solved.weights * moves).numpy(force=True) * len(bias) / len(rows)
-            )
-        return biases
+        picked = pick_rows(len(data.steps), _PERTURBED_ROWS, data.seed)
+        draws = self._spec.draw_errors(data.summaries, len(picked), data.seed)
+        for span in spans(len(picked), _LEAST_BLOCK):
+            rows, points, errors = picked[span], self._before[picked[span]], draws[span]
+            change = (self._uncoupled(points + errors) - self._uncoupled(points - errors)) / 2
+            logged = self._coupled(change, np.eye(len(data.labels))[self._actions[rows].cpu()])
+            for bias, policy, solved in zip(biases, policies, solutions, strict=True):
+                moves = self._under(policy, 0, change, data.steps.state[rows]) @ solved.q
+                bias[rows] = -(logged @ solved.weights * moves).numpy(force=True)
+        return biases * len(data.steps) / len(picked)
 
     def _mean_starts(self, policies: Sequence[Choices]) -> Tensor:
         data = self._data
@@ -208,7 +202,7 @@ class FittedQEvaluation:
         return sums / len(data.starts)
 
     def _blocks(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        most = max(tile_rows(self._whitening), 1024)
+        most = max(tile_rows(self._whitening), _LEAST_BLOCK)
         for fold in range(FOLDS):
             own = rows[self._data.fold[rows] == fold]
             yield from ((fold, own[span]) for span in spans(len(own), most))

@@ -159,8 +159,7 @@ def _constants(policy: LearnedPolicy, log: EvaluationData) -> np.ndarray:
     """The labels of the actions to compare with."""
     function, numbers = policy.greedy.function, log.steps.state[pick_rows(len(log.steps), 512, 0)]
     q = function.at(function.spec.read(log.summaries, numbers, log.budget)).numpy(force=True)
-    _, rated = log.same_actions(policy.greedy.labels)[
-        np.argsort(-q.mean(0))[:_BEST_RATED]
-    ].nonzero()
+    best = policy.greedy.labels[np.argsort(-q.mean(0))[:_BEST_RATED]]
+    _, rated = log.same_actions(best).nonzero()
     common = np.argsort(-np.bincount(log.action), kind="stable")[:_MOST_LOGGED]
     return log.labels[np.union1d(common, rated)]
