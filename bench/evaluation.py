@@ -189,7 +189,7 @@ def main():
     parser.add_argument("--problems", nargs="+", choices=ALL_PROBLEMS, default=mf.envs.NAMES)
     parser.add_argument("--logs", nargs="+", choices=LOGS, default=list(LOGS)[:-1])
     parser.add_argument("--repetitions", type=int, help="of each problem and log")
-    parser.add_argument("--first-seed", type=int, default=41)
+    parser.add_argument("--first-seed", type=int, default=81)
     parser.add_argument("--n", type=int, default=1000)
     parser.add_argument("--agents", type=int, default=500)
     given = parser.parse_args()

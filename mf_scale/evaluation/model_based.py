@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity
+from mf_scale.dynamics.algebra import cubature, identity
 from mf_scale.dynamics.anchors import AnchorProblem, every_action
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.planning import leaving
@@ -104,11 +104,12 @@ class ModelEvaluation:
         unlearned = run.weights / self._priors.sqrt()
         guessed = _ERROR_OUTSIDE * run.outside / (1 - data.gamma)
         left_out = run.visits * self._problem.interpolation.left_out_errors(run.values)[:, 0]
+        noise = [_ERROR_OF_CORRECTION * correction, self._curvature(run)]
         allowances = {
             # For the logging policy, this would count the luck of its actions a second time.
             ANCHORS: scale * bool(policy.tables) * np.append(left_out.numpy(), between / 2),
             "dynamics": scale * np.append(unlearned.numpy(), guessed),
-            f"{NOISE} in the dynamics": np.array([scale * _ERROR_OF_CORRECTION * correction]),
+            f"{NOISE} in the dynamics": scale * np.array(noise),
         }
         cells = self._cells[1]
         visits = run.visits.numpy()[cells] / np.bincount(cells)[cells]
@@ -127,6 +128,13 @@ class ModelEvaluation:
         first, later = np.split(gains.numpy(), [probes.starts])
         cells = self._probe_cells[probes.starts :]
         return first.mean() + later @ (run.later[cells] / np.bincount(cells)[cells])
+
+    def _curvature(self, run: _Run) -> float:
+        """What sampling noise does to the value at second order, which is not corrected."""
+        anchors, interpolation = self._problem.anchors, self._problem.interpolation
+        blurred = [interpolation(run.values, anchors + e) for e in cubature(self._dynamics.noise)]
+        changes = torch.stack(blurred).mean(0) - interpolation(run.values, anchors)
+        return run.later @ changes[:, 0].numpy()
 
     def _follow_log(self) -> _Run:
         """The logging policy is estimated from the actions near each anchor, which adds their luck."""
