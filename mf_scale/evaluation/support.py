@@ -59,6 +59,8 @@ class Support:
 
     @cached_property
     def _is_outside(self) -> np.ndarray:
+        if not len(self._later):
+            return np.zeros(0, bool)
         rows = self._references[:_MOST_PROBES]
         # A row and its copies count as a run, as a next state within an episode is itself logged.
         each, data = np.arange(len(rows)), self._data

@@ -98,6 +98,16 @@ def test_whole_episodes_are_resampled():
     assert result.high - result.low == pytest.approx(2 * 2.05 * luck.std() / 29**0.5, rel=0.25)
 
 
+def test_a_log_in_which_every_step_ends_its_episode():
+    rng, states, _ = scattered(300, 1)
+    actions = rng.integers(2, size=300)
+    rewards = states.mean(axis=(1, 2)) * (2 * actions - 1)
+    data = mf.Transitions(states, actions, rewards, states, np.ones(300, bool))
+    logged = mf.evaluate(mf.LOGGED, data, gamma=0)
+    assert logged.high - logged.low == pytest.approx(3.92 * rewards.std() / 300**0.5, rel=0.2)
+    assert mf.assess(mf.MFFQI(0.9).fit(data), data).learned.value == pytest.approx(0.5, abs=0.05)
+
+
 @pytest.fixture(scope="module")
 def memorised():
     """Every policy is worth 0, and this model has learned the noise by heart."""
