@@ -12,8 +12,10 @@ if TYPE_CHECKING:
     from mf_scale.data.transitions import Transitions
     from mf_scale.embedding.embedded import Embedded
     from mf_scale.envs.collecting import collect
+    from mf_scale.estimators.distribution_classifier import DistributionClassifier
     from mf_scale.estimators.distribution_ridge import DistributionRidge
     from mf_scale.estimators.embed import embed
+    from mf_scale.estimators.kernel_ridge import KernelRidge
     from mf_scale.estimators.loading import load
     from mf_scale.estimators.mean_embedding import MeanEmbedding
     from mf_scale.estimators.mffqi import MFFQI
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from mf_scale.report import plots
     from mf_scale.report.assessment import assess
     from mf_scale.tables.read import read_table
+    from mf_scale.two_sample.discrepancy import mmd
+    from mf_scale.two_sample.permutation import mmd_test
 
 __version__ = "0.1.0"
 
@@ -32,10 +36,12 @@ __all__ = [
     "Constant",
     "ConvergenceWarning",
     "DataWarning",
+    "DistributionClassifier",
     "DistributionRidge",
     "Embedded",
     "FallbackWarning",
     "InputError",
+    "KernelRidge",
     "MeanEmbedding",
     "Populations",
     "Transitions",
@@ -46,6 +52,8 @@ __all__ = [
     "envs",
     "evaluate",
     "load",
+    "mmd",
+    "mmd_test",
     "plots",
     "read_table",
 ]
@@ -55,6 +63,10 @@ _MODULES = {"envs": "envs", "plots": "report.plots"}
 _HOMES = {
     "MFFQI": "estimators.mffqi",
     "DistributionRidge": "estimators.distribution_ridge",
+    "DistributionClassifier": "estimators.distribution_classifier",
+    "KernelRidge": "estimators.kernel_ridge",
+    "mmd": "two_sample.discrepancy",
+    "mmd_test": "two_sample.permutation",
     "Embedded": "embedding.embedded",
     "MeanEmbedding": "estimators.mean_embedding",
     "Populations": "data.populations",

@@ -20,6 +20,8 @@ from mf_scale.embedding.views.raw import GatedView, RawView
 from mf_scale.errors import InputError
 from mf_scale.fqi.problem import IterationOptions
 from mf_scale.kernels.base import Kernel, Linear, ReLU
+from mf_scale.kernels.description import describe, rebuild
+from mf_scale.kernels.general import is_gpytorch
 from mf_scale.kernels.parse import INNER_KERNELS, OUTER_KERNELS, parse_kernel
 from mf_scale.kernels.stationary import RBF, Matern32, Multiscale, Radial
 from mf_scale.ridge.plan import Method, SolverOptions
@@ -43,6 +45,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["features", "inner", "view", "outer", "rank", "ridge", "pessimism"], "auto"),
     **dict.fromkeys(["iterations", "tol", "initial_q", "q_bounds", "solver", "centers"], "auto"),
     **dict.fromkeys(["backend", "device", "dtype", "memory"], "auto"),
+    **{"kernel": None, "fit_intercept": True, "calibrate": "auto", "by": None},
 }
 _MOST_FEATURES, _MOST_CENTRES = 2**20, 2**15
 
@@ -159,6 +162,12 @@ def options_to_tree(given: Mapping[str, Any]) -> Tree:
         if name in ("inner", "outer"):
             _, inner, outer = _kernels(DEFAULTS | dict(given))
             return (inner if name == "inner" else outer).to_tree()
+        if name == "kernel":
+            return (
+                describe(value)
+                if is_gpytorch(value)
+                else parse_kernel(name, value, OUTER_KERNELS, RBF).to_tree()
+            )
         if name == "dtype":
             return dtype_name(value)
         if name == "device":
@@ -175,6 +184,8 @@ def options_from_tree(tree: Tree) -> dict[str, Any]:
     options = {k: v.numpy() if isinstance(v, torch.Tensor) else v for k, v in tree.items()}
     if isinstance(options.get("q_bounds"), list):
         options["q_bounds"] = tuple(options["q_bounds"])
+    if isinstance(kernel := options.get("kernel"), dict) and "class" in kernel:
+        options["kernel"] = rebuild(kernel)
     return options
 
 

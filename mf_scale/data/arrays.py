@@ -79,7 +79,7 @@ def describe_non_finite(value: Any) -> str:
     return "NaN" if math.isnan(value) else f"infinite ({float(value)})"
 
 
-def require_finite(name: str, array: np.ndarray) -> None:
+def require_finite(name: str, array: Array) -> None:
     if (index := first_non_finite(array)) is not None:
         raise InputError(
             f"{name}[{', '.join(map(str, index))}] is {describe_non_finite(array[index])}; "

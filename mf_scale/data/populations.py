@@ -54,6 +54,7 @@ class Populations:
     allowed: np.ndarray | None
     schema: Schema | None = None  # Set if the agents were read from a table.
     names: ColumnNames = UNNAMED  # Set for the parts that were given as DataFrames.
+    tracked: torch.Tensor | None = None  # `values` with their graph, if they require gradients.
 
     def __init__(
         self,
@@ -76,6 +77,10 @@ class Populations:
         self.names = ColumnNames(first_names(map(names_of, tables)))
         self.values, self.offsets = _flatten(name, values, offsets, self.names.state)
         self.weights = self.context = self.allowed = None
+        if isinstance(self.values, torch.Tensor) and any(each.requires_grad for each in tables):
+            self.tracked = torch.cat(
+                [each.to(self.values.device).flatten(0, -2) for each in tables]
+            )
 
     def _set_details(self, context: Any, allowed: Any) -> None:
         if context is not None:
@@ -190,6 +195,7 @@ def take_rows(populations: Populations, rows: np.ndarray) -> Populations:
         chosen.values = populations.values.gather(agents)
     else:
         chosen.values = mapped.gather(populations.values, agents)
+    chosen.tracked = None if populations.tracked is None else populations.tracked[agents]
     chosen.weights = (
         None if populations.weights is None else mapped.gather(populations.weights, agents)
     )

@@ -36,6 +36,7 @@ class Layout:
     `allowed` is one column that lists the allowed actions, or one flag column for each action.
     `allowed_for` holds the action of each flag column, once that is known.
     `widths` is then the length of the lists in each state column, or 0. It is empty if all are 0.
+    A table of labelled sets has "" for its step, action and reward, and its sets are the episodes.
     """
 
     step: str
@@ -63,6 +64,11 @@ class Layout:
         return [each for name, width in pairs for each in places_in(name, width or 0) or [name]]
 
     @property
+    def keys(self) -> list[str]:
+        """The columns that say which population a row belongs to."""
+        return [*self.episode, *filter(None, [self.step])]
+
+    @property
     def mask_columns(self) -> tuple[str, ...]:
         return (self.allowed,) if isinstance(self.allowed, str) else self.allowed
 
@@ -71,7 +77,7 @@ class Layout:
         """Every column that is read."""
         keys, outcome = (*self.episode, self.step), (self.action, self.reward, self.terminal)
         names = *keys, *self.state, self.weight, *outcome, *self.context, *self.mask_columns
-        return [name for name in dict.fromkeys(names) if name is not None]
+        return [name for name in dict.fromkeys(names) if name]
 
 
 @stored("layout", "state", "context", Key("keeps_empty_rows", "keeps_empty_rows", True))

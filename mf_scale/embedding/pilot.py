@@ -64,9 +64,13 @@ class Pilot:
             [column_scales(self.pooled[:, each]) for each in self.column_blocks()]
         )
 
-    def lengthscales(self, seed: int) -> np.ndarray:
+    def wide_scales(self) -> np.ndarray:
+        """At least the deviation. With a robust scale, a mostly zero column would drown the others."""
+        return np.maximum(self.scales(), self.pooled.std(0))
+
+    def lengthscales(self, seed: int, scales: np.ndarray | None = None) -> np.ndarray:
         """The median distance between two unlike agents, in each column's own units."""
-        pooled, scales = self.pooled, self.scales()
+        pooled, scales = self.pooled, self.scales() if scales is None else scales
         partners = np.random.default_rng([seed, 1]).permutation(len(pooled))
         gaps = (
             (pooled[rows] - pooled[partners[rows]]) / scales for rows in spans(len(pooled), 256)

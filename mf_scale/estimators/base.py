@@ -7,15 +7,19 @@ from typing import Any, ClassVar
 
 import torch
 from sklearn import exceptions
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import Tags
 
 from mf_scale.backends.sums.choose import name_sums
 from mf_scale.config import DEFAULTS, options_from_tree, options_to_tree
+from mf_scale.data.arrays import to_numpy
 from mf_scale.embedding.maps import Embedder, features_option
 from mf_scale.errors import InputError, warn
 from mf_scale.estimators.stages import FitPlan
 from mf_scale.estimators.summary import Summary
 from mf_scale.model.spec import ModelSpec
+from mf_scale.parallel.job import Job
+from mf_scale.ridge.pairs import PairKernel
 from mf_scale.ridge.prepare import PreparedRidge
 from mf_scale.runtime.devices import is_named_by, resolve_device
 from mf_scale.runtime.options import is_auto
@@ -71,8 +75,64 @@ class Estimator(BaseEstimator):
         self._keep(from_tree(self._record, tree))
 
 
+class Regressor(RegressorMixin):
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R^2 of the predictions for `X`. Tensors may be on any device."""
+        from sklearn.metrics import r2_score  # Slow to load.
+
+        weights = None if sample_weight is None else to_numpy(sample_weight)
+        return r2_score(to_numpy(y), to_numpy(self.predict(X)), sample_weight=weights)
+
+
+def for_populations(tags: Tags) -> Tags:
+    """Says that an estimator takes (populations, agents, columns), and not a matrix."""
+    tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+    return tags
+
+
+class RidgeModel(Estimator):
+    """An estimator that solves a kernel ridge regression, and reports how that went.
+
+    Its record has a `function`, and can be moved to a device.
+    """
+
+    device: str | torch.device
+    settings_: dict[str, Any]
+
+    def summary(self) -> Summary:
+        """The data, the choices, the path that ran, convergence, times and warnings."""
+        self._require_fitted()
+        return Summary(deepcopy(self._summary))
+
+    def _ready(self) -> Any:
+        """`fitted_`, moved to `device` if it is elsewhere, as after loading."""
+        self._require_fitted()
+        if not is_named_by(self.device, self.fitted_.function.coefficients.device):
+            self._keep(self.fitted_.to(resolve_device(self.device)))
+        return self.fitted_
+
+    def _report(self, sections: Tree, job: Job, warnings: Sequence[Warning]) -> None:
+        """Keep the summary, and then warn. Call it last: a warning may be raised as an error."""
+        self._summary = sections | job.report() | {"warnings": list(map(str, warnings))}
+        for warning in warnings if job.ranks.is_leader else ():
+            warn(str(warning), type(warning))
+
+    def _fitted_tree(self) -> Tree:
+        described = {"settings": options_to_tree(self.settings_), "summary": self._summary}
+        return super()._fitted_tree() | described
+
+    def _restore(self, tree: Tree) -> None:
+        self.settings_ = options_from_tree(tree["settings"]) | {"device": "auto"}
+        self._summary = tree["summary"]
+        # The uncertainty needs the kernel, which the file holds only once.
+        self._keep(from_tree(self._record, tree, kernel=self._saved_kernel(tree["function"])))
+
+    def _saved_kernel(self, function: Tree) -> PairKernel:
+        raise NotImplementedError
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
-class KernelModel(Estimator):
+class KernelModel(RidgeModel):
     """An estimator that fits a `KernelFunction`. `MFFQI` documents these options."""
 
     variant: str = "default"
@@ -92,18 +152,6 @@ class KernelModel(Estimator):
     seed: int = 0
     progress: bool = False
 
-    def summary(self) -> Summary:
-        """The data, the choices, the path that ran, convergence, times and warnings."""
-        self._require_fitted()
-        return Summary(deepcopy(self._summary))
-
-    def _ready(self) -> Any:
-        """`fitted_`, moved to `device` if it is elsewhere, as after loading."""
-        self._require_fitted()
-        if not is_named_by(self.device, self.fitted_.function.coefficients.device):
-            self._keep(self.fitted_.to(resolve_device(self.device)))
-        return self.fitted_
-
     def _describe(
         self,
         plan: FitPlan,
@@ -114,7 +162,7 @@ class KernelModel(Estimator):
         warnings: Sequence[Warning] = (),
         pessimism: float | str | None = None,
     ) -> None:
-        """Record how the fit went, and then warn. Call it last: a warning may be raised as an error.
+        """Set `settings_`, and `_report` the fit.
 
         `sections` and `warnings` are those that only the subclass knows. One section is "data".
         """
@@ -134,22 +182,11 @@ class KernelModel(Estimator):
             chosen["pessimism"], why = pessimism, why | {"pessimism": reason}
         self.settings_ = options_from_tree(options_to_tree(config.given | chosen))
         engine = {"embedding": name_sums(config.budget.device, embedder.dtype), **ridge.report()}
-        warnings = [*ridge.warnings(), *warnings]
-        self._summary = {"data": sections["data"], "model": chosen, "why": why, "engine": engine}
-        self._summary |= sections | plan.job.report() | {"warnings": list(map(str, warnings))}
-        for warning in warnings if plan.job.ranks.is_leader else ():
-            warn(str(warning), type(warning))
+        first = {"data": sections["data"], "model": chosen, "why": why, "engine": engine}
+        self._report(first | sections, plan.job, [*ridge.warnings(), *warnings])
 
-    def _fitted_tree(self) -> Tree:
-        described = {"settings": options_to_tree(self.settings_), "summary": self._summary}
-        return super()._fitted_tree() | described
-
-    def _restore(self, tree: Tree) -> None:
-        # The uncertainty needs the kernel, which the file holds only once.
-        kernel = from_tree(ModelSpec, tree["function"]["space"]).kernel
-        self._keep(from_tree(self._record, tree, kernel=kernel))
-        self.settings_ = options_from_tree(tree["settings"]) | {"device": "auto"}
-        self._summary = tree["summary"]
+    def _saved_kernel(self, function: Tree) -> PairKernel:
+        return from_tree(ModelSpec, function["space"]).kernel
 
 
 def restore_model(kind: type[Estimator], tree: Tree) -> Estimator:

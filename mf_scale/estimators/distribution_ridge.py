@@ -1,119 +1,73 @@
-"""The regression alone: from a population to a number."""
+"""The regression alone: from a population to one or more numbers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from sklearn.base import RegressorMixin
+from sklearn.base import MultiOutputMixin
 
-from mf_scale.config import Config
-from mf_scale.data.arrays import Array, as_column, require_finite, require_squarable, to_numpy
-from mf_scale.data.containers import require_same_order
-from mf_scale.data.populations import as_populations
-from mf_scale.data.store import Store
-from mf_scale.estimators.base import KernelModel
-from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
+from mf_scale.data.targets import Targets
+from mf_scale.errors import InputError
+from mf_scale.estimators.base import Regressor
+from mf_scale.estimators.sets import SetModel
 from mf_scale.model.function import KernelFunction
-from mf_scale.model.inputs import as_answer, as_batches
-from mf_scale.model.spec import project
-from mf_scale.parallel.job import Job
-from mf_scale.parallel.ranks import alone, together
+from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
+from mf_scale.ridge.fit import Fit
 from mf_scale.ridge.pairs import Pairs
-from mf_scale.ridge.plan import Size
-from mf_scale.ridge.prepare import prepare
-from mf_scale.runtime.shrinking import explaining_exhaustion
-from mf_scale.storage import Tree
-from mf_scale.storage.archive import digest
-from mf_scale.storage.files import PathLike
-from mf_scale.storage.records import stored
-from mf_scale.tuning.result import tune_regression
+from mf_scale.runtime.blocks import joined
+from mf_scale.storage.records import Key, stored
 
 
-@stored("function")
+@stored("function", Key("bars", "bars", is_optional=True))
 class FittedRidge(NamedTuple):
     function: KernelFunction
+    bars: ErrorBars | DeferredBars | None = None
 
     def to(self, device: torch.device) -> "FittedRidge":
-        return FittedRidge(self.function.to(device))
+        return self._replace(function=self.function.to(device))
 
 
 @dataclass(eq=False, repr=False)
-class DistributionRidge(RegressorMixin, KernelModel):
-    """Kernel ridge regression on mean embeddings.
+class DistributionRidge(MultiOutputMixin, Regressor, SetModel):
+    """Kernel ridge regression on mean embeddings, for (m,) or (m, c) targets.
 
     The options are those of `MFFQI`, except that `tol` is the solver's relative residual;
-    "auto" is 1e-6.
+    "auto" is 1e-6. `by` is the column of a long table that names each row's population.
 
     Attributes:
         settings_: the options with every choice filled in, which skip the tuning.
     """
 
-    _kind, _record = "DistributionRidge", FittedRidge
+    _kind, _record, _has_labels = "DistributionRidge", FittedRidge, False
 
-    @explaining_exhaustion()
-    def fit(
-        self,
-        populations: Any,
-        y: Any,
-        checkpoint: PathLike | None = None,
-        *,
-        distributed: bool = False,
-    ) -> Self:
-        """Learn the numbers `y`, one per population.
-
-        Finished work goes to the folder `checkpoint`, from which the same call resumes. With
-        `distributed` or a checkpoint, all ranks of a process group make the call and share the work.
-        """
-        with together() if distributed or checkpoint is not None else alone():
-            config = Config.parse(self._options())
-            require_same_order(populations, y)
-            store = Store([("populations", as_populations("populations", populations))])
-            column = as_column("y", y, len(store), "population")
-            require_finite("y", column)
-            require_squarable("y", column)
-            with Job.open(partial(_fingerprint, store, column), checkpoint, self.progress) as job:
-                self._fit(store, column, config, job)
-        return self
-
-    def _fit(self, store: Store, column: np.ndarray, config: Config, job: Job) -> None:
-        plan = plan_fit(store, Size(len(store), width=1), config, job)
-        numbers, budget = np.arange(len(store)), config.budget
-        targets = torch.as_tensor(column, device=budget.device)
-
-        own, sample = summaries_of(store, [numbers], plan)
-        tuned = tune_once(partial(tune_regression, sample, targets), sample, numbers, plan)
-        own = completed(store, own, tuned.spec.view, plan)
-        with job.stage("solve"):
-            points = project(tuned.spec, own, [numbers], budget, job.ranks)(numbers)
-            pairs = Pairs(points, torch.zeros_like(targets, dtype=torch.int64))
-            partition = plan.solver.partition(job.ranks, len(store))
-            ridge = prepare(tuned.hyperparameters.regression(pairs, own), plan.solver, partition)
-            function = KernelFunction.of(own, tuned.spec, ridge, ridge.fit(targets[partition.own]))
-
-        data = {
-            "populations": len(store),
-            "agent_states": int(store.sizes.sum()),
-            "columns": store.width,
-            "embeddings_on_disk": own.is_on_disk,
-        }
-        self._keep(FittedRidge(function))
-        self._describe(plan, own.embedder, tuned, ridge, {"data": data})
-
-    def predict(self, populations: Any, context: Any = None) -> Array:
-        """(m,) predictions."""
-        function = self._ready().function
-        batches = as_batches(populations, function, context, self.memory)
-        return as_answer(function(batches, self.memory)[:, 0], batches)
+    def predict(self, populations: Any, context: Any = None, return_std: bool = False) -> Any:
+        """The predictions, and with `return_std` the standard deviation of a new target about each."""
+        query, (function, bars) = self._query(populations, context), self.fitted_
+        if not return_std:
+            results = [function(query.batches, self.memory)]
+        elif bars is None:
+            raise InputError("this model was saved without error bars; fit it again.")
+        else:
+            support = Pairs.of(function.points)
+            bars = bars.ready(function.spec.kernel, support, function.coefficients, self.memory)
+            blocks = (
+                (function.at(each), torch.outer(bars.at(Pairs.of(each)), bars.amplitudes))
+                for each in function.inputs(query.batches, self.memory)
+            )
+            results = [joined(each) for each in zip(*blocks, strict=True)]
+        is_flat = isinstance(function.intercept, float)
+        mean, *rest = (query.answer(each[:, 0] if is_flat else each) for each in results)
+        return (mean, rest[0]) if rest else mean
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R^2 of the predictions for the populations `X`. Tensors may be on any device."""
-        from sklearn.metrics import r2_score  # Slow to load.
+        """R^2 of the predictions for the populations `X`."""
+        return super().score(*self._labelled(X, y, sample_weight))
 
-        weights = None if sample_weight is None else to_numpy(sample_weight)
-        return r2_score(to_numpy(y), to_numpy(self.predict(X)), sample_weight=weights)
-
-
-def _fingerprint(store: Store, y: np.ndarray) -> Tree:
-    return {"the data's targets": digest({"y": y}), "the data's populations": store.fingerprint()}
+    def _targets(
+        self, y: Any, sample_weight: Any, count: int
+    ) -> tuple[Targets, Callable[[KernelFunction, Fit], FittedRidge]]:
+        targets = Targets.of(y, sample_weight, count, "population")
+        # A single column has always been predicted as a vector.
+        targets = targets._replace(is_flat=targets.values.shape[1] == 1)
+        return targets, lambda function, fit: FittedRidge(function, fit.bars)

@@ -5,13 +5,16 @@ from typing import Any
 from mf_scale.embedding.embedded import restore_batch
 from mf_scale.errors import InputError
 from mf_scale.estimators.base import restore_model
+from mf_scale.estimators.distribution_classifier import DistributionClassifier
 from mf_scale.estimators.distribution_ridge import DistributionRidge
+from mf_scale.estimators.kernel_ridge import KernelRidge
 from mf_scale.estimators.mean_embedding import MeanEmbedding
 from mf_scale.estimators.mffqi import MFFQI
 from mf_scale.storage.archive import read_archive
 from mf_scale.storage.files import PathLike
 
-_MODELS = {kind.__name__: kind for kind in (MFFQI, DistributionRidge, MeanEmbedding)}
+_KINDS = MFFQI, DistributionRidge, DistributionClassifier, KernelRidge, MeanEmbedding
+_MODELS = {kind.__name__: kind for kind in _KINDS}
 
 
 def load(path: PathLike) -> Any:

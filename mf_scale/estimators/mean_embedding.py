@@ -1,11 +1,14 @@
 """The embedding alone, as a scikit-learn transformer."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import wraps
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from sklearn.base import TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
 
 from mf_scale.config import Config
 from mf_scale.data.arrays import Array
@@ -15,12 +18,13 @@ from mf_scale.data.populations import as_populations
 from mf_scale.data.schema import Schema
 from mf_scale.data.store import Store
 from mf_scale.embedding.averages import averages
+from mf_scale.embedding.gradients import with_gradients
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.options import fit_embedder
 from mf_scale.embedding.pilot import Pilot
-from mf_scale.estimators.base import Estimator
+from mf_scale.estimators.base import Estimator, for_populations
 from mf_scale.model.inputs import as_answer, as_batches
-from mf_scale.runtime.devices import resolve_device
+from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
 from mf_scale.runtime.memory import Budget
 from mf_scale.storage.records import Key, stored
 
@@ -33,7 +37,7 @@ class FittedEmbedding(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  # type: ignore[call-arg]
+class MeanEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator):
     """Turns each population into the mean of its agents' random Fourier features.
 
     The inner product of two results approximates the mean of the inner kernel over all pairs of
@@ -69,11 +73,14 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
 
     def fit_transform(self, X: Any, y: object = None) -> Array:
         """`fit` and then `transform`. The populations `X` are read once, as a generator needs."""
-        populations = without_keys(X)
+        populations = X if hasattr(X, "iloc") else without_keys(X)  # `set_output` needs its index.
         return self.fit(populations).transform(populations)
 
     def transform(self, populations: Any) -> Array:
-        """(m, features). Fourier features are the cosines, then the sines."""
+        """(m, features). Fourier features are the cosines, then the sines.
+
+        Gradients flow back to a tensor of agents that requires them.
+        """
         self._require_fitted()
         embedder = self.fitted_.embedder
         batches = as_batches(populations, self.fitted_, None, self.memory)
@@ -83,7 +90,34 @@ class MeanEmbedding(TransformerMixin, Estimator, auto_wrap_output_keys=None):  #
         for (means,) in averages([embedder], [("populations", each) for each in batches], budget):
             rows = slice(rows.stop, rows.stop + len(means))
             out[rows] = means
+        if batches[0].tracked is not None and torch.is_grad_enabled():
+            return with_gradients(out.to(batches[0].tracked.device), embedder, batches[0])
         return as_answer(out, batches)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = for_populations(super().__sklearn_tags__())
+        tags.transformer_tags.preserves_dtype = [dtype_name(resolve_dtype(self.dtype) or "float32")]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return self.fitted_.embedder.features
 
     def _keep(self, fitted: FittedEmbedding) -> None:
         self.fitted_, self.inner_ = fitted, fitted.embedder.kernel.to_tree()
+
+
+def _by_its_own_name(wrapped: Callable[..., Array]) -> Callable[..., Array]:
+    """The wrapper that scikit-learn adds for `set_output` would rename the argument to X."""
+
+    @wraps(wrapped)
+    def transform(self: MeanEmbedding, populations: Any) -> Array:
+        self._require_fitted()
+        # It would also give a long table's index to the result, which has fewer rows.
+        is_long = hasattr(populations, "columns") and self.fitted_.schema is not None
+        return wrapped(self, [populations] if is_long else populations)
+
+    return transform
+
+
+MeanEmbedding.transform = _by_its_own_name(MeanEmbedding.transform)  # type: ignore[method-assign]

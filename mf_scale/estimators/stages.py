@@ -72,13 +72,23 @@ def plan_fit(source: Source, size: Size, config: Config, job: Job) -> FitPlan:
         whole, lean = embedding.result_bytes(source), embedding.lean_bytes(source, size.width)
         is_lean = _is_lean(size, config, job, plan.can_hold(int(whole * share), size))
         plan = plan.holding(int((lean if is_lean else whole) * share), size)
-    options = {"the type of device": plan.budget.device.type} | {
-        name: f"checksum {digest({name: value})}" if isinstance(value, Tensor) else value
+    checkpoint = fit_checkpoint(config, job)
+    return FitPlan(replace(config, embedding=embedding), job, plan, checkpoint, is_lean)
+
+
+def fit_checkpoint(config: Config, job: Job) -> Checkpoint:
+    """Where a fit with these options keeps its work."""
+
+    def brief(name: str, value: object) -> object:
+        is_long = isinstance(value, Tensor) or name == "kernel"
+        return f"checksum {digest({name: value})}" if is_long else value
+
+    options = {"the type of device": config.budget.device.type} | {
+        name: brief(name, value)
         for name, value in options_to_tree(config.given).items()
         if name not in _NOT_IN_THE_ANSWER
     }
-    checkpoint = job.checkpoint("fit", options, DEFAULTS)
-    return FitPlan(replace(config, embedding=embedding), job, plan, checkpoint, is_lean)
+    return job.checkpoint("fit", options, DEFAULTS)
 
 
 def summaries_of(

@@ -79,7 +79,8 @@ class FittedQ:
 
     def function(self, summaries: Summaries) -> KernelFunction:
         system = self.system
-        return KernelFunction.of(summaries, system.spec, system.ridge, self.fit, system.pessimism)
+        fitted = self.fit.solution.coefficients, self.fit.intercept, self.fit.amplitude
+        return KernelFunction.of(summaries, system.spec, system.ridge, *fitted, system.pessimism)
 
 
 @stored("targets", "anderson", "slack", "errors", "lowest_at")

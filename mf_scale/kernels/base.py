@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from torch import Tensor
 
 from mf_scale.errors import InputError
 from mf_scale.storage import Tree
@@ -30,8 +31,12 @@ class Kernel:
         """k(x, y) for two KeOps lazy tensors."""
         raise NotImplementedError
 
+    def diagonal(self, x: Tensor) -> Tensor:
+        """k(x_i, x_i) for each row."""
+        raise NotImplementedError
+
     def unscaled(self) -> Self:
-        return type(self)()
+        return replace(self, lengthscale=None, variance=1.0)
 
     def with_lengthscale(self, lengthscale: Any) -> Self:
         return replace(self, lengthscale=tuple(np.ravel(lengthscale).tolist()))
@@ -64,6 +69,9 @@ class Linear(Kernel):
 
     def formula(self, x: Any, y: Any) -> Any:
         return x | y
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        return x.square().sum(1)
 
 
 class ReLU(Kernel):

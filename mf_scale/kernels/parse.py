@@ -1,14 +1,15 @@
 """How users name a kernel: by name, by a dict, or with a gpytorch object."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from mf_scale.errors import InputError
 from mf_scale.kernels.base import Kernel, Linear, ReLU
-from mf_scale.kernels.stationary import RBF, Matern12, Matern32, Matern52, Multiscale
+from mf_scale.kernels.general import from_gpytorch, is_gpytorch, own_kernel
+from mf_scale.kernels.stationary import RBF, Matern12, Matern32, Matern52, Multiscale, Radial
 from mf_scale.runtime.options import one_of, positive_number
 
 _MATERNS = Matern12, Matern32, Matern52
@@ -40,28 +41,29 @@ def parse_kernel(
     )
 
 
-def _describe_gpytorch(argument: str, kernel: Any) -> dict[str, Any]:
-    # Never imported here: it is slow, and whoever holds one of its kernels has loaded it already.
-    gpytorch = sys.modules.get("gpytorch")
-    if gpytorch is None or not isinstance(kernel, gpytorch.kernels.Kernel):
-        raise InputError(f"{argument} is {kernel!r}; give a name, a dict or a gpytorch kernel.")
-    if kernel.active_dims is not None or len(kernel.batch_shape):
+def parse_row_kernel(given: Any, sample: Tensor, default: type[Kernel]) -> Kernel:
+    """The option `kernel`, for rows like `sample`. Only a radial one may lack its lengthscale."""
+    if is_gpytorch(given):
+        kernel = from_gpytorch(given, sample)
+    else:
+        kernel = parse_kernel("kernel", "auto" if given is None else given, OUTER_KERNELS, default)
+    if kernel.lengthscale is None and isinstance(kernel, Radial):
+        return kernel
+    whole = kernel.with_lengthscale(kernel.lengthscale or 1.0)
+    return whole.with_lengthscale(whole.lengthscales(sample.shape[1], "kernel"))
+
+
+def _describe_gpytorch(argument: str, module: Any) -> dict[str, Any]:
+    if not is_gpytorch(module):
+        raise InputError(f"{argument} is {module!r}; give a name, a dict or a gpytorch kernel.")
+    if module.active_dims is not None or len(module.batch_shape):
         raise InputError(
             f"{argument} has active_dims or a batch shape; select the columns in the data, and "
             "give one unbatched kernel."
         )
-    # Exact types, because a subclass may compute something else.
-    kind, kinds = type(kernel), gpytorch.kernels
-    if kind is kinds.ScaleKernel:
-        base = _describe_gpytorch(argument, kernel.base_kernel)
-        return base | {"variance": base.get("variance", 1.0) * kernel.outputscale.item()}
-    if kind is kinds.LinearKernel:
-        return {"name": "linear", "lengthscale": kernel.variance.double().rsqrt().tolist()}
-    if kind in (kinds.RBFKernel, kinds.keops.RBFKernel):
-        return {"name": "rbf", "lengthscale": kernel.lengthscale.tolist()}
-    if kind in (kinds.MaternKernel, kinds.keops.MaternKernel):
-        return {"name": f"matern{int(2 * kernel.nu)}2", "lengthscale": kernel.lengthscale.tolist()}
-    raise InputError(
-        f"{argument} is a {kind.__name__}; of gpytorch's kernels use RBFKernel, MaternKernel or "
-        "LinearKernel, bare or in a ScaleKernel."
-    )
+    if (kernel := own_kernel(module)) is None:
+        raise InputError(
+            f"{argument} is a {type(getattr(module, 'base_kernel', module)).__name__}; of gpytorch's "
+            "kernels use RBFKernel, MaternKernel or LinearKernel, bare or in a ScaleKernel."
+        )
+    return kernel.to_tree()

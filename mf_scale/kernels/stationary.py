@@ -49,6 +49,9 @@ class Radial(Stationary):
     stretch: ClassVar[float]
     needs_float64: ClassVar[bool] = False
 
+    def diagonal(self, x: Tensor) -> Tensor:
+        return x.new_ones(len(x))
+
     @abstractmethod
     def profile(self, s: Tensor) -> Tensor:
         """k(x, y)."""

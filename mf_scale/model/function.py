@@ -21,7 +21,7 @@ from mf_scale.errors import InputError
 from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import Pairs
-from mf_scale.ridge.prepare import PreparedRidge, RidgeFit
+from mf_scale.ridge.prepare import PreparedRidge
 from mf_scale.runtime.blocks import joined
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
@@ -38,7 +38,8 @@ from mf_scale.storage.records import Key, stored
 class KernelFunction:
     """f(p, a) = intercept + sum_i coefficients_i K((p, a), (points_i, actions_i)) - penalty(p, a).
 
-    The penalty is `amplitude` times `pessimism`.
+    The penalty is `amplitude` times `pessimism`. A regression whose targets were given as a table
+    has one action, and a column of coefficients and an intercept for each target.
     """
 
     feature_map: Embedder | Moments | Joint
@@ -46,7 +47,7 @@ class KernelFunction:
     points: Tensor
     actions: Tensor
     coefficients: Tensor
-    intercept: float
+    intercept: float | Tensor
     amplitude: float
     pessimism: Pessimism | None
     schema: Schema | None
@@ -59,16 +60,18 @@ class KernelFunction:
         summaries: Summaries,
         spec: ModelSpec,
         ridge: PreparedRidge,
-        fit: RidgeFit,
+        coefficients: Tensor,
+        intercept: float | Tensor,
+        amplitude: float = 0.0,
         pessimism: Pessimism | None = None,
     ) -> "KernelFunction":
         feature_map = spec.view.feature_map(summaries)
-        fitted = fit.solution.coefficients, fit.intercept, fit.amplitude, pessimism
-        # On a CPU, torch is faster whatever the fit was told to use.
-        backend = ridge.backend if fit.solution.coefficients.is_cuda else "torch"
+        fitted = coefficients, intercept, amplitude, pessimism
         points, actions = ridge.solver.support
         columns = summaries.schema, summaries.names
-        return cls(feature_map, spec, points, actions, *fitted, *columns, backend)
+        return cls(
+            feature_map, spec, points, actions, *fitted, *columns, ridge.backend_for_predictions
+        )
 
     def to(self, device: torch.device) -> "KernelFunction":
         spec, pessimism = self.spec.to(device), self.pessimism
@@ -81,9 +84,14 @@ class KernelFunction:
         self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore
     ) -> Tensor:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
+        return joined([self.at(each) for each in self.inputs(batches, memory, advance)])
+
+    def inputs(
+        self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore
+    ) -> Iterator[Tensor]:
+        """The kernel's inputs, for some populations at a time."""
         spec, blocks = self.spec, self.blocks([self.feature_map], batches, memory, advance)
-        coordinates = (spec.view(means, context) for _, (means,), context in blocks)
-        return joined([self.at(spec.points(each)) for each in coordinates])
+        return (spec.points(spec.view(means, context)) for _, (means,), context in blocks)
 
     def blocks(
         self,

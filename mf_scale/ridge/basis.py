@@ -91,7 +91,8 @@ class Basis:
         dtype: torch.dtype = torch.float64,
     ) -> "Basis":
         chosen = pairs.take(rows)
-        return cls(kernel, rows, chosen, _whitening(kernel.matrix(chosen, chosen), dtype), suffices)
+        lower = jittered_cholesky(kernel.matrix(chosen, chosen), dtype)
+        return cls(kernel, rows, chosen, inverse_factor(lower), suffices)
 
     def to_message(self) -> Tree:
         """For other ranks, which have the pairs already."""
@@ -145,12 +146,12 @@ def inverse_factor(lower: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.T, identity, upper=True)
 
 
-def _whitening(among: Tensor, dtype: torch.dtype) -> Tensor:
-    """Centres may repeat each other, so the diagonal is raised until rounding cannot matter."""
+def jittered_cholesky(among: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """The matrix may be singular, so its diagonal is raised until rounding cannot matter."""
     jitter = _JITTERS[dtype] * (float(among.diagonal().max()) or 1.0)
     while True:
         among.diagonal().add_(jitter)
         lower, failed = torch.linalg.cholesky_ex(among)
         if not failed or not among.isfinite().all():
-            return inverse_factor(lower)
+            return lower
         jitter *= 100

@@ -25,18 +25,21 @@ class Likelihood(NamedTuple):
     by_column: Tensor
 
 
-def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tensor) -> Likelihood:
-    """For targets ~ N(0, amplitude^2 (K + noise I)), at the best amplitude.
+def log_likelihood(
+    kernel: PairKernel, pairs: Pairs, noise: float | Tensor, targets: Tensor
+) -> Likelihood:
+    """For each column of targets ~ N(0, amplitude^2 (K + diag(noise))), at its best amplitude.
 
     A linear kernel's lengthscales are never tuned, and their derivatives are given as zero.
     """
     lower = _factor(kernel, pairs, noise)
     inverse = torch.cholesky_inverse(lower)
-    coefficients = inverse @ targets
-    misfit = targets @ coefficients / len(targets)
-    value = -len(targets) / 2 * misfit.log() - lower.diagonal().log().sum()
+    targets = targets.reshape(len(targets), -1)
+    coefficients, (rows, count) = inverse @ targets, targets.shape
+    misfits = (targets * coefficients).mean(0)
+    value = -rows / 2 * misfits.log().sum() - count * lower.diagonal().log().sum()
     # Minus twice the derivative by each entry of the matrix.
-    sensitivity = inverse.addr_(coefficients, coefficients, alpha=-1 / float(misfit))
+    sensitivity = inverse.addmm_(coefficients / misfits, coefficients.T, beta=count, alpha=-1)
     gradients = [torch.zeros_like(pairs.points[0])]
     if isinstance(base := kernel.base, Radial):
         centred = pairs.points - (0 if kernel.share is None else pairs.points.mean(0))
@@ -53,16 +56,19 @@ def log_likelihood(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tens
             squares = weights.sum(1) @ (x.square() + y.square()) - 2 * (x * (weights @ y)).sum(0)
             gradients.append(-squares / 2)
     by_scale = sum(float(gradient.sum()) for gradient in gradients)
-    return Likelihood(float(value), -noise * float(sensitivity.trace()) / 2, by_scale, gradients[0])
+    by_noise = -float((noise * sensitivity.diagonal()).sum()) / 2
+    return Likelihood(float(value), by_noise, by_scale, gradients[0])
 
 
-def left_out_errors(kernel: PairKernel, pairs: Pairs, noise: float, targets: Tensor) -> Tensor:
+def left_out_errors(
+    kernel: PairKernel, pairs: Pairs, noise: float | Tensor, targets: Tensor
+) -> Tensor:
     """Each target, less its prediction from all the other rows."""
     inverse = torch.cholesky_inverse(_factor(kernel, pairs, noise))
-    return inverse @ targets / inverse.diagonal()
+    return (inverse / inverse.diagonal()[:, None]) @ targets
 
 
-def _factor(kernel: PairKernel, pairs: Pairs, noise: float) -> Tensor:
+def _factor(kernel: PairKernel, pairs: Pairs, noise: float | Tensor) -> Tensor:
     matrix = kernel.matrix(pairs, pairs)
     matrix.diagonal().add_(noise)
     return torch.linalg.cholesky(matrix)

@@ -18,6 +18,11 @@ class Pairs(NamedTuple):
     points: Tensor
     classes: Tensor
 
+    @classmethod
+    def of(cls, points: Tensor) -> "Pairs":
+        """All in one class."""
+        return cls(points, points.new_zeros(len(points), dtype=torch.int64))
+
     def take(self, rows: Tensor | slice) -> "Pairs":
         return Pairs(self.points[rows], self.classes[rows])
 
@@ -88,10 +93,7 @@ class PairKernel:
         return self.diagonal(pairs) + self.diagonal(others) - 2 * across
 
     def diagonal(self, pairs: Pairs) -> Tensor:
-        points = pairs.points
-        if not isinstance(self.base, Radial):
-            return self.variance * points.square().sum(1)
-        return points.new_full(points.shape[:1], self.variance)
+        return self.variance * self.base.diagonal(pairs.points)
 
 
 class Columns:

@@ -34,9 +34,11 @@ _DIRECT_AT_MOST = 40_000
 _CENTRES_ON_CPU, _CENTRES_ON_GPU = Centres(512, 2048), Centres(1024, 4096)
 _MOST_FACTORED = 2**13  # With more centres, Nystrom's system is solved iteratively.
 LONG = 2**17  # From this many rows on, passes over them cost more than a sample's matrices.
+_FUSED_WIDEST = 48
 _FLOAT32_FROM = 2**23  # A block with fewer entries gains too little from float32.
 # Float32 blocks would show in the answer below this accuracy, solver tolerance or relative ridge.
 _FLOAT32_ACCURACY, _FLOAT32_TOLERANCE, _FLOAT32_RIDGE = 1e-3, 5e-7, 5e-7
+_FLOAT32_RIDGE_ONCE = 1e-9  # A single fit has no iteration to magnify its rounding errors.
 
 
 class Method(StrEnum):
@@ -83,6 +85,7 @@ class Size(NamedTuple):
     history: int = 0
     setup: int = 0
     besides: int = 0
+    targets: int = 1
 
 
 class Storage(NamedTuple):
@@ -150,9 +153,11 @@ class SolverPlan:
 
         They need the iterative solver. A factor from float64 entries would magnify their rounding.
         """
-        is_open = self.backend == "auto" and self.budget.device == CPU and size.has_queries
+        is_open = self.backend == "auto" and self.budget.device == CPU
         rounds = self._may_round(size, relative_ridge, self.centres.most)
-        if is_open and size.rows >= LONG and rounds and can_fuse(kernel, size.width):
+        # Wider products lose to a stored block, or in a single fit to the exact Gram matrix.
+        widest = max(_FUSED_WIDEST, 0 if size.has_queries else self.centres.least // 6)
+        if is_open and size.rows >= LONG and rounds and size.width <= widest and can_fuse(kernel):
             return replace(self, backend="numba", dtype=torch.float32)
         return self
 
@@ -193,13 +198,15 @@ class SolverPlan:
             and self.options.accuracy >= _FLOAT32_ACCURACY
             and self.options.tolerance >= _FLOAT32_TOLERANCE
             # A small ridge allows huge coefficients, which magnify the entries' rounding errors.
-            and relative_ridge >= _FLOAT32_RIDGE
+            and relative_ridge >= (_FLOAT32_RIDGE if size.has_queries else _FLOAT32_RIDGE_ONCE)
             and size.rows * columns >= _FLOAT32_FROM
         )
 
     def _row_bytes(self, size: Size) -> int:
         # The points are held twice, because a backend makes its own copy.
-        numbers = 2 * size.width + 16 + (4 * REMEMBERED if self.method is Method.CG else 0)
+        numbers = (
+            2 * size.width + 6 + 10 * size.targets + 4 * REMEMBERED * (self.method is Method.CG)
+        )
         if size.has_queries:
             recycled = (recycling.LENGTH + 2) * (size.classes + 1)
             history = recycled if self.recycles else size.history

@@ -26,7 +26,7 @@ from mf_scale.storage import Tree
 class Regression:
     """What to fit: a kernel, everyone's `pairs`, and lambda in (K + n lambda I) alpha = y.
 
-    `seed` picks the centres and pivots.
+    `seed` picks the centres and pivots. `weights` are positive with mean 1, and divide lambda.
     """
 
     kernel: PairKernel
@@ -34,6 +34,7 @@ class Regression:
     ridge: float
     has_intercept: bool = True
     seed: int = 0
+    weights: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,13 +91,23 @@ class PreparedRidge:
         """An iterative solver may stop at a relative residual of `slack`."""
         partition = self._operator.partition
         intercept = float(partition.mean(targets)) if self.regression.has_intercept else 0.0
-        solution = self.solver.solve((targets - intercept)[:, None], slack)
+        solution = self.solve((targets - intercept)[:, None], slack)
+        return RidgeFit(intercept, float(solution.amplitude), solution)
+
+    def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
+        """For (n, c) targets, without an intercept."""
+        solution = self.solver.solve(targets, slack)
         self._solves += 1
         self._steps += solution.steps
         self._residual = solution.residual
         if not solution.converged:
             self._failures.append(solution.residual)
-        return RidgeFit(intercept, float(solution.amplitude), solution)
+        return solution
+
+    @property
+    def backend_for_predictions(self) -> str:
+        """On a CPU, torch is faster in float64 whatever the fit was told to use."""
+        return self.backend if self.plan.budget.device.type == "cuda" else "torch"
 
     def at_queries(self, fit: RidgeFit) -> Tensor:
         """(m, classes) values. Each fit must come here once and in order, so it can be recycled."""
@@ -180,8 +191,9 @@ def prepare(
     """Do all the work that does not depend on the targets. For `history`, see `Size`."""
     kernel, pairs, ridge = regression.kernel, regression.pairs, regression.ridge
     (rows, width), device = pairs.points.shape, plan.budget.device
-    # A ridge of 0 here rules out float32 entries. Without an intercept, the coefficients are too large.
-    relative_ridge = regression.has_intercept * ridge / (float(kernel.diagonal(pairs).mean()) or 1)
+    relative_ridge = ridge / (float(kernel.diagonal(pairs).mean()) or 1)
+    if queries is not None and not regression.has_intercept:
+        relative_ridge = 0  # Q's coefficients are then too large for float32 entries.
     size = Size(rows, width, kernel.classes, queries is not None, history)
     is_named, plan = plan.backend != "auto", plan.fused(size, relative_ridge, kernel.base)
     if plan.backend == "numba":  # The centres must be the same points in either precision.
@@ -200,7 +212,8 @@ def prepare(
         stored_dtype, kept = storage(kernel.terms + 1, centres)
         return stored_dtype if kept >= len(operator) else None
 
-    system = RidgeSystem(operator, ridge, plan.options.tolerance, regression.seed)
+    weights = None if regression.weights is None else regression.weights[partition.own]
+    system = RidgeSystem(operator, ridge, plan.options.tolerance, regression.seed, weights)
     solver = plan.solver(system, solver_storage)
     query_storage = storage(kernel.terms, len(solver.support.points))
     return PreparedRidge(regression, plan, name, solver, queries, query_storage)

@@ -46,7 +46,7 @@ def matched(
     context = None if context is None else as_table(context, layout)
     if are_tables(given) and is_table(joined := with_records_joined(given, layout)):
         # Without a step column, nothing says that a list of dicts is not one population each.
-        given = joined if Source.of(joined, "populations", layout).has(layout.step) else given
+        given = joined if Source.of(joined, "populations", layout).has(layout.keys[-1]) else given
     if is_table(given) or (are_tables(given) and len(given) == 1):
         tables = [open_tables(given, context, layout, None, ("populations", "context"))]
     elif are_tables(given):
@@ -110,7 +110,7 @@ def _read(
 
 
 def _keys_in(agents: Source, layout: Layout) -> list[str]:
-    keys = [*layout.episode, layout.step]
+    keys = layout.keys
     absent = [name for name in keys if not agents.has(name)]
     for name in absent:
         agents.require_no_near_miss(name)

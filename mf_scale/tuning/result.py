@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import Tensor
 
+from mf_scale.data.targets import Targets
 from mf_scale.embedding.repeats import find_originals
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.raw import GatedView
@@ -17,7 +16,7 @@ from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.search import Search
 from mf_scale.tuning.tuner import Tuner
 
-_OVERRULED = "it predicts left-out rows clearly better than the likeliest setting"
+_OVERRULED = "it predicts left-out rows best"
 
 
 @stored(Key("space", "spec"), "ridge", "why", "explained", Key("doubt", "doubt", is_optional=True))
@@ -41,15 +40,18 @@ class Tuned:
 
 
 def tune_regression(
-    summaries: Summaries, targets: Tensor, options: ModelOptions, plan: SolverPlan, seed: int
+    summaries: Summaries, targets: Targets, options: ModelOptions, plan: SolverPlan, seed: int
 ) -> Tuned:
-    """Tune for fixed targets, one for each population."""
-    one_action = torch.zeros_like(targets, dtype=torch.int64)
-    numbers = np.arange(len(targets))
-    originals = find_originals(summaries, [numbers], targets.numpy(force=True))
-    tuner = Tuner(options, summaries, numbers, one_action, originals, plan.budget, seed)
+    """Tune for fixed targets."""
+    (values, weights), numbers = targets.on(plan.budget.device), targets.rows
+    one_action = torch.zeros_like(values[:, 0], dtype=torch.int64)
+    originals = find_originals(summaries, [numbers], targets.values[:, 0])
+    tuner = Tuner(
+        options, summaries, numbers, one_action, originals, plan.budget, seed, None, weights
+    )
     for _ in range(tuner.rounds):
-        tuner.improve(targets[tuner.rows])
+        tuner.improve(values[tuner.rows])
+    tuner.validate(values[tuner.rows])
     return Tuned.of(tuner)
 
 

@@ -15,7 +15,7 @@ from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.memory import Budget
 from mf_scale.tuning.options import ModelOptions
-from mf_scale.tuning.search import Search
+from mf_scale.tuning.search import Search, best_validated, standardised
 from mf_scale.tuning.steering import steered
 
 _ROUNDS, _ROWS = 2, 512
@@ -48,6 +48,7 @@ class Tuner:
         budget: Budget,
         seed: int,
         next_states: np.ndarray | None = None,
+        weights: Tensor | None = None,
     ) -> None:
         self.options, self.summaries = options, summaries
         self.candidates = distinct_rows(originals, MOST_SAMPLED, seed)
@@ -68,7 +69,8 @@ class Tuner:
                 # matter: a policy could push it beyond the logged range.
                 after = scaled.view.read(summaries, next_states[rows], budget)
                 scaled = scaled.tied(steered(*sample, after))
-            self.searches.append(Search(scaled, options, sample, count, self.distinct))
+            own = None if weights is None else weights[rows]
+            self.searches.append(Search(scaled, options, sample, count, self.distinct, own))
         self.best = self.searches[0]
         self.was_overruled = False
         self.scores: dict[str, float] = {}
@@ -90,23 +92,30 @@ class Tuner:
 
     def improve(self, targets: Tensor) -> None:
         """`targets` are those of the sample `rows`."""
-        centred = targets - targets.mean() if self.options.is_centred else targets
-        if centred.abs().max() <= 1e-14 * targets.abs().max():
-            return  # Any setting fits a constant.
-        centred = centred / centred.abs().max()
-        cutoff = self.best.score - _HOPELESS * len(targets)
+        if not (centred := standardised(targets, self.options.is_centred)).numel():
+            return
+        cutoff = self.best.score - _HOPELESS * centred.numel()
         for search in self.searches:
             if search.score >= cutoff:
                 search.maximise(centred)
             else:
                 search.score = -math.inf
-        bonus = _MOMENTS_BONUS * len(targets)
+        bonus = _MOMENTS_BONUS * centred.numel()
         self.best = max(self.searches, key=lambda each: each.score + bonus * each.view.uses_moments)
         rivals = [search for search in self.searches if search.score > -math.inf]
         self.scores |= {search.view.name: search.score - self.best.score for search in rivals}
         error = self._cross_validate(centred)
         within = _variance_within(centred, self.best.sample.classes)
         self.explained = max(1 - error / within, 0) if within > 1e-12 else None
+
+    def validate(self, targets: Tensor) -> None:
+        """With few rows for many columns, choose by rows that the tuning has not seen."""
+        if self.scores and any(each.may_overfit for each in self.searches):
+            centred = standardised(targets, self.options.is_centred)
+            self.best = best_validated(
+                [self.best, *(s for s in self.searches if s.view is not self.best.view)], centred
+            )
+            self.was_overruled = True
 
     def _cross_validate(self, targets: Tensor) -> float:
         """Switch to another setting if it predicts left-out rows clearly better. Returns the error.
@@ -126,6 +135,6 @@ class Tuner:
 
 def _variance_within(targets: Tensor, actions: Tensor) -> float:
     taken = torch.nn.functional.one_hot(actions).to(targets)
-    means = targets @ taken / taken.sum(0).clamp_min(1)
-    freedom = max(len(targets) - len(actions.unique()), 1)
+    means = taken.T @ targets / taken.sum(0).clamp_min(1)[:, None]
+    freedom = max(len(targets) - len(actions.unique()), 1) * targets.shape[1]
     return float((targets - means[actions]).square().sum()) / freedom

@@ -152,6 +152,34 @@ def test_the_regression_alone():
     assert_allclose(on_gpu, on_cpu, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("options", [{"solver": "cg"}, {"centers": 30}])
+def test_the_regression_on_plain_rows(options):
+    x = torch.tensor(LOG["states"][:, 0], device="cuda")
+    on_gpu, on_cpu = (
+        mf.KernelRidge(backend="torch", device=device, **options)
+        .fit(x, x[:, 0].sin() + x[:, 1].round(), 1 + np.arange(len(x)) % 2)
+        .predict(PROBES[0], return_std=True)
+        for device in ("cuda", "cpu")
+    )
+    assert_allclose(on_gpu, on_cpu, atol=1e-3, rtol=0)
+
+
+def test_the_classifier_and_the_two_sample_test():
+    def results(device):
+        x, y = LOG["states"][:, 0], LOG["states"][:, 1] + 0.5
+        model = mf.DistributionClassifier(features=16, backend="torch", device=device)
+        chances = model.fit(LOG["states"], x[:, 0] > 0).predict_proba(PROBES)[:, 0]
+        test = mf.mmd_test(x, y, permutations=19, device=device)
+        return (
+            *chances,
+            test.statistic,
+            test.p_value,
+            mf.mmd(x, y, method="features", device=device),
+        )
+
+    assert_allclose(results("cuda"), results("cpu"), atol=1e-3, rtol=0)
+
+
 def test_the_regression_is_scored_on_tensors_of_the_gpu():
     states, y = (torch.tensor(LOG[key], device="cuda") for key in ("states", "rewards"))
     model = mf.DistributionRidge(**samples.FIXED, backend="torch", device="cuda").fit(states, y)

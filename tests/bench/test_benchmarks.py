@@ -10,10 +10,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 
 import mf_scale as mf
 from bench import baseline, common, contest, disk, evaluation_logs, scaling, solvers, tables
 from bench import evaluation as benchmark
+from bench.engine import regression, sets, two_sample
 from bench.evaluation_peers import by_importance_sampling, with_extra_trees
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
@@ -93,6 +95,19 @@ def test_the_evaluation_peers_find_a_known_value(peer):
     data, always = chain.trajectories(100, 6), np.tile([0.0, 1.0], (600, 1))
     truths = [chain.exact(each)[3] for each in (always[:4], chain.HABIT)]
     assert peer(data, [(always, always), None], chain.GAMMA) == pytest.approx(truths, abs=0.25)
+
+
+def test_the_engine_benchmarks_run(monkeypatch, capsys):
+    x, y, _ = regression.smooth(60, 3, 0)
+    monkeypatch.setattr(regression, "real", lambda _: (x, y, x, y))
+    monkeypatch.setattr(regression, "grid_search", Ridge().fit)
+    regression.real_data(["made up"])
+    regression.preconditioners(60)
+    sets.accuracy(["made up"], 1, lambda _: (list(x.reshape(20, 3, 3)), np.arange(20) % 2), 2)
+    two_sample.false_alarms(1)
+    two_sample.power(1, 10)
+    two_sample.speed([20])
+    assert capsys.readouterr().out.count("\n| --- ") == 6
 
 
 def test_the_gpu_command_names_real_test_files():

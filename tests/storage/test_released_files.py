@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
+from mf_scale.config import DEFAULTS
 from mf_scale.storage.archive import FORMAT_VERSION, digest, read_archive
 from tests import samples
 from tests.saved import cases
@@ -60,6 +61,8 @@ def test_opening_and_saving_loses_nothing(folder, name, tmp_path):
 
     mf.load(folder / f"{name}.mf").save(tmp_path / "again.mf")
     (kind, tree), again = read_archive(folder / f"{name}.mf"), read_archive(tmp_path / "again.mf")
+    if "options" in tree:  # Those that are newer than the file have their defaults.
+        tree["options"] = {name: DEFAULTS[name] for name in again[1]["options"]} | tree["options"]
     assert (again[0], contents(again[1])) == (kind, contents(tree))
 
 

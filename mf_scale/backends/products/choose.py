@@ -15,13 +15,13 @@ from mf_scale.backends.setup.keops_setup import require_keops
 from mf_scale.backends.setup.triton_setup import require_triton
 from mf_scale.errors import InputError, report_fallback
 from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.general import General
 from mf_scale.kernels.stationary import Radial
 
 BACKEND_NAMES = ("auto", "keops", "triton", "torch")
 
 # KeOps documents itself for vectors of up to about this length. `bench.gpu` measures the crossover.
 _KEOPS_WIDEST = 100
-_NUMBA_WIDEST = 48
 _MOST_CHECKED_NUMBERS = 2**22
 _TITLES = {"keops": "KeOps", "triton": "Triton", "numba": "numba", "torch": "torch tiles"}
 _REQUIREMENTS = {"keops": require_keops, "triton": require_triton}
@@ -69,13 +69,17 @@ class Shape(NamedTuple):
 
 def choose_backend(asked: str, shape: Shape) -> str:
     """The fastest backend that works. If the user named one that fails, this raises instead."""
+    if isinstance(kernel := shape.kernel, General) and asked not in (
+        ["auto", "torch"] + ["keops"] * kernel.has_formula
+    ):
+        raise _refusal(asked, "it has no formula for this kernel; leave backend out")
     ranking = _ranking(shape) if asked == "auto" else [asked]
     return _first_working(ranking, shape, is_named=asked != "auto")
 
 
-def can_fuse(kernel: Kernel, width: int) -> bool:
-    """Whether numba's float32 product suits the kernel, and is faster than a stored block."""
-    return isinstance(kernel, Radial) and not kernel.needs_float64 and width <= _NUMBA_WIDEST
+def can_fuse(kernel: Kernel) -> bool:
+    """Whether numba's float32 product suits the kernel."""
+    return isinstance(kernel, Radial) and not kernel.needs_float64
 
 
 def checked(backend: str, is_named: bool = False) -> Backend:
@@ -114,6 +118,7 @@ def product_fault(backend: str, shape: Shape) -> str | None:
     expected = products("torch", torch.float64, y.device)
     # Tensor cores truncate at each addition, so their error grows in proportion to the width.
     tolerance = 2e-5 * max(width / 256, 1) if dtype == torch.float32 else 1e-11
+    tolerance *= max(float(kernel.diagonal(y).max()), 1) if isinstance(kernel, General) else 1
     return mismatch(partial(products, backend, dtype, device), expected, tolerance)
 
 
@@ -136,9 +141,15 @@ class _CheckedProduct:
 
 def _ranking(shape: Shape) -> list[str]:
     # On a CPU, torch was faster than KeOps at every width measured (bench/solvers.py).
-    if shape.device.type != "cuda" or not isinstance(shape.kernel, Radial):
+    if shape.device.type != "cuda":
         return ["torch"]
-    return ["keops", "triton", "torch"] if shape.width <= _KEOPS_WIDEST else ["triton", "torch"]
+    is_radial = isinstance(kernel := shape.kernel, Radial)
+    has_formula = is_radial or (isinstance(kernel, General) and kernel.has_formula)
+    return (
+        ["keops"] * (has_formula and shape.width <= _KEOPS_WIDEST)
+        + ["triton"] * is_radial
+        + ["torch"]
+    )
 
 
 def _first_working(ranking: list[str], shape: Shape, is_named: bool) -> str:

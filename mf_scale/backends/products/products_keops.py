@@ -44,7 +44,7 @@ class KeOpsProduct:
         y, padded = self._y, _padded(vectors, x.dtype)
         if (folds := _folds(x, y)) > 1:
             x, y, padded = x[None], _folded(y, folds), _folded(padded, folds)
-        formula = self._kernel.name, x.ndim, x.shape[-1], padded.shape[-1], x.dtype, x.device
+        formula = self._kernel, x.ndim, x.shape[-1], padded.shape[-1], x.dtype, x.device
         with nullcontext() if formula in _COMPILED else compiling(x.device):
             sums = _reduce(self._kernel, x, y, padded)[..., : vectors.shape[1]].double()
         _COMPILED.add(formula)

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.general import General
 from mf_scale.kernels.stationary import Radial
-from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.blocks import spans, tile_entries
 from mf_scale.runtime.devices import float32_products_are_safe
 from mf_scale.runtime.shrinking import Blocks
 
@@ -14,7 +15,9 @@ _SMALL = 2**15  # Entries. Tiling so few would take longer than computing them.
 
 def torch_product(
     kernel: Kernel, y: Tensor, dtype: torch.dtype = torch.float64
-) -> "TiledProduct | LinearProduct":
+) -> "TiledProduct | LinearProduct | GeneralProduct":
+    if isinstance(kernel, General):
+        return GeneralProduct(kernel, y)
     return TiledProduct(kernel, y, dtype) if isinstance(kernel, Radial) else LinearProduct(y)
 
 
@@ -29,6 +32,25 @@ class LinearProduct:
 
     def matrix(self, x: Tensor) -> Tensor:
         return x @ self._y.T
+
+
+class GeneralProduct:
+    """A `Product` whose tiles gpytorch computes, always in float64."""
+
+    def __init__(self, kernel: General, y: Tensor) -> None:
+        self._kernel, self._y, self._blocks = kernel, y, Blocks(512)
+
+    def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        def multiply(rows: slice) -> Tensor:
+            sums = vectors.new_zeros(rows.stop - rows.start, vectors.shape[1])
+            for columns in spans(len(self._y), tile_entries(x.device) // 2 // len(sums)):
+                sums.addmm_(self._kernel.matrix(x[rows], self._y[columns]), vectors[columns])
+            return sums
+
+        return torch.cat([sums for _, sums in self._blocks.map(multiply, len(x))])
+
+    def matrix(self, x: Tensor) -> Tensor:
+        return self._kernel.matrix(x, self._y)
 
 
 class TiledProduct:

@@ -20,6 +20,7 @@ from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import Tag, stored
 
 MOST_POPULATIONS, MOST_AGENTS = 2**11, 2**16
+_AGENTS_AT_ONCE = 128
 _RESOLUTION = 1e-12  # Of the populations' Gram matrix, as a share of its largest eigenvalue.
 
 
@@ -115,11 +116,15 @@ class ExactEmbedder:
         backend = checked(chosen, is_named=self.backend != "auto")
         with_logged = points.new_zeros(len(offsets) - 1, len(self.whitening))
         with_itself = points.new_zeros(len(with_logged))
-        for row, ends in enumerate(pairwise(offsets)):
-            own, masses = points[slice(*ends)], weights[slice(*ends)]
-            at = backend(base, own, torch.float64)(torch.cat([agents, own]), masses[:, None])[:, 0]
-            with_logged[row].index_add_(0, owners, at[: len(agents)] * shares)
-            with_itself[row] = at[len(agents) :] @ masses
+        # Small populations share a pass over the logged agents, with a column for each.
+        firsts = np.unique(offsets[:-1] // _AGENTS_AT_ONCE, return_index=True)[1].tolist()
+        for first, stop in pairwise([*firsts, len(with_logged)]):
+            own = slice(offsets[first], offsets[stop])
+            belongs = np.eye(stop - first).repeat(np.diff(offsets[first : stop + 1]), axis=0)
+            masses = send(belongs, device) * weights[own, None]
+            at = backend(base, points[own], torch.float64)(torch.cat([agents, points[own]]), masses)
+            with_logged[first:stop].index_add_(1, owners, at[: len(agents)].T * shares)
+            with_itself[first:stop] = (at[len(agents) :] * masses).sum(0)
         return self.kernel.variance * with_logged, self.kernel.variance * with_itself
 
 

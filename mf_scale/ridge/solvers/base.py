@@ -14,7 +14,10 @@ from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.uncertainty import MOST_CENTRES, Uncertainty
 from mf_scale.storage import Tree
 
-UNFACTORABLE = "ridge is too small for this kernel matrix to be factored; raise it."
+UNFACTORABLE = (
+    "ridge is too small for this kernel matrix to be factored; raise it, and check that the kernel "
+    "is positive definite."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,6 +95,7 @@ class Solver(ABC):
     """Its constructor does all the work that does not depend on the targets."""
 
     system: RidgeSystem
+    is_iterative = False
 
     @abstractmethod
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:

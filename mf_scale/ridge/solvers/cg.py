@@ -19,6 +19,8 @@ class ConjugateGradients(Solver):
     Float32 products give way to float64 when they stall, with a warning if `warns`.
     """
 
+    is_iterative = True
+
     def __init__(self, system: RidgeSystem, warns: bool = True) -> None:
         precondition = Preconditioner(system.operator, system.noise, system.seed)
         self.system, self._warns, self._drift = system, warns, system.rounding_bound()

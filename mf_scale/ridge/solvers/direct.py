@@ -22,13 +22,13 @@ class Direct(Solver):
         matrix.diagonal().add_(system.noise[:, 0])
         # The transpose is in LAPACK's order, so the factor can overwrite it without a copy.
         failed = matrix.new_empty((), dtype=torch.int32)
-        self._lower, _ = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, failed))
+        self.lower, _ = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, failed))
         if failed:
             raise InputError(UNFACTORABLE)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
-        halfway = torch.linalg.solve_triangular(self._lower, targets, upper=False)
-        coefficients = torch.linalg.solve_triangular(self._lower.T, halfway, upper=True)
+        halfway = torch.linalg.solve_triangular(self.lower, targets, upper=False)
+        coefficients = torch.linalg.solve_triangular(self.lower.T, halfway, upper=True)
         system, residual = self.system, self._residual_bound
         if residual > system.tolerance:  # The bound is too loose, so measure the residual.
             residual = system.partition.relative(targets - system.apply(coefficients), targets)

@@ -127,6 +127,8 @@ class IterativeNystrom(Nystrom):
         sample, precisions: this rank's rows of that sample, and the weight that each one gets.
     """
 
+    is_iterative = True
+
     def __init__(self, system: RidgeSystem, *arguments: Any) -> None:
         super().__init__(system, *arguments)
         operator = system.operator

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 
@@ -80,3 +81,12 @@ def _are_quantities(words: list[str]) -> bool:
         return False
     has_fractions = any(re.search(r"[.,]\d", match[2]) for match in matches)
     return not unit[0].isalpha() or has_fractions or len(words) > _FEW_NUMBERS
+
+
+def as_values(labels: list[str]) -> list[Any]:
+    """Return the labels as booleans or as numbers if all of them are, and otherwise as they are."""
+    plain = list(map(canonical, labels))
+    if set(plain) <= {"True", "False"}:
+        return [label == "True" for label in plain]
+    numbers = list(map(as_number, plain))
+    return labels if None in numbers else numbers

@@ -1,16 +1,20 @@
 """Reads a table's rows into one population per step, sorted by episode and time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from mf_scale.data.coded import Coded, Columns
 from mf_scale.data.populations import Populations
-from mf_scale.data.schema import Layout, Schema
+from mf_scale.data.schema import Column, Layout, Schema
 from mf_scale.data.weights import total_weights
 from mf_scale.errors import DataWarning, InputError, warn
-from mf_scale.tables.columns.features import Feature, Features, FittedFeature
+from mf_scale.runtime.mapped import gather
+from mf_scale.tables.columns.features import Feature, Features, FittedFeature, columns_of
 from mf_scale.tables.columns.lists import as_agents, as_columns
+from mf_scale.tables.columns.median import median
 from mf_scale.tables.columns.numbers import NumberReader
 from mf_scale.tables.formats.cells import Block, Cells
 from mf_scale.tables.formats.source import Source
@@ -19,6 +23,8 @@ from mf_scale.tables.steps.join import RowCursor, StepTableJoin
 from mf_scale.tables.steps.masks import TablePopulations
 from mf_scale.tables.steps.spill import SpillArray, sort_by_step
 from mf_scale.tables.steps.values import StepColumn
+
+_MEDIAN_SAMPLE = 2**16
 
 
 class Scan:
@@ -123,6 +129,23 @@ class Scan:
         populations = TablePopulations(values, self.offsets, self.weights, schema)
         populations.context = with_size(context, populations, schema.layout)
         return populations
+
+
+def fitted_state(scan: Scan) -> tuple[Columns, Columns]:
+    """Return the state columns as they were found, and as a model keeps them."""
+    found = columns_of(scan.state, scan.missing)
+    return found, tuple(map(partial(fitted_column, weights=scan.weights), found, scan.cells.T))
+
+
+def fitted_column(found: Column, cells: np.ndarray, weights: np.ndarray | None = None) -> Column:
+    """Sort the column's categories, or find the median that replaces its missing numbers."""
+    if found.levels is not None:
+        return replace(found, levels=tuple(sorted(found.levels)))
+    # Without missing cells, only later tables need the median, so a sample will do.
+    if not found.has_missing and len(cells) > _MEDIAN_SAMPLE:
+        rows = np.linspace(0, len(cells) - 1, _MEDIAN_SAMPLE).astype(np.int64)
+        cells, weights = gather(cells, rows), None if weights is None else gather(weights, rows)
+    return replace(found, fill=median(cells, weights))
 
 
 def context_column(feature: Feature | FittedFeature, table: Source) -> StepColumn:

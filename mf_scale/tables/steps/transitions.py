@@ -1,7 +1,6 @@
 """Builds the transitions of a logged table, and the report on what was read."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,29 +10,26 @@ from mf_scale.data.labels import MAX_ACTIONS, encode_actions
 from mf_scale.data.logs import Log
 from mf_scale.data.outliers import extreme_rewards
 from mf_scale.data.report import Report
-from mf_scale.data.schema import Column, Layout, Schema
+from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.errors import DataWarning, EmptyError, warn
-from mf_scale.runtime.mapped import gather
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.features import Feature, columns_of
-from mf_scale.tables.columns.median import median
 from mf_scale.tables.columns.numbers import NumberReader, read_flags
 from mf_scale.tables.columns.retry import ColumnTypes
-from mf_scale.tables.guessing.labels import canonical
+from mf_scale.tables.guessing.labels import as_values, canonical
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
-from mf_scale.tables.steps.scan import Scan
+from mf_scale.tables.steps.scan import Scan, fitted_column, fitted_state
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.timeline import LeftOut, Timeline
 from mf_scale.tables.steps.values import MeanReward, StepColumn, values_at
 
 _FEWER_ACTIONS = "round a continuous action to a few levels"
-_MEDIAN_SAMPLE = 2**16
 _STRAY_SHARE = 0.05  # Among numbered actions, words rarer than this are taken for mistakes.
 
 
@@ -42,7 +38,7 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
     if types.widths:
         layout = replace(layout, widths=tuple(types.widths.get(name, 0) for name in layout.state))
     tables = tables._replace(layout=layout)
-    index = StepIndex(tables, [*layout.episode, layout.step], memory, types)
+    index = StepIndex(tables, layout.keys, memory, types)
     state, context = (
         [Feature(name, layout, types) for name in names]
         for names in (layout.state_columns, layout.context)
@@ -135,14 +131,10 @@ def _action_labels(
     used, codes = np.unique(line.action.values[line.kept], return_inverse=True)
     labels: list[Any] = [actions.show(code) for code in used]
     if not actions.holds_names:
-        plain = list(map(canonical, labels))
-        numbers = list(map(as_number, plain))
-        is_word = np.array([number is None for number in numbers])[codes]
-        if set(plain) <= {"True", "False"}:
-            labels = [label == "True" for label in plain]
-        elif not is_word.any():
-            labels = numbers
-        elif is_word.mean() < _STRAY_SHARE and scan.layout.action not in scan.layout.categorical:
+        is_word = np.array([as_number(canonical(label)) is None for label in labels])[codes]
+        is_mixed = isinstance((labels := as_values(labels))[0], str)
+        is_declared = scan.layout.action in scan.layout.categorical
+        if is_mixed and is_word.mean() < _STRAY_SHARE and not is_declared:
             raise line.action.column.error(
                 scan.order[line.kept[is_word.argmax()] + line.action.is_late],
                 f"{quoted(labels[codes[is_word.argmax()]])} is not a number, as nearly all actions "
@@ -153,13 +145,12 @@ def _action_labels(
 
 
 def _populations(scan: Scan, layout: Layout, steps: Steps) -> TablePopulations:
-    found = columns_of(scan.state, scan.missing)
-    state = tuple(map(partial(_fitted, weights=scan.weights), found, scan.cells.T))
+    found, state = fitted_state(scan)
     cells = values_at(scan.context_columns, scan.populated)
     for name, values in zip(layout.context, cells.T, strict=True):
         _fill_last_steps(name, values, steps)
     seen = columns_of(scan.context, np.isnan(cells).sum(axis=0))
-    context = tuple(map(_fitted, seen, cells.T))
+    context = tuple(map(fitted_column, seen, cells.T))
     return scan.populations(
         found, Schema(layout, state, context, False), Coded(cells, seen, context)[:]
     )
@@ -181,17 +172,6 @@ def _fill_last_steps(name: str, values: np.ndarray, steps: Steps) -> None:
                 "step before stands in.",
                 DataWarning,
             )
-
-
-def _fitted(found: Column, cells: np.ndarray, weights: np.ndarray | None = None) -> Column:
-    """Sort the column's categories, or find the median that replaces its missing numbers."""
-    if found.levels is not None:
-        return replace(found, levels=tuple(sorted(found.levels)))
-    # Without missing cells, only later tables need the median, so a sample will do.
-    if not found.has_missing and len(cells) > _MEDIAN_SAMPLE:
-        rows = np.linspace(0, len(cells) - 1, _MEDIAN_SAMPLE).astype(np.int64)
-        cells, weights = gather(cells, rows), None if weights is None else gather(weights, rows)
-    return replace(found, fill=median(cells, weights))
 
 
 def _report(scan: Scan, line: Timeline) -> Report:

@@ -1,0 +1,57 @@
+"""The targets of a regression, and their weights."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.data.arrays import as_column, as_numbers, require_finite, require_squarable, to_numpy
+from mf_scale.errors import InputError
+from mf_scale.storage import Tree
+from mf_scale.storage.archive import digest
+
+
+class Targets(NamedTuple):
+    """The (n, c) `values` of the `rows` whose weight is not zero, and those weights, with mean 1.
+
+    `is_flat` says that a single target was given as a vector, and should be predicted as one.
+    """
+
+    rows: np.ndarray
+    values: np.ndarray
+    weights: np.ndarray | None
+    is_flat: bool
+
+    @classmethod
+    def of(cls, y: Any, sample_weight: Any, count: int, unit: str) -> "Targets":
+        """There are `count` inputs, and errors call one a `unit`."""
+        given = to_numpy(as_numbers("y", y)).astype(np.float64)
+        if given.ndim not in (1, 2) or len(given) != count or not given.size:
+            raise InputError(
+                f"y has shape {given.shape}, but there are {count:,} {unit}s; give one entry per {unit}."
+            )
+        require_finite("y", given)
+        values, rows, weights = given.reshape(count, -1), np.arange(count), None
+        for column in values.T:
+            require_squarable("y", column)
+        if sample_weight is not None:
+            weights = as_column("sample_weight", sample_weight, count, unit)
+            require_finite("sample_weight", weights)
+            if weights.min() < 0 or not weights.any():
+                raise InputError(
+                    "sample_weight has a negative weight, or all its weights are zero; give each "
+                    f"{unit} zero or more."
+                )
+            rows = np.flatnonzero(weights)
+            values, weights = values[rows], weights[rows] / weights[rows].mean()
+        return cls(rows, values, weights, given.ndim == 1)
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """The values and the weights."""
+        weights = None if self.weights is None else torch.as_tensor(self.weights, device=device)
+        return torch.as_tensor(self.values, device=device), weights
+
+    def fingerprint(self) -> Tree:
+        weighted = None if self.weights is None else digest({"w": self.weights, "rows": self.rows})
+        return {"the data's targets": digest({"y": self.values}), "sample_weight": weighted}

@@ -1,0 +1,104 @@
+"""From a population to a class."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.base import ClassifierMixin
+from torch import Tensor
+
+from mf_scale.data.arrays import to_numpy
+from mf_scale.data.labels import Labels, as_labels, encode, warn_of_spellings
+from mf_scale.data.targets import Targets
+from mf_scale.errors import InputError
+from mf_scale.estimators.sets import Query, SetModel
+from mf_scale.model.function import KernelFunction
+from mf_scale.ridge.error_bars import DeferredBars
+from mf_scale.ridge.fit import Fit
+from mf_scale.ridge.pairs import Pairs
+from mf_scale.ridge.probabilities import platt_scaling
+from mf_scale.storage.records import stored
+
+_MOST_CLASSES = 256
+
+
+@stored("function", "classes")
+class FittedClassifier(NamedTuple):
+    """`function` gives each class's logit."""
+
+    function: KernelFunction
+    classes: Labels
+
+    def to(self, device: torch.device) -> "FittedClassifier":
+        return self._replace(function=self.function.to(device))
+
+
+@dataclass(eq=False, repr=False)
+class DistributionClassifier(ClassifierMixin, SetModel):
+    """Classifies populations, by kernel ridge regression on each class's 0/1 indicator.
+
+    The probabilities are calibrated on leave-one-out predictions. The options are those of
+    `DistributionRidge`.
+
+    Attributes:
+        classes_: the sorted labels.
+        settings_: the options with every choice filled in, which skip the tuning.
+    """
+
+    _kind, _record, _has_labels = "DistributionClassifier", FittedClassifier, True
+
+    def predict_proba(self, populations: Any, context: Any = None) -> Any:
+        """One row of probabilities per population, in the order of `classes_`."""
+        query = self._query(populations, context)
+        return query.answer(self._logits(query).softmax(1), self.classes_)
+
+    def predict(self, populations: Any, context: Any = None) -> Any:
+        """Each population's likeliest label."""
+        query = self._query(populations, context)
+        return query.answer(self.classes_[to_numpy(self._logits(query).argmax(1))])
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of the populations `X` that get their right label."""
+        X, y, weights = self._labelled(X, y, sample_weight)
+        return super().score(X, to_numpy(y), None if weights is None else to_numpy(weights))
+
+    def _logits(self, query: Query) -> Tensor:
+        return self.fitted_.function(query.batches, self.memory)
+
+    def _keep(self, fitted: FittedClassifier) -> None:
+        self.fitted_, self.classes_ = fitted, fitted.classes
+
+    def _targets(
+        self, y: Any, sample_weight: Any, count: int
+    ) -> tuple[Targets, Callable[[KernelFunction, Fit], FittedClassifier]]:
+        classes, codes = encode("y", as_labels("y", y))
+        is_continuous = classes.dtype.kind == "f" and (classes % 1).any()
+        if is_continuous or not 2 <= len(classes) <= _MOST_CLASSES:
+            raise InputError(
+                f"y has {len(classes):,} distinct values; give from 2 to {_MOST_CLASSES} classes, as "
+                "text or whole numbers. To predict a quantity, use DistributionRidge."
+            )
+        warn_of_spellings("y", classes)
+        targets = Targets.of(np.eye(len(classes))[codes], sample_weight, count, "population")
+        return targets, partial(self._calibrated, classes, targets)
+
+    def _calibrated(
+        self, classes: np.ndarray, targets: Targets, function: KernelFunction, fit: Fit
+    ) -> FittedClassifier:
+        left_out = fit.left_out
+        if isinstance(fit.bars, DeferredBars):
+            support = function.spec.kernel, Pairs.of(function.points)
+            _, left_out = fit.bars.compute(*support, fit.coefficients, self.memory)
+        assert left_out is not None
+        rows, errors = map(to_numpy, left_out)
+        weights = np.ones(len(targets.rows)) if targets.weights is None else targets.weights
+        priors, indicators = weights @ targets.values / len(weights), targets.values[rows]
+        slope, offsets = platt_scaling(
+            indicators - errors, indicators.argmax(1), weights[rows], priors.clip(1e-9)
+        )
+        intercept = slope * fit.intercepts + fit.intercepts.new_tensor(offsets)
+        logits = replace(function, coefficients=slope * fit.coefficients, intercept=intercept)
+        return FittedClassifier(logits, classes)

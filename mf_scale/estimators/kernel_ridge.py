@@ -1,0 +1,240 @@
+"""The regression on plain data: from a row of numbers to one or more targets."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from sklearn.base import MultiOutputMixin
+from sklearn.utils.validation import validate_data
+from torch import Tensor
+
+from mf_scale.config import Config
+from mf_scale.data.arrays import Array, like, require_finite, to_numpy
+from mf_scale.data.names import Names, names_of
+from mf_scale.data.targets import Targets
+from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.estimators.base import Regressor, RidgeModel
+from mf_scale.estimators.stages import fit_checkpoint
+from mf_scale.kernels.description import require_describable
+from mf_scale.kernels.general import General, is_gpytorch
+from mf_scale.kernels.parse import parse_row_kernel
+from mf_scale.kernels.stationary import RBF, Matern32
+from mf_scale.model.rows import RowFunction, Scaling, row_kernel
+from mf_scale.parallel.job import Job
+from mf_scale.parallel.ranks import alone, together
+from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
+from mf_scale.ridge.fit import fit_targets
+from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.plan import Method, Size, plan_solver
+from mf_scale.ridge.prepare import Regression
+from mf_scale.runtime import mapped
+from mf_scale.runtime.blocks import joined, spans
+from mf_scale.runtime.memory import Budget, large_empty
+from mf_scale.runtime.options import checked_flag, is_auto
+from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.storage import Tree
+from mf_scale.storage.archive import digest
+from mf_scale.storage.files import PathLike
+from mf_scale.storage.records import stored
+from mf_scale.tuning.rows import RowSample, TunedRows, tune_rows, tuning_bytes
+
+_CLEARLY_OFF = 2.0
+_NYSTROM_TOLERANCE = 1e-4  # Its residual is the relative error in the fitted values.
+
+
+@stored("function", "bars", "is_flat", "names")
+class FittedRows(NamedTuple):
+    function: RowFunction
+    bars: ErrorBars | DeferredBars
+    is_flat: bool
+    names: Names
+
+    def to(self, device: torch.device) -> "FittedRows":
+        return self._replace(function=self.function.to(device))
+
+
+@dataclass(eq=False, repr=False)
+class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
+    """Kernel ridge regression, which solves (K + n ridge I) alpha = y.
+
+    Args:
+        kernel: any gpytorch kernel, or a dict such as {"name": "rbf", "lengthscale": 2}. It acts on
+            the raw columns. With None or a name alone, a lengthscale is tuned for each column.
+        ridge: lambda, or "auto" to tune it. scikit-learn's alpha is n times this.
+        fit_intercept: subtract the targets' mean first, and add it to the predictions.
+        calibrate: scale the error bars to the errors on left-out rows. "auto" does so unless both
+            the lengthscales and the ridge are given, which define a Gaussian process exactly.
+
+    The other options are those of `DistributionRidge`.
+
+    Attributes:
+        settings_: the options with every choice filled in, which skip the tuning.
+    """
+
+    _kind, _record = "KernelRidge", FittedRows
+
+    kernel: Any = None
+    ridge: float | str = "auto"
+    fit_intercept: bool = True
+    solver: str = "auto"
+    _: KW_ONLY
+    centers: int | str = "auto"
+    calibrate: bool | str = "auto"
+    tol: float | str = "auto"
+    backend: str = "auto"
+    device: str | torch.device = "auto"
+    dtype: Any = "auto"
+    memory: float | str = "auto"
+    seed: int = 0
+    progress: bool = False
+
+    @explaining_exhaustion()
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        checkpoint: PathLike | None = None,
+        distributed: bool = False,
+    ) -> Self:
+        """Learn (n,) or (n, c) targets from (n, d) rows. A row of weight 2 counts as two rows.
+
+        Finished work goes to the folder `checkpoint`, from which the same call resumes. With
+        `distributed` or a checkpoint, all ranks of a process group make the call and share the work.
+        """
+        with together() if distributed or checkpoint is not None else alone():
+            config = Config.parse(self._options())
+            checked_flag("fit_intercept", self.fit_intercept)
+            checked_flag("calibrate", is_auto(self.calibrate) or self.calibrate)
+            if y is None:
+                raise InputError("KernelRidge requires y to be passed, but the target y is None.")
+            self.__dict__.pop("fitted_", None)  # The checks below record the new columns.
+            rows = self._checked(X, reset=True)
+            targets = Targets.of(y, sample_weight, len(rows), "row")
+            with Job.open(partial(_fingerprint, rows, targets), checkpoint, self.progress) as job:
+                self._fit(rows, targets, config, job)
+        return self
+
+    def _fit(self, rows: np.ndarray, targets: Targets, config: Config, job: Job) -> None:
+        budget, (count, columns), width = config.budget, targets.values.shape, rows.shape[1]
+        sample = RowSample.draw(rows, targets, config.seed, budget.device)
+        kernel = parse_row_kernel(self.kernel, sample.rows, Matern32)
+        kernels = [kernel, RBF()] if self.kernel is None else [kernel]
+        is_given = kernel.lengthscale is not None and config.model.ridge is not None
+        size = Size(
+            count, width, targets=columns, setup=0 if is_given else tuning_bytes(count, width)
+        )
+        plan, checkpoint = (
+            plan_solver(config.solver, size, job.ranks.size),
+            fit_checkpoint(config, job),
+        )
+
+        tune = partial(
+            tune_rows, sample, kernels, config.model.ridge, self.fit_intercept, config.seed
+        )
+        with job.stage("tune"):
+            tuned = job.recall(checkpoint, "setting", TunedRows)
+            tuned = tuned or job.share(checkpoint, "setting", TunedRows, tune)
+        kernel = tuned.kernel or kernel
+        if plan.method is Method.NYSTROM and is_auto(self.tol):
+            plan = replace(plan, options=replace(plan.options, tolerance=_NYSTROM_TOLERANCE))
+        scaling = Scaling.of(kernel, sample.rows)
+        points = large_empty((count, width), torch.float64, budget.device)
+        for span in spans(count, budget.block_rows(16 * width)):
+            points[span] = scaling(mapped.gather(rows, targets.rows[span]))
+        values, weights = targets.on(budget.device)
+        regression = Regression(
+            row_kernel(kernel),
+            Pairs.of(points),
+            tuned.ridge,
+            self.fit_intercept,
+            config.seed,
+            weights,
+        )
+        ridge, fit = fit_targets(regression, values, plan, job, checkpoint)
+
+        fitted = ridge.solver.support.points, fit.coefficients, fit.intercepts
+        function = RowFunction(regression.kernel, scaling, *fitted, ridge.backend_for_predictions)
+        names = getattr(self, "feature_names_in_", None)
+        self._keep(
+            FittedRows(function, fit.bars, targets.is_flat, None if names is None else tuple(names))
+        )
+        chosen = {
+            "kernel": deepcopy(self.kernel) if is_gpytorch(self.kernel) else kernel.to_tree(),
+            "ridge": tuned.ridge,
+            "calibrate": not is_given if is_auto(self.calibrate) else bool(self.calibrate),
+        }
+        self.settings_ = config.given | chosen
+        if is_gpytorch(self.kernel):
+            chosen["kernel"] = f"gpytorch's {type(self.kernel).__name__}"
+        data = {"rows": count, "columns": width, "targets": columns}
+        sections = {"data": data, "model": chosen, "why": tuned.why, "engine": ridge.report()}
+        self._report(sections, job, ridge.warnings())
+
+    def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
+        """The predictions, and with `return_std` the standard deviation of a new target about each."""
+        function, bars, is_flat, _ = self._ready()
+        rows = self._checked(X, reset=False)
+        results = [joined([function.mean_at(each) for each in self._points(rows)])]
+        if return_std:
+            bars = bars.ready(
+                function.kernel, Pairs.of(function.points), function.coefficients, self.memory
+            )
+            deviations = joined([bars.at(Pairs.of(each)) for each in self._points(rows)])
+            results.append(torch.outer(deviations, self._amplitudes(bars)))
+        mean, *rest = (like(each[:, 0] if is_flat else each, X) for each in results)
+        return (mean, rest[0]) if rest else mean
+
+    def save(self, path: PathLike) -> None:
+        self._require_fitted()
+        if isinstance(kernel := self.fitted_.function.kernel.base, General):
+            require_describable(kernel, self.fitted_.function.points[:16].cpu())
+        super().save(path)
+
+    def _amplitudes(self, bars: ErrorBars) -> Tensor:
+        if self.settings_["calibrate"]:
+            return bars.amplitudes
+        if (logs := bars.amplitudes.log()).abs().max() > np.log(_CLEARLY_OFF):
+            warn(
+                f"The errors on left-out rows are {logs[logs.abs().argmax()].exp():.2g} times those "
+                "that the given kernel and ridge imply; pass calibrate=True for error bars that hold.",
+                DataWarning,
+            )
+        return torch.ones_like(bars.amplitudes)
+
+    def _points(self, rows: np.ndarray) -> Iterator[Tensor]:
+        scaling = self.fitted_.function.scaling
+        block = Budget.for_blocks(self.memory, scaling.centre.device).block_rows(16 * rows.shape[1])
+        return (scaling(mapped.read(rows, span)) for span in spans(len(rows), block))
+
+    def _checked(self, X: Any, reset: bool) -> np.ndarray:
+        """Without a copy of a memory map. A DataFrame's columns are matched by name."""
+        names = None if reset else self.fitted_.names
+        if names and set(names) <= set(names_of(X) or ()):
+            X = X[list(names)]
+        try:
+            given = to_numpy(X) if isinstance(X, Tensor) else X
+            rows = validate_data(self, given, reset=reset, ensure_all_finite=False)
+        except ValueError as error:
+            raise InputError(
+                f"{error} Give X as a table of numbers, with each category as a 0/1 column."
+            ) from None
+        require_finite("X", rows)
+        return rows
+
+    def _keep(self, fitted: FittedRows) -> None:
+        self.fitted_, self.n_features_in_ = fitted, len(fitted.function.scaling.centre)
+        if fitted.names:
+            self.feature_names_in_ = np.array(fitted.names, dtype=object)
+
+    def _saved_kernel(self, function: Tree) -> PairKernel:
+        return row_kernel(parse_row_kernel(self.settings_["kernel"], function["points"], Matern32))
+
+
+def _fingerprint(rows: np.ndarray, targets: Targets) -> Tree:
+    return targets.fingerprint() | {"the data's rows": digest({"X": rows})}

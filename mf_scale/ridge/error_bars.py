@@ -1,0 +1,127 @@
+"""The predictive standard deviation of a ridge regression, matched to its leave-one-out errors."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products.choose import BACKENDS
+from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky
+from mf_scale.ridge.operator import KernelOperator
+from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.solvers.base import RidgeSystem
+from mf_scale.ridge.solvers.direct import Direct
+from mf_scale.ridge.solvers.nystrom import Nystrom
+from mf_scale.ridge.uncertainty import Uncertainty
+from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.sampling import pick_rows
+from mf_scale.storage.records import Tag, stored
+
+_MOST_LEFT_OUT, _HELD = 4096, (0.935, 0.965)
+# With more rows, the error bars of an exact fit are those of a Nystrom fit.
+_MOST_EXACT, _CENTRES = 8192, Centres(512, 4096)
+
+
+class LeftOut(NamedTuple):
+    """For s `rows`, the (s, c) targets less their predictions from all other rows."""
+
+    rows: Tensor
+    errors: Tensor
+
+
+@stored(Tag("type", "computed"), "uncertainty", "noise", "amplitudes")
+@dataclass(frozen=True, eq=False)
+class ErrorBars:
+    """`amplitudes` are each target's left-out errors, over those that the kernel and `noise` imply."""
+
+    uncertainty: Uncertainty
+    noise: float
+    amplitudes: Tensor
+
+    def at(self, queries: Pairs) -> Tensor:
+        """(m,) standard deviations of a new target, at amplitude 1."""
+        return self.uncertainty.at(queries).square_().add_(self.noise).sqrt_()
+
+    def ready(
+        self, kernel: PairKernel, support: Pairs, coefficients: Tensor, memory: Any
+    ) -> "ErrorBars":
+        """On the device of the fit that the arguments describe."""
+        if self.amplitudes.device == (device := coefficients.device):
+            return self
+        return ErrorBars(
+            self.uncertainty.to(kernel, device), self.noise, self.amplitudes.to(device)
+        )
+
+
+@stored(Tag("type", "deferred"), "ridge", "weights", "seed")
+@dataclass(frozen=True, eq=False)
+class DeferredBars:
+    """An exact fit keeps all its rows, so its error bars can wait until they are asked for."""
+
+    ridge: float
+    weights: Tensor | None
+    seed: int
+    _found: list[ErrorBars] = field(default_factory=list, init=False)
+
+    def ready(
+        self, kernel: PairKernel, support: Pairs, coefficients: Tensor, memory: Any
+    ) -> ErrorBars:
+        if not self._found:
+            self._found.append(self.compute(kernel, support, coefficients, memory)[0])
+        return self._found[0].ready(kernel, support, coefficients, memory)
+
+    def compute(
+        self, kernel: PairKernel, support: Pairs, coefficients: Tensor, memory: Any
+    ) -> tuple[ErrorBars, LeftOut]:
+        rows, budget = len(coefficients), Budget.parse(memory, coefficients.device)
+        size = 24 * rows**2 if rows <= _MOST_EXACT else 56 * _CENTRES.most**2
+        budget.require(size, f"The uncertainty of {rows:,} rows", "use solver='nystrom'")
+        operator = KernelOperator(kernel, support, BACKENDS["torch"], torch.float64)
+        weights = None if self.weights is None else self.weights.to(budget.device)
+        system = RidgeSystem(operator, self.ridge, 1.0, self.seed, weights)
+        targets = system.apply(coefficients)
+        if rows <= _MOST_EXACT:
+            return error_bars(Direct(system), targets, coefficients)
+        solver = Nystrom(system, _CENTRES)
+        return error_bars(solver, targets, solver.solve(targets).coefficients)
+
+
+def error_bars(
+    solver: Direct | Nystrom, targets: Tensor, coefficients: Tensor
+) -> tuple[ErrorBars, LeftOut]:
+    """`targets` are everyone's, and `coefficients` are the solver's fit to them."""
+    system = solver.system
+    kernel, everyone = system.operator.kernel, system.operator.everyone
+    rows = torch.as_tensor(
+        pick_rows(len(targets), _MOST_LEFT_OUT, system.seed), device=targets.device
+    )
+    if isinstance(solver, Direct):
+        extra, explains = 0.0, inverse_factor(solver.lower)
+        variances = torch.linalg.vector_norm(explains, dim=1)[rows] ** -2
+        errors = coefficients[rows] * variances[:, None]
+    else:
+        sample, noise = everyone.take(rows), system.partition.collect(system.noise, rows)[:, 0]
+        features = solver.basis.features(sample)
+        # One less the leverage. An iterative solver's factor is an estimate, so it may fall to zero.
+        kept = (1 - (features @ solver.inverse_root).square().sum(1) / noise).clamp_min(1e-9)
+        fitted = kernel.matrix(sample, solver.support) @ coefficients
+        errors = (targets[rows] - fitted) / kept[:, None]
+        missed = (kernel.diagonal(sample) - features.square().sum(1)).clamp_min(0)
+        # The fit takes what the centres miss for noise, and so errs even at the centres.
+        extra, explains = float(missed.mean()), _explained(solver)
+        variances = (noise + extra) / kept + missed
+    scores = errors.abs() / variances[:, None].sqrt()
+    # With heavy tails, bars from the root mean square alone would hold far more than 95% of the errors.
+    least, most = scores.quantile(scores.new_tensor(_HELD), dim=0) / 1.96
+    amplitudes = scores.square().mean(0).sqrt().clamp(least, most)
+    uncertainty = Uncertainty(kernel, *solver.support, explains)
+    bars = ErrorBars(uncertainty, len(targets) * system.ridge + extra, amplitudes)
+    return bars, LeftOut(rows, errors)
+
+
+def _explained(solver: Nystrom) -> Tensor:
+    """The whitening, times a root of the weights' prior covariance less their posterior one."""
+    drop = (solver.inverse_root @ solver.inverse_root.T).neg_()
+    drop.diagonal().add_(1)
+    return solver.basis.whitening @ jittered_cholesky(drop)

@@ -1,0 +1,69 @@
+"""A whole regression: several targets, their intercepts and their error bars."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mf_scale.parallel.job import Job
+from mf_scale.parallel.ranks import Ranks
+from mf_scale.ridge.error_bars import DeferredBars, ErrorBars, LeftOut, error_bars
+from mf_scale.ridge.plan import SolverPlan
+from mf_scale.ridge.prepare import PreparedRidge, Regression, prepare
+from mf_scale.ridge.solvers.base import Solver
+from mf_scale.ridge.solvers.nystrom import Nystrom
+from mf_scale.storage import Tree
+from mf_scale.storage.checkpoint import Checkpoint
+
+
+class Fit(NamedTuple):
+    """f = intercepts + K(., support) @ coefficients. Deferred bars have no `left_out` yet."""
+
+    intercepts: Tensor
+    coefficients: Tensor
+    amplitudes: Tensor
+    bars: ErrorBars | DeferredBars
+    left_out: LeftOut | None
+
+
+def fit_targets(
+    regression: Regression, targets: Tensor, plan: SolverPlan, job: Job, checkpoint: Checkpoint
+) -> tuple[PreparedRidge, Fit]:
+    """`targets` are (n, c), and everyone's."""
+    weights, partition = regression.weights, plan.partition(job.ranks, len(targets))
+    weighted = targets if weights is None else targets * weights[:, None]
+    intercepts = weighted.mean(0) * regression.has_intercept
+    targets = targets - intercepts
+    with job.stage("prepare"):
+        ridge = prepare(regression, plan, partition)
+    solver, own = ridge.solver, targets[partition.own]
+    if checkpoint.folder is not None and solver.is_iterative:
+        descent = _Descent(solver, partition.ranks)
+        with job.looping(checkpoint, descent) as before_step:
+            while (slack := 0.1 ** (descent.steps_taken + 1)) > solver.system.tolerance:
+                before_step()
+                solver.solve(own, slack)
+                descent.steps_taken += 1
+    with job.stage("solve"):
+        solution = ridge.solve(own)
+        found = intercepts, solution.coefficients, solution.amplitude
+        if isinstance(solver, Nystrom):
+            return ridge, Fit(*found, *error_bars(solver, targets, solution.coefficients))
+    return ridge, Fit(*found, DeferredBars(regression.ridge, weights, regression.seed), None)
+
+
+@dataclass
+class _Descent:
+    """A `Loop` in which each step gains one digit of an iterative solve, so that it can be saved."""
+
+    solver: Solver
+    ranks: Ranks
+    total: int | None = None
+    steps_taken: int = 0
+
+    def snapshot(self) -> Tree:
+        return {"steps": self.steps_taken, "solver": self.solver.snapshot()}
+
+    def restore(self, snapshot: Tree) -> None:
+        self.steps_taken = snapshot["steps"]
+        self.solver.restore(snapshot["solver"])

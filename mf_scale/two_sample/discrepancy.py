@@ -1,0 +1,92 @@
+"""Defines `mmd`, an unbiased estimate of the squared maximum mean discrepancy."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.backends.products.choose import Shape, checked, choose_backend
+from mf_scale.data.arrays import Array
+from mf_scale.embedding.maps.fourier import FourierEmbedder
+from mf_scale.errors import InputError
+from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.parse import parse_row_kernel
+from mf_scale.kernels.stationary import RBF, Radial
+from mf_scale.runtime.devices import resolve_device
+from mf_scale.runtime.options import checked_seed, one_of
+from mf_scale.two_sample.samples import Samples, blocks_of
+
+_MOST_EXACT, _FEATURES = 20_000, 2048
+
+
+def mmd(
+    x: Any,
+    y: Any,
+    *,
+    kernel: Any = None,
+    method: str = "auto",
+    device: str | torch.device = "auto",
+    seed: int = 0,
+) -> float:
+    """The squared maximum mean discrepancy between the distributions of the rows of `x` and `y`.
+
+    The estimate is unbiased, so it falls below zero about half the time if the two are the same.
+
+    Args:
+        x, y: (rows, columns) arrays, tensors, DataFrames or memory maps, or iterators of chunks.
+        kernel: as for `KernelRidge`. The default is an RBF kernel on the scaled columns, whose
+            lengthscale is the median distance.
+        method: "exact" sums over all pairs of rows. "features" takes linear time, with 2,048
+            random features. "auto" is exact for up to 20,000 rows in all.
+    """
+    one_of("method", method, ("auto", "exact", "features"))
+    seed, device, samples = checked_seed(seed), resolve_device(device), Samples.of(x, y)
+    pilot, counts = samples.pilot(seed), (len(samples.x), len(samples.y))
+    kernel = parse_row_kernel(kernel, torch.from_numpy(pilot.pooled), RBF)
+    if kernel.lengthscale is None:
+        kernel = kernel.with_lengthscale(pilot.lengthscales(seed))
+    if method == "exact" or (method == "auto" and sum(counts) <= _MOST_EXACT):
+        return _over_all_pairs(kernel, samples, device)
+    if not isinstance(kernel, Radial):
+        raise InputError(
+            "only an RBF or Matern kernel has random features; give method='exact', whose time "
+            "grows with the square of the rows."
+        )
+    embedder = FourierEmbedder.fit(pilot, kernel, _FEATURES, torch.float32, seed)
+    sums = torch.stack([_feature_sum(embedder, rows, device) for rows in samples[:2]])
+    return from_feature_sums(sums, counts, kernel.variance)
+
+
+def from_feature_sums(sums: Tensor, counts: tuple[int, int], variance: float) -> float:
+    """`sums` are (2, features). Each row's Fourier features have the squared length `variance`."""
+    return _unbiased(sums @ sums.T, variance * sums.new_tensor(counts), counts)
+
+
+def _unbiased(totals: Tensor, diagonals: Tensor, counts: tuple[int, int]) -> float:
+    """From the kernel's (2, 2) sums within and between the samples, less each row with itself."""
+    sizes = totals.new_tensor(counts)
+    within = (totals.diagonal() - diagonals) / (sizes * (sizes - 1))
+    return float(within.sum() - 2 * totals[0, 1] / sizes.prod())
+
+
+def _feature_sum(embedder: FourierEmbedder, rows: Array, device: torch.device) -> Tensor:
+    blocks = (
+        embedder.sums(each, np.array([0, len(each)]), None) for each in blocks_of(rows, device)
+    )
+    return torch.cat(list(blocks)).sum(0)
+
+
+def _over_all_pairs(kernel: Kernel, samples: Samples, device: torch.device) -> float:
+    x, y = (torch.cat(list(blocks_of(rows, device))).double() for rows in samples[:2])
+    x, y = (each / each.new_tensor(kernel.lengthscale) for each in (x, y))
+    base = kernel.unscaled()
+    backend = checked(choose_backend("auto", Shape(base, x.shape[1], 1, torch.float64, device)))
+
+    def total(left: Tensor, right: Tensor) -> Tensor:
+        return backend(base, right, torch.float64)(left, right.new_ones(len(right), 1)).sum()
+
+    between = total(x, y)
+    totals = torch.stack([total(x, x), between, between, total(y, y)]).view(2, 2)
+    diagonals = torch.stack([base.diagonal(each).sum() for each in (x, y)])
+    return kernel.variance * _unbiased(totals, diagonals, (len(x), len(y)))

@@ -1,0 +1,117 @@
+"""The discrepancy between two samples, and the test that is built on it."""
+
+import gpytorch
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+from sklearn.metrics.pairwise import polynomial_kernel, rbf_kernel
+
+import mf_scale as mf
+from mf_scale.two_sample import samples
+
+RBF = {"name": "rbf", "lengthscale": 2.0}
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+def by_definition(kernel, x, y):
+    within = (kernel(each)[~np.eye(len(each), dtype=bool)].mean() for each in (x, y))
+    return sum(within) - 2 * kernel(x, y).mean()
+
+
+def test_the_estimate_is_the_u_statistic():
+    x, y = normal(0, 70, 3), normal(1, 50, 3) + 0.5
+    expected = by_definition(lambda *both: rbf_kernel(*both, gamma=1 / 8), x, y)
+    assert mf.mmd(x, torch.tensor(y), kernel=RBF) == pytest.approx(expected, rel=1e-10)
+    assert mf.mmd(x, y, kernel=RBF, method="features") == pytest.approx(expected, rel=0.05)
+    cubic = gpytorch.kernels.PolynomialKernel(3).double()
+    expected = by_definition(lambda *both: polynomial_kernel(*both, gamma=1, coef0=np.log(2)), x, y)
+    assert mf.mmd(x, y, kernel=cubic) == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize("method", ["exact", "features"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_the_estimate_is_unbiased(method, shift):
+    """For two unit Gaussians, the discrepancy has a closed form."""
+    truth = 2 * (4 / 6) ** 0.5 * (1 - np.exp(-(shift**2) / 12))
+    found = [
+        mf.mmd(
+            normal(seed, 12), normal(seed + 999, 9) + shift, kernel=RBF, method=method, seed=seed
+        )
+        for seed in range(150)
+    ]
+    assert abs(np.mean(found) - truth) < 3 * stats.sem(found) < 0.035
+
+
+def test_the_default_kernel_ignores_units():
+    x, y = normal(0, 200, 2), normal(1, 200, 2) + 0.3
+    assert mf.mmd(x * [1e6, 1e-3] + 7, y * [1e6, 1e-3] + 7) == pytest.approx(mf.mmd(x, y), rel=1e-6)
+
+
+@pytest.mark.parametrize(("first", "second"), [(40, 40), (6, 1500), (700, 300)])
+def test_the_level_holds_for_sorted_skewed_and_tied_data(first, second):
+    def draw(rng, count):
+        rows = np.column_stack(
+            [rng.lognormal(0, 2, count), rng.random(count) < 0.1, np.ones(count)]
+        )
+        return rows[rows[:, 0].argsort()]
+
+    found = [
+        mf.mmd_test(draw(rng, first), draw(rng, second), permutations=49, seed=seed).p_value
+        for seed, rng in enumerate(map(np.random.default_rng, range(50)))
+    ]
+    assert stats.kstest(np.array(found) - 0.01, "uniform").pvalue > 0.01
+
+
+def test_the_columns_that_differ_are_named():
+    x, y = (pd.DataFrame(normal(seed, 500, 20)).add_prefix("c") for seed in (0, 1))
+    y = y.assign(c3=y.c3 * 1.6, c11=y.c11 + 1)
+    result = mf.mmd_test(x, y[y.columns[::-1]], permutations=199)
+    assert (result.p_value, result.columns) == (1 / 200, ["c11", "c3"])
+    assert result.statistic == pytest.approx(mf.mmd(x, y), rel=0.5)
+
+
+def test_a_change_in_dependence_alone_is_found():
+    x, y = normal(0, 400, 2), normal(1, 400, 2)
+    y[:, 1] = np.abs(y[:, 1]) * np.sign(y[:, 0])
+    result = mf.mmd_test(x, y, permutations=199)
+    assert (result.p_value, result.columns) == (1 / 200, [])
+
+
+def test_a_small_change_in_every_spread_is_found():
+    assert (
+        mf.mmd_test(normal(0, 400, 50), 1.05 * normal(1, 400, 50), permutations=199).p_value < 0.01
+    )
+
+
+def test_constant_samples_do_not_differ():
+    assert mf.mmd_test(np.ones((600, 2)), np.ones((45, 2)), permutations=19).p_value == 1
+
+
+def test_chunks_and_files_give_the_result_of_arrays(tmp_path, monkeypatch):
+    monkeypatch.setattr(samples, "_NUMBERS_AT_ONCE", 500)
+    x, y = normal(0, 900, 2), (normal(1, 700, 2) + np.array([0, 0.4])).round(6)
+    np.save(tmp_path / "x.npy", x)
+    pd.DataFrame(y).to_csv(tmp_path / "y.csv", index=False)
+    with pd.read_csv(tmp_path / "y.csv", chunksize=64) as chunks:
+        found = mf.mmd_test(np.load(tmp_path / "x.npy", mmap_mode="r"), chunks, permutations=99)
+    assert found == mf.mmd_test(x, y, permutations=99)
+    assert found.columns == [1]
+
+
+@pytest.mark.parametrize(
+    ("y", "message"),
+    [
+        (normal(0, 9, 3), "y has 3"),
+        (normal(0, 1, 2), "fewer than two rows"),
+        (np.full((9, 2), np.nan), r"y\[0, 0\] is NaN"),
+        (iter([]), "no chunks"),
+    ],
+)
+def test_bad_input_is_explained(y, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.mmd_test(normal(0, 9, 2), y)
