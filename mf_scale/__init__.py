@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mf_scale.data.labels import Constant
     from mf_scale.data.populations import Populations
     from mf_scale.data.transitions import Transitions
+    from mf_scale.embedding.concat import concat
     from mf_scale.embedding.embedded import Embedded
     from mf_scale.envs.collecting import collect
     from mf_scale.estimators.distribution_classifier import DistributionClassifier
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from mf_scale.estimators.mffqi import MFFQI
     from mf_scale.evaluation.evaluate import evaluate
     from mf_scale.evaluation.policies import LOGGED
+    from mf_scale.evaluation.splitting import EpisodeSplit
     from mf_scale.parallel.ranks import alone
     from mf_scale.report import plots
     from mf_scale.report.assessment import assess
@@ -39,6 +41,7 @@ __all__ = [
     "DistributionClassifier",
     "DistributionRidge",
     "Embedded",
+    "EpisodeSplit",
     "FallbackWarning",
     "InputError",
     "KernelRidge",
@@ -48,6 +51,7 @@ __all__ = [
     "alone",
     "assess",
     "collect",
+    "concat",
     "embed",
     "envs",
     "evaluate",
@@ -71,6 +75,8 @@ _HOMES = {
     "MeanEmbedding": "estimators.mean_embedding",
     "Populations": "data.populations",
     "Transitions": "data.transitions",
+    "concat": "embedding.concat",
+    "EpisodeSplit": "evaluation.splitting",
     "embed": "estimators.embed",
     "load": "estimators.loading",
     "read_table": "tables.read",

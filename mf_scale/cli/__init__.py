@@ -9,8 +9,9 @@ import typer
 from mf_scale import __version__
 from mf_scale.cli.demo import demo
 from mf_scale.cli.doctor import doctor
-from mf_scale.cli.embed import embed
+from mf_scale.cli.embed import concat, embed
 from mf_scale.cli.evaluate import evaluate, report
+from mf_scale.cli.export import export
 from mf_scale.cli.fit import fit
 from mf_scale.cli.flags import with_groups
 from mf_scale.cli.predict import predict
@@ -23,7 +24,7 @@ from mf_scale.runtime.text import printable
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, simulate, embed, fit, predict, evaluate, report, doctor):
+for command in (demo, simulate, embed, concat, fit, predict, evaluate, report, export, doctor):
     app.command()(with_groups(command))
 
 

@@ -34,6 +34,7 @@ def embed(
     options: _EmbedFlags,
     output: flags.Output,
     table: TableFlags,
+    like: Annotated[Path | None, Option(help="A batch or a policy whose features to use.")] = None,
 ) -> None:
     """Embed a log once, so that fits on the result never read an agent."""
     from mf_scale.embedding.embedded import unpack
@@ -41,9 +42,11 @@ def embed(
 
     with launched(options.device, options.checkpoint) as is_leader:
         require_writable(out)
-        flags.require_distinct(out, data, table.steps)
+        flags.require_distinct(out, data, table.steps, like)
         log = read_transitions(data, table, options.memory)
-        batch = mf.embed(log, **vars(options), out=out, progress=output.progress)
+        batch = mf.embed(
+            log, **vars(options), like=like and mf.load(like), out=out, progress=output.progress
+        )
     if not is_leader:
         return
     summaries, _ = unpack(batch)
@@ -51,3 +54,15 @@ def embed(
     n, agents, features = len(batch), int(summaries.sizes.sum()), summaries.embedder.features
     result = {"out": str(out), "transitions": n, "agent_states": agents, "features": features}
     output.show(result, f"Embedded {n:,} transitions of {agents:,} agent states into {out}.")
+
+
+def concat(
+    batches: Annotated[list[Path], Argument(help="Batches that were embedded alike.")],
+    out: Annotated[Path, Option(help="Where to save the joined batch.")],
+) -> None:
+    """Join embedded batches, and keep their episodes apart."""
+    require_writable(out)
+    flags.require_distinct(out, *batches)
+    batch = mf.concat([mf.load(each) for each in batches])
+    batch.save(out)
+    print(f"Joined {len(batch):,} transitions into {out}.")

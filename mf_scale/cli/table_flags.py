@@ -45,6 +45,9 @@ class TableFlags:
     allowed: Annotated[
         list[str] | None, _flag("ACTION=COLUMN for flags, or a column that lists actions.")
     ] = None
+    allowed_binds: Annotated[
+        str | None, _flag("policy, if the masks are a new rule that the log may break.")
+    ] = None
     every: Annotated[str | None, _flag("The distance between steps, such as 15min.")] = None
     late: Annotated[list[str] | None, _flag("Columns that are logged one row late.")] = None
     size: Annotated[bool, _flag("Let the model see each population's size.")] = False
@@ -82,8 +85,8 @@ def read_transitions(
 ) -> "mf.Transitions":
     """Read arrays or a table. A fitted model's `schema` supplies the flags that were left out."""
     arguments = table.arguments()
-    if not arguments and holds_arrays(path):
-        return mf.Transitions.from_chunks(path)
+    if arguments.keys() <= {"allowed_binds"} and holds_arrays(path):
+        return mf.Transitions.from_chunks(path, **arguments)
     if schema is not None:
         _require_fitted_columns(arguments, schema)
         arguments = schema.arguments(arguments)

@@ -1,9 +1,11 @@
 """What a model remembers of its log, so that it can flag unfamiliar populations and actions."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.spatial.distance import cdist
 from torch import Tensor
 
 from mf_scale.coverage.behaviour import BehaviourPolicy, assign_folds
@@ -12,7 +14,7 @@ from mf_scale.coverage.fingerprint import LogFingerprint
 from mf_scale.coverage.neighbours import Neighbours
 from mf_scale.data.steps import Steps
 from mf_scale.embedding.maps import Embedder
-from mf_scale.embedding.maps.moments import Moments
+from mf_scale.embedding.maps.moments import LEAST_VARIANCE, Moments
 from mf_scale.embedding.repeats import independent_runs
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.ridge.pairs import Pairs
@@ -22,7 +24,7 @@ from mf_scale.runtime.sampling import pick_evenly, pick_rows
 from mf_scale.storage.records import Key, stored
 
 _MOST_ROWS, _MOST_NUMBERS = 2048, 2**18  # In a sample, and in the references that are kept of it.
-_BEYOND_RANGE = 0.25
+_BEYOND_RANGE, _STUCK = 0.25, 4
 _FINGERPRINTED, _EMBEDDED = 512, 1024
 
 
@@ -86,11 +88,43 @@ class Coverage:
             LogFingerprint.of(summaries, steps, rows[:_FINGERPRINTED]),
         )
 
-    def are_new(self, embeddings: Tensor, moments: Tensor, context: Tensor) -> np.ndarray:
-        """Flags the populations that are unlike anything logged."""
-        scaled, (least, most) = self.descriptors.scaled(moments, context), self.extremes
-        is_beyond = (torch.maximum(least - scaled, scaled - most) > _BEYOND_RANGE).any(1).numpy()
-        return is_beyond | self.statistics.are_novel(scaled) | self.embeddings.are_novel(embeddings)
+    def are_new(
+        self, embeddings: Tensor, moments: Tensor, context: Tensor
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Flags the populations that are unlike anything logged, and gives each one's oddest statistic.
+
+        That is -1 if the statistics are all usual, as when only the population's shape is new.
+        """
+        scaled, (least, most) = self.descriptors.scaled(moments, context).numpy(), self._limits
+        excess = np.maximum(least - scaled, scaled - most)
+        is_beyond, oddest = excess.max(1) > 0, excess.argmax(1)
+        is_odd = is_beyond | self.statistics.are_novel(torch.from_numpy(scaled))
+        if len(rows := np.flatnonzero(is_odd & ~is_beyond)):
+            references = self.statistics.references.numpy()
+            nearest = cdist(scaled[rows], references, "cityblock").argmin(1)
+            oddest[rows] = np.abs(scaled[rows] - references[nearest]).argmax(1)
+        return is_odd | self.embeddings.are_novel(embeddings), np.where(is_odd, oddest, -1)
+
+    def sampled_statistics(self) -> Tensor:
+        """Some logged populations' means, spreads and context."""
+        return self.descriptors.low + self.descriptors.span * self.statistics.references
+
+    @cached_property
+    def _limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the most of each scaled statistic that count as usual."""
+        (least, most), width = self.extremes.numpy(), len(self.moment_map.centre)
+        spreads = slice(width, 2 * width)
+        low, span = (
+            each[spreads].numpy() for each in (self.descriptors.low, self.descriptors.span)
+        )
+        # A spread cannot fall far below a wide range, so a stuck column is judged by a ratio.
+        variances = (low + span * least[spreads]) ** 2 - LEAST_VARIANCE
+        stuck = (np.sqrt(variances / _STUCK**2 + LEAST_VARIANCE) - low) / span
+        least = least - _BEYOND_RANGE
+        least[spreads] = np.where(
+            variances > LEAST_VARIANCE / 10, np.maximum(stuck, least[spreads]), least[spreads]
+        )
+        return least, most + _BEYOND_RANGE
 
     def are_untried(self, descriptors: np.ndarray, chosen: Pairs) -> np.ndarray:
         """Flags the actions that the log almost never took for such populations."""

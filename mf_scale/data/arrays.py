@@ -117,6 +117,8 @@ def like(result: torch.Tensor, given: object) -> Array:
 
 def select_rows(rows: Any, count: int) -> np.ndarray:
     """Row numbers from an integer, a slice, integers or a mask."""
+    if isinstance(rows, tuple) and len(rows) == 2 and rows[1] is Ellipsis:
+        rows = rows[0]  # scikit-learn's splitters index as x[rows, ...].
     picked = np.arange(count)[to_numpy(rows) if isinstance(rows, torch.Tensor) else rows]
     if picked.ndim > 1 or picked.size == 0:
         raise InputError("rows must select at least one row, along one axis.")

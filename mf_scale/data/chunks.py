@@ -103,19 +103,29 @@ def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
             )
             break
     store = _ChunkedStore(chunks, records, names, costs)
-    steps = [record.steps for record in records]
     firsts = store.firsts[np.cumsum([0] + [len(record.outlines) for record in records[:-1]])]
+    episodes, episode = _episodes(records)
+    steps = joined_steps({record.name: record.steps for record in records}, firsts, episode)
+    return Log(store, steps, episodes, all(record.is_trajectories for record in records))
+
+
+def joined_steps(named: dict[str, Steps], firsts: np.ndarray, episode: np.ndarray | None) -> Steps:
+    """Each part's populations are numbered from its entry in `firsts`. `episode` is the result's."""
+    steps, (first, *_) = list(named.values()), named
+    for name, each in named.items():
+        if (each.labels.dtype.kind == "U") != (steps[0].labels.dtype.kind == "U"):
+            raise InputError(
+                f"the actions of {first} and {name} differ in type; give all numbers or all strings."
+            )
     shifts = firsts.repeat(list(map(len, steps)))
     state, reward, next_state, terminal = (
         np.concatenate([getattr(each, column) for each in steps])
         for column in ("state", "reward", "next_state", "terminal")
     )
     tables = [each.labels for each in steps]
-    labels, places = encode_actions(_all_actions(records, tables))
+    labels, places = encode_actions(np.concatenate(tables))
     action = _recoded(places, tables, [each.action for each in steps])
-    episodes, episode = _episodes(records)
-    joined = Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
-    return Log(store, joined, episodes, all(record.is_trajectories for record in records))
+    return Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
 
 
 def _record(
@@ -190,16 +200,6 @@ def _episodes(records: list[_Record]) -> tuple[np.ndarray | None, np.ndarray | N
             UserWarning,
         )
     return episodes, _recoded(places, tables, [record.steps.episode for record in records])
-
-
-def _all_actions(records: list[_Record], tables: list[np.ndarray]) -> np.ndarray:
-    for record, table in zip(records, tables, strict=True):
-        if (table.dtype.kind == "U") != (tables[0].dtype.kind == "U"):
-            raise InputError(
-                f"the actions of {records[0].name} and {record.name} differ in type; give all "
-                "numbers or all strings."
-            )
-    return np.concatenate(tables)
 
 
 def _recoded(places: np.ndarray, tables: list[np.ndarray], codes: list[Any]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A batch of populations of any sizes, held as one table of agents."""
 
+from collections.abc import Callable
 from copy import copy
 from typing import Any
 
@@ -112,8 +113,6 @@ class Populations:
 
     def __getitem__(self, rows: Any) -> "Populations":
         """A copy of the chosen populations."""
-        if isinstance(rows, tuple) and len(rows) == 2 and rows[1] is Ellipsis:
-            rows = rows[0]  # scikit-learn's splitters index as x[rows, ...].
         return take_rows(self, select_rows(rows, len(self)))
 
     @property
@@ -202,6 +201,31 @@ def take_rows(populations: Populations, rows: np.ndarray) -> Populations:
     chosen.context = None if populations.context is None else populations.context[rows]
     chosen.allowed = None if populations.allowed is None else populations.allowed[rows]
     return chosen
+
+
+def joined_populations(parts: list[Populations]) -> Populations:
+    """One batch from several with the same columns. It is a copy, unless there is only one."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def column(name: str, fill: Callable[[Populations, Any], np.ndarray]) -> Any:
+        tables = [getattr(each, name) for each in parts]
+        if (given := next((each for each in tables if each is not None), None)) is None:
+            return None
+        pairs = zip(parts, tables, strict=True)
+        return np.concatenate([fill(part, given) if own is None else own for part, own in pairs])
+
+    result = Populations(
+        np.concatenate([to_numpy(each.values[:]) for each in parts]),
+        np.r_[0, np.concatenate([each.sizes for each in parts]).cumsum()],
+        weights=column("weights", lambda part, _: np.ones(len(part.values))),
+        context=None
+        if parts[0].context is None
+        else np.concatenate([each.context for each in parts]),
+        allowed=column("allowed", lambda part, given: np.ones((len(part), given.shape[1]), bool)),
+    )
+    result.schema, result.names = parts[0].schema, parts[0].names
+    return result
 
 
 def span_of(populations: Populations, row: int) -> slice:

@@ -27,7 +27,10 @@ class Column:
 @stored(
     *("step", "state", "action", "reward", "episode", "terminal", "context", "categorical"),
     *("weight", "allowed", "allowed_for", "every", "late", "size"),
-    *(Key(name, name, is_optional=True) for name in ("missing", "lists", "widths")),
+    *(
+        Key(name, name, is_optional=True)
+        for name in ("missing", "lists", "widths", "allowed_binds")
+    ),
 )
 @dataclass(frozen=True)
 class Layout:
@@ -56,6 +59,7 @@ class Layout:
     missing: tuple[str, ...] = ()
     lists: str | None = None
     widths: tuple[int, ...] = ()
+    allowed_binds: str = "log"
 
     @property
     def state_columns(self) -> list[str]:

@@ -57,8 +57,8 @@ class Steps:
         order = self.in_time_order()
         return np.sort(order[np.diff(self.episode[order], prepend=-1) != 0])
 
-    def require_consistent(self, allowed: np.ndarray | None) -> None:
-        """Check that the masks have a column for each action, and allow every logged action."""
+    def require_consistent(self, allowed: np.ndarray | None, binds_log: bool) -> None:
+        """Check that the masks have a column for each action, and if need be allow the logged ones."""
         if allowed is None:
             return
         if allowed.shape[1] != len(self.labels):
@@ -66,11 +66,12 @@ class Steps:
                 f"allowed has {allowed.shape[1]} columns, but the logged actions are "
                 f"{self.labels.tolist()}; give one column for each, in that order."
             )
-        if (forbidden := ~allowed[self.state, self.action]).any():
+        if binds_log and (forbidden := ~allowed[self.state, self.action]).any():
             row = forbidden.argmax()
             raise InputError(
                 f"transition {row} took action {self.labels[self.action[row]].item()!r}, which "
-                f"allowed forbids there; order the mask's columns as {self.labels.tolist()}."
+                f"allowed forbids there; order the mask's columns as {self.labels.tolist()}, or give "
+                "allowed_binds='policy' if the rule is new."
             )
 
     def reached(self) -> np.ndarray:

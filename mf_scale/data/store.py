@@ -8,7 +8,7 @@ import numpy as np
 
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.names import ColumnNames
-from mf_scale.data.populations import Populations, read_agents
+from mf_scale.data.populations import Populations, joined_populations, read_agents
 from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
 from mf_scale.storage.archive import digest
@@ -100,6 +100,20 @@ class Store:
         for index, part in self.select(set(parts.tolist())):
             for place in np.flatnonzero(parts == index):
                 yield int(place), part, int(numbers[place] - self.firsts[index])
+
+    def take(self, numbers: np.ndarray) -> Populations:
+        """A copy of those populations, or the part itself if they are just one whole part."""
+        places = np.searchsorted(self.firsts, numbers, side="right") - 1
+        pieces = []
+        for place, (_, part) in self.select(set(places.tolist())):
+            rows = numbers[places == place] - self.firsts[place]
+            pieces.append(part if np.array_equal(rows, np.arange(len(part))) else part[rows])
+        whole = joined_populations(pieces)
+        return (
+            whole
+            if (np.diff(places) >= 0).all()
+            else whole[places.argsort(kind="stable").argsort()]
+        )
 
     def fingerprint(self) -> str:
         """A hash of the sizes, context, masks and schema. For speed, it reads only a few agents."""

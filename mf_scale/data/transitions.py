@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mf_scale.data import logs
+from mf_scale.data.batch import Batch
 from mf_scale.data.chunks import join
 from mf_scale.data.labels import warn_of_spellings
 from mf_scale.data.populations import Populations
@@ -15,10 +16,11 @@ from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.data.report import Report
 from mf_scale.errors import InputError
 from mf_scale.parallel.ranks import together
+from mf_scale.runtime.options import one_of
 from mf_scale.storage.files import PathLike
 
 
-class Transitions:
+class Transitions(Batch):
     """n transitions of a population under one controller.
 
     Args:
@@ -29,6 +31,8 @@ class Transitions:
         next_states: the n populations that followed. They need not be the same agents.
         terminals: n flags. Nothing is earned after a flagged transition.
         episodes: n labels that say which transitions belong to one run.
+        allowed_binds: "log" refuses a logged action that the populations' masks forbid. "policy"
+            says that the masks are a new rule, which only the learned policy must keep.
 
     Attributes:
         report: for a result of `read_table`, what became of the table's rows; otherwise None.
@@ -45,12 +49,21 @@ class Transitions:
         terminals: Any = None,
         *,
         episodes: Any = None,
+        allowed_binds: str = "log",
     ) -> None:
-        self._set_log(logs.independent(states, actions, rewards, next_states, terminals, episodes))
+        log = logs.independent(states, actions, rewards, next_states, terminals, episodes)
+        self._set_log(log, allowed_binds)
 
     @classmethod
     def from_trajectories(
-        cls, populations: Any, actions: Any, rewards: Any, *, episodes: Any, terminals: Any = None
+        cls,
+        populations: Any,
+        actions: Any,
+        rewards: Any,
+        *,
+        episodes: Any,
+        terminals: Any = None,
+        allowed_binds: str = "log",
     ) -> "Transitions":
         """Join each population to the next one of its episode. Each is held and embedded once.
 
@@ -63,10 +76,12 @@ class Transitions:
         the terminal state that the step before led to.
         """
         log = logs.trajectories(populations, actions, rewards, episodes, terminals)
-        return transitions_of(log, cls)
+        return transitions_of(log, allowed_binds, cls)
 
     @classmethod
-    def from_chunks(cls, make_iterator: Callable[[], Iterable[Any]] | PathLike) -> "Transitions":
+    def from_chunks(
+        cls, make_iterator: Callable[[], Iterable[Any]] | PathLike, *, allowed_binds: str = "log"
+    ) -> "Transitions":
         """A log that is read one chunk at a time, so it need not fit in memory.
 
         `make_iterator()` yields chunks: `Transitions`, dicts of arrays named as in an .npz file,
@@ -75,26 +90,24 @@ class Transitions:
         """
         with together():
             if isinstance(make_iterator, str | os.PathLike):
-                return transitions_of(read_log(make_iterator), cls)
+                return transitions_of(read_log(make_iterator), allowed_binds, cls)
             if not callable(make_iterator):
                 raise InputError(
                     f"make_iterator is a {type(make_iterator).__name__}, but the chunks are read "
                     "more than once; give a function that starts them anew, such as "
                     "lambda: chunks(path)."
                 )
-            return transitions_of(join(partial(_chunks, make_iterator)), cls)
+            return transitions_of(join(partial(_chunks, make_iterator)), allowed_binds, cls)
 
-    def _set_log(self, log: logs.Log) -> None:
-        log.steps.require_consistent(log.store.allowed)
+    def _set_log(self, log: logs.Log, allowed_binds: str) -> None:
+        log.steps.require_consistent(log.store.allowed, checked_binds(allowed_binds) == "log")
         warn_of_spellings("actions", log.steps.labels.tolist())
-        self._log, self._store, self._steps = log, log.store, log.steps
-
-    def __len__(self) -> int:
-        return len(self._steps)
+        self._store, self._steps, self._episodes, self._is_trajectories = log
 
     def __repr__(self) -> str:
+        agents = self._store.sizes[self._steps.used()].sum()
         return (
-            f"Transitions({len(self):,} transitions, {self._store.sizes.sum():,} agent states, "
+            f"Transitions({len(self):,} transitions, {agents:,} agent states, "
             f"d={self._store.width}, actions={self._steps.labels.tolist()})"
         )
 
@@ -106,35 +119,28 @@ class Transitions:
     def next_states(self) -> Populations:
         return self._populations("next_states", self._steps.next_state)
 
-    @property
-    def actions(self) -> np.ndarray:
-        return self._steps.labels[self._steps.action]
-
-    @property
-    def rewards(self) -> np.ndarray:
-        return self._steps.reward
-
-    @property
-    def terminals(self) -> np.ndarray:
-        return self._steps.terminal
-
     def _populations(self, name: str, numbers: np.ndarray) -> Populations:
         if not isinstance(self._store.parts, list):
             raise InputError(
                 f"the {name} of a log in chunks are never whole; use those of a chunk."
             )
-        parts = dict(self._store.parts)
-        return parts[name] if name in parts else parts["populations"][numbers]
+        return self._store.take(numbers)
 
 
-def transitions_of(log: logs.Log, kind: type[Transitions] = Transitions) -> Transitions:
+def checked_binds(given: Any) -> str:
+    return one_of("allowed_binds", given, ("log", "policy"))
+
+
+def transitions_of(
+    log: logs.Log, allowed_binds: str, kind: type[Transitions] = Transitions
+) -> Transitions:
     transitions = kind.__new__(kind)
-    transitions._set_log(log)
+    transitions._set_log(log, allowed_binds)
     return transitions
 
 
-def log_of(transitions: Transitions) -> logs.Log:
-    return transitions._log
+def log_of(data: Transitions) -> logs.Log:
+    return logs.Log(data._store, data._steps, data._episodes, data._is_trajectories)
 
 
 def _chunks(

@@ -18,7 +18,7 @@ _NEGLIGIBLE = 0.005, 0.05
 _KEPT_QUANTILE = 0.97  # A few huge residuals would be fitted, and pass for a pattern.
 _STANDARD_ERRORS = 2
 _MOST_MISSED, _MOST_UNSEEN, _MOST_BIAS = 0.1, 0.1, 0.03
-_NOTICEABLE, _MOST_FOLLOWED = 0.015, 0.04
+_NOTICEABLE, _MOST_FOLLOWED, _MOST_MASKED = 0.015, 0.04, 0.2
 
 
 class Verdict(NamedTuple):
@@ -31,6 +31,7 @@ class Verdict(NamedTuple):
         bias: the error in an action's mean backup that comes from the shape of its shocks.
         followed: if something is missed, what the rivals explain of the logged actions, beyond the
             coordinates. The actions then get the credit or the blame for it.
+        masked: likewise, what they explain of the masks that the next decision has to keep.
         explained: what the dynamics explain of the Bellman targets' variance, within each action.
 
     `unseen` and `bias` are relative to a typical gap between actions.
@@ -40,6 +41,7 @@ class Verdict(NamedTuple):
     unseen: float
     bias: float
     followed: float
+    masked: float
     explained: float
 
     @property
@@ -51,6 +53,8 @@ class Verdict(NamedTuple):
             return "leave out something that decides between the actions"
         if self.followed > _MOST_FOLLOWED:
             return "leave out something that the logged actions follow"
+        if self.masked > _MOST_MASKED:
+            return "leave out something that decides which actions are allowed"
         return "misjudge the shape of the shocks" if self.bias > _MOST_BIAS else None
 
 
@@ -111,12 +115,14 @@ def check(sample: Observed, dynamics: Dynamics, rivals: Tensor, gamma: float) ->
     means = curvature @ sample.taken / counts
     chance = _STANDARD_ERRORS * (curvature.square() @ sample.taken).sqrt() / counts
     used = max(each.freedom for each in dynamics.posteriors) / len(sample)
+    masks = sample.allowed.to(sample.taken)
     missed = float((found / (scales + LEAST_VARIANCE)).max())
     return Verdict(
         missed,
         float(unseen.sqrt() / gap),
         float((means.abs() - chance).max().clamp_min(0) / gap),
         _gain(own, others, sample.taken - sample.taken.mean(0)) if missed > _NOTICEABLE else 0.0,
+        _gain([sample.taken, *own], others, masks - masks.mean(0)) if masks.std(0).any() else 0.0,
         max(float(1 - errors.var() / (1 - used) ** 2 / (within[0] + LEAST_VARIANCE)), 0),
     )
 

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from mf_scale.data.arrays import select_rows
+from mf_scale.data.batch import Batch
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions, log_of
@@ -21,20 +20,11 @@ from mf_scale.storage.records import from_tree, to_tree
 Source = Store | Summaries
 
 
-class Embedded:
-    """A batch made by `embed`. Fits on it never touch an agent again.
-
-    `batch[rows]` selects transitions by slice, integers or mask, and shares the embeddings.
-    """
+class Embedded(Batch):
+    """A batch made by `embed`. Fits on it never touch an agent again."""
 
     def __init__(self, summaries: Summaries, steps: Steps) -> None:
         self._summaries, self._steps = summaries, steps
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    def __getitem__(self, rows: Any) -> "Embedded":
-        return Embedded(self._summaries, self._steps.take(select_rows(rows, len(self))))
 
     def __repr__(self) -> str:
         return f"Embedded({len(self):,} transitions, {self._summaries.embedder.features} features)"

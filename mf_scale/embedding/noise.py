@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -69,6 +69,29 @@ class SamplingNoise:
         factor = torch.cat(blocks) if blocks else square_root(covariance)
         factor = (factor * count**-0.5).float().contiguous()
         return cls(factor, count, moments.sampling_variances(pilot), joint if is_joint else None)
+
+    @classmethod
+    def mixed(cls, parts: list["SamplingNoise"], counts: list[int]) -> "SamplingNoise":
+        """That of a log with so many rows from each part."""
+        shares = np.divide(counts, sum(counts)).tolist()
+
+        def mean(tables: list[Any]) -> Any:
+            if any(each is None for each in tables):
+                return None
+            return sum(share * each.cpu() for share, each in zip(shares, tables, strict=True))
+
+        factor = torch.cat(
+            [w**0.5 * each.factor.cpu() for w, each in zip(shares, parts, strict=True)]
+        )
+        if len(factor) > factor.shape[1]:
+            factor = torch.linalg.qr(factor, mode="r")[1].contiguous()
+        draws = round(1 / sum(w**2 / each.draws for w, each in zip(shares, parts, strict=True)))
+        return cls(
+            factor,
+            draws,
+            mean([each.moments for each in parts]),
+            mean([each.joint for each in parts]),
+        )
 
     def joint_covariance(self) -> Tensor:
         """Of the errors in [means, spreads, embedding], on the CPU."""

@@ -62,6 +62,10 @@ class Summaries:
         """The number of columns in an agent's state."""
         return len(self.embedder.centre)
 
+    @property
+    def maps(self) -> tuple[Embedder, Moments]:
+        return self.embedder, self.moment_map
+
     def column_names(self) -> tuple[list[str], list[str]]:
         return column_names(self.schema, self.names, (self.width, self.context.shape[1]))
 
@@ -109,6 +113,11 @@ class Summaries:
             sizes=self.sizes[numbers],
             allowed=None if self.allowed is None else self.allowed[numbers],
         )
+
+
+def checksum_of_maps(maps: tuple[Embedder, Moments]) -> str:
+    """Summaries can be compared only if this is the same for both."""
+    return digest({"maps": to_tree(maps)})
 
 
 def _take(table: Array, numbers: np.ndarray, scratch: Path) -> Array:

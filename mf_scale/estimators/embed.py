@@ -9,14 +9,19 @@ import torch
 from mf_scale.config import Config
 from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions, log_of
-from mf_scale.embedding.embedded import Embedded, fingerprint, restore_batch
+from mf_scale.embedding.embedded import Embedded, fingerprint, restore_batch, unpack
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.sharding import gather
+from mf_scale.embedding.summaries import Summaries, checksum_of_maps
 from mf_scale.embedding.summarise import summarise
 from mf_scale.errors import InputError
+from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.model.encoding import Encoding
 from mf_scale.parallel.job import Job
 from mf_scale.runtime.mapped import require_disk
+from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.storage import Tree
 from mf_scale.storage.archive import read_archive
 from mf_scale.storage.files import PathLike, require_writable
 
@@ -25,6 +30,7 @@ from mf_scale.storage.files import PathLike, require_writable
 def embed(
     data: Transitions,
     *,
+    like: Any = None,
     features: int | str = "auto",
     inner: Any = "auto",
     seed: int = 0,
@@ -37,19 +43,31 @@ def embed(
 ) -> Embedded:
     """Turn every population of `data` into its mean embedding, in one pass over the agents.
 
+    `like` is an earlier batch or a fitted `MFFQI`. Its features are used, so that the result can be
+    joined to that batch, or can evaluate that model.
+
     The options are those of `MFFQI`. With `out`, the embeddings are written to that file instead
     of being held in memory, and the result reads them from there. `checkpoint` is a folder for
     finished shards, from which the same call resumes. In a process group the ranks share the work,
     and each gets the whole result.
     """
-    with Job.open(lambda: fingerprint(_checked(data)), checkpoint, progress) as job:
+    encoding = None if like is None else _encoding(like, features, inner, dtype)
+    maps = encoding.maps if encoding else None
+
+    def identity() -> Tree:
+        return fingerprint(_checked(data)) | {"like": maps and checksum_of_maps(maps)}
+
+    with Job.open(identity, checkpoint, progress) as job:
         (store, steps), ranks = log_of(_checked(data))[:2], job.ranks
         given = {"features": features, "inner": inner, "seed": seed, "dtype": dtype}
         config = Config.parse(given | {"device": device, "memory": memory})
         options = config.embedding.on(store, len(steps.labels))
+        if encoding:
+            store, options = encoding.matched(store), encoding.adopted(options)
+            encoding.require_context(store)
         ranks.require_same({"having out=": out is not None})
         scratch = _make_room(store, options, out, ranks.size)
-        own = summarise(store, steps.state, options, job, scratch)
+        own = summarise(store, steps.state, options, job, scratch, maps)
         keeps = out is None or ranks.is_leader
         batch = Embedded(gather(own, np.arange(len(store)), ranks, scratch, keeps), steps)
         if out is None:
@@ -58,6 +76,18 @@ def embed(
             batch.save(out)
         ranks.barrier()
         return restore_batch(read_archive(out, is_fresh=True)[1])
+
+
+def _encoding(like: Any, *options: Any) -> Encoding:
+    if not all(map(is_auto, options)):
+        raise InputError("like sets features, inner and dtype; leave those out.")
+    if isinstance(like, MFFQI):
+        return like.__policy__().encoding
+    if not isinstance(like, Embedded) or not isinstance(summaries := unpack(like)[0], Summaries):
+        raise InputError(
+            f"like is a {type(like).__name__}; give an embedded batch or a fitted MFFQI."
+        )
+    return Encoding(summaries.maps, summaries.schema, summaries.names, summaries.context.shape[1])
 
 
 def _checked(data: object) -> Transitions:

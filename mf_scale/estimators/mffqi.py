@@ -14,9 +14,11 @@ from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.embedding.repeats import original_steps
 from mf_scale.estimators.base import KernelModel
 from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
+from mf_scale.evaluation.evaluate import evaluate
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.policies import stands_for_its_model
 from mf_scale.fqi.diagnosis import diagnose
+from mf_scale.fqi.explanation import Explanation, explain
 from mf_scale.fqi.fitted_backup import prepare_backup
 from mf_scale.fqi.latent import choose_model
 from mf_scale.fqi.policy import Decisions, GreedyPolicy
@@ -136,6 +138,34 @@ class MFFQI(KernelModel):
         batches = self._batches(populations, context, reads_masks=allowed is None)
         return self.fitted_.decide(batches, allowed, self.memory, fallback)
 
+    def explain(self, population: Any, context: Any = None, allowed: Any = None) -> Explanation:
+        """What drives the gap between one population's best action and the next best.
+
+        The population is an (agents, d) array, or anything that `predict` takes.
+        """
+        is_bare = len(getattr(population, "shape", ())) == 2 and (
+            self._ready().schema is None or not hasattr(population, "columns")
+        )
+        context = [context] if is_bare and _is_flat(context) else context
+        allowed = [allowed] if is_bare and _is_flat(allowed) else allowed
+        batches = self._batches([population] if is_bare else population, context, allowed is None)
+        return explain(self.fitted_, batches, allowed, self.memory)
+
+    def score(self, data: Transitions | Embedded, y: None = None) -> float:
+        """The policy's value on a log, by `mf.evaluate`, so higher is better.
+
+        If that cannot be trusted, this is the low end of its interval, so that a guess wins no search.
+        """
+        found = evaluate(self, data, seed=self.seed, device=self.device, memory=self.memory)
+        return found.value if found.trusted else found.low
+
+    def export(self, path: PathLike) -> None:
+        """Write the policy as an ONNX graph, which needs neither torch nor this library to run."""
+        from mf_scale.fqi.export import export_policy  # It needs packages that are optional.
+
+        self._require_fitted()
+        export_policy(self.fitted_, self._summary["data"].get("has_masks", False), path)
+
     def __policy__(self) -> LearnedPolicy:
         """How `mf.evaluate` and `mf.assess` see this model."""
         self._require_fitted()
@@ -147,3 +177,7 @@ class MFFQI(KernelModel):
     def _batches(self, populations: Any, context: Any, reads_masks: bool) -> list[Populations]:
         function, labels = self._ready().function, self.actions_ if reads_masks else None
         return as_batches(populations, function, context, self.memory, labels)
+
+
+def _is_flat(given: Any) -> bool:
+    return isinstance(given, list | tuple | np.ndarray) and np.ndim(given) == 1

@@ -1,21 +1,15 @@
 """A log, made ready for evaluating policies on it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS, assign_folds
-from mf_scale.data.names import ColumnNames
-from mf_scale.data.schema import Schema
 from mf_scale.data.steps import Steps
-from mf_scale.data.store import Part, Store
+from mf_scale.data.store import Store
 from mf_scale.embedding.embedded import Source, unpack
-from mf_scale.embedding.maps import Embedder
-from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.repeats import independent_runs, original_steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
@@ -23,39 +17,12 @@ from mf_scale.errors import InputError
 from mf_scale.evaluation.starts import find_starts
 from mf_scale.fqi.fitted_backup import Units, reward_units
 from mf_scale.fqi.problem import Problem
-from mf_scale.model.inputs import as_batches
+from mf_scale.model.encoding import Encoding
 from mf_scale.parallel.job import Job
 from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
 from mf_scale.runtime.memory import Budget
-from mf_scale.storage.archive import digest
-from mf_scale.storage.records import to_tree
 
 _LEAST_TRANSITIONS = 4 * FOLDS
-
-
-class Encoding(NamedTuple):
-    """How a model reads populations: its feature maps, its columns, and its context's width."""
-
-    maps: tuple[Embedder, Moments]
-    schema: Schema | None
-    names: ColumnNames
-    context: int
-
-    def made(self, summaries: Summaries) -> bool:
-        theirs = summaries.embedder, summaries.moment_map
-        return digest({"maps": to_tree(self.maps)}) == digest({"maps": to_tree(theirs)})
-
-    def _differs_from(self, store: Store) -> bool:
-        pairs = zip(self.names, store.names, strict=True)
-        return any(own and theirs and own != theirs for own, theirs in pairs)
-
-    def matched(self, source: Source) -> Source:
-        """The agents, with a table's columns matched to the model's by name."""
-        if isinstance(source, Summaries) or (
-            self.schema is None and not self._differs_from(source)
-        ):
-            return source
-        return Store(_MatchedParts(source, self))
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,34 +133,19 @@ def _summarised(
     source: Source, steps: Steps, config: Config, encoding: Encoding | None
 ) -> Summaries:
     if isinstance(source, Store):
-        options, maps = config.embedding, encoding.maps if encoding else None
-        if maps:
-            options = replace(options, features=maps[0].features, dtype=maps[0].dtype)
+        options = encoding.adopted(config.embedding) if encoding else config.embedding
         options.require_memory(source)
         size = Size(len(steps), 32, len(steps.labels), has_queries=True)
         plan = plan_without_rows(config).holding(options.result_bytes(source), size)
         job = Job(config.progress)
-        source = summarise(source, steps.state, options, job, plan.scratch, maps)
+        source = summarise(
+            source, steps.state, options, job, plan.scratch, encoding.maps if encoding else None
+        )
     elif encoding and not encoding.made(source):
         raise InputError(
             "data was embedded with another scaling than the model's; give the log itself, or "
-            "embed it whole and take the rows for fitting and for evaluation from one batch."
+            "embed it with mf.embed(data, like=model)."
         )
-    if encoding and source.context.shape[1] != encoding.context:
-        raise InputError(
-            f"data has {source.context.shape[1]} context columns, but the model was fitted on "
-            f"{encoding.context}; give the same context as in training."
-        )
+    if encoding:
+        encoding.require_context(source)
     return source
-
-
-@dataclass(frozen=True)
-class _MatchedParts:
-    store: Store
-    encoding: Encoding
-
-    def __iter__(self) -> Iterator[Part]:
-        for name, part in self.store.parts:
-            matched = as_batches(part, self.encoding, None, "auto")[0]
-            matched.schema, matched.names = self.encoding.schema, self.encoding.names
-            yield name, matched

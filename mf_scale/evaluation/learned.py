@@ -10,13 +10,14 @@ from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
-from mf_scale.evaluation.data import Encoding, EvaluationData
+from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, Policy
 from mf_scale.fqi.fitted_backup import prepare_backup
 from mf_scale.fqi.iteration import Stop
 from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.two_level import fit_in_two_levels
+from mf_scale.model.encoding import Encoding
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.plan import plan_solver

@@ -37,6 +37,7 @@ class DataReport(TypedDict):
     embeddings_on_disk: bool
     actions: list[object]
     action_counts: list[int]
+    has_masks: NotRequired[bool]
     sampling_noise: float
     explained: float | None
 
@@ -87,6 +88,8 @@ def diagnose(
         "sampling_noise": noise,
         "explained": tuned.explained,
     }
+    if problem.next_allowed is not None:
+        data["has_masks"] = True
     iteration = IterationReport(
         gamma=options.gamma,
         steps=len(fitted.errors),

@@ -1,6 +1,7 @@
 """The greedy policy of a fitted Q, with how sure it is of each choice."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from mf_scale.coverage.coverage import Coverage
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.labels import Labels
+from mf_scale.data.names import column_names
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Schema
 from mf_scale.embedding.summaries import Summaries
@@ -39,6 +41,7 @@ class Decisions:
         uncertainty: the margin's standard deviation in the last regression.
         flagged: whether the population, or the best action for it, is unlike anything logged.
         reason: which of the two, or "".
+        column: for a population that is unlike any logged, the column that is most so, or "".
     """
 
     action: np.ndarray
@@ -46,6 +49,7 @@ class Decisions:
     uncertainty: np.ndarray
     flagged: np.ndarray
     reason: np.ndarray
+    column: np.ndarray
 
     def __len__(self) -> int:
         return len(self.action)
@@ -101,7 +105,7 @@ class GreedyPolicy:
         self, batches: list[Populations], allowed: Any, memory: Any, advance: Advance = ignore
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best labels and the Q-values, from one pass over the agents."""
-        allowed = self._masks(batches, allowed)
+        allowed = self.masks(batches, allowed)
         values = to_numpy(self.function(batches, memory, advance))
         # Actions are ranked before truncation, which would make ties.
         ranked = values if allowed is None else np.where(allowed, values, -np.inf)
@@ -112,7 +116,7 @@ class GreedyPolicy:
         self, batches: list[Populations], allowed: Any, memory: Any, fallback: Any
     ) -> Decisions:
         place = None if fallback is None else self._place_of_fallback(fallback)
-        allowed = self._masks(batches, allowed)
+        allowed = self.masks(batches, allowed)
         maps = self.coverage.embedder, self.coverage.moment_map
         parts = [
             self.decide_from(means[0], means[1], given, None if allowed is None else allowed[rows])
@@ -144,7 +148,7 @@ class GreedyPolicy:
         uncertainty = function.pessimism.uncertainty if function.pessimism else self.uncertainty
         assert uncertainty is not None
         deviation = uncertainty.between(points, best, torch.where(has_rival, order[:, 1], best))
-        is_new = self.coverage.are_new(embeddings, moments, context)
+        is_new, oddest = self.coverage.are_new(embeddings, moments, context)
         described = self.coverage.descriptors(embeddings, moments, context)
         is_untried = self.coverage.are_untried(described, Pairs(points, best))
         return Decisions(
@@ -153,7 +157,18 @@ class GreedyPolicy:
             (function.amplitude * deviation * has_rival).numpy(force=True),
             is_new | is_untried,
             np.array(["", NEW_ACTION, NEW_POPULATION], object)[np.maximum(2 * is_new, is_untried)],
+            self._column_of_statistic[oddest],
         )
+
+    def column_names(self) -> tuple[list[str], list[str]]:
+        """Of the state and the context."""
+        widths = len(self.coverage.moment_map.centre), len(self.function.spec.view.context_centre)
+        return column_names(self.schema, self.function.names, widths)
+
+    @cached_property
+    def _column_of_statistic(self) -> np.ndarray:
+        state, context = self.column_names()
+        return np.array([*state, *state, *context, ""], object)
 
     def _place_of_fallback(self, fallback: Any) -> int:
         fallback, labels = getattr(fallback, "value", fallback), self.labels.tolist()
@@ -163,7 +178,7 @@ class GreedyPolicy:
             )
         return labels.index(fallback)
 
-    def _masks(self, batches: list[Populations], given: Any) -> np.ndarray | None:
+    def masks(self, batches: list[Populations], given: Any) -> np.ndarray | None:
         if given is not None:
             allowed = as_allowed(given, self.labels, self.schema, sum(map(len, batches)))
         elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:

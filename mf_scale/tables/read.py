@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mf_scale.data.schema import Layout
-from mf_scale.data.transitions import Transitions
+from mf_scale.data.transitions import Transitions, checked_binds
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import one_of
 from mf_scale.runtime.text import folded
@@ -36,6 +36,7 @@ def read_table(
     categorical: Names = (),
     weight: str | None = None,
     allowed: Names | Mapping[Any, str] | None = None,
+    allowed_binds: str = "log",
     every: str | float | timedelta | None = None,
     late: Names = (),
     size: bool = False,
@@ -62,6 +63,7 @@ def read_table(
         categorical: columns whose numbers are names of categories.
         weight: a column of weights. An agent of weight 2 counts as two agents.
         allowed: a mapping from actions to columns of flags, or one column that lists actions.
+        allowed_binds: "policy" if those masks are a new rule, which the logged actions may break.
         every: the distance between consecutive steps, such as 5 or "15min", if it is not obvious.
         late: which of the action, reward and terminal columns are logged on the next step's rows.
         size: let the model see each population's size, or total weight.
@@ -104,6 +106,7 @@ def read_table(
         bool(size),
         as_marks(missing),
         None if lists is None else one_of("lists", lists, ("columns", "agents")),
+        allowed_binds=checked_binds(allowed_binds),
     )
     tables = open_tables(source, steps, layout, decimal)
     return with_retries(partial(read_transitions, tables, memory))

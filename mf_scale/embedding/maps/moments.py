@@ -13,7 +13,7 @@ from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import Tag, stored
 
-_LEAST_VARIANCE = 1e-3  # The square root would magnify the rounding error of a smaller one.
+LEAST_VARIANCE = 1e-3  # The square root would magnify the rounding error of a smaller one.
 
 
 @stored(Tag("type", "moments"), "centre", "scales", "dtype")
@@ -47,7 +47,7 @@ class Moments:
             squashed = moments_torch.squash(centred / self.scales[columns])
             squares = (squashed - squashed.mean(1, keepdim=True)).square()
             variances = squares.mean(1)
-            of_spreads = squares.var(1, correction=0) / (4 * (variances + _LEAST_VARIANCE))
+            of_spreads = squares.var(1, correction=0) / (4 * (variances + LEAST_VARIANCE))
             result[:, columns] = (torch.stack([variances, of_spreads]) / degrees).mean(1)
         return result.flatten()
 
@@ -55,12 +55,12 @@ class Moments:
         """(p, k, 2 d) what each of (p, k, d) agents adds to `means_and_spreads`, to first order."""
         squashed = moments_torch.squash((torch.from_numpy(agents) - self.centre) / self.scales)
         squares = (squashed - squashed.mean(1, keepdim=True)).square()
-        spreads = (squares.mean(1, keepdim=True) + _LEAST_VARIANCE).sqrt()
+        spreads = (squares.mean(1, keepdim=True) + LEAST_VARIANCE).sqrt()
         return torch.cat([squashed, squares / (2 * spreads)], dim=2)
 
 
 def means_and_spreads(averaged: Tensor) -> Tensor:
     """(m, 2 d): all the means, then all the spreads, from populations' averages of `Moments`."""
     means, squares = averaged.chunk(2, dim=1)
-    spreads = (squares - means * means).relu_().add_(_LEAST_VARIANCE).sqrt_()
+    spreads = (squares - means * means).relu_().add_(LEAST_VARIANCE).sqrt_()
     return torch.cat([means, spreads], dim=1)

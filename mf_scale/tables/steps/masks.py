@@ -80,7 +80,7 @@ class TablePopulations(Populations):
     def __getitem__(self, rows: Any) -> Populations:
         chosen = super().__getitem__(rows)
         if self._masks is not None and isinstance(chosen, TablePopulations):
-            rows = select_rows(rows[0] if isinstance(rows, tuple) else rows, len(self))
+            rows = select_rows(rows, len(self))
             names, flags, others = self._masks
             others = None if others is None else others[rows]
             chosen._masks = NamedMasks(names, flags[rows], others)
@@ -144,11 +144,13 @@ class MaskColumns:
 
     def check(self, allowed: np.ndarray, steps: Steps, populated: np.ndarray) -> None:
         """Refuse masks that forbid a logged action, or that allow none at a step that needs one."""
-        if (forbidden := ~allowed[steps.state, steps.action]).any():
+        forbidden = ~allowed[steps.state, steps.action]
+        if forbidden.any() and self._layout.allowed_binds == "log":
             label = steps.labels[steps.action[forbidden.argmax()]].item()
             raise self._column_of(label).error(
                 populated[steps.state[forbidden.argmax()]],
-                f"this forbids {quoted(label)}, which the step took; correct the mask or the action.",
+                f"this forbids {quoted(label)}, which the step took; correct the mask or the action, "
+                "or give allowed_binds='policy' if the rule is new.",
             )
         if (stuck := ~allowed[steps.next_state].any(axis=1) & ~steps.terminal).any():
             raise self._column_of(None).error(

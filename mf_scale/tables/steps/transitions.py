@@ -78,7 +78,9 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
         masks.check(populations.allowed, steps, scan.populated)
     _warn_of_doubts(scan, line, steps)
     store = Store([("populations", populations)])
-    transitions = transitions_of(Log(store, steps, episodes, is_trajectories=True))
+    transitions = transitions_of(
+        Log(store, steps, episodes, is_trajectories=True), layout.allowed_binds
+    )
     transitions.report = report
     return transitions
 

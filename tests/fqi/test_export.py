@@ -1,0 +1,80 @@
+"""The ONNX graph, run by onnxruntime, against `predict`."""
+
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose
+
+import mf_scale as mf
+from mf_scale.cli import main
+from tests import sample_table, samples
+
+pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+
+
+def test_the_graph_of_a_latent_view_takes_any_number_of_agents(tmp_path):
+    env = mf.envs.make("polarisation")
+    model = mf.MFFQI(0.9, features=64).fit(env.sample(400, 200))
+    assert model.settings_["view"] == "latent"
+    model.save(tmp_path / "policy.mf")
+    assert (
+        main(["export", str(tmp_path / "policy.mf"), "--out", str(tmp_path / "policy.onnx")]) == 0
+    )
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    for seed, count in enumerate([1, 2, 50, 5000]):
+        agents = env.sample(1, count, seed).states.values
+        q, action = session.run(["q", "action"], {"agents": agents})
+        assert_allclose(q, model.q_values([agents])[0], atol=1e-4)
+        assert model.actions_[action] == model.predict([agents])[0]
+    assert session.run(["action"], {"agents": np.nan * agents}) == [-1]
+    assert b".py" not in (tmp_path / "policy.onnx").read_bytes()
+
+
+def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
+    frame = sample_table.frame()
+    frame = frame.assign(
+        x=frame.x + 1e9,
+        y=frame.y.where(frame.index % 7 > 0),
+        price=frame.t % 3,
+        w=1.0 + frame.index % 2,
+        may=(frame.act == "heat") | (frame.t % 2 == 0),
+    )
+    extras = {"context": "price", "weight": "w", "size": True, "allowed": {"heat": "may"}}
+    data = mf.read_table(frame, **sample_table.COLUMNS, **extras)
+    model = mf.MFFQI(0.5, features=16, view="denoised").fit(data)
+    model.export(tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    known = {
+        key: json.loads(each) for key, each in session.get_modelmeta().custom_metadata_map.items()
+    }
+    assert known == {
+        "columns": ["x", "y"],
+        "context": ["price"],
+        "actions": model.actions_.tolist(),
+    }
+    expected = zip(model.q_values(frame), model.predict(frame), strict=True)
+    for (_, rows), (values, label) in zip(frame.groupby(["run", "t"]), expected, strict=True):
+        inputs = {
+            "agents": rows[["x", "y"]].to_numpy(),
+            "context": rows.price.to_numpy(float)[:1],
+            "allowed": (model.actions_ != "heat") | rows.may.iloc[0],
+            "weights": rows.w.to_numpy(),
+        }
+        q, action = session.run(None, inputs)
+        assert_allclose(q, values, atol=1e-4)
+        assert known["actions"][action] == label
+    assert session.run(["action"], inputs | {"allowed": ~np.ones_like(inputs["allowed"])}) == [-1]
+
+
+def test_what_cannot_be_exported_is_named(tmp_path):
+    log, frame = mf.Transitions(**samples.log(count=20, agents=4)), sample_table.frame()
+    table = mf.read_table(frame.assign(y=np.where(frame.y > 0, "up", "down")), **sample_table.COLUMNS)
+    for options, data, message in (
+        ({"features": "exact"}, log, "features='exact'"),
+        ({"variant": "deep_sets", "features": 16}, log, "inner='relu'"),
+        (samples.FIXED, table, "column 'y' holds categories"),
+    ):
+        with pytest.raises(mf.InputError, match=message):
+            mf.MFFQI(0.5, **options).fit(data).export(tmp_path / "policy.onnx")
