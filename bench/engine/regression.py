@@ -146,7 +146,9 @@ def preconditioners(rows=8000, tables=None):
     for name, (x, y, *_) in (
         tables or {name: real(name) for name in ("diamonds", "weather")}
     ).items():
-        points = torch.from_numpy(StandardScaler().fit_transform(x[:rows]) / x.shape[1] ** 0.5)
+        points = torch.from_numpy(
+            StandardScaler().fit_transform(x[:rows]) / x.shape[1] ** 0.5
+        ).double()
         for kernel in (RBF(), Matern32()):
             operator = KernelOperator(
                 row_kernel(kernel), Pairs.of(points), BACKENDS["torch"], torch.float64

@@ -18,11 +18,6 @@ from mf_scale.runtime.blocks import spans, tile_entries
 
 def with_gradients(embeddings: Tensor, embedder: Embedder, populations: Populations) -> Tensor:
     """The same embeddings, as a function of the tensor that the `populations` were given as."""
-    if not isinstance(embedder, FourierEmbedder):
-        raise InputError(
-            "gradients flow only through Fourier features; detach the populations, or leave out "
-            "features='exact' and inner='relu'."
-        )
     offsets, weights = populations.offsets, populations.weights
     weights = np.ones(offsets[-1]) if weights is None else weights
     shares = weights / total_weights(weights, offsets).repeat(populations.sizes)
@@ -43,6 +38,11 @@ class _MeanFeatures(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, by_embedding: Tensor) -> tuple[Tensor | None, ...]:
         (agents,), (embedder, shares, owners) = ctx.saved_tensors, ctx.details
+        if not isinstance(embedder, FourierEmbedder):
+            raise InputError(
+                "gradients flow only through Fourier features; detach the populations, or leave out "
+                "features='exact' and inner='relu'."
+            )
         centre = embedder.centre.to(agents.device)
         angular = 2 * math.pi * embedder.frequencies.to(agents.device)
         length = math.sqrt(2 * embedder.kernel.variance / embedder.features)

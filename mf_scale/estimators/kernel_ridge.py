@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mf_scale.config import Config
 from mf_scale.data.arrays import Array, like, require_finite, to_numpy
-from mf_scale.data.names import Names, names_of
+from mf_scale.data.names import Names, are_default, names_of
 from mf_scale.data.targets import Targets
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.estimators.base import Regressor, RidgeModel
@@ -143,7 +143,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         kernel = tuned.kernel or kernel
         if plan.method is Method.NYSTROM and is_auto(self.tol):
             plan = replace(plan, options=replace(plan.options, tolerance=_NYSTROM_TOLERANCE))
-        scaling = Scaling.of(kernel, sample.rows)
+        scaling = Scaling.of(kernel, sample.rows, sample.weights, self.fit_intercept)
         points = large_empty((count, width), torch.float64, budget.device)
         for span in spans(count, budget.block_rows(16 * width)):
             points[span] = scaling(mapped.gather(rows, targets.rows[span]))
@@ -164,8 +164,10 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         self._keep(
             FittedRows(function, fit.bars, targets.is_flat, None if names is None else tuple(names))
         )
+        # Some gpytorch kernels draw their parameters at first use, so the copy that was used is kept.
+        used = kernel.module if isinstance(kernel, General) else self.kernel
         chosen = {
-            "kernel": deepcopy(self.kernel) if is_gpytorch(self.kernel) else kernel.to_tree(),
+            "kernel": deepcopy(used) if is_gpytorch(used) else kernel.to_tree(),
             "ridge": tuned.ridge,
             "calibrate": not is_given if is_auto(self.calibrate) else bool(self.calibrate),
         }
@@ -215,14 +217,16 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
     def _checked(self, X: Any, reset: bool) -> np.ndarray:
         """Without a copy of a memory map. A DataFrame's columns are matched by name."""
         names = None if reset else self.fitted_.names
+        if hasattr(X, "iloc") and (names or (reset and not are_default(names_of(X) or ()))):
+            X = X.rename(columns=str)  # scikit-learn ignores names that are numbers.
         if names and set(names) <= set(names_of(X) or ()):
             X = X[list(names)]
         try:
             given = to_numpy(X) if isinstance(X, Tensor) else X
             rows = validate_data(self, given, reset=reset, ensure_all_finite=False)
-        except ValueError as error:
+        except (ValueError, np.exceptions.DTypePromotionError) as error:
             raise InputError(
-                f"{error} Give X as a table of numbers, with each category as a 0/1 column."
+                f"{error} Give X as numbers: each category as a 0/1 column, and each date in days."
             ) from None
         require_finite("X", rows)
         return rows

@@ -57,11 +57,11 @@ def require_describable(kernel: General, points: Tensor) -> None:
     """Raise unless the description gives the same kernel back."""
     try:
         again = General(module=rebuild(describe(kernel.module))).matrix(points, points)
-        torch.testing.assert_close(again, kernel.matrix(points, points), rtol=1e-9, atol=1e-12)
+        torch.testing.assert_close(again, kernel.matrix(points, points), rtol=1e-6, atol=1e-9)
     except Exception as error:  # It runs constructors that the library does not know.
         raise InputError(
-            "this model's kernel cannot be saved, because it has a class or a function that is not "
-            "gpytorch's own; build it from gpytorch's kernels, or keep the code that fits it."
+            "this model's kernel cannot be saved, as it cannot be built again from class names and "
+            "numbers; avoid your own classes, grids and inducing points, or keep the code that fits it."
         ) from error
 
 

@@ -66,6 +66,8 @@ def builtin_name(module: Any) -> str | None:
 def from_gpytorch(module: Any, sample: Tensor) -> Kernel:
     """The library's own kernel if one is the same, as that is faster. `sample` holds some rows."""
     kernel = General(module=deepcopy(module).double().eval())
+    if any(getattr(each, "grid_is_dynamic", False) for each in module.modules()):
+        raise InputError("kernel moves its grid at each call; give it grid_bounds.")
     try:
         shape = tuple(kernel.module.to(sample.device)(sample[:1], sample[:2]).to_dense().shape)
     except (RuntimeError, IndexError, ValueError) as error:

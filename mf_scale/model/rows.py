@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mf_scale.backends.products.choose import checked
 from mf_scale.data.arrays import Array, to_floats
-from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.base import Kernel, Linear
 from mf_scale.kernels.stationary import Radial
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import PairKernel, Pairs
@@ -29,9 +29,11 @@ class Scaling(NamedTuple):
     lengthscales: Tensor
 
     @classmethod
-    def of(cls, kernel: Kernel, sample: Tensor) -> "Scaling":
-        """Only a kernel that depends on distances alone may have its input centred."""
+    def of(cls, kernel: Kernel, sample: Tensor, weights: Tensor, has_intercept: bool) -> "Scaling":
+        """Centring leaves a radial kernel unchanged, and gives a linear one a free intercept."""
         centre = sample.median(0).values * isinstance(kernel, Radial)
+        if isinstance(kernel, Linear) and has_intercept:
+            centre = weights @ sample / weights.sum()
         return cls(centre, centre.new_tensor(kernel.lengthscale))
 
     def __call__(self, rows: Array) -> Tensor:

@@ -1,7 +1,6 @@
 """Reads a long table of labelled sets, in which a column names each row's set."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,16 +9,16 @@ import numpy as np
 import pandas as pd
 
 from mf_scale.data.arrays import to_numpy
+from mf_scale.data.names import names_of
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import InputError
-from mf_scale.runtime.text import folded
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.features import Feature
 from mf_scale.tables.columns.numbers import NumberReader
 from mf_scale.tables.columns.retry import ColumnTypes, with_retries
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.guessing.labels import as_values
+from mf_scale.tables.guessing.labels import as_values, canonical
 from mf_scale.tables.names import listed, position_of, quoted
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.scan import Scan, fitted_state
@@ -46,24 +45,25 @@ def read_sets(table: Any, by: str, y: Any, weights: Any, are_labels: bool, memor
         y = list(y) if are_labels else tuple(y)
     named = [by, *_named(y), *_named(weights)]
     source = Source(table, "the table", named)
-    for name in named:
-        position_of(name, source.header, source.name, source.header_location)
-    # A Series is often taken from the table, and its column must not be used to predict it.
-    taken = {folded(str(name)) for each in (y, weights) for name in _taken_from(each)}
-    taken |= {"", *map(folded, named)}
-    if not (state := tuple(each.strip() for each in source.header if folded(each) not in taken)):
+    taken = {
+        position_of(name, source.header, source.name, source.header_location) for name in named
+    }
+    labels = {str(name) for each in (y, weights) for name in _labels_in(each, table, by)}
+    others = (each.strip() for k, each in enumerate(source.header) if k not in taken)
+    if not (state := tuple(name for name in others if name and name not in labels)):
         raise InputError(f"{source.name} has no column besides {listed(named)}; add some.")
     layout = Layout("", state, "", "", episode=(by,))
     tables = open_tables(table, None, layout, None)
     return with_retries(partial(_read, tables, table, y, weights, are_labels, memory))
 
 
-def set_names(scan: Scan, table: Any) -> pd.Index | None:
-    """Return the names of the sets that were scanned, in the type that the table has them in."""
-    for by, values in scan.index.key_columns(scan.populated).items():
-        has_type = isinstance(table, pd.DataFrame) and by in table
-        return _cast(pd.Index(values, name=by), table[by].dtype if has_type else None)
-    return None
+def set_names(scan: Scan, table: Any) -> pd.Index:
+    """Return the names of the sets that were scanned, as the table itself has them."""
+    (by,), found = scan.layout.episode, scan.index.key_columns(scan.populated)
+    if not found:
+        raise InputError(f"the table has no column {by!r}; add it, or give a single set in a list.")
+    keys = _keys(table, by)
+    return pd.Index(found[by] if keys is None else _spelled_as(found[by], keys.unique()), name=by)
 
 
 def _read(
@@ -123,33 +123,53 @@ def _named(given: Any) -> list[str]:
     return names if all(isinstance(name, str) for name in names) else []
 
 
-def _taken_from(given: Any) -> list[Any]:
-    return [*getattr(given, "columns", [getattr(given, "name", "")])]
+def _keys(table: Any, by: str) -> Any:
+    """Return a Series of each row's set, or None if the table is not in memory."""
+    if isinstance(table, pd.DataFrame) and by in table.index.names:
+        return table.index.get_level_values(by).to_series(table.index)
+    return pd.Series(table[by]) if by in (names_of(table) or ()) else None
+
+
+def _labels_in(given: Any, table: Any, by: str) -> list[Any]:
+    """Return the table's columns that a Series or DataFrame seems to be taken from.
+
+    They would give the answer away. One that varies within a set only shares its name.
+    """
+    names = [*getattr(given, "columns", [getattr(given, "name", None)])]
+    if (keys := _keys(table, by)) is None:
+        return names
+    own = (name for name in names if name in list(table.columns))
+    return [
+        name for name in own if pd.Series(table[name]).groupby(keys.to_numpy()).nunique().max() <= 1
+    ]
 
 
 def _matched(argument: str, given: Any, scan: Scan, table: Any) -> np.ndarray:
     """Return one value for each set, from values that are keyed by set, or are one for each row."""
     names, (by,) = set_names(scan, table), scan.layout.episode
-    assert names is not None
-    given = pd.Series(given) if isinstance(given, Mapping) else given
-    is_pandas = isinstance(given, pd.Series | pd.DataFrame)
-    values = given if is_pandas else pd.DataFrame(to_numpy(given))
-    if len(values) == len(scan.cells) + scan.empty_rows > len(names) and hasattr(table, "columns"):
-        groups = values.groupby(np.asarray(table[by]))
-        if (differs := pd.DataFrame(groups.nunique()).max(axis=1) > 1).any():
+    given = pd.Series(given).rename_axis(by) if isinstance(given, Mapping) else given
+    values = pd.DataFrame(given if isinstance(given, pd.Series | pd.DataFrame) else to_numpy(given))
+    is_unkeyed = values.index.equals(pd.RangeIndex(len(values))) and values.index.name != by
+    keys = _keys(table, by)
+    # With one row in each set, only the index can tell the two forms apart.
+    is_by_row = keys is not None and len(values) == len(keys)
+    if is_by_row and (len(values) > len(names) or is_unkeyed or values.index.identical(keys.index)):
+        groups = values.groupby(keys.to_numpy())
+        if (differs := groups.nunique().max(axis=1) > 1).any():
             raise InputError(
-                f"{argument} differs within the set {quoted(differs.idxmax())}; give all its rows the same."
+                f"{argument} differs within the set {quoted(differs.idxmax())}; give its rows one value."
             )
-        values = groups.first()
-    elif isinstance(values.index, pd.RangeIndex) and len(values) == len(names):
+        values, is_unkeyed = groups.first(), False
+    if is_unkeyed and len(values) == len(names):
         # Sorted order and the order of first appearance are both usual, so they must agree.
         if (np.diff(scan.populated) < 0).any():
             raise InputError(
-                f"{argument} does not say which set each value belongs to; give a column's name, or "
-                f"a Series or dict whose keys are the values of {by!r}."
+                f"{argument} does not say which set each value belongs to; give a column's name, a "
+                f"dict, or a Series whose index is named {by!r}."
             )
         return to_numpy(given)
-    if (is_absent := ~(names := _cast(names, values.index.dtype)).isin(values.index)).any():
+    names = pd.Index(_spelled_as(names, values.index))
+    if (is_absent := ~names.isin(values.index)).any():
         raise InputError(
             f"{argument} has no value for the set {quoted(names[is_absent.argmax()])}; give a column's "
             "name, or one value for each row or each set."
@@ -157,8 +177,8 @@ def _matched(argument: str, given: Any, scan: Scan, table: Any) -> np.ndarray:
     return values.loc[names].to_numpy().reshape(len(names), *np.shape(given)[1:])
 
 
-def _cast(names: pd.Index, dtype: Any) -> pd.Index:
+def _spelled_as(names: Iterable[Any], keys: Iterable[Any]) -> list[Any]:
     """The reader gives dates as text, and a name such as "7" as a number."""
-    with suppress(TypeError, ValueError):
-        return names.astype(getattr(getattr(dtype, "categories", None), "dtype", dtype))
-    return names
+    exact = {str(key).strip(): key for key in keys}
+    alike = {canonical(text): key for text, key in exact.items()}
+    return [exact.get(str(name), alike.get(canonical(str(name)), name)) for name in names]

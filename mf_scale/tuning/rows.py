@@ -88,7 +88,7 @@ def tune_rows(
         return TunedRows(None, ridge, why)
     sample = sample._replace(targets=standardised(sample.targets, is_centred))
     noise = None if ridge is None else ridge * sample.total
-    trial = partial(_trial, sample, noise, seed)
+    trial = partial(_trial, sample, noise, is_centred, seed)
     if is_open:
         pilot = Pilot(sample.rows[None].numpy(force=True), np.ones(1))
         medians = sample.rows.new_tensor(pilot.lengthscales(seed))
@@ -163,9 +163,12 @@ def _likeliest(
     return tuned.with_lengthscale(tuned.lengthscales(len(first), "kernel"))
 
 
-def _trial(sample: RowSample, noise: float | None, seed: int, kernel: Kernel) -> _Trial:
+def _trial(
+    sample: RowSample, noise: float | None, is_centred: bool, seed: int, kernel: Kernel
+) -> _Trial:
     """The least leave-one-out error of a Nystrom fit over the noises, from one decomposition."""
-    pairs, pair_kernel = Pairs.of(Scaling.of(kernel, sample.rows)(sample.rows)), row_kernel(kernel)
+    scaling = Scaling.of(kernel, sample.rows, sample.weights, is_centred)
+    pairs, pair_kernel = Pairs.of(scaling(sample.rows)), row_kernel(kernel)
     diagonal = float(pair_kernel.diagonal(pairs).mean()) or 1.0
     if not sample.targets.numel():
         return _Trial(0.0, kernel, noise or diagonal)

@@ -130,6 +130,8 @@ class _Features:
         )
         ranked = _ranked(torch.as_tensor(pilot.pooled, device=device), maps[0])
         edges = ranked.quantile(ranked.new_tensor(_QUANTILES), dim=1, interpolation="nearest")
+        # If many rows tie at an edge, those below it and those at it must be told apart.
+        edges = torch.cat([edges, edges.nextafter(edges - 1 - edges.abs())]).sort(0).values
         return cls(replace(maps[0], frequencies=frequencies), edges.T.contiguous())
 
     def sums(

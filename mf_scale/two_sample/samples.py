@@ -28,6 +28,7 @@ class Samples(NamedTuple):
 
     @classmethod
     def of(cls, x: Any, y: Any) -> "Samples":
+        labels = {str(each): each for each in getattr(x, "columns", ())}
         x, names = _rows("x", x, None)
         y, names = _rows("y", y, names)
         if x.shape[1] != y.shape[1]:
@@ -38,7 +39,9 @@ class Samples(NamedTuple):
             if len(rows) < 2:
                 raise InputError(f"{name} has fewer than two rows; give a larger sample.")
             require_finite(name, rows)
-        return cls(x, y, list(range(x.shape[1]) if not names or are_default(names) else names))
+        if not names or are_default(names) or len(set(names)) < len(names):
+            return cls(x, y, list(range(x.shape[1])))
+        return cls(x, y, [labels.get(name, name) for name in names])
 
     def pilot(self, seed: int) -> Pilot:
         """Rows from both samples alike, so that nothing chosen from them can tell the two apart."""

@@ -80,7 +80,8 @@ def test_a_new_table_is_embedded_by_the_models_names():
     model = mf.MFFQI(0.5, **samples.FIXED).fit(mf.read_table(frame, **sample_table.COLUMNS))
     swapped = sample_table.COLUMNS | {"state": sample_table.COLUMNS["state"][::-1]}
     batches = [
-        mf.embed(mf.read_table(frame, **each), like=model) for each in (sample_table.COLUMNS, swapped)
+        mf.embed(mf.read_table(frame, **each), like=model)
+        for each in (sample_table.COLUMNS, swapped)
     ]
     assert_allclose(*(unpack(each)[0].embeddings for each in batches), atol=1e-6)
 
@@ -121,5 +122,5 @@ def test_a_table_may_break_a_rule_that_binds_only_the_policy():
     with pytest.raises(mf.InputError, match="allowed_binds='policy'"):
         mf.read_table(frame, **names)
     data = mf.read_table(frame, **names, allowed_binds="policy")
-    model = mf.MFFQI(0.5, **samples.FIXED).fit(data.with_rewards(data.actions == "heat"))
+    model = mf.MFFQI(0, **samples.FIXED, pessimism=0).fit(data.with_rewards(data.actions == "heat"))
     assert_array_equal(model.predict(frame) == "heat", frame.groupby(["run", "t"]).may.first())

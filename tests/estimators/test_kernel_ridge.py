@@ -8,7 +8,7 @@ import torch
 from gpytorch import kernels
 from linear_operator import to_linear_operator
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn import kernel_ridge
+from sklearn import kernel_ridge, linear_model
 from sklearn.utils.estimator_checks import check_estimator
 
 import mf_scale as mf
@@ -47,7 +47,7 @@ def gpytorch_kernel(name):
                 + scaled(kernels.MaternKernel(2.5) + kernels.LinearKernel(active_dims=[2]))
             ),
             "spectral": lambda: kernels.SpectralMixtureKernel(2, ard_num_dims=3),
-            "random": lambda: kernels.RFFKernel(30, num_dims=3),
+            "random": lambda: kernels.RFFKernel(30),
             "own": lambda: scaled(Triangle()),
         }[name]().double()
         for parameter in kernel.parameters():
@@ -112,11 +112,19 @@ def test_it_agrees_with_gpytorchs_exact_process(name, options):
     process = ExactProcess(kernel, y - y.mean(), 0.125).eval()
     with torch.no_grad():
         expected = process.likelihood(process(torch.tensor(NEW)))
-    model = mf.KernelRidge(kernel, 0.125 / len(X), tol=1e-9, **options).fit(X, y)
+    model = mf.KernelRidge(kernel, 0.125 / len(X), False, tol=1e-9, **options).fit(X, y - y.mean())
     mean, std = model.predict(NEW, return_std=True)
-    assert_allclose(mean, expected.mean + y.mean(), atol=1e-6, rtol=0)
+    assert_allclose(mean, expected.mean, atol=1e-6, rtol=0)
     assert_allclose(std, expected.stddev, atol=1e-6, rtol=0)
     assert model.summary()["engine"]["backend"] == options.get("backend", "torch")
+
+
+def test_a_linear_kernel_has_a_free_intercept():
+    weights = 1 + np.arange(len(X)) % 3
+    peer = linear_model.Ridge(1e-3 * weights.sum()).fit(X, Y, weights)
+    assert_allclose(
+        mf.KernelRidge("linear", 1e-3).fit(X, Y, weights).predict(NEW), peer.predict(NEW)
+    )
 
 
 def test_a_product_of_sums_is_exact_on_many_rows():
@@ -133,7 +141,7 @@ def test_a_product_of_sums_is_exact_on_many_rows():
 
 @pytest.mark.parametrize("name", [None, *NAMES[:-1]])
 def test_a_saved_model_and_its_settings_give_the_same_answers(name, tmp_path):
-    frame, new = (pd.DataFrame(each, columns=[*"abc"]) for each in (X, NEW))
+    frame, new = (pd.DataFrame(each, columns=[2020, 2021, 2022]) for each in (X, NEW))
     model = mf.KernelRidge(name and gpytorch_kernel(name), centers=50 if name == "rq" else "auto")
     expected = model.fit(frame, Y).predict(new, return_std=True)
     model.save(tmp_path / "model.mf")
@@ -141,11 +149,11 @@ def test_a_saved_model_and_its_settings_give_the_same_answers(name, tmp_path):
     loaded = mf.load(tmp_path / "model.mf")
     assert_array_equal(torch.get_rng_state(), state)
     for each in (loaded, mf.KernelRidge(**loaded.settings_).fit(frame, Y)):
-        assert_allclose(each.predict(new[[*"cab"]], return_std=True), expected, rtol=1e-6)
+        assert_allclose(each.predict(new[[2022, 2020, 2021]], return_std=True), expected, rtol=1e-6)
 
 
 def test_a_users_own_kernel_class_is_not_saved(tmp_path):
-    with pytest.raises(mf.InputError, match="not gpytorch's own"):
+    with pytest.raises(mf.InputError, match="avoid your own classes"):
         mf.KernelRidge(gpytorch_kernel("own")).fit(X, Y).save(tmp_path / "model.mf")
     assert not list(tmp_path.iterdir())
 
@@ -217,6 +225,8 @@ def test_many_mapped_rows_use_float32_products(tmp_path, monkeypatch):
         ({"kernel": kernels.RBFKernelGrad()}, {}, "several outputs"),
         ({"kernel": Triangle(), "backend": "keops"}, {}, "no formula"),
         ({"kernel": RBF | {"lengthscale": [1, 2]}}, {}, "2 lengthscales"),
+        ({"kernel": kernels.GridInterpolationKernel(kernels.RBFKernel(), 9, 3)}, {}, "grid_bounds"),
+        ({}, {"X": pd.DataFrame({"a": Y[:, 0], "b": pd.Timestamp(0)})}, "each date"),
         ({"fit_intercept": "no"}, {}, "True or False"),
         ({"memory": "10kB"}, {}, "raise memory="),
         ({}, {"X": np.where(X > 7, np.nan, X)}, r"X\[\d+, \d\] is NaN"),

@@ -111,6 +111,26 @@ def test_a_long_table_may_have_dates_categories_and_weights(tmp_path):
     assert_allclose(found.loc[table.bag], table[["u", "v"]], atol=0.3)
 
 
+@pytest.mark.parametrize("form", ["falling keys", "dates", "index", "namesake", "single rows"])
+def test_targets_stay_with_their_sets(form):
+    table = TABLE.drop(columns="kind").assign(bag=TABLE.bag - 100)
+    if form == "dates":
+        table["bag"] = pd.to_datetime(table.bag, unit="D").dt.date
+    if form == "single rows":
+        table = table[::4].reset_index(drop=True).sample(frac=1, random_state=0)
+    means = table.groupby("bag").a.mean()
+    y = {
+        "falling keys": dict(means[::-1]),
+        "index": means[table.bag].to_numpy(),
+        "single rows": table.a.rename(None),
+    }.get(form, means.rename(None) if form == "dates" else means)
+    table = table.set_index("bag") if form == "index" else table
+    model = mf.DistributionRidge(by="bag", **QUICK).fit(table, y)
+    assert_allclose(model.predict(table).loc[means.index], means, atol=0.3)
+    with pytest.raises(mf.InputError, match="has no column 'bag'"):
+        model.predict(table[["a", "b"]].reset_index(drop=True))
+
+
 def test_a_long_table_is_cross_validated_by_its_sets():
     model, folds = mf.DistributionClassifier(by="bag", **QUICK), GroupKFold(2)
     table = TABLE.assign(a=TABLE.a + 3 * (TABLE.kind == "yes"))

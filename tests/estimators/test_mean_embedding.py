@@ -49,6 +49,6 @@ def test_gradients_match_finite_differences(container):
 def test_gradients_are_never_dropped_silently():
     embedding, agents = mf.MeanEmbedding("exact").fit(SETS), torch.tensor(SETS, requires_grad=True)
     with pytest.raises(mf.InputError, match="detach the populations"):
-        embedding.transform(agents)
+        embedding.transform(agents).sum().backward()
     with torch.no_grad():
         assert_allclose(embedding.transform(agents), embedding.transform(SETS))

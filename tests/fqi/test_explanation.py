@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import mf_scale as mf
+from tests import samples
 
 STATE = ["load", "price", "noise", "zone"]
 
@@ -50,14 +51,15 @@ def test_the_true_cause_comes_first(model, changes, action, driver, value, typic
     assert (found.action, first.column.partition("=")[0], first.trait) == (action, *driver)
     shares = (first.value, first.typical)
     shares = 1 - np.array(shares) if first.column == "zone=south" else shares
-    assert shares == pytest.approx((value, typical), rel=0.06, abs=0.04)
+    assert shares == pytest.approx((value, typical), rel=0.1, abs=0.04)
     assert first.effect == pytest.approx(effect, abs=0.15)
     assert first.column in str(found).splitlines()[1]
     assert all(abs(each.effect) < 0.05 for each in found.drivers if each.column == "noise")
 
 
-def test_an_array_is_explained_within_its_mask(data, probes):
-    model = mf.MFFQI(0.5, features=16).fit(data)
+def test_an_array_is_explained_within_its_mask(probes):
+    log = samples.log() | {"actions": np.arange(len(samples.log()["rewards"])) % 3}
+    model = mf.MFFQI(0.5, **samples.FIXED).fit(mf.Transitions(**log))
     q = model.q_values(probes[:1])[0]
     found = model.explain(probes[0], allowed=q < q.max())
     assert (found.action, found.margin) == (

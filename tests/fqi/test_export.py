@@ -70,7 +70,9 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
 
 def test_what_cannot_be_exported_is_named(tmp_path):
     log, frame = mf.Transitions(**samples.log(count=20, agents=4)), sample_table.frame()
-    table = mf.read_table(frame.assign(y=np.where(frame.y > 0, "up", "down")), **sample_table.COLUMNS)
+    table = mf.read_table(
+        frame.assign(y=np.where(frame.y > 0, "up", "down")), **sample_table.COLUMNS
+    )
     for options, data, message in (
         ({"features": "exact"}, log, "features='exact'"),
         ({"variant": "deep_sets", "features": 16}, log, "inner='relu'"),

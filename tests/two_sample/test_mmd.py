@@ -88,6 +88,13 @@ def test_a_small_change_in_every_spread_is_found():
     )
 
 
+@pytest.mark.parametrize("usual", [0, 1])
+def test_a_column_that_leaves_its_usual_value_is_named(usual):
+    x, y = (pd.DataFrame({10: normal(count, count), 20: usual}) for count in (5000, 400))
+    y.loc[:39, 20] = 1 - usual
+    assert mf.mmd_test(x, y, permutations=199).columns == [20]
+
+
 def test_constant_samples_do_not_differ():
     assert mf.mmd_test(np.ones((600, 2)), np.ones((45, 2)), permutations=19).p_value == 1
 
