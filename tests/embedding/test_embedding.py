@@ -178,8 +178,7 @@ def test_every_container_gives_the_same_features(tmp_path):
     tensor = torch.tensor(dense, requires_grad=True)
     for given in (tensor, tensor.bfloat16(), tensor.long(), list(tensor)):
         found = mf.MeanEmbedding(16).fit_transform(given)
-        assert isinstance(found, torch.Tensor)
-        assert_allclose(found, expected, atol=1e-6)
+        assert_allclose(found.detach(), expected, atol=1e-6)
 
 
 def test_scales_resist_outliers_flags_and_constants():

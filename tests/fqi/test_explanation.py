@@ -59,7 +59,7 @@ def test_the_true_cause_comes_first(model, changes, action, driver, value, typic
 
 def test_an_array_is_explained_within_its_mask(probes):
     log = samples.log() | {"actions": np.arange(len(samples.log()["rewards"])) % 3}
-    model = mf.MFFQI(0.5, **samples.FIXED).fit(mf.Transitions(**log))
+    model = mf.MFFQI(0.5, **samples.FIXED, q_bounds=None).fit(mf.Transitions(**log))
     q = model.q_values(probes[:1])[0]
     found = model.explain(probes[0], allowed=q < q.max())
     assert (found.action, found.margin) == (

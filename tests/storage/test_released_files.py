@@ -28,11 +28,12 @@ def folder(request):
 
 def assert_answers(folder, name, model, source, atol):
     recorded = json.loads((folder / "answers.json").read_text())[name]
-    for key, found in cases.answers(folder, model, source).items():
-        if np.asarray(found).dtype.kind == "f":
-            assert_allclose(found, recorded[key], atol=atol, rtol=0, err_msg=key)
+    found = cases.answers(folder, model, source)
+    for key, expected in recorded.items():
+        if np.asarray(expected).dtype.kind == "f":
+            assert_allclose(found[key], expected, atol=atol, rtol=0, err_msg=key)
         else:
-            assert found == recorded[key]
+            assert found[key] == expected
 
 
 @pytest.mark.parametrize("name", cases.MODELS)

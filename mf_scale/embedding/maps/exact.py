@@ -20,6 +20,7 @@ from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import Tag, stored
 
 MOST_POPULATIONS, MOST_AGENTS = 2**11, 2**16
+_ROUNDING = 1e-7  # The root of that in a squared distance, as the roughest kernel takes one.
 _AGENTS_AT_ONCE = 128
 _RESOLUTION = 1e-12  # Of the populations' Gram matrix, as a share of its largest eigenvalue.
 
@@ -99,8 +100,10 @@ class ExactEmbedder:
             )
         with_logged, with_itself = self._inner_products(values, offsets, weights)
         coordinates = with_logged @ send(self.whitening, values.device)
-        beyond = (with_itself - coordinates.square().sum(1)).clamp_min(0).sqrt()
-        return torch.column_stack([coordinates, beyond])
+        beyond = with_itself - coordinates.square().sum(1)
+        # For a logged population that is only rounding, which the root would magnify.
+        beyond = beyond.where(beyond > _ROUNDING * with_itself, 0)
+        return torch.column_stack([coordinates, beyond.sqrt()])
 
     def _inner_products(
         self, values: Tensor, offsets: np.ndarray, weights: Tensor | None
