@@ -11,6 +11,7 @@ import torch
 
 from mf_scale.backends.products.choose import BACKEND_NAMES
 from mf_scale.data.arrays import as_numbers, to_numpy
+from mf_scale.data.spaces import describe_space, ranges_of, rebuild_space
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.views.base import Rank, View
 from mf_scale.embedding.views.denoised import PRUNED, DenoisedView
@@ -18,6 +19,7 @@ from mf_scale.embedding.views.latent import LatentView
 from mf_scale.embedding.views.moments import MomentsView
 from mf_scale.embedding.views.raw import GatedView, RawView
 from mf_scale.errors import InputError
+from mf_scale.fqi.bellman import Horizon
 from mf_scale.fqi.problem import IterationOptions
 from mf_scale.kernels.base import Kernel, Linear, ReLU
 from mf_scale.kernels.description import describe, rebuild
@@ -29,6 +31,7 @@ from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import (
     checked_gamma,
+    checked_horizon,
     checked_seed,
     is_auto,
     is_word,
@@ -45,6 +48,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["features", "inner", "view", "outer", "rank", "ridge", "pessimism"], "auto"),
     **dict.fromkeys(["iterations", "tol", "initial_q", "q_bounds", "solver", "centers"], "auto"),
     **dict.fromkeys(["backend", "device", "dtype", "memory"], "auto"),
+    **{"horizon": None, "action_space": None},
     **{"kernel": None, "fit_intercept": True, "calibrate": "auto", "by": None},
 }
 _MOST_FEATURES, _MOST_CENTRES = 2**20, 2**15
@@ -138,8 +142,9 @@ class Config:
         solver = SolverOptions(budget, method, centres, backend, dtype, tolerance=tol or 1e-6)
 
         iterations = parsed("iterations", whole_number)
+        gamma, horizon = _discounting(options)
         iteration = IterationOptions(
-            checked_gamma(options["gamma"]),
+            gamma,
             iterations,
             tol or 1e-3,
             parsed("initial_q", _initial_q),
@@ -147,6 +152,8 @@ class Config:
             is_plain=variant.is_literal or iterations is not None,
             has_floor=not variant.is_literal,
             guards_survival=is_auto(options["pessimism"]) and variant is DEFAULT and not iterations,
+            horizon=horizon,
+            ranges=None if options["action_space"] is None else ranges_of(options["action_space"]),
         )
         if "gamma" in given:  # Then `tol` is the error in Q, from which the solver's goal follows.
             solver = iteration.for_solver(solver)
@@ -168,6 +175,8 @@ def options_to_tree(given: Mapping[str, Any]) -> Tree:
                 if is_gpytorch(value)
                 else parse_kernel(name, value, OUTER_KERNELS, RBF).to_tree()
             )
+        if name == "action_space":
+            return describe_space(value)
         if name == "dtype":
             return dtype_name(value)
         if name == "device":
@@ -186,7 +195,21 @@ def options_from_tree(tree: Tree) -> dict[str, Any]:
         options["q_bounds"] = tuple(options["q_bounds"])
     if isinstance(kernel := options.get("kernel"), dict) and "class" in kernel:
         options["kernel"] = rebuild(kernel)
+    if options.get("action_space") is not None:
+        options["action_space"] = rebuild_space(options["action_space"])
     return options
+
+
+def _discounting(options: dict[str, Any]) -> tuple[float, Horizon | None]:
+    steps = checked_horizon(options["horizon"])
+    gamma = checked_gamma(options["gamma"], steps)
+    if steps is None:
+        return gamma, None
+    if not (is_auto(options["iterations"]) and is_auto(options["initial_q"])):
+        raise InputError(
+            "a horizon is that many steps from Q = 0; leave iterations and initial_q out."
+        )
+    return (horizon := Horizon(steps, gamma)).endless_gamma, horizon
 
 
 def _kernels(options: dict[str, Any]) -> tuple[Variant, Kernel, Kernel]:

@@ -24,6 +24,7 @@ class _AssessFlags:
     """The flags that are passed to `mf.assess` under the same names."""
 
     gamma: Annotated[float | None, Option(help="The discount. By default, the policy's.")] = None
+    horizon: Annotated[int | None, Option(help="The steps that count. Likewise.")] = None
     device: flags.Device = "auto"
     memory: flags.Memory = "auto"
     seed: flags.Seed = 0

@@ -15,6 +15,7 @@ from mf_scale.runtime.options import checked_gamma
 from mf_scale.storage.files import require_writable
 
 _DATA = "A table, an .npz file, a folder of either or of .npy files, or an embedded batch."
+_SPACE = "For each lever, LOW:HIGH or a count of values from 0, such as 0:1,2."
 _VARIANT = "default, paper for Algorithm 1 as published, or deep_sets."
 
 
@@ -22,6 +23,8 @@ _VARIANT = "default, paper for Algorithm 1 as published, or deep_sets."
 class _ModelFlags:
     """The flags that are passed to `MFFQI` under the same names."""
 
+    horizon: Annotated[int | None, Option(help="Plan for this many steps.")] = None
+    action_space: Annotated[str | None, Option(callback=flags.space, help=_SPACE)] = None
     variant: Annotated[str, Option(help=_VARIANT)] = "default"
     features: flags.Features = "auto"
     inner: flags.Inner = "auto"
@@ -45,7 +48,9 @@ class _ModelFlags:
 
 def fit(
     data: Annotated[Path, Argument(help=_DATA)],
-    gamma: Annotated[float, Option(help="The discount, at least 0 and below 1.")],
+    gamma: Annotated[
+        float, Option(help="The discount, at least 0 and below 1, or 1 with --horizon.")
+    ],
     out: Annotated[Path, Option(help="Where to save the policy.")],
     *,
     options: _ModelFlags,
@@ -54,7 +59,9 @@ def fit(
     table: TableFlags,
 ) -> None:
     """Learn a policy from logged transitions and save it."""
-    model = mf.MFFQI(checked_gamma(gamma), **vars(options), progress=output.progress)
+    model = mf.MFFQI(
+        checked_gamma(gamma, options.horizon), **vars(options), progress=output.progress
+    )
     with launched(options.device, checkpoint) as is_leader:
         if is_leader:
             require_writable(out)

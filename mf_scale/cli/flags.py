@@ -35,6 +35,24 @@ def _kernel(text: str) -> Any:
     return {"name": name, "lengthscale": _values(lengthscale)} if lengthscale else name
 
 
+def space(text: str | None) -> Any:
+    """Parse levers, each as LOW:HIGH or as a count of values."""
+    if text is None:
+        return None
+    from gymnasium.spaces import Box, Discrete, Tuple
+
+    try:
+        levers = [part.split(":") for part in text.split(",")]
+        return Tuple(
+            Box(float(first), float(*rest), (1,), float) if rest else Discrete(int(first))  # type: ignore[arg-type]
+            for first, *rest in levers
+        )
+    except (AssertionError, TypeError, ValueError):
+        raise InputError(
+            f"--action-space is {text!r}; give LOW:HIGH or a count for each lever, such as 0:1,2."
+        ) from None
+
+
 # These make flags that are typed as text and reach the command already parsed.
 number = partial(Option, callback=_value)
 numbers = partial(Option, callback=_values)

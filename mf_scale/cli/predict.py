@@ -25,6 +25,7 @@ def predict(
         Path | None,
         Option(help="Write a .csv, .tsv or .npz file, or a folder, instead of printing."),
     ] = None,
+    steps_left: Annotated[int | None, Option(help="Until the deadline, with this one.")] = None,
     steps: table_flags.Steps = None,
     missing: table_flags.Missing = None,
     decimal: table_flags.Decimal = None,
@@ -48,18 +49,19 @@ def predict(
             policy, data, table_flags.TableFlags(steps=steps, missing=missing, decimal=decimal)
         )
         greedy = policy.fitted_.to(resolve_device(device))
-        choices = [greedy.choose([batch], None, memory, advance) for batch in batches]
+        choices = [greedy.choose([batch], None, memory, advance, steps_left) for batch in batches]
     actions, q_values = map(np.concatenate, zip(*choices, strict=True))
     arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
     if out is not None and out.suffix.lower() in _DELIMITERS:
-        _write_table(out, keys, arrays)
+        _write_table(out, keys, arrays, greedy.levers.names if greedy.levers else None)
     elif out is not None:
         write_arrays(out, arrays)
     if output.as_json:
         listed = {name: array.tolist() for name, array in arrays.items()}
         print(flags.to_json(listed | ({"keys": keys} if keys else {})))
     elif out is None:
-        print("\n".join(on_one_line(label) for label in actions.tolist()))
+        rows = actions.reshape(len(actions), -1).tolist()
+        print("\n".join(",".join(map(on_one_line, row)) for row in rows))
 
 
 def _read(
@@ -85,16 +87,21 @@ def _read(
 
     marks = schema.layout.missing + as_marks(table.arguments().get("missing"))
     schema = replace(schema, layout=replace(schema.layout, missing=marks))
-    query = read_query(data, table.steps, schema, policy.memory, policy.actions_, table.decimal)
+    labels = policy.fitted_.actions.mask_labels
+    query = read_query(data, table.steps, schema, policy.memory, labels, table.decimal)
     return [query.populations], query.keys()
 
 
-def _write_table(out: Path, keys: dict[str, list[object]], arrays: dict[str, Any]) -> None:
+def _write_table(
+    out: Path, keys: dict[str, list[object]], arrays: dict[str, Any], levers: list[str] | None
+) -> None:
     from mf_scale.tables.writing import write_csv
 
-    values = zip(arrays["labels"].tolist(), arrays["q_values"].T.tolist(), strict=True)
-    columns = [*keys.items(), ("action", arrays["actions"].tolist())]
-    columns += [(f"q_{label}", column) for label, column in values]
+    actions = arrays["actions"].reshape(len(arrays["actions"]), -1).T.tolist()
+    columns = [*keys.items(), *zip(levers or ["action"], actions, strict=True)]
+    if not levers:  # Their settings are too many for a column each.
+        values = zip(arrays["labels"].tolist(), arrays["q_values"].T.tolist(), strict=True)
+        columns += [(f"q_{label}", column) for label, column in values]
     write_csv(text := StringIO(), columns, _DELIMITERS[out.suffix.lower()])
     with replacing(out) as (file,):
         file.write(text.getvalue().encode())

@@ -31,6 +31,8 @@ def simulate(
     from mf_scale.data.transitions import log_of
 
     simulator = mf.envs.make(env)
+    if simulator.horizon:
+        raise mf.InputError(f"{env} has masks and a deadline; log it with mf.envs.make in Python.")
     if explore is not None and env not in mf.envs.NAMES:
         raise mf.InputError(f"no good operator is known for {env}; leave out --explore.")
     require_destination(out)

@@ -34,7 +34,7 @@ class TableFlags:
 
     step: Annotated[str | None, _flag("The column of step numbers or timestamps.")] = None
     state: Annotated[list[str] | None, _flag("The agents' columns, with commas between.")] = None
-    action: Annotated[str | None, _flag("The column of actions.")] = None
+    action: Annotated[str | None, _flag("The column of actions, or one for each lever.")] = None
     reward: Annotated[str | None, _flag("The column of rewards.")] = None
     episode: Annotated[list[str] | None, _flag("The columns that tell runs apart.")] = None
     terminal: Annotated[str | None, _flag("The column of terminal flags.")] = None
@@ -84,6 +84,8 @@ def read_transitions(
     path: Path, table: TableFlags, memory: str, schema: "Schema | None" = None
 ) -> "mf.Transitions":
     """Read arrays or a table. A fitted model's `schema` supplies the flags that were left out."""
+    from mf_scale.tables.names import MissingColumn
+
     arguments = table.arguments()
     if arguments.keys() <= {"allowed_binds"} and holds_arrays(path):
         return mf.Transitions.from_chunks(path, **arguments)
@@ -95,7 +97,13 @@ def read_transitions(
             f"to read {path} as a table, name its columns with {', '.join(missing)}; arrays go in "
             "an .npz file, or a folder of .npy files."
         )
-    data = mf.read_table(path, **arguments, memory=memory)
+    try:
+        data = mf.read_table(path, **arguments, memory=memory)
+    except MissingColumn as error:
+        # A single column's name may itself hold commas, so that reading comes first.
+        if error.name != table.action or len(levers := _split([error.name])) < 2:
+            raise
+        data = mf.read_table(path, **arguments | {"action": levers}, memory=memory)
     if current_ranks().is_leader:
         print(printable(data.report), file=sys.stderr)
     return data

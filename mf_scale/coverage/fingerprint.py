@@ -53,7 +53,8 @@ class LogFingerprint:
     def recognise(self, summaries: Summaries, steps: Steps) -> Recognition:
         """Match transitions by populations and actions. `summaries` must use the model's own maps."""
         places = {label: place for place, label in enumerate(steps.labels.tolist())}
-        actions = [places.get(label, -1) for label in self.actions]
+        # A file holds the tuples of several levers as lists.
+        actions = [places.get(tuple(a) if isinstance(a, list) else a, -1) for a in self.actions]
         own, rewards = np.column_stack([self.ends.numpy(), actions]), self.rewards.numpy()
 
         def keys(rows: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from mf_scale.data.arrays import as_column, require_finite, select_rows
+from mf_scale.data.labels import as_rows
 from mf_scale.data.steps import Steps
 
 
@@ -14,9 +15,7 @@ class Batch:
     """`batch[rows]` selects transitions by slice, integers or mask, and shares the populations."""
 
     _steps: Steps
-    _episodes: np.ndarray | None = (
-        None  # The labels that `_steps.episode` indexes, if they are known.
-    )
+    _episodes: np.ndarray | None = None  # The labels that `_steps.episode` indexes.
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -37,7 +36,9 @@ class Batch:
 
     @property
     def actions(self) -> np.ndarray:
-        return self._steps.labels[self._steps.action]
+        """Labels, or with several levers a row for each transition."""
+        labels = self._steps.labels
+        return (as_rows(labels) if labels.dtype.names else labels)[self._steps.action]
 
     @property
     def rewards(self) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mf_scale.data.labels import Labels, encode_actions
+from mf_scale.data.labels import Labels, encode_actions, lever_names
 from mf_scale.data.logs import Log
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Outline, Part, Store
@@ -116,6 +116,11 @@ def joined_steps(named: dict[str, Steps], firsts: np.ndarray, episode: np.ndarra
         if (each.labels.dtype.kind == "U") != (steps[0].labels.dtype.kind == "U"):
             raise InputError(
                 f"the actions of {first} and {name} differ in type; give all numbers or all strings."
+            )
+        if each.labels.dtype.names != steps[0].labels.dtype.names:
+            raise InputError(
+                f"the levers of {first} are {lever_names(steps[0].labels)}, and those of {name} are "
+                f"{lever_names(each.labels)}; give the same ones, in the same order."
             )
     shifts = firsts.repeat(list(map(len, steps)))
     state, reward, next_state, terminal = (

@@ -1,6 +1,9 @@
-"""Action and episode labels: any numbers or strings, held as codes into a sorted table."""
+"""Action and episode labels: any numbers or strings, held as codes into a sorted table.
 
-from collections.abc import Iterable
+The label of an action with several levers is a record, with a float64 field for each.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Real
@@ -10,20 +13,34 @@ import numpy as np
 import torch
 
 from mf_scale.data.arrays import to_numpy
+from mf_scale.data.names import are_default, names_of
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.runtime.text import folded
 from mf_scale.storage.records import Codec
 
 MAX_ACTIONS = 256
 
-# A tensor cannot hold strings, so labels are stored as JSON.
-Labels = Annotated[
-    np.ndarray,
-    Codec(
-        lambda labels: {"values": labels.tolist(), "dtype": labels.dtype.str},
-        lambda tree: np.array(tree["values"], dtype=tree["dtype"]),
-    ),
-]
+_MOST_MASKED = 32  # Values of one lever.
+
+
+def _dump(labels: np.ndarray) -> Any:
+    """A tensor cannot hold strings, so labels are stored as JSON, unless they are many numbers."""
+    if labels.dtype.names:
+        return {"rows": torch.from_numpy(as_rows(labels)), "levers": lever_names(labels)}
+    is_long = len(labels) > MAX_ACTIONS and labels.dtype.kind in "if"
+    return {
+        "values": torch.tensor(labels) if is_long else labels.tolist(),
+        "dtype": labels.dtype.str,
+    }
+
+
+def _load(tree: Any) -> np.ndarray:
+    if "levers" in tree:
+        return as_records(tree["rows"].numpy(), tree["levers"])
+    return to_numpy(tree["values"]).astype(tree["dtype"])
+
+
+Labels = Annotated[np.ndarray, Codec(_dump, _load)]
 
 
 @dataclass(frozen=True)
@@ -33,12 +50,53 @@ class Constant:
     label: Any
 
 
-def place_of(action: Any, labels: np.ndarray) -> int:
-    """The index of an action in `labels`."""
-    label = plain_action(action)
-    if np.ndim(label) or label not in labels.tolist():
-        raise InputError(f"there is no action {label!r}; give one of {labels.tolist()}.")
-    return labels.tolist().index(label)
+def as_records(rows: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    return np.ascontiguousarray(rows, np.float64).view([(name, "f8") for name in names])[:, 0]
+
+
+def as_rows(labels: np.ndarray) -> np.ndarray:
+    """(n, levers) float64 values."""
+    if labels.dtype.names:
+        return np.column_stack([labels[name] for name in labels.dtype.names])
+    return labels.astype(np.float64).reshape(len(labels), -1)
+
+
+def lever_names(labels: np.ndarray) -> list[str]:
+    return list(labels.dtype.names or ["action"])
+
+
+def masked_levels(labels: np.ndarray) -> tuple[tuple[int, float], ...]:
+    """The lever and value of each column of a mask: all those of levers with a few whole values."""
+    found = []
+    for lever, column in enumerate(as_rows(labels).T):
+        values = np.unique(column)
+        is_plain = not labels.dtype.names and len(values) <= MAX_ACTIONS
+        if is_plain or (len(values) <= _MOST_MASKED and not (values % 1).any()):
+            found += [(lever, value) for value in values.tolist()]
+    return tuple(found)
+
+
+def mask_labels(names: Sequence[str], masked: Sequence[Sequence[float]]) -> np.ndarray:
+    """Such as "testing=1". A lone lever's are its values."""
+    texts = [f"{names[int(k)]}=" * (len(names) > 1) + f"{value:.15g}" for k, value in masked]
+    return np.array(texts, str)
+
+
+def mask_columns(labels: np.ndarray) -> np.ndarray:
+    """What the columns of a log's masks are about."""
+    if labels.dtype.names or len(labels) > MAX_ACTIONS:
+        return mask_labels(lever_names(labels), masked_levels(labels))
+    return labels
+
+
+def columns_needed(labels: np.ndarray) -> np.ndarray:
+    """(labels, any) the columns of a mask that must all allow each action."""
+    if not labels.dtype.names and len(labels) <= MAX_ACTIONS:
+        return np.arange(len(labels))[:, None]
+    rows, masked = as_rows(labels), np.array(masked_levels(labels)).reshape(-1, 2)
+    levers, firsts = np.unique(masked[:, 0].astype(int), return_index=True)
+    places = [np.unique(rows[:, k], return_inverse=True)[1] for k in levers]
+    return firsts + np.array(places, int).reshape(-1, len(labels)).T
 
 
 def plain_action(action: Any) -> Any:
@@ -73,7 +131,25 @@ def as_labels(name: str, given: Any) -> np.ndarray:
     return labels.reshape(-1)
 
 
+def as_actions(given: Any) -> np.ndarray:
+    """`as_labels`, which also takes a row of numbers for each action."""
+    rows = np.array(given, dtype=object) if isinstance(given, list | tuple) else to_numpy(given)
+    if rows.ndim != 2 or rows.shape[1] < 2:
+        return as_labels("actions", given)
+    names = names_of(given)
+    if not names or are_default(names) or len({*names} - {""}) < len(names):
+        names = tuple(f"lever {k}" for k in range(rows.shape[1]))
+    try:
+        return as_records(rows, names)
+    except (TypeError, ValueError):
+        raise InputError(
+            "actions has several columns, and not only numbers; number each lever's values."
+        ) from None
+
+
 def is_missing(labels: np.ndarray) -> np.ndarray:
+    if labels.dtype.names:
+        return ~np.isfinite(as_rows(labels)).all(axis=1)
     if labels.dtype == object:
         return np.array([_is_missing(label) for label in labels], dtype=bool)
     return ~np.isfinite(labels) if labels.dtype.kind == "f" else np.zeros(len(labels), dtype=bool)
@@ -96,7 +172,7 @@ def encode(
         labels = _unboxed(name, labels.tolist(), rows)
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, errors="backslashreplace")
-    if labels.dtype.kind not in "biufU":
+    if labels.dtype.kind not in "biufU" and not labels.dtype.names:
         raise InputError(f"{name} holds {labels.dtype} values; give numbers or strings.")
     return np.unique(labels, return_inverse=True)
 
@@ -117,9 +193,9 @@ def encode_actions(
     labels: np.ndarray, rows: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     table, codes = encode("actions", labels, rows)
-    if len(table) > MAX_ACTIONS:
+    if len(table) > MAX_ACTIONS and table.dtype.kind == "U":
         raise InputError(
             f"actions has {len(table):,} distinct labels, and the limit is {MAX_ACTIONS}; "
-            "round a continuous action to a few levels."
+            "give a continuous action as numbers."
         )
     return table, codes

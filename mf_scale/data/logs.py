@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mf_scale.data.arrays import as_column, as_flags, one_per_row, require_finite
-from mf_scale.data.labels import as_labels, encode, encode_actions, is_missing
+from mf_scale.data.labels import (
+    as_actions,
+    as_labels,
+    encode,
+    encode_actions,
+    is_missing,
+    mask_columns,
+)
 from mf_scale.data.names import UNNAMED
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.steps import Steps
@@ -41,7 +48,9 @@ def independent(
             f"next_states has {len(after):,} populations, but states has {count:,}; "
             "give one of each per transition."
         )
-    labels, action = encode_actions(_labels("actions", actions, count, "transition"))
+    labels, action = encode_actions(
+        one_per_row("actions", as_actions(actions), count, "transition")
+    )
     reward = as_column("rewards", rewards, count, "transition")
     require_finite("rewards", reward)
     terminal = _terminals(terminals, count, "transition")
@@ -62,7 +71,7 @@ def trajectories(
     episodes, episode = encode("episodes", episodes)
     successor = _successors(episode)
     is_last = successor == np.arange(len(visited))
-    taken = as_labels("actions", actions)
+    taken = as_actions(actions)
     logged = np.arange(len(visited)) if len(taken) == len(visited) else np.flatnonzero(~is_last)
     if len(taken) != len(logged):
         raise InputError(
@@ -97,7 +106,7 @@ def trajectories(
 def _checked_store(labels: np.ndarray, **parts: Populations) -> Store:
     for name, part in parts.items():
         part.require_finite_in_memory(name)
-    wanted = UNNAMED.with_actions(labels)
+    wanted = UNNAMED.with_actions(mask_columns(labels))
     return Store([(name, part.aligned(wanted, name)) for name, part in parts.items()])
 
 

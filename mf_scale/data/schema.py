@@ -29,7 +29,7 @@ class Column:
     *("weight", "allowed", "allowed_for", "every", "late", "size"),
     *(
         Key(name, name, is_optional=True)
-        for name in ("missing", "lists", "widths", "allowed_binds")
+        for name in ("missing", "lists", "widths", "allowed_binds", "levers")
     ),
 )
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Layout:
     `allowed` is one column that lists the allowed actions, or one flag column for each action.
     `allowed_for` holds the action of each flag column, once that is known.
     `widths` is then the length of the lists in each state column, or 0. It is empty if all are 0.
+    `levers` holds the action's columns if there are several, and `action` is then the first.
     A table of labelled sets has "" for its step, action and reward, and its sets are the episodes.
     """
 
@@ -60,6 +61,7 @@ class Layout:
     lists: str | None = None
     widths: tuple[int, ...] = ()
     allowed_binds: str = "log"
+    levers: tuple[str, ...] = ()
 
     @property
     def state_columns(self) -> list[str]:
@@ -80,7 +82,15 @@ class Layout:
     def names(self) -> list[str]:
         """Every column that is read."""
         keys, outcome = (*self.episode, self.step), (self.action, self.reward, self.terminal)
-        names = *keys, *self.state, self.weight, *outcome, *self.context, *self.mask_columns
+        names = (
+            *keys,
+            *self.state,
+            self.weight,
+            *outcome,
+            *self.levers,
+            *self.context,
+            *self.mask_columns,
+        )
         return [name for name in dict.fromkeys(names) if name]
 
 
@@ -123,7 +133,10 @@ class Schema:
         if labels := arguments.pop("allowed_for"):
             arguments["allowed"] = dict(zip(labels, self.layout.allowed, strict=True))
         roles = {arguments[role]: role for role in ("action", "reward", "terminal")}
-        arguments["late"] = [roles[name] for name in self.layout.late]
+        arguments["late"] = [roles.get(name, name) for name in self.layout.late]
+        if levers := arguments.pop("levers"):
+            arguments["action"] = levers
+            arguments["late"] = [levers[0] if k == "action" else k for k in arguments["late"]]
         arguments |= changes
         known = [each.name for each in self.state + self.context if each.levels is not None]
         named = *arguments["state"], *arguments["context"], arguments["action"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mf_scale.data.labels import Labels
+from mf_scale.data.labels import Labels, columns_needed, mask_columns
 from mf_scale.errors import InputError
 from mf_scale.runtime.sampling import distinct
 from mf_scale.storage import Tree
@@ -61,18 +61,25 @@ class Steps:
         """Check that the masks have a column for each action, and if need be allow the logged ones."""
         if allowed is None:
             return
-        if allowed.shape[1] != len(self.labels):
+        if not (columns := mask_columns(self.labels).tolist()):
+            raise InputError("masks apply to levers with a few whole values; leave allowed out.")
+        if allowed.shape[1] != len(columns):
             raise InputError(
                 f"allowed has {allowed.shape[1]} columns, but the logged actions are "
-                f"{self.labels.tolist()}; give one column for each, in that order."
+                f"{columns}; give one column for each, in that order."
             )
-        if binds_log and (forbidden := ~allowed[self.state, self.action]).any():
-            row = forbidden.argmax()
+        if binds_log and (breach := self.first_breach(allowed)):
             raise InputError(
-                f"transition {row} took action {self.labels[self.action[row]].item()!r}, which "
-                f"allowed forbids there; order the mask's columns as {self.labels.tolist()}, or give "
+                f"transition {breach[0]} took action {columns[breach[1]]!r}, which "
+                f"allowed forbids there; order the mask's columns as {columns}, or give "
                 "allowed_binds='policy' if the rule is new."
             )
+
+    def first_breach(self, allowed: np.ndarray) -> tuple[int, int] | None:
+        """A transition whose action the masks forbid, and the column that does."""
+        needed = columns_needed(self.labels)[self.action]
+        rows, places = np.nonzero(~allowed[self.state[:, None], needed])
+        return (int(rows[0]), int(needed[rows[0], places[0]])) if len(rows) else None
 
     def reached(self) -> np.ndarray:
         """The next states. After a terminal transition that may be mere filler, so the state stays."""

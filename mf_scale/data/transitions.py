@@ -10,7 +10,7 @@ import numpy as np
 from mf_scale.data import logs
 from mf_scale.data.batch import Batch
 from mf_scale.data.chunks import join
-from mf_scale.data.labels import warn_of_spellings
+from mf_scale.data.labels import MAX_ACTIONS, lever_names, warn_of_spellings
 from mf_scale.data.populations import Populations
 from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.data.report import Report
@@ -26,7 +26,7 @@ class Transitions(Batch):
     Args:
         states: n populations: an (n, N, d) array, memory map or tensor, a list of (N_i, d) arrays,
             or `Populations`.
-        actions: n labels, all numbers or all strings.
+        actions: n labels, all numbers or all strings, or (n, k) numbers for k levers.
         rewards: n numbers.
         next_states: the n populations that followed. They need not be the same agents.
         terminals: n flags. Nothing is earned after a flagged transition.
@@ -101,14 +101,18 @@ class Transitions(Batch):
 
     def _set_log(self, log: logs.Log, allowed_binds: str) -> None:
         log.steps.require_consistent(log.store.allowed, checked_binds(allowed_binds) == "log")
-        warn_of_spellings("actions", log.steps.labels.tolist())
+        if log.steps.labels.dtype.kind == "U":
+            warn_of_spellings("actions", log.steps.labels.tolist())
         self._store, self._steps, self._episodes, self._is_trajectories = log
 
     def __repr__(self) -> str:
         agents = self._store.sizes[self._steps.used()].sum()
+        labels = self._steps.labels
+        are_levers = labels.dtype.names or len(labels) > MAX_ACTIONS
+        actions = f"levers={lever_names(labels)}" if are_levers else f"actions={labels.tolist()}"
         return (
             f"Transitions({len(self):,} transitions, {agents:,} agent states, "
-            f"d={self._store.width}, actions={self._steps.labels.tolist()})"
+            f"d={self._store.width}, {actions})"
         )
 
     @property

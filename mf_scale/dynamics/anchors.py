@@ -79,7 +79,7 @@ class AnchorProblem:
     def of(cls, log: Observed, dynamics: Dynamics, gamma: float) -> "AnchorProblem":
         sample = log.take(SAMPLE)
         anchors = _choose_anchors(sample)
-        draws, rewards, continues = dynamics(*every_action(anchors, log.taken))
+        draws, rewards, continues = dynamics(*log.design.at_each(anchors))
         count = _NEIGHBOURS_PER_COORDINATE * log.width
         nearest = [_nearest(each, anchors, 2) for each in draws]
         neighbours = torch.cat([_nearest(draws.mean(0), anchors, count), *nearest], dim=1)
@@ -121,18 +121,20 @@ class AnchorProblem:
         )
         return (self.transitions @ values).clamp(around.amin(0), around.amax(0))
 
-    def linearised(self, values: Tensor) -> Tensor:
-        """(M A, M) the weights that `expected` gives to these (M, 1) values, with its limits."""
-        limited = self.expected(values)
+    def moves(self, values: Tensor, policy: Tensor) -> Tensor:
+        """(M, M) the discounted weights that a backup gives to these (M, 1) values, with its limits."""
+        limited, shares = self.expected(values), self.gamma * self.continues * policy
+        is_free = (limited == self.transitions @ values).view_as(shares)
         place = (values[self.neighbours, 0] - limited).abs().argmin(1, keepdim=True)
-        at_limit = identity(self.transitions)[self.neighbours.gather(1, place)[:, 0]]
-        return torch.where(limited == self.transitions @ values, self.transitions, at_limit)
+        free = (shares * is_free)[:, None] @ self.transitions.view(*shares.shape, -1)
+        at_limit = self.neighbours.gather(1, place).view_as(shares)
+        return free[:, 0].scatter_add(1, at_limit, shares * ~is_free)
 
     def optimal_q(self, rewards: Tensor) -> Tensor:
         """For (M, A) rewards, up to a common shift."""
         values = rewards.new_zeros(len(rewards))
         for _ in range(min(round(10 / (1 - self.gamma)), _MOST_STEPS)):
-            q = rewards + self._later(values[:, None])[:, :, 0]
+            q = rewards + self.later(values[:, None])[:, :, 0]
             change = self.best(q) - values
             values += change
             if change.max() - change.min() < 1e-3 * (1 - self.gamma) * values.std():
@@ -143,7 +145,7 @@ class AnchorProblem:
         """For (M, A) probabilities and (M, A, c) rewards, by default over the steps that matter most."""
         q = rewards
         for _ in range(steps or min(round(3 / (1 - self.gamma)), _MOST_EVALUATION_STEPS)):
-            q = rewards + self._later((policy[:, :, None] * q).sum(1))
+            q = rewards + self.later((policy[:, :, None] * q).sum(1))
         return q
 
     def slopes(self, values: Tensor, reached: Tensor) -> list[Tensor]:
@@ -161,17 +163,13 @@ class AnchorProblem:
         nearest = torch.cdist(points, self.anchors).argmin(1)
         return nearest.bincount(minlength=len(self.anchors)).to(points) / len(points)
 
-    def _later(self, values: Tensor) -> Tensor:
+    def later(self, values: Tensor) -> Tensor:
+        """(M, A, c) what (M, c) values at the next state add to Q."""
         expected = self.expected(values).view(*self.rewards.shape, -1)
         return self.gamma * self.continues[:, :, None] * expected
 
     def _masked(self, q: Tensor) -> Tensor:
         return torch.where(self.allowed, q[:, None], -torch.inf)
-
-
-def every_action(points: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Each point with each of the actions that `like` has a column for."""
-    return points.repeat_interleave(like.shape[1], dim=0), identity(like).repeat(len(points), 1)
 
 
 def _nearest(points: Tensor, among: Tensor, count: int) -> Tensor:

@@ -14,16 +14,16 @@ _LEAST_SHARE = 0.1  # Of an even chance.
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """The logging policy. The raw features times `weights` give each action's chance."""
+    """The logging policy. The raw features times `weights` give each region's chance."""
 
     weights: Tensor
 
     @classmethod
     def fit(cls, sample: Observed, features: Features) -> "Operator | None":
         """None if the actions do not depend on the population."""
-        shares = sample.taken.mean(0)
-        fit = BlockRidge.fit(features.shared(sample.before), sample.taken - shares)
-        if fit.left_out_variances.sum() > (1 - _LEAST_EXPLAINED) * sample.taken.var(0).sum():
+        shares = sample.region.mean(0)
+        fit = BlockRidge.fit(features.shared(sample.before), sample.region - shares)
+        if fit.left_out_variances.sum() > (1 - _LEAST_EXPLAINED) * sample.region.var(0).sum():
             return None
         weights = features.whitening @ weights_of(fit.posteriors)
         weights[0] += shares
@@ -35,8 +35,8 @@ class Operator:
 
     def scores(self, rows: Observed, features: Features, raw: Tensor) -> Tensor:
         """(m, k) the gradient of each logged action's log chance."""
-        slopes = features.gradient(rows.before, raw, rows.taken @ self.weights.T)
-        return slopes / (self.chances(raw) * rows.taken).sum(1, keepdim=True)
+        slopes = features.gradient(rows.before, raw, rows.region @ self.weights.T)
+        return slopes / (self.chances(raw) * rows.region).sum(1, keepdim=True)
 
 
 def reliability(chances: Tensor, is_best: Tensor, weights: Tensor) -> float:

@@ -111,17 +111,18 @@ def check(sample: Observed, dynamics: Dynamics, rivals: Tensor, gamma: float) ->
     predictable = (within[1] - of_rewards.var()).clamp_min(0) + found[1]
     scales = torch.stack([both[:, 0].var(), predictable]) + within.new_tensor(_NEGLIGIBLE) * within
 
-    counts = sample.taken.sum(0).clamp_min(1)
-    means = curvature @ sample.taken / counts
-    chance = _STANDARD_ERRORS * (curvature.square() @ sample.taken).sqrt() / counts
+    region = sample.region
+    counts = region.sum(0).clamp_min(1)
+    means = curvature @ region / counts
+    chance = _STANDARD_ERRORS * (curvature.square() @ region).sqrt() / counts
     used = max(each.freedom for each in dynamics.posteriors) / len(sample)
-    masks = sample.allowed.to(sample.taken)
+    masks = sample.allowed.to(region).unique(dim=1)
     missed = float((found / (scales + LEAST_VARIANCE)).max())
     return Verdict(
         missed,
         float(unseen.sqrt() / gap),
         float((means.abs() - chance).max().clamp_min(0) / gap),
-        _gain(own, others, sample.taken - sample.taken.mean(0)) if missed > _NOTICEABLE else 0.0,
+        _gain(own, others, region - region.mean(0)) if missed > _NOTICEABLE else 0.0,
         _gain([sample.taken, *own], others, masks - masks.mean(0)) if masks.std(0).any() else 0.0,
         max(float(1 - errors.var() / (1 - used) ** 2 / (within[0] + LEAST_VARIANCE)), 0),
     )

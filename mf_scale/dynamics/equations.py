@@ -83,21 +83,21 @@ class Equations:
         """
         features, every = self.features, identity(self.features.whitening)
         grams = moments = targets.new_zeros(())
-        for taken, column in zip(identity(log.taken), log.taken.T, strict=True):
-            # One action's features are copies of the shared ones, so only those are summed.
+        for action, taken in enumerate(log.design.effects):
+            # One action's features are multiples of the shared ones, so only those are summed.
             copies = features.copied(every, taken.expand(len(every), -1))
             of_reward = features.whitening @ (copies @ self.reward_weights)
             shared_grams = every.new_zeros(targets.shape[1], *every.shape)
             raw_moments = every.new_zeros(shared_grams.shape[:2])
-            for block in column.nonzero()[:, 0].split(2 * tile_rows(every)):
+            for block in (log.action == action).nonzero()[:, 0].split(2 * tile_rows(every)):
                 part = log.take(block)
                 raw, precisions = features.raw(part.before), self.scatter.precisions(part)
                 shared = raw @ features.whitening
                 for gram, weight in zip(shared_grams, precisions.T, strict=True):
                     gram.addmm_(shared.T * weight, shared)
                 raw_moments += self._raw_moments(part, raw, precisions, targets[block], of_reward)
-            is_used, places = copies.max(0)
-            grams = grams + shared_grams[:, places][:, :, places] * is_used.outer(is_used)
+            factors, places = copies.sum(0), copies.abs().argmax(0)
+            grams = grams + shared_grams[:, places][:, :, places] * factors.outer(factors)
             moments = moments + raw_moments @ features.whitening @ copies
         return grams, moments
 

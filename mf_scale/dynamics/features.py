@@ -29,11 +29,13 @@ class Features:
         quadratics: [1, x, x^2] @ quadratics gives the constant, x and the bumps' logarithms.
         whitening: turns each block of bumps into the Nystrom features of an RBF kernel.
         widths: of the blocks. The last two are the broad and the fine joint one.
+        groups: those of the actions' features.
     """
 
     quadratics: Tensor
     whitening: Tensor
     widths: list[int]
+    groups: list[slice]
 
     @classmethod
     def fit(cls, sample: Observed, rows: int) -> "Features":
@@ -48,6 +50,7 @@ class Features:
             torch.cat([linear, *quadratics], dim=1),
             torch.block_diag(identity(linear), *whitenings),
             [1] * (1 + sample.width) + list(map(len, whitenings)),
+            sample.design.groups,
         )
 
     def __call__(self, points: Tensor, taken: Tensor) -> Tensor:
@@ -68,7 +71,7 @@ class Features:
         return list((self.raw(points) @ self.whitening).split(self.widths, dim=1))
 
     def blocks(self, points: Tensor, taken: Tensor) -> list[Tensor]:
-        """The shared blocks, and then three for each action's departure from them."""
+        """The shared blocks, and then the actions' departures from them: three for each group."""
         return self._blocks(self.raw(points) @ self.whitening, taken)
 
     def gradient(self, points: Tensor, raw: Tensor, coefficients: Tensor) -> Tensor:
@@ -88,8 +91,11 @@ class Features:
     def _blocks(self, whitened: Tensor, taken: Tensor) -> list[Tensor]:
         shared = whitened.split(self.widths, dim=1)
         linear = whitened[:, 1 : 1 + len(self.quadratics) // 2]
-        broad = shared[-2][:, : _MOST_BY_ACTION // taken.shape[1]]
-        return [*shared, *(by_action(each, taken) for each in (shared[0], linear, broad))]
+        blocks = list(shared)
+        for group in (taken[:, each] for each in self.groups):
+            broad = shared[-2][:, : _MOST_BY_ACTION // len(self.groups) // group.shape[1]]
+            blocks += [by_action(each, group) for each in (shared[0], linear, broad)]
+        return blocks
 
 
 def _bumps(log: Observed, seen: Tensor, lengthscale: float, most: int) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from mf_scale.dynamics.freshness import Successions
 from mf_scale.dynamics.observed import SAMPLE, Observed
 from mf_scale.dynamics.scatter import Scatter
 from mf_scale.ridge.evidence import LEAST_VARIANCE, BlockRidge, Posterior, block_numbers, weights_of
-from mf_scale.runtime.devices import CPU, moved_to
+from mf_scale.runtime.devices import CPU
 
 _LEAST_SHOCK = 1e-3  # A variance.
 _EVIDENCE_STEPS = 4
@@ -92,7 +92,7 @@ class Dynamics:
         if (operator := Operator.fit(sample, features)) and successions:
             knew = successions.chance_of_knowing(operator, features, noise_weights)
             equations = equations.with_on_sample(sample, 1 - knew)
-        sums = equations.to(device).sums(moved_to(log, device), targets.to(device))
+        sums = equations.to(device).sums(log.to(device), targets.to(device))
         (grams, moments), variances = (each.cpu() for each in sums), targets.var(0)
         numbers = block_numbers(features.blocks(log.before[:1], log.taken[:1]))
         for _ in range(_EVIDENCE_STEPS):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.pessimism import remoteness
-from mf_scale.dynamics.anchors import AnchorProblem, every_action
+from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.behaviour import leaning, reliability
 from mf_scale.dynamics.check import Backups
 from mf_scale.dynamics.loss import Forecast, Worlds
@@ -38,10 +38,10 @@ def make_plan(
 ) -> Plan:
     """`starts` are the coordinates from which the loss is counted."""
     sample, problem = log.take(SAMPLE), AnchorProblem.of(log, dynamics, gamma)
-    q, pairs = problem.optimal_q(problem.rewards), every_action(problem.anchors, log.taken)
+    q, pairs = problem.optimal_q(problem.rewards), log.design.at_each(problem.anchors)
     reached = dynamics(*pairs).draws.mean(0)
 
-    step_errors = _step_errors(problem, dynamics, q, reached, seed)
+    step_errors = _step_errors(problem, dynamics, dynamics.features(*pairs), q, reached, seed)
     errors = problem.policy_q(problem.greedy(q), step_errors)
     errors = errors - errors.mean(1, keepdim=True)
     gap_deviations = (
@@ -49,14 +49,17 @@ def make_plan(
     ).sqrt()
 
     leaned, leaned_q, trust = problem.rewards, q, 0.0
-    chances = sample.taken.mean(0)[None]
+    chances, regions = sample.region.mean(0)[None], log.design.regions
     if dynamics.operator:
         chances = dynamics.operator.chances(dynamics.features.raw(problem.anchors))
         is_best = torch.stack([problem.greedy(q + each) for each in errors.unbind(2)]).mean(0)
         # The operator must hold up both where the log is dense and over its whole range.
         weightings = problem.shares(sample.before), torch.ones_like(q[:, 0])
-        trust = min(reliability(chances, is_best, each) for each in weightings) ** _TRUST_POWER
-        leaned = leaned + pessimism * _LEAN * gap_deviations * leaning(chances, trust)
+        trust = (
+            min(reliability(chances, is_best @ regions, each) for each in weightings)
+            ** _TRUST_POWER
+        )
+        leaned = leaned + pessimism * _LEAN * gap_deviations * (leaning(chances, trust) @ regions.T)
         leaned_q = problem.optimal_q(leaned)
 
     leaves = leaving(reached, sample, seed).view_as(q)
@@ -76,11 +79,15 @@ def leaving(reached: Tensor, sample: Observed, seed: int) -> Tensor:
 
 
 def _step_errors(
-    problem: AnchorProblem, dynamics: Dynamics, q: Tensor, reached: Tensor, seed: int
+    problem: AnchorProblem,
+    dynamics: Dynamics,
+    design: Tensor,
+    q: Tensor,
+    reached: Tensor,
+    seed: int,
 ) -> Tensor:
     """(M, A, draws) how posterior draws of one step would change Q, to first order."""
     slopes = problem.slopes(problem.best(q)[:, None], reached)
-    design = dynamics.features(*every_action(problem.anchors, q))
     rng, errors = np.random.default_rng([seed, 13]), q.new_zeros(q.numel(), _DRAWS)
     for slope, posterior in zip(slopes, dynamics.posteriors, strict=False):
         normal = design.new_tensor(rng.standard_normal((design.shape[1], _DRAWS)))

@@ -8,6 +8,7 @@ from mf_scale.envs.economy import Economy
 from mf_scale.envs.epidemic import Epidemic
 from mf_scale.envs.herding import Herding
 from mf_scale.envs.polarisation import Polarisation
+from mf_scale.envs.season import Season
 from mf_scale.runtime.options import one_of
 
 __all__ = ["NAMES", "collect", "make"]
@@ -18,16 +19,24 @@ _SOLVED = {
     "polarisation": Polarisation,
     "economy": Economy,
 }
-_ALL: dict[str, type] = {**_SOLVED, "air_conditioners": AirConditioners}
+_ALL: dict[str, type] = {**_SOLVED, "air_conditioners": AirConditioners, "season": Season}
 NAMES = tuple(_SOLVED)
 
 
 def make(
-    name: str, *, gamma: float = 0.9, agents: int = 500, length: int = 100, render_mode: None = None
+    name: str,
+    *,
+    gamma: float | None = None,
+    agents: int = 500,
+    length: int | None = None,
+    render_mode: None = None,
 ) -> Any:
-    """The simulator called `name`: one of `NAMES`, or "air_conditioners".
+    """The simulator called `name`: one of `NAMES`, "season" or "air_conditioners".
 
     Values are discounted by `gamma`. As an environment, it observes `agents` agents and cuts an
     episode off after `length` steps. Gymnasium's `render_mode` can only be None.
+    By default `gamma` is 0.9 and `length` is 100. For "season" they are 1 and 20.
     """
-    return _ALL[one_of("the simulator's name", name, _ALL)](gamma, agents, length, render_mode)
+    given = {"gamma": gamma, "agents": agents, "length": length, "render_mode": render_mode}
+    kind = _ALL[one_of("the simulator's name", name, _ALL)]
+    return kind(**{key: value for key, value in given.items() if value is not None})

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from mf_scale.data.transitions import Transitions
-from mf_scale.envs.collecting import collect, discounted_returns, horizon
+from mf_scale.envs.collecting import collect, discounted_returns, steps_that_count
 from mf_scale.envs.environment import Environment
 from mf_scale.runtime.devices import resolve_device
 
@@ -36,7 +36,7 @@ class AirConditioners(Environment):
 
     def value(self, policy: Any, *, episodes: int = 32, agents: int = 1000, seed: int = 0) -> float:
         """The mean discounted return of `policy`, which can be anything that `collect` accepts."""
-        env = type(self)(self.gamma, agents, horizon(self.gamma))
+        env = type(self)(self.gamma, agents, steps_that_count(self.gamma))
         return float(discounted_returns(env, policy, self.gamma, episodes, seed)[0].mean())
 
     def _begin(self, rng: np.random.Generator) -> np.ndarray:

@@ -2,32 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mf_scale.data.arrays import as_numbers, to_numpy
-from mf_scale.data.labels import plain_action
+from mf_scale.data.labels import as_actions, encode_actions, masked_levels
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
+from mf_scale.envs.acting import Visit, act, as_mask, flags_for
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import checked_seed, whole_number
 
 _DEFAULT_TRANSITIONS = 2000
 WEIGHT_LEFT_OUT = 1e-3  # A rollout ends once gamma^t has fallen to this.
-
-
-class Visit(NamedTuple):
-    """One observed population and what followed it. The last of an episode has no action."""
-
-    episode: int
-    agents: np.ndarray
-    context: np.ndarray | None
-    context_names: tuple[str, ...]
-    mask: np.ndarray | None
-    action: Any = None
-    reward: float = np.nan
-    terminated: bool = False
 
 
 def collect(
@@ -63,8 +51,11 @@ def collect(
         )
     allowed = None
     if any(visit.mask is not None for visit in visits):
-        logged = np.unique(actions) - actions_of(env)[0]
-        allowed = [np.ones(len(logged)) if v.mask is None else v.mask[logged] for v in visits]
+        logged = masked_levels(encode_actions(as_actions(actions))[0])
+        allowed = [
+            np.ones(len(logged)) if v.mask is None else flags_for(logged, v.mask, env)
+            for v in visits
+        ]
     context = None if contexts[0] is None else contexts
     populations = Populations([visit.agents for visit in visits], context=context, allowed=allowed)
     rewards, terminals = [step.reward for step in steps], [step.terminated for step in steps]
@@ -74,29 +65,45 @@ def collect(
     )
 
 
-def horizon(gamma: float) -> int:
+def steps_that_count(gamma: float) -> int:
     """The number of steps after which rewards are discounted to `WEIGHT_LEFT_OUT` or less."""
     return int(np.log(WEIGHT_LEFT_OUT) / np.log(max(gamma, WEIGHT_LEFT_OUT))) + 1
 
 
-def discounted_returns(
-    env: Any, policy: Any, gamma: float, episodes: int, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Run `episodes` episodes of at most `horizon(gamma)` steps.
+def weight_after(steps: int, gamma: float, horizon: int | None) -> float:
+    """The share of the discounted weight that comes after so many steps."""
+    if not horizon:
+        return gamma**steps
+    weights = gamma ** np.arange(horizon)
+    return float(weights[steps:].sum() / weights.sum())
 
-    Gives each one's return, and the discount at which it was cut off, or 0 if it terminated.
+
+def discounted_returns(
+    env: Any, policy: Any, gamma: float, episodes: int, seed: int, horizon: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run `episodes` episodes up to the horizon, or for the steps that count.
+
+    Gives each one's return, and the `weight_after` it was cut off, or 0 if it terminated.
     """
     rewards: list[list[float]] = [[] for _ in range(whole_number("episodes", episodes))]
-    left_out = np.ones(len(rewards))
-    for visit in run(env, policy, None, episodes, horizon(gamma), seed):
+    left_out, length = np.ones(len(rewards)), horizon or steps_that_count(gamma)
+    for visit in run(env, policy, None, episodes, length, seed, horizon):
         if visit.action is not None:
             rewards[visit.episode].append(visit.reward)
-            left_out[visit.episode] *= gamma * (not visit.terminated)
+            left_out[visit.episode] = weight_after(visit.age + 1, gamma, horizon) * (
+                not visit.terminated
+            )
     return np.array([each @ gamma ** np.arange(len(each)) for each in rewards]), left_out
 
 
 def run(
-    env: Any, policy: Any, n: int | None, episodes: int | None, length: int, seed: int
+    env: Any,
+    policy: Any,
+    n: int | None,
+    episodes: int | None,
+    length: int,
+    seed: int,
+    horizon: int | None = None,
 ) -> Iterator[Visit]:
     """Yield each population that the policy visits. The arguments are those of `collect`."""
     if isinstance(env, type):
@@ -108,16 +115,16 @@ def run(
     rng = np.random.default_rng([seed, 1])  # The environment itself uses the plain seed.
     for episode in count() if episodes is None else range(whole_number("episodes", episodes)):
         seen, info = _checked_result(env.reset(seed=None if episode else seed), 2, "reset")
-        visit = _visit(env, episode, seen, info)
-        for _ in range(int(min(length, left))):
-            action = _checked_action(_choose(policy, visit, env, rng), visit, env)
-            seen, reward, terminated, truncated, info = _checked_result(env.step(action), 5, "step")
+        visit = _visit(env, episode, 0, seen, info)
+        for age in range(int(min(length, left))):
+            action, taken = act(policy, visit, env, rng, horizon and horizon - age)
+            seen, reward, terminated, truncated, info = _checked_result(env.step(taken), 5, "step")
             yield visit._replace(action=action, reward=_reward(reward), terminated=bool(terminated))
             left -= 1
             # A terminal population is never used, so it may be empty or NaN.
             if terminated and _is_empty_or_not_finite(seen):
                 break
-            before, visit = visit, _visit(env, episode, seen, info)
+            before, visit = visit, _visit(env, episode, age + 1, seen, info)
             if terminated and (visit.context is None or _is_empty_or_not_finite(visit.context)):
                 visit = visit._replace(context=before.context, context_names=before.context_names)
             if terminated or truncated:
@@ -154,7 +161,7 @@ def _reward(given: Any) -> float:
     return float(reward.item())
 
 
-def _visit(env: Any, episode: int, observation: Any, info: Any) -> Visit:
+def _visit(env: Any, episode: int, age: int, observation: Any, info: Any) -> Visit:
     # Copy the observation, since the environment may reuse its array.
     agents = to_numpy(as_numbers("the observation", observation)).copy()
     if agents.ndim != 2 or not agents.size:
@@ -165,7 +172,7 @@ def _visit(env: Any, episode: int, observation: Any, info: Any) -> Visit:
     if not isinstance(info, Mapping):
         raise InputError(f"the environment's info is a {type(info).__name__}; give a dict.")
     context, names = _context(info.get("context"))
-    return Visit(episode, agents, context, names, _mask(info.get("action_mask"), env))
+    return Visit(episode, agents, context, names, as_mask(info.get("action_mask"), env), age)
 
 
 def _context(given: Any) -> tuple[np.ndarray | None, tuple[str, ...]]:
@@ -183,80 +190,3 @@ def _context(given: Any) -> tuple[np.ndarray | None, tuple[str, ...]]:
             "each category."
         ) from None
     return (np.concatenate(numbers, dtype=np.float64) if numbers else None), names
-
-
-def _mask(given: Any, env: Any) -> np.ndarray | None:
-    if given is None:
-        return None
-    mask = to_numpy(as_numbers('info["action_mask"]', given)).reshape(-1) != 0
-    if len(mask) != (actions := len(actions_of(env))):
-        raise InputError(
-            f'info["action_mask"] has {len(mask)} flags; give one for each of the {actions} actions.'
-        )
-    return mask
-
-
-def _choose(policy: Any, visit: Visit, env: Any, rng: np.random.Generator) -> Any:
-    mask = visit.mask
-    if mask is not None and not mask.any():
-        raise InputError('info["action_mask"] forbids every action; allow one, or terminate.')
-    if policy is None:
-        return int(rng.choice(actions_of(env) if mask is None else actions_of(env)[mask]))
-    if hasattr(policy, "actions_"):
-        return _predict(policy, visit, env)
-    action = to_numpy(plain_action(policy(visit.agents.copy()) if callable(policy) else policy))
-    if action.size != 1 or action.dtype == object:
-        raise InputError(f"policy gave {action!r}; give one action, or a model that is fitted.")
-    return action.item()
-
-
-def _predict(model: Any, visit: Visit, env: Any) -> Any:
-    context: Any = None if visit.context is None else visit.context[None]
-    names = visit.context_names
-    has_schema = getattr(getattr(model, "fitted_", None), "schema", None) is not None
-    if names and len(names) == context.size and has_schema:
-        # A model that was fitted on a table matches context by name.
-        context = dict(zip(names, context[0], strict=True))
-    allowed = None
-    if visit.mask is not None:
-        allowed = visit.mask[[_action_index(label, env) for label in model.actions_.tolist()]][None]
-    return model.predict(visit.agents[None], context, allowed)[0].item()
-
-
-def _checked_action(action: Any, visit: Visit, env: Any) -> Any:
-    """Check the action against the space and the mask, and turn a name into its number."""
-    if not hasattr(getattr(env, "action_space", None), "n") and visit.mask is None:
-        return action
-    index = _action_index(action, env)
-    if visit.mask is not None and not visit.mask[index]:
-        raise InputError(
-            f'policy chose {action!r}, which info["action_mask"] forbids there; choose among '
-            f"{actions_of(env)[visit.mask].tolist()}, or give a fitted model, which honours the mask."
-        )
-    return int(actions_of(env)[index])
-
-
-def _action_index(action: Any, env: Any) -> int:
-    """The index of an action that is given by its number or by one of `env.action_names`."""
-    actions = actions_of(env).tolist()
-    names = list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
-    if action in actions:
-        return actions.index(action)
-    if action in names and len(names) == len(actions):
-        return names.index(action)
-    is_word = isinstance(action, str)
-    remedy = ", or list its actions' names in the environment's action_names" if is_word else ""
-    raise InputError(
-        f"the policy's action is {action!r}; give one from {actions[0]} to {actions[-1]}{remedy}."
-    )
-
-
-def actions_of(env: Any) -> np.ndarray:
-    space = getattr(env, "action_space", None)
-    if space is None and hasattr(env, "action_names"):
-        return np.arange(len(env.action_names))
-    if space is None or not hasattr(space, "n") or getattr(space, "shape", None):
-        raise InputError(
-            f"the action space is {space}; wrap the environment so that it is Discrete."
-        )
-    return getattr(space, "start", 0) + np.arange(space.n)

@@ -22,6 +22,7 @@ class Environment(Env, metaclass=ABCMeta):
     """
 
     action_names: tuple[str, ...]
+    horizon: int | None = None
 
     def __init__(
         self, gamma: float = 0.9, agents: int = 500, length: int = 100, render_mode: None = None
@@ -30,7 +31,7 @@ class Environment(Env, metaclass=ABCMeta):
             raise InputError(
                 f"render_mode is {render_mode!r}, but the simulators draw nothing; leave it out."
             )
-        self.gamma = checked_gamma(gamma)
+        self.gamma = checked_gamma(gamma, self.horizon)
         self.agents, self.length = whole_number("agents", agents), whole_number("length", length)
         self._elapsed: int | None = None
 
@@ -39,7 +40,7 @@ class Environment(Env, metaclass=ABCMeta):
         """Start an episode, and return its first observation."""
 
     @abstractmethod
-    def _act(self, action: int, rng: np.random.Generator) -> tuple[np.ndarray, float, bool]:
+    def _act(self, action: Any, rng: np.random.Generator) -> tuple[np.ndarray, float, bool]:
         """The next observation, the reward, and whether the episode has terminated."""
 
     def reset(
@@ -47,17 +48,23 @@ class Environment(Env, metaclass=ABCMeta):
     ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         self._elapsed = 0
-        return self._begin(self.np_random), {}
+        return self._begin(self.np_random), self._info()
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if self._elapsed is None:
             raise InputError("the episode has not begun; call reset() before step().")
+        observation, reward, terminated = self._act(self._checked(action), self.np_random)
+        self._elapsed += 1
+        return observation, reward, terminated, self._elapsed >= self.length, self._info()
+
+    def _checked(self, action: Any) -> Any:
         last = len(self.action_names) - 1
         if np.ndim(action) or action not in range(last + 1):
             raise InputError(f"action is {action!r}; give one from 0 to {last}.")
-        observation, reward, terminated = self._act(int(action), self.np_random)
-        self._elapsed += 1
-        return observation, reward, terminated, self._elapsed >= self.length, {}
+        return int(action)
+
+    def _info(self) -> dict[str, Any]:
+        return {}
 
     @cached_property
     def action_space(self) -> Any:  # type: ignore[override]

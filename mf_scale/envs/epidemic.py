@@ -28,18 +28,31 @@ class Epidemic(Simulator):
         return np.column_stack([infected, immune * (1 - infected)])
 
     def _move(self, hidden: np.ndarray, actions: np.ndarray, shocks: np.ndarray) -> np.ndarray:
-        infected, immune = hidden.T
-        exposure = _CONTACT[actions] * np.exp(0.2 * shocks[:, 0]) * (infected + _IMPORTED)
-        caught = (1 - infected - immune).clip(min=0) * -np.expm1(-exposure)
-        recovered = _RECOVERY * infected
-        return np.column_stack([infected + caught - recovered, (1 - _WANING) * immune + recovered])
+        return spread(hidden, _CONTACT[actions], shocks[:, 0])
 
     def _reward(self, hidden: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        infected = hidden[:, 0]
-        return -infected - 4 * (infected - _CAPACITY).clip(min=0) - _COST[actions]
+        return -illness(hidden) - _COST[actions]
 
     def _observe(self, hidden: Tensor, draw: Draws) -> Tensor:
-        status = draw.uniform()
-        load = 0.5 * draw.normal() + 3 * (status < hidden[0])
-        antibodies = 0.5 * draw.normal() + 2 * (status > 1 - hidden[1])
-        return torch.stack([load, antibodies], dim=2)
+        return surveyed(hidden, draw)
+
+
+def spread(hidden: np.ndarray, contact: np.ndarray, shock: np.ndarray | float) -> np.ndarray:
+    """The infected and the immune share, one step later."""
+    infected, immune = hidden.T
+    exposure = contact * np.exp(0.2 * shock) * (infected + _IMPORTED)
+    caught = (1 - infected - immune).clip(min=0) * -np.expm1(-exposure)
+    recovered = _RECOVERY * infected
+    return np.column_stack([infected + caught - recovered, (1 - _WANING) * immune + recovered])
+
+
+def illness(hidden: np.ndarray) -> np.ndarray:
+    infected = hidden[:, 0]
+    return infected + 4 * (infected - _CAPACITY).clip(min=0)
+
+
+def surveyed(hidden: Tensor, draw: Draws) -> Tensor:
+    status = draw.uniform()
+    load = 0.5 * draw.normal() + 3 * (status < hidden[0])
+    antibodies = 0.5 * draw.normal() + 2 * (status > 1 - hidden[1])
+    return torch.stack([load, antibodies], dim=2)

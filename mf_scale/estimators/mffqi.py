@@ -7,11 +7,13 @@ from typing import Any, Self
 import numpy as np
 
 from mf_scale.config import Config
+from mf_scale.data.actions import levers_for
 from mf_scale.data.arrays import Array, require_squarable
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.embedding.repeats import original_steps
+from mf_scale.errors import InputError
 from mf_scale.estimators.base import KernelModel
 from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
 from mf_scale.evaluation.evaluate import evaluate
@@ -35,7 +37,10 @@ class MFFQI(KernelModel):
     """Learns Q(population, action) from logged transitions, and acts greedily on it.
 
     Args:
-        gamma: the discount, in [0, 1).
+        gamma: the discount, in [0, 1). With a horizon it may be 1.
+        horizon: plan for this many steps, after which nothing counts.
+        action_space: a Gymnasium `Box`, `Discrete`, `MultiDiscrete` or a `Tuple` of them. Actions
+            are then numbers, one for each lever, and nearby ones share what is learned.
         variant: "default", "paper" for Algorithm 1 to the letter, or its "deep_sets" form.
         features: the length of an embedding; "auto" is 512. "exact" sums the inner kernel over
             all pairs of agents instead, for small batches.
@@ -62,7 +67,8 @@ class MFFQI(KernelModel):
         progress: show progress on standard error.
 
     Attributes:
-        actions_: the distinct logged labels, sorted.
+        actions_: the distinct logged labels, sorted. For levers, a row for each setting that the
+            policy may choose.
         settings_: the options with every choice filled in, which skip the tuning.
     """
 
@@ -70,6 +76,8 @@ class MFFQI(KernelModel):
 
     gamma: float = 0.95
     _: KW_ONLY
+    horizon: int | None = None
+    action_space: Any = None
     pessimism: float | str = "auto"
     iterations: int | str = "auto"
     initial_q: Any = "auto"
@@ -86,11 +94,16 @@ class MFFQI(KernelModel):
             source, steps = unpack(data)
             config = Config.parse(self._options())
             require_squarable("rewards", steps.reward)
-            problem = Problem.of(steps, source.allowed, config.iteration, config.budget.device)
+            levers = levers_for(steps, config.iteration.ranges)
+            if levers and config.variant.is_literal:
+                raise InputError("the paper has no numeric actions; use the default variant.")
+            problem = Problem.of(
+                steps, source.allowed, config.iteration, config.budget.device, levers
+            )
             plan = plan_fit(source, problem.size(), config, job)
 
             own, sample = summaries_of(source, [steps.state, steps.next_state], plan)
-            originals = original_steps(sample, steps)
+            originals = original_steps(sample, problem.steps)
             tune = partial(choose_model, problem, sample, originals)
             tuned = tune_once(tune, sample, steps.state, plan)
             own = completed(source, own, tuned.spec.view, plan)
@@ -111,24 +124,37 @@ class MFFQI(KernelModel):
             )
         return self
 
-    def q_values(self, populations: Any, context: Any = None) -> Array:
+    def q_values(self, populations: Any, context: Any = None, *, steps_left: Any = None) -> Array:
         """(m, len(actions_)) estimates of Q*, less any penalty and truncated to `q_bounds`."""
         batches, policy = self._batches(populations, context, reads_masks=False), self.fitted_
-        return as_answer(policy.function(batches, self.memory).clamp(*policy.bounds), batches)
+        stage = policy.stages(batches, steps_left)
+        values = policy.function(batches, self.memory, stage=stage)
+        return as_answer(policy.truncated(values, stage), batches)
 
     @stands_for_its_model
-    def predict(self, populations: Any, context: Any = None, allowed: Any = None) -> np.ndarray:
+    def predict(
+        self, populations: Any, context: Any = None, allowed: Any = None, *, steps_left: Any = None
+    ) -> np.ndarray:
         """(m,) labels of the best allowed actions. `allowed` is (m, len(actions_)) flags.
 
         It may also be a table or dict of flags, named after the actions.
         A model that was fitted on a table also takes a table, or a list of them. It holds one
         population for each episode and step, in that order, or just one without those columns.
+
+        For levers the result is (m, levers), and masks have a column for each value of a discrete
+        one. `steps_left` counts this step too. It is one number or m, and by default the horizon.
         """
         batches = self._batches(populations, context, reads_masks=allowed is None)
-        return self.fitted_.choose(batches, allowed, self.memory)[0]
+        return self.fitted_.choose(batches, allowed, self.memory, steps_left=steps_left)[0]
 
     def decide(
-        self, populations: Any, context: Any = None, allowed: Any = None, *, fallback: Any = None
+        self,
+        populations: Any,
+        context: Any = None,
+        allowed: Any = None,
+        *,
+        fallback: Any = None,
+        steps_left: Any = None,
     ) -> Decisions:
         """`predict`, with each choice's `margin` and its `uncertainty`, and whether it is `flagged`.
 
@@ -136,9 +162,11 @@ class MFFQI(KernelModel):
         populations get the action `fallback`, if one is named and allowed.
         """
         batches = self._batches(populations, context, reads_masks=allowed is None)
-        return self.fitted_.decide(batches, allowed, self.memory, fallback)
+        return self.fitted_.decide(batches, allowed, self.memory, fallback, steps_left)
 
-    def explain(self, population: Any, context: Any = None, allowed: Any = None) -> Explanation:
+    def explain(
+        self, population: Any, context: Any = None, allowed: Any = None, *, steps_left: Any = None
+    ) -> Explanation:
         """What drives the gap between one population's best action and the next best.
 
         The population is an (agents, d) array, or anything that `predict` takes.
@@ -149,7 +177,7 @@ class MFFQI(KernelModel):
         context = [context] if is_bare and _is_flat(context) else context
         allowed = [allowed] if is_bare and _is_flat(allowed) else allowed
         batches = self._batches([population] if is_bare else population, context, allowed is None)
-        return explain(self.fitted_, batches, allowed, self.memory)
+        return explain(self.fitted_, batches, allowed, self.memory, steps_left)
 
     def score(self, data: Transitions | Embedded, y: None = None) -> float:
         """The policy's value on a log, by `mf.evaluate`, so higher is better.
@@ -172,11 +200,11 @@ class MFFQI(KernelModel):
         return LearnedPolicy(self, self.fitted_, self.settings_, self._summary)
 
     def _keep(self, fitted: GreedyPolicy) -> None:
-        self.fitted_, self.actions_ = fitted, fitted.labels
+        self.fitted_, self.actions_ = fitted, fitted.actions.for_user(fitted.labels)
 
     def _batches(self, populations: Any, context: Any, reads_masks: bool) -> list[Populations]:
-        function, labels = self._ready().function, self.actions_ if reads_masks else None
-        return as_batches(populations, function, context, self.memory, labels)
+        labels = self._ready().actions.mask_labels if reads_masks else None
+        return as_batches(populations, self._ready().function, context, self.memory, labels)
 
 
 def _is_flat(given: Any) -> bool:

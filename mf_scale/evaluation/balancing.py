@@ -24,6 +24,7 @@ class BalancingFeatures:
 
     They are scaled so that their coefficients take a ridge penalty of 1. The descriptors and the
     logging policy's probabilities each have a table for the states, and one for the next states.
+    Actions count as the same if their `region` is.
     """
 
     def __init__(self, data: EvaluationData) -> None:
@@ -32,7 +33,8 @@ class BalancingFeatures:
         reader = Descriptors.fit(data.summaries, steps.state[rows])
         self.descriptors = [reader.read(data.summaries, each) for each in self._numbers]
         sample = self.descriptors[0][rows]
-        self.behaviour = BehaviourPolicy.fit(sample, data.action, data.fold, rows, data.seed)
+        self.region = data.actions.regions[data.action]
+        self.behaviour = BehaviourPolicy.fit(sample, self.region, data.fold, rows, data.seed)
         self.shares = [self.behaviour.shares(each, data.fold) for each in self.descriptors]
         self._centre, scales = sample.mean(0, dtype=np.float64), deviations(sample)
         directions = np.linalg.svd((sample - self._centre) / scales, full_matrices=False)[2]
@@ -43,8 +45,9 @@ class BalancingFeatures:
 
     def logged(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
         """(rows, width) at the logged pairs."""
-        is_taken = self._data.action[rows, None] == np.arange(len(self._data.labels))
-        return self._features(policy, rows, 0, is_taken)
+        return self._features(
+            policy, rows, 0, self._data.actions.in_region[self._data.action[rows]]
+        )
 
     def before(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
         """At the rows' states, averaged over the policy's actions."""
@@ -61,7 +64,8 @@ class BalancingFeatures:
         if not policy.tables:
             return np.pad(of_states, [(0, 0), (0, 2)])
         # Each row is given to the refit that has not seen it, which cannot have copied its action.
-        chosen = policy.at(self._numbers[end][rows], self._data.fold[rows]).astype(np.float64)
+        chosen = policy.at(self._numbers[end][rows], self._data.fold[rows])
+        chosen = chosen @ self._data.actions.in_region
         agreement = chosen * (chosen if taken is None else taken)
         over_behaviour = agreement / self.shares[end][rows].clip(min=_LEAST_SHARE)
         scale = _UNSEEN_EFFECT / len(self._data.steps) ** 0.5

@@ -7,6 +7,9 @@ import numpy as np
 
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS, assign_folds
+from mf_scale.data.actions import ActionSet
+from mf_scale.data.labels import MAX_ACTIONS
+from mf_scale.data.levers import Levers
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.embedding.embedded import Source, unpack
@@ -15,6 +18,7 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
 from mf_scale.errors import InputError
 from mf_scale.evaluation.starts import find_starts
+from mf_scale.fqi.clocks import deadline_doubts
 from mf_scale.fqi.fitted_backup import Units, reward_units
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.encoding import Encoding
@@ -31,7 +35,8 @@ class EvaluationData:
 
     Attributes:
         source, matched: the populations as given, and with their columns matched to that model's.
-        labels, action: the actions that occur, and each transition's place among them.
+        logged, steps: the transitions as given, and with any levers at their nearest levels.
+        actions, action: the actions that occur, and each transition's place among them.
         allowed: each population's flags for those actions, if the log has masks.
         originals: the first transition that each is a copy of, or else its own number.
         run: each transition's episode, or stretch of one. Runs are resampled whole.
@@ -42,10 +47,11 @@ class EvaluationData:
 
     source: Source
     matched: Source
+    logged: Steps
     steps: Steps
     config: Config
     summaries: Summaries
-    labels: np.ndarray
+    actions: ActionSet
     action: np.ndarray
     allowed: np.ndarray | None
     originals: np.ndarray
@@ -55,7 +61,10 @@ class EvaluationData:
     doubts: list[str]
 
     @classmethod
-    def of(cls, data: object, config: Config, encoding: Encoding | None) -> "EvaluationData":
+    def of(
+        cls, data: object, config: Config, encoding: Encoding | None, like: Levers | None = None
+    ) -> "EvaluationData":
+        """`like` are a model's levers, which say which of the log's are dials."""
         source, steps = unpack(data)
         if len(steps) < _LEAST_TRANSITIONS:
             raise InputError(
@@ -63,18 +72,35 @@ class EvaluationData:
             )
         matched = encoding.matched(source) if encoding else source
         summaries = _summarised(matched, steps, config, encoding)
+        given, allowed, levers = steps, summaries.allowed, None
+        if like or steps.labels.dtype.names or len(steps.labels) > MAX_ACTIONS:
+            levers = like.refitted(steps) if like else Levers.fit(steps, None)
+            steps, allowed = levers.snapped(steps, allowed)
         originals = original_steps(summaries, steps)
         run = independent_runs(steps, originals)
         logged, action = steps.logged_actions()
-        allowed = None if summaries.allowed is None else summaries.allowed[:, logged]
-        actions, fold = (steps.labels[logged], action, allowed), assign_folds(run, config.seed)
-        starts = find_starts(steps, summaries)
-        return cls(
-            source, matched, steps, config, summaries, *actions, originals, run, fold, *starts
-        )
+        allowed = None if allowed is None else allowed[:, logged]
+        actions = ActionSet(steps.labels[logged], levers), action, allowed
+        starts, doubts = find_starts(steps, summaries)
+        doubts += deadline_doubts(summaries, steps, config.iteration.horizon, config.seed)
+        runs = originals, run, assign_folds(run, config.seed), starts, doubts
+        return cls(source, matched, given, steps, config, summaries, *actions, *runs)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.actions.labels
 
     @property
     def gamma(self) -> float:
+        return (self.config.iteration.horizon or self.config.iteration).gamma
+
+    @property
+    def horizon(self) -> int | None:
+        return getattr(self.config.iteration.horizon, "steps", None)
+
+    @property
+    def endless_gamma(self) -> float:
+        """The steps that count have a total weight of 1 / (1 - this)."""
         return self.config.iteration.gamma
 
     @property
@@ -87,9 +113,8 @@ class EvaluationData:
 
     @cached_property
     def problem(self) -> Problem:
-        return Problem.of(
-            self.steps, self.summaries.allowed, self.config.iteration, self.budget.device
-        )
+        options, levers = self.config.iteration, self.actions.levers
+        return Problem.of(self.logged, self.summaries.allowed, options, self.budget.device, levers)
 
     @cached_property
     def units(self) -> Units:
@@ -115,7 +140,7 @@ class EvaluationData:
 
     def same_actions(self, labels: np.ndarray) -> np.ndarray:
         """(len(labels), A) flags for which of a model's labels is which logged action."""
-        return labels.astype(object)[:, None] == self.labels.astype(object)
+        return self.actions.places(labels)[:, None] == np.arange(len(self.labels))
 
     def allowed_of(self, labels: np.ndarray, numbers: np.ndarray) -> np.ndarray | None:
         """The masks of some populations, for a model's labels. An action never logged is allowed."""

@@ -7,13 +7,14 @@ import torch
 from mf_scale.config import Config
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
+from mf_scale.envs.environment import Environment
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.offline import estimate_offline
 from mf_scale.evaluation.policies import Policy, as_policy
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.evaluation.rollouts import roll_out
-from mf_scale.runtime.options import checked_gamma, checked_seed, whole_number
+from mf_scale.runtime.options import checked_gamma, checked_horizon, checked_seed, whole_number
 from mf_scale.runtime.shrinking import explaining_exhaustion
 
 
@@ -23,6 +24,7 @@ def evaluate(
     data: Any,
     *,
     gamma: float | None = None,
+    horizon: int | None = None,
     baseline: Any = None,
     seed: int = 0,
     episodes: int = 100,
@@ -37,24 +39,33 @@ def evaluate(
 
     Args:
         policy: a fitted `MFFQI`, `mf.Constant(label)`, `mf.LOGGED`, or a function from m
-            populations to m labels or to (m, A) probabilities of the sorted labels.
+            populations to m labels or to (m, A) probabilities of the sorted labels. For levers,
+            a constant is a row of numbers, and a function gives m rows.
         data: `Transitions`, an embedded batch, or a Gymnasium environment to run the policy in.
         gamma: the discount. By default it is the model's, or else the simulator's.
+        horizon: count only this many steps. Its default is found likewise.
         baseline: another policy. The result is then the paired difference, policy less baseline.
         episodes: how many to run in an environment.
     """
     policies, seed = [as_policy(policy)], checked_seed(seed)
     if baseline is not None:
         policies.append(policies[0] if baseline is policy else as_policy(baseline, "baseline"))
-    gamma = _discount(gamma, policies, data)
+    horizon = checked_horizon(_agreed("horizon", horizon, policies, data))
+    if (gamma := _agreed("gamma", gamma, policies, data)) is None:
+        raise InputError(
+            "gamma is needed, as only a model brings its own; give the discount, such as gamma=0.9."
+        )
+    gamma = checked_gamma(gamma, horizon)
     if isinstance(data, Transitions | Embedded):
         options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
         encoding = next((each.encoding for each in policies if each.encoding), None)
-        log = EvaluationData.of(data, Config.parse(options | {"gamma": gamma}), encoding)
+        config = Config.parse(options | {"gamma": gamma, "horizon": horizon})
+        levers = next((each.levers for each in policies if each.levers), None)
+        log = EvaluationData.of(data, config, encoding, levers)
         estimates = estimate_offline(policies, log)
     elif hasattr(data, "reset") and hasattr(data, "step"):
         episodes = whole_number("episodes", episodes, least=2)
-        estimates = [roll_out(each, data, gamma, episodes, seed) for each in policies]
+        estimates = [roll_out(each, data, gamma, horizon, episodes, seed) for each in policies]
     else:
         raise InputError(
             f"data is a {type(data).__name__}; give mf.Transitions, the result of mf.read_table or "
@@ -67,15 +78,16 @@ def evaluate(
     return result
 
 
-def _own_discount(data: Any) -> float | None:
-    """A simulator's discount. Gymnasium's wrappers do not pass attributes on."""
-    return getattr(data, "gamma", getattr(getattr(data, "unwrapped", None), "gamma", None))
-
-
-def _discount(gamma: float | None, policies: list[Policy], data: Any) -> float:
-    models = {each.gamma for each in policies if each.gamma is not None}
-    known: set[Any] = models.copy() or {_own_discount(data)}
-    if gamma is None and (len(known) > 1 or None in known):
-        cause = "the two models differ in it" if models else "only a model brings its own"
-        raise InputError(f"gamma is needed, as {cause}; give the discount, such as gamma=0.9.")
-    return checked_gamma(known.pop() if gamma is None else gamma)
+def _agreed(name: str, given: Any, policies: list[Policy], data: Any) -> Any:
+    """The given option, or else the models', or else a built-in simulator's."""
+    known = {getattr(each, name) for each in policies} - {None}
+    if given is not None:
+        return given
+    if len(known) > 1:
+        raise InputError(
+            f"{name} is needed, as the two models differ in it; give one, such as {name}={min(known)}."
+        )
+    inner = getattr(data, "unwrapped", None)  # Gymnasium's wrappers do not pass attributes on.
+    if name == "horizon" and not isinstance(inner, Environment):
+        data = inner = None  # Other environments use that word for their time limit.
+    return known.pop() if known else getattr(data, name, getattr(inner, name, None))

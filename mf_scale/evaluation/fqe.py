@@ -29,7 +29,7 @@ _CENTRES = Centres(512, 1024)
 _PERTURBED_ROWS, _LEAST_BLOCK = 4096, 1024
 # The tuned ridge is multiplied by one of these. Without that, errors of extrapolation can grow
 # from step to step.
-_RIDGE_FACTORS = 3, 10, 30, 100
+RIDGE_FACTORS = 3, 10, 30, 100
 
 
 class _Solution(NamedTuple):
@@ -69,7 +69,13 @@ class FittedQEvaluation:
         basis = Basis.choose(
             self._kernel, Pairs(before, self._actions), _CENTRES, self._ridge, data.seed
         )
-        self._columns, self._classes = Columns(self._kernel, basis.centres), basis.centres.classes
+        self._columns = Columns(self._kernel, basis.centres)
+        (factors,), shared = (
+            self._kernel.factors(basis.centres),
+            self._spec.share * self._kernel.variance,
+        )
+        # The last row is for an action that the log lacks, which has only what all actions share.
+        self._factors = _with_ones(torch.nn.functional.pad(factors, (0, 0, 0, 1), value=shared))
         self._whitening = torch.block_diag(basis.whitening, before.new_ones(1, 1))
 
     def solve(self, policies: Sequence[Choices]) -> list[Terms]:
@@ -112,12 +118,7 @@ class FittedQEvaluation:
         self, grams: Tensor, sides: Tensor, crosses: Tensor, starts: Tensor
     ) -> _Solved:
         """Q is fitted without its fold. The weights use all rows, as they depend on no reward."""
-        gram, count, shared = grams.sum(0), len(self._rewards), len(self._whitening)
-
-        def ridges(factor: float) -> Tensor:
-            each = gram.new_ones(len(gram))
-            each[: shared - 1], each[shared - 1] = factor * count * self._ridge, 0
-            return each
+        gram, ridges, shared = grams.sum(0), self._ridges, len(self._whitening)
 
         def weigh(fold: int, factor: float) -> tuple[Tensor, Tensor]:
             system = gram - crosses[fold].sum(0) + ridges(factor).diag()
@@ -131,7 +132,7 @@ class FittedQEvaluation:
         def unwhitened(coefficients: Tensor) -> Tensor:
             return torch.cat([self._whitening @ coefficients[:shared], coefficients[shared:]])
 
-        factor, solutions = min(_RIDGE_FACTORS, key=variance), []
+        factor, solutions = min(RIDGE_FACTORS, key=variance), []
         for fold in range(FOLDS):
             system = gram - grams[fold] - crosses[fold, 1] + ridges(factor).diag()
             q = torch.linalg.solve(system, sides.sum(0) - sides[fold])
@@ -141,6 +142,12 @@ class FittedQEvaluation:
         q = torch.linalg.solve(system, sides.sum(0)[:shared])
         weights = torch.linalg.solve(system.T, starts[0, :shared])
         return _Solved(solutions, unwhitened(q), unwhitened(weights))
+
+    def _ridges(self, factor: float) -> Tensor:
+        shared = len(self._whitening)
+        each = self._before.new_ones(shared + self._balancing.width)
+        each[: shared - 1], each[shared - 1] = factor * len(self._rewards) * self._ridge, 0
+        return each
 
     def _held_out(self, policies: Sequence[Choices], solutions: list[_Solved]) -> list[Terms]:
         """A value is the starts' mean Q, plus the weighted mean of the held-out Bellman errors."""
@@ -161,7 +168,8 @@ class FittedQEvaluation:
             for place, policy in enumerate(policies):
                 features = self._at_states(policy, fold, block, rows)
                 values[place, rows] = (features @ solutions[place].folds[fold].q).numpy(force=True)
-        terms, biases = [], self._noise_biases(policies, solutions)
+        plain = [(each.q, each.weights) for each in solutions]
+        terms, biases = [], self._noise_biases(policies, plain)
         for place, (solved, bias) in enumerate(zip(solutions, biases, strict=True)):
             missed = torch.cat([each.missed for each in solved.folds]).numpy(force=True)
             missed *= np.sqrt(np.mean(errors[place] ** 2) / FOLDS)
@@ -171,10 +179,13 @@ class FittedQEvaluation:
             terms.append(Terms(parts, allowances, weights[place]))
         return terms
 
-    def _noise_biases(self, policies: Sequence[Choices], solutions: list[_Solved]) -> np.ndarray:
+    def _noise_biases(
+        self, policies: Sequence[Choices], solutions: list[tuple[Tensor, Tensor]]
+    ) -> np.ndarray:
         """(policies, n) each row's part of the bias from sampling noise, to first order.
 
         The same error moves a row's weight and its Q, so the weighted Bellman errors do not vanish.
+        `solutions` have the coefficients of both, without the balancing features.
         """
         data, biases = self._data, np.zeros((len(policies), len(self._rewards)))
         picked = pick_rows(len(data.steps), _PERTURBED_ROWS, data.seed)
@@ -183,9 +194,9 @@ class FittedQEvaluation:
             rows, points, errors = picked[span], self._before[picked[span]], draws[span]
             change = (self._uncoupled(points + errors) - self._uncoupled(points - errors)) / 2
             logged = self._coupled(change, np.eye(len(data.labels))[self._actions[rows].cpu()])
-            for bias, policy, solved in zip(biases, policies, solutions, strict=True):
-                moves = self._under(policy, 0, change, data.steps.state[rows]) @ solved.q
-                bias[rows] = -(logged @ solved.weights * moves).numpy(force=True)
+            for bias, policy, (q, weights) in zip(biases, policies, solutions, strict=True):
+                moves = self._under(policy, 0, change, data.steps.state[rows]) @ q
+                bias[rows] = -(logged @ weights * moves).numpy(force=True)
         return biases * len(data.steps) / len(picked)
 
     def _mean_starts(self, policies: Sequence[Choices]) -> Tensor:
@@ -219,9 +230,10 @@ class FittedQEvaluation:
         return self._coupled(block, shares)
 
     def _coupled(self, block: Tensor, shares: np.ndarray) -> Tensor:
-        ((same, different),) = self._kernel.couplings
-        couplings = _with_ones(self._tensor(different + (same - different) * shares))
-        return couplings[:, torch.nn.functional.pad(self._classes, (0, 1), value=-1)].mul_(block)
+        used = np.flatnonzero(shares.any(axis=0))
+        taken = self._tensor(shares[:, used]).double()
+        taken = torch.column_stack([taken, 1 - taken.sum(1)])
+        return (taken @ self._factors[np.append(used, -1)]).mul_(block)
 
     def _at_states(self, policy: Choices, fold: int, block: Tensor, rows: np.ndarray) -> Tensor:
         chosen = self._under(policy, fold, block, self._data.steps.state[rows])

@@ -1,6 +1,5 @@
 """A fitted model as a `Policy`. On the log that it was fitted on, it is cross-fitted."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +7,11 @@ import numpy as np
 
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS
+from mf_scale.data.arrays import to_numpy
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.policies import Choices, Policy
+from mf_scale.evaluation.policies import Choices, GetLabels, Policy, Table
 from mf_scale.fqi.fitted_backup import prepare_backup
 from mf_scale.fqi.iteration import Stop
 from mf_scale.fqi.policy import GreedyPolicy
@@ -43,32 +43,35 @@ class LearnedPolicy(Policy):
         maps = greedy.coverage.embedder, greedy.coverage.moment_map
         context = len(greedy.function.spec.view.context_centre)
         self.encoding = Encoding(maps, greedy.schema, greedy.function.names, context)
-        self.gamma = settings["gamma"]
+        self.gamma, self.horizon, self.levers = settings["gamma"], greedy.horizon, greedy.levers
 
-    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
+    def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
         return self._model
 
     def choices(self, data: EvaluationData) -> Choices:
         greedy = self.greedy
         if not data.same_actions(greedy.labels).any():
             raise InputError(
-                f"the model's actions are {greedy.labels.tolist()}, but the log's are "
-                f"{data.labels.tolist()}; give a log with the same labels."
+                f"the model's actions are {greedy.actions.region_labels.tolist()}, but the log's are "
+                f"{data.actions.region_labels.tolist()}; give a log with the same labels."
             )
         summaries = data.summaries_for(self.encoding)
-        found, rewards = greedy.coverage.fingerprint.recognise(summaries, data.steps)
+        steps = self.levers.snapped(data.logged, None)[0] if self.levers else data.logged
+        found, rewards = greedy.coverage.fingerprint.recognise(summaries, steps)
         overlap = found * self.summary["data"]["transitions"] / len(data.steps)
         if overlap > _HARMLESS_OVERLAP and rewards is not None:
             choices = self._cross_fitted(summaries, rewards, data)
             return replace(choices, tuned=self._tuned_for(data) if overlap > 0.9 else None)
-        table = _greedy_table(greedy.function, greedy.labels, summaries, data, data.steps.used())
+        first, *later = (
+            Choices([t]) for t in _greedy(greedy.function, greedy.labels, summaries, data)
+        )
         if overlap <= _HARMLESS_OVERLAP:
-            return Choices([table], " on held-out data")
+            return replace(first, note=" on held-out data", later=later)
         doubt = (
             "The learned policy was fitted on these populations and actions with other rewards, so "
             "this log may flatter it; evaluate it on data that it has not seen."
         )
-        return Choices([table], doubts=[doubt])
+        return replace(first, doubts=[doubt], later=later)
 
     def _tuned_for(self, data: EvaluationData) -> Hyperparameters | None:
         """The model's hyperparameters, if the defaults tuned them on this very log.
@@ -77,7 +80,8 @@ class LearnedPolicy(Policy):
         """
         spec, counts = self.greedy.function.spec, self.summary["data"]["action_counts"]
         is_default = spec.is_centred and all(is_auto(getattr(self._model, key)) for key in _TUNED)
-        if is_default and (self.gamma, counts) == (data.gamma, np.bincount(data.action).tolist()):
+        asked = data.gamma, data.horizon, data.actions.levers, np.bincount(data.action).tolist()
+        if is_default and (self.gamma, self.horizon, self.levers, counts) == asked:
             return Hyperparameters(spec.to(data.budget.device), self._settings["ridge"])
         return None
 
@@ -86,41 +90,47 @@ class LearnedPolicy(Policy):
     ) -> Choices:
         """Each fold is judged by a refit of the model on the other folds."""
         config, greedy, device = self._refit_config(data), self.greedy, data.budget.device
-        spec, steps = greedy.function.spec.to(device), replace(data.steps, reward=rewards)
-        fitted_on, used = self.summary["data"]["transitions"], steps.used()
+        spec, steps = greedy.function.spec.to(device), replace(data.logged, reward=rewards)
+        fitted_on = self.summary["data"]["transitions"]
         shuffled = np.random.default_rng([data.seed, 8]).permutation(data.run.max() + 1)[data.run]
 
-        def refit(fold: int) -> tuple[np.ndarray, Stop]:
+        def refit(fold: int) -> tuple[list[Table], Stop]:
             """The fit's kernel blocks are freed on return, so only one fold's are held at a time."""
             rows = np.flatnonzero(data.fold != fold)
             # With more rows than the model had, a refit would be better than the model.
             rows = np.sort(rows[np.argsort(shuffled[rows], kind="stable")[:fitted_on]])
-            problem = Problem.of(steps.take(rows), summaries.allowed, config.iteration, device)
+            problem = Problem.of(
+                steps.take(rows), summaries.allowed, config.iteration, device, self.levers
+            )
             ridge = self._settings["ridge"] * fitted_on / len(rows)
-            chosen = Hyperparameters(replace(spec, actions=len(problem.labels)), ridge)
+            own = replace(spec, actions=len(problem.labels), loadings=problem.loadings)
+            chosen = Hyperparameters(own, ridge)
             plan = plan_solver(config.solver, problem.size(spec.view.width))
             originals, pessimism = data.originals[rows], config.model.pessimism
             fitted = fit_in_two_levels(
                 prepare_backup(problem, summaries, originals, chosen, pessimism, plan)
             )
             function = fitted.function(summaries)
-            return _greedy_table(function, problem.labels, summaries, data, used), fitted.stop
+            return _greedy(function, problem.labels, summaries, data), fitted.stop
 
         tables, stops = map(list, zip(*map(refit, range(FOLDS)), strict=True))
         failures = [stop for stop in stops if stop in (Stop.DIVERGED, Stop.SOLVER_FAILED)]
         doubts = [f"A refit on part of the log broke down ({stop})." for stop in failures[-1:]]
         rows = pick_rows(len(data.steps), _PROBES, data.seed)
         numbers = data.steps.state[rows]
-        own = _greedy_table(greedy.function, greedy.labels, summaries, data, used)
-        agreement = (
-            (Choices(tables).at(numbers, data.fold[rows]) == own[numbers]).all(axis=1).mean()
+        wholes = _greedy(greedy.function, greedy.labels, summaries, data)
+        first, *later = (
+            Choices(by_fold, whole=w) for w, *by_fold in zip(wholes, *tables, strict=True)
         )
+        refitted, own = first.at(numbers, data.fold[rows]), first.own[numbers]
+        agreement = 1 - (refitted @ data.actions.are_rivals * own).any(axis=1).mean()
         if agreement < _LEAST_AGREEMENT:
             doubts.append(
                 f"Refits on parts of the log repeat only {agreement:.0%} of the learned policy's "
                 "decisions, so their value may not be its value; evaluate it on data that it has not seen."
             )
-        return Choices(tables, ", cross-fitted as the model has seen this log", doubts, whole=own)
+        note = ", cross-fitted as the model has seen this log"
+        return replace(first, note=note, doubts=doubts, later=later)
 
     def _refit_config(self, data: EvaluationData) -> Config:
         """The model's settings, without those that only suited the machine or the log of its fit."""
@@ -137,20 +147,22 @@ class LearnedPolicy(Policy):
         return Config.parse(given)
 
 
-def _greedy_table(
-    function: KernelFunction,
-    labels: np.ndarray,
-    summaries: Summaries,
-    data: EvaluationData,
-    used: np.ndarray,
-) -> np.ndarray:
-    """A table for `Choices`, with the rows `used` filled in."""
-    table = np.zeros((len(summaries.sizes), len(data.labels)), bool)
-    is_same = data.same_actions(labels)
+def _greedy(
+    function: KernelFunction, labels: np.ndarray, summaries: Summaries, data: EvaluationData
+) -> list[Table]:
+    """One table or, for a function with stages, one for each step of the evaluation."""
+    stages, used = [], data.steps.used()
+    if function.stages and data.horizon:
+        left = np.minimum(np.arange(data.horizon, 0, -1), len(function.stages.intercepts))
+        stages = [slice(each - 1, each) for each in left.tolist()]
+    picked = np.zeros((len(stages) or 1, len(summaries.sizes)), np.uint8)
     for rows in spans(len(used), 2**14):
         numbers = used[rows]
-        values = function.at(function.spec.read(summaries, numbers, data.budget)).numpy(force=True)
-        if (allowed := data.allowed_of(labels, numbers)) is not None:
-            values[~allowed] = -np.inf
-        table[numbers] = is_same[values.argmax(axis=1)]
-    return table
+        points = function.spec.read(summaries, numbers, data.budget)
+        allowed = data.allowed_of(labels, numbers)
+        found = function.in_stages(points, stages) if stages else [function.at(points)]
+        for own, values in zip(picked, found, strict=True):
+            ranked = np.where(True if allowed is None else allowed, to_numpy(values), -np.inf)
+            own[numbers] = ranked.argmax(axis=1)
+    is_same = data.same_actions(labels)
+    return [Table(each, is_same) for each in picked]

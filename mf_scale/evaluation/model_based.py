@@ -1,6 +1,7 @@
 """A policy's value in fitted dynamics, and each transition's influence on it."""
 
 import math
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,13 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.algebra import cubature, identity
-from mf_scale.dynamics.anchors import AnchorProblem, every_action
+from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.planning import leaving
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.policies import Choices
+from mf_scale.evaluation.policies import Choices, Table
 from mf_scale.evaluation.probes import Probes, nearest
 from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
@@ -33,23 +34,39 @@ _ERROR_OUTSIDE = 0.5  # Of a step outside the log, in deviations of the reward.
 _MOST_OUTSIDE = 0.4
 
 
+class _Stage(NamedTuple):
+    """One step of a run at the anchors. Without a horizon, a single stage stands for all steps.
+
+    Attributes:
+        chances, q: (M, A).
+        values, ahead: (M, 1) those of this stage, and of the one that follows it.
+    """
+
+    chances: Tensor
+    q: Tensor
+    values: Tensor
+    ahead: Tensor
+
+
 class _Run(NamedTuple):
-    """One table of choices, followed in the model. Values are in the dynamics' units.
+    """One policy, followed in the model. Values are in the dynamics' units.
 
     Attributes:
         parts: (n,) they add up to the value.
-        q, values: (M, A) and (M, 1) at the anchors.
-        visits, later: (M,) the discounted time at each anchor, with and without the first step.
+        visits, later: (M, stages) the discounted time at each anchor, with and without the first step.
         weights: (features, targets) they turn a row's features into the influence of its residuals.
     """
 
+    stages: list[_Stage]
     parts: np.ndarray
-    q: Tensor
-    values: Tensor
     visits: Tensor
-    later: np.ndarray
+    later: Tensor
     outside: float
     weights: Tensor
+
+    @property
+    def values(self) -> Tensor:
+        return torch.cat([stage.values for stage in self.stages], dim=1)
 
 
 class ModelEvaluation:
@@ -66,7 +83,7 @@ class ModelEvaluation:
         )
         self._problem = AnchorProblem.of(self._log, self._dynamics, data.gamma)
         anchors, self._sample = self._problem.anchors, self._log.take(SAMPLE)
-        pairs = every_action(anchors, self._log.taken)
+        pairs = self._log.design.at_each(anchors)
         self._design = self._dynamics.features(*pairs)
         self._reached = self._dynamics(*pairs).draws.mean(0)
         self._leaves = leaving(self._reached, self._sample, data.seed)
@@ -78,17 +95,24 @@ class ModelEvaluation:
         self._probe_cells = nearest(probes.points, anchors)[:, 0]
 
     def can_follow(self, policy: Choices) -> bool:
-        return not policy.tables or self._probes.explain(policy.own)
+        return not policy.tables or self._probes.explain(policy.own, self._data.actions.in_region)
 
     def solve(self, policy: Choices) -> Terms:
         data, scale = self._data, self._data.units.scale
+        in_time = policy.in_time(data.horizon or 1)
         if policy.tables:
-            tables = [policy.own, *policy.tables] if len(policy.tables) > 1 else policy.tables
-            runs = [self._follow(each) for each in tables]
+            folds = (
+                zip(*(each.tables for each in in_time), strict=True)
+                if len(policy.tables) > 1
+                else ()
+            )
+            runs = [self._follow(list(each)) for each in ([each.own for each in in_time], *folds)]
         else:
             runs = [self._follow_log()]
         run, influences = runs[0], self._influences(runs)
-        between = self._between_anchors(policy.own, run) if policy.tables else 0.0
+        between = (
+            self._between_anchors([each.own for each in in_time], run) if policy.tables else 0.0
+        )
         parts = run.parts + between * data.start_weights
         # Fitting has shrunk the residuals.
         used = max(fit.freedom for fit in self._dynamics.posteriors) / len(self._log)
@@ -102,8 +126,8 @@ class ModelEvaluation:
         means = torch.column_stack([fit.mean for fit in self._dynamics.posteriors])
         correction = float((run.weights * means / self._priors).sum()) - influences[0].sum()
         unlearned = run.weights / self._priors.sqrt()
-        guessed = _ERROR_OUTSIDE * run.outside / (1 - data.gamma)
-        left_out = run.visits * self._problem.interpolation.left_out_errors(run.values)[:, 0]
+        guessed = _ERROR_OUTSIDE * run.outside / (1 - data.endless_gamma)
+        left_out = (run.visits * self._problem.interpolation.left_out_errors(run.values)).sum(1)
         noise = [_ERROR_OF_CORRECTION * correction, self._curvature(run)]
         allowances = {
             # For the logging policy, this would count the luck of its actions a second time.
@@ -112,49 +136,67 @@ class ModelEvaluation:
             f"{NOISE} in the dynamics": scale * np.array(noise),
         }
         cells = self._cells[1]
-        visits = run.visits.numpy()[cells] / np.bincount(cells)[cells]
+        visits = run.visits.sum(1).numpy()[cells] / np.bincount(cells)[cells]
         outside = run.outside if run.outside > _MOST_OUTSIDE else 0.0
         return Terms(scale * parts, allowances, visits, outside)
 
-    def _follow(self, table: np.ndarray) -> _Run:
-        chances = _chances(table, self._seen[0])
-        return self._run(chances, self._q(chances), np.zeros(len(self._data.steps)))
+    def _follow(self, tables: list[Table]) -> _Run:
+        chances = {each: _chances(each, self._seen[0]) for each in dict.fromkeys(tables)}
+        return self._run([chances[each] for each in tables], np.zeros(len(self._data.steps)))
 
-    def _between_anchors(self, table: np.ndarray, run: _Run) -> float:
+    def _between_anchors(self, tables: list[Table], run: _Run) -> float:
         """What the policy gains from its own choices there, over those that the anchors suggest."""
-        probes, interpolation = self._probes, self._problem.interpolation
-        both = interpolation(torch.cat([run.values, run.q], dim=1), probes.points)
-        gains = (_chances(table, self._seen[1]) * both[:, 1:]).sum(1) - both[:, 0]
-        first, later = np.split(gains.numpy(), [probes.starts])
+        probes, gains = self._probes, []
+        for table, stage in zip(tables, run.stages, strict=True):
+            both = self._problem.interpolation(torch.cat([stage.values, stage.q], 1), probes.points)
+            gains.append((_chances(table, self._seen[1]) * both[:, 1:]).sum(1) - both[:, 0])
+        first, later = np.split(torch.column_stack(gains).numpy(), [probes.starts])
         cells = self._probe_cells[probes.starts :]
-        return first.mean() + later @ (run.later[cells] / np.bincount(cells)[cells])
+        weights = run.later.numpy()[cells] / np.bincount(cells)[cells, None]
+        return first[:, 0].mean() + (later * weights).sum()
 
     def _curvature(self, run: _Run) -> float:
         """What sampling noise does to the value at second order, which is not corrected."""
         anchors, interpolation = self._problem.anchors, self._problem.interpolation
         blurred = [interpolation(run.values, anchors + e) for e in cubature(self._dynamics.noise)]
         changes = torch.stack(blurred).mean(0) - interpolation(run.values, anchors)
-        return run.later @ changes[:, 0].numpy()
+        return float((run.later * changes).sum())
 
     def _follow_log(self) -> _Run:
         """The logging policy is estimated from the actions near each anchor, which adds their luck."""
         sample, count = self._sample, max(len(self._sample) // _ROWS_PER_NEIGHBOUR, 4)
         near = nearest(self._problem.anchors, sample.before, count)
-        taken = sample.taken[near]
-        q = self._q(chances := taken.mean(1))
-        run = self._run(chances, q, return_weights(self._data))
-        luck = run.visits[:, None] * ((taken - chances[:, None]) * q[:, None]).sum(2) / count
+        taken = identity(self._problem.rewards)[sample.action[near]]
+        chances = taken.mean(1)
+        run = self._run([chances] * (self._data.horizon or 1), return_weights(self._data))
+        weighted = (torch.stack([each.q for each in run.stages], 2) * run.visits[:, None]).sum(2)
+        luck = ((taken - chances[:, None]) * weighted[:, None]).sum(2) / count
         np.add.at(run.parts, self._rows[near], luck.numpy())
         return run
 
-    def _q(self, chances: Tensor) -> Tensor:
-        steps = math.ceil(math.log(_LEFT_OUT) / math.log(self._data.gamma))
-        return self._problem.policy_q(chances, self._problem.rewards[:, :, None], steps)[:, :, 0]
+    def _stages(self, chances: list[Tensor]) -> list[_Stage]:
+        problem, stages = self._problem, list[_Stage]()
+        if not self._data.horizon:
+            steps = math.ceil(math.log(_LEFT_OUT) / math.log(problem.gamma))
+            q = problem.policy_q(chances[0], problem.rewards[:, :, None], steps)[:, :, 0]
+            values = (chances[0] * q).sum(1, keepdim=True)
+            return [_Stage(chances[0], q, values, values)]
+        for each in reversed(chances):
+            ahead = stages[0].values if stages else torch.zeros_like(each[:, :1])
+            q = problem.rewards + problem.later(ahead)[:, :, 0]
+            stages.insert(0, _Stage(each, q, (each * q).sum(1, keepdim=True), ahead))
+        return stages
 
-    def _run(self, chances: Tensor, q: Tensor, counted: np.ndarray) -> _Run:
+    def _visits(self, stages: list[_Stage], sources: Tensor) -> Tensor:
+        moves = (self._problem.moves(each.ahead, each.chances) for each in stages)
+        if self._data.horizon:
+            return torch.column_stack([*accumulate(moves, torch.matmul, initial=sources)][:-1])
+        return torch.linalg.solve((identity(sources) - next(moves)).T, sources)[:, None]
+
+    def _run(self, chances: list[Tensor], counted: np.ndarray) -> _Run:
         """`counted` are the weights of the logged rewards. Values make up for the rest."""
-        data, problem = self._data, self._problem
-        values = (chances * q).sum(1, keepdim=True)
+        data, problem, stages = self._data, self._problem, self._stages(chances)
+        values = stages[0].values
         parts, sources = counted * data.rewards / data.units.scale, np.zeros(len(values))
         ends = data.start_weights - counted, counted * data.discounts
         for weights, points, cells in zip(ends, self._points, self._cells, strict=True):
@@ -162,19 +204,17 @@ class ModelEvaluation:
                 found = problem.interpolation(values, points[rows])[:, 0].numpy()
                 parts[rows] += weights[rows] * found
                 sources += np.bincount(cells, weights, len(values))
-        moves = problem.linearised(values).view(*chances.shape, -1)
-        moves = ((chances * problem.continues)[:, :, None] * moves).sum(1)
-        system = identity(moves) - data.gamma * moves
-        visits = torch.linalg.solve(system.T, torch.from_numpy(sources))
-        pairs = (visits[:, None] * chances).view(-1, 1)
-        slopes, fits = problem.slopes(values, self._reached), self._dynamics.posteriors
+        visits = self._visits(stages, torch.from_numpy(sources))
+        pairs = (visits[:, None] * torch.stack(chances, 2)).flatten(0, 1)
+        slopes = problem.slopes(torch.cat([each.ahead for each in stages], 1), self._reached)
         weights = [
-            torch.cholesky_solve(self._design.T @ (pairs * slope), fit.lower)
-            for slope, fit in zip(slopes, fits, strict=False)
+            torch.cholesky_solve(self._design.T @ (pairs * slope).sum(1, keepdim=True), fit.lower)
+            for slope, fit in zip(slopes, self._dynamics.posteriors, strict=False)
         ]
-        outside = float(self._leaves @ pairs[:, 0]) * (1 - data.gamma)
-        later = visits.numpy() - sources
-        return _Run(parts, q, values, visits, later, outside, torch.cat(weights, dim=1))
+        outside = float(self._leaves @ pairs.sum(1)) * (1 - data.endless_gamma)
+        later = visits.clone()
+        later[:, 0] -= torch.from_numpy(sources)
+        return _Run(stages, parts, visits, later, outside, torch.cat(weights, dim=1))
 
     def _influences(self, runs: list[_Run]) -> np.ndarray:
         """(runs, distinct rows) how far each row's residuals have moved each value."""
@@ -188,7 +228,7 @@ class ModelEvaluation:
         return torch.cat(blocks, dim=1).numpy()
 
 
-def _chances(table: np.ndarray, seen: np.ndarray) -> Tensor:
+def _chances(table: Table, seen: np.ndarray) -> Tensor:
     """Nothing is known of an action that the log lacks, so it counts as a random one."""
     chances = torch.from_numpy(table[seen].mean(1, np.float64))
     return chances + (1 - chances.sum(1, keepdim=True)) / chances.shape[1]

@@ -7,11 +7,12 @@ import numpy as np
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData, plan_without_rows
+from mf_scale.evaluation.finite import FiniteEvaluation
 from mf_scale.evaluation.fqe import FittedQEvaluation
 from mf_scale.evaluation.model_based import ANCHORS, MOST_GAMMA, ModelEvaluation
 from mf_scale.evaluation.policies import Choices, Policy
 from mf_scale.evaluation.results import Estimate, Terms, exceeds
-from mf_scale.evaluation.returns import horizon_on
+from mf_scale.evaluation.returns import horizon_on, return_weights
 from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
 from mf_scale.fqi.latent import choose_model
@@ -50,7 +51,7 @@ def _tune(
     known = known or choose_model(*given).hyperparameters
     if not isinstance(view := known.spec.view, LatentView):
         return known, None
-    return tune_q(*given).hyperparameters, view if data.gamma <= MOST_GAMMA else None
+    return tune_q(*given).hyperparameters, view if data.endless_gamma <= MOST_GAMMA else None
 
 
 def _q_evaluation(
@@ -61,7 +62,8 @@ def _q_evaluation(
     terms: dict[Choices, Terms] = {}
     for by_action in (True, False):
         if alike := [each for each in policies if bool(each.tables) == by_action]:
-            fqe = FittedQEvaluation(data, tuned, balancing, before, after, by_action)
+            method = FiniteEvaluation if data.horizon else FittedQEvaluation
+            fqe = method(data, tuned, balancing, before, after, by_action)
             for span in spans(len(alike), _POLICIES_AT_ONCE):
                 terms.update(zip(alike[span], fqe.solve(alike[span]), strict=True))
     return [terms[each] for each in policies], Support(data, balancing, before, after)
@@ -78,7 +80,10 @@ def _judge(
     """The fitted dynamics give the sharper estimate. Fitted Q-evaluation assumes less, and checks it."""
     estimate = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
     doubts = _few_transitions(name, terms)
-    if model and model.can_follow(policy):
+    if data.horizon and not policy.tables and (counted := return_weights(data)).any():
+        terms, doubts = Terms(counted * data.rewards, {}, counted, outside=0.0), []
+        estimate = _estimate(name, "the logged returns", terms, data)
+    elif model and model.can_follow(policy):
         found = model.solve(policy)
         # A policy can have finer detail than the anchors resolve.
         if np.linalg.norm(found.allowances[ANCHORS]) <= estimate.deviation:
@@ -101,9 +106,9 @@ def _judge(
 
 def _estimate(name: str, method: str, terms: Terms, data: EvaluationData) -> Estimate:
     steps, total = data.steps, float(terms.parts.sum())
-    value = total + data.units.origin / (1 - data.gamma)
+    value = total + data.units.origin / (1 - data.endless_gamma)
     shares = np.bincount(data.run, terms.parts - total * data.start_weights)
-    bounds = natural_bounds(steps.reward, data.gamma, endless=not steps.terminal.any())
+    bounds = natural_bounds(steps.reward, data.endless_gamma, endless=not steps.terminal.any())
     rounding = 1e-9 * abs(total) + 1e-15 * abs(value)
     return Estimate(
         name, value, shares, terms.allowances, method, [], horizon_on(data), bounds, rounding

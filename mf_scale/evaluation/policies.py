@@ -7,9 +7,12 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from mf_scale.data.actions import ActionSet
 from mf_scale.data.arrays import as_numbers, to_numpy
-from mf_scale.data.labels import Constant, place_of
+from mf_scale.data.labels import Constant, plain_action
+from mf_scale.data.levers import Levers
 from mf_scale.data.populations import Populations
+from mf_scale.data.spaces import to_row
 from mf_scale.data.store import Store
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData
@@ -20,8 +23,20 @@ from mf_scale.runtime.blocks import clip_offsets
 from mf_scale.runtime.sampling import distinct
 
 Method = TypeVar("Method")
+GetLabels = Callable[[], np.ndarray | None]
 
 _AGENTS_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A row of probabilities for each population. Many share one, so it holds their numbers."""
+
+    picked: np.ndarray
+    rows: np.ndarray
+
+    def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
+        return self.rows[self.picked[numbers]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +50,21 @@ class Choices:
         note: added to the name of the method.
         whole: the table of a cross-fitted policy's own fit, on all the folds.
         tuned: hyperparameters that suit this log, if the policy has some. They spare a new tuning.
+        later: its choices at the steps after the first, if they depend on the steps that are left.
     """
 
-    tables: list[np.ndarray]
+    tables: list[Table]
     note: str = ""
     doubts: list[str] = field(default_factory=list)
     tuned: Hyperparameters | None = None
-    whole: np.ndarray | None = None
+    whole: Table | None = None
+    later: list["Choices"] = field(default_factory=list)
+
+    def in_time(self, steps: int) -> list["Choices"]:
+        return [self, *self.later] if self.later else [self] * steps
 
     @property
-    def own(self) -> np.ndarray:
+    def own(self) -> Table:
         return self.tables[0] if self.whole is None else self.whole
 
     def at(self, numbers: np.ndarray, folds: np.ndarray | int) -> np.ndarray:
@@ -55,17 +75,22 @@ class Choices:
 
 
 class Policy(Protocol):
-    """A model offers one through a method `__policy__`. Only a model has a `gamma` or `encoding`."""
+    """A model offers one through a method `__policy__`. Only a model has more than a name."""
 
     name: str
     gamma: float | None = None
+    horizon: int | None = None
     encoding: Encoding | None = None
+    levers: Levers | None = None
 
     def choices(self, data: EvaluationData) -> Choices:
         """What it would do on a log."""
 
-    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
-        """An object with `actions_` and `predict`, for a simulator whose actions are `labels()`."""
+    def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
+        """An object with `actions_` and `predict`, for a simulator whose actions are `labels()`.
+
+        They are None if it has levers.
+        """
 
 
 class _Logged(Enum):
@@ -84,22 +109,30 @@ class LoggingPolicy(Policy):
     def choices(self, data: EvaluationData) -> Choices:
         return Choices([])
 
-    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
+    def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
         raise InputError("a simulator has no logging policy; evaluate mf.LOGGED on a log.")
 
 
 class ConstantPolicy(Policy):
     def __init__(self, constant: Constant) -> None:
         self._label = label = constant.label
-        self.name = f"always {getattr(label, 'item', lambda: label)()!r}"
+        self.name = f"always {getattr(label, 'tolist', lambda: label)()!r}"
 
     def choices(self, data: EvaluationData) -> Choices:
-        row = np.arange(len(data.labels)) == place_of(self._label, data.labels)
-        return _unmasked(self, np.broadcast_to(row, (len(data.summaries.sizes), len(row))), data)
+        row = np.arange(len(data.labels)) == self._place_in(data.actions)
+        picked = np.broadcast_to(0, len(data.summaries.sizes))
+        return _unmasked(self, Table(picked, row[None]), data)
 
-    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
-        action = (known := labels())[place_of(self._label, known)]
-        return _Actor(known, lambda populations: np.full(len(populations), action), rng)
+    def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
+        known = labels()
+        action = self._label if known is None else known[self._place_in(ActionSet(known))]
+        return _Actor(known, lambda populations: [action] * len(populations), rng)
+
+    def _place_in(self, actions: ActionSet) -> int:
+        if (place := actions.place_of(label := plain_action(self._label))) < 0:
+            known = actions.region_labels.tolist()
+            raise InputError(f"there is no action {label!r}; give one of {known}.")
+        return place
 
 
 class FunctionPolicy(Policy):
@@ -125,10 +158,10 @@ class FunctionPolicy(Policy):
                 block = part[first : (first := first + count)]
                 is_dense = is_plain and block.weights is None
                 given = block.values.reshape(len(block), -1, block.width) if is_dense else block
-                answers.append(_as_probabilities(self._function(given), len(block), data.labels))
-        return _unmasked(self, np.concatenate(answers), data)
+                answers.append(_as_probabilities(self._function(given), len(block), data.actions))
+        return _unmasked(self, Table(np.arange(len(store)), np.concatenate(answers)), data)
 
-    def actor(self, labels: Callable[[], np.ndarray], rng: np.random.Generator) -> Any:
+    def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
         return _Actor(labels(), self._function, rng)
 
 
@@ -164,19 +197,22 @@ def as_policy(given: Any, argument: str = "policy") -> Policy:
 class _Actor:
     """Gives a function a model's interface, so that a simulator passes it context and masks too."""
 
-    actions_: np.ndarray
+    actions_: np.ndarray | None
     function: Callable[[Any], Any]
     rng: np.random.Generator
 
     def predict(self, agents: np.ndarray, context: Any = None, allowed: Any = None) -> np.ndarray:
         is_plain = context is None and allowed is None
         given = agents if is_plain else Populations(agents, context=context, allowed=allowed)
-        below = _as_probabilities(self.function(given), len(agents), self.actions_).cumsum(axis=1)
+        answer = self.function(given)
+        if self.actions_ is None:
+            return np.array([to_row(each) for each in getattr(answer, "action", answer)])
+        below = _as_probabilities(answer, len(agents), ActionSet(self.actions_)).cumsum(axis=1)
         draws = self.rng.random((len(agents), 1)) * below[:, -1:]
         return self.actions_[(draws < below).argmax(axis=1)]
 
 
-def _unmasked(policy: Policy, table: np.ndarray, data: EvaluationData) -> Choices:
+def _unmasked(policy: Policy, table: Table, data: EvaluationData) -> Choices:
     """A constant or a function is not held to the masks. If it breaks them, that is a doubt."""
     if data.allowed is None:
         return Choices([table])
@@ -189,8 +225,9 @@ def _unmasked(policy: Policy, table: np.ndarray, data: EvaluationData) -> Choice
     return Choices([table], doubts=[doubt])
 
 
-def _as_probabilities(answer: Any, count: int, labels: np.ndarray) -> np.ndarray:
-    """(count, A), from a function's probabilities, labels or `Decisions`."""
+def _as_probabilities(answer: Any, count: int, actions: ActionSet) -> np.ndarray:
+    """(count, A), from a function's probabilities, labels, rows of levers or `Decisions`."""
+    labels = actions.region_labels
     try:
         answer = to_numpy(answer.action if isinstance(answer, Decisions) else answer)
     except ValueError:
@@ -198,8 +235,15 @@ def _as_probabilities(answer: Any, count: int, labels: np.ndarray) -> np.ndarray
             "the policy gave rows of different lengths; give a label for each population, or a "
             f"probability for each of {labels.tolist()}."
         ) from None
-    if answer.shape == (count,):
-        chosen = answer.astype(object)[:, None] == labels.astype(object)
+    if actions.levers:
+        if answer.shape[:1] != (count,):
+            raise InputError(
+                f"the policy gave shape {answer.shape} for {count:,} populations; give a row for each."
+            )
+        rows = to_numpy(as_numbers("the policy's answer", answer))
+        return actions.places(rows)[:, None] == np.arange(len(actions))
+    if answer.shape == (count,) or (answer.shape == (count, 1) and len(labels) > 1):
+        chosen = actions.places(answer := answer.ravel())[:, None] == np.arange(len(labels))
         if not (is_known := chosen.any(axis=1)).all():
             raise InputError(
                 f"the policy chose {answer.tolist()[is_known.argmin()]!r}; give one of {labels.tolist()}."

@@ -8,6 +8,7 @@ from torch import Tensor
 from mf_scale.dynamics.algebra import cubature, identity, whitening
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.policies import Table
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_STARTS = 1024
@@ -41,9 +42,9 @@ class Probes:
         seen = (points[:, None] + self._errors) @ self._metric
         return self._numbers[self._tree.query(seen.numpy())[1]]
 
-    def explain(self, table: np.ndarray) -> bool:
-        """Whether a policy's choices depend mostly on the coordinates."""
-        chances = table[self._states].astype(np.float64)
+    def explain(self, table: Table, regions: np.ndarray) -> bool:
+        """Whether the region of a policy's choices depends mostly on the coordinates."""
+        chances = table[self._states] @ regions
         nearby = chances[nearest(self._before, self._before, 2)[:, 1]]
         unexplained = np.square(chances - nearby).sum(1).mean() / 2
         return bool(unexplained <= _MOST_UNEXPLAINED * chances.var(0).sum() + 1e-12)

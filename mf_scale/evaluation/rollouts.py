@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mf_scale.envs.collecting import actions_of, discounted_returns, horizon
+from mf_scale.envs.acting import actions_of, has_levers
+from mf_scale.envs.collecting import discounted_returns, steps_that_count
 from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
 from mf_scale.evaluation.policies import Policy
@@ -14,30 +15,34 @@ from mf_scale.evaluation.returns import horizon_of
 _MOST_LEFT_OUT = 0.01  # As a share of the weight that an endless run gives its rewards.
 
 
-def roll_out(policy: Policy, env: Any, gamma: float, episodes: int, seed: int) -> Estimate:
+def roll_out(
+    policy: Policy, env: Any, gamma: float, horizon: int | None, episodes: int, seed: int
+) -> Estimate:
     """Episode k has the same seed for every policy, which pairs them."""
-    actor = policy.actor(lambda: actions_of(env), np.random.default_rng([seed, 10]))
+    actor = policy.actor(
+        lambda: None if has_levers(env) else actions_of(env), np.random.default_rng([seed, 10])
+    )
     left_out = np.zeros(episodes)
-    if isinstance(env, Simulator):
+    if isinstance(env, Simulator) and not horizon:
         returns = type(env)(gamma).returns(actor.predict, episodes, env.agents, seed)
     else:
         seeds = np.random.default_rng([seed, 11]).integers(2**31, size=episodes).tolist()
-        runs = [discounted_returns(env, actor, gamma, 1, each) for each in seeds]
+        runs = [discounted_returns(env, actor, gamma, 1, each, horizon) for each in seeds]
         returns, left_out = np.concatenate(runs, axis=1)
     if not np.isfinite(returns).all():
         raise InputError("the simulator gave a reward that is NaN or infinite; make it finite.")
-    doubts = _cut_short(float(left_out.mean()), gamma)
-    value, said = float(returns.mean()), horizon_of(gamma)
+    doubts = _cut_short(float(left_out.mean()), horizon or steps_that_count(gamma))
+    value, said = float(returns.mean()), horizon_of(gamma, horizon)
     shares, rounding = returns / episodes, 1e-12 * abs(value)
     return Estimate(policy.name, value, shares, {}, "rollouts", doubts, said, rounding=rounding)
 
 
-def _cut_short(left_out: float, gamma: float) -> list[str]:
+def _cut_short(left_out: float, steps: int) -> list[str]:
     if not exceeds(left_out, _MOST_LEFT_OUT):
         return []
     doubt = (
         f"The episodes were cut short: the environment truncated them with {left_out:.0%} of the "
         f"discounted weight still to come, and those rewards are not counted. Let them run for "
-        f"{horizon(gamma):,} steps, or report a real end as terminated."
+        f"{steps:,} steps, or report a real end as terminated."
     )
     return [doubt]

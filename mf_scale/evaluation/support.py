@@ -37,7 +37,7 @@ class Support:
 
     @cached_property
     def _is_untried(self) -> np.ndarray:
-        """(probes, A), with the starts first."""
+        """(probes, regions), with the starts first."""
         before, after = self._balancing.descriptors
         descriptors = np.concatenate([before[self._starts], after[self._later]])
         return self._balancing.behaviour.are_untried(descriptors) | self._is_rare_nearby()
@@ -46,9 +46,9 @@ class Support:
         """Flags the actions that are rare among each probe's nearest neighbours under the kernel."""
         rows, data = self._references, self._data
         probes = torch.cat([self._before[self._starts], self._after[self._later]])
-        references, actions = self._before[rows], data.action[rows]
+        references, actions = self._before[rows], self._balancing.region[rows]
         count = rarity(len(rows))
-        counts = np.zeros((len(probes), len(data.labels)))
+        counts = np.zeros((len(probes), len(data.actions.region_labels)))
         for span in spans(len(probes), 128):
             distances = torch.cdist(probes[span], references)
             # All tied rows are included, or the neighbours in a discrete log would be arbitrary.
@@ -70,7 +70,7 @@ class Support:
 
     def _repeats_itself(self) -> bool:
         """As in a trial that gives each episode one action."""
-        steps, action = self._data.steps, self._data.action
+        steps, action = self._data.steps, self._balancing.region
         order = steps.in_time_order()
         assert steps.episode is not None
         earlier, later = np.stack([order[:-1], order[1:]])[:, np.diff(steps.episode[order]) == 0]
@@ -82,11 +82,11 @@ class Support:
         visits = terms.visits[self._later].clip(min=0)
         visits /= visits.sum() or 1
         if policy.tables:
-            rows = np.concatenate([self._starts, self._later])
-            numbers = np.concatenate(
-                [data.steps.state[self._starts], data.steps.next_state[self._later]]
-            )
-            shares = policy.at(numbers, data.fold[rows]).astype(np.float64)
+            starts = policy.at(data.steps.state[self._starts], data.fold[self._starts])
+            reached = data.steps.next_state[self._later], data.fold[self._later]
+            stages = policy.later or [policy]
+            after = sum(each.at(*reached) / len(stages) for each in stages)
+            shares = np.concatenate([starts, after]) @ data.actions.in_region
             untried = np.column_stack([shares * self._is_untried, 1 - shares.sum(axis=1)])
             first, later = np.split(untried, [len(self._starts)])
             when, by_action = max(
@@ -95,7 +95,10 @@ class Support:
                 key=lambda each: each[1].sum(),
             )
             if exceeds(by_action.sum(), _MOST_UNTRIED):
-                labels = [*map(repr, data.labels.tolist()), "one that it lacks altogether"]
+                labels = [
+                    *map(repr, data.actions.region_labels.tolist()),
+                    "one that it lacks altogether",
+                ]
                 doubts.append(
                     f"In {by_action.sum():.0%} of its {when} decisions, {name} takes an action that "
                     f"the log almost never took for such populations, mostly {labels[by_action.argmax()]}."

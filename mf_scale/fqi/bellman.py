@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,18 @@ def greedy(allowed: Tensor | None) -> Backup:
     if allowed is None:
         return lambda q: q.amax(1)
     return lambda q: q.masked_fill(~allowed, -math.inf).amax(1)
+
+
+class Horizon(NamedTuple):
+    """Only so many `steps` count, and they are discounted by `gamma`, which may be 1."""
+
+    steps: int
+    gamma: float
+
+    @property
+    def endless_gamma(self) -> float:
+        """The discount that gives all the steps of an endless run the same total weight."""
+        return 1 - 1 / float(np.sum(self.gamma ** np.arange(self.steps)))
 
 
 def natural_bounds(rewards: np.ndarray, gamma: float, endless: bool) -> tuple[float, float]:

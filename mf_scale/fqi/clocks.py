@@ -6,6 +6,7 @@ from mf_scale.data.steps import Steps
 from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import DataWarning
+from mf_scale.fqi.bellman import Horizon
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
 
@@ -41,6 +42,30 @@ def clock_warnings(summaries: Summaries, steps: Steps, seed: int) -> list[Warnin
             "with something that recurs, such as the hour of the day."
         )
         for name in np.array(state + context)[is_clock]
+    ]
+
+
+def deadline_doubts(
+    summaries: Summaries, steps: Steps, horizon: Horizon | None, seed: int
+) -> list[str]:
+    """Terminal flags that only mark the deadline, which looks like chance if no column shows it."""
+    if horizon is None or horizon.steps == 1 or steps.episode is None or not steps.terminal.any():
+        return []
+    lengths = np.bincount(steps.episode)[steps.episode]
+    at_deadline = steps.terminal & (lengths == lengths.max())
+    if at_deadline.sum() <= len(np.unique(steps.episode)) / 2 or steps.terminal.all():
+        return []
+    ends, others = (np.flatnonzero(each) for each in (at_deadline, ~steps.terminal))
+    last, earlier = (
+        _read(summaries, steps.state[np.sort(rows[pick_rows(len(rows), _ROWS, seed)])])[0]
+        for rows in (ends, others)
+    )
+    if ((last.min(0) > earlier.max(0)) | (last.max(0) < earlier.min(0))).any():
+        return []
+    return [
+        f"Most episodes are flagged terminal after exactly {lengths.max():,} steps. No column shows that "
+        "coming, so it counts as a risk at every step. The horizon already stands for a deadline, so "
+        "flag only real endings."
     ]
 
 

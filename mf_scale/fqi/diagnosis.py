@@ -11,7 +11,7 @@ from mf_scale.data.steps import Steps
 from mf_scale.dynamics.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import ConvergenceWarning, DataWarning, InputError
-from mf_scale.fqi.clocks import clock_warnings
+from mf_scale.fqi.clocks import clock_warnings, deadline_doubts
 from mf_scale.fqi.iteration import FittedQ, Stop
 from mf_scale.model.function import KernelFunction
 from mf_scale.runtime.devices import CPU
@@ -35,6 +35,7 @@ class DataReport(TypedDict):
     state: NotRequired[list[str]]
     context: NotRequired[list[str]]
     embeddings_on_disk: bool
+    levers: NotRequired[list[str]]
     actions: list[object]
     action_counts: list[int]
     has_masks: NotRequired[bool]
@@ -44,6 +45,7 @@ class DataReport(TypedDict):
 
 class IterationReport(TypedDict):
     gamma: float
+    horizon: NotRequired[int]
     steps: int
     stopped: str
     converged: bool
@@ -74,7 +76,7 @@ def diagnose(
         )
     steps, options, schema = problem.steps, problem.options, summaries.schema
     logged, counts = system.logged.points, problem.actions.bincount().tolist()
-    noise = _noise_share(function, logged, summaries, seed)
+    actions, noise = problem.action_set, _noise_share(function, logged, summaries, seed)
     names: Any = schema and {"state": schema.state_features, "context": schema.context_features}
     forecast, sizes = system.forecast, summaries.sizes[steps.state]
     data: DataReport = {
@@ -83,15 +85,17 @@ def diagnose(
         "columns": summaries.width,
         **(names or {}),
         "embeddings_on_disk": summaries.is_on_disk,
-        "actions": problem.labels.tolist(),
+        "actions": actions.for_user(actions.labels).tolist(),
         "action_counts": counts,
         "sampling_noise": noise,
         "explained": tuned.explained,
     }
     if problem.next_allowed is not None:
         data["has_masks"] = True
+    if actions.levers:
+        data["levers"] = actions.levers.names
     iteration = IterationReport(
-        gamma=options.gamma,
+        gamma=(options.horizon or options).gamma,
         steps=len(fitted.errors),
         stopped=fitted.stop.value,
         converged=error <= options.tol and fitted.fit.solution.converged,
@@ -99,15 +103,18 @@ def diagnose(
         q_bounds=[end if np.isfinite(end) else None for end in problem.bounds],
         ran_to_bound=system.bellman.ran_to_bound(fitted.next_q),
     )
+    if options.horizon:
+        iteration["horizon"] = options.horizon.steps
     warnings = [
         *_iteration_warnings(fitted, iteration["ran_to_bound"] and options.q_bounds is None),
         *map(DataWarning, filter(None, [extreme_rewards(steps, "transition {}".format)])),
         *clock_warnings(summaries, steps, seed),
+        *map(DataWarning, deadline_doubts(summaries, steps, options.horizon, seed)),
         *_signal_warnings(tuned.explained),
         *map(DataWarning, filter(None, [tuned.doubt])),
         *(_loss_warnings(forecast) or _agent_warnings(noise, sizes)),
         *_lone_agent_warnings(summaries, steps, seed),
-        *_action_warnings(problem.labels, np.array(counts)),
+        *_action_warnings(actions.region_labels, (counts @ actions.in_region).astype(int)),
     ]
     policy = forecast._asdict() if forecast else dict.fromkeys(Forecast._fields)
     return Diagnosis(data=data, iteration=iteration, policy=policy), warnings

@@ -84,7 +84,7 @@ _Change = tuple[str, str, float, float, _Population]
 
 
 def explain(
-    policy: GreedyPolicy, batches: list[Populations], allowed: Any, memory: Any
+    policy: GreedyPolicy, batches: list[Populations], allowed: Any, memory: Any, steps_left: Any
 ) -> Explanation:
     if (count := sum(map(len, batches))) != 1:
         raise InputError(f"explain takes one population, and got {count:,}; select one.")
@@ -94,14 +94,17 @@ def explain(
     context = np.empty(0) if given.context is None else given.context[0]
     own = _Population(to_numpy(agents).astype(np.float64), weights / weights.sum(), context)
 
+    stage = policy.stages(batches, steps_left)
+
     def q(each: _Population) -> np.ndarray:
         extras = {"weights": each.weights, "context": each.context[None] if context.size else None}
-        return to_numpy(policy.function([Populations(each.agents[None], **extras)], memory))[0]
+        population = Populations(each.agents[None], **extras)
+        return to_numpy(policy.function([population], memory, stage=stage))[0]
 
     values = np.where(True if masks is None else masks[0], q(own), -np.inf)
-    if np.isfinite(values).sum() < 2:
+    (best,), (second,) = policy.best_two(values[None])
+    if best == second:
         raise InputError("only one action is allowed, so there is no choice to explain.")
-    best, second = np.argsort(-values, kind="stable")[:2]
     margin, drivers = float(values[best] - values[second]), []
     for *trait, changed in _changes(policy, own):
         other = q(changed)

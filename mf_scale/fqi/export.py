@@ -46,6 +46,8 @@ def export_policy(policy: GreedyPolicy, has_masks: bool, path: PathLike) -> None
         "columns": graph.columns,
         "context": graph.context,
         "actions": policy.labels.tolist(),
+        "levers": policy.levers and policy.levers.names,
+        "allowed": policy.actions.mask_labels.tolist(),
     }
     program.model.metadata_props.update(
         {name: json.dumps(each) for name, each in described.items()}
@@ -75,6 +77,9 @@ class _Graph(torch.nn.Module):
     def __init__(self, policy: GreedyPolicy) -> None:
         super().__init__()
         self._policy, self._schema = policy, policy.schema
+        self._needs = (
+            policy.levers and torch.from_numpy(policy.levers.needs(policy.labels)).double()
+        )
         self.columns, self.context = policy.column_names()
         if schema := self._schema:
             self.columns, self.context = (
@@ -92,9 +97,12 @@ class _Graph(torch.nn.Module):
         if self.context:
             inputs["context"] = torch.ones(len(self.context), **options)
         if has_masks:
-            inputs["allowed"] = torch.ones(len(self._policy.labels), dtype=torch.bool, device=CPU)
+            count = len(self._policy.actions.mask_labels)
+            inputs["allowed"] = torch.ones(count, dtype=torch.bool, device=CPU)
         if self._schema and self._schema.layout.weight:
             inputs["weights"] = torch.ones(3, **options)
+        if self._policy.horizon:
+            inputs["steps_left"] = torch.ones(1, dtype=torch.int64, device=CPU)
         return inputs
 
     def forward(
@@ -103,6 +111,7 @@ class _Graph(torch.nn.Module):
         context: Tensor | None = None,
         allowed: Tensor | None = None,
         weights: Tensor | None = None,
+        steps_left: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         function, agents = self._policy.function, agents.double()
         weights = torch.ones_like(agents[:, 0]) if weights is None else weights.double()
@@ -114,11 +123,24 @@ class _Graph(torch.nn.Module):
             if schema.layout.size:
                 context = torch.cat([context, weights.sum().log().view(1, 1)], dim=1)
         means = (weights / weights.sum())[None] @ _features(function.feature_map, agents)
-        q = function.at(function.spec.points(function.spec.view(means, context)))[0]
+        q, shown = self._q(function.spec.points(function.spec.view(means, context)), steps_left)
+        if allowed is not None and self._needs is not None:
+            allowed = ((~allowed).double()[None] @ self._needs)[0] == 0
         ranked = q if allowed is None else q.masked_fill(~allowed, -math.inf)
         # A graph cannot raise an error, so -1 stands for one.
         is_valid = (ranked.max() > -math.inf) & (means.sum() + context.sum()).isfinite()
-        return q.clamp(*self._policy.bounds), torch.where(is_valid, ranked.argmax(), -1)
+        if steps_left is not None:
+            is_valid = is_valid & (steps_left[0] >= 1) & (steps_left[0] <= self._policy.horizon)
+        return shown, torch.where(is_valid, ranked.argmax(), -1)
+
+    def _q(self, points: Tensor, steps_left: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Before and after truncation."""
+        function, bounds = self._policy.function, self._policy.stage_bounds
+        if steps_left is None or bounds is None:
+            return (q := function.at(points)[0]), q.clamp(*self._policy.bounds)
+        stage = (steps_left - 1).clamp(0, len(bounds) - 1)
+        q = next(function.in_stages(points, [stage]))[0]
+        return q, q.maximum(bounds[stage][0, 0]).minimum(bounds[stage][0, 1])
 
 
 def _filled(cells: Tensor, columns: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.freshness import Successions
 from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Observed
+from mf_scale.dynamics.observed import Design, Observed
 from mf_scale.dynamics.planning import Plan, make_plan
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
@@ -23,7 +23,7 @@ from mf_scale.fqi.problem import Problem
 from mf_scale.model.spec import Hyperparameters, project
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.parallel.ranks import SOLO, Ranks
-from mf_scale.ridge.basis import Centres
+from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.plan import SolverPlan, plan_solver
 from mf_scale.ridge.prepare import RidgeFit, prepare
@@ -56,7 +56,11 @@ class AnchorSystem(QSystem):
         count = len(sample.points)
         precision = min(fit.amplitude / self.scatter, 1e4) ** 2 * len(self.rows) / count
         centres = min(_CENTRES_PER_COORDINATE * sample.points.shape[1], MOST_CENTRES)
-        basis = self.ridge.solver.system.basis(Centres(centres, centres))
+        if self.spec.loadings is None:
+            basis = self.ridge.solver.system.basis(Centres(centres, centres))
+        else:
+            ridge, seed = self.ridge.regression.ridge, self.ridge.regression.seed
+            basis = Basis.choose(self.spec.kernel, sample, Centres(centres, centres), ridge, seed)
         precisions = sample.points.new_full((count, 1), precision)
         return Uncertainty.of(basis, basis.gram(sample, precisions, UNSHARED))
 
@@ -89,15 +93,18 @@ def prepare_backup(
     planned = from_tree(Plan, ranks.broadcast(lambda: to_tree(plan_on_leader())))
     anchored = moved_to(planned.problem, before.device)
     queries, count = spec.points(anchored.anchors), len(anchored.anchors)
-    actions = torch.arange(spec.actions, device=before.device)
-    pairs = Pairs(queries.repeat_interleave(spec.actions, dim=0), actions.repeat(count))
+    # Levers have too many cells for one regression on pairs, and the model has done the sharing.
+    regressed = spec if spec.loadings is None else spec.by_column
+    actions = torch.arange(regressed.actions, device=before.device)
+    pairs = Pairs(queries.repeat_interleave(len(actions), dim=0), actions.repeat(count))
+    regression = hyperparameters._replace(spec=regressed).regression(pairs, summaries)
     size = problem.size(view.width)._replace(rows=len(pairs.points))
     # Its size does not grow with the log, and it takes the place of the solver that was planned.
     solver = plan_solver(replace(plan.options, budget=Budget(math.inf, before.device)), size)
     return AnchorSystem(
         problem,
         spec,
-        prepare(hyperparameters.regression(pairs, summaries), solver, UNSHARED, queries),
+        prepare(regression, solver, UNSHARED, queries),
         _bellman(anchored, units, problem.bounds),
         None,
         queries,
@@ -118,15 +125,14 @@ def reward_units(problem: Problem) -> Units:
 
 def observed(problem: Problem, rows: np.ndarray, units: Units) -> Observed:
     """Those rows, still without any coordinates."""
-    steps, count = problem.steps.take(rows), len(problem.labels)
+    steps, design = problem.steps.take(rows), Design.of(problem.action_set)
     rewards = torch.from_numpy((steps.reward - units.origin) / units.scale)
-    taken = torch.nn.functional.one_hot(problem.actions.cpu()[rows], count).to(rewards)
-    ends = torch.from_numpy(steps.terminal)
-    allowed = torch.ones_like(taken, dtype=torch.bool)
+    action, ends = problem.actions.cpu()[rows], torch.from_numpy(steps.terminal)
+    allowed = ends.new_ones(len(rows), len(problem.labels))
     if problem.next_allowed is not None:
         allowed = problem.next_allowed.cpu()[rows] | ends[:, None]
-    none = taken[:, :0]
-    return Observed(none, none, taken, rewards, (~ends).to(rewards), allowed, none[:0])
+    none = rewards.new_empty(len(rows), 0)
+    return Observed(none, none, action, rewards, (~ends).to(rewards), allowed, none[:0], design)
 
 
 def fit_dynamics(

@@ -15,8 +15,9 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.anderson import HISTORY, Anderson
 from mf_scale.fqi.bellman import Bellman
 from mf_scale.fqi.problem import Problem
-from mf_scale.model.function import KernelFunction
+from mf_scale.model.function import KernelFunction, Stages
 from mf_scale.model.spec import Hyperparameters, ModelSpec, project
+from mf_scale.parallel.job import Loop
 from mf_scale.parallel.ranks import SOLO, Ranks
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.plan import SolverPlan
@@ -26,7 +27,7 @@ from mf_scale.storage import Tree
 from mf_scale.storage.records import from_tree, stored, to_tree
 
 _CENTRAL_QUANTILE = 0.7
-_USELESS_RESIDUAL = 0.01
+USELESS_RESIDUAL = 0.01
 _ROUNDING = 1e-15  # A change below this share of the targets says nothing.
 _SLACK = 0.03  # While the targets still move, a solve may be off by this share of their change.
 
@@ -76,11 +77,15 @@ class FittedQ:
     targets: Tensor
     errors: list[float]
     stop: Stop
+    stages: Stages | None = None
 
     def function(self, summaries: Summaries) -> KernelFunction:
         system = self.system
         fitted = self.fit.solution.coefficients, self.fit.intercept, self.fit.amplitude
-        return KernelFunction.of(summaries, system.spec, system.ridge, *fitted, system.pessimism)
+        function = KernelFunction.of(
+            summaries, system.spec, system.ridge, *fitted, system.pessimism
+        )
+        return replace(function, stages=self.stages)
 
 
 @stored("targets", "anderson", "slack", "errors", "lowest_at")
@@ -148,7 +153,7 @@ class QIteration:
         error, horizon = state.errors[-1], 1 / (1 - self._system.bellman.gamma)
         if not math.isfinite(error):
             return Stop.DIVERGED
-        if not solution.converged and solution.residual > _USELESS_RESIDUAL:
+        if not solution.converged and solution.residual > USELESS_RESIDUAL:
             return Stop.SOLVER_FAILED
         if steps is not None:
             return Stop.STEPS_DONE if taken >= steps else None
@@ -182,10 +187,10 @@ class QIteration:
 
 
 # Wraps the loop, and yields the function to call before each of its steps.
-Supervisor = Callable[[QIteration], AbstractContextManager[Callable[[], None]]]
+Supervisor = Callable[[Loop], AbstractContextManager[Callable[[], None]]]
 
 
-def unsupervised(_: QIteration) -> AbstractContextManager[Callable[[], None]]:
+def unsupervised(_: Loop) -> AbstractContextManager[Callable[[], None]]:
     return nullcontext(lambda: None)
 
 

@@ -17,7 +17,7 @@ from mf_scale.ridge.plan import SolverPlan
 from mf_scale.tuning.options import LatentOptions, ModelOptions
 from mf_scale.tuning.result import Tuned
 
-_FEWEST_ROWS, _FEWEST_AGENTS, _MOST_ACTIONS = 200, 25, 16
+_FEWEST_ROWS, _FEWEST_AGENTS, _MOST_ACTIONS, _MOST_TERMS = 200, 25, 16, 48
 _RIDGE = 1e-6
 
 
@@ -42,7 +42,7 @@ def choose_model(
         if found is None:
             obstacle = "nothing that is measured clearly predicts the reward or the next population"
         elif found.verdict.fault is None:
-            return _tuned(found, options.latent, len(problem.labels))
+            return _tuned(found, options.latent, problem)
         else:
             obstacle = f"fitted dynamics {found.verdict.fault}"
         if found and found.has_operator():
@@ -63,12 +63,15 @@ def _obstacle(
 ) -> str | None:
     steps, initial_q = problem.steps, problem.options.initial_q
     is_by_row = initial_q is not None and initial_q.ndim == 2
+    count, most = len(problem.labels), _MOST_ACTIONS
+    if problem.loadings is not None:
+        count, most = problem.loadings.shape[1] + 1, _MOST_TERMS
     obstacles = {
         "the options ask for that": options.latent is None or is_by_row,
         "the future does not count": problem.options.gamma == 0 or steps.terminal.mean() > 0.5,
         "the reward is constant": not np.ptp(steps.reward) and not steps.terminal.any(),
         f"a model needs {_FEWEST_ROWS} distinct transitions": rows < _FEWEST_ROWS,
-        f"a model needs 2 to {_MOST_ACTIONS} actions": not 1 < len(problem.labels) <= _MOST_ACTIONS,
+        f"a model needs 2 to {most} actions, or terms of levers": not 1 < count <= most,
         f"a model needs {_FEWEST_AGENTS} agents per population": (
             np.median(summaries.sizes[steps.state]) < _FEWEST_AGENTS
         ),
@@ -79,7 +82,7 @@ def _obstacle(
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
-def _tuned(found: Found, options: LatentOptions, actions: int) -> Tuned:
+def _tuned(found: Found, options: LatentOptions, problem: Problem) -> Tuned:
     view, outer = found.view, options.outer
     if outer.lengthscale is None:
         outer = outer.with_lengthscale([lengthscale(view.width)])
@@ -91,5 +94,5 @@ def _tuned(found: Found, options: LatentOptions, actions: int) -> Tuned:
         "ridge": "given" if options.ridge else "small, as the model's targets have no noise",
         "backup": "in fitted dynamics, which agree with the log",
     }
-    spec = ModelSpec(view, outer, actions, is_centred=True)
+    spec = ModelSpec(view, outer, len(problem.labels), True, loadings=problem.loadings)
     return Tuned(spec, options.ridge or _RIDGE, why, found.verdict.explained)

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.coverage import Coverage
+from mf_scale.data.actions import ActionSet
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.labels import Labels
+from mf_scale.data.labels import Labels, plain_action
+from mf_scale.data.levers import Levers
 from mf_scale.data.names import column_names
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Schema
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
+from mf_scale.fqi.induction import stage_bounds
 from mf_scale.fqi.iteration import FittedQ
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.inputs import as_allowed
@@ -37,7 +40,8 @@ class Decisions:
 
     Attributes:
         action: the best allowed label, or the fallback where flagged.
-        margin: the best Q less the second best. It is infinite if only one action is allowed.
+        margin: the best Q less the second best, which for levers is that of a clearly different
+            action. It is infinite if only one action is allowed.
         uncertainty: the margin's standard deviation in the last regression.
         flagged: whether the population, or the best action for it, is unlike anything logged.
         reason: which of the two, or "".
@@ -55,7 +59,10 @@ class Decisions:
         return len(self.action)
 
 
-@stored("function", "labels", "bounds", "errors", Key("experience", "coverage"), "uncertainty")
+@stored(
+    *("function", "labels", "bounds", "errors", Key("experience", "coverage"), "uncertainty"),
+    *(Key(name, name, is_optional=True) for name in ("levers", "stage_bounds")),
+)
 @dataclass(frozen=True, eq=False)
 class GreedyPolicy:
     """All that a fitted `MFFQI` keeps.
@@ -63,6 +70,7 @@ class GreedyPolicy:
     Attributes:
         errors: the estimated error in Q after each step of the fit.
         uncertainty: None if the function's pessimism already holds it.
+        stage_bounds: with a horizon, a row of `bounds` for each stage.
     """
 
     function: KernelFunction
@@ -71,6 +79,8 @@ class GreedyPolicy:
     errors: Annotated[tuple[float, ...], _FLOATS]
     coverage: Coverage
     uncertainty: Uncertainty | None
+    levers: Levers | None = None
+    stage_bounds: Tensor | None = None
 
     @classmethod
     def of(
@@ -82,14 +92,26 @@ class GreedyPolicy:
         seed: int,
     ) -> "GreedyPolicy":
         system, problem = fitted.system, fitted.system.problem
+        regions = problem.actions.new_tensor(problem.action_set.regions)[system.logged.classes]
+        logged = system.logged._replace(classes=regions)
         return cls(
             function,
             problem.labels,
             problem.bounds,
             tuple(fitted.errors),
-            Coverage.of(summaries, problem.steps, originals, system.logged, seed),
+            Coverage.of(summaries, problem.steps, originals, logged, seed),
             None if system.pessimism else system.uncertainty(fitted.fit),
+            problem.action_set.levers,
+            fitted.stages and torch.from_numpy(np.array(stage_bounds(problem))),
         )
+
+    @cached_property
+    def actions(self) -> ActionSet:
+        return ActionSet(self.labels, self.levers)
+
+    @property
+    def horizon(self) -> int | None:
+        return None if self.stage_bounds is None else len(self.stage_bounds)
 
     @property
     def schema(self) -> Schema | None:
@@ -102,63 +124,104 @@ class GreedyPolicy:
 
     @torch.inference_mode()
     def choose(
-        self, batches: list[Populations], allowed: Any, memory: Any, advance: Advance = ignore
+        self,
+        batches: list[Populations],
+        allowed: Any,
+        memory: Any,
+        advance: Advance = ignore,
+        steps_left: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The best labels and the Q-values, from one pass over the agents."""
-        allowed = self.masks(batches, allowed)
-        values = to_numpy(self.function(batches, memory, advance))
+        """The best actions and the Q-values, from one pass over the agents."""
+        allowed, stage = self.masks(batches, allowed), self.stages(batches, steps_left)
+        values = self.function(batches, memory, advance, stage)
         # Actions are ranked before truncation, which would make ties.
-        ranked = values if allowed is None else np.where(allowed, values, -np.inf)
-        return self.labels[ranked.argmax(axis=1)], values.clip(*self.bounds)
+        ranked = np.where(True if allowed is None else allowed, to_numpy(values), -np.inf)
+        best = self.labels[ranked.argmax(axis=1)]
+        return self.actions.for_user(best), to_numpy(self.truncated(values, stage))
 
     @torch.inference_mode()
     def decide(
-        self, batches: list[Populations], allowed: Any, memory: Any, fallback: Any
+        self, batches: list[Populations], allowed: Any, memory: Any, fallback: Any, steps_left: Any
     ) -> Decisions:
         place = None if fallback is None else self._place_of_fallback(fallback)
-        allowed = self.masks(batches, allowed)
+        given = self.masks(batches, allowed), self.stages(batches, steps_left)
         maps = self.coverage.embedder, self.coverage.moment_map
         parts = [
-            self.decide_from(means[0], means[1], given, None if allowed is None else allowed[rows])
-            for rows, means, given in self.function.blocks(maps, batches, memory)
+            self.decide_from(*means, context, *(None if v is None else v[rows] for v in given))
+            for rows, means, context in self.function.blocks(maps, batches, memory)
         ]
         found = Decisions(
             *map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True))
         )
-        if place is None:
-            return found
-        # Where a mask forbids the fallback, the best allowed action stays.
-        is_replaced = found.flagged if allowed is None else found.flagged & allowed[:, place]
-        return replace(found, action=np.where(is_replaced, self.labels[place], found.action))
+        if place is not None:
+            # Where a mask forbids the fallback, the best allowed action stays.
+            is_replaced = found.flagged if given[0] is None else found.flagged & given[0][:, place]
+            found.action[is_replaced] = self.labels[place]
+        return replace(found, action=self.actions.for_user(found.action))
 
     def decide_from(
-        self, embeddings: Tensor, moments: Tensor, context: Tensor, allowed: np.ndarray | None
+        self,
+        embeddings: Tensor,
+        moments: Tensor,
+        context: Tensor,
+        allowed: np.ndarray | None,
+        stage: np.ndarray | None = None,
     ) -> Decisions:
-        """`decide` for populations that are already summarised, in float64."""
+        """`decide` for populations that are already summarised, in float64. It gives labels."""
         function, spec = self.function, self.function.spec
         points = spec.points(spec.view(spec.view.select(embeddings, moments), context))
-        values = function.at(points)
-        if allowed is not None:
-            values = values.masked_fill(~torch.tensor(allowed, device=values.device), -torch.inf)
-        values = torch.nn.functional.pad(values, (0, 1), value=-torch.inf)
-        ranked, order = values.sort(dim=1, descending=True, stable=True)
-        best, has_rival = order[:, 0], ranked[:, 1].isfinite()
-        top = ranked[:, :2].clamp(*self.bounds)
-        margin = torch.where(has_rival, top[:, 0] - top[:, 1], torch.inf)
+        values = function.at(points, stage)
+        ranked = np.where(True if allowed is None else allowed, to_numpy(values), -np.inf)
+        best, second = self.best_two(ranked)
+        top = np.take_along_axis(to_numpy(self.truncated(values, stage)), np.c_[best, second], 1)
         uncertainty = function.pessimism.uncertainty if function.pessimism else self.uncertainty
         assert uncertainty is not None
-        deviation = uncertainty.between(points, best, torch.where(has_rival, order[:, 1], best))
+        pair = torch.tensor(
+            np.stack([best, second, self.actions.regions[best]]), device=values.device
+        )
+        amplitude: Any = function.amplitude
+        if stage is not None and function.stages and function.pessimism:
+            amplitude = function.stages.amplitudes[stage]
+        deviation = amplitude * uncertainty.between(points, pair[0], pair[1])
         is_new, oddest = self.coverage.are_new(embeddings, moments, context)
         described = self.coverage.descriptors(embeddings, moments, context)
-        is_untried = self.coverage.are_untried(described, Pairs(points, best))
+        is_untried = self.coverage.are_untried(described, Pairs(points, pair[2]))
         return Decisions(
-            self.labels[best.numpy(force=True)],
-            margin.numpy(force=True),
-            (function.amplitude * deviation * has_rival).numpy(force=True),
+            self.labels[best],
+            np.where(best == second, np.inf, top[:, 0] - top[:, 1]),
+            to_numpy(deviation) * (best != second),
             is_new | is_untried,
             np.array(["", NEW_ACTION, NEW_POPULATION], object)[np.maximum(2 * is_new, is_untried)],
             self._column_of_statistic[oddest],
         )
+
+    def best_two(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's best action and its best rival, or itself if no rival has a finite value."""
+        best = values.argmax(axis=1)
+        rivals = np.where(self.actions.are_rivals[best], values, -np.inf)
+        return best, np.where(np.isfinite(rivals).any(axis=1), rivals.argmax(axis=1), best)
+
+    def truncated(self, values: Tensor, stage: np.ndarray | None) -> Tensor:
+        if stage is None or self.stage_bounds is None:
+            return values.clamp(*self.bounds)
+        return values.clamp(*self.stage_bounds[stage].to(values).split(1, dim=1))
+
+    def stages(self, batches: list[Populations], steps_left: Any) -> np.ndarray | None:
+        """Each population's steps left, less one."""
+        if steps_left is None:
+            return None
+        if self.horizon is None:
+            raise InputError(
+                "this model has no deadline; leave steps_left out, or fit with horizon=."
+            )
+        left, count = to_numpy(steps_left), sum(map(len, batches))
+        is_valid = left.dtype.kind in "iuf" and np.isin(left, range(1, self.horizon + 1)).all()
+        if not is_valid or left.shape not in ((), (count,)):
+            raise InputError(
+                f"steps_left is {steps_left!r:.60}; give a whole number from 1 to the horizon, "
+                f"{self.horizon}, or one for each of the {count:,} populations."
+            )
+        return np.broadcast_to(left, count).astype(np.int64) - 1
 
     def column_names(self) -> tuple[list[str], list[str]]:
         """Of the state and the context."""
@@ -171,25 +234,26 @@ class GreedyPolicy:
         return np.array([*state, *state, *context, ""], object)
 
     def _place_of_fallback(self, fallback: Any) -> int:
-        fallback, labels = getattr(fallback, "value", fallback), self.labels.tolist()
-        if np.ndim(fallback) or fallback not in labels:
-            raise InputError(
-                f"fallback is {fallback!r}; give one of the model's actions, {labels}."
-            )
-        return labels.index(fallback)
+        if (place := self.actions.place_of(fallback := plain_action(fallback))) < 0:
+            known = self.actions.region_labels.tolist()
+            raise InputError(f"fallback is {fallback!r}; give one of the model's actions, {known}.")
+        return place
 
     def masks(self, batches: list[Populations], given: Any) -> np.ndarray | None:
+        """(m, A) flags, if there are any."""
+        columns = self.actions.mask_labels
         if given is not None:
-            allowed = as_allowed(given, self.labels, self.schema, sum(map(len, batches)))
+            allowed = as_allowed(given, columns, self.schema, sum(map(len, batches)))
         elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:
             allowed = np.concatenate(masks)
         else:
             return None
-        if allowed.shape[1] != len(self.labels):
+        if allowed.shape[1] != len(columns):
             raise InputError(
                 f"allowed has {allowed.shape[1]} columns; give one for each of the model's "
-                f"actions, {self.labels.tolist()}."
+                f"actions, {columns.tolist()}."
             )
+        allowed = self.levers.allowed(allowed, self.labels) if self.levers else allowed
         if not (possible := allowed.any(axis=1)).all():
             raise InputError(
                 f"allowed[{possible.argmin()}] forbids every action; allow at least one."

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.data.actions import ActionSet
+from mf_scale.data.levers import Levers
+from mf_scale.data.spaces import Range
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError
 from mf_scale.fqi.anderson import HISTORY
-from mf_scale.fqi.bellman import Bellman, greedy, natural_bounds
+from mf_scale.fqi.bellman import Bellman, Horizon, greedy, natural_bounds
 from mf_scale.parallel.partition import RowPartition
 from mf_scale.ridge.plan import Size, SolverOptions
 
@@ -20,6 +23,8 @@ class IterationOptions:
     """None stands for "auto".
 
     Attributes:
+        gamma: the discount. With a `horizon` it is the endless one, on which choices are tuned.
+        ranges: those of the levers in `action_space`.
         is_plain: take the plain steps of Algorithm 1 from Q_0 = 0, without acceleration.
         has_floor: whether the automatic bounds truncate Q from below as well as from above.
         guards_survival: whether a task of pure survival gets the penalty of `keep_to_log`.
@@ -33,6 +38,16 @@ class IterationOptions:
     is_plain: bool
     has_floor: bool
     guards_survival: bool = False
+    horizon: Horizon | None = None
+    ranges: list[Range] | None = None
+
+    def bounds(self, steps: Steps, gamma: float) -> tuple[float, float]:
+        """The range that Q is truncated to."""
+        # After k plain steps from zero, Q is a return that ends after k rewards. It needs the bounds
+        # of an episode that can end.
+        endless = not self.is_plain and not steps.terminal.any()
+        low, high = natural_bounds(steps.reward, gamma, endless)
+        return self.q_bounds or (low if self.has_floor else -math.inf, high)
 
     def for_solver(self, options: SolverOptions) -> SolverOptions:
         # A solve's error is magnified by 1 / (1 - gamma), and may then take a tenth of `tol`.
@@ -46,14 +61,14 @@ class Problem:
     """The transitions on a device.
 
     Attributes:
-        labels, actions: the actions that occur in the log, and each transition's place among them.
+        action_set, actions: the actions that occur in the log, and each transition's place among them.
         next_allowed: (n, A) flags for the actions that are allowed in each next state.
         bounds: the range that Q is truncated to.
     """
 
     steps: Steps
     options: IterationOptions
-    labels: np.ndarray
+    action_set: ActionSet
     actions: Tensor
     next_allowed: Tensor | None
     bounds: tuple[float, float]
@@ -65,8 +80,11 @@ class Problem:
         allowed: np.ndarray | None,
         options: IterationOptions,
         device: torch.device,
+        levers: Levers | None = None,
     ) -> "Problem":
         """`allowed` has a row for each population that the steps refer to."""
+        if levers:
+            steps, allowed = levers.snapped(steps, allowed)
         logged, action = steps.logged_actions()
         _require_shape(options.initial_q, (len(steps), len(logged)))
         next_allowed = None
@@ -78,13 +96,21 @@ class Problem:
                     "allow one, or flag the transition as terminal."
                 )
             next_allowed = torch.tensor(allowed, device=device)
-        # After k plain steps from zero, Q is a return that ends after k rewards. It needs the bounds
-        # of an episode that can end.
-        endless = not options.is_plain and not steps.terminal.any()
-        low, high = natural_bounds(steps.reward, options.gamma, endless)
-        bounds = options.q_bounds or (low if options.has_floor else -math.inf, high)
-        actions = torch.tensor(action, device=device)
-        return cls(steps, options, steps.labels[logged], actions, next_allowed, bounds)
+        action_set, actions = (
+            ActionSet(steps.labels[logged], levers),
+            torch.tensor(action, device=device),
+        )
+        bounds = options.bounds(steps, options.gamma)
+        return cls(steps, options, action_set, actions, next_allowed, bounds)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.action_set.labels
+
+    @property
+    def loadings(self) -> Tensor | None:
+        loadings = self.action_set.loadings
+        return None if loadings is None else torch.tensor(loadings, device=self.actions.device)
 
     def take(self, rows: np.ndarray) -> "Problem":
         """A sample of the transitions, with the whole log's labels and bounds."""

@@ -1,5 +1,7 @@
 """Tuning for Q, whose targets themselves depend on the hyperparameters."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mf_scale.embedding.summaries import Summaries
@@ -30,7 +32,7 @@ def tune_q(
     """
     steps = problem.steps
     tuner = Tuner(
-        options,
+        replace(options, loadings=problem.loadings),
         summaries,
         steps.state,
         problem.actions,

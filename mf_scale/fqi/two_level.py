@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.fqi.anderson import HISTORY
+from mf_scale.fqi.induction import fit_to_horizon
 from mf_scale.fqi.iteration import FittedQ, QSystem, Supervisor, fit_q, unsupervised
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.ridge.operator import Evaluator
@@ -31,6 +32,8 @@ _MOST_PASSES, _WORST_GROWTH = 20, 2.0
 def fit_in_two_levels(system: QSystem, supervise: Supervisor = unsupervised) -> FittedQ:
     """`fit_q`, which for a long log only has to confirm the result of Newton's steps."""
     solver, options = system.ridge.solver, system.problem.options
+    if options.horizon:
+        return fit_to_horizon(system, options.horizon, supervise)
     is_long = len(system.ridge.regression.pairs.points) >= LONG
     is_free = not options.is_plain and options.initial_q is None
     if not (is_long and is_free and isinstance(solver, IterativeNystrom)):

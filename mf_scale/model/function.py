@@ -1,9 +1,10 @@
 """A fitted function of populations: all that a saved model needs in order to predict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,9 +30,20 @@ from mf_scale.runtime.progress import Advance, ignore
 from mf_scale.storage.records import Key, stored
 
 
+@stored("coefficients", "intercepts", "amplitudes")
+@dataclass(frozen=True, eq=False)
+class Stages:
+    """A function's fitted numbers for 1, 2, ... steps left, stacked."""
+
+    coefficients: Tensor
+    intercepts: Tensor
+    amplitudes: Tensor
+
+
 @stored(
     *(Key("agent_map", "feature_map"), Key("space", "spec"), "points", "actions", "coefficients"),
     *("intercept", "amplitude", "pessimism", "schema", Key("names", "names", is_optional=True)),
+    Key("stages", "stages", is_optional=True),
     without=("backend",),
 )
 @dataclass(frozen=True, eq=False)
@@ -40,6 +52,7 @@ class KernelFunction:
 
     The penalty is `amplitude` times `pessimism`. A regression whose targets were given as a table
     has one action, and a column of coefficients and an intercept for each target.
+    With `stages`, the function depends on the steps that are left. By default that is the most.
     """
 
     feature_map: Embedder | Moments | Joint
@@ -53,6 +66,7 @@ class KernelFunction:
     schema: Schema | None
     names: ColumnNames = UNNAMED
     backend: str = "torch"
+    stages: Stages | None = None
 
     @classmethod
     def of(
@@ -78,13 +92,24 @@ class KernelFunction:
         if pessimism is not None:
             uncertainty = pessimism.uncertainty.to(spec.kernel, device)
             pessimism = replace(moved_to(pessimism, device), uncertainty=uncertainty)
-        return replace(moved_to(self, device), spec=spec, pessimism=pessimism, backend="torch")
+        moved = replace(
+            moved_to(self, device), stages=self.stages and moved_to(self.stages, device)
+        )
+        return replace(moved, spec=spec, pessimism=pessimism, backend="torch")
 
     def __call__(
-        self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore
+        self,
+        batches: Sequence[Populations],
+        memory: str | float,
+        advance: Advance = ignore,
+        stage: np.ndarray | None = None,
     ) -> Tensor:
         """(m, A) values in float64, computed on the device that holds the coefficients."""
-        return joined([self.at(each) for each in self.inputs(batches, memory, advance)])
+        values, first = [], 0
+        for points in self.inputs(batches, memory, advance):
+            own = None if stage is None else stage[first : (first := first + len(points))]
+            values.append(self.at(points, own))
+        return joined(values)
 
     def inputs(
         self, batches: Sequence[Populations], memory: str | float, advance: Advance = ignore
@@ -107,10 +132,25 @@ class KernelFunction:
             rows = slice(rows.stop, rows.stop + means[0].shape[0])
             yield rows, [each.double() for each in means], context[rows]
 
-    def at(self, points: Tensor) -> Tensor:
-        """(m, A) values at the kernel's inputs."""
-        values = self.mean_at(points)
-        return values - self.amplitude * self.pessimism(points) if self.pessimism else values
+    def at(self, points: Tensor, stage: np.ndarray | None = None) -> Tensor:
+        """(m, A) values at the kernel's inputs. Each point's `stage` is its steps left, less one."""
+        if stage is None:
+            values = self.mean_at(points)
+            return values - self.amplitude * self.pessimism(points) if self.pessimism else values
+        values = points.new_empty(len(points), self.spec.actions)
+        for each in np.unique(stage)[:, None]:
+            rows = np.flatnonzero(stage == each)
+            values[rows] = next(self.in_stages(points[rows], [torch.from_numpy(each)]))
+        return values
+
+    def in_stages(self, points: Tensor, stages: Iterable[Tensor | slice]) -> Iterator[Tensor]:
+        """(m, A) values for each of some stages, which are given as selections of one."""
+        assert self.stages
+        penalties = self.pessimism(points) if self.pessimism else 0.0
+        for stage in stages:
+            coefficients, intercept, amplitude = (v[stage][0] for v in vars(self.stages).values())
+            sums = self._evaluator.from_coupled(points, self._evaluator.coupled(coefficients))
+            yield intercept + sums - amplitude * penalties
 
     def mean_at(self, points: Tensor) -> Tensor:
         """(m, A) values before any penalty, at the kernel's inputs."""
@@ -123,7 +163,8 @@ class KernelFunction:
     @cached_property
     def _evaluator(self) -> Evaluator:
         support = Pairs(self.points, self.actions)
-        return Evaluator(self.spec.kernel, support, checked(self.backend), torch.float64)
+        spec = self.spec if self.coefficients.shape[1] == 1 else self.spec.by_column
+        return Evaluator(spec.kernel, support, checked(self.backend), torch.float64)
 
     def _context(self, populations: Populations) -> Tensor:
         context = self.coefficients.new_empty(len(populations), 0)

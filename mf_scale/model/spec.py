@@ -9,13 +9,16 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import View
 from mf_scale.kernels.base import Kernel, Linear
 from mf_scale.parallel.ranks import Ranks
+from mf_scale.ridge.factored import FactoredKernel
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.prepare import Regression
+from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import distinct
 from mf_scale.storage.records import Codec, Key, stored
@@ -24,7 +27,10 @@ from mf_scale.storage.records import Codec, Key, stored
 Points = Callable[[np.ndarray], Tensor]
 
 
-@stored(Key("projection", "view"), "outer", "actions", Key("paper", "is_centred"), "share")
+@stored(
+    *(Key("projection", "view"), "outer", "actions", Key("paper", "is_centred"), "share"),
+    Key("loadings", "loadings", is_optional=True),
+)
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
     """A view, and an outer kernel whose lengthscales are settled.
@@ -34,6 +40,7 @@ class ModelSpec:
             paper's kernel, which depends on the origin. The file's key "paper" is the negation.
         share: in a centred model, the prior correlation between two actions' values. At 0.9, their
             differences were smoothed too much on logs with little exploration.
+        loadings: those of numeric actions, which then share the rest of the correlation by degrees.
     """
 
     view: View
@@ -41,11 +48,22 @@ class ModelSpec:
     actions: int
     is_centred: Annotated[bool, Codec(operator.not_, operator.not_)]
     share: float = 0.8
+    loadings: Tensor | None = None
 
     @cached_property
     def kernel(self) -> PairKernel:
-        share = self.share if self.is_centred else None
-        return self.view.pair_kernel(self.outer, self.actions, share)
+        share, outer = self.share if self.is_centred else None, self.outer
+        if self.loadings is not None:
+            loadings = pad((1 - self.share) ** 0.5 * self.loadings, (1, 0), value=self.share**0.5)
+            return FactoredKernel(
+                outer.unscaled(), self.actions, share, outer.variance, loadings=loadings
+            )
+        return self.view.pair_kernel(outer, self.actions, share)
+
+    @property
+    def by_column(self) -> "ModelSpec":
+        """For a regression that has a column of targets for each action."""
+        return replace(self, actions=1, loadings=None)
 
     def points(self, coordinates: Tensor) -> Tensor:
         """The kernel's input for the view's output."""
@@ -65,7 +83,7 @@ class ModelSpec:
         return self.points(errors) - self.points(0 * errors)
 
     def to(self, device: torch.device) -> "ModelSpec":
-        return replace(self, view=self.view.to(device))
+        return replace(moved_to(self, device), view=self.view.to(device))
 
     @cached_property
     def _lengthscales(self) -> Tensor:

@@ -97,6 +97,7 @@ class Assessment:
             "advice": self.advice,
             "verdict": self.verdict,
             "gamma": self.data.gamma,
+            **({"steps": self.data.horizon} if self.data.horizon else {}),
             **self.learned.to_dict(),
             "comparisons": [each.to_dict() for each in self.comparisons],
         }
@@ -130,6 +131,7 @@ def assess(
     data: Transitions | Embedded,
     *,
     gamma: float | None = None,
+    horizon: int | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
     memory: float | str = "auto",
@@ -146,8 +148,9 @@ def assess(
         )
     policy = model.__policy__()
     options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
-    config = Config.parse(options | {"gamma": policy.gamma if gamma is None else gamma})
-    log = EvaluationData.of(data, config, policy.encoding)
+    options["gamma"] = policy.gamma if gamma is None else gamma
+    options["horizon"] = policy.horizon if horizon is None else horizon
+    log = EvaluationData.of(data, Config.parse(options), policy.encoding, policy.levers)
     rivals = map(as_policy, [LOGGED, *map(Constant, _constants(policy, log).tolist())])
     learned, *others = estimate_offline([policy, *rivals], log)
     comparisons = [learned.against(other, log.seed) for other in others]
@@ -161,5 +164,7 @@ def _constants(policy: LearnedPolicy, log: EvaluationData) -> np.ndarray:
     q = function.at(function.spec.read(log.summaries, numbers, log.budget)).numpy(force=True)
     best = policy.greedy.labels[np.argsort(-q.mean(0))[:_BEST_RATED]]
     _, rated = log.same_actions(best).nonzero()
-    common = np.argsort(-np.bincount(log.action), kind="stable")[:_MOST_LOGGED]
+    counts, regions = np.bincount(log.action), log.actions.in_region
+    common = np.argsort(-counts @ regions, kind="stable")[:_MOST_LOGGED]
+    common = (counts[:, None] * regions).argmax(axis=0)[common]  # Each region's most logged action.
     return log.labels[np.union1d(common, rated)]

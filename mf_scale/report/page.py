@@ -52,11 +52,11 @@ def write_page(assessment: Assessment, path: PathLike) -> None:
 
 
 def _coverage(assessment: Assessment, label: object) -> dict[str, Any]:
-    sample, data = assessment.sample, assessment.data
+    sample = assessment.sample
     gets = sample.decisions.action == label
     return {
         "label": label,
-        "logged": int((data.labels == label)[data.action].sum()),
+        "logged": int(sample.counts[sample.labels == label].sum()),
         "chosen": gets.mean(),
         "tried": (sample.logged[gets] == label).mean() if gets.any() else None,
     }

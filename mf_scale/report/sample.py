@@ -1,6 +1,6 @@
 """A sample of the logged populations, with what a model decides for each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -19,15 +19,17 @@ _CANDIDATES, _NEIGHBOURS = 8, 8
 
 @dataclass(frozen=True, eq=False)
 class ReportSample:
-    """Each array has one entry per sampled population, except `labels`.
+    """Each array has one entry per sampled population, except `labels` and `counts`.
 
     Attributes:
-        labels: the model's actions and the log's, sorted.
+        labels, counts: the model's actions and the log's, sorted, and how often the log took each.
+            For levers, these and the other actions here are whole regions.
         rows: the numbers of the transitions.
         logged: the action that the log took.
     """
 
     labels: np.ndarray
+    counts: np.ndarray
     rows: np.ndarray
     logged: np.ndarray
     decisions: Decisions
@@ -40,12 +42,16 @@ class ReportSample:
         embeddings, context = data.summaries.read(numbers, device)
         moments, _ = data.summaries.read(numbers, device, moments=True)
         allowed = data.allowed_of(greedy.labels, numbers)
+        decisions, actions = greedy.decide_from(embeddings, moments, context, allowed), data.actions
+        known, logged = greedy.labels, actions.region_labels[actions.regions]
+        if actions.levers:
+            named = np.append(logged, "another setting")
+            decisions = replace(decisions, action=named[actions.places(decisions.action)])
+            known = decisions.action
+        labels = np.union1d(known, logged)
+        counts = (labels[:, None] == logged) @ np.bincount(data.action)
         return cls(
-            np.union1d(greedy.labels, data.labels),
-            rows,
-            data.labels[data.action[rows]],
-            greedy.decide_from(embeddings, moments, context, allowed),
-            traits_of(data, numbers),
+            labels, counts, rows, logged[data.action[rows]], decisions, traits_of(data, numbers)
         )
 
     def chosen(self) -> list[tuple[object, np.ndarray]]:

@@ -88,11 +88,15 @@ class PreparedRidge:
         self._residual = 0.0
 
     def fit(self, targets: Tensor, slack: float = 0.0) -> RidgeFit:
-        """An iterative solver may stop at a relative residual of `slack`."""
+        """An iterative solver may stop at a relative residual of `slack`.
+
+        With one class there may be several targets for each pair, which then share the intercept.
+        """
         partition = self._operator.partition
         intercept = float(partition.mean(targets)) if self.regression.has_intercept else 0.0
-        solution = self.solve((targets - intercept)[:, None], slack)
-        return RidgeFit(intercept, float(solution.amplitude), solution)
+        columns = len(targets) // len(self._operator) if len(targets) else 1
+        solution = self.solve((targets - intercept).view(-1, columns), slack)
+        return RidgeFit(intercept, float(solution.amplitude.mean()), solution)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
         """For (n, c) targets, without an intercept."""
@@ -123,7 +127,7 @@ class PreparedRidge:
         if (dtype := self._operator.dtype) not in self._evaluators:
             self._evaluators = {dtype: self._new_evaluator(dtype)}
         self._evaluations += 1
-        return self._evaluators[dtype](coefficients)[:, :, 0]
+        return self._evaluators[dtype](coefficients).flatten(1)
 
     def _new_evaluator(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """Stored blocks serve the first queries, as far as memory allows, and lazy ones the rest."""

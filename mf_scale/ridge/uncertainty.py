@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.ridge.basis import Basis
+from mf_scale.ridge.factored import FactoredKernel
 from mf_scale.ridge.pairs import Columns, Coupling, PairKernel, Pairs
 from mf_scale.runtime.blocks import joined, tile_rows
 from mf_scale.runtime.devices import moved_to
@@ -58,6 +59,14 @@ class Uncertainty:
 
     def for_each_class(self, points: Tensor) -> Tensor:
         """(m, A) standard deviations. All classes together cost about as much as one."""
+        if isinstance(kernel := self.kernel, FactoredKernel):
+
+            def unexplained(rows: slice) -> Tensor:
+                (block,) = self._columns.uncoupled(points[rows])
+                return kernel.unexplained(points[rows], block, self.classes, self.explains)
+
+            blocks = [block for _, block in Blocks(128).map(unexplained, len(points))]
+            return joined(blocks).relu().sqrt()
 
         has_many = self.kernel.classes > _FEW_CLASSES
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from mf_scale.errors import InputError
 
+_LONGEST_HORIZON = 1000
+
 
 def is_word(value: object, word: str) -> bool:
     """Unlike `==`, this is safe for an option that may be an array."""
@@ -51,7 +53,14 @@ def checked_seed(seed: object) -> int:
     return whole_number("seed", seed, least=0, most=2**63 - 1)
 
 
-def checked_gamma(gamma: object) -> float:
-    if isinstance(gamma, bool) or not isinstance(gamma, Real) or not 0 <= float(gamma) < 1:
-        raise InputError(f"gamma is {gamma!r}; give a discount in [0, 1), such as 0.95.")
-    return float(gamma)
+def checked_horizon(horizon: object) -> int | None:
+    return None if horizon is None else whole_number("horizon", horizon, most=_LONGEST_HORIZON)
+
+
+def checked_gamma(gamma: object, horizon: int | None = None) -> float:
+    is_number = isinstance(gamma, Real) and not isinstance(gamma, bool)
+    if not is_number or not (0 <= float(gamma) < 1 or (horizon and gamma == 1)):  # type: ignore[arg-type]
+        raise InputError(
+            f"gamma is {gamma!r}; give a discount in [0, 1), such as 0.95, or 1 with a horizon."
+        )
+    return float(gamma)  # type: ignore[arg-type]

@@ -11,6 +11,10 @@ from mf_scale.runtime.text import folded
 _MOST_LISTED = 12
 
 
+class MissingColumn(InputError):
+    name = ""
+
+
 def find(name: str, header: Sequence[str], where: str) -> int | None:
     """Return the column's position, preferring an exact match. `where` names the table."""
     matches = [k for k, each in enumerate(header) if each.strip() == name.strip()]
@@ -32,10 +36,12 @@ def position_of(name: str, header: Sequence[str], where: str, header_location: s
 def not_found(name: str, header: Sequence[str], where: str) -> InputError:
     spellings = {folded(each): each.strip() for each in header if each.strip()}
     if close := difflib.get_close_matches(folded(name), spellings, n=1):
-        return InputError(f"{where} has no column {name!r}; did you mean {spellings[close[0]]!r}?")
-    return InputError(
-        f"{where} has no column {name!r}; add it, or name one of {listed([*spellings.values()])}."
-    )
+        remedy = f"did you mean {spellings[close[0]]!r}?"
+    else:
+        remedy = f"add it, or name one of {listed([*spellings.values()])}."
+    error = MissingColumn(f"{where} has no column {name!r}; {remedy}")
+    error.name = name
+    return error
 
 
 def listed(items: Sequence[object]) -> str:

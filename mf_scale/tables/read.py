@@ -27,7 +27,7 @@ def read_table(
     *,
     step: str,
     state: Names,
-    action: str,
+    action: Names,
     reward: str,
     episode: Names | None = None,
     terminal: str | None = None,
@@ -54,7 +54,7 @@ def read_table(
         source: a DataFrame, a CSV, TSV or Parquet file, a folder of such files, or a list of these.
         step: the column of step numbers or timestamps.
         state: the columns that describe an agent. Text becomes categories.
-        action: the column with the controller's action at that step.
+        action: the column with the controller's action at that step, or one for each lever.
         reward: the column with what that action earned.
         episode: the column, or columns, that tell runs apart. Without it there is one run.
         terminal: a column of flags. Nothing is earned after a flagged step.
@@ -76,10 +76,14 @@ def read_table(
     state, context = _several("state", state), _several("context", context)
     if not state:
         raise InputError("state is empty; name the columns that describe an agent.")
-    outcomes = {"action": _one("action", action), "reward": _one("reward", reward)}
+    if not (levers := _several("action", action)):
+        raise InputError("action is empty; name the column of actions, or one for each lever.")
+    outcomes = {"action": levers[0], "reward": _one("reward", reward)}
     if terminal is not None:
         outcomes["terminal"] = _one("terminal", terminal)
-    late = _among("late", late, outcomes | {name: name for name in outcomes.values()})
+    late = [*_several("late", late)]
+    late += [name for name in levers[1:] if "action" in map(folded, late) and name not in late]
+    late = _among("late", late, outcomes | {name: name for name in (*outcomes.values(), *levers)})
     described = {name: name for name in (*state, *context, outcomes["action"])}
     allowed_for: tuple[str, ...] = ()
     if isinstance(allowed, Mapping):
@@ -107,6 +111,7 @@ def read_table(
         as_marks(missing),
         None if lists is None else one_of("lists", lists, ("columns", "agents")),
         allowed_binds=checked_binds(allowed_binds),
+        levers=levers if len(levers) > 1 else (),
     )
     tables = open_tables(source, steps, layout, decimal)
     return with_retries(partial(read_transitions, tables, memory))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from mf_scale.embedding.views.base import Rank, View
 from mf_scale.kernels.base import Kernel
 
@@ -22,6 +24,7 @@ class ModelOptions:
 
     With `latent`, Q-iteration first tries the latent view, and tunes only if that fails.
     With `prunes`, the view of a long log may drop most of the embedding's features.
+    For `loadings`, which come from the log, see `ModelSpec`.
     """
 
     views: tuple[type[View], ...]
@@ -32,6 +35,7 @@ class ModelOptions:
     pessimism: float
     latent: LatentOptions | None = None
     prunes: bool = False
+    loadings: Tensor | None = None
 
     def widest(self, rows: int, features: int, columns: int, actions: int) -> int:
         """The most coordinates that tuning can give a population, apart from its context."""

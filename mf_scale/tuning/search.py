@@ -171,7 +171,10 @@ class Search:
                 lengthscales = lengthscales * (_GROUP_DEVIATION * factors).exp()[scaled.groups]
             is_shared = (lengthscales == lengthscales[0]).all()
             outer = outer.with_lengthscale(lengthscales[: 1 if is_shared else None].tolist())
-        return ModelSpec(self.view, outer, self._actions, self._options.is_centred)
+        options = self._options
+        return ModelSpec(
+            self.view, outer, self._actions, options.is_centred, loadings=options.loadings
+        )
 
 
 def best_validated(searches: list[Search], targets: Tensor) -> Search:

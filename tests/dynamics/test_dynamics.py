@@ -7,6 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
+from mf_scale.data.actions import ActionSet
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.behaviour import reliability
 from mf_scale.dynamics.check import check
@@ -15,7 +16,7 @@ from mf_scale.dynamics.equations import Equations
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.freshness import Successions
 from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Observed
+from mf_scale.dynamics.observed import Design, Observed
 
 PUSH, SHOCK = 0.3, 0.2
 
@@ -25,7 +26,16 @@ def observed(before, after, actions, rewards, noise, continues=None):
     taken = torch.eye(2).double()[actions]
     continues = torch.ones_like(rewards) if continues is None else torch.tensor(continues).double()
     covariance = noise**2 * torch.eye(before.shape[1]).double()
-    return Observed(before, after, taken, rewards, continues, taken > -1, covariance)
+    return Observed(
+        before,
+        after,
+        taken.argmax(1),
+        rewards,
+        continues,
+        taken > -1,
+        covariance,
+        Design.of(ActionSet(np.arange(taken.shape[1]))),
+    )
 
 
 def walk(noise, explore=1.0, is_followed=False, count=4000, seed=0):

@@ -12,6 +12,8 @@ from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.guessing.labels import FLAGS, NO_NUMBER, NOT_A_NUMBER, TRUTHS, canonical
 from mf_scale.tables.guessing.numbers import is_number, to_floats, trimmed, with_point
 
+_SWITCH = FLAGS | {"on": 1, "off": 0}
+
 
 class NotANumber(InputError):
     """A cell holds a word where a number was expected."""
@@ -42,6 +44,18 @@ class NumberReader:
         if self._first_boolean is not None and not self._is_binary:
             raise _not_a_number(self._first_boolean, 0, self._remedy)
         return numbers
+
+
+def read_lever(cells: Cells) -> np.ndarray:
+    """Numbers, or words for the two positions of a switch."""
+    numbers, is_word, _ = parse_numbers(cells)
+    if is_word.any():
+        texts, _, codes = cells.distinct()
+        flags = np.array([_SWITCH.get(canonical(text).lower(), np.nan) for text in texts])[codes]
+        numbers = np.where(is_word, flags, numbers)
+    remedy = ". Levers, and actions with many values, take numbers, or yes and no"
+    require_numbers(cells, numbers, is_word & np.isnan(numbers), remedy)
+    return numbers
 
 
 def parse_numbers(cells: Cells) -> Parsed:

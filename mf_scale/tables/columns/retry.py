@@ -26,6 +26,8 @@ class ColumnTypes:
     verbatim: set[str] = field(default_factory=set)
     # The cells of these state columns hold lists of so many numbers.
     widths: dict[str, int] = field(default_factory=dict)
+    # The actions are too many for labels, so they must be numbers.
+    has_dial: bool = False
     # This removes the rounding errors by which two tables' steps differ.
     clock: Callable[[np.ndarray], np.ndarray] | None = None
 

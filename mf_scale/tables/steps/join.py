@@ -162,7 +162,8 @@ class StepTableJoin:
     def _require_in_order(self, episodes: np.ndarray, times: np.ndarray) -> None:
         """Refuse to pair rows by order if one of their columns shows another order."""
         table, layout = self._steps, self._layout
-        known = (*layout.episode, layout.action, layout.reward, layout.terminal or layout.step)
+        known = (*layout.episode, layout.action, *layout.levers, layout.reward)
+        known += (layout.terminal or layout.step,)
         for name in table.header:
             values = None if folded(name) in map(folded, known) else _numbers_or_times(table, name)
             if values is None or len(values) != len(episodes):

@@ -8,6 +8,7 @@ import numpy as np
 
 from mf_scale.data.arrays import select_rows
 from mf_scale.data.coded import Coded
+from mf_scale.data.labels import mask_columns
 from mf_scale.data.names import ColumnNames
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
@@ -144,15 +145,14 @@ class MaskColumns:
 
     def check(self, allowed: np.ndarray, steps: Steps, populated: np.ndarray) -> None:
         """Refuse masks that forbid a logged action, or that allow none at a step that needs one."""
-        forbidden = ~allowed[steps.state, steps.action]
-        if forbidden.any() and self._layout.allowed_binds == "log":
-            label = steps.labels[steps.action[forbidden.argmax()]].item()
+        if self._layout.allowed_binds == "log" and (breach := steps.first_breach(allowed)):
+            label = mask_columns(steps.labels)[breach[1]].item()
             raise self._column_of(label).error(
-                populated[steps.state[forbidden.argmax()]],
+                populated[steps.state[breach[0]]],
                 f"this forbids {quoted(label)}, which the step took; correct the mask or the action, "
                 "or give allowed_binds='policy' if the rule is new.",
             )
-        if (stuck := ~allowed[steps.next_state].any(axis=1) & ~steps.terminal).any():
+        if allowed.size and (stuck := ~allowed[steps.next_state].any(1) & ~steps.terminal).any():
             raise self._column_of(None).error(
                 populated[steps.next_state[stuck.argmax()]],
                 "this step allows no logged action; allow one, or flag the step as terminal.",

@@ -35,7 +35,7 @@ class Timeline:
     """The steps of a scan in sorted order. `kept` lists those that begin a transition."""
 
     def __init__(self, scan: Scan, outcomes: list[StepColumn]) -> None:
-        """`outcomes` are the columns of the action, the reward and any terminal flag."""
+        """`outcomes` are the columns of the action or its levers, the reward and any terminal flag."""
         index, order = self._index, self._order = scan.index, scan.order
         self.episode, self.has_agents = index.episodes(order), index.sizes[order] > 0
         self._is_last = np.append(np.diff(self.episode) > 0, True)
@@ -45,11 +45,16 @@ class Timeline:
         )
         if index.time_parser.lacks_dates and not index.has_dated_episodes:
             self._require_within_a_day(distances[self._has_next])
-        self.action, self.reward, *flag = (self._outcome(c, scan.layout) for c in outcomes)
+        found, count = (
+            [self._outcome(c, scan.layout) for c in outcomes],
+            len(scan.layout.levers) or 1,
+        )
+        self.levers, (self.reward, *flag), self.action = found[:count], found[count:], found[0]
         is_final, self.terminal = self._ends(flag[0] if flag else None, scan.is_paired_by_order)
         self.continues = self._of_next(self.has_agents, False)
         is_kept = self.has_agents & ~is_final & (self.continues | self.terminal)
-        self._require_given("action", self.action, is_kept)
+        for lever in self.levers:
+            self._require_given("action", lever, is_kept)
         self._require_given("reward", self.reward, is_kept)
         self.kept = np.flatnonzero(is_kept)
         reasons = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mf_scale.data.coded import Coded
-from mf_scale.data.labels import MAX_ACTIONS, encode_actions
+from mf_scale.data.labels import MAX_ACTIONS, as_records, encode_actions, mask_columns
 from mf_scale.data.logs import Log
 from mf_scale.data.outliers import extreme_rewards
 from mf_scale.data.report import Report
@@ -15,10 +15,10 @@ from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.errors import DataWarning, EmptyError, warn
-from mf_scale.tables.columns.encoders import LabelEncoder
+from mf_scale.tables.columns.encoders import LabelEncoder, TooManyLabels
 from mf_scale.tables.columns.features import Feature, columns_of
-from mf_scale.tables.columns.numbers import NumberReader, read_flags
-from mf_scale.tables.columns.retry import ColumnTypes
+from mf_scale.tables.columns.numbers import NumberReader, read_flags, read_lever
+from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.guessing.labels import as_values, canonical
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
@@ -29,7 +29,7 @@ from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.timeline import LeftOut, Timeline
 from mf_scale.tables.steps.values import MeanReward, StepColumn, values_at
 
-_FEWER_ACTIONS = "round a continuous action to a few levels"
+_FEWER_ACTIONS = "leave a continuous action out of categorical="
 _STRAY_SHARE = 0.05  # Among numbered actions, words rarer than this are taken for mistakes.
 
 
@@ -46,14 +46,22 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
     scan = Scan(index, state, context)
     masks = MaskColumns(tables, types)
     may_be_names = layout.action in layout.categorical
-    actions = LabelEncoder(layout.action, types, MAX_ACTIONS, _FEWER_ACTIONS, may_be_names)
+    actions = None
+    if not (layout.levers or types.has_dial):
+        actions = LabelEncoder(layout.action, types, MAX_ACTIONS, _FEWER_ACTIONS, may_be_names)
     outcomes = _outcome_columns(tables, actions)
-    scan.run(masks.columns + outcomes)
+    try:
+        scan.run(masks.columns + outcomes)
+    except TooManyLabels:
+        if not actions or len(actions.labels) <= MAX_ACTIONS or may_be_names:
+            raise
+        types.has_dial = True
+        raise ReadAgain from None
     for feature in state:
         feature.check()
     for feature, column in zip(context, scan.context_columns, strict=True):
         feature.check(column.values)
-    if isinstance(reward := outcomes[1], MeanReward):
+    if isinstance(reward := outcomes[len(layout.levers) or 1], MeanReward):
         reward.take_means()
 
     line = Timeline(scan, outcomes)
@@ -63,17 +71,17 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
             f"{scan.agents.name} has no two consecutive steps in one episode; check step=, episode= and "
             f"every=. {' '.join(str(report).splitlines())}"
         )
-    labels, action = _action_labels(scan, line, actions)
+    labels, action = _action_labels(scan, line, actions) if actions else _lever_labels(line)
     _, firsts, episode = np.unique(line.episode[kept], return_index=True, return_inverse=True)
     episodes = index.episode_labels(scan.order[kept[firsts]])
     before = (np.cumsum(line.has_agents) - 1)[kept]
     rewards, after = line.reward.values[kept], before + line.continues[kept]
     steps = Steps(labels, before, action, rewards, after, line.terminal[kept], episode)
 
-    layout = masks.resolve(labels)
-    allowed = masks.at(scan.populated, labels, layout.allowed_for)
+    layout = masks.resolve(masked := mask_columns(labels))
+    allowed = masks.at(scan.populated, masked, layout.allowed_for)
     populations = _populations(scan, layout, steps)
-    populations.set_masks(allowed, labels)
+    populations.set_masks(allowed, masked)
     if populations.allowed is not None:
         masks.check(populations.allowed, steps, scan.populated)
     _warn_of_doubts(scan, line, steps)
@@ -111,11 +119,13 @@ def _warn_of_doubts(scan: Scan, line: Timeline, steps: Steps) -> None:
         warn(doubt, DataWarning)
 
 
-def _outcome_columns(tables: Tables, actions: LabelEncoder) -> list[StepColumn]:
+def _outcome_columns(tables: Tables, actions: LabelEncoder | None) -> list[StepColumn]:
     action, reward, terminal = tables.layout.action, tables.layout.reward, tables.layout.terminal
     runs = "; if these rows are from different runs, name the column that says so in episode="
     remedy = f"a step has one action{runs}"
-    columns = [StepColumn(action, tables.with_column(action), actions, remedy, actions.show)]
+    read, show = (actions, actions.show) if actions else (read_lever, float)
+    levers = tables.layout.levers or [action]
+    columns = [StepColumn(name, tables.with_column(name), read, remedy, show) for name in levers]
     if (table := tables.with_column(reward)) is tables.agents:
         columns.append(MeanReward(reward, table))
     else:
@@ -124,6 +134,12 @@ def _outcome_columns(tables: Tables, actions: LabelEncoder) -> list[StepColumn]:
         remedy = "the flag ends the episode for the whole population"
         columns.append(StepColumn(terminal, tables.with_column(terminal), read_flags, remedy, bool))
     return columns
+
+
+def _lever_labels(line: Timeline) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.column_stack([lever.values[line.kept] for lever in line.levers])
+    names = [lever.column.name for lever in line.levers]
+    return encode_actions(as_records(rows, names) if len(names) > 1 else rows[:, 0])
 
 
 def _action_labels(
