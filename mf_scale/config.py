@@ -195,8 +195,8 @@ def options_from_tree(tree: Tree) -> dict[str, Any]:
         options["q_bounds"] = tuple(options["q_bounds"])
     if isinstance(kernel := options.get("kernel"), dict) and "class" in kernel:
         options["kernel"] = rebuild(kernel)
-    if options.get("action_space") is not None:
-        options["action_space"] = rebuild_space(options["action_space"])
+    if tree.get("action_space") is not None:
+        options["action_space"] = rebuild_space(tree["action_space"])
     return options
 
 

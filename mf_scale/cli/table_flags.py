@@ -103,7 +103,8 @@ def read_transitions(
         # A single column's name may itself hold commas, so that reading comes first.
         if error.name != table.action or len(levers := _split([error.name])) < 2:
             raise
-        data = mf.read_table(path, **arguments | {"action": levers}, memory=memory)
+        arguments["action"] = levers
+        data = mf.read_table(path, **arguments, memory=memory)
     if current_ranks().is_leader:
         print(printable(data.report), file=sys.stderr)
     return data

@@ -81,7 +81,7 @@ class ActionSet:
         def described(rows: np.ndarray) -> str:
             assert self.levers
             ends = zip(self.levers.names, rows.min(axis=0), rows.max(axis=0), strict=True)
-            return ", ".join(f"{k} {a:g}" + f" to {b:g}" * int(a < b) for k, a, b in ends)
+            return ", ".join(f"{k}={a:g}" + f" to {b:g}" * int(a < b) for k, a, b in ends)
 
         return np.array([described(as_rows(self.labels[has > 0])) for has in self.in_region.T])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +23,8 @@ from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 
-AnyLog = TypeVar("AnyLog", Transitions, Embedded)
 
-
-def concat(logs: Sequence[AnyLog]) -> AnyLog:
+def concat(logs: Sequence[Transitions] | Sequence[Embedded]) -> Any:
     """Join `Transitions`, or else batches that were embedded alike.
 
     The episodes are numbered afresh, so two logs never share one, even if they had the same label.
@@ -37,8 +35,8 @@ def concat(logs: Sequence[AnyLog]) -> AnyLog:
     ):
         raise InputError("give concat a list of Transitions, or a list of embedded batches.")
     sources: Any
-    sources, steps = zip(*map(unpack, logs), strict=True)
-    steps, episodes = _with_separate_episodes(steps)
+    sources, given = zip(*map(unpack, logs), strict=True)
+    steps, episodes = _with_separate_episodes(given)
     if isinstance(logs[0], Embedded):
         return _joined_batches(sources, steps)
     if all(isinstance(each.parts, list) for each in sources):

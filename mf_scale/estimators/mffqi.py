@@ -192,7 +192,7 @@ class MFFQI(KernelModel):
         from mf_scale.fqi.export import export_policy  # It needs packages that are optional.
 
         self._require_fitted()
-        export_policy(self.fitted_, self._summary["data"].get("has_masks", False), path)
+        export_policy(self.fitted_, "has_masks" in self._summary["data"], path)
 
     def __policy__(self) -> LearnedPolicy:
         """How `mf.evaluate` and `mf.assess` see this model."""

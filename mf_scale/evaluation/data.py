@@ -80,11 +80,11 @@ class EvaluationData:
         run = independent_runs(steps, originals)
         logged, action = steps.logged_actions()
         allowed = None if allowed is None else allowed[:, logged]
-        actions = ActionSet(steps.labels[logged], levers), action, allowed
+        actions = ActionSet(steps.labels[logged], levers)
         starts, doubts = find_starts(steps, summaries)
         doubts += deadline_doubts(summaries, steps, config.iteration.horizon, config.seed)
-        runs = originals, run, assign_folds(run, config.seed), starts, doubts
-        return cls(source, matched, given, steps, config, summaries, *actions, *runs)
+        rest = action, allowed, originals, run, assign_folds(run, config.seed), starts, doubts
+        return cls(source, matched, given, steps, config, summaries, actions, *rest)
 
     @property
     def labels(self) -> np.ndarray:

@@ -106,11 +106,13 @@ def explain(
     if best == second:
         raise InputError("only one action is allowed, so there is no choice to explain.")
     margin, drivers = float(values[best] - values[second]), []
-    for *trait, changed in _changes(policy, own):
+    for column, trait, value, typical, changed in _changes(policy, own):
         other = q(changed)
-        drivers.append(Driver(*trait, float(margin - other[best] + other[second])))  # type: ignore[call-arg]
+        effect = float(margin - other[best] + other[second])
+        drivers.append(Driver(column, trait, value, typical, effect))
     drivers.sort(key=lambda each: -abs(each.effect))
-    return Explanation(*policy.labels[[best, second]].tolist(), margin, drivers)  # type: ignore[call-arg]
+    action, runner_up = policy.labels[[best, second]].tolist()
+    return Explanation(action, runner_up, margin, drivers)
 
 
 def _changes(policy: GreedyPolicy, own: _Population) -> Iterator[_Change]:

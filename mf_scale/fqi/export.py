@@ -77,9 +77,8 @@ class _Graph(torch.nn.Module):
     def __init__(self, policy: GreedyPolicy) -> None:
         super().__init__()
         self._policy, self._schema = policy, policy.schema
-        self._needs = (
-            policy.levers and torch.from_numpy(policy.levers.needs(policy.labels)).double()
-        )
+        levers = policy.levers
+        self._needs = torch.from_numpy(levers.needs(policy.labels)).double() if levers else None
         self.columns, self.context = policy.column_names()
         if schema := self._schema:
             self.columns, self.context = (
@@ -129,8 +128,8 @@ class _Graph(torch.nn.Module):
         ranked = q if allowed is None else q.masked_fill(~allowed, -math.inf)
         # A graph cannot raise an error, so -1 stands for one.
         is_valid = (ranked.max() > -math.inf) & (means.sum() + context.sum()).isfinite()
-        if steps_left is not None:
-            is_valid = is_valid & (steps_left[0] >= 1) & (steps_left[0] <= self._policy.horizon)
+        if steps_left is not None and (horizon := self._policy.horizon):
+            is_valid = is_valid & (steps_left[0] >= 1) & (steps_left[0] <= horizon)
         return shown, torch.where(is_valid, ranked.argmax(), -1)
 
     def _q(self, points: Tensor, steps_left: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -102,7 +102,7 @@ class GreedyPolicy:
             Coverage.of(summaries, problem.steps, originals, logged, seed),
             None if system.pessimism else system.uncertainty(fitted.fit),
             problem.action_set.levers,
-            fitted.stages and torch.from_numpy(np.array(stage_bounds(problem))),
+            torch.from_numpy(np.array(stage_bounds(problem))) if fitted.stages else None,
         )
 
     @cached_property
@@ -146,10 +146,10 @@ class GreedyPolicy:
         place = None if fallback is None else self._place_of_fallback(fallback)
         given = self.masks(batches, allowed), self.stages(batches, steps_left)
         maps = self.coverage.embedder, self.coverage.moment_map
-        parts = [
-            self.decide_from(*means, context, *(None if v is None else v[rows] for v in given))
-            for rows, means, context in self.function.blocks(maps, batches, memory)
-        ]
+        parts = []
+        for rows, (embeddings, moments), context in self.function.blocks(maps, batches, memory):
+            masks, stage = (None if each is None else each[rows] for each in given)
+            parts.append(self.decide_from(embeddings, moments, context, masks, stage))
         found = Decisions(
             *map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True))
         )

@@ -26,7 +26,10 @@ class Loop(Protocol):
     """Work that can be saved between its steps."""
 
     ranks: Ranks  # Those that take each step together.
-    total: int | None  # The number of steps, if it is known.
+
+    @property
+    def total(self) -> int | None:
+        """The number of steps, if it is known."""
 
     @property
     def steps_taken(self) -> int: ...

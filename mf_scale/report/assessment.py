@@ -147,7 +147,12 @@ def assess(
             "and mf.Transitions or an embedded batch."
         )
     policy = model.__policy__()
-    options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
+    options: dict[str, Any] = {
+        "seed": seed,
+        "device": device,
+        "memory": memory,
+        "progress": progress,
+    }
     options["gamma"] = policy.gamma if gamma is None else gamma
     options["horizon"] = policy.horizon if horizon is None else horizon
     log = EvaluationData.of(data, Config.parse(options), policy.encoding, policy.levers)

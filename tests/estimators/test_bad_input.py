@@ -158,7 +158,7 @@ def test_rewards_whose_squares_leave_float64(unit):
 def test_stated_limits():
     states = np.zeros((40_001, 1, 1))
     with pytest.raises(mf.InputError, match="limit is 256"):
-        mf.Transitions(states, np.arange(40_001), states.ravel(), states)
+        mf.MFFQI().fit(mf.Transitions(states, np.arange(40_001), states.ravel(), states))
     with pytest.raises(mf.InputError, match="at most 40,000 rows"):
         mf.DistributionRidge(solver="direct").fit(states, states.ravel())
 

@@ -53,6 +53,8 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
         "columns": ["x", "y"],
         "context": ["price"],
         "actions": model.actions_.tolist(),
+        "levers": None,
+        "allowed": model.actions_.tolist(),
     }
     expected = zip(model.q_values(frame), model.predict(frame), strict=True)
     for (_, rows), (values, label) in zip(frame.groupby(["run", "t"]), expected, strict=True):
