@@ -11,6 +11,7 @@ import mf_scale as mf
 from bench.common import print_hardware, print_table
 
 AGENTS = 400
+LOGS = (400, AGENTS, 1), (2000, AGENTS, 1), (2000, 4000, 1), (2000, AGENTS, 0.2)
 
 
 def relogged(data, actions, allowed):
@@ -60,15 +61,15 @@ def methods(space):
     }
 
 
-def regrets(logs=((400, 1), (2000, 1), (2000, 0.2)), seeds=range(11, 16), episodes=128):
+def regrets(logs=LOGS, seeds=range(11, 16), episodes=128):
     env, columns = mf.envs.make("season"), []
-    for n, explore in logs:
-        batches = [env.sample_trajectories(n, AGENTS, seed, explore=explore) for seed in seeds]
+    for n, agents, explore in logs:
+        batches = [env.sample_trajectories(n, agents, seed, explore=explore) for seed in seeds]
         columns.append([])
         for fit in methods(env.action_space).values():
-            found = [env.regret(fit(data), episodes=episodes, agents=AGENTS) for data in batches]
+            found = [env.regret(fit(data), episodes=episodes, agents=agents) for data in batches]
             columns[-1].append(f"{np.mean(found):.3f}")
-    header = [f"n = {n:,}, {'random' if explore == 1 else 'operator'}" for n, explore in logs]
+    header = [f"{n:,} x {agents:,}" + ", operator" * (explore < 1) for n, agents, explore in logs]
     print_table(["Fit", *header], zip(methods(None), *columns, strict=True))
 
 

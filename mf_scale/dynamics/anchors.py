@@ -1,6 +1,6 @@
 """The dynamics as a small decision problem on some logged populations, the anchors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import torch
@@ -143,10 +143,17 @@ class AnchorProblem:
 
     def policy_q(self, policy: Tensor, rewards: Tensor, steps: int | None = None) -> Tensor:
         """For (M, A) probabilities and (M, A, c) rewards, by default over the steps that matter most."""
-        q = rewards
-        for _ in range(steps or min(round(3 / (1 - self.gamma)), _MOST_EVALUATION_STEPS)):
-            q = rewards + self.later((policy[:, :, None] * q).sum(1))
-        return q
+        # Until the last step, only the pairs that the policy takes are needed.
+        rows = policy.flatten().nonzero()[:, 0]
+        taken = replace(self, transitions=self.transitions[rows], neighbours=self.neighbours[rows])
+        shares, anchor = (
+            (self.gamma * self.continues * policy).reshape(-1, 1)[rows],
+            rows // policy.shape[1],
+        )
+        values = now = (policy[:, :, None] * rewards).sum(1)
+        for _ in range(1, steps or min(round(3 / (1 - self.gamma)), _MOST_EVALUATION_STEPS)):
+            values = now.index_add(0, anchor, shares * taken.expected(values))
+        return rewards + self.later(values)
 
     def slopes(self, values: Tensor, reached: Tensor) -> list[Tensor]:
         """(M A, c) how a backup of `values` changes with each step, the reward and the ending."""

@@ -116,14 +116,14 @@ def check(sample: Observed, dynamics: Dynamics, rivals: Tensor, gamma: float) ->
     means = curvature @ region / counts
     chance = _STANDARD_ERRORS * (curvature.square() @ region).sqrt() / counts
     used = max(each.freedom for each in dynamics.posteriors) / len(sample)
-    masks = sample.allowed.to(region).unique(dim=1)
+    masks = sample.varying_masks
     missed = float((found / (scales + LEAST_VARIANCE)).max())
     return Verdict(
         missed,
         float(unseen.sqrt() / gap),
         float((means.abs() - chance).max().clamp_min(0) / gap),
         _gain(own, others, region - region.mean(0)) if missed > _NOTICEABLE else 0.0,
-        _gain([sample.taken, *own], others, masks - masks.mean(0)) if masks.std(0).any() else 0.0,
+        _gain([sample.taken, *own], others, masks) if masks.numel() else 0.0,
         max(float(1 - errors.var() / (1 - used) ** 2 / (within[0] + LEAST_VARIANCE)), 0),
     )
 

@@ -142,7 +142,7 @@ def _curves(log: Observed) -> Tensor:
 
 
 def _relevant(log: Observed, gamma: float) -> Tensor:
-    """Leaves out directions that move the reward neither now nor later, in a cubic model."""
+    """Leaves out directions that move neither the reward nor the masks, now or later, in a cubic model."""
     every = identity(log.noise)
     if log.width <= 2:
         return every
@@ -151,8 +151,8 @@ def _relevant(log: Observed, gamma: float) -> Tensor:
         curved = monomials(points, 2), monomials(points, 3)
         return [taken, *points.split(1, dim=1), by_action(points, taken), *curved]
 
-    rewards = log.rewards - log.rewards.mean()
-    targets = torch.column_stack([log.after - log.before, rewards, 1 - log.continues])
+    rewards, masks = log.rewards - log.rewards.mean(), log.varying_masks
+    targets = torch.column_stack([log.after - log.before, masks, rewards, 1 - log.continues])
     weights = weights_of(BlockRidge.fit(blocks(log.before, log.taken), targets).posteriors)
 
     def predicted(shift: Tensor) -> Tensor:
@@ -162,7 +162,8 @@ def _relevant(log: Observed, gamma: float) -> Tensor:
     jacobians = slopes[:, : log.width] + every
     # An ending forfeits all later rewards, so it counts as that many.
     stake = log.rewards.square().mean() / (1 - gamma) ** 2
-    gramian = now = second_moments(slopes[:, -2]) + stake * second_moments(slopes[:, -1])
+    now = sum(map(second_moments, slopes[:, log.width : -1].unbind(1)))
+    gramian = now = now + stake * second_moments(slopes[:, -1])
     for _ in range(10):  # The observability Gramian of the reward.
         gramian = now + gamma * (jacobians.mT @ gramian @ jacobians).mean(0)
     levels, directions = torch.linalg.eigh(gramian)

@@ -85,6 +85,12 @@ class Observed:
         """(n, R) ones for their regions."""
         return self.design.regions[self.action]
 
+    @property
+    def varying_masks(self) -> Tensor:
+        """The distinct columns of `allowed` that are not constant, centred."""
+        masks = self.allowed.to(self.rewards).unique(dim=1)
+        return (masks - masks.mean(0))[:, masks.std(0) > 0]
+
     def take(self, rows: slice | Tensor) -> "Observed":
         columns = {
             k: column[rows] for k, column in vars(self).items() if k not in ("noise", "design")

@@ -97,16 +97,18 @@ def test_evaluation_follows_the_policy_step_by_step(model):
 
 
 def test_the_season_is_planned_and_judged():
-    env = mf.envs.make("season", agents=400)
-    data = env.sample(1000, 400)
+    """With so many agents, the weeks that are left were once dropped from the latent view."""
+    env = mf.envs.make("season", agents=2000)
+    data = env.sample(2000, 4000)
     model = mf.MFFQI(1, horizon=20, action_space=env.action_space).fit(data)
-    assert env.regret(model, episodes=64, agents=400) < 0.15
+    assert model.settings_["view"] == "latent"
+    assert env.regret(model, episodes=32, agents=2000) < 0.15
     truth, found = (
-        env.value(model, episodes=64, agents=400),
+        env.value(model, episodes=32, agents=2000),
         mf.evaluate(model, data, baseline=mf.LOGGED),
     )
     assert found.policy.low < truth < found.policy.high
-    assert found.baseline.value == pytest.approx(data.rewards.sum() / 50)
+    assert found.baseline.value == pytest.approx(data.rewards.sum() / 100)
     rolled = mf.evaluate(model, env, episodes=12)
     assert rolled.trusted
     assert rolled.low < truth < rolled.high

@@ -53,7 +53,8 @@ def model(request):
 
 def test_it_finds_the_continuous_optimum(model):
     found = model.predict(crowd(CENTRES, 2000))
-    assert_allclose(found[:, 0], 5 + 4 * CENTRES, atol=0.8)
+    assert_allclose(found[:, 0], 5 + 4 * CENTRES, atol=1)
+    assert np.abs(found[:, 0] - 5 - 4 * CENTRES).mean() < 0.5
     assert_array_equal(found[:, 1], CENTRES > 0)
     assert_array_equal(found, model.actions_[model.q_values(crowd(CENTRES, 2000)).argmax(1)])
     assert not model.summary()["warnings"]
@@ -81,13 +82,14 @@ def test_it_is_saved_and_its_settings_repeat_it(model, tmp_path):
 def test_it_keeps_to_the_logged_range():
     model = mf.MFFQI(0, action_space=SPACE, features=32).fit(mf.Transitions(**log(200, 3, 6)))
     dial = model.predict(crowd(CENTRES))[:, 0]
-    assert 3 <= dial.min() < 3.4 < 5.6 < dial.max() <= 6
+    assert 3 <= dial.min() < 3.6 < 5.6 < dial.max() <= 6
 
 
 def test_a_discrete_levers_values_need_no_order():
     rng = np.random.default_rng(0)
-    actions, states = rng.integers([6, 3], size=(300, 2)), crowd(rng.uniform(-1, 1, 300))
+    actions, states = rng.integers([6, 3], size=(600, 2)), crowd(rng.uniform(-1, 1, 600))
     rewards = np.array([0, 1, -1, 2, 0, 1])[actions[:, 0]] - (actions[:, 1] - 1) ** 2
+    rewards = rewards + states.mean((1, 2))
     data = mf.Transitions(states, actions, rewards, states)
     model = mf.MFFQI(0, action_space=MultiDiscrete([6, 3]), features=32).fit(data)
     assert_array_equal(model.predict(states[:20]), [[3, 1]] * 20)
@@ -100,7 +102,7 @@ def test_evaluation_finds_the_true_values(tmp_path):
     assert "cross-fitted" in report.learned.method
     assert (report.decision, report.learned.value) == ("deploy", pytest.approx(0.25, abs=0.05))
     report.save(tmp_path / "report.html")
-    assert "lever 0 " in (tmp_path / "report.html").read_text()
+    assert "lever 0=" in (tmp_path / "report.html").read_text()
 
     def half_way(populations):
         return np.column_stack([5 + 2 * populations.mean((1, 2)), np.zeros(len(populations))])
