@@ -135,7 +135,7 @@ def uniform_preconditioner(system):
     )
 
 
-def preconditioners(rows=8000, tables=None):
+def preconditioners(rows=4000, tables=None):
     """Steps and seconds to a relative residual of 1e-6, set-up included."""
     makers = {
         "None": lambda system: lambda residual: residual,

@@ -35,7 +35,7 @@ def set_kernel(sets):
     return sums / np.sqrt(np.outer(sums.diagonal(), sums.diagonal()))
 
 
-def accuracy(names=NAMES, repeats=2, load=load, splits=10):
+def accuracy(names=NAMES, repeats=1, load=load, splits=10):
     rows = []
     for name in names:
         sets, labels = load(name)

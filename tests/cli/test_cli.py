@@ -2,11 +2,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from tests import alarms, samples
+from tests.fqi import test_levers as levers
 
 LOG = samples.log()
 FIT = "--gamma 0.9 --out policy.mf --no-progress"
@@ -190,3 +192,20 @@ def test_an_operators_log_and_the_view_and_pessimism_flags(run):
     assert_allclose(
         mf.load("policy.mf").q_values(data.states), expected.q_values(data.states), atol=1e-5
     )
+
+
+@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+def test_levers_and_a_deadline(run):
+    frame = levers.table()
+    frame.to_csv("log.csv")
+    roles = "--step t --state x --reward gain --action dial,switch"
+    run(f"fit log.csv {roles} --action-space 0:10,2 --horizon 3 --gamma 1 --features 16 --out p.mf")
+    model = mf.load("p.mf")
+    assert (model.horizon, model.action_space[0].high, model.action_space[1].n) == (3, 10, 2)
+    expected = model.predict(frame, steps_left=1)
+    printed = run("predict p.mf log.csv --steps-left 1").out
+    run("predict p.mf log.csv --steps-left 1 --out choices.csv")
+    assert_allclose(np.loadtxt(printed.splitlines(), delimiter=","), expected)
+    assert_allclose(pd.read_csv("choices.csv")[["dial", "switch"]], expected)
+    found = json.loads(run("evaluate p.mf log.csv --horizon 1 --json").out)
+    assert "the first step alone" in str(found)

@@ -153,7 +153,7 @@ def test_the_check_notices_a_cause_that_hides_behind_the_actions(weight, is_reje
     cause, error = torch.tensor(rng.normal(size=(2, len(log))))
     taken = torch.eye(2).double()[(cause > 0).long()]
     after = log.after + PUSH * (taken.diff() - log.taken.diff())
-    log = replace(log, taken=taken, after=after, rewards=log.rewards + weight * cause)
+    log = replace(log, action=taken.argmax(1), after=after, rewards=log.rewards + weight * cause)
     found = verdict(log, (cause + 0.5 * error)[:, None])
     assert found.missed < 0.1
     assert ("actions follow" in (found.fault or "")) == is_rejected

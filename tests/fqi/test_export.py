@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import mf_scale as mf
 from mf_scale.cli import main
 from tests import sample_table, samples
+from tests.fqi import test_levers as levers
 
 pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 
@@ -68,6 +69,28 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
         assert_allclose(q, values, atol=1e-4)
         assert known["actions"][action] == label
     assert session.run(["action"], inputs | {"allowed": ~np.ones_like(inputs["allowed"])}) == [-1]
+
+
+def test_the_graph_of_levers_takes_their_masks_and_the_steps_left(tmp_path):
+    roles = {"step": "t", "state": "x", "reward": "gain", "action": ["dial", "switch"]}
+    data = mf.read_table(
+        levers.table(), **roles, allowed={"switch=1": "may"}, allowed_binds="policy"
+    )
+    model = mf.MFFQI(1, horizon=3, features=16).fit(data)
+    model.export(tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    agents = np.full((2, 1), 0.5, np.float32)
+    for left, may in [(1, True), (3, True), (2, False)]:
+        inputs = {
+            "agents": agents,
+            "allowed": np.array([True, may]),
+            "steps_left": np.array([left]),
+        }
+        q, action = session.run(None, inputs)
+        assert_allclose(q, model.q_values([agents], steps_left=left)[0], atol=1e-4)
+        expected = model.predict([agents], allowed=[[True, may]], steps_left=left)
+        assert_allclose(model.actions_[action], [expected[0, 0], may])
+    assert session.run(["action"], inputs | {"steps_left": np.array([4])}) == [-1]
 
 
 def test_what_cannot_be_exported_is_named(tmp_path):

@@ -121,3 +121,15 @@ def test_a_model_with_the_latent_view_answers_the_same():
     assert "embedding" in model.summary()["why"]["view"]
     assert_allclose(model.q_values(probes["populations"]), probes["q_values"], atol=2e-5)
     assert_allclose(model.decide(probes["populations"]).uncertainty, probes["sd"], atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["levers", "kernel_ridge", "classifier"])
+def test_the_later_kinds_of_model_answer_the_same(name):
+    model, probes = mf.load(V1 / f"{name}.mf"), np.load(V1 / "later_kinds.npz")
+    sets = probes["populations"]
+    answers = {
+        "levers": lambda: [model.q_values(sets, steps_left=2), model.q_values(sets)],
+        "kernel_ridge": lambda: model.predict(sets[:, 0], return_std=True),
+        "classifier": lambda: model.predict_proba(sets),
+    }
+    assert_allclose(answers[name](), probes[name], atol=2e-5)
