@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 
 from mf_scale.data.labels import MAX_ACTIONS, as_rows, mask_labels
 from mf_scale.data.levers import Lever, Levers, shared_out
-from mf_scale.data.spaces import Range
+from mf_scale.data.spaces import Range, to_row
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError
 
@@ -54,9 +54,19 @@ class ActionSet:
         return np.where(np.abs(rows / reach - own[nearest]).max(axis=1) <= 1, nearest, -1)
 
     def place_of(self, action: Any) -> int:
+        is_nested = self.levers and isinstance(action, tuple) and any(map(np.ndim, action))
+        action = to_row(action) if is_nested else action
         given = np.array([action]) if self.levers else np.fromiter([action], object)
         is_plain = given.dtype.kind in "biuf" if self.levers else not np.ndim(action)
         return int(self.places(given)[0]) if is_plain else -1
+
+    @property
+    def on_offer(self) -> str:
+        """For a message about an action that is not among these."""
+        if not self.levers:
+            return f"one of {self.labels.tolist()}"
+        example = as_rows(self.labels)[len(self) // 2].tolist()
+        return f"logged values of the levers {self.levers.names}, such as {example}"
 
     @cached_property
     def regions(self) -> np.ndarray:

@@ -45,8 +45,11 @@ class Batch:
         return self._steps.reward
 
     @rewards.setter
-    def rewards(self, _: Any) -> None:
-        raise AttributeError("a log's rewards cannot be replaced; use data.with_rewards(rewards).")
+    def rewards(self, given: Any) -> None:
+        if given is not self._steps.reward:  # With -=, they have already been changed in place.
+            raise AttributeError(
+                "a log's rewards cannot be replaced; use data.with_rewards(rewards)."
+            )
 
     @property
     def terminals(self) -> np.ndarray:

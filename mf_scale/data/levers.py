@@ -47,6 +47,13 @@ class Lever:
         levels = np.array(self.levels)
         return np.searchsorted((levels[1:] + levels[:-1]) / 2, values)
 
+    def stands_for(self, value: float) -> np.ndarray:
+        """A flag for each level. None is set if the fitted rows never came near the value."""
+        distances = np.abs(np.array(self.levels) - value)
+        return (np.arange(len(distances)) == self.nearest(np.array(value))) & (
+            distances <= self.reach
+        )
+
 
 @stored("each", "masked")
 @dataclass(frozen=True)
@@ -116,7 +123,7 @@ class Levers:
     def needs(self, labels: np.ndarray) -> np.ndarray:
         """(columns of a mask, A) flags for the actions that each column can forbid."""
         cells = self.cells(labels)
-        flags = [cells[:, int(k)] == self.each[int(k)].nearest(np.array(v)) for k, v in self.masked]
+        flags = [self.each[int(k)].stands_for(v)[cells[:, int(k)]] for k, v in self.masked]
         return np.array(flags, bool).reshape(-1, len(labels))
 
     def allowed(self, masks: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,14 +13,16 @@ import torch
 
 from mf_scale.data.arrays import Array, to_numpy
 from mf_scale.data.chunks import join, joined_steps
+from mf_scale.data.labels import mask_columns
 from mf_scale.data.logs import Log
+from mf_scale.data.populations import Populations
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Outline, Store
 from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.embedding.embedded import Embedded, unpack
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.summaries import Summaries, checksum_of_maps
-from mf_scale.errors import InputError
+from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 
@@ -37,11 +40,15 @@ def concat(logs: Sequence[Transitions] | Sequence[Embedded]) -> Any:
     sources: Any
     sources, given = zip(*map(unpack, logs), strict=True)
     steps, episodes = _with_separate_episodes(given)
+    columns = mask_columns(_joined(steps, [0] * len(steps)).labels)
     if isinstance(logs[0], Embedded):
-        return _joined_batches(sources, steps)
+        masks = [_widened(a, b, columns) for a, b in zip(sources, steps, strict=True)]
+        return _joined_batches(
+            [replace(a, allowed=b) for a, b in zip(sources, masks, strict=True)], steps
+        )
     if all(isinstance(each.parts, list) for each in sources):
         named = [
-            (f"{name} of logs[{k}]", part)
+            (f"{name} of logs[{k}]", _with_masks_for(part, steps[k], columns))
             for k, each in enumerate(sources)
             for name, part in each.parts
         ]
@@ -65,6 +72,30 @@ def _with_separate_episodes(parts: Sequence[Steps]) -> tuple[list[Steps], np.nda
         renumbered.append(replace(each, episode=count + episode))
         count += len(found)
     return renumbered, np.arange(count)
+
+
+def _with_masks_for(part: Any, steps: Steps, columns: np.ndarray) -> Populations:
+    part = copy(part)
+    if part.allowed is not None and len(columns) > part.allowed.shape[1]:
+        # A table keeps the flags of actions that its own log never took.
+        is_table = hasattr(part, "allowed_of")
+        part.allowed = part.allowed_of(columns) if is_table else _widened(part, steps, columns)
+        part.names = part.names._replace(allowed=None)
+    return part
+
+
+def _widened(part: Any, steps: Steps, columns: np.ndarray) -> np.ndarray | None:
+    """Its masks, with a column for each action of the joined log."""
+    own = mask_columns(steps.labels).tolist()
+    if part.allowed is None or not (new := [k for k in columns.tolist() if k not in own]):
+        return part.allowed
+    warn(
+        f"One log never took the actions {new}, so it has no masks for them, and they count as "
+        "allowed there. If they were not, build the log from all the rows at once.",
+        DataWarning,
+    )
+    padded = np.column_stack([part.allowed, np.ones(len(part.allowed), bool)])
+    return padded[:, [own.index(k) if k in own else -1 for k in columns.tolist()]]
 
 
 def _joined(parts: list[Steps], populations: list[int]) -> Steps:

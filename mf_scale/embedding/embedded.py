@@ -24,7 +24,8 @@ class Embedded(Batch):
     """A batch made by `embed`. Fits on it never touch an agent again."""
 
     def __init__(self, summaries: Summaries, steps: Steps) -> None:
-        self._summaries, self._steps = summaries, steps
+        # A change in place must not reach the log that was embedded.
+        self._summaries, self._steps = summaries, replace(steps, reward=steps.reward.copy())
 
     def __repr__(self) -> str:
         return f"Embedded({len(self):,} transitions, {self._summaries.embedder.features} features)"

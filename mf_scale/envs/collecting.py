@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mf_scale.data.arrays import as_numbers, to_numpy
-from mf_scale.data.labels import as_actions, encode_actions, masked_levels
+from mf_scale.data.labels import as_actions, as_records, encode_actions, masked_levels
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.envs.acting import Visit, act, as_mask, flags_for
@@ -43,7 +43,7 @@ def collect(
     n = _DEFAULT_TRANSITIONS if n is None and episodes is None else n
     visits = list(run(env, policy, n, episodes, length, seed))
     steps = [visit for visit in visits if visit.action is not None]
-    actions = [visit.action for visit in steps]
+    actions: Any = [visit.action for visit in steps]
     contexts = [visit.context for visit in visits]
     if len({(v.context is None or v.context.shape, v.context_names) for v in visits}) > 1:
         raise InputError(
@@ -60,6 +60,8 @@ def collect(
     populations = Populations([visit.agents for visit in visits], context=context, allowed=allowed)
     rewards, terminals = [step.reward for step in steps], [step.terminated for step in steps]
     episode = [visit.episode for visit in visits]
+    if names := getattr(getattr(env, "unwrapped", env), "lever_names", None):
+        actions = as_records(np.array(actions), names)
     return Transitions.from_trajectories(
         populations, actions, rewards, episodes=episode, terminals=terminals
     )

@@ -73,7 +73,11 @@ class EvaluationData:
         matched = encoding.matched(source) if encoding else source
         summaries = _summarised(matched, steps, config, encoding)
         given, allowed, levers = steps, summaries.allowed, None
-        if like or steps.labels.dtype.names or len(steps.labels) > MAX_ACTIONS:
+        # Numbers that seldom repeat are a dial, unless a model takes them for labels.
+        is_dial = (
+            not encoding and steps.labels.dtype.kind == "f" and 2 * len(steps.labels) > len(steps)
+        )
+        if like or is_dial or steps.labels.dtype.names or len(steps.labels) > MAX_ACTIONS:
             levers = like.refitted(steps) if like else Levers.fit(steps, None)
             steps, allowed = levers.snapped(steps, allowed)
         originals = original_steps(summaries, steps)

@@ -130,8 +130,7 @@ class ConstantPolicy(Policy):
 
     def _place_in(self, actions: ActionSet) -> int:
         if (place := actions.place_of(label := plain_action(self._label))) < 0:
-            known = actions.region_labels.tolist()
-            raise InputError(f"there is no action {label!r}; give one of {known}.")
+            raise InputError(f"there is no action {label!r}; give {actions.on_offer}.")
         return place
 
 

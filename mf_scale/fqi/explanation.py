@@ -47,16 +47,21 @@ class Explanation:
     runner_up: Any
     margin: float
     drivers: list[Driver]
+    levers: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        lines = [f"{self.action!r} is better than {self.runner_up!r} by {self.margin:.3g}."]
+        best, second = (
+            ", ".join(map("{}={:g}".format, self.levers, each)) if self.levers else repr(each)
+            for each in (self.action, self.runner_up)
+        )
+        lines = [f"{best} is better than {second} by {self.margin:.3g}."]
         for column, trait, value, typical, effect in self.drivers[:_SHOWN]:
             if abs(effect) > _LEAST_SHOWN * abs(self.drivers[0].effect):
                 name = on_one_line(column if trait == "context" else f"the {trait} of {column}")
-                side = self.action if effect > 0 else self.runner_up
+                side = best if effect > 0 else second
                 lines.append(
                     f"  {name} is {value:.4g}, where {typical:.4g} is typical. That favours "
-                    f"{side!r} by {abs(effect):.3g}."
+                    f"{side} by {abs(effect):.3g}."
                 )
         return "\n".join(lines)
 
@@ -112,7 +117,7 @@ def explain(
         drivers.append(Driver(column, trait, value, typical, effect))
     drivers.sort(key=lambda each: -abs(each.effect))
     action, runner_up = policy.labels[[best, second]].tolist()
-    return Explanation(action, runner_up, margin, drivers)
+    return Explanation(action, runner_up, margin, drivers, policy.labels.dtype.names or ())
 
 
 def _changes(policy: GreedyPolicy, own: _Population) -> Iterator[_Change]:

@@ -235,8 +235,7 @@ class GreedyPolicy:
 
     def _place_of_fallback(self, fallback: Any) -> int:
         if (place := self.actions.place_of(fallback := plain_action(fallback))) < 0:
-            known = self.actions.region_labels.tolist()
-            raise InputError(f"fallback is {fallback!r}; give one of the model's actions, {known}.")
+            raise InputError(f"fallback is {fallback!r}; give {self.actions.on_offer}.")
         return place
 
     def masks(self, batches: list[Populations], given: Any) -> np.ndarray | None:

@@ -15,6 +15,7 @@ from mf_scale.runtime.options import one_of
 from mf_scale.runtime.text import folded
 from mf_scale.tables.columns.retry import with_retries
 from mf_scale.tables.names import listed
+from mf_scale.tables.steps.masks import mask_label
 from mf_scale.tables.steps.spacing import parse_every
 from mf_scale.tables.steps.tables import open_tables
 from mf_scale.tables.steps.transitions import read_transitions
@@ -87,7 +88,7 @@ def read_table(
     described = {name: name for name in (*state, *context, outcomes["action"])}
     allowed_for: tuple[str, ...] = ()
     if isinstance(allowed, Mapping):
-        allowed_for = tuple(str(getattr(label, "value", label)) for label in allowed)
+        allowed_for = tuple(mask_label(str(getattr(key, "value", key)), levers) for key in allowed)
         allowed = tuple(_one("allowed", name) for name in allowed.values())
     elif not isinstance(allowed, str):
         allowed = _several("allowed", allowed)

@@ -112,7 +112,9 @@ def test_the_season_is_planned_and_judged():
     rolled = mf.evaluate(model, env, episodes=12)
     assert rolled.trusted
     assert rolled.low < truth < rolled.high
-    assert (mf.collect(env, model, episodes=2).actions[:, 1].reshape(2, 20).sum(1) == 4).all()
+    collected = mf.collect(env, model, episodes=2)
+    assert (collected.actions[:, 1].reshape(2, 20).sum(1) == 4).all()
+    assert len(mf.concat([env.sample(200, 5), collected])) == 240
 
 
 def test_a_deadline_that_is_flagged_terminal_is_noticed():

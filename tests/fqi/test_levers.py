@@ -66,7 +66,10 @@ def test_a_margin_is_over_a_clearly_different_action(model):
     assert not decided.flagged[0]
     assert decided.margin[0] == pytest.approx((2.75 / 5) ** 2, abs=0.15)
     assert (why.margin, why.action) == (pytest.approx(decided.margin[0]), tuple(decided.action[0]))
-    assert_allclose(model.decide(population + 9, fallback=[2, 1]).action, [[2, 1]], atol=0.2)
+    assert repr(why).startswith("lever 0=")
+    assert_allclose(
+        model.decide(population + 9, fallback=(np.array([2.0]), 1)).action, [[2, 1]], atol=0.2
+    )
 
 
 def test_it_is_saved_and_its_settings_repeat_it(model, tmp_path):
@@ -200,3 +203,59 @@ def test_the_uncertainty_is_that_of_a_dense_process():
     inverse = np.linalg.inv(between[np.ix_(own, own)] * near[:20, :20] + 0.1 * np.eye(20))
     across = near[20:, None, :20] * between[:, own]
     assert_allclose(found**2, between.diagonal() - (across @ inverse * across).sum(2), atol=1e-6)
+
+
+ROLES = {
+    "step": "t",
+    "state": "x",
+    "reward": "gain",
+    "action": ["dial", "switch"],
+    "allowed_binds": "policy",
+}
+
+
+@pytest.mark.parametrize("key", ["switch=on", "Switch = True", "switch=1.0"])
+def test_a_masks_key_is_read_like_a_cell(key):
+    found = mf.read_table(table(), **ROLES, allowed={key: "may"})
+    assert_array_equal(found.states.allowed[:2], [[1, 1], [1, 0]])
+
+
+@pytest.mark.parametrize("key", [1, "swich=1", "switch=high", "dial=3"])
+def test_a_mask_that_cannot_bind_is_refused(key):
+    with pytest.raises(mf.InputError, match="allowed names"):
+        mf.read_table(table(), **ROLES, allowed={key: "may"})
+
+
+@pytest.mark.filterwarnings("ignore:Too few agents")
+def test_a_mask_on_a_value_that_was_not_fitted_forbids_no_other():
+    arrays = log(150)
+    arrays["actions"][0, 1] = 2
+    for name in ("states", "next_states"):
+        arrays[name] = mf.Populations(arrays[name], allowed=[[1, 1, 0]] * 150)
+    data = mf.Transitions(**arrays, allowed_binds="policy")
+    model = mf.MFFQI(0, features=16).fit(data[1:])
+    assert model.predict(crowd(np.array([0.8])), allowed=[[1, 1, 0]])[0, 1] == 1
+
+
+def test_a_log_that_lacks_a_masked_value_can_be_joined():
+    logs = [mf.read_table(table(), **ROLES, allowed={"switch=1": "may"})]
+    with pytest.warns(UserWarning, match="only those can be chosen"):
+        logs.append(mf.read_table(table().assign(switch=0), **ROLES, allowed={"switch=1": "may"}))
+    assert_array_equal(mf.concat(logs).states.allowed, np.tile(logs[0].states.allowed, (2, 1)))
+    batch = mf.embed(logs[0], features=8)
+    with pytest.warns(mf.DataWarning, match="count as allowed"):
+        assert len(mf.concat([batch, mf.embed(logs[1], like=batch)])) == 600
+
+
+def test_a_lone_dial_of_a_short_log_is_evaluated():
+    arrays = log(200)
+    dial = arrays["actions"][:, 0]
+    data = mf.Transitions(**arrays | {"actions": dial, "rewards": dial / 10})
+    assert mf.evaluate(mf.Constant(5), data, gamma=0).value == pytest.approx(0.5, abs=0.03)
+
+
+def test_rewards_that_change_in_place_do_so_once_and_only_there():
+    data = mf.Transitions(**log(20))
+    before, batch = data.rewards.copy(), mf.embed(data, features=8)
+    batch.rewards -= 1
+    assert_array_equal([batch.rewards, data.rewards], [before - 1, before])

@@ -12,7 +12,7 @@ from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.guessing.labels import FLAGS, NO_NUMBER, NOT_A_NUMBER, TRUTHS, canonical
 from mf_scale.tables.guessing.numbers import is_number, to_floats, trimmed, with_point
 
-_SWITCH = FLAGS | {"on": 1, "off": 0}
+SWITCH = FLAGS | {"on": 1, "off": 0}
 
 
 class NotANumber(InputError):
@@ -51,7 +51,7 @@ def read_lever(cells: Cells) -> np.ndarray:
     numbers, is_word, _ = parse_numbers(cells)
     if is_word.any():
         texts, _, codes = cells.distinct()
-        flags = np.array([_SWITCH.get(canonical(text).lower(), np.nan) for text in texts])[codes]
+        flags = np.array([SWITCH.get(canonical(text).lower(), np.nan) for text in texts])[codes]
         numbers = np.where(is_word, flags, numbers)
     remedy = ". Levers, and actions with many values, take numbers, or yes and no"
     require_numbers(cells, numbers, is_word & np.isnan(numbers), remedy)

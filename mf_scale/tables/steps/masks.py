@@ -15,10 +15,11 @@ from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError, warn
 from mf_scale.tables.columns.encoders import LabelEncoder
-from mf_scale.tables.columns.numbers import read_flags
+from mf_scale.tables.columns.numbers import SWITCH, read_flags
 from mf_scale.tables.columns.retry import ColumnTypes
 from mf_scale.tables.guessing.labels import FLAGS, MISSING, canonical
 from mf_scale.tables.guessing.names import action_in_name, find_action, split_actions
+from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import listed, quoted
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.values import StepColumn, values_at
@@ -108,6 +109,12 @@ class MaskColumns:
         actions = as_texts(labels)
         if self._is_listing:
             self._tell_flags_from_lists(actions)
+        maskable = {each.rpartition("=")[0] for each in actions}
+        for key in self._layout.allowed_for if self._layout.levers else ():
+            if key.rpartition("=")[0] not in maskable:
+                raise InputError(
+                    f"allowed names {key!r}, but a dial cannot be masked; leave it out."
+                )
         if not self._is_listing and not self._layout.allowed_for:
             labelled = _labels_of(self._layout.mask_columns, actions)
             self._layout = replace(self._layout, allowed_for=labelled)
@@ -199,6 +206,20 @@ def _labels_of(columns: tuple[str, ...], actions: list[str]) -> tuple[str, ...]:
             )
         labels.append(label)
     return tuple(labels)
+
+
+def mask_label(key: str, levers: Sequence[str]) -> str:
+    """Spell a key such as "Lockdown = on" as a mask's column is named. A plain label stays as it is."""
+    name, _, value = map(str.strip, key.rpartition("="))
+    lever, number = find_action(name, levers), SWITCH.get(value.lower(), as_number(value))
+    if len(levers) == 1:
+        return key if lever is None else value
+    if lever is None or number is None:
+        raise InputError(
+            f"allowed names {key!r}; name one of the levers {listed(levers)} and one of its values, "
+            f"as in '{levers[-1]}=1'."
+        )
+    return f"{levers[lever]}={number:.15g}"
 
 
 def as_texts(labels: np.ndarray) -> list[str]:
