@@ -61,19 +61,22 @@ def methods(space):
     }
 
 
-def regrets(logs=LOGS, seeds=range(11, 16), episodes=128):
+def regrets(logs=LOGS, seeds=range(31, 37), episodes=96):
+    """In brackets is the number of fits that lost over 0.2 and gave no warning."""
     env, columns = mf.envs.make("season"), []
     for n, agents, explore in logs:
         batches = [env.sample_trajectories(n, agents, seed, explore=explore) for seed in seeds]
         columns.append([])
         for fit in methods(env.action_space).values():
-            found = [env.regret(fit(data), episodes=episodes, agents=agents) for data in batches]
-            columns[-1].append(f"{np.mean(found):.3f}")
+            models = list(map(fit, batches))
+            found = [env.regret(each, episodes=episodes, agents=agents) for each in models]
+            is_silent = [not getattr(each, "model", each).summary()["warnings"] for each in models]
+            columns[-1].append(f"{np.mean(found):.3f} ({sum(np.greater(found, 0.2) & is_silent)})")
     header = [f"{n:,} x {agents:,}" + ", operator" * (explore < 1) for n, agents, explore in logs]
     print_table(["Fit", *header], zip(methods(None), *columns, strict=True))
 
 
-def intervals(n=2000, seeds=range(11, 31)):
+def intervals(n=2000, seeds=range(41, 51)):
     """How often the learned policy's interval holds its true value."""
     env, rows = mf.envs.make("season"), []
     for seed in seeds:

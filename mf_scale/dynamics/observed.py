@@ -13,6 +13,7 @@ from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.runtime.devices import moved_to
 
 SAMPLE = slice(MOST_SAMPLED)
+_DECAY = 0.3  # Of a term's size with each degree, so that a wavy effect needs strong evidence.
 
 
 class Design(NamedTuple):
@@ -35,7 +36,9 @@ class Design(NamedTuple):
             return cls(regions, [slice(len(actions))], regions)
         values, degrees = actions.terms
         cuts = np.unique([*np.searchsorted(degrees, [1, 2, 3]), len(degrees)]).tolist()
-        return cls(torch.from_numpy(values / 2), [*starmap(slice, pairwise(cuts))], regions)
+        return cls(
+            torch.from_numpy(values * _DECAY**degrees), [*starmap(slice, pairwise(cuts))], regions
+        )
 
     def at_each(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each point with the features of each action."""

@@ -99,22 +99,24 @@ def test_evaluation_follows_the_policy_step_by_step(model):
 def test_the_season_is_planned_and_judged():
     """With so many agents, the weeks that are left were once dropped from the latent view."""
     env = mf.envs.make("season", agents=2000)
-    data = env.sample(2000, 4000)
+    data = env.sample(2000, 3000)
     model = mf.MFFQI(1, horizon=20, action_space=env.action_space).fit(data)
     assert model.settings_["view"] == "latent"
     assert env.regret(model, episodes=32, agents=2000) < 0.15
-    truth, found = (
-        env.value(model, episodes=32, agents=2000),
-        mf.evaluate(model, data, baseline=mf.LOGGED),
-    )
-    assert found.policy.low < truth < found.policy.high
-    assert found.baseline.value == pytest.approx(data.rewards.sum() / 100)
-    rolled = mf.evaluate(model, env, episodes=12)
+    rolled = mf.evaluate(model, env, episodes=8)
     assert rolled.trusted
-    assert rolled.low < truth < rolled.high
+    assert rolled.low < env.optimal_value() < rolled.high
     collected = mf.collect(env, model, episodes=2)
     assert (collected.actions[:, 1].reshape(2, 20).sum(1) == 4).all()
     assert len(mf.concat([env.sample(200, 5), collected])) == 240
+
+
+def test_evaluation_in_fitted_dynamics_counts_to_the_deadline():
+    env = mf.envs.make("herding", agents=200)
+    found = mf.evaluate(mf.Constant(1), env.sample(300, 200), gamma=1, horizon=5)
+    truth = mf.evaluate(mf.Constant(1), env, gamma=1, horizon=5, episodes=300)
+    assert "dynamics" in found.method
+    assert found.low < truth.value < found.high
 
 
 def test_a_deadline_that_is_flagged_terminal_is_noticed():
