@@ -138,7 +138,6 @@ def uniform_preconditioner(system):
 def preconditioners(rows=4000, tables=None):
     """Steps and seconds to a relative residual of 1e-6, set-up included."""
     makers = {
-        "None": lambda system: lambda residual: residual,
         "Uniform rows": uniform_preconditioner,
         "Randomly pivoted": lambda system: Preconditioner(system.operator, system.noise, 0),
     }
