@@ -7,12 +7,14 @@ from mf_scale.errors import ConvergenceWarning, DataWarning, FallbackWarning, In
 
 if TYPE_CHECKING:
     from mf_scale import envs
+    from mf_scale.data.agents import AgentTransitions
     from mf_scale.data.labels import Constant
     from mf_scale.data.populations import Populations
     from mf_scale.data.transitions import Transitions
     from mf_scale.embedding.concat import concat
     from mf_scale.embedding.embedded import Embedded
     from mf_scale.envs.collecting import collect
+    from mf_scale.estimators.control import MeanFieldControl
     from mf_scale.estimators.distribution_classifier import DistributionClassifier
     from mf_scale.estimators.distribution_ridge import DistributionRidge
     from mf_scale.estimators.embed import embed
@@ -35,6 +37,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LOGGED",
     "MFFQI",
+    "AgentTransitions",
     "Constant",
     "ConvergenceWarning",
     "DataWarning",
@@ -46,6 +49,7 @@ __all__ = [
     "InputError",
     "KernelRidge",
     "MeanEmbedding",
+    "MeanFieldControl",
     "Populations",
     "Transitions",
     "alone",
@@ -66,6 +70,8 @@ __all__ = [
 _MODULES = {"envs": "envs", "plots": "report.plots"}
 _HOMES = {
     "MFFQI": "estimators.mffqi",
+    "MeanFieldControl": "estimators.control",
+    "AgentTransitions": "data.agents",
     "DistributionRidge": "estimators.distribution_ridge",
     "DistributionClassifier": "estimators.distribution_classifier",
     "KernelRidge": "estimators.kernel_ridge",

@@ -11,6 +11,7 @@ import torch
 
 from mf_scale.backends.products.choose import BACKEND_NAMES
 from mf_scale.data.arrays import as_numbers, to_numpy
+from mf_scale.data.labels import plain_action
 from mf_scale.data.spaces import describe_space, ranges_of, rebuild_space
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.views.base import Rank, View
@@ -177,6 +178,8 @@ def options_to_tree(given: Mapping[str, Any]) -> Tree:
             )
         if name == "action_space":
             return describe_space(value)
+        if name == "costs":  # JSON's keys are text, and labels need not be.
+            return [[np.asarray(plain_action(k)).item(), float(cost)] for k, cost in value.items()]
         if name == "dtype":
             return dtype_name(value)
         if name == "device":
@@ -195,6 +198,8 @@ def options_from_tree(tree: Tree) -> dict[str, Any]:
         options["q_bounds"] = tuple(options["q_bounds"])
     if isinstance(kernel := options.get("kernel"), dict) and "class" in kernel:
         options["kernel"] = rebuild(kernel)
+    if tree.get("costs") is not None:
+        options["costs"] = dict(tree["costs"])
     if tree.get("action_space") is not None:
         options["action_space"] = rebuild_space(tree["action_space"])
     return options

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mf_scale as mf
+from mf_scale.cli import main
 from tests import samples
 
 if not torch.cuda.is_available():
@@ -57,3 +58,14 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        assert main(line.split()) == status, capsys.readouterr().err
+        return capsys.readouterr()
+
+    return run

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags
-from mf_scale.cli.table_flags import TableFlags, read_batch
+from mf_scale.cli.table_flags import TableFlags, read_agent_log, read_batch
 from mf_scale.storage.files import require_writable
 
 if TYPE_CHECKING:
@@ -34,7 +34,12 @@ def evaluate(
     model: flags.Policy, data: Data, options: _AssessFlags, output: flags.Output, table: TableFlags
 ) -> None:
     """Compare a policy with the logging policy and each constant action, from a log alone."""
-    result = _assess(model, data, options, output, table)
+    result: Any
+    if isinstance(policy := flags.load_policy(model, may_be_per_agent=True), mf.MeanFieldControl):
+        log = read_agent_log(data, table, options.memory, policy.fitted_.schema)
+        result = mf.evaluate(policy, log, baseline=mf.LOGGED, **vars(options))
+    else:
+        result = _assess(policy, data, options, output, table)
     output.show(result.to_dict(), result)
 
 
@@ -50,7 +55,7 @@ def report(
     """Write that comparison, with pictures of what the policy does, as one HTML page."""
     require_writable(out)
     flags.require_distinct(out, model, data, table.steps)
-    result = _assess(model, data, options, output, table)
+    result = _assess(flags.load_policy(model), data, options, output, table)
     result.save(out)
     output.show(
         result.to_dict() | {"out": str(out)}, f"{result.advice}\n{result.verdict}\nWrote {out}."
@@ -58,8 +63,7 @@ def report(
 
 
 def _assess(
-    model: Path, data: Path, options: _AssessFlags, output: flags.Output, table: TableFlags
+    policy: "mf.MFFQI", data: Path, options: _AssessFlags, output: flags.Output, table: TableFlags
 ) -> "Assessment":
-    policy = flags.load_policy(model)
     log = read_batch(data, table, options.memory, policy.fitted_.schema)
     return mf.assess(policy, log, **vars(options), progress=output.progress)

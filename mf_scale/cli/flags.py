@@ -118,9 +118,13 @@ def require_distinct(out: Path, *given: Path | None) -> None:
         raise InputError(f"--out {out} would overwrite an input; choose another name.")
 
 
-def load_policy(path: Path) -> "mf.MFFQI":
+def load_policy(path: Path, may_be_per_agent: bool = False) -> Any:
     policy = mf.load(path)
-    if not isinstance(policy, mf.MFFQI):
+    if isinstance(policy, mf.MeanFieldControl) and not may_be_per_agent:
+        raise InputError(
+            f"{path} gives each agent its own action; use predict or evaluate with it."
+        )
+    if not isinstance(policy, mf.MFFQI | mf.MeanFieldControl):
         raise InputError(
             f"{path} holds {type(policy).__name__}, not MFFQI; give a policy saved by fit."
         )

@@ -9,11 +9,15 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags, table_flags
-from mf_scale.runtime.progress import Progress
+from mf_scale.runtime.progress import Advance, Progress
 from mf_scale.runtime.text import on_one_line
 from mf_scale.storage.files import replacing
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+
+Columns = list[tuple[str, list[object]]]
+# What names each row, the results as arrays, and the results as a table's columns.
+Results = tuple[dict[str, list[object]], dict[str, Any], Columns]
 
 
 def predict(
@@ -26,6 +30,7 @@ def predict(
         Option(help="Write a .csv, .tsv or .npz file, or a folder, instead of printing."),
     ] = None,
     steps_left: Annotated[int | None, Option(help="Until the deadline, with this one.")] = None,
+    seed: Annotated[int | None, Option(help="Fixes the draw of each agent's action.")] = None,
     steps: table_flags.Steps = None,
     missing: table_flags.Missing = None,
     decimal: table_flags.Decimal = None,
@@ -34,49 +39,91 @@ def predict(
     *,
     output: flags.Output,
 ) -> None:
-    """Print the best action for each population, one per line."""
-    import numpy as np
-
+    """Print the action for each population, or for each agent, one per line."""
     from mf_scale.data.numpy_files import require_destination, write_arrays
-    from mf_scale.runtime.devices import resolve_device
 
     if out is not None:
         require_destination(out, [*_DELIMITERS, ".npz"])
         flags.require_distinct(out, model, data, steps)
-    policy = flags.load_policy(model).set_params(memory=memory)
+    policy = flags.load_policy(model, may_be_per_agent=True).set_params(
+        memory=memory, device=device
+    )
+    table = table_flags.TableFlags(steps=steps, missing=missing, decimal=decimal)
     with Progress(output.progress).stage("predict") as advance:
-        batches, keys = _read(
-            policy, data, table_flags.TableFlags(steps=steps, missing=missing, decimal=decimal)
-        )
-        greedy = policy.fitted_.to(resolve_device(device))
-        choices = [greedy.choose([batch], None, memory, advance, steps_left) for batch in batches]
-    actions, q_values = map(np.concatenate, zip(*choices, strict=True))
-    arrays = {"actions": actions, "q_values": q_values, "labels": policy.actions_}
+        if isinstance(policy, mf.MeanFieldControl):
+            if steps_left is not None:
+                raise mf.InputError("this policy has no deadline; leave --steps-left out.")
+            keys, arrays, columns = _for_agents(policy, data, table, seed)
+        else:
+            keys, arrays, columns = _for_populations(policy, data, table, steps_left, advance)
     if out is not None and out.suffix.lower() in _DELIMITERS:
-        _write_table(out, keys, arrays, greedy.levers.names if greedy.levers else None)
+        _write_table(out, [*keys.items(), *columns])
     elif out is not None:
         write_arrays(out, arrays)
     if output.as_json:
         listed = {name: array.tolist() for name, array in arrays.items()}
         print(flags.to_json(listed | ({"keys": keys} if keys else {})))
     elif out is None:
-        rows = actions.reshape(len(actions), -1).tolist()
+        rows = arrays["actions"].reshape(len(arrays["actions"]), -1).tolist()
+        if isinstance(policy, mf.MeanFieldControl):
+            rows = zip(*keys.values(), arrays["actions"].tolist(), strict=True)
         print("\n".join(",".join(map(on_one_line, row)) for row in rows))
 
 
+def _for_populations(
+    policy: "mf.MFFQI",
+    data: Path,
+    table: table_flags.TableFlags,
+    steps_left: int | None,
+    advance: Advance,
+) -> Results:
+    import numpy as np
+
+    from mf_scale.runtime.devices import resolve_device
+
+    greedy = policy.fitted_.to(resolve_device(policy.device))
+    batches, keys = _read(greedy.function, data, table, policy.memory, greedy.actions.mask_labels)
+    choices = [
+        greedy.choose([batch], None, policy.memory, advance, steps_left) for batch in batches
+    ]
+    actions, q_values = map(np.concatenate, zip(*choices, strict=True))
+    names = greedy.levers.names if greedy.levers else ["action"]
+    columns = [*zip(names, actions.reshape(len(actions), -1).T.tolist(), strict=True)]
+    if not greedy.levers:  # Their settings are too many for a column each.
+        columns += _by_label("q", policy.actions_, q_values)
+    return keys, {"actions": actions, "q_values": q_values, "labels": policy.actions_}, columns
+
+
+def _for_agents(
+    policy: "mf.MeanFieldControl", data: Path, table: table_flags.TableFlags, seed: int | None
+) -> Results:
+    import numpy as np
+
+    batches = list(_read(policy.fitted_, data, table, policy.memory, None)[0])
+    chances = np.concatenate([policy.fitted_.chances(each, policy.device) for each in batches])
+    actions = policy.fitted_.drawn(chances, seed)
+    keys = {k: each.tolist() for k, each in (getattr(batches[0], "agents", None) or {}).items()}
+    columns = [("action", actions.tolist()), *_by_label("p", policy.actions_, chances)]
+    return keys, {"actions": actions, "probabilities": chances, "labels": policy.actions_}, columns
+
+
+def _by_label(prefix: str, labels: Any, table: Any) -> Columns:
+    return [
+        (f"{prefix}_{k}", each) for k, each in zip(labels.tolist(), table.T.tolist(), strict=True)
+    ]
+
+
 def _read(
-    policy: "mf.MFFQI", data: Path, table: table_flags.TableFlags
+    fitted: Any, data: Path, table: table_flags.TableFlags, memory: str | float, labels: Any
 ) -> tuple[Any, dict[str, list[object]]]:
     """Read batches of populations and, from a table, each population's episode and step."""
     from mf_scale.data.readers import read_populations
     from mf_scale.model.inputs import as_batches
 
-    schema = policy.fitted_.schema
+    schema = fitted.schema
     if table.steps is None and table_flags.holds_arrays(data):
         shards = read_populations(data)
-        return (
-            as_batches(shard, policy.fitted_.function, None, policy.memory)[0] for shard in shards
-        ), {}
+        return (as_batches(shard, fitted, None, memory)[0] for shard in shards), {}
     if schema is None:
         raise mf.InputError(
             f"the policy was fitted on arrays, so it cannot match the columns of {data}; give an "
@@ -87,21 +134,13 @@ def _read(
 
     marks = schema.layout.missing + as_marks(table.arguments().get("missing"))
     schema = replace(schema, layout=replace(schema.layout, missing=marks))
-    labels = policy.fitted_.actions.mask_labels
-    query = read_query(data, table.steps, schema, policy.memory, labels, table.decimal)
+    query = read_query(data, table.steps, schema, memory, labels, table.decimal)
     return [query.populations], query.keys()
 
 
-def _write_table(
-    out: Path, keys: dict[str, list[object]], arrays: dict[str, Any], levers: list[str] | None
-) -> None:
+def _write_table(out: Path, columns: Columns) -> None:
     from mf_scale.tables.writing import write_csv
 
-    actions = arrays["actions"].reshape(len(arrays["actions"]), -1).T.tolist()
-    columns = [*keys.items(), *zip(levers or ["action"], actions, strict=True)]
-    if not levers:  # Their settings are too many for a column each.
-        values = zip(arrays["labels"].tolist(), arrays["q_values"].T.tolist(), strict=True)
-        columns += [(f"q_{label}", column) for label, column in values]
     write_csv(text := StringIO(), columns, _DELIMITERS[out.suffix.lower()])
     with replacing(out) as (file,):
         file.write(text.getvalue().encode())

@@ -9,12 +9,12 @@ import mf_scale as mf
 from mf_scale.cli import flags
 from mf_scale.runtime.progress import Progress
 
+_NAMES = "herding, epidemic, polarisation, economy, air_conditioners, beach, charging or contagion."
+
 
 def simulate(
     out: Annotated[Path, Option(help="An .npz file, or a new folder for .npy files.")],
-    env: Annotated[
-        str, Argument(help="herding, epidemic, polarisation, economy or air_conditioners.")
-    ] = "herding",
+    env: Annotated[str, Argument(help=_NAMES)] = "herding",
     n: flags.Count = 2000,
     agents: flags.Agents = 500,
     explore: Annotated[
@@ -28,7 +28,6 @@ def simulate(
     """Log transitions from a built-in simulator, by default under random actions."""
     from mf_scale.data.arrays import to_numpy
     from mf_scale.data.numpy_files import require_destination, write_arrays
-    from mf_scale.data.transitions import log_of
 
     simulator = mf.envs.make(env)
     if simulator.horizon:
@@ -42,8 +41,10 @@ def simulate(
         else:
             data = simulator.sample_trajectories(n, agents, seed, explore=explore)
         arrays = {"actions": data.actions, "rewards": data.rewards}
-        if (episode := log_of(data).steps.episode) is not None:
-            arrays["episodes"] = episode
+        if isinstance(data, mf.AgentTransitions):
+            arrays = {name: each.reshape(n, agents) for name, each in arrays.items()}
+        if data.episodes is not None:
+            arrays["episodes"] = data.episodes
         for name, populations in (("states", data.states), ("next_states", data.next_states)):
             arrays[name] = to_numpy(populations.values).reshape(n, agents, -1)
         write_arrays(out, arrays)

@@ -37,6 +37,7 @@ class TableFlags:
     action: Annotated[str | None, _flag("The column of actions, or one for each lever.")] = None
     reward: Annotated[str | None, _flag("The column of rewards.")] = None
     episode: Annotated[list[str] | None, _flag("The columns that tell runs apart.")] = None
+    agent: Annotated[str | None, _flag("The agents' names, if each has its own action.")] = None
     terminal: Annotated[str | None, _flag("The column of terminal flags.")] = None
     steps: Steps = None
     context: Annotated[list[str] | None, _flag("Columns that belong to the step.")] = None
@@ -107,6 +108,19 @@ def read_transitions(
         data = mf.read_table(path, **arguments, memory=memory)
     if current_ranks().is_leader:
         print(printable(data.report), file=sys.stderr)
+    return data
+
+
+def read_agent_log(
+    path: Path, table: TableFlags, memory: str, schema: "Schema | None" = None
+) -> "mf.AgentTransitions":
+    """Read a log in which each agent has its own action."""
+    from mf_scale.data.readers import read_agent_transitions
+
+    if not table.arguments() and holds_arrays(path):
+        return read_agent_transitions(path)
+    if not isinstance(data := read_transitions(path, table, memory, schema), mf.AgentTransitions):
+        raise InputError("to give each agent its own action, name the agents' column with --agent.")
     return data
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from mf_scale.data.agents import AgentTransitions
 from mf_scale.data.chunks import join
 from mf_scale.data.logs import Log, independent, trajectories
 from mf_scale.data.numpy_files import read_arrays
@@ -32,6 +33,18 @@ def read_log(path: PathLike) -> Log:
     if shards := _shards(Path(path)):
         return join(partial(_shard_readers, shards), [size_on_disk(shard) for shard in shards])
     return _stamped(_log(path, _read_arrays(path)), path)
+
+
+def read_agent_transitions(path: PathLike) -> AgentTransitions:
+    """Read one batch in which `actions` has an entry for each agent."""
+    arrays = _read_arrays(path)
+    _require_keys(path, arrays, "states", "actions", "rewards", "next_states")
+    if np.any(arrays.get("terminals", False)):
+        raise InputError(f"{path} has terminals; with per-agent actions, leave them out.")
+    before, after = _populations("states", arrays), _populations("next_states", arrays)
+    return AgentTransitions(
+        before, arrays["actions"], arrays["rewards"], after, episodes=arrays.get("episodes")
+    )
 
 
 def log_of_arrays(name: str, arrays: Mapping[str, Any]) -> Log:

@@ -29,7 +29,7 @@ class Column:
     *("weight", "allowed", "allowed_for", "every", "late", "size"),
     *(
         Key(name, name, is_optional=True)
-        for name in ("missing", "lists", "widths", "allowed_binds", "levers")
+        for name in ("missing", "lists", "widths", "allowed_binds", "levers", "agent")
     ),
 )
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ class Layout:
     widths: tuple[int, ...] = ()
     allowed_binds: str = "log"
     levers: tuple[str, ...] = ()
+    agent: str | None = None
 
     @property
     def state_columns(self) -> list[str]:
@@ -86,6 +87,7 @@ class Layout:
             *keys,
             *self.state,
             self.weight,
+            self.agent,
             *outcome,
             *self.levers,
             *self.context,

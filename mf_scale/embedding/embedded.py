@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mf_scale.data.agents import AgentTransitions
 from mf_scale.data.batch import Batch
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
@@ -51,6 +52,8 @@ def unpack(data: object) -> tuple[Source, Steps]:
         return data._summaries, data._steps
     if isinstance(data, Transitions):
         return log_of(data)[:2]
+    if isinstance(data, AgentTransitions):
+        raise InputError("data has an action for each agent; fit it with mf.MeanFieldControl.")
     raise InputError(
         f"data is a {type(data).__name__}; give mf.Transitions(states, actions, rewards, "
         "next_states), mf.Transitions.from_chunks(folder) or the result of mf.embed."

@@ -4,6 +4,7 @@ from typing import Any
 
 from mf_scale.envs.air_conditioners import AirConditioners
 from mf_scale.envs.collecting import collect
+from mf_scale.envs.crowds import Beach, Charging, Contagion
 from mf_scale.envs.economy import Economy
 from mf_scale.envs.epidemic import Epidemic
 from mf_scale.envs.herding import Herding
@@ -19,7 +20,13 @@ _SOLVED = {
     "polarisation": Polarisation,
     "economy": Economy,
 }
-_ALL: dict[str, type] = {**_SOLVED, "air_conditioners": AirConditioners, "season": Season}
+_PER_AGENT = {"beach": Beach, "charging": Charging, "contagion": Contagion}
+_ALL: dict[str, type] = {
+    **_SOLVED,
+    "air_conditioners": AirConditioners,
+    "season": Season,
+    **_PER_AGENT,
+}
 NAMES = tuple(_SOLVED)
 
 
@@ -33,6 +40,7 @@ def make(
 ) -> Any:
     """The simulator called `name`: one of `NAMES`, "season" or "air_conditioners".
 
+    In "beach", "charging" and "contagion", each agent has its own action.
     Values are discounted by `gamma`. As an environment, it observes `agents` agents and cuts an
     episode off after `length` steps. Gymnasium's `render_mode` can only be None.
     By default `gamma` is 0.9 and `length` is 100. For "season" they are 1 and 20.

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from mf_scale.control.policy import AgentPolicy
 from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.labels import plain_action
 from mf_scale.data.spaces import ranges_of, to_action, to_row
@@ -66,6 +67,8 @@ def act(
     """The action as it is logged, and as the environment takes it. `left` counts down to a deadline."""
     if visit.mask is not None and not visit.mask.any():
         raise InputError('info["action_mask"] forbids every action; allow one, or terminate.')
+    if acts_per_agent(policy):
+        return (actions := _for_each_agent(policy, visit, env, rng)), actions
     if policy is None:
         action = _at_random(visit.mask, env, rng)
     elif hasattr(policy, "actions_"):
@@ -78,6 +81,29 @@ def act(
     if (action := to_numpy(action)).size != 1 or action.dtype == object:
         raise InputError(f"policy gave {action!r}; give one action, or a model that is fitted.")
     return (action := _checked_action(action.item(), visit, env)), action
+
+
+def acts_per_agent(policy: Any) -> bool:
+    return isinstance(getattr(policy, "fitted_", None), AgentPolicy)
+
+
+def _for_each_agent(model: Any, visit: Visit, env: Any, rng: np.random.Generator) -> np.ndarray:
+    """Labels that are among the environment's `action_names` become their numbers."""
+    if hasattr(getattr(env, "action_space", None), "n") or visit.mask is not None:
+        raise InputError(
+            "this policy gives each agent its own action; give an environment whose action space is "
+            "MultiDiscrete, without masks."
+        )
+    actions = model.predict(
+        visit.agents[None], _context(model, visit), seed=int(rng.integers(2**63))
+    )[0]
+    names, labels = (
+        list(getattr(getattr(env, "unwrapped", env), "action_names", ())),
+        model.actions_,
+    )
+    if set(labels.tolist()) <= set(names):
+        return np.array([names.index(each) for each in labels])[np.searchsorted(labels, actions)]
+    return actions
 
 
 def _at_random(mask: np.ndarray | None, env: Any, rng: np.random.Generator) -> Any:
@@ -93,13 +119,17 @@ def _at_random(mask: np.ndarray | None, env: Any, rng: np.random.Generator) -> A
     return to_action(env.action_space, np.array(row))
 
 
-def _predict(model: Any, visit: Visit, env: Any, left: int | None) -> Any:
+def _context(model: Any, visit: Visit) -> Any:
     context: Any = None if visit.context is None else visit.context[None]
     names, fitted = visit.context_names, getattr(model, "fitted_", None)
     if names and len(names) == context.size and getattr(fitted, "schema", None) is not None:
         # A model that was fitted on a table matches context by name.
-        context = dict(zip(names, context[0], strict=True))
-    allowed = visit.mask
+        return dict(zip(names, context[0], strict=True))
+    return context
+
+
+def _predict(model: Any, visit: Visit, env: Any, left: int | None) -> Any:
+    context, allowed, fitted = _context(model, visit), visit.mask, getattr(model, "fitted_", None)
     if allowed is not None and (levers := getattr(fitted, "levers", None)):
         allowed = flags_for(levers.masked, allowed, env)
     elif allowed is not None and not has_levers(env):
@@ -114,7 +144,8 @@ def _predict(model: Any, visit: Visit, env: Any, left: int | None) -> Any:
 def _checked_row(action: Any, visit: Visit, env: Any) -> np.ndarray:
     low, high, is_dial = np.transpose(ranges_of(env.action_space))
     try:
-        row = to_row(action)
+        is_for_all = isinstance(env.action_space, spaces.MultiDiscrete) and np.size(action) == 1
+        row = to_row(np.full(len(low), action) if is_for_all else action)
     except (TypeError, ValueError):
         row = np.empty(0)
     rounding = 1e-6 * np.abs(row)

@@ -10,7 +10,7 @@ from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.labels import as_actions, as_records, encode_actions, masked_levels
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
-from mf_scale.envs.acting import Visit, act, as_mask, flags_for
+from mf_scale.envs.acting import Visit, act, acts_per_agent, as_mask, flags_for
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import checked_seed, whole_number
 
@@ -40,6 +40,10 @@ def collect(
         length: cut an episode off after this many steps.
         seed: seeds the environment's first reset and the random actions.
     """
+    if acts_per_agent(policy):
+        raise InputError(
+            "collect logs one action for the whole population; use mf.evaluate to run this policy."
+        )
     n = _DEFAULT_TRANSITIONS if n is None and episodes is None else n
     visits = list(run(env, policy, n, episodes, length, seed))
     steps = [visit for visit in visits if visit.action is not None]

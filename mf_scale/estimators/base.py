@@ -90,26 +90,15 @@ def for_populations(tags: Tags) -> Tags:
     return tags
 
 
-class RidgeModel(Estimator):
-    """An estimator that solves a kernel ridge regression, and reports how that went.
+class ReportingModel(Estimator):
+    """An estimator that reports how its fit went."""
 
-    Its record has a `function`, and can be moved to a device.
-    """
-
-    device: str | torch.device
     settings_: dict[str, Any]
 
     def summary(self) -> Summary:
         """The data, the choices, the path that ran, convergence, times and warnings."""
         self._require_fitted()
         return Summary(deepcopy(self._summary))
-
-    def _ready(self) -> Any:
-        """`fitted_`, moved to `device` if it is elsewhere, as after loading."""
-        self._require_fitted()
-        if not is_named_by(self.device, self.fitted_.function.coefficients.device):
-            self._keep(self.fitted_.to(resolve_device(self.device)))
-        return self.fitted_
 
     def _report(self, sections: Tree, job: Job, warnings: Sequence[Warning]) -> None:
         """Keep the summary, and then warn. Call it last: a warning may be raised as an error."""
@@ -124,8 +113,30 @@ class RidgeModel(Estimator):
     def _restore(self, tree: Tree) -> None:
         self.settings_ = options_from_tree(tree["settings"]) | {"device": "auto"}
         self._summary = tree["summary"]
+        self._keep(self._saved_record(tree))
+
+    def _saved_record(self, tree: Tree) -> Any:
+        return from_tree(self._record, tree)
+
+
+class RidgeModel(ReportingModel):
+    """An estimator that solves a kernel ridge regression.
+
+    Its record has a `function`, and can be moved to a device.
+    """
+
+    device: str | torch.device
+
+    def _ready(self) -> Any:
+        """`fitted_`, moved to `device` if it is elsewhere, as after loading."""
+        self._require_fitted()
+        if not is_named_by(self.device, self.fitted_.function.coefficients.device):
+            self._keep(self.fitted_.to(resolve_device(self.device)))
+        return self.fitted_
+
+    def _saved_record(self, tree: Tree) -> Any:
         # The uncertainty needs the kernel, which the file holds only once.
-        self._keep(from_tree(self._record, tree, kernel=self._saved_kernel(tree["function"])))
+        return from_tree(self._record, tree, kernel=self._saved_kernel(tree["function"]))
 
     def _saved_kernel(self, function: Tree) -> PairKernel:
         raise NotImplementedError

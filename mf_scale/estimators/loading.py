@@ -5,6 +5,7 @@ from typing import Any
 from mf_scale.embedding.embedded import restore_batch
 from mf_scale.errors import InputError
 from mf_scale.estimators.base import restore_model
+from mf_scale.estimators.control import MeanFieldControl
 from mf_scale.estimators.distribution_classifier import DistributionClassifier
 from mf_scale.estimators.distribution_ridge import DistributionRidge
 from mf_scale.estimators.kernel_ridge import KernelRidge
@@ -13,7 +14,14 @@ from mf_scale.estimators.mffqi import MFFQI
 from mf_scale.storage.archive import read_archive
 from mf_scale.storage.files import PathLike
 
-_KINDS = MFFQI, DistributionRidge, DistributionClassifier, KernelRidge, MeanEmbedding
+_KINDS = (
+    MFFQI,
+    DistributionRidge,
+    DistributionClassifier,
+    KernelRidge,
+    MeanEmbedding,
+    MeanFieldControl,
+)
 _MODELS = {kind.__name__: kind for kind in _KINDS}
 
 

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from mf_scale.config import Config
+from mf_scale.data.agents import AgentTransitions
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.envs.environment import Environment
 from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.evaluation.agents import estimate_in_model
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.offline import estimate_offline
 from mf_scale.evaluation.policies import Policy, as_policy
@@ -38,10 +40,11 @@ def evaluate(
     episodes or only one. A result that cannot be `trusted` says why, and warns.
 
     Args:
-        policy: a fitted `MFFQI`, `mf.Constant(label)`, `mf.LOGGED`, or a function from m
+        policy: a fitted model, `mf.Constant(label)`, `mf.LOGGED`, or a function from m
             populations to m labels or to (m, A) probabilities of the sorted labels. For levers,
             a constant is a row of numbers, and a function gives m rows.
         data: `Transitions`, an embedded batch, or a Gymnasium environment to run the policy in.
+            A `MeanFieldControl` takes an environment, or `AgentTransitions` for a rough estimate.
         gamma: the discount. By default it is the model's, or else the simulator's.
         horizon: count only this many steps. Its default is found likewise.
         baseline: another policy. The result is then the paired difference, policy less baseline.
@@ -56,6 +59,8 @@ def evaluate(
             "gamma is needed, as only a model brings its own; give the discount, such as gamma=0.9."
         )
     gamma = checked_gamma(gamma, horizon)
+    if isinstance(data, AgentTransitions):
+        return _warning_of_doubts(estimate_in_model(policies, data, gamma, horizon, seed))
     if isinstance(data, Transitions | Embedded):
         options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
         encoding = next((each.encoding for each in policies if each.encoding), None)
@@ -72,7 +77,10 @@ def evaluate(
             "mf.embed, or a Gymnasium environment."
         )
     first, *rest = estimates
-    result = first.against(rest[0], seed) if rest else first.evaluation(seed)
+    return _warning_of_doubts(first.against(rest[0], seed) if rest else first.evaluation(seed))
+
+
+def _warning_of_doubts(result: Evaluation) -> Evaluation:
     if result.doubts:
         warn(" ".join(["This evaluation cannot be trusted.", *result.doubts]), DataWarning)
     return result

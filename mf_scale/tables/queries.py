@@ -23,6 +23,7 @@ from mf_scale.tables.names import listed, position_of
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.join import RowCursor, wrong_row_count
 from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
+from mf_scale.tables.steps.pairing import AgentNames
 from mf_scale.tables.steps.scan import Scan, context_column, with_size
 from mf_scale.tables.steps.tables import Tables, open_tables
 from mf_scale.tables.steps.values import StepColumn, values_at
@@ -82,7 +83,7 @@ def _read(
     present = [_keys_in(each.agents, schema.layout) for each in tables]
     keeps_empty_rows = schema.keeps_empty_rows and all(each.has_missing for each in schema.state)
 
-    def scan_all(types: ColumnTypes) -> list[tuple[Scan, MaskColumns | None]]:
+    def scan_all(types: ColumnTypes) -> list[tuple[Scan, MaskColumns | None, AgentNames | None]]:
         cursor, scans = copy(start), []
         for each, keys in zip(tables, present, strict=True):
             state, context = (
@@ -90,19 +91,21 @@ def _read(
             )
             scan = Scan(StepIndex(each, keys, memory, types), state, context, keeps_empty_rows)
             masks = None if labels is None else MaskColumns(each, types)
+            names = AgentNames(scan, types) if schema.layout.agent else None
             scan.run(masks.columns if masks else [], cursor)
-            scans.append((scan, masks))
+            scans.append((scan, masks, names))
         if (steps := tables[0].steps) and cursor.rows != cursor.taken:
             raise wrong_row_count(steps.name, cursor.rows, cursor.taken)
         return scans
 
     queries = []
-    for scan, masks in with_retries(scan_all):
+    for scan, masks, names in with_retries(scan_all):
         scan.warn_of_empty_rows()
         cells = values_at(scan.context_columns, scan.populated)
         context = _encoded(cells, scan.context, schema.context)
         found = _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
         populations = scan.populations(found, schema, context)
+        populations.agents = names.columns() if names else None
         if masks is not None and labels is not None:
             populations.set_masks(masks.at(scan.populated, labels), labels)
         queries.append(Query(populations, scan))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mf_scale.data.schema import Layout
-from mf_scale.data.transitions import Transitions, checked_binds
+from mf_scale.data.transitions import checked_binds
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import one_of
 from mf_scale.runtime.text import folded
@@ -31,6 +31,7 @@ def read_table(
     action: Names,
     reward: str,
     episode: Names | None = None,
+    agent: str | None = None,
     terminal: str | None = None,
     steps: Any = None,
     context: Names = (),
@@ -45,7 +46,7 @@ def read_table(
     lists: str | None = None,
     decimal: str | None = None,
     memory: str | float = "auto",
-) -> Transitions:
+) -> Any:
     """Transitions from a table with one row per agent and step, in any order.
 
     Each step is joined to the next of its episode, never across a gap. The result's `report` says
@@ -58,6 +59,8 @@ def read_table(
         action: the column with the controller's action at that step, or one for each lever.
         reward: the column with what that action earned.
         episode: the column, or columns, that tell runs apart. Without it there is one run.
+        agent: the column that names each agent, if each has its own action. The result is then
+            `AgentTransitions`.
         terminal: a column of flags. Nothing is earned after a flagged step.
         steps: a second table, with one row per step, for the columns that belong to a step.
         context: columns that belong to the step, such as the weather.
@@ -113,7 +116,13 @@ def read_table(
         None if lists is None else one_of("lists", lists, ("columns", "agents")),
         allowed_binds=checked_binds(allowed_binds),
         levers=levers if len(levers) > 1 else (),
+        agent=None if agent is None else _one("agent", agent),
     )
+    if layout.agent and (layout.levers or terminal or allowed or late or lists == "agents"):
+        raise InputError(
+            "with agent=, give one row per agent and one column of actions, and leave out terminal, "
+            "allowed and late."
+        )
     tables = open_tables(source, steps, layout, decimal)
     return with_retries(partial(read_transitions, tables, memory))
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,12 +14,23 @@ import torch
 from sklearn.linear_model import Ridge
 
 import mf_scale as mf
-from bench import baseline, common, contest, disk, evaluation_logs, scaling, solvers, tables
+from bench import (
+    baseline,
+    common,
+    contest,
+    control,
+    disk,
+    evaluation_logs,
+    scaling,
+    solvers,
+    tables,
+)
 from bench import evaluation as benchmark
 from bench.engine import regression, sets, two_sample
 from bench.evaluation_peers import by_importance_sampling, with_extra_trees
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
+from mf_scale.control import planning
 from tests import alarms
 from tests.evaluation import chain
 
@@ -116,3 +128,11 @@ def test_the_gpu_command_names_real_test_files():
     ]
     assert named
     assert [name for name in named if not (gpu_command.ROOT / name).is_file()] == []
+
+
+@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+def test_the_control_benchmarks_run(monkeypatch, capsys):
+    monkeypatch.setattr(control, "AGENTS", 5)
+    monkeypatch.setattr(planning, "_EVALUATIONS", 2)
+    control.rivals([partial(control.Fishing, 0)], [1])
+    assert capsys.readouterr().out.count("\n| ") == 6

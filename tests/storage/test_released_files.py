@@ -123,7 +123,7 @@ def test_a_model_with_the_latent_view_answers_the_same():
     assert_allclose(model.decide(probes["populations"]).uncertainty, probes["sd"], atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["levers", "kernel_ridge", "classifier"])
+@pytest.mark.parametrize("name", ["levers", "kernel_ridge", "classifier", "control"])
 def test_the_later_kinds_of_model_answer_the_same(name):
     model, probes = mf.load(V1 / f"{name}.mf"), np.load(V1 / "later_kinds.npz")
     sets = probes["populations"]
@@ -131,5 +131,6 @@ def test_the_later_kinds_of_model_answer_the_same(name):
         "levers": lambda: [model.q_values(sets, steps_left=2), model.q_values(sets)],
         "kernel_ridge": lambda: model.predict(sets[:, 0], return_std=True),
         "classifier": lambda: model.predict_proba(sets),
+        "control": lambda: model.predict_proba(sets[:, :, :1] > 0),
     }
     assert_allclose(answers[name](), probes[name], atol=2e-5)

@@ -154,10 +154,7 @@ class StepIndex:
         """Return the steps' episodes and times as a user would write them."""
         columns: dict[str, list[object]] = {}
         for k, (name, encoder) in enumerate(self._episodes.items()):
-            values = _values(encoder)
-            if [*map(str, values)] != encoder.labels:  # A label such as 007 must stay text.
-                values = np.array(encoder.labels, dtype=object)
-            columns[name] = values[self.keys[steps, k].astype(int)].tolist()
+            columns[name] = as_written(encoder)[self.keys[steps, k].astype(int)].tolist()
         if self.step is not None:
             shown = map(self.time_parser.show, self.times(steps))
             columns[self.step] = [*(shown if self.time_parser.has_times else map(as_number, shown))]
@@ -176,6 +173,12 @@ def _required(cells: Cells, keys: np.ndarray) -> np.ndarray:
             problem += f" {cell!r} counts as missing, so rename an episode of that name."
         raise cells.error(is_missing.argmax(), problem)
     return keys
+
+
+def as_written(encoder: LabelEncoder) -> np.ndarray:
+    """Return the labels as numbers, unless that would change one such as 007."""
+    values, labels = _values(encoder), encoder.labels
+    return values if [*map(str, values)] == labels else np.array(labels, dtype=object)
 
 
 def _values(encoder: LabelEncoder) -> np.ndarray:

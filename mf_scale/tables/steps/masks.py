@@ -55,9 +55,16 @@ class TablePopulations(Populations):
 
     _labels: np.ndarray
     _masks: NamedMasks | None = None
+    agents: dict[str, np.ndarray] | None = (
+        None  # Each row's keys and agent, if the table names them.
+    )
 
     def __init__(
-        self, values: Coded, offsets: np.ndarray, weights: np.ndarray | None, schema: Schema
+        self,
+        values: Coded | np.ndarray,
+        offsets: np.ndarray,
+        weights: np.ndarray | None,
+        schema: Schema,
     ) -> None:
         """The reader has checked these parts, so the base class's checks are skipped."""
         self.values, self.offsets, self.weights, self.schema = values, offsets, weights, schema

@@ -1,6 +1,6 @@
 """Reads a table's rows into one population per step, sorted by episode and time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -34,6 +34,7 @@ class Scan:
         order: the index's steps, sorted. This includes steps that have no agents.
         populated: the steps of `order` that have agents.
         cells: the agents' state columns, sorted by step.
+        carried: likewise, the columns that `carries` reads, if there are any.
         missing: the number of missing cells in each state column, among the agents.
         empty_rows: the number of rows whose state cells are all missing. They are not agents.
     """
@@ -47,6 +48,7 @@ class Scan:
     ) -> None:
         self.index, self.state, self.context = index, state, context
         self._keeps_empty_rows = keeps_empty_rows
+        self.carries: dict[str, Callable[[Cells], np.ndarray]] = {}
         self.agents, _, self.layout = tables = index.tables
         self.context_columns = [context_column(c, tables.with_column(c.name)) for c in context]
 
@@ -54,6 +56,7 @@ class Scan:
         self.index.columns = self.context_columns + others
         index, budget, weight = self.index, self.index.budget / 8, self.layout.weight
         cells, weights, groups = SpillArray(budget), SpillArray(budget / 2), SpillArray(budget / 2)
+        carried = SpillArray(budget / 2)
         is_grouped, last, numbers = True, 0, NumberReader()
         self.missing = np.zeros(len(self.state), np.int64)
         for block in self._blocks():
@@ -74,6 +77,10 @@ class Scan:
             groups.append(steps.astype(np.int32).repeat(lengths))
             if shares is not None:
                 weights.append(shares)
+            if self.carries:
+                carried.append_columns(
+                    [read(block[k])[is_agent] for k, read in self.carries.items()]
+                )
         if not index.sizes.any():
             lack = "no rows with a state" if len(index) else "no rows"
             raise InputError(f"{self.agents.name} has {lack}; give one per agent and step.")
@@ -85,10 +92,12 @@ class Scan:
         self.order = index.order()
         self.populated = self.order[index.sizes[self.order] > 0]
         tables = [cells.finish()] + ([] if weight is None else [weights.finish()])
+        tables += [carried.finish()] if self.carries else []
         if not (is_grouped and np.array_equal(self.populated, np.arange(len(self.populated)))):
             sizes = index.sizes[self.order]
             tables = sort_by_step(tables, groups.finish(), np.argsort(self.order), sizes, budget)
         self.cells, self.weights = tables[0], None if weight is None else tables[1]
+        self.carried = tables[-1] if self.carries else np.empty((0, 0))
         self.offsets = np.concatenate([[0], np.cumsum(index.sizes[self.populated])])
         if weight is not None and not (totals := total_weights(tables[1], self.offsets)).all():
             raise InputError(
@@ -98,7 +107,7 @@ class Scan:
 
     def _blocks(self) -> Iterator[Block]:
         layout = self.layout
-        wanted = [*layout.state, *filter(None, [layout.weight])]
+        wanted = [*layout.state, *filter(None, [layout.weight]), *self.carries]
         for block in self.index.blocks(self.agents, self.index.names, wanted):
             yield as_columns(
                 as_agents(block, layout) if layout.lists == "agents" else block, layout

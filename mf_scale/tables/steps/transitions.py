@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from mf_scale.data.agents import MOST_ACTIONS, AgentTransitions
 from mf_scale.data.coded import Coded
 from mf_scale.data.labels import MAX_ACTIONS, as_records, encode_actions, mask_columns
 from mf_scale.data.logs import Log
@@ -24,16 +25,19 @@ from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
+from mf_scale.tables.steps.pairing import Pairing
 from mf_scale.tables.steps.scan import Scan, fitted_column, fitted_state
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.timeline import LeftOut, Timeline
-from mf_scale.tables.steps.values import MeanReward, StepColumn, values_at
+from mf_scale.tables.steps.values import FirstValue, MeanReward, StepColumn, values_at
 
 _FEWER_ACTIONS = "leave a continuous action out of categorical="
 _STRAY_SHARE = 0.05  # Among numbered actions, words rarer than this are taken for mistakes.
 
 
-def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) -> Transitions:
+def read_transitions(
+    tables: Tables, memory: str | float, types: ColumnTypes
+) -> Transitions | AgentTransitions:
     layout = tables.layout
     if types.widths:
         layout = replace(layout, widths=tuple(types.widths.get(name, 0) for name in layout.state))
@@ -47,7 +51,12 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
     masks = MaskColumns(tables, types)
     may_be_names = layout.action in layout.categorical
     actions = None
-    if not (layout.levers or types.has_dial):
+    if layout.agent:
+        actions = LabelEncoder(
+            layout.action, types, MOST_ACTIONS, "round it to a few levels", may_be_names
+        )
+        pairing = Pairing(scan, actions, types)
+    elif not (layout.levers or types.has_dial):
         actions = LabelEncoder(layout.action, types, MAX_ACTIONS, _FEWER_ACTIONS, may_be_names)
     outcomes = _outcome_columns(tables, actions)
     try:
@@ -85,10 +94,12 @@ def read_transitions(tables: Tables, memory: str | float, types: ColumnTypes) ->
     if populations.allowed is not None:
         masks.check(populations.allowed, steps, scan.populated)
     _warn_of_doubts(scan, line, steps)
-    store = Store([("populations", populations)])
-    transitions = transitions_of(
-        Log(store, steps, episodes, is_trajectories=True), layout.allowed_binds
-    )
+    transitions: Transitions | AgentTransitions
+    if layout.agent:
+        transitions = pairing.transitions(populations, steps, episodes)
+    else:
+        log = Log(Store([("populations", populations)]), steps, episodes, is_trajectories=True)
+        transitions = transitions_of(log, layout.allowed_binds)
     transitions.report = report
     return transitions
 
@@ -115,21 +126,28 @@ def _warn_of_doubts(scan: Scan, line: Timeline, steps: Steps) -> None:
         step = scan.order[line.kept[transition] + line.reward.is_late]
         return f"{line.reward.column.locate(step)}, column {layout.reward!r}"
 
-    if doubt := extreme_rewards(steps, locate):
+    if not layout.agent and (doubt := extreme_rewards(steps, locate)):
         warn(doubt, DataWarning)
 
 
 def _outcome_columns(tables: Tables, actions: LabelEncoder | None) -> list[StepColumn]:
     action, reward, terminal = tables.layout.action, tables.layout.reward, tables.layout.terminal
     runs = "; if these rows are from different runs, name the column that says so in episode="
-    remedy = f"a step has one action{runs}"
+    remedy = (
+        f"a step has one action{runs}. If each agent has its own, name the agents' column in agent="
+    )
+    kind = FirstValue if tables.layout.agent else StepColumn
     read, show = (actions, actions.show) if actions else (read_lever, float)
     levers = tables.layout.levers or [action]
-    columns = [StepColumn(name, tables.with_column(name), read, remedy, show) for name in levers]
-    if (table := tables.with_column(reward)) is tables.agents:
+    columns = [kind(name, tables.with_column(name), read, remedy, show) for name in levers]
+    if (table := tables.with_column(reward)) is tables.agents and not tables.layout.agent:
         columns.append(MeanReward(reward, table))
     else:
-        columns.append(StepColumn(reward, table, NumberReader(), f"a step has one reward{runs}"))
+        columns.append(
+            (kind if table is tables.agents else StepColumn)(
+                reward, table, NumberReader(), f"a step has one reward{runs}"
+            )
+        )
     if terminal is not None:
         remedy = "the flag ends the episode for the whole population"
         columns.append(StepColumn(terminal, tables.with_column(terminal), read_flags, remedy, bool))

@@ -63,6 +63,13 @@ class StepColumn:
         return is_given & (values != self.values[steps])
 
 
+class FirstValue(StepColumn):
+    """A column that may differ between a step's rows."""
+
+    def record(self, cells: Cells, steps: np.ndarray, weights: np.ndarray | float = 1.0) -> None:
+        self._keep_first(self._read(cells), cells, steps)
+
+
 class MeanReward(StepColumn):
     """A reward on the agents' rows. If they differ, the step gets their weighted mean."""
 

@@ -1,0 +1,1 @@
+"""Mean-field control: one rule that gives each agent its own action."""

@@ -1,0 +1,149 @@
+"""The functions of one agent's state in which everything else is linear."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.backends.sums.moments_torch import squash
+from mf_scale.data.agents import AgentRows
+from mf_scale.data.arrays import to_floats
+from mf_scale.dynamics.algebra import by_action, identity, least_squares, second_moments
+from mf_scale.embedding.pilot import column_scales
+from mf_scale.ridge.pivoting import farthest_points
+from mf_scale.storage.records import stored
+
+_CENTRES, _MOST_CURVED = 64, 48
+_CUTS = 0, 2, 6, 14, 30
+_ROWS, _LLOYD_STEPS = 8192, 5
+_RESOLUTION = 1e-7  # A smaller variance, against the largest, would be float32's rounding.
+_LEAST_RELEVANCE = 0.05
+
+
+@stored("centre", "scales", "rates", "centres", "whitening")
+@dataclass(frozen=True, eq=False)
+class AgentFeatures:
+    """A constant, the standardised columns, and then Nystrom features of a Matern kernel.
+
+    Those last are uncorrelated with all others, have a variance of one, and begin with the smoothest.
+
+    Attributes:
+        rates: one over each column's lengthscale.
+        whitening: turns the `raw` features into these.
+    """
+
+    centre: Tensor
+    scales: Tensor
+    rates: Tensor
+    centres: Tensor
+    whitening: Tensor
+
+    @classmethod
+    def fit(cls, sample: AgentRows, actions: int, gamma: float) -> "AgentFeatures":
+        """Columns get detail in proportion to their effect on an agent's return."""
+        states = np.concatenate([sample.states[:_ROWS], sample.next_states[:_ROWS]]).astype(float)
+        states = states[np.isfinite(states).all(axis=1)]
+        scaling = np.median(states, axis=0), np.maximum(column_scales(states), states.std(0) / 2)
+        points, centre, scales = map(torch.from_numpy, (states, *scaling))
+        even = cls._with(points, centre, scales, torch.ones_like(centre))
+        if not np.ptp(sample.rewards) > 0 or len(centre) == 1:
+            return even
+        return cls._with(points, centre, scales, _relevance(even, sample, actions, gamma))
+
+    @classmethod
+    def _with(
+        cls, states: Tensor, centre: Tensor, scales: Tensor, relevance: Tensor
+    ) -> "AgentFeatures":
+        standard = squash((states - centre) / scales)
+        rates = relevance / (standard * relevance).var(0).sum().sqrt().clamp_min(1e-6)
+        centres, linear = _clustered(standard * rates), 1 + len(centre)
+        raw = cls(centre, scales, rates, centres, centres).raw(states).double()
+        bumps = raw[:, linear:]
+        strengths, axes = torch.linalg.eigh(_matern(centres, centres))
+        nystrom = axes * strengths.clamp_min(1e-6).rsqrt()
+        explained = least_squares(raw[:, :linear], bumps, ridge=1e-9)
+        variances, axes = torch.linalg.eigh(
+            second_moments((bumps - raw[:, :linear] @ explained) @ nystrom)
+        )
+        kept = (variances > _RESOLUTION * variances[-1].clamp_min(0.01)).nonzero()[:, 0].flip(0)
+        curved = (nystrom @ axes * variances.abs().rsqrt())[:, kept[:_MOST_CURVED]]
+        whitening = torch.block_diag(identity(raw[:, :linear]), curved)
+        whitening[:linear, linear:] = -explained @ curved
+        deviations = standard.std(0).where(standard.std(0) > 1e-6, 1)
+        whitening[0, 1:linear] = -standard.mean(0)
+        whitening[:, 1:linear] /= deviations
+        return cls(centre, scales, rates, centres, whitening)
+
+    @staticmethod
+    def most_width(columns: int) -> int:
+        return 1 + columns + _MOST_CURVED
+
+    @property
+    def columns(self) -> int:
+        return len(self.centre)
+
+    @property
+    def width(self) -> int:
+        return self.whitening.shape[1]
+
+    @property
+    def blocks(self) -> Tensor:
+        """Features that share a prior: the constant, each column, and then the rest by roughness."""
+        places = torch.arange(self.width, device=self.centre.device)
+        return places.clamp_max(self.columns) + torch.bucketize(
+            places - self.columns, places.new_tensor(_CUTS)
+        )
+
+    def smoothest(self, curved: int) -> slice:
+        """The constant, the columns and so many more."""
+        return slice(min(1 + self.columns + curved, self.width))
+
+    def __call__(self, states: Tensor) -> Tensor:
+        return self.raw(states) @ self.whitening.float()
+
+    def standardised(self, states: Tensor) -> Tensor:
+        return squash((states - self.centre) / self.scales).float()
+
+    def raw(self, states: Tensor) -> Tensor:
+        """In float32: a constant, the squashed columns, and the kernel's values at the centres."""
+        standard = self.standardised(states)
+        bumps = _matern(standard * self.rates.float(), self.centres.float())
+        return torch.cat([torch.ones_like(standard[:, :1]), standard, bumps], dim=1)
+
+
+def _matern(points: Tensor, centres: Tensor) -> Tensor:
+    squares = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2)
+    distances = squares.add_(points.square().sum(1, keepdim=True)).relu_().sqrt_()
+    return distances.neg().exp_().mul_(distances.add_(1))
+
+
+def _clustered(points: Tensor) -> Tensor:
+    """Centres by k-means, which are the distinct points themselves if those are few."""
+    centres = points[farthest_points(points, _CENTRES, spacing=0.01)]
+    for _ in range(_LLOYD_STEPS):
+        nearest = torch.cdist(points, centres).argmin(1)
+        counts = nearest.bincount(minlength=len(centres))[:, None]
+        centres = (1e-9 * centres).index_add(0, nearest, points) / (counts + 1e-9)
+    return centres
+
+
+def _relevance(features: AgentFeatures, sample: AgentRows, actions: int, gamma: float) -> Tensor:
+    """How much shuffling each column changes the Q of the logged rule, by least-squares TD."""
+    stays = sample.stays
+    states, reached = to_floats(sample.states[stays]), to_floats(sample.next_states[stays])
+    before, after = features(states).double(), features(reached).double()
+    rewards = to_floats(sample.rewards[stays] - sample.rewards.mean()).double()
+    system = before.T @ (before - gamma * after) / len(before) + 1e-3 * identity(before)
+    values = after @ torch.linalg.solve(system, before.T @ rewards / len(before))
+    taken = torch.nn.functional.one_hot(torch.from_numpy(sample.actions[stays]), actions).double()
+    q = least_squares(by_action(before, taken), rewards + gamma * values, 1e-3).view(actions, -1).T
+    probes, effects = states[: _ROWS // 4], []
+    for column in range(features.columns):
+        shuffled = probes.clone()
+        shuffled[:, column] = probes[:, column].roll(1)
+        effects.append(
+            ((features(shuffled).double() - before[: len(probes)]) @ q).square().mean().sqrt()
+        )
+    relative = torch.stack(effects) / torch.stack(effects).max().clamp_min(1e-300)
+    return (relative**0.5 * (3 * relative).clamp_max(1)).clamp_min(_LEAST_RELEVANCE)

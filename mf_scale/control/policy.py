@@ -1,0 +1,130 @@
+"""A fitted rule, applied to whole populations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.control.features import AgentFeatures
+from mf_scale.control.planning import Planner
+from mf_scale.control.stages import Planned
+from mf_scale.control.sums import RewardUnits
+from mf_scale.data.agents import read_states
+from mf_scale.data.arrays import to_floats
+from mf_scale.data.labels import Labels
+from mf_scale.data.names import ColumnNames
+from mf_scale.data.populations import Populations
+from mf_scale.data.schema import Schema
+from mf_scale.errors import InputError
+from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import moved_to, resolve_device
+from mf_scale.runtime.options import checked_seed
+from mf_scale.storage.records import stored
+
+_ROWS, _BISECTIONS, _CAUTIOUS_SHARE = {"cpu": 2**12}, 16, 0.1
+
+
+@stored("features", "units", "planned", "labels", "schema", "names")
+@dataclass(frozen=True, eq=False)
+class AgentPolicy:
+    """All that a fitted `MeanFieldControl` keeps."""
+
+    features: AgentFeatures
+    units: RewardUnits
+    planned: Planned
+    labels: Labels
+    schema: Schema | None
+    names: ColumnNames
+
+    @property
+    def planner(self) -> Planner:
+        return self.planned.planner
+
+    @property
+    def own_share(self) -> float:
+        """The chance that the planned rule decides. Otherwise the logging rule does."""
+        return 1.0 if self.planned.variation.has_shares else _CAUTIOUS_SHARE
+
+    @torch.inference_mode()
+    def chances(self, populations: Populations, wanted: str | torch.device) -> np.ndarray:
+        """(agents, A) in float64, from two passes over the agents."""
+        planner, whitening, device = self.planner, self.features.whitening, resolve_device(wanted)
+        means = self.means(populations, device)
+        rules = [self.planned.weights] + [planner.logged] * (self.own_share < 1)
+        weights = planner.outline.applied(torch.cat(rules, dim=1), means) @ whitening.T
+        weights = weights.to(device, torch.float32)
+        logits = whitening.new_empty(weights.shape[1], len(populations.values))
+        for owner, rows, raw, _ in self._parts(populations, device):
+            logits[:, rows] = (weights[owner] @ raw.T).cpu()
+        if self.own_share < 1:
+            own, logged = logits.view(2, len(self.labels), -1).softmax(1)
+            logits = (logged.lerp(own, self.own_share) + 1e-300).log()
+        if cap := planner.cap:
+            given = np.ones(logits.shape[1]) if populations.weights is None else populations.weights
+            for rows in (slice(*ends) for ends in pairwise(populations.offsets)):
+                shares = torch.from_numpy(given[None, rows] / given[rows].sum(dtype=np.float64))
+                own = logits[None, :, rows]
+                logits[:, rows] = cap.charged(own, cap.prices(own, shares, _BISECTIONS))[0]
+        return logits.softmax(0).T.numpy()
+
+    def drawn(self, chances: np.ndarray, seed: int | None) -> np.ndarray:
+        """A label for each row."""
+        draws = np.random.default_rng(None if seed is None else checked_seed(seed)).random(
+            (len(chances), 1)
+        )
+        return self.labels[(draws >= chances.cumsum(axis=1)[:, :-1]).sum(axis=1)]
+
+    def means(self, populations: Populations, device: torch.device) -> Tensor:
+        """(m, D) the populations' embeddings."""
+        width = populations.width + len(populations.context_names)
+        if width != self.features.columns:
+            raise InputError(
+                f"populations has {width} columns with its context, but the model was fitted on "
+                f"{self.features.columns}; give the same ones as in training."
+            )
+        sums = self.features.whitening.new_zeros(
+            len(populations), len(self.features.whitening), device=device
+        )
+        for owner, _, raw, weights in self._parts(populations, device):
+            sums[owner] += weights @ raw
+        if not sums.isfinite().all():
+            populations.require_finite("populations")
+        return (sums / sums[:, :1]).cpu() @ self.features.whitening
+
+    def _parts(
+        self, populations: Populations, device: torch.device
+    ) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
+        """Pieces of single populations: their number, rows, raw features and weights."""
+        features = moved_to(self.features, device)
+        for rows in spans(len(populations.values), _ROWS.get(device.type, 2**20)):
+            owners, states, given = read_states(populations, rows)
+            raw, weights = (
+                features.raw(to_floats(states).to(device)),
+                to_floats(given).to(device).float(),
+            )
+            cuts = np.r_[0, np.flatnonzero(np.diff(owners)) + 1, len(owners)].tolist()
+            for first, stop in pairwise(cuts):
+                own = slice(rows.start + first, rows.start + stop)
+                yield owners[first], own, raw[first:stop], weights[first:stop]
+
+    def values(self, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """The model's returns from some embeddings, under this policy and under the usual logging rule."""
+        planner, (origin, scale) = self.planner, self.units
+        planned, logged = (
+            planner.values(self.planned.weights, starts),
+            planner.values(planner.logged, starts),
+        )
+        own = logged.lerp(planned, self.own_share)
+        if planner.cap:
+            logged = replace(planner, cap=None).values(planner.logged, starts)
+        offset = origin / (1 - planner.gamma)
+        return offset + scale * own.numpy(), offset + scale * logged.numpy()
+
+    @property
+    def error(self) -> float:
+        """How far the models of the log's two halves put the policy's gain from the whole model's."""
+        own, *halves = self.planned.gains
+        return self.own_share * self.units.scale * max(abs(each - own) for each in halves)

@@ -1,0 +1,183 @@
+"""A log in which every agent has its own action."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mf_scale.data.arrays import as_numbers, one_per_row, require_finite, to_numpy
+from mf_scale.data.coded import Coded
+from mf_scale.data.labels import as_labels, encode, warn_of_spellings
+from mf_scale.data.populations import Populations, as_populations
+from mf_scale.data.report import Report
+from mf_scale.data.scattered import Scattered
+from mf_scale.errors import InputError
+from mf_scale.runtime import mapped
+from mf_scale.runtime.blocks import spans
+from mf_scale.storage import Tree
+from mf_scale.storage.archive import digest
+
+MOST_ACTIONS = 16
+_AT_ONCE, _FINGERPRINTED = 2**20, 256
+
+
+class AgentRows(NamedTuple):
+    """Some agents' steps. States end with their step's context, and are NaN for one who left.
+
+    `rewards` are NaN if only each step's total is known.
+    """
+
+    steps: np.ndarray
+    states: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_states: np.ndarray
+    weights: np.ndarray
+
+    @property
+    def stays(self) -> np.ndarray:
+        return np.isfinite(self.next_states).all(axis=1)
+
+
+class AgentTransitions:
+    """n steps of a population in which each agent took its own action.
+
+    Args:
+        states: n populations, in any form that `Transitions` takes.
+        actions: a label for each agent, as an (n, N) array, a list of n arrays, or one flat array.
+        rewards: a number for each agent, in the same forms, or else (n,) for the whole steps.
+        next_states: the same agents in the same order, one step later. A row of NaN is one who left.
+        episodes: n labels that say which steps belong to one run.
+
+    Attributes:
+        labels: the distinct actions, sorted.
+        report: for a result of `read_table`, what became of the table's rows; otherwise None.
+    """
+
+    report: Report | None = None
+
+    def __init__(
+        self, states: Any, actions: Any, rewards: Any, next_states: Any, *, episodes: Any = None
+    ) -> None:
+        self.states = before = as_populations("states", states)
+        after = as_populations("next_states", next_states)
+        self.next_states = after = after.aligned(before.names, "next_states")
+        _require_paired(before, after)
+        before.require_finite_in_memory("states")
+        self.actions = _by_agent("actions", actions, before)
+        self.labels = _labels_of(self.actions)
+        is_by_step = len(before) < len(before.values) and _shape(rewards) == (len(before),)
+        numbers = rewards if is_by_step else _by_agent("rewards", rewards, before)
+        self.rewards = as_numbers("rewards", to_numpy(numbers) if is_by_step else numbers)
+        require_finite("rewards", self.rewards)
+        self.episodes = None
+        if episodes is not None:
+            given = as_labels("episodes", episodes)
+            self.episodes = one_per_row("episodes", given, len(before), "transition")
+            encode("episodes", self.episodes)
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __repr__(self) -> str:
+        return (
+            f"AgentTransitions({len(self):,} steps, {len(self.actions):,} agent rows, "
+            f"d={self.states.width}, actions={self.labels.tolist()})"
+        )
+
+    @property
+    def has_agent_rewards(self) -> bool:
+        return len(self.rewards) == len(self.actions)
+
+    def read(self, rows: slice | np.ndarray) -> AgentRows:
+        steps, states, weights = read_states(self.states, rows)
+        if not np.isfinite(states).all():
+            self.states.require_finite("states")
+        actions = _taken(self.actions, rows).astype(self.labels.dtype)
+        rewards = (
+            _taken(self.rewards, rows) if self.has_agent_rewards else np.full(len(steps), np.nan)
+        )
+        after = read_states(self.next_states, rows)[1]
+        return AgentRows(
+            steps, states, np.searchsorted(self.labels, actions), rewards, after, weights
+        )
+
+    def fingerprint(self) -> Tree:
+        """What tells one log from another. For speed, it reads only a few agents."""
+        rows = self.read(np.linspace(0, len(self.actions) - 1, _FINGERPRINTED).astype(np.int64))
+        totals = None if self.has_agent_rewards else to_numpy(self.rewards)
+        described = {"rows": list(rows), "sizes": self.states.sizes, "totals": totals}
+        return {"the data's length": len(self), "the data's agents": digest(described)}
+
+
+def read_states(populations: Populations, rows: slice | np.ndarray) -> tuple[np.ndarray, ...]:
+    """Some agents' populations, their states followed by any context, and their weights."""
+    numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+    owners = np.searchsorted(populations.offsets, numbers, "right") - 1
+    states, weights = _taken(populations.values, rows), populations.weights
+    if populations.context is not None:
+        states = np.column_stack([states, populations.context[owners]])
+    return owners, states, np.ones(len(owners)) if weights is None else _taken(weights, rows)
+
+
+def _taken(table: Any, rows: slice | np.ndarray) -> np.ndarray:
+    if isinstance(rows, slice):
+        return to_numpy(mapped.read(table, rows))
+    if isinstance(table, Coded):
+        return table.gather(rows)
+    if isinstance(table, Scattered):
+        return np.concatenate([to_numpy(table[row : row + 1]) for row in rows.tolist()])
+    return to_numpy(mapped.gather(table, rows))
+
+
+def _require_paired(before: Populations, after: Populations) -> None:
+    if not np.array_equal(before.offsets, after.offsets) or before.width != after.width:
+        raise InputError(
+            f"states is {before!r}, and next_states is {after!r} or is divided otherwise; give the "
+            "same agents in the same order, with a row of NaN for one who left."
+        )
+    if before.context_names != after.context_names:
+        raise InputError("states and next_states differ in their context; give it alike for both.")
+    if before.allowed is not None:
+        raise InputError(
+            "masks apply only to an action for the whole population; leave allowed out."
+        )
+
+
+def _shape(given: Any) -> tuple[int, ...]:
+    if isinstance(given, Sequence) and len(given):
+        return (len(given), *np.shape(given[0]))
+    return np.shape(given)
+
+
+def _by_agent(name: str, given: Any, populations: Populations) -> np.ndarray:
+    """One flat array, which for a memory map is a view."""
+    sizes, count = populations.sizes, len(populations.values)
+    if isinstance(given, list | tuple) and len(shape := _shape(given)) > 1:
+        fits = list(map(len, given)) == sizes.tolist()
+        flat = np.concatenate([as_labels(name, each) for each in given])
+    else:
+        array = given if isinstance(given, np.memmap) else to_numpy(given)
+        flat, shape = array.reshape(-1), array.shape
+        fits = shape == (count,) or (shape[:2] == (len(sizes), sizes[0]) and not np.ptp(sizes))
+    if not fits or len(flat) != count:
+        raise InputError(
+            f"{name} has shape {shape}, but states has {len(sizes):,} populations with {count:,} "
+            "agents in all; give one entry for each agent."
+        )
+    return flat
+
+
+def _labels_of(actions: np.ndarray) -> np.ndarray:
+    labels = actions[:0]
+    for rows in spans(len(actions), _AT_ONCE):
+        found = encode("actions", actions, np.arange(rows.start, rows.stop))[0]
+        labels = np.union1d(labels, found) if rows.start else found
+        if len(labels) > MOST_ACTIONS:
+            raise InputError(
+                f"actions has over {MOST_ACTIONS} distinct labels, which is the limit for each agent's "
+                "own action; round it to a few levels."
+            )
+    if labels.dtype.kind == "U":
+        warn_of_spellings("actions", labels.tolist())
+    return labels

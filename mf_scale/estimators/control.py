@@ -1,0 +1,196 @@
+"""Mean-field control: each agent gets its own action."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from mf_scale.config import options_from_tree, options_to_tree
+from mf_scale.control.diagnosis import doubts
+from mf_scale.control.policy import AgentPolicy
+from mf_scale.control.rule import Cap
+from mf_scale.control.stages import Fit
+from mf_scale.data.agents import AgentTransitions
+from mf_scale.data.labels import plain_action
+from mf_scale.data.populations import Populations
+from mf_scale.errors import DataWarning, InputError
+from mf_scale.estimators.base import ReportingModel
+from mf_scale.evaluation.agents import AgentsPolicy
+from mf_scale.model.inputs import as_batches
+from mf_scale.parallel.job import Job
+from mf_scale.runtime.devices import CPU, resolve_device
+from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.options import checked_gamma, checked_seed
+from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.storage import Tree
+from mf_scale.storage.files import PathLike
+
+
+@dataclass(eq=False, repr=False)
+class MeanFieldControl(ReportingModel):
+    """Learns one rule that gives each agent its own action, for the good of the whole population.
+
+    Args:
+        gamma: the discount, in [0, 1).
+        costs: a mapping from actions to what each costs. An action that is left out is free.
+        budget: the most that an agent may cost on average, at every step.
+        device: a torch device for the passes over the agents; "auto" takes a CUDA GPU if there is one.
+        memory: a budget such as "4GiB"; "auto" is what is free.
+        seed: fixes every random choice of the fit.
+        progress: show progress on standard error.
+
+    Attributes:
+        actions_: the distinct logged labels, sorted.
+        settings_: the options, which repeat the fit.
+    """
+
+    _kind, _record = "MeanFieldControl", AgentPolicy
+
+    gamma: float = 0.95
+    costs: Mapping[Any, float] | None = None
+    budget: float | None = None
+    _: KW_ONLY
+    device: str | torch.device = "auto"
+    memory: float | str = "auto"
+    seed: int = 0
+    progress: bool = False
+
+    @explaining_exhaustion()
+    def fit(self, data: AgentTransitions, checkpoint: PathLike | None = None) -> Self:
+        """Learn from a log. Checkpoints and process groups work as for `MFFQI.fit`."""
+        if not isinstance(data, AgentTransitions):
+            raise InputError(
+                f"data is a {type(data).__name__}; give mf.AgentTransitions, or the result of "
+                "mf.read_table with agent=. For one action per population, use mf.MFFQI."
+            )
+        gamma, seed, cap = (
+            checked_gamma(self.gamma),
+            checked_seed(self.seed),
+            self._cap(data.labels),
+        )
+        memory, options = (
+            Budget.parse(self.memory, resolve_device(self.device)),
+            options_to_tree(self._options()),
+        )
+        # The planner takes derivatives, whatever the caller's mode is.
+        with (
+            Job.open(data.fingerprint, checkpoint, self.progress) as job,
+            torch.inference_mode(False),
+            CPU,
+        ):
+            saved = job.checkpoint(
+                "control", {k: options[k] for k in ("gamma", "costs", "budget", "seed")}
+            )
+            fit = Fit(data, memory, seed, job, saved)
+            scaling, planned = fit.run(gamma, cap)
+            self._keep(
+                AgentPolicy(*scaling, planned, data.labels, data.states.schema, data.states.names)
+            )
+            self.settings_ = options_from_tree(options)
+            found = doubts(planned, scaling.features, fit.sample, data.labels)
+            self._report(self._sections(data), job, list(map(DataWarning, found)))
+        return self
+
+    def predict_proba(self, populations: Any, context: Any = None) -> Any:
+        """Each agent's chances of the `actions_`, in the form in which the agents were given.
+
+        That is (m, N, A) for an array, a list for a list, a row for each row of `values` for
+        `Populations`, and a DataFrame by agent for a table.
+        """
+        batches = self._batches(populations, context)
+        return _shaped(self._chances(batches), populations, batches, self.actions_)
+
+    def predict(self, populations: Any, context: Any = None, *, seed: int | None = None) -> Any:
+        """Labels that are drawn with those chances. Without a `seed`, each call draws afresh."""
+        batches = self._batches(populations, context)
+        return _shaped(self.fitted_.drawn(self._chances(batches), seed), populations, batches, None)
+
+    def __policy__(self) -> AgentsPolicy:
+        """How `mf.evaluate` sees this model."""
+        self._require_fitted()
+        return AgentsPolicy(self, self.fitted_, self._summary["warnings"])
+
+    def _keep(self, fitted: AgentPolicy) -> None:
+        self.fitted_, self.actions_ = fitted, fitted.labels
+
+    def _batches(self, populations: Any, context: Any) -> list[Populations]:
+        self._require_fitted()
+        return as_batches(populations, self.fitted_, context, self.memory)
+
+    def _chances(self, batches: list[Populations]) -> np.ndarray:
+        return np.concatenate([self.fitted_.chances(each, self.device) for each in batches])
+
+    def _cap(self, labels: np.ndarray) -> Cap | None:
+        if self.costs is None and self.budget is None:
+            return None
+        if not isinstance(self.costs, Mapping) or self.budget is None:
+            raise InputError(
+                "give costs and budget together, as in costs={'curtail': 1}, budget=0.2."
+            )
+        given = {plain_action(label): cost for label, cost in self.costs.items()}
+        if unknown := [label for label in given if label not in labels.tolist()]:
+            raise InputError(
+                f"costs names {unknown[0]!r}; give only the logged actions, {labels.tolist()}."
+            )
+        costs = [given.get(label, 0) for label in labels.tolist()]
+        if not all(
+            isinstance(each, Real) and math.isfinite(each) for each in [*costs, self.budget]
+        ):
+            raise InputError(
+                f"costs are {given} and budget is {self.budget!r}; give finite numbers."
+            )
+        if self.budget < min(costs):
+            raise InputError(
+                f"budget is {self.budget}, but the cheapest action costs {min(costs)}; raise it."
+            )
+        if self.budget >= max(costs):
+            return None
+        return Cap(torch.tensor(costs, dtype=torch.float64, device=CPU), float(self.budget))
+
+    def _sections(self, data: AgentTransitions) -> Tree:
+        fitted: AgentPolicy = self.fitted_
+        model, gain = (
+            fitted.planner.model,
+            fitted.own_share * fitted.units.scale * fitted.planned.gains[0],
+        )
+        return {
+            "data": {
+                "transitions": len(data),
+                "agent_rows": len(data.actions),
+                "state": data.states.column_names,
+                "context": data.states.context_names,
+                "actions": data.labels.tolist(),
+                "rewards": "per agent" if data.has_agent_rewards else "per step",
+            },
+            "variation": fitted.planned.variation._asdict(),
+            "model": {
+                "features": fitted.features.width,
+                "indices": len(model.coupling.shifts),
+                "has_crowding": data.has_agent_rewards and bool(model.quadratic.matrix.any()),
+            },
+            "policy": {
+                "estimated_gain": gain,
+                "error_of_gain": fitted.error,
+                "own_share": fitted.own_share,
+            },
+        }
+
+
+def _shaped(
+    rows: np.ndarray, given: Any, batches: list[Populations], labels: np.ndarray | None
+) -> Any:
+    """One entry for each agent, in the form of `given`."""
+    if isinstance(given, Populations):
+        return rows
+    if getattr(batches[0], "agents", None) is not None:
+        from mf_scale.tables.agents import by_agent  # pandas loads only for tables.
+
+        return by_agent(rows, batches, labels)
+    (batch,) = batches
+    if isinstance(given, list):
+        return np.split(rows, batch.offsets[1:-1])
+    return rows.reshape(len(batch), -1, *rows.shape[1:])

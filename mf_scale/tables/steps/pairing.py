@@ -1,0 +1,140 @@
+"""Follows each agent from one step to the next, in a table where each has its own action."""
+
+import numpy as np
+
+from mf_scale.data.agents import AgentTransitions
+from mf_scale.data.populations import Populations, read_agents, span_of
+from mf_scale.data.steps import Steps
+from mf_scale.errors import InputError
+from mf_scale.runtime import mapped
+from mf_scale.tables.columns.encoders import LabelEncoder
+from mf_scale.tables.columns.numbers import NumberReader
+from mf_scale.tables.columns.retry import ColumnTypes
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.guessing.labels import as_values
+from mf_scale.tables.names import quoted
+from mf_scale.tables.steps.index import as_written
+from mf_scale.tables.steps.masks import TablePopulations
+from mf_scale.tables.steps.scan import Scan
+from mf_scale.tables.steps.spill import SpillArray
+
+
+class AgentNames:
+    """Has a scan carry the column that names the agents, as the first of `carried`."""
+
+    def __init__(self, scan: Scan, types: ColumnTypes) -> None:
+        assert scan.layout.agent
+        self._scan, self._name = scan, scan.layout.agent
+        self.encoder, scan.carries[self._name] = LabelEncoder(self._name, types), self._read
+
+    def columns(self) -> dict[str, np.ndarray]:
+        """Each row's episode, step and agent."""
+        scan = self._scan
+        keys = scan.index.key_columns(scan.populated)
+        columns = {
+            name: np.array(each, object).repeat(np.diff(scan.offsets))
+            for name, each in keys.items()
+        }
+        return columns | {self._name: as_written(self.encoder)[scan.carried[:, 0].astype(int)]}
+
+    def _read(self, cells: Cells) -> np.ndarray:
+        if (is_missing := np.isnan(codes := self.encoder(cells))).any():
+            raise cells.error(
+                is_missing.argmax(), "does not name the agent; fill it in or remove the row."
+            )
+        return codes
+
+
+class Pairing:
+    """Has a scan carry each row's agent, action and reward, and then joins the steps by agent."""
+
+    def __init__(self, scan: Scan, actions: LabelEncoder, types: ColumnTypes) -> None:
+        self._scan, self._actions, self._names = scan, actions, AgentNames(scan, types).encoder
+        tables, layout = scan.index.tables, scan.layout
+        if (
+            tables.with_column(layout.action) is not tables.agents
+            or len({layout.agent, layout.action, layout.reward}) < 3
+        ):
+            raise InputError(
+                "with agent=, the agents' table needs one column for the agent and one for its action."
+            )
+        scan.carries[layout.action] = actions
+        if tables.with_column(layout.reward) is tables.agents:
+            scan.carries[layout.reward] = NumberReader()
+
+    def transitions(
+        self, populations: Populations, steps: Steps, episodes: np.ndarray
+    ) -> AgentTransitions:
+        """`steps` join whole populations, and have one agent's action and reward."""
+        arrays, sizes, varies = (
+            [SpillArray(self._scan.index.budget / 16) for _ in range(5)],
+            [],
+            False,
+        )
+        for number in steps.state.tolist():
+            blocks = self._paired(populations, number)
+            sizes.append(len(blocks[0]))
+            varies |= bool(np.ptp(blocks[-1]))
+            for array, block in zip(arrays, blocks, strict=True):
+                array.append(block)
+        before, after, weights, codes, rewards = (each.finish() for each in arrays)
+        offsets, sides = np.cumsum([0, *sizes]), []
+        for values, numbers in ((before, steps.state), (after, steps.next_state)):
+            assert populations.schema
+            side = TablePopulations(
+                values,
+                offsets,
+                None if populations.weights is None else weights,
+                populations.schema,
+            )
+            side.context = None if populations.context is None else populations.context[numbers]
+            sides.append(side)
+        labels = np.array(
+            self._actions.labels if self._actions.holds_names else as_values(self._actions.labels)
+        )
+        rewards = rewards if varies else steps.reward
+        return AgentTransitions(
+            sides[0], labels[codes], rewards, sides[1], episodes=episodes[steps.episode]
+        )
+
+    def _paired(self, populations: Populations, number: int) -> list[np.ndarray]:
+        """A step's states, next states, weights, actions' codes and rewards."""
+        spans = span_of(populations, number), span_of(populations, number + 1)
+        (before, weights), (later, _) = (read_agents(populations, each) for each in spans)
+        (names, *outcomes), (next_names, *_) = (
+            mapped.read(self._scan.carried, each).T for each in spans
+        )
+        for step, each in enumerate((names, next_names), number):
+            found, counts = np.unique(each, return_counts=True)
+            self._refuse(
+                counts > 1,
+                found,
+                step,
+                "has several rows; keep one, or name the runs' column in episode=",
+            )
+        _, own, theirs = np.intersect1d(names, next_names, assume_unique=True, return_indices=True)
+        after = np.full(before.shape, np.nan, np.asarray(before).dtype)
+        after[own] = np.asarray(later)[theirs]
+        # The row of an agent's final state may have no action.
+        is_kept = np.isfinite(after[:, 0]) | ~np.isnan(outcomes[0])
+        self._refuse(
+            is_kept & np.isnan(outcomes).any(axis=0),
+            names,
+            number,
+            "lacks its action or reward; fill it in",
+        )
+        weights = np.ones(len(names)) if weights is None else weights
+        blocks = (
+            np.asarray(before),
+            after,
+            weights,
+            np.nan_to_num(outcomes[0]).astype(np.int8),
+            outcomes[-1] * (len(outcomes) > 1),
+        )
+        return [each[is_kept] for each in blocks]
+
+    def _refuse(self, is_wrong: np.ndarray, names: np.ndarray, number: int, problem: str) -> None:
+        if is_wrong.any():
+            scan, name = self._scan, self._names.show(names[is_wrong.argmax()])
+            where = scan.index.describe(scan.populated[number])
+            raise InputError(f"in {scan.agents.name}, at {where}, agent {quoted(name)} {problem}.")

@@ -1,0 +1,221 @@
+"""`MeanFieldControl`, against problems whose best rule is known."""
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+
+import mf_scale as mf
+from mf_scale.control import stages
+from mf_scale.control.rule import Cap
+from mf_scale.control.sums import RewardUnits, sum_steps
+from mf_scale.runtime.memory import Budget
+from tests.control import roads
+from tests.control.roads import DRIVERS, fit, share
+from tests.fake_gpu import FakeGpu
+from tests.parallel.ranks import run
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fit()
+
+
+@pytest.fixture(scope="module")
+def capped():
+    return fit(costs={"fast": 2}, budget=0.4)
+
+
+def test_it_finds_the_optimum_and_not_the_selfish_equilibrium(model):
+    chances = model.predict_proba(DRIVERS)[0, :, 0]
+    assert chances.mean() == pytest.approx(1 / 3, abs=0.04)
+    assert chances[:20].min() > 0.9 > 0.1 > chances[45:].max()
+    assert model.actions_.tolist() == ["fast", "slow"]
+
+
+def test_rewards_of_whole_steps_are_enough():
+    log = roads.arrays(200)
+    data = mf.AgentTransitions(**log | {"rewards": log["rewards"].mean(1)})
+    assert share(fit(data)) == pytest.approx(1 / 3, abs=0.06)
+
+
+def test_a_budget_goes_to_those_who_gain_most(capped):
+    chances = capped.predict_proba(DRIVERS)[0, :, 0]
+    assert 0.199 < chances.mean() <= 0.2
+    assert chances[:10].min() > 0.9 > 0.1 > chances[30:].max()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_budget_holds_for_any_weighted_population(capped, seed):
+    rng = np.random.default_rng(seed)
+    values, weights = rng.normal(0.1, 3.0**-seed, (60, 1)), rng.exponential(size=60)
+    chances = capped.predict_proba(mf.Populations(values, [0, 1, 20, 60], weights=weights))
+    spent, totals = np.add.reduceat([weights * chances[:, 0], weights], [0, 1, 20], axis=1)
+    assert (spent / totals <= 0.2 + 1e-12).all()
+
+
+def test_a_price_responds_to_the_logits():
+    cap, logits = (
+        Cap(torch.tensor([0.0, 1, 2]).double(), 0.4),
+        torch.linspace(-2, 2, 12).double().view(1, 3, 4),
+    )
+    shares = torch.full((1, 4), 0.25).double()
+    assert torch.autograd.gradcheck(
+        lambda x: cap.differentiably(x, shares, 50), logits.requires_grad_(), atol=1e-4
+    )
+
+
+def test_answers_have_the_form_of_the_question(capped):
+    expected = capped.predict_proba(DRIVERS[:, [0, 0, 0, 20, 70]])[0, 2:]
+    weighted = mf.Populations(DRIVERS[:, [0, 20, 70]], weights=[[3, 1, 1]])
+    assert_allclose(capped.predict_proba(weighted), expected, atol=1e-4)
+    assert [each.shape for each in capped.predict([DRIVERS[0], DRIVERS[0, :7]])] == [(100,), (7,)]
+    drawn = capped.predict(DRIVERS.repeat(100, 0), seed=1)
+    assert_array_equal(drawn, capped.predict(DRIVERS.repeat(100, 0), seed=1))
+    assert_allclose((drawn == "fast").mean(0), capped.predict_proba(DRIVERS)[0, :, 0], atol=0.2)
+
+
+def test_it_is_saved_and_its_settings_repeat_it(capped, tmp_path):
+    capped.save(tmp_path / "policy.mf")
+    loaded, expected = mf.load(tmp_path / "policy.mf"), capped.predict_proba(DRIVERS)
+    assert (loaded.summary(), clone(loaded).costs) == (capped.summary(), {"fast": 2})
+    assert_array_equal(loaded.predict_proba(DRIVERS), expected)
+    with torch.inference_mode():
+        again = mf.MeanFieldControl(**loaded.settings_).fit(mf.AgentTransitions(**roads.arrays()))
+    assert_allclose(again.predict_proba(DRIVERS), expected, atol=1e-6)
+
+
+def test_each_steps_sums_are_those_of_a_dense_reference(model):
+    rng, features = np.random.default_rng(0), model.fitted_.features
+    offsets, (before, after), (weights, rewards) = (
+        [0, 5, 40, 90],
+        rng.random((2, 90, 1)),
+        rng.random((2, 90)),
+    )
+    actions, after[::4] = rng.integers(2, size=90), np.nan
+    data = mf.AgentTransitions(
+        mf.Populations(before, offsets, weights=weights), actions, rewards, np.split(after, [5, 40])
+    )
+    tiny = Budget(16 * 8 * features.width * 10 * 7, torch.device("cpu"))  # Seven rows at a time.
+    *_, found = sum_steps(data, np.array([0, 2]), features, RewardUnits(0, 1), tiny)
+
+    own, outcomes = (
+        features(torch.tensor(np.nan_to_num(each[40:]))).double().numpy()
+        for each in (before, after)
+    )
+    outcomes[:, 0], taken = rewards[40:], np.eye(2)[actions[40:]]
+    everyone, stayed = (
+        each / each.sum() for each in (weights[40:], weights[40:] * (np.arange(40, 90) % 4 > 0))
+    )
+    assert_allclose(found.joint[-1], taken.T * everyone @ own, atol=1e-3)
+    assert_allclose(
+        found.outcomes[-1], np.einsum("n,na,nd,no->ado", stayed, taken, own, outcomes), atol=1e-3
+    )
+    assert float(found.counts[-1]) == pytest.approx(1 / np.square(stayed).sum(), rel=1e-5)
+
+
+def weights_from_a_long_log():
+    stages._SAMPLED_STEPS, usual = (80, 80), stages._SAMPLED_STEPS
+    try:
+        return fit().fitted_.planner.model.weights.numpy()
+    finally:
+        stages._SAMPLED_STEPS = usual
+
+
+def test_ranks_give_the_answer_of_one_process():
+    for found in run(2, weights_from_a_long_log):
+        assert_allclose(found, weights_from_a_long_log(), atol=1e-3)
+
+
+def test_a_checkpoint_spares_the_finished_stages(model, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(stages.Fit, "_plan", None)
+        with pytest.raises(TypeError):
+            fit(checkpoint=tmp_path)
+    monkeypatch.setattr(stages, "sum_steps", None)
+    assert share(fit(checkpoint=tmp_path)) == pytest.approx(share(model), abs=1e-3)
+    with pytest.raises(mf.InputError, match="seed"):
+        fit(checkpoint=tmp_path, seed=1)
+
+
+def test_the_passes_over_the_agents_run_on_a_gpu(model, monkeypatch):
+    with FakeGpu(monkeypatch):
+        assert share(fit(device="cuda")) == pytest.approx(share(model), abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:The policy may be poor")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"slope": 0}, "but not which ones"),
+        ({"agents": 30, "level": 1.5, "slope": 6}, "Too few agents"),
+    ],
+)
+def test_a_weak_log_gets_a_warning(options, message):
+    with pytest.warns(mf.DataWarning, match=message):
+        fit(mf.AgentTransitions(**roads.arrays(**options)))
+
+
+def test_under_a_fixed_rule_it_warns_and_stays_near_that_rule():
+    with pytest.warns(mf.DataWarning, match="hardly varied.*vary at random"):
+        model = fit(mf.AgentTransitions(**roads.arrays(level=0, slope=0)))
+    assert_allclose(model.predict_proba(DRIVERS), 0.5, atol=0.15)
+
+
+def test_only_leaving_that_depends_on_the_agent_gets_a_warning():
+    log = roads.arrays()
+    log["next_states"][:, ::5] = np.nan
+    assert share(fit(mf.AgentTransitions(**log))) == pytest.approx(1 / 3, abs=0.05)
+    log["next_states"][(log["actions"] == "slow") & (log["states"][:, :, 0] > 0.8)] = np.nan
+    with pytest.warns(mf.DataWarning, match="Which agents leave"):
+        fit(mf.AgentTransitions(**log))
+
+
+def test_the_offline_estimate_is_marked_as_the_models_own(model):
+    with pytest.warns(mf.DataWarning, match="model that the policy was planned in"):
+        found = mf.evaluate(model, mf.AgentTransitions(**roads.arrays()), baseline=mf.LOGGED)
+    assert [found.policy.value, found.baseline.value] == pytest.approx([-5 / 6, -1], abs=0.02)
+    assert (found.trusted, found.low > 0) == (False, True)
+    with pytest.raises(mf.InputError, match="only a MeanFieldControl"):
+        mf.evaluate(mf.Constant("fast"), mf.AgentTransitions(**roads.arrays()), gamma=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"budget": 0.2}, "costs and budget together"),
+        ({"costs": {"Fast": 1}, "budget": 0.2}, "costs names 'Fast'"),
+        ({"costs": {"fast": 2, "slow": 1}, "budget": 0.2}, "cheapest action costs 1"),
+        ({"costs": {"fast": np.nan}, "budget": 0.2}, "finite numbers"),
+        ({"memory": "1MiB"}, "raise memory="),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(mf.InputError, match=message):
+        fit(**options)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("actions", lambda x: x[:, 0], "one entry for each agent"),
+        ("actions", lambda x: np.arange(x.size).reshape(x.shape), "over 16 distinct"),
+        ("actions", lambda x: x == "", "at least two actions"),
+        ("rewards", lambda x: x.T, "one entry for each agent"),
+        ("rewards", lambda x: np.nan * x, "NaN"),
+        ("next_states", lambda x: x[:, 1:], "same agents in the same order"),
+        ("next_states", lambda x: np.nan * x, "follow the same agents"),
+    ],
+)
+def test_a_bad_log_is_refused(name, spoil, message):
+    log = roads.arrays(30, 20)
+    with pytest.raises(mf.InputError, match=message):
+        fit(mf.AgentTransitions(**log | {name: spoil(log[name])}))
+
+
+def test_each_estimator_names_the_other(data):
+    with pytest.raises(mf.InputError, match="MFFQI"):
+        fit(data)
+    with pytest.raises(mf.InputError, match="MeanFieldControl"):
+        mf.MFFQI().fit(mf.AgentTransitions(**roads.arrays(30, 20)))

@@ -1,0 +1,104 @@
+"""Tables in which each agent has its own action, in Python and from the command line."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import mf_scale as mf
+from tests.control import roads
+from tests.control.roads import ROLES
+
+SMALL = pd.DataFrame(
+    [
+        [1, "ann", 0.1, "fast", 1.0],
+        [1, "bo", 0.2, "slow", 2.0],
+        [2, "cy", 0.3, "slow", 3.0],
+        [2, "ann", 0.4, "slow", 4.0],
+        [2, "di", 0.9, None, None],
+        [3, "ann", 0.5, None, None],
+        [3, "cy", 0.6, None, None],
+    ],
+    columns=list(ROLES.values()),
+)
+
+
+def test_agents_are_followed_as_they_join_and_leave():
+    found = mf.read_table(SMALL, **ROLES)
+    assert_allclose(found.states.values[:, 0], [0.1, 0.2, 0.3, 0.4])
+    assert_allclose(found.next_states.values[:, 0], [0.4, np.nan, 0.6, 0.5])
+    assert (found.actions.tolist(), found.rewards.tolist()) == (
+        ["fast", "slow", "slow", "slow"],
+        [1, 2, 3, 4],
+    )
+
+
+@pytest.mark.parametrize("memory", ["auto", "200kB"])
+def test_a_shuffled_file_gives_the_arrays(tmp_path, memory):
+    roads.table(30, 200).sample(frac=1, random_state=0).to_csv(
+        tmp_path / "log.csv", sep=";", decimal=","
+    )
+    found, log = mf.read_table(tmp_path / "log.csv", **ROLES, memory=memory), roads.arrays(31, 200)
+    order, expected = found.states.values[:, 0].argsort(), log["states"][:30].argsort(axis=None)
+    assert_array_equal(found.actions[order], log["actions"].ravel()[expected])
+    assert_allclose(found.rewards[order], log["rewards"].ravel()[expected])
+    assert_allclose(found.next_states.values[order, 0], log["next_states"].ravel()[expected])
+
+
+def test_rewards_that_all_agents_share_are_those_of_the_steps():
+    days = pd.DataFrame({"day": [1, 2, 3], "gain": [5, 6, None], "rain": [0, 1, 0]})
+    agents = SMALL.drop(columns="gain")
+    for source, steps in ((agents, days), (agents.merge(days), None)):
+        found = mf.read_table(source, steps=steps, context="rain", **ROLES)
+        assert (found.rewards.tolist(), found.next_states.context.tolist()) == ([5, 6], [[1], [0]])
+
+
+@pytest.mark.parametrize(
+    ("frame", "changes", "message"),
+    [
+        (SMALL, {"agent": None}, "name the agents' column in agent="),
+        (SMALL, {"late": "reward"}, "leave out terminal"),
+        (SMALL.replace("bo", "ann"), {}, "day 1, agent 'ann' has several rows"),
+        (SMALL.replace("bo", None), {}, "does not name the agent"),
+        (SMALL.replace(4.0, np.nan), {}, "day 2, agent 'ann' lacks its action or reward"),
+    ],
+)
+def test_a_bad_table_is_refused(frame, changes, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.read_table(frame, **ROLES | changes)
+
+
+@pytest.mark.filterwarnings("ignore:This evaluation cannot be trusted")
+def test_a_table_is_fitted_and_answered_by_agent(run):
+    frame = roads.table()
+    frame.to_csv("log.csv", index=False)
+    roles = " ".join(f"--{role} {name}" for role, name in ROLES.items())
+    run(f"fit log.csv {roles} --gamma 0 --cost fast=1 --budget 0.2 --out policy.mf")
+    model, today = mf.load("policy.mf"), frame[frame.day > 118].sample(frac=1, random_state=0)
+    chances, chosen = model.predict_proba(today), model.predict(today, seed=3)
+    assert_allclose(chances.fast.groupby("day").mean(), 0.2, atol=0.02)
+    x = today.set_index(["day", "car"]).x.reindex(chosen.index)
+    assert x[chosen == "fast"].max() < 0.45
+    assert model.predict(today[today.day == 120].drop(columns="day")).index.name == "car"
+
+    today.to_csv("today.csv", index=False)
+    run("predict policy.mf today.csv --seed 3 --out choices.csv")
+    written = pd.read_csv("choices.csv", index_col=["day", "car"])
+    pd.testing.assert_series_equal(written.action, chosen)
+    assert_allclose(written.p_fast, chances.fast, atol=1e-4)
+    assert not json.loads(run("evaluate policy.mf log.csv --json").out)["trusted"]
+    assert "use predict or evaluate" in run("report policy.mf log.csv", 2).err
+
+
+@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+def test_arrays_from_the_command_line(run):
+    run("simulate contagion --n 40 --agents 50 --out log.npz")
+    run("fit log.npz --per-agent --gamma 0 --out policy.mf")
+    data = mf.envs.make("contagion").sample(40, 50)
+    expected = mf.MeanFieldControl(0).fit(data).predict(data.states, seed=1)
+    assert run("predict policy.mf log.npz --seed 1").out.split() == list(map(str, expected))
+    assert (
+        "not for per-agent" in run("fit log.npz --per-agent --gamma 0 --ridge 1 --out p.mf", 2).err
+    )
