@@ -102,9 +102,17 @@ def _for_agents(
     batches = list(_read(policy.fitted_, data, table, policy.memory, None)[0])
     chances = np.concatenate([policy.fitted_.chances(each, policy.device) for each in batches])
     actions = policy.fitted_.drawn(chances, seed)
-    keys = {k: each.tolist() for k, each in (getattr(batches[0], "agents", None) or {}).items()}
+    sizes = np.concatenate([each.sizes for each in batches])
+    numbered = {
+        "population": np.arange(len(sizes)).repeat(sizes),
+        "agent": np.concatenate([*map(np.arange, sizes)]),
+    }
+    keys = {
+        k: each.tolist() for k, each in (getattr(batches[0], "agents", None) or numbered).items()
+    }
     columns = [("action", actions.tolist()), *_by_label("p", policy.actions_, chances)]
-    return keys, {"actions": actions, "probabilities": chances, "labels": policy.actions_}, columns
+    arrays = {"actions": actions, "probabilities": chances, "labels": policy.actions_}
+    return keys, arrays | {"agents": np.array([*keys.values()][-1])}, columns
 
 
 def _by_label(prefix: str, labels: Any, table: Any) -> Columns:

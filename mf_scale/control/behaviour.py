@@ -8,11 +8,12 @@ from torch import Tensor
 
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.sums import StepSums
-from mf_scale.dynamics.algebra import identity, least_squares, residuals
+from mf_scale.dynamics.algebra import identity, largest_ratios, least_squares, second_moments
 from mf_scale.storage.records import stored
 from mf_scale.tuning.lbfgs import descend
 
-_MOST_DIRECTIONS, _ROWS_PER_DIRECTION = 24, 8
+_CURVED, _FOLDS, _CHI_SQUARE_QUANTILE = 8, 5, 1.074  # The last is at 70%.
+_RARE_SHARE = 0.15  # Of an even one.
 _LEAST_SHARES, _LEAST_TARGETING = 2.5, 1.5
 _LEAST_NOISE = 1e-4  # With countless agents, a variance this small would still be of no use.
 _RIDGE, _EVALUATIONS = 0.02, 100
@@ -41,38 +42,67 @@ class Variation(NamedTuple):
         return self.targeting >= _LEAST_TARGETING
 
     @classmethod
-    def of(cls, sums: StepSums, features: AgentFeatures) -> "Variation":
-        grams, counts = sums.grams[sums.counts > 0], sums.counts[sums.counts > 0]
+    def of(cls, sums: StepSums, features: AgentFeatures, runs: np.ndarray) -> "Variation":
+        """Steps with the same number in `runs` are left out together, as they may share their rule."""
+        has_agents = sums.counts > 0
+        grams, counts, runs = (
+            sums.grams[has_agents],
+            sums.counts[has_agents],
+            runs[has_agents.numpy()],
+        )
         everyone, linear = grams.sum(1), features.smoothest(0)
         gram, taken = (
             torch.tensordot(counts, everyone, 1),
             torch.tensordot(counts, grams[:, :, 0], 1),
         )
         rule = torch.linalg.solve(gram + 1e-3 * identity(gram), taken.T)
-        chance = ((taken[:, 0].diag() - taken @ rule) / counts.sum())[1:, 1:]
-        surprises = (grams[:, :, 0, linear] - (everyone[:, linear] @ rule).mT)[:, 1:]
+        # The commonest action takes what the others leave. A rare one gets its own warning.
+        common = max(int((~are_rare(taken[:, 0].numpy())).sum()), 2)
+        tested = taken[:, 0].argsort(descending=True)[1:common]
+        chance = ((taken[:, 0].diag() - taken @ rule) / counts.sum())[tested][:, tested]
+        surprises = (grams[:, :, 0, linear] - (everyone[:, linear] @ rule).mT)[:, tested]
         means, shares = everyone[:, 0], surprises[:, :, :1]
-        # Those who got an action against those who did not, within each step.
-        aims = (surprises - shares * means[:, None, linear])[:, :, 1:]
         spreads = (everyone.diagonal(dim1=1, dim2=2) - means.square())[:, linear][:, 1:].mean(0)
-
-        count = min(_MOST_DIRECTIONS, len(counts) // _ROWS_PER_DIRECTION)
-        axes = torch.linalg.svd(means - means.mean(0), full_matrices=False)[0][:, :count]
-        causes = torch.nn.functional.pad(axes * len(counts) ** 0.5, (1, 0), value=1.0)
-        inverse = 1 / counts
-        scales = (inverse / inverse.mean()).rsqrt()[:, None]
-        shares, aims = (
-            residuals(scales * causes, scales * each.flatten(1)) for each in (shares, aims)
-        )
-        freedom = max(len(counts) - causes.shape[1], 1)
-        noise = chance * inverse.mean() + _LEAST_NOISE * identity(chance)
-        least = torch.linalg.eigvals(
-            torch.linalg.solve(noise, shares.T @ shares / freedom)
-        ).real.min()
-        ratios = (aims.square().sum(0) / freedom).view(len(noise), -1) / noise.diagonal()[:, None]
         varies = spreads > 1e-3  # Context is the same for all agents, so it cannot be aimed at.
-        targeting = (ratios / spreads)[:, varies].mean() if varies.any() else least
-        return cls(float(least), float(targeting))
+        # Those who got an action against those who did not, within each step.
+        aims = ((surprises - shares * means[:, None, linear])[:, :, 1:] / spreads.sqrt())[
+            :, :, varies
+        ]
+
+        noise = chance / counts.median() + _LEAST_NOISE * identity(chance)
+        shares = shares[:, :, 0] @ largest_ratios(second_moments(shares[:, :, 0]), noise)[1]
+        causes = means[:, features.smoothest(_CURVED)]
+        least = float(_unexplained(causes, shares, runs).min())
+        if not varies.any():
+            return cls(least, least)
+        aims = (aims / noise.diagonal().sqrt()[:, None]).flatten(1)
+        return cls(
+            least, float(_unexplained(torch.cat([causes, shares], dim=1), aims, runs).mean())
+        )
+
+
+def are_rare(counts: np.ndarray) -> np.ndarray:
+    return counts < _RARE_SHARE * counts.mean()
+
+
+def _unexplained(given: Tensor, wanted: Tensor, runs: np.ndarray) -> np.ndarray:
+    """Each target's variance around the better of a linear fit and a forest, which finds thresholds.
+
+    It comes from a quantile, because a few steps always fall on the wrong side of a threshold.
+    """
+    from sklearn.ensemble import RandomForestRegressor  # Slow to load.
+    from sklearn.linear_model import RidgeCV
+
+    causes, targets = given.numpy(), wanted.numpy()
+    forest, errors = (
+        RandomForestRegressor(10, min_samples_leaf=2, random_state=0),
+        np.empty((2, *targets.shape)),
+    )
+    for is_left_out in (runs % _FOLDS == fold for fold in np.unique(runs % _FOLDS)):
+        for own, model in zip(errors, (RidgeCV(np.logspace(-4, 2, 7)), forest), strict=True):
+            model.fit(causes[~is_left_out], targets[~is_left_out].squeeze())
+            own[is_left_out] = model.predict(causes[is_left_out]).reshape(-1, targets.shape[1])
+    return np.quantile(np.square(errors - targets), 0.7, axis=1).min(axis=0) / _CHI_SQUARE_QUANTILE
 
 
 def fit_rule(design: Tensor, actions: Tensor, count: int) -> Tensor:

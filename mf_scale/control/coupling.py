@@ -178,7 +178,9 @@ class _Search:
             values = _link(index.link, index.values)[0]
         self._moments = moments - responses * scores[:, None, None, None]
         squares = (values - values.mean()).square()
-        effects = self._effects(squares := (squares - squares.mean()) / squares.std())[0]
+        effects = self._effects(
+            squares := (squares - squares.mean()) / squares.std().clamp_min(1e-6)
+        )[0]
         self._moments -= self._grams @ (effects[0] + squares[:, None, None, None] * effects[1])
         return index
 

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from mf_scale.control.behaviour import are_rare
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.stages import Planned
 from mf_scale.data.agents import AgentRows
@@ -76,7 +77,7 @@ def _of_size(planned: Planned) -> str | None:
 
 def _of_rare_actions(sample: AgentRows, labels: np.ndarray) -> str | None:
     counts = np.bincount(sample.actions, minlength=len(labels))
-    if counts.min() >= _LEAST_LOGGED:
+    if counts.min() >= _LEAST_LOGGED and not are_rare(counts).any():
         return None
     return (
         f"Barely logged: action {labels[counts.argmin()].item()!r} ({counts.min()} of {counts.sum():,} "

@@ -27,8 +27,11 @@ from mf_scale.tuning.lbfgs import descend
 # stages, so that no choice becomes certain too soon.
 _DEPARTURES, _EVALUATIONS = (0.1, 0.02, 0.003), 40
 EVALUATIONS = len(_DEPARTURES) * _EVALUATIONS
-_BEYOND = 0.03  # For each squared deviation by which an index leaves the logged range.
-_RUNS, _LONGEST_RUN, _SWEEPS, _BISECTIONS = 24, 80, 3, 9
+_BEYOND, _STRONG = (
+    0.03,
+    10,
+)  # For each squared deviation by which a strong index leaves the logged range.
+_RUNS, _LENGTHS, _SWEEPS, _BISECTIONS = 24, (12, 80), 3, 9
 
 
 @stored("model", "outline", "agents", "shares", "logged", "gamma", "cap", "noise")
@@ -84,8 +87,9 @@ class Planner:
         rng: np.random.Generator | None = None,
     ) -> Tensor:
         """With `rng` they are for planning, and so have noise and penalties."""
-        steps = min(math.ceil(2.5 / (1 - self.gamma)), _LONGEST_RUN) if self.gamma else 1
+        steps = int(np.clip(math.ceil(2.5 / (1 - self.gamma)), *_LENGTHS)) if self.gamma else 1
         masses, total = self.shares.expand(len(means), -1), means.new_zeros(len(means))
+        caution = _BEYOND * (self.model.coupling.strengths / _STRONG).clamp_max(1)
         for step in range(steps):
             masses = self._masses(means, masses, _SWEEPS if step else 4 * _SWEEPS)
             noise = (
@@ -103,7 +107,7 @@ class Planner:
                     self.outline.applied(self.logged, seen.detach()) @ self.agents.T
                 ).log_softmax(1)
                 costs = shares * (departure * (logs - logged) + self._doubts)
-                rewards = rewards - _BEYOND * beyond.square().sum(1) - costs.sum((1, 2))
+                rewards = rewards - beyond.square() @ caution - costs.sum((1, 2))
             # In an estimate, the last step stands for all that follow it.
             later = 1 - self.gamma if step == steps - 1 and rng is None else 1
             total = total + self.gamma**step / later * rewards

@@ -56,30 +56,35 @@ class Cap:
         return ((self.costs @ logits.softmax(1)) * shares).sum(1)
 
     def charged(self, logits: Tensor, prices: Tensor) -> Tensor:
-        return logits - prices[:, None, None] * self.costs[:, None]
+        return logits - prices[:, None, None] * (self.costs - self.costs.min())[:, None]
 
     def prices(self, logits: Tensor, shares: Tensor, steps: int) -> Tensor:
         """The least that keep the budget, by bisection. It errs on the side of keeping it."""
-        least_gap = self.costs.unique().diff().min()
-        low = logits.new_zeros(len(logits))
-        is_over = self.spent(logits, shares) > self.budget
+        low, is_over = logits.new_zeros(len(logits)), self.spent(logits, shares) > self.budget
         if not is_over.any():
             return low
-        high = is_over * ((logits.amax(1) - logits.amin(1)).amax(1) + 40) / least_gap
+        # Costs that nearly tie need a huge price, so the bisection is on a logarithmic scale.
+        gaps = (self.costs - self.costs.min()).unique()
+        most = ((logits.amax(1) - logits.amin(1)).amax(1) + 40) * gaps[-1] / gaps[1]
+        high = is_over * most.log1p()
         for _ in range(steps):
             middle = (low + high) / 2
-            is_over = self.spent(self.charged(logits, middle), shares) > self.budget
+            is_over = (
+                self.spent(self.charged(logits, middle.expm1() / gaps[-1]), shares) > self.budget
+            )
             low, high = middle.where(is_over, low), high.where(is_over, middle)
-        return high
+        return high.expm1() / gaps[-1]
 
     def differentiably(self, logits: Tensor, shares: Tensor, steps: int) -> Tensor:
         """The logits at those prices, which respond too: to favour one agent is to displace another."""
         prices = self.prices(logits.detach(), shares.detach(), steps)
         charged = self.charged(logits, prices)
-        fixed = charged.detach().softmax(1)
+        fixed, scale = charged.detach().softmax(1), float(self.costs.max() - self.costs.min())
         variances = self.costs.square() @ fixed - (self.costs @ fixed).square()
         step = (self.spent(charged, shares) - self.budget) / (
-            (variances * shares.detach()).sum(1) + 1e-6
+            (variances * shares.detach()).sum(1) + 1e-6 * scale**2
         )
-        step = step + (step.detach().clamp(-0.5, 0.5) - step.detach())  # One of Newton's.
+        step = step + (
+            step.detach().clamp(-0.5 / scale, 0.5 / scale) - step.detach()
+        )  # One of Newton's.
         return self.charged(logits, prices + (prices > 0) * step)

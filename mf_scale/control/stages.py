@@ -28,7 +28,7 @@ from mf_scale.storage.records import stored
 
 Result = TypeVar("Result")
 
-_FEWEST_STEPS, _MOST_COLUMNS = 20, 100
+_FEWEST_STEPS, _FEWEST_RUNS, _MOST_COLUMNS = 20, 5, 100
 _SAMPLED_STEPS, _SAMPLE_BYTES, _COPIES = (400, 2048), 2**28, 3
 _PILOT_ROWS, _RULE_ROWS, _PARTICLES, _PROBES, _CURVED = 2**15, 2**14, 512, 64, 8
 
@@ -158,9 +158,17 @@ class Fit:
         return Planned(
             planner,
             weights,
-            Variation.of(sums, features),
+            Variation.of(sums, features, self._runs()),
             tuple(float(each.mean()) for each in gains),
         )
+
+    def _runs(self) -> np.ndarray:
+        """A number for each sampled step's episode. If those are few, for its stretch of the log."""
+        if (episodes := self._data.episodes) is not None:
+            found, runs = np.unique(episodes[self._steps], return_inverse=True)
+            if len(found) >= _FEWEST_RUNS:
+                return runs
+        return np.arange(len(self._steps)) * _FEWEST_RUNS // len(self._steps)
 
 
 def _steps_to_sample(data: AgentTransitions, budget: Budget) -> int:

@@ -98,6 +98,13 @@ class AgentTransitions:
             _taken(self.rewards, rows) if self.has_agent_rewards else np.full(len(steps), np.nan)
         )
         after = read_states(self.next_states, rows)[1]
+        if not np.isfinite(own := after[:, : self.states.width]).all():
+            is_wrong = ~np.isfinite(own).all(axis=1) & ~np.isnan(own).all(axis=1)
+            if is_wrong.any():
+                raise InputError(
+                    f"next_states[{steps[is_wrong.argmax()]}] has an agent with some cells NaN or "
+                    "infinite; fill them in, or make the whole row NaN if the agent left."
+                )
         return AgentRows(
             steps, states, np.searchsorted(self.labels, actions), rewards, after, weights
         )
@@ -153,6 +160,7 @@ def _shape(given: Any) -> tuple[int, ...]:
 def _by_agent(name: str, given: Any, populations: Populations) -> np.ndarray:
     """One flat array, which for a memory map is a view."""
     sizes, count = populations.sizes, len(populations.values)
+    given = list(given) if getattr(given, "dtype", None) == np.dtype(object) else given
     if isinstance(given, list | tuple) and len(shape := _shape(given)) > 1:
         fits = list(map(len, given)) == sizes.tolist()
         flat = np.concatenate([as_labels(name, each) for each in given])

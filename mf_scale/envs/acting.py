@@ -89,7 +89,7 @@ def acts_per_agent(policy: Any) -> bool:
 
 def _for_each_agent(model: Any, visit: Visit, env: Any, rng: np.random.Generator) -> np.ndarray:
     """Labels that are among the environment's `action_names` become their numbers."""
-    if hasattr(getattr(env, "action_space", None), "n") or visit.mask is not None:
+    if isinstance(getattr(env, "action_space", None), spaces.Discrete) or visit.mask is not None:
         raise InputError(
             "this policy gives each agent its own action; give an environment whose action space is "
             "MultiDiscrete, without masks."
@@ -102,7 +102,15 @@ def _for_each_agent(model: Any, visit: Visit, env: Any, rng: np.random.Generator
         model.actions_,
     )
     if set(labels.tolist()) <= set(names):
-        return np.array([names.index(each) for each in labels])[np.searchsorted(labels, actions)]
+        actions = np.array([names.index(each) for each in labels])[np.searchsorted(labels, actions)]
+    space, is_text = getattr(env, "action_space", None), actions.dtype.kind == "U"
+    if isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary) and (
+        is_text or actions.astype(int) not in space
+    ):
+        raise InputError(
+            f"the policy gives {len(actions):,} agents one of {labels.tolist()}, which the action space "
+            "does not take; if those are names, list them in the environment's action_names."
+        )
     return actions
 
 

@@ -191,6 +191,6 @@ def _shaped(
 
         return by_agent(rows, batches, labels)
     (batch,) = batches
-    if isinstance(given, list):
+    if isinstance(given, list | tuple) or np.ptp(batch.sizes):
         return np.split(rows, batch.offsets[1:-1])
     return rows.reshape(len(batch), -1, *rows.shape[1:])

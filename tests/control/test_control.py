@@ -1,5 +1,7 @@
 """`MeanFieldControl`, against problems whose best rule is known."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -70,7 +72,7 @@ def test_answers_have_the_form_of_the_question(capped):
     expected = capped.predict_proba(DRIVERS[:, [0, 0, 0, 20, 70]])[0, 2:]
     weighted = mf.Populations(DRIVERS[:, [0, 20, 70]], weights=[[3, 1, 1]])
     assert_allclose(capped.predict_proba(weighted), expected, atol=1e-4)
-    assert [each.shape for each in capped.predict([DRIVERS[0], DRIVERS[0, :7]])] == [(100,), (7,)]
+    assert [each.shape for each in capped.predict((DRIVERS[0], DRIVERS[0, :7]))] == [(100,), (7,)]
     drawn = capped.predict(DRIVERS.repeat(100, 0), seed=1)
     assert_array_equal(drawn, capped.predict(DRIVERS.repeat(100, 0), seed=1))
     assert_allclose((drawn == "fast").mean(0), capped.predict_proba(DRIVERS)[0, :, 0], atol=0.2)
@@ -163,6 +165,56 @@ def test_under_a_fixed_rule_it_warns_and_stays_near_that_rule():
     assert_allclose(model.predict_proba(DRIVERS), 0.5, atol=0.15)
 
 
+def test_a_fixed_rule_may_react_to_the_population_by_a_threshold():
+    rng, log = np.random.default_rng(0), roads.arrays()
+    log["states"] = log["states"] + rng.normal(size=(120, 1, 1)) / 4
+    log["actions"] = rng.random((120, 100)) < np.where(log["states"].mean(1) > 0.5, 0.8, 0.1)
+    with pytest.warns(mf.DataWarning, match="hardly varied"):
+        fit(mf.AgentTransitions(**log))
+
+
+def test_a_stray_action_is_named_and_does_no_harm():
+    log = roads.arrays()
+    log["actions"][0, 0] = "wait"
+    with pytest.warns(mf.DataWarning, match="Barely logged: action 'wait'"):
+        model = fit(mf.AgentTransitions(**log))
+    assert model.predict_proba(DRIVERS)[0, :20, 0].min() > 0.8
+
+
+def test_identical_agents_get_a_mixed_rule():
+    actions = roads.arrays()["actions"] == "fast"
+    same, rewards = np.ones((120, 100, 1)), actions * (1 - 2 * actions.mean(1, keepdims=True))
+    model = fit(mf.AgentTransitions(same, actions, rewards, same))
+    assert_allclose(model.predict_proba(same[:1])[0, :, 1], 0.25, atol=0.03)
+
+
+def test_a_large_reward_that_no_action_changes_does_no_harm():
+    x, actions = (
+        np.random.default_rng(0).normal(size=(120, 100, 2)),
+        roads.arrays()["actions"] == "fast",
+    )
+    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
+        model = fit(
+            mf.AgentTransitions(x, actions, actions * x[:, :, 0] + 20 * x[:, :, 1], x[::-1])
+        )
+    assert (model.predict_proba(x)[:, :, 1] * x[:, :, 0]).mean() > 0.9 * x[:, :, 0].clip(0).mean()
+
+
+@pytest.mark.parametrize("second", [1.0, 1.001, 1 + 1e-15])
+def test_costs_that_nearly_tie_leave_no_budget_unspent(second):
+    cap, logits = (
+        Cap(torch.tensor([0, 1, second], dtype=torch.float64), 0.3),
+        torch.zeros(1, 3, 2).double(),
+    )
+    shares = torch.full((1, 2), 0.5).double()
+    assert 0.29 < cap.spent(cap.charged(logits, cap.prices(logits, shares, 9)), shares) <= 0.3
+
+
+def test_a_simulator_must_take_the_models_labels(model):
+    with pytest.raises(mf.InputError, match="action_names"):
+        mf.evaluate(model, mf.envs.make("beach", agents=5))
+
+
 def test_only_leaving_that_depends_on_the_agent_gets_a_warning():
     log = roads.arrays()
     log["next_states"][:, ::5] = np.nan
@@ -205,6 +257,7 @@ def test_bad_options_are_refused(options, message):
         ("rewards", lambda x: x.T, "one entry for each agent"),
         ("rewards", lambda x: np.nan * x, "NaN"),
         ("next_states", lambda x: x[:, 1:], "same agents in the same order"),
+        ("next_states", lambda x: np.inf * x, "make the whole row NaN"),
         ("next_states", lambda x: np.nan * x, "follow the same agents"),
     ],
 )

@@ -35,6 +35,11 @@ def test_agents_are_followed_as_they_join_and_leave():
     )
 
 
+def test_an_agent_that_is_spelled_in_two_ways_gets_a_warning():
+    with pytest.warns(mf.DataWarning, match="both 'Ann' and 'ann'"):
+        mf.read_table(SMALL.replace("bo", "Ann"), **ROLES)
+
+
 @pytest.mark.parametrize("memory", ["auto", "200kB"])
 def test_a_shuffled_file_gives_the_arrays(tmp_path, memory):
     roads.table(30, 200).sample(frac=1, random_state=0).to_csv(
@@ -98,7 +103,8 @@ def test_arrays_from_the_command_line(run):
     run("fit log.npz --per-agent --gamma 0 --out policy.mf")
     data = mf.envs.make("contagion").sample(40, 50)
     expected = mf.MeanFieldControl(0).fit(data).predict(data.states, seed=1)
-    assert run("predict policy.mf log.npz --seed 1").out.split() == list(map(str, expected))
+    printed = np.loadtxt(run("predict policy.mf log.npz --seed 1").out.split(), delimiter=",")
+    assert_array_equal(printed.T, [*np.indices((40, 50)).reshape(2, -1), expected])
     assert (
         "not for per-agent" in run("fit log.npz --per-agent --gamma 0 --ridge 1 --out p.mf", 2).err
     )

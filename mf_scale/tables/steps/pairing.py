@@ -3,6 +3,7 @@
 import numpy as np
 
 from mf_scale.data.agents import AgentTransitions
+from mf_scale.data.labels import warn_of_spellings
 from mf_scale.data.populations import Populations, read_agents, span_of
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError
@@ -77,6 +78,7 @@ class Pairing:
             varies |= bool(np.ptp(blocks[-1]))
             for array, block in zip(arrays, blocks, strict=True):
                 array.append(block)
+        warn_of_spellings(f"column {self._scan.layout.agent!r}", self._names.labels)
         before, after, weights, codes, rewards = (each.finish() for each in arrays)
         offsets, sides = np.cumsum([0, *sizes]), []
         for values, numbers in ((before, steps.state), (after, steps.next_state)):
