@@ -1,160 +1,90 @@
-"""Each agent's own action, against rivals and a known optimum: python -m bench.control"""
-
-import argparse
-import tempfile
-import warnings
-from functools import partial
-from pathlib import Path
+"""Classic control tasks, each as a population of one fully observed agent."""
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesRegressor
 
 import mf_scale as mf
-from bench.common import best_times, measured, print_hardware, print_table
-from bench.control_problems import Fishing, Heating, Resort, Taxis
-from mf_scale.envs.crowds import Beach, Charging, Contagion
-
-BUILT_IN, OTHERS = (Beach, Charging, Contagion), (Heating, Fishing, Resort, Taxis)
-BUDGETS = {Beach: 0.1, Charging: 0.25, Contagion: 0.2}
-SEEDS, STEPS, AGENTS = range(101, 106), 400, 200
 
 
-class Independent:
-    """Fitted Q-iteration with extra trees, for one agent who ignores the others."""
+class Task:
+    """`step` maps (m, d) states and (m,) actions to next states, rewards and terminal flags."""
 
-    budget = None
+    gamma = 0.95
+    actions: int
+    length: int  # Steps after which an episode is cut off.
 
-    def __init__(self, data, gamma, iterations=20):
-        self.actions_, rows = data.labels, slice(0, None, 2)
-        states, after = (each.values[rows] for each in (data.states, data.next_states))
-        pairs, later = np.column_stack([states, data.actions[rows]]), 0
-        self.trees = ExtraTreesRegressor(6, min_samples_leaf=60, random_state=0)
-        for _ in range(iterations):
-            self.trees.fit(pairs, data.rewards[rows] + gamma * later)
-            later = self.q(after).max(axis=1)
+    def observe(self, states):
+        return states
 
-    def q(self, states):
-        pairs = (np.column_stack([states, np.full(len(states), each)]) for each in self.actions_)
-        return np.column_stack(list(map(self.trees.predict, pairs)))
+    def play_at_random(self, n, seed):
+        rng, rows = np.random.default_rng(seed), []
+        state, age = self.start(1, rng), 0
+        for action in rng.integers(self.actions, size=(n, 1)):
+            after, reward, ended = self.step(state, action)
+            rows.append((self.observe(state), action, reward, self.observe(after), ended))
+            is_over = ended[0] or age + 1 == self.length
+            state, age = (self.start(1, rng), 0) if is_over else (after, age + 1)
+        states, actions, rewards, next_states, ends = map(np.concatenate, zip(*rows, strict=True))
+        return mf.Transitions(states[:, None], actions, rewards, next_states[:, None], ends)
 
-    def predict_proba(self, populations):
-        return np.eye(len(self.actions_))[self.q(populations.values).argmax(axis=1)]
-
-
-def fitted(env, seed, steps=STEPS, varies="both", by_step=False, **options):
-    data = env.sample(steps, AGENTS, seed, varies=varies)
-    if by_step:
-        totals = data.rewards.reshape(steps, -1).mean(axis=1)
-        data = mf.AgentTransitions(data.states, data.actions, totals, data.next_states)
-    return mf.MeanFieldControl(env.gamma, **options).fit(data)
-
-
-def cell(env, seeds, **options):
-    """The mean regret, the worst, and how many fits warned."""
-    models = [fitted(env, seed, **options) for seed in seeds]
-    found, warned = (
-        list(map(env.regret, models)),
-        sum(bool(m.summary()["warnings"]) for m in models),
-    )
-    return f"{np.mean(found):.3f} ({max(found):.2f}, {warned})"
+    def mean_return(self, predict, seed, episodes=32):
+        """Undiscounted, over one episode's length."""
+        states = self.start(episodes, np.random.default_rng([seed, 1]))
+        total, is_running = np.zeros(episodes), np.ones(episodes, dtype=bool)
+        for _ in range(self.length):
+            after, rewards, ended = self.step(states, predict(self.observe(states)[:, None]))
+            total += rewards * is_running
+            is_running &= ~ended
+            states = np.where(is_running[:, None], after, states)
+        return total.mean()
 
 
-def logged(env, seeds, varies):
-    return (
-        f"{np.mean([env.regret_of(env.logged_value(seed, varies=varies)) for seed in seeds]):.2f}"
-    )
+class CartPole(Task):
+    """Each step with the pole up and the cart on the track pays 1."""
+
+    actions, length = 2, 500
+
+    def start(self, count, rng):
+        return rng.uniform(-0.05, 0.05, (count, 4))
+
+    def step(self, states, actions):
+        _, speed, angle, spin = states.T
+        push = (20 * actions - 10 + 0.05 * spin**2 * np.sin(angle)) / 1.1
+        turn = (9.8 * np.sin(angle) - push * np.cos(angle)) / (2 / 3 - np.cos(angle) ** 2 / 22)
+        rates = np.column_stack([speed, push - turn * np.cos(angle) / 22, spin, turn])
+        after = states + 0.02 * rates
+        has_failed = (np.abs(after[:, 0]) > 2.4) | (np.abs(after[:, 2]) > np.radians(12))
+        return after, np.ones(len(states)), has_failed
 
 
-def table(rows, kinds):
-    envs = [kind() for kind in kinds]
-    print_table(
-        ["", *(type(env).__name__ for env in envs)],
-        [[k, *map(row, envs)] for k, row in rows.items()],
-    )
+class Pendulum(Task):
+    """Swing up and balance, with a torque too weak to lift the pendulum directly."""
+
+    actions, length = 3, 200
+
+    def start(self, count, rng):
+        return rng.uniform((-np.pi, -1), (np.pi, 1), (count, 2))
+
+    def observe(self, states):
+        return np.column_stack([np.cos(states[:, 0]), np.sin(states[:, 0]), states[:, 1]])
+
+    def step(self, states, actions):
+        (angle, spin), torque = states.T, 2.0 * (actions - 1)
+        cost = ((angle + np.pi) % (2 * np.pi) - np.pi) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
+        spin = (spin + 0.05 * (15 * np.sin(angle) + 3 * torque)).clip(-8, 8)
+        return np.column_stack([angle + 0.05 * spin, spin]), -cost, np.zeros(len(states), bool)
 
 
-def rivals(kinds=BUILT_IN, seeds=SEEDS):
-    def independent(env):
-        models = (Independent(env.sample(STEPS, AGENTS, seed), env.gamma) for seed in seeds)
-        return f"{np.mean(list(map(env.regret, models))):.2f}"
+class MountainCar(Task):
+    """Rock out of a valley. Episodes start anywhere, or random play would never reach the top."""
 
-    rows = {
-        "mf_scale": partial(cell, seeds=seeds),
-        "Selfish equilibrium": lambda env: (
-            f"{env.regret_of(env.planned_value(is_selfish=True)):.2f}"
-        ),
-        "Best blind plan": lambda env: f"{env.regret_of(env.planned_value(is_blind=True)):.2f}",
-        "Independent Q-learning": independent,
-        "The logging rule": partial(logged, seeds=seeds, varies="both"),
-    }
-    table(rows, kinds)
+    gamma, actions, length = 0.99, 3, 100
 
+    def start(self, count, rng):
+        return rng.uniform((-1.2, -0.07), (0.5, 0.07), (count, 2))
 
-def cases(kinds=BUILT_IN, seeds=SEEDS):
-    rows = {
-        "Four times the episodes": partial(cell, seeds=seeds, steps=4 * STEPS),
-        "A budget": lambda env: cell(
-            env, seeds, costs=dict(enumerate(env.costs)), budget=BUDGETS[type(env)]
-        ),
-        "Rewards per step only": partial(cell, seeds=seeds, by_step=True),
-        "One fixed logging rule": partial(cell, seeds=seeds, varies="nothing"),
-        "That rule itself": partial(logged, seeds=seeds, varies="nothing"),
-    }
-    table(rows, kinds)
-
-
-def cost(sizes=(10**6, 10**7, 10**8), steps=1000, decided=10**6):
-    """The log is read from disk. It repeats 200 agents of each step, which does not change the work."""
-    small, rows = Charging().sample(steps, AGENTS), []
-    arrays = (
-        small.states.values,
-        small.actions.astype(np.int8),
-        small.rewards,
-        small.next_states.values,
-    )
-    for size in sizes:
-        with tempfile.TemporaryDirectory() as folder:
-            paths = [Path(folder, f"{k}.npy") for k in range(4)]
-            for path, array in zip(paths, arrays, strict=True):
-                each = array.reshape(steps, AGENTS, *array.shape[1:])
-                np.save(path, each.repeat(max(size // steps // AGENTS, 1), axis=1))
-            data = mf.AgentTransitions(*(np.load(path, mmap_mode="r") for path in paths))
-            model = mf.MeanFieldControl(0.9, memory="1GiB")
-            seconds, mebibytes = measured(partial(model.fit, data))
-        rows.append(
-            [
-                f"{size:,}",
-                f"{model.summary()['seconds']['embed']:.1f}",
-                f"{seconds:.1f}",
-                f"{mebibytes:.0f}",
-            ]
-        )
-    print_table(["Agent rows", "Reading them, s", "Whole fit, s", "Peak MiB"], rows)
-    capped = mf.MeanFieldControl(0.9, {1: 1, 2: 2}, 0.5).fit(small)
-    agents = Charging().sample(1, decided, length=1).states
-    embedding = mf.MeanEmbedding().fit(small.states)
-    work = embedding.transform, model.predict, capped.predict
-    times = best_times({k: partial(each, agents) for k, each in enumerate(work)}, 3)
-    print_table(
-        ["Embedding, s", "A decision", "With a budget"],
-        [[f"{each:.3f}" for each in times.values()]],
-    )
-
-
-def main():
-    tables = {
-        "rivals": rivals,
-        "cases": cases,
-        "others": partial(rivals, OTHERS, SEEDS[:3]),
-        "cost": cost,
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
-    warnings.simplefilter("ignore", mf.DataWarning)
-    print_hardware()
-    for name in parser.parse_args().tables:
-        tables[name]()
-
-
-if __name__ == "__main__":
-    main()
+    def step(self, states, actions):
+        place, speed = states.T
+        speed = (speed + 0.001 * (actions - 1) - 0.0025 * np.cos(3 * place)).clip(-0.07, 0.07)
+        place = (place + speed).clip(min=-1.2)
+        speed = np.where(place > -1.2, speed, speed.clip(min=0))
+        return np.column_stack([place, speed]), -np.ones(len(states)), place >= 0.5

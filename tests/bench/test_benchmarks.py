@@ -18,9 +18,9 @@ from bench import (
     baseline,
     common,
     contest,
-    control,
     disk,
     evaluation_logs,
+    per_agent,
     scaling,
     solvers,
     tables,
@@ -132,7 +132,7 @@ def test_the_gpu_command_names_real_test_files():
 
 @pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 def test_the_control_benchmarks_run(monkeypatch, capsys):
-    monkeypatch.setattr(control, "AGENTS", 5)
+    monkeypatch.setattr(per_agent, "AGENTS", 5)
     monkeypatch.setattr(planning, "_EVALUATIONS", 2)
-    control.rivals([partial(control.Fishing, 0)], [1])
+    per_agent.rivals([partial(per_agent.Fishing, 0)], [1])
     assert capsys.readouterr().out.count("\n| ") == 6

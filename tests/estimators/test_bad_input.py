@@ -51,7 +51,7 @@ def spoiled(array, index, value):
         ({"rewards": spoiled(LOG["rewards"], 1, -np.inf)}, r"rewards\[1\] is infinite"),
         ({"rewards": [1, 2]}, "rewards has shape .*6 transitions"),
         ({"actions": [0, 1]}, "actions has shape .*6 transitions"),
-        ({"actions": np.eye(6)}, "one label per row"),
+        ({"actions": np.ones((6, 2, 2))}, "one label per row"),
         ({"actions": [0, 1, "1", 0, 0, 0]}, r"actions\[2\] is '1'"),
         ({"actions": ["a", "b", "a", None, "a", "a"]}, r"actions\[3\] is missing"),
         ({"actions": spoiled(np.zeros(6), 2, np.nan)}, r"actions\[2\] is missing"),
