@@ -126,8 +126,7 @@ def weights_from_a_long_log():
 
 
 def test_ranks_give_the_answer_of_one_process():
-    for found in run(2, weights_from_a_long_log):
-        assert_allclose(found, weights_from_a_long_log(), atol=1e-3)
+    assert_allclose(run(2, weights_from_a_long_log), [weights_from_a_long_log()] * 2, atol=1e-3)
 
 
 def test_a_checkpoint_spares_the_finished_stages(model, tmp_path, monkeypatch):
@@ -218,7 +217,7 @@ def test_a_simulator_must_take_the_models_labels(model):
 def test_only_leaving_that_depends_on_the_agent_gets_a_warning():
     log = roads.arrays()
     log["next_states"][:, ::5] = np.nan
-    assert share(fit(mf.AgentTransitions(**log))) == pytest.approx(1 / 3, abs=0.05)
+    assert share(fit(mf.AgentTransitions(**log))) == pytest.approx(1 / 3, abs=0.04)
     log["next_states"][(log["actions"] == "slow") & (log["states"][:, :, 0] > 0.8)] = np.nan
     with pytest.warns(mf.DataWarning, match="Which agents leave"):
         fit(mf.AgentTransitions(**log))

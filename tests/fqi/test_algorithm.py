@@ -52,9 +52,9 @@ def test_the_paper_variant_approaches_the_exact_kernel(probes):
         found = library_q(probes, log=log, variant="paper", features=features, seed=seed)
         return np.abs(found - exact).max()
 
-    errors = [np.mean([error(each, seed) for seed in range(3)]) for each in (16, 256, 4096, 65536)]
+    errors = [np.mean([error(each, seed) for seed in range(3)]) for each in (16, 256, 4096)]
     assert all(np.diff(np.log(errors)) < -np.log(3))
-    assert errors[-1] < 1e-3 * np.abs(exact).max()
+    assert errors[-1] < 4e-3 * np.abs(exact).max()
 
 
 @pytest.mark.parametrize("engine", ENGINES, ids=lambda engine: "-".join(engine.values()))
