@@ -52,10 +52,8 @@ def fitted(env, seed, steps=STEPS, varies="both", by_step=False, **options):
 def cell(env, seeds, **options):
     """The mean regret, the worst, and how many fits warned."""
     models = [fitted(env, seed, **options) for seed in seeds]
-    found, warned = (
-        list(map(env.regret, models)),
-        sum(bool(m.summary()["warnings"]) for m in models),
-    )
+    found = list(map(env.regret, models))
+    warned = sum(bool(m.summary()["warnings"]) for m in models)
     return f"{np.mean(found):.3f} ({max(found):.2f}, {warned})"
 
 

@@ -45,16 +45,12 @@ class Variation(NamedTuple):
     def of(cls, sums: StepSums, features: AgentFeatures, runs: np.ndarray) -> "Variation":
         """Steps with the same number in `runs` are left out together, as they may share their rule."""
         has_agents = sums.counts > 0
-        grams, counts, runs = (
-            sums.grams[has_agents],
-            sums.counts[has_agents],
-            runs[has_agents.numpy()],
-        )
+        grams = sums.grams[has_agents]
+        counts = sums.counts[has_agents]
+        runs = runs[has_agents.numpy()]
         everyone, linear = grams.sum(1), features.smoothest(0)
-        gram, taken = (
-            torch.tensordot(counts, everyone, 1),
-            torch.tensordot(counts, grams[:, :, 0], 1),
-        )
+        gram = torch.tensordot(counts, everyone, 1)
+        taken = torch.tensordot(counts, grams[:, :, 0], 1)
         rule = torch.linalg.solve(gram + 1e-3 * identity(gram), taken.T)
         # The commonest action takes what the others leave. A rare one gets its own warning.
         common = max(int((~are_rare(taken[:, 0].numpy())).sum()), 2)
@@ -65,9 +61,8 @@ class Variation(NamedTuple):
         spreads = (everyone.diagonal(dim1=1, dim2=2) - means.square())[:, linear][:, 1:].mean(0)
         varies = spreads > 1e-3  # Context is the same for all agents, so it cannot be aimed at.
         # Those who got an action against those who did not, within each step.
-        aims = ((surprises - shares * means[:, None, linear])[:, :, 1:] / spreads.sqrt())[
-            :, :, varies
-        ]
+        aims = (surprises - shares * means[:, None, linear])[:, :, 1:]
+        aims = aims[:, :, varies] / spreads[varies].sqrt()
 
         noise = chance / counts.median() + _LEAST_NOISE * identity(chance)
         shares = shares[:, :, 0] @ largest_ratios(second_moments(shares[:, :, 0]), noise)[1]
@@ -76,9 +71,8 @@ class Variation(NamedTuple):
         if not varies.any():
             return cls(least, least)
         aims = (aims / noise.diagonal().sqrt()[:, None]).flatten(1)
-        return cls(
-            least, float(_unexplained(torch.cat([causes, shares], dim=1), aims, runs).mean())
-        )
+        causes = torch.cat([causes, shares], dim=1)
+        return cls(least, float(_unexplained(causes, aims, runs).mean()))
 
 
 def are_rare(counts: np.ndarray) -> np.ndarray:
@@ -94,10 +88,8 @@ def _unexplained(given: Tensor, wanted: Tensor, runs: np.ndarray) -> np.ndarray:
     from sklearn.linear_model import RidgeCV
 
     causes, targets = given.numpy(), wanted.numpy()
-    forest, errors = (
-        RandomForestRegressor(10, min_samples_leaf=2, random_state=0),
-        np.empty((2, *targets.shape)),
-    )
+    forest = RandomForestRegressor(10, min_samples_leaf=2, random_state=0)
+    errors = np.empty((2, *targets.shape))
     for is_left_out in (runs % _FOLDS == fold for fold in np.unique(runs % _FOLDS)):
         for own, model in zip(errors, (RidgeCV(np.logspace(-4, 2, 7)), forest), strict=True):
             model.fit(causes[~is_left_out], targets[~is_left_out].squeeze())
@@ -117,6 +109,5 @@ def fit_rule(design: Tensor, actions: Tensor, count: int) -> Tensor:
 
     start = (count * least_squares(design, taken.T - 1 / count, 1e-3)).T.flatten().numpy()
     limits = np.full(len(start), np.inf)
-    return design.new_tensor(descend(cost, start, -limits, limits, _EVALUATIONS, 0.01)[0]).view(
-        count, -1
-    )
+    best = descend(cost, start, -limits, limits, _EVALUATIONS, 0.01)[0]
+    return design.new_tensor(best).view(count, -1)

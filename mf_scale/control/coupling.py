@@ -115,10 +115,8 @@ class _Index(NamedTuple):
         before, after = (
             ((scores - each).square() / link.noise).sum() for each in (usual, link.left_out)
         )
-        weights, shift = (
-            design.on_joint(fit.weights).flatten() / spread,
-            (fit.intercept - centre) / spread,
-        )
+        weights = design.on_joint(fit.weights).flatten() / spread
+        shift = (fit.intercept - centre) / spread
         coefficients = torch.cat([link.intercept[None], link.weights])
         return cls(
             weights,
@@ -148,10 +146,8 @@ class _Search:
         causes = features.smoothest(_CURVED_CAUSES)
         outcomes = slice(int(not has_rewards), features.smoothest(_CURVED_OUTCOMES).stop)
         self._grams, self._moments = _residual_sums(sums, causes, outcomes)
-        self._blocks, self._cuts = (
-            features.blocks[causes],
-            [int(has_rewards), has_rewards + features.columns],
-        )
+        self._blocks = features.blocks[causes]
+        self._cuts = [int(has_rewards), has_rewards + features.columns]
         self._design, flat = JointDesign.of(sums.joint, features.blocks), sums.joint.flatten(1)
         axes, strengths, _ = torch.linalg.svd(flat - flat.mean(0), full_matrices=False)
         self._directions = len(flat) ** 0.5 * axes[:, strengths > 1e-6][:, :_MOST_DIRECTIONS]
@@ -161,10 +157,8 @@ class _Search:
             return None
         white = torch.stack([whitening(each + identity(each)) for each in self._grams.mean(0)])
         across = self._directions.T @ (white @ self._moments).flatten(1)
-        values, index = (
-            self._directions @ torch.linalg.svd(across, full_matrices=False)[0][:, 0],
-            None,
-        )
+        values = self._directions @ torch.linalg.svd(across, full_matrices=False)[0][:, 0]
+        index = None
         for _ in range(_ROUNDS):
             (usual, own), freedom = self._effects(values)
             moments, responses = self._moments - self._grams @ usual, self._grams @ own

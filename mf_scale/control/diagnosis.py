@@ -50,10 +50,8 @@ def _of_gain(planned: Planned) -> str | None:
 def _of_leaving(features: AgentFeatures, sample: AgentRows, actions: int) -> str | None:
     if sample.stays.mean() > 0.99:
         return None
-    own, stays = (
-        features(to_floats(sample.states)).double(),
-        torch.from_numpy(sample.stays).double(),
-    )
+    own = features(to_floats(sample.states)).double()
+    stays = torch.from_numpy(sample.stays).double()
     taken = torch.nn.functional.one_hot(torch.from_numpy(sample.actions), actions).double()
     fit = BlockRidge.fit(
         [own, by_action(own[:, features.smoothest(0)], taken)], (stays - stays.mean())[:, None]

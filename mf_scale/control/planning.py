@@ -56,10 +56,8 @@ class Planner:
 
     def improve(self, starts: Tensor, seed: int, advance: Advance) -> Tensor:
         """The weights of the best rule found, by L-BFGS on runs from usual and unusual `starts`."""
-        usual, unusual = (
-            pick_rows(len(starts), _RUNS // 2, seed),
-            farthest_points(starts, _RUNS // 2, 0),
-        )
+        usual = pick_rows(len(starts), _RUNS // 2, seed)
+        unusual = farthest_points(starts, _RUNS // 2, 0)
         position, limits = self.logged.flatten().numpy(), np.full(self.logged.numel(), np.inf)
         runs, own = torch.cat([starts[usual], starts[unusual]]).float(), _in_float32(self)
 
@@ -67,9 +65,8 @@ class Planner:
             tried = runs.new_tensor(position).view_as(own.logged).requires_grad_()
             value = -own._returns(tried, runs, departure, np.random.default_rng([seed, 21])).mean()
             advance(1)
-            return float(value.detach()), torch.autograd.grad(value, tried)[
-                0
-            ].flatten().double().numpy()
+            (gradient,) = torch.autograd.grad(value, tried)
+            return float(value.detach()), gradient.flatten().double().numpy()
 
         for departure in _DEPARTURES:  # noqa: B007
             position = descend(cost, position, -limits, limits, _EVALUATIONS, 0)[0]
@@ -97,16 +94,14 @@ class Planner:
             )
             seen = masses @ self.agents + noise
             logits = self.outline.applied(weights, seen) @ self.agents.T
-            logs = (
-                self.cap.differentiably(logits, masses, _BISECTIONS) if self.cap else logits
-            ).log_softmax(1)
+            if self.cap:
+                logits = self.cap.differentiably(logits, masses, _BISECTIONS)
+            logs = logits.log_softmax(1)
             shares = logs.clamp_min(-40).exp() * masses[:, None]  # Subnormal numbers would be slow.
             rewards, means, beyond = self.model(shares @ self.agents)
             if rng is not None:
-                logged = (
-                    self.outline.applied(self.logged, seen.detach()) @ self.agents.T
-                ).log_softmax(1)
-                costs = shares * (departure * (logs - logged) + self._doubts)
+                logged = self.outline.applied(self.logged, seen.detach()) @ self.agents.T
+                costs = shares * (departure * (logs - logged.log_softmax(1)) + self._doubts)
                 rewards = rewards - beyond.square() @ caution - costs.sum((1, 2))
             # In an estimate, the last step stands for all that follow it.
             later = 1 - self.gamma if step == steps - 1 and rng is None else 1

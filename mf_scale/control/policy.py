@@ -101,10 +101,8 @@ class AgentPolicy:
         features = moved_to(self.features, device)
         for rows in spans(len(populations.values), _ROWS.get(device.type, 2**20)):
             owners, states, given = read_states(populations, rows)
-            raw, weights = (
-                features.raw(to_floats(states).to(device)),
-                to_floats(given).to(device).float(),
-            )
+            raw = features.raw(to_floats(states).to(device))
+            weights = to_floats(given).to(device).float()
             cuts = np.r_[0, np.flatnonzero(np.diff(owners)) + 1, len(owners)].tolist()
             for first, stop in pairwise(cuts):
                 own = slice(rows.start + first, rows.start + stop)
@@ -113,10 +111,8 @@ class AgentPolicy:
     def values(self, starts: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """The model's returns from some embeddings, under this policy and under the usual logging rule."""
         planner, (origin, scale) = self.planner, self.units
-        planned, logged = (
-            planner.values(self.planned.weights, starts),
-            planner.values(planner.logged, starts),
-        )
+        planned = planner.values(self.planned.weights, starts)
+        logged = planner.values(planner.logged, starts)
         own = logged.lerp(planned, self.own_share)
         if planner.cap:
             logged = replace(planner, cap=None).values(planner.logged, starts)

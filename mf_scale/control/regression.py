@@ -41,9 +41,8 @@ def fit_sparse(
         errors, priors = targets - mean - (design - centre) @ fit.mean, fit.priors
         misfit = precisions @ errors.square() / max(len(targets) - 1 - fit.freedom, 1)
         extra = (extra * misfit + (misfit - 1) * variances.median()).clamp_min(1e-6 * spread)
-    leverages = shares + torch.linalg.solve_triangular(
-        fit.lower, weighted.T, upper=False
-    ).square().sum(0)
+    whitened = torch.linalg.solve_triangular(fit.lower, weighted.T, upper=False)
+    leverages = shares + whitened.square().sum(0)
     left_out = targets - errors / (1 - leverages).clamp_min(1e-3)
     return Fit(mean - centre @ fit.mean, fit.mean, left_out, variances + extra)
 

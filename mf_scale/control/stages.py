@@ -55,13 +55,11 @@ class Fit:
     def __init__(
         self, data: AgentTransitions, budget: Budget, seed: int, job: Job, checkpoint: Checkpoint
     ) -> None:
-        self._data, self._budget, self._seed, self._job, self._checkpoint = (
-            data,
-            budget,
-            seed,
-            job,
-            checkpoint,
-        )
+        self._data = data
+        self._budget = budget
+        self._seed = seed
+        self._job = job
+        self._checkpoint = checkpoint
         self._steps = np.sort(pick_rows(len(data), _steps_to_sample(data, budget), seed))
         self.sample = _pilot(data, self._steps, seed)
 

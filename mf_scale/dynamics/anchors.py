@@ -146,10 +146,8 @@ class AnchorProblem:
         # Until the last step, only the pairs that the policy takes are needed.
         rows = policy.flatten().nonzero()[:, 0]
         taken = replace(self, transitions=self.transitions[rows], neighbours=self.neighbours[rows])
-        shares, anchor = (
-            (self.gamma * self.continues * policy).reshape(-1, 1)[rows],
-            rows // policy.shape[1],
-        )
+        shares = (self.gamma * self.continues * policy).reshape(-1, 1)[rows]
+        anchor = rows // policy.shape[1]
         values = now = (policy[:, :, None] * rewards).sum(1)
         for _ in range(1, steps or min(round(3 / (1 - self.gamma)), _MOST_EVALUATION_STEPS)):
             values = now.index_add(0, anchor, shares * taken.expected(values))

@@ -105,10 +105,8 @@ class Dynamics:
         return replace(rough, posteriors=fits, noise=noise, shocks=shocks, operator=operator)
 
     def __call__(self, points: Tensor, taken: Tensor) -> Outcomes:
-        predicted, width = (
-            self.features(points, taken) @ weights_of(self.posteriors),
-            points.shape[1],
-        )
+        predicted = self.features(points, taken) @ weights_of(self.posteriors)
+        width = points.shape[1]
         steps, rewards, ends = predicted.tensor_split([width, width + 1], dim=1)
         scales = self.scatter.ratios(points, taken)[:, :width].sqrt()
         draws = points + steps + cubature(self.shocks)[:, None] * scales

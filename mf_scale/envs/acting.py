@@ -97,10 +97,8 @@ def _for_each_agent(model: Any, visit: Visit, env: Any, rng: np.random.Generator
     actions = model.predict(
         visit.agents[None], _context(model, visit), seed=int(rng.integers(2**63))
     )[0]
-    names, labels = (
-        list(getattr(getattr(env, "unwrapped", env), "action_names", ())),
-        model.actions_,
-    )
+    names = list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
+    labels = model.actions_
     if set(labels.tolist()) <= set(names):
         actions = np.array([names.index(each) for each in labels])[np.searchsorted(labels, actions)]
     space, is_text = getattr(env, "action_space", None), actions.dtype.kind == "U"

@@ -56,11 +56,9 @@ class Flow(Environment):
         The logging rule is random and logistic in the state. Between steps it `varies` its "shares",
         "both" those and which agents get each action, or "nothing".
         """
-        n, agents, length = (
-            whole_number("n", n),
-            whole_number("agents", agents),
-            whole_number("length", length),
-        )
+        n = whole_number("n", n)
+        agents = whole_number("agents", agents)
+        length = whole_number("length", length)
         rng, episodes = np.random.default_rng(checked_seed(seed)), -(-n // length)
         rules, steps = self._logging_rules(episodes, rng, varies), []
         shares = self._start(episodes, np.random.default_rng([seed, 1]))
@@ -161,9 +159,8 @@ class Flow(Environment):
 
     def _start(self, count: int, rng: np.random.Generator) -> Tensor:
         standard = (self._states - self._states.mean(0)) / self._states.std(0)
-        return (
-            torch.from_numpy(rng.normal(size=(count, standard.shape[1]))) @ standard.T * 0.7
-        ).softmax(1)
+        slopes = 0.7 * torch.from_numpy(rng.normal(size=(count, standard.shape[1])))
+        return (slopes @ standard.T).softmax(1)
 
     def _after(self, joint: Tensor, felt: Tensor | None = None) -> Tensor:
         moves = self._moves(joint if felt is None else felt).flatten(1, 2)

@@ -55,10 +55,8 @@ class Season(Environment):
         self, n: int, agents: int, seed: int = 0, *, explore: float = 0.1
     ) -> Transitions:
         """The same from an operator who is optimal under the rule, but for a share of random actions."""
-        episodes, rng = (
-            -(-whole_number("n", n) // _WEEKS),
-            np.random.default_rng(checked_seed(seed)),
-        )
+        episodes = -(-whole_number("n", n) // _WEEKS)
+        rng = np.random.default_rng(checked_seed(seed))
 
         def choose(hidden: np.ndarray, weeks: np.ndarray, left: int) -> np.ndarray:
             q = np.column_stack([self._q(hidden, weeks, left, each[None]) for each in _SETTINGS])
@@ -104,10 +102,8 @@ class Season(Environment):
         self, model: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0
     ) -> float:
         """The value lost: 0 for the optimum, 1 for random actions that keep the rule."""
-        value, rng = (
-            self.value(model, episodes=episodes, agents=agents, seed=seed),
-            np.random.default_rng(0),
-        )
+        value = self.value(model, episodes=episodes, agents=agents, seed=seed)
+        rng = np.random.default_rng(0)
 
         def choose(hidden: np.ndarray, weeks: np.ndarray, left: int) -> np.ndarray:
             return _at_random(len(hidden), rng) * (weeks[:, None] >= [0, 1])
@@ -189,10 +185,8 @@ def _run(
     hidden, weeks = _start(episodes, rng), np.full(episodes, _BUDGET)
     for left in range(_WEEKS, 0, -1):
         yield hidden, weeks, (actions := choose(hidden, weeks, left))
-        hidden, weeks = (
-            _move(hidden, actions, rng.standard_normal(episodes)),
-            _spent(weeks, actions),
-        )
+        hidden = _move(hidden, actions, rng.standard_normal(episodes))
+        weeks = _spent(weeks, actions)
     yield hidden, weeks, np.full_like(hidden, np.nan)
 
 

@@ -67,15 +67,11 @@ class MeanFieldControl(ReportingModel):
                 f"data is a {type(data).__name__}; give mf.AgentTransitions, or the result of "
                 "mf.read_table with agent=. For one action per population, use mf.MFFQI."
             )
-        gamma, seed, cap = (
-            checked_gamma(self.gamma),
-            checked_seed(self.seed),
-            self._cap(data.labels),
-        )
-        memory, options = (
-            Budget.parse(self.memory, resolve_device(self.device)),
-            options_to_tree(self._options()),
-        )
+        gamma = checked_gamma(self.gamma)
+        seed = checked_seed(self.seed)
+        cap = self._cap(data.labels)
+        memory = Budget.parse(self.memory, resolve_device(self.device))
+        options = options_to_tree(self._options())
         # The planner takes derivatives, whatever the caller's mode is.
         with (
             Job.open(data.fingerprint, checkpoint, self.progress) as job,
@@ -153,10 +149,8 @@ class MeanFieldControl(ReportingModel):
 
     def _sections(self, data: AgentTransitions) -> Tree:
         fitted: AgentPolicy = self.fitted_
-        model, gain = (
-            fitted.planner.model,
-            fitted.own_share * fitted.units.scale * fitted.planned.gains[0],
-        )
+        model = fitted.planner.model
+        gain = fitted.own_share * fitted.units.scale * fitted.planned.gains[0]
         return {
             "data": {
                 "transitions": len(data),

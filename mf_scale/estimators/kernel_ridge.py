@@ -129,10 +129,8 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         size = Size(
             count, width, targets=columns, setup=0 if is_given else tuning_bytes(count, width)
         )
-        plan, checkpoint = (
-            plan_solver(config.solver, size, job.ranks.size),
-            fit_checkpoint(config, job),
-        )
+        plan = plan_solver(config.solver, size, job.ranks.size)
+        checkpoint = fit_checkpoint(config, job)
 
         tune = partial(
             tune_rows, sample, kernels, config.model.ridge, self.fit_intercept, config.seed

@@ -67,10 +67,8 @@ def estimate_in_model(
     )
 
     def result(name: str, values: np.ndarray) -> Evaluation:
-        value, reach = (
-            float(values.mean()),
-            float(fitted.error + 2 * values.std() / len(values) ** 0.5),
-        )
+        value = float(values.mean())
+        reach = float(fitted.error + 2 * values.std() / len(values) ** 0.5)
         doubts, said = [_DOUBT, *policy.warnings], horizon_of(gamma, None)
         return Evaluation(name, value, value - reach, value + reach, _METHOD, doubts, horizon=said)
 

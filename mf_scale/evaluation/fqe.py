@@ -70,10 +70,8 @@ class FittedQEvaluation:
             self._kernel, Pairs(before, self._actions), _CENTRES, self._ridge, data.seed
         )
         self._columns = Columns(self._kernel, basis.centres)
-        (factors,), shared = (
-            self._kernel.factors(basis.centres),
-            self._spec.share * self._kernel.variance,
-        )
+        (factors,) = self._kernel.factors(basis.centres)
+        shared = self._spec.share * self._kernel.variance
         # The last row is for an action that the log lacks, which has only what all actions share.
         self._factors = _with_ones(torch.nn.functional.pad(factors, (0, 0, 0, 1), value=shared))
         self._whitening = torch.block_diag(basis.whitening, before.new_ones(1, 1))

@@ -96,10 +96,8 @@ class Problem:
                     "allow one, or flag the transition as terminal."
                 )
             next_allowed = torch.tensor(allowed, device=device)
-        action_set, actions = (
-            ActionSet(steps.labels[logged], levers),
-            torch.tensor(action, device=device),
-        )
+        action_set = ActionSet(steps.labels[logged], levers)
+        actions = torch.tensor(action, device=device)
         bounds = options.bounds(steps, options.gamma)
         return cls(steps, options, action_set, actions, next_allowed, bounds)
 

@@ -58,10 +58,8 @@ def test_a_budget_holds_for_any_weighted_population(capped, seed):
 
 
 def test_a_price_responds_to_the_logits():
-    cap, logits = (
-        Cap(torch.tensor([0.0, 1, 2]).double(), 0.4),
-        torch.linspace(-2, 2, 12).double().view(1, 3, 4),
-    )
+    cap = Cap(torch.tensor([0.0, 1, 2]).double(), 0.4)
+    logits = torch.linspace(-2, 2, 12).double().view(1, 3, 4)
     shares = torch.full((1, 4), 0.25).double()
     assert torch.autograd.gradcheck(
         lambda x: cap.differentiably(x, shares, 50), logits.requires_grad_(), atol=1e-4
@@ -90,11 +88,9 @@ def test_it_is_saved_and_its_settings_repeat_it(capped, tmp_path):
 
 def test_each_steps_sums_are_those_of_a_dense_reference(model):
     rng, features = np.random.default_rng(0), model.fitted_.features
-    offsets, (before, after), (weights, rewards) = (
-        [0, 5, 40, 90],
-        rng.random((2, 90, 1)),
-        rng.random((2, 90)),
-    )
+    offsets = [0, 5, 40, 90]
+    (before, after) = rng.random((2, 90, 1))
+    (weights, rewards) = rng.random((2, 90))
     actions, after[::4] = rng.integers(2, size=90), np.nan
     data = mf.AgentTransitions(
         mf.Populations(before, offsets, weights=weights), actions, rewards, np.split(after, [5, 40])
@@ -188,10 +184,8 @@ def test_identical_agents_get_a_mixed_rule():
 
 
 def test_a_large_reward_that_no_action_changes_does_no_harm():
-    x, actions = (
-        np.random.default_rng(0).normal(size=(120, 100, 2)),
-        roads.arrays()["actions"] == "fast",
-    )
+    x = np.random.default_rng(0).normal(size=(120, 100, 2))
+    actions = roads.arrays()["actions"] == "fast"
     with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
         model = fit(
             mf.AgentTransitions(x, actions, actions * x[:, :, 0] + 20 * x[:, :, 1], x[::-1])
@@ -201,10 +195,8 @@ def test_a_large_reward_that_no_action_changes_does_no_harm():
 
 @pytest.mark.parametrize("second", [1.0, 1.001, 1 + 1e-15])
 def test_costs_that_nearly_tie_leave_no_budget_unspent(second):
-    cap, logits = (
-        Cap(torch.tensor([0, 1, second], dtype=torch.float64), 0.3),
-        torch.zeros(1, 3, 2).double(),
-    )
+    cap = Cap(torch.tensor([0, 1, second], dtype=torch.float64), 0.3)
+    logits = torch.zeros(1, 3, 2).double()
     shares = torch.full((1, 2), 0.5).double()
     assert 0.29 < cap.spent(cap.charged(logits, cap.prices(logits, shares, 9)), shares) <= 0.3
 

@@ -14,10 +14,8 @@ from tests import oracle, samples
 
 def reference(embedding, agents):
     """The fitted features of one population, in float64."""
-    centre, frequencies = (
-        embedding.fitted_.embedder.centre.numpy(),
-        embedding.fitted_.embedder.frequencies.numpy(),
-    )
+    centre = embedding.fitted_.embedder.centre.numpy()
+    frequencies = embedding.fitted_.embedder.frequencies.numpy()
     blocks = np.array_split(agents, 1 + len(agents) // 10**5)
     total = sum(oracle.feature_sums(block, centre, frequencies) for block in blocks)
     return total / (len(agents) * frequencies.shape[1] ** 0.5)

@@ -63,10 +63,8 @@ class ExactProcess(gpytorch.models.ExactGP):
         super().__init__(
             torch.tensor(X), torch.tensor(y), gpytorch.likelihoods.GaussianLikelihood()
         )
-        self.kernel, self.double().likelihood.noise = (
-            kernel,
-            torch.tensor(noise, dtype=torch.float64),
-        )
+        self.kernel = kernel
+        self.double().likelihood.noise = torch.tensor(noise, dtype=torch.float64)
 
     def forward(self, x):
         return gpytorch.distributions.MultivariateNormal(

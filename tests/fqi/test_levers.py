@@ -195,10 +195,8 @@ def test_the_uncertainty_is_that_of_a_dense_process():
     features = basis.features(pairs)
     found = Uncertainty.of(basis, features.T @ features / 0.1).for_each_class(points[20:])
 
-    between, near = (
-        (loadings @ loadings.T).numpy(),
-        np.exp(-(torch.cdist(points, points).numpy() ** 2) / 2),
-    )
+    between = (loadings @ loadings.T).numpy()
+    near = np.exp(-(torch.cdist(points, points).numpy() ** 2) / 2)
     own = pairs.classes.numpy()
     inverse = np.linalg.inv(between[np.ix_(own, own)] * near[:20, :20] + 0.1 * np.eye(20))
     across = near[20:, None, :20] * between[:, own]

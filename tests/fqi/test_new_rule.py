@@ -18,11 +18,9 @@ def seen(rng, need, left):
 def test_a_budget_is_saved_for_when_it_is_worth_most():
     """Acting earns the need, which is drawn afresh from 0 to 1, and uses up one of the turns left."""
     rng, gamma = np.random.default_rng(0), 0.9
-    (need, later), left, acts = (
-        rng.random((2, 900)),
-        rng.integers(3, size=900),
-        rng.integers(2, size=900),
-    )
+    (need, later) = rng.random((2, 900))
+    left = rng.integers(3, size=900)
+    acts = rng.integers(2, size=900)
     log = seen(rng, need, left), acts, need * acts, seen(rng, later, (left - acts).clip(min=0))
     with pytest.raises(mf.InputError, match="allowed_binds='policy'"):
         mf.Transitions(*log)

@@ -67,11 +67,9 @@ class Pairing:
         self, populations: Populations, steps: Steps, episodes: np.ndarray
     ) -> AgentTransitions:
         """`steps` join whole populations, and have one agent's action and reward."""
-        arrays, sizes, varies = (
-            [SpillArray(self._scan.index.budget / 16) for _ in range(5)],
-            [],
-            False,
-        )
+        arrays = [SpillArray(self._scan.index.budget / 16) for _ in range(5)]
+        sizes = []
+        varies = False
         for number in steps.state.tolist():
             blocks = self._paired(populations, number)
             sizes.append(len(blocks[0]))

@@ -45,10 +45,8 @@ class Timeline:
         )
         if index.time_parser.lacks_dates and not index.has_dated_episodes:
             self._require_within_a_day(distances[self._has_next])
-        found, count = (
-            [self._outcome(c, scan.layout) for c in outcomes],
-            len(scan.layout.levers) or 1,
-        )
+        found = [self._outcome(c, scan.layout) for c in outcomes]
+        count = len(scan.layout.levers) or 1
         self.levers, (self.reward, *flag), self.action = found[:count], found[count:], found[0]
         is_final, self.terminal = self._ends(flag[0] if flag else None, scan.is_paired_by_order)
         self.continues = self._of_next(self.has_agents, False)
