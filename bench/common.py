@@ -1,5 +1,6 @@
 """Timing, memory and printing."""
 
+import argparse
 import ctypes
 import math
 import multiprocessing
@@ -77,3 +78,13 @@ def print_hardware() -> None:
         f"{names[0] if names else platform.processor()}, {torch.backends.cpu.get_cpu_capability()}, "
         f"{torch.get_num_threads()} threads, {memory:.0f} GiB, torch {torch.__version__}\n"
     )
+
+
+def run_tables(tables: dict[str, Callable[[], object]], description: str) -> None:
+    """Make those that the command line names, and by default all."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    names = parser.parse_args().tables
+    print_hardware()
+    for name in names:
+        tables[name]()

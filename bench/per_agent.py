@@ -1,6 +1,5 @@
 """Each agent's own action, against rivals and a known optimum: python -m bench.per_agent"""
 
-import argparse
 import tempfile
 import warnings
 from functools import partial
@@ -10,7 +9,7 @@ import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor
 
 import mf_scale as mf
-from bench.common import best_times, measured, print_hardware, print_table
+from bench.common import best_times, measured, print_table, run_tables
 from bench.per_agent_problems import Fishing, Heating, Resort, Taxis
 from mf_scale.envs.crowds import Beach, Charging, Contagion
 
@@ -146,12 +145,8 @@ def main():
         "others": partial(rivals, OTHERS, SEEDS[:3]),
         "cost": cost,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     warnings.simplefilter("ignore", mf.DataWarning)
-    print_hardware()
-    for name in parser.parse_args().tables:
-        tables[name]()
+    run_tables(tables, __doc__)
 
 
 if __name__ == "__main__":

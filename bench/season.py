@@ -1,6 +1,5 @@
 """Dials, a deadline and a new rule, on the season simulator: python -m bench.season"""
 
-import argparse
 import time
 import warnings
 from itertools import product
@@ -8,7 +7,7 @@ from itertools import product
 import numpy as np
 
 import mf_scale as mf
-from bench.common import print_hardware, print_table
+from bench.common import print_table, run_tables
 
 AGENTS = 400
 LOGS = (400, AGENTS, 1), (2000, AGENTS, 1), (2000, 4000, 1), (2000, AGENTS, 0.2)
@@ -94,12 +93,8 @@ def intervals(n=2000, seeds=range(41, 51)):
 
 def main():
     tables = {"regrets": regrets, "intervals": intervals}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     warnings.simplefilter("ignore", mf.DataWarning)
-    print_hardware()
-    for name in parser.parse_args().tables:
-        tables[name]()
+    run_tables(tables, __doc__)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,8 @@ from mf_scale.tuning.lbfgs import descend
 # stages, so that no choice becomes certain too soon.
 _DEPARTURES, _EVALUATIONS = (0.1, 0.02, 0.003), 40
 EVALUATIONS = len(_DEPARTURES) * _EVALUATIONS
-_BEYOND, _STRONG = (
-    0.03,
-    10,
-)  # For each squared deviation by which a strong index leaves the logged range.
+# The cost of each squared deviation by which a strong index leaves the logged range.
+_BEYOND, _STRONG = 0.03, 10
 _RUNS, _LENGTHS, _SWEEPS, _BISECTIONS = 24, (12, 80), 3, 9
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -68,8 +69,6 @@ class Fit:
         self._scaling = self._on_leader(
             "features", Scaling, lambda _: _scaling(data, self.sample, gamma)
         )
-        features = self._scaling.features
-        self._kernels = nearness(self.sample, features)
         sums = self._on_all("embed", StepSums, len(steps), self._gathered)
         effects = self._on_leader("coupling", Effects, lambda _: self._effects(sums))
         model = self._on_all(
@@ -78,9 +77,11 @@ class Fit:
             len(data) - len(steps),
             lambda advance: self._flow(sums, effects, advance),
         )
-        planner = self._planner(model, sums.joint.sum(1), gamma, cap)
         planned = self._on_leader(
-            "plan", Planned, lambda advance: self._plan(planner, sums, advance), EVALUATIONS
+            "plan",
+            Planned,
+            lambda advance: self._plan(model, sums, gamma, cap, advance),
+            EVALUATIONS,
         )
         return self._scaling, planned
 
@@ -123,6 +124,10 @@ class Fit:
             first += len(found.counts)
         return StepSums(*map(self._job.ranks.reduce, tables))
 
+    @cached_property
+    def _kernels(self) -> Tensor:
+        return nearness(self.sample, self._scaling.features)
+
     def _effects(self, sums: StepSums) -> Effects:
         return Effects.fit(
             sums, self._scaling.features, self._kernels, self._data.has_agent_rewards
@@ -142,9 +147,12 @@ class Fit:
         noise = float(np.median(self._data.states.sizes)) ** -0.5
         return Planner(model, outline, *_particles(sample, features), logged, gamma, cap, noise)
 
-    def _plan(self, planner: Planner, sums: StepSums, advance: Advance) -> Planned:
+    def _plan(
+        self, model: FlowModel, sums: StepSums, gamma: float, cap: Cap | None, advance: Advance
+    ) -> Planned:
         features, starts = self._scaling.features, sums.joint.sum(1)
-        weights, models = planner.improve(starts, self._seed, advance), [planner.model]
+        planner = self._planner(model, starts, gamma, cap)
+        weights, models = planner.improve(starts, self._seed, advance), [model]
         for rows in (slice(len(starts) // 2), slice(len(starts) // 2, None)):
             effects = self._effects(half := StepSums(*(each[rows] for each in sums)))
             models.append(effects.model(effects.equations(half), features))
@@ -229,10 +237,10 @@ def _particles(sample: AgentRows, features: AgentFeatures) -> tuple[Tensor, Tens
     """Distinct agents' features and shares. Those with unusual features are drawn more often."""
     states, counts = np.unique(sample.states[:_RULE_ROWS], axis=0, return_counts=True)
     agents, shares = features(to_floats(states)).double(), torch.from_numpy(counts / counts.sum())
+    if len(agents) <= _PARTICLES:
+        return agents, shares
     weights = shares * agents.square().sum(1)
     ends = (weights / weights.sum()).cumsum(0) * _PARTICLES + 0.5
     copies = ends.floor().diff(prepend=ends.new_zeros(1))
-    if len(agents) <= _PARTICLES:
-        return agents, shares
     shares = copies * shares / weights
     return agents[copies > 0], (shares / shares.sum())[copies > 0]

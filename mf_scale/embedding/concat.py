@@ -40,11 +40,12 @@ def concat(logs: Sequence[Transitions] | Sequence[Embedded]) -> Any:
     sources: Any
     sources, given = zip(*map(unpack, logs), strict=True)
     steps, episodes = _with_separate_episodes(given)
-    columns = mask_columns(_joined(steps, [0] * len(steps)).labels)
+    joined = _joined(steps, [len(each.sizes) for each in sources])
+    columns = mask_columns(joined.labels)
     if isinstance(logs[0], Embedded):
         masks = [_widened(a, b, columns) for a, b in zip(sources, steps, strict=True)]
         return _joined_batches(
-            [replace(a, allowed=b) for a, b in zip(sources, masks, strict=True)], steps
+            [replace(a, allowed=b) for a, b in zip(sources, masks, strict=True)], steps, joined
         )
     if all(isinstance(each.parts, list) for each in sources):
         named = [
@@ -52,7 +53,7 @@ def concat(logs: Sequence[Transitions] | Sequence[Embedded]) -> Any:
             for k, each in enumerate(sources)
             for name, part in each.parts
         ]
-        log = Log(Store(named), _joined(steps, list(map(len, sources))), None)
+        log = Log(Store(named), joined, None)
     else:
         chunks = [
             (f"logs[{k}]", partial(Log, sources[k], each, episodes)) for k, each in enumerate(steps)
@@ -104,7 +105,7 @@ def _joined(parts: list[Steps], populations: list[int]) -> Steps:
     return joined_steps(named, np.cumsum([0, *populations[:-1]]), episode)
 
 
-def _joined_batches(parts: Sequence[Summaries], steps: list[Steps]) -> Embedded:
+def _joined_batches(parts: Sequence[Summaries], steps: list[Steps], joined: Steps) -> Embedded:
     first, scratch = parts[0], Path(tempfile.gettempdir())
     for k, each in enumerate(parts):
         if checksum_of_maps(each.maps) != checksum_of_maps(first.maps):
@@ -114,7 +115,6 @@ def _joined_batches(parts: Sequence[Summaries], steps: list[Steps]) -> Embedded:
             )
     # A store checks and joins the contexts and masks, and needs no agents for that.
     described = Store(iter(()), [_outline(f"logs[{k}]", each) for k, each in enumerate(parts)])
-    joined = _joined(steps, [len(each.sizes) for each in parts])
     joined.require_consistent(described.allowed, binds_log=False)
     summaries = replace(
         first,

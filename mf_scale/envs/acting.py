@@ -97,7 +97,7 @@ def _for_each_agent(model: Any, visit: Visit, env: Any, rng: np.random.Generator
     actions = model.predict(
         visit.agents[None], _context(model, visit), seed=int(rng.integers(2**63))
     )[0]
-    names = list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
+    names = _action_names(env)
     labels = model.actions_
     if set(labels.tolist()) <= set(names):
         actions = np.array([names.index(each) for each in labels])[np.searchsorted(labels, actions)]
@@ -184,7 +184,7 @@ def _checked_action(action: Any, visit: Visit, env: Any) -> Any:
 def _action_index(action: Any, env: Any) -> int:
     """The index of an action that is given by its number or by one of `env.action_names`."""
     actions = actions_of(env).tolist()
-    names = list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
+    names = _action_names(env)
     if action in actions:
         return actions.index(action)
     if action in names and len(names) == len(actions):
@@ -194,6 +194,10 @@ def _action_index(action: Any, env: Any) -> int:
     raise InputError(
         f"the policy's action is {action!r}; give one from {actions[0]} to {actions[-1]}{remedy}."
     )
+
+
+def _action_names(env: Any) -> list[Any]:
+    return list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
 
 
 def actions_of(env: Any) -> np.ndarray:

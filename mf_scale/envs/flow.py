@@ -145,12 +145,15 @@ class Flow(Environment):
         cap, logits = Cap(logits.new_tensor(self.costs), budget), logits.mT
         return cap.differentiably(logits, shares, 14).mT.softmax(2)
 
+    @cached_property
+    def _standardised(self) -> Tensor:
+        return (self._states - self._states.mean(0)) / self._states.std(0)
+
     def _logging_rules(self, count: int, rng: np.random.Generator, varies: str) -> Iterator[Tensor]:
         """For each step, (count, S, A) chances. Their coefficients drift around usual ones."""
-        standard = (self._states - self._states.mean(0)) / self._states.std(0)
-        traits = torch.nn.functional.pad(standard, (1, 0), value=1.0)
+        traits = torch.nn.functional.pad(self._standardised, (1, 0), value=1.0)
         first, rest = _DRIFTS[one_of("varies", varies, _DRIFTS)]
-        scales = traits.new_tensor([first] + [rest] * standard.shape[1])[:, None]
+        scales = traits.new_tensor([first] + [rest] * self._standardised.shape[1])[:, None]
         usual = 0.5 * torch.from_numpy(rng.normal(size=(traits.shape[1], len(self.costs))))
         drift = torch.from_numpy(rng.normal(size=(count, *usual.shape)))
         while True:
@@ -158,9 +161,8 @@ class Flow(Environment):
             yield (traits @ (usual + scales * drift)).softmax(2)
 
     def _start(self, count: int, rng: np.random.Generator) -> Tensor:
-        standard = (self._states - self._states.mean(0)) / self._states.std(0)
-        slopes = 0.7 * torch.from_numpy(rng.normal(size=(count, standard.shape[1])))
-        return (slopes @ standard.T).softmax(1)
+        slopes = 0.7 * torch.from_numpy(rng.normal(size=(count, self._standardised.shape[1])))
+        return (slopes @ self._standardised.T).softmax(1)
 
     def _after(self, joint: Tensor, felt: Tensor | None = None) -> Tensor:
         moves = self._moves(joint if felt is None else felt).flatten(1, 2)
