@@ -20,6 +20,7 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
 from mf_scale.fqi.induction import stage_bounds
 from mf_scale.fqi.iteration import FittedQ
+from mf_scale.fqi.memory import StoredMemory
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.inputs import as_allowed
 from mf_scale.ridge.pairs import Pairs
@@ -61,7 +62,7 @@ class Decisions:
 
 @stored(
     *("function", "labels", "bounds", "errors", Key("experience", "coverage"), "uncertainty"),
-    *(Key(name, name, is_optional=True) for name in ("levers", "stage_bounds")),
+    *(Key(name, name, is_optional=True) for name in ("levers", "stage_bounds", "memory")),
 )
 @dataclass(frozen=True, eq=False)
 class GreedyPolicy:
@@ -71,6 +72,7 @@ class GreedyPolicy:
         errors: the estimated error in Q after each step of the fit.
         uncertainty: None if the function's pessimism already holds it.
         stage_bounds: with a horizon, a row of `bounds` for each stage.
+        memory: for acting on a history, where that helps. `function` is for a lone population.
     """
 
     function: KernelFunction
@@ -81,6 +83,7 @@ class GreedyPolicy:
     uncertainty: Uncertainty | None
     levers: Levers | None = None
     stage_bounds: Tensor | None = None
+    memory: StoredMemory | None = None
 
     @classmethod
     def of(
@@ -120,7 +123,8 @@ class GreedyPolicy:
     def to(self, device: torch.device) -> "GreedyPolicy":
         function = self.function.to(device)
         uncertainty = self.uncertainty and self.uncertainty.to(function.spec.kernel, device)
-        return replace(self, function=function, uncertainty=uncertainty)
+        memory = self.memory and self.memory.to(device)
+        return replace(self, function=function, uncertainty=uncertainty, memory=memory)
 
     @torch.inference_mode()
     def choose(

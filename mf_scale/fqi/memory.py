@@ -1,0 +1,64 @@
+"""What a policy needs in order to act on an episode's history."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.dynamics.filtering import Filter
+from mf_scale.model.function import KernelFunction
+from mf_scale.model.spec import ModelSpec
+from mf_scale.ridge.uncertainty import Uncertainty
+from mf_scale.storage import Tree
+from mf_scale.storage.records import Codec, from_tree, stored, to_tree
+
+
+@stored("filter", "function", "uncertainty")
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """A filter, and Q as a function of its beliefs. `uncertainty` is on the same points as Q."""
+
+    filter: Filter
+    function: KernelFunction
+    uncertainty: Uncertainty
+
+    def to(self, device: torch.device) -> "Memory":
+        function = self.function.to(device)
+        uncertainty = self.uncertainty.to(function.spec.kernel, device)
+        return Memory(self.filter.to(device), function, uncertainty)
+
+    def beliefs(
+        self, seen: Tensor, sizes: Tensor, previous: np.ndarray, actions: np.ndarray
+    ) -> Tensor:
+        """(m, width) the belief at each row of a log, with all its episodes filtered side by side.
+
+        Args:
+            seen, sizes: as `Filter` takes them.
+            previous: the row of each row's previous step, or -1 where an episode starts.
+            actions: the number of the action that was taken at each row, or -1 if it is unknown.
+        """
+        beliefs = seen.new_zeros(len(seen) + 1, self.filter.width)  # Row -1 stays zero.
+        taken = torch.as_tensor(np.append(actions, -1)[previous], device=seen.device)
+        # Sorted by their predecessors, the rows that follow any one row are a run.
+        order = previous.argsort(kind="stable")
+        starts = np.searchsorted(previous[order], np.arange(-1, len(seen) + 1))
+        rows = order[: starts[1]]
+        while len(rows):
+            beliefs[rows] = self.filter(
+                beliefs[previous[rows]], seen[rows], sizes[rows], taken[rows]
+            )
+            counts = starts[rows + 2] - starts[rows + 1]
+            rows = order[
+                np.repeat(starts[rows + 2] - counts.cumsum(), counts) + np.arange(counts.sum())
+            ]
+        return beliefs[:-1]
+
+
+def _load(tree: Tree) -> Memory:
+    # The uncertainty needs the kernel, which the file holds only once.
+    return from_tree(Memory, tree, kernel=from_tree(ModelSpec, tree["function"]["space"]).kernel)
+
+
+StoredMemory = Annotated[Memory, Codec(to_tree, _load)]
