@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 import torch
@@ -41,15 +41,15 @@ from mf_scale.runtime.options import (
     whole_number,
 )
 from mf_scale.storage import Tree
-from mf_scale.tuning.options import LatentOptions, ModelOptions
+from mf_scale.tuning.options import Backup, LatentOptions, ModelOptions
 
-# Every option. A checkpoint that predates an option counts as having this value for it.
+# Every option.
 DEFAULTS: dict[str, Any] = {
     **{"gamma": 0.95, "variant": "default", "seed": 0, "progress": False},
     **dict.fromkeys(["features", "inner", "view", "outer", "rank", "ridge", "pessimism"], "auto"),
     **dict.fromkeys(["iterations", "tol", "initial_q", "q_bounds", "solver", "centers"], "auto"),
     **dict.fromkeys(["backend", "device", "dtype", "memory"], "auto"),
-    **{"horizon": None, "action_space": None},
+    **{"horizon": None, "action_space": None, "backup": "auto"},
     **{"kernel": None, "fit_intercept": True, "calibrate": "auto", "by": None},
 }
 _MOST_FEATURES, _MOST_CENTRES = 2**20, 2**15
@@ -68,6 +68,7 @@ class Variant(NamedTuple):
 
 
 _VIEWS = MomentsView, DenoisedView, RawView
+_VIEW_NAMES = *(view.name for view in _VIEWS), PRUNED
 _WHY = "keeps the policy to actions that the log covers"
 DEFAULT = Variant("default", Multiscale, Matern32, _VIEWS, "auto", False, _WHY)
 PAPER = Variant("paper", Multiscale, RBF, (RawView,), rank=None)
@@ -118,23 +119,33 @@ class Config:
             features, is_exact, inner, seed, dtype or torch.float32, budget, backend
         )
 
-        rank = None if options["rank"] is None else parsed("rank", whole_number, "auto")
-        ridge, latent = parsed("ridge", positive_number), None
-        if variant is DEFAULT and "gamma" in given and is_word(options["view"], LatentView.name):
-            latent = LatentOptions(outer, rank if isinstance(rank, int) else None, ridge, True)
-            views, outer, rank, ridge = variant.views, variant.outer(), variant.rank, None
-        else:
-            views, rank = _views_and_rank(options, variant, outer, rank)
-        if views == _VIEWS and all(is_auto(options[k]) for k in ("outer", "ridge", "iterations")):
-            latent = latent or LatentOptions(outer)
         pessimism = parsed("pessimism", _pessimism, 0.0 if variant.is_literal else 3.0)
         if variant.is_literal and pessimism:
             raise InputError(
                 "the paper has no pessimism; leave it out, or use the default variant."
             )
-        prunes = options["view"] != DenoisedView.name
+        rank = None if options["rank"] is None else parsed("rank", whole_number, "auto")
+        ridge, initial_q = parsed("ridge", positive_number), parsed("initial_q", _initial_q)
+        backup, why_log = _backup(options, variant, outer, initial_q, "gamma" in given)
+        names_latent = variant is DEFAULT and "gamma" in given and _names_latent(options)
+        limit = rank if isinstance(rank, int) else None
+        latent = LatentOptions(outer, limit, ridge, names_latent)
+        if names_latent or backup == "dynamics":  # Their values mean nothing on another view.
+            outer = outer.unscaled() if isinstance(outer, Linear) else variant.outer()
+            views, rank, ridge = variant.views, variant.rank, None
+        else:
+            views, rank = _views_and_rank(options, variant, outer, rank)
         model = ModelOptions(
-            views, outer, rank, ridge, not variant.is_literal, pessimism, latent, prunes
+            views,
+            outer,
+            rank,
+            ridge,
+            is_centred=not variant.is_literal,
+            pessimism=pessimism,
+            backup=backup,
+            latent=latent,
+            why_log=why_log,
+            prunes=options["view"] != DenoisedView.name,
         )
 
         name = one_of("solver", options["solver"], ("auto", *map(str, Method)))
@@ -148,7 +159,7 @@ class Config:
             gamma,
             iterations,
             tol or 1e-3,
-            parsed("initial_q", _initial_q),
+            initial_q,
             parsed("q_bounds", _bounds),
             is_plain=variant.is_literal or iterations is not None,
             has_floor=not variant.is_literal,
@@ -226,11 +237,57 @@ def _kernels(options: dict[str, Any]) -> tuple[Variant, Kernel, Kernel]:
     return variant, inner, parse_kernel("outer", options["outer"], OUTER_KERNELS, variant.outer)
 
 
+def _names_latent(options: dict[str, Any]) -> bool:
+    return is_word(options["view"], LatentView.name)
+
+
+def _backup(
+    options: dict[str, Any],
+    variant: Variant,
+    outer: Kernel,
+    initial_q: np.ndarray | None,
+    has_backup: bool,
+) -> tuple[Backup, str]:
+    """The backup as far as the options settle it, and the reason if that is the log."""
+    if not has_backup:
+        return "log", "a regression has no dynamics"
+    backup = cast(Backup, one_of("backup", options["backup"], get_args(Backup)))
+    view = one_of("view", options["view"], ("auto", LatentView.name, *_VIEW_NAMES))
+    is_latent = view == LatentView.name
+    if backup == "log":
+        if is_latent:
+            raise InputError(
+                "view='latent' is found by fitting the dynamics, which backup='log' does not do; "
+                "leave view out, or use backup='dynamics'."
+            )
+        return backup, "backup='log' was given"
+    # With view="latent", the rank and the lengthscales refer to that view's own coordinates.
+    only_for_the_log = {
+        f"variant={variant.name!r}": variant.is_literal,
+        f"view={view!r}": view in _VIEW_NAMES,
+        f"outer={outer.name!r}": not isinstance(outer, Radial),
+        "rank=None": options["rank"] is None and not is_latent,
+        "an outer lengthscale for each direction": (
+            len(outer.lengthscale or ()) > 1 and not is_latent
+        ),
+        "an initial_q for each row": initial_q is not None and initial_q.ndim == 2,
+    }
+    option = next((option for option, is_given in only_for_the_log.items() if is_given), None)
+    if option is None:
+        return backup, ""
+    if backup == "dynamics":
+        raise InputError(
+            f"{option} cannot apply in fitted dynamics, where Q is fitted on anchors in the latent "
+            "view with a stationary kernel; leave it out, or use backup='log'."
+        )
+    return "log", f"{option} cannot apply in fitted dynamics"
+
+
 def _views_and_rank(
     options: dict[str, Any], variant: Variant, outer: Kernel, rank: Rank
 ) -> tuple[tuple[type[View], ...], Rank]:
     """The views that suit the other options. If there are several, tuning picks one."""
-    name = one_of("view", options["view"], ("auto", *(view.name for view in _VIEWS), PRUNED))
+    name = one_of("view", options["view"], ("auto", *_VIEW_NAMES))
     name = DenoisedView.name if name == PRUNED else name
     views = tuple(view for view in variant.views if name in ("auto", view.name))
     if variant is DEEP_SETS and not (views and isinstance(outer, Linear) and rank is not None):

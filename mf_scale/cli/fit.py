@@ -26,6 +26,7 @@ class _ModelFlags:
 
     horizon: Annotated[int | None, Option(help="Plan for this many steps.")] = None
     action_space: Annotated[str | None, Option(callback=flags.space, help=_SPACE)] = None
+    backup: flags.Backup = "auto"
     variant: Annotated[str, Option(help=_VARIANT)] = "default"
     features: flags.Features = "auto"
     inner: flags.Inner = "auto"

@@ -59,6 +59,9 @@ numbers = partial(Option, callback=_values)
 kernel = partial(Option, callback=_kernel)
 
 Policy = Annotated[Path, Argument(help="A policy saved by fit.")]
+Backup = Annotated[
+    str, Option(help="auto, dynamics to plan in a fitted model, or log to iterate over all rows.")
+]
 Solver = Annotated[str, Option(help="auto, direct, nystrom or cg.")]
 Backend = Annotated[str, Option(help="Kernel products: auto, keops, triton or torch.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or another torch device.")]

@@ -14,6 +14,7 @@ from mf_scale.backends.sums.choose import name_sums
 from mf_scale.config import DEFAULTS, options_from_tree, options_to_tree
 from mf_scale.data.arrays import to_numpy
 from mf_scale.embedding.maps import Embedder, features_option
+from mf_scale.embedding.views.latent import LatentView
 from mf_scale.errors import InputError, warn
 from mf_scale.estimators.stages import FitPlan
 from mf_scale.estimators.summary import Summary
@@ -188,6 +189,8 @@ class KernelModel(RidgeModel):
             "ridge": tuned.ridge,
             "seed": embedder.seed,
         }
+        if "backup" in config.given:
+            chosen["backup"] = "dynamics" if isinstance(view, LatentView) else "log"
         if pessimism is not None:
             reason = config.variant.why_pessimism if is_auto(config.given["pessimism"]) else "given"
             chosen["pessimism"], why = pessimism, why | {"pessimism": reason}

@@ -41,6 +41,8 @@ class MFFQI(KernelModel):
         horizon: plan for this many steps, after which nothing counts.
         action_space: a Gymnasium `Box`, `Discrete`, `MultiDiscrete` or a `Tuple` of them. Actions
             are then numbers, one for each lever, and nearby ones share what is learned.
+        backup: where Q's targets come from: "dynamics" that are fitted to the log, or the "log"
+            itself, row by row. "auto" takes the dynamics if they agree with the log.
         variant: "default", "paper" for Algorithm 1 to the letter, or its "deep_sets" form.
         features: the length of an embedding; "auto" is 512. "exact" sums the inner kernel over
             all pairs of agents instead, for small batches.
@@ -78,6 +80,7 @@ class MFFQI(KernelModel):
     _: KW_ONLY
     horizon: int | None = None
     action_space: Any = None
+    backup: str = "auto"
     pessimism: float | str = "auto"
     iterations: int | str = "auto"
     initial_q: Any = "auto"

@@ -5,15 +5,18 @@ from dataclasses import replace
 import numpy as np
 
 from mf_scale.dynamics.anchors import lengthscale
+from mf_scale.dynamics.local_noise import fit_local_noise
 from mf_scale.dynamics.search import Found, search
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED
+from mf_scale.errors import InputError
 from mf_scale.fqi.fitted_backup import observed, reward_units
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.tune import tune_q
 from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.plan import SolverPlan
+from mf_scale.runtime.devices import CPU
 from mf_scale.tuning.options import LatentOptions, ModelOptions
 from mf_scale.tuning.result import Tuned
 
@@ -43,6 +46,8 @@ def choose_model(
             obstacle = "nothing that is measured clearly predicts the reward or the next population"
         elif found.verdict.fault is None:
             return _tuned(found, options.latent, problem)
+        elif options.backup == "dynamics":
+            return _unchecked(found, options.latent, problem, summaries, steps.state)
         else:
             obstacle = f"fitted dynamics {found.verdict.fault}"
         if found and found.has_operator():
@@ -51,6 +56,10 @@ def choose_model(
                 "populations, and a policy from such a log is often poor. More agents per population "
                 "and more exploration would both help."
             )
+    if options.backup == "dynamics":
+        raise InputError(
+            f"the dynamics cannot be fitted, as {obstacle}; use backup='auto' or backup='log'."
+        )
     if options.latent and options.latent.is_given:
         doubt = doubt or f"view='latent' was not used, as {obstacle}. The fit was tuned afresh."
     tuned = tune_q(problem, summaries, originals, options, plan, seed)
@@ -61,13 +70,12 @@ def choose_model(
 def _obstacle(
     problem: Problem, summaries: Summaries, options: ModelOptions, rows: int
 ) -> str | None:
-    steps, initial_q = problem.steps, problem.options.initial_q
-    is_by_row = initial_q is not None and initial_q.ndim == 2
+    steps = problem.steps
     count, most = len(problem.labels), _MOST_ACTIONS
     if problem.loadings is not None:
         count, most = problem.loadings.shape[1] + 1, _MOST_TERMS
     obstacles = {
-        "the options ask for that": options.latent is None or is_by_row,
+        options.why_log: options.backup == "log",
         "the future does not count": problem.options.gamma == 0 or steps.terminal.mean() > 0.5,
         "the reward is constant": not np.ptp(steps.reward) and not steps.terminal.any(),
         f"a model needs {_FEWEST_ROWS} distinct transitions": rows < _FEWEST_ROWS,
@@ -80,6 +88,22 @@ def _obstacle(
         ),
     }
     return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+def _unchecked(
+    found: Found, options: LatentOptions, problem: Problem, summaries: Summaries, states: np.ndarray
+) -> Tuned:
+    """For dynamics that were asked for, and that failed their check."""
+    view, fault = found.view, found.verdict.fault
+    linear = view.centred(*view.averages(summaries, states, CPU)) @ view.basis
+    view = replace(view, local_noise=fit_local_noise(view, summaries, states, linear))
+    tuned = _tuned(found._replace(view=view), options, problem)
+    doubt = (
+        f"The fitted dynamics {fault}, so the policy and its expected loss may be far off. They were "
+        "used as backup='dynamics' was given; compare with backup='log'."
+    )
+    why = tuned.why | {"backup": f"in fitted dynamics, as given, although they {fault}"}
+    return replace(tuned, why=why, doubt=doubt)
 
 
 def _tuned(found: Found, options: LatentOptions, problem: Problem) -> Tuned:

@@ -1,11 +1,14 @@
 """What the user has fixed, and what is left to tuning."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
 from mf_scale.embedding.views.base import Rank, View
 from mf_scale.kernels.base import Kernel
+
+Backup = Literal["auto", "dynamics", "log"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,9 @@ class LatentOptions:
 class ModelOptions:
     """Tuning picks one of the `views`, and fills in a lengthscale or `ridge` that is None.
 
-    With `latent`, Q-iteration first tries the latent view, and tunes only if that fails.
+    Those are for a fit on the logged rows, and `latent` is for one in fitted dynamics. `backup`
+    chooses between the two. It is "log" also if another option rules the dynamics out, and
+    `why_log` then says which.
     With `prunes`, the view of a long log may drop most of the embedding's features.
     For `loadings`, which come from the log, see `ModelSpec`.
     """
@@ -33,7 +38,9 @@ class ModelOptions:
     ridge: float | None
     is_centred: bool
     pessimism: float
+    backup: Backup = "log"
     latent: LatentOptions | None = None
+    why_log: str = ""
     prunes: bool = False
     loadings: Tensor | None = None
 

@@ -169,7 +169,8 @@ def test_settings_files_and_solvers_give_the_same_answer(shapes, tmp_path):
 def test_settings_fit_a_log_that_is_too_short_for_a_model(shapes):
     data, model, _ = shapes
     with pytest.warns(mf.DataWarning, match="view='latent' was not used, as a model needs 200"):
-        assert mf.MFFQI(**model.settings_).fit(mf.embed(data)[:150]).settings_["view"] != "latent"
+        refitted = mf.MFFQI(**model.settings_ | {"backup": "auto"}).fit(mf.embed(data)[:150])
+    assert refitted.settings_["view"] != "latent"
 
 
 def test_one_step_gives_the_reward():
