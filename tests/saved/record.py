@@ -2,7 +2,7 @@
 
 import json
 import signal
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
@@ -11,8 +11,10 @@ import numpy as np
 
 import mf_scale as mf
 from mf_scale.fqi import bellman
+from mf_scale.parallel import job
 from mf_scale.storage.migrate import FORMAT_VERSION
 from tests import sample_table, samples
+from tests.control import roads
 from tests.saved import cases
 
 
@@ -37,7 +39,41 @@ def write_logs(folder):
     ).to_csv(folder / "log.csv", index=False)
 
 
-def stop_fit(options, data, checkpoint):
+def write_further_logs(folder):
+    """Their states are rounded, so that they compress well."""
+    rng = np.random.default_rng(0)
+
+    def save(name, populations, actions, rewards, **more):
+        states, after = (np.float32(np.round(8 * each) / 8)[..., None] for each in populations)
+        log = {"states": states, "actions": actions, "rewards": rewards, "next_states": after}
+        np.savez_compressed(folder / f"{name}.npz", **log | more)
+
+    def crowds(means, agents):
+        return means[..., None] + 0.3 * rng.normal(size=(*means.shape, agents))
+
+    # The crowd should follow a goal, which is the context.
+    means, goals, up = rng.uniform(-2, 2, 240), rng.uniform(-1, 1, 240), rng.integers(2, size=240)
+    means = np.stack([means, means + 0.6 * up - 0.3])
+    context = {"states_context": goals, "next_states_context": goals}
+    save("crowds", crowds(means, 25), up, -((means[1] - goals) ** 2), **context)
+
+    # A share of the agents is in two camps, which neither the mean nor the spread shows.
+    shares = rng.uniform(0, 1, 240)
+    shares = np.stack([shares, 0.7 * shares + 0.3 * up])
+    noise = rng.normal(size=(2, 240, 100))
+    camps = np.where(rng.random(noise.shape) < shares[..., None], np.sign(noise), noise)
+    save("shapes", camps, up, -((shares[1] - 0.5) ** 2))
+
+    means, levers = rng.uniform(-1, 1, 40), np.c_[rng.random(40), rng.integers(2, size=40)]
+    means = np.stack([means, means + levers @ [0.5, -0.5]])
+    save("levers", crowds(means, 6), levers, -(means[1] ** 2))
+
+    cars = roads.table(steps=24, agents=20)
+    cars.assign(x=(cars.x > 0.5) * 1).round(2).to_csv(folder / "agents.csv", index=False)
+
+
+@contextmanager
+def stopping(checkpoint):
     """Press Ctrl-C during the third step after tuning."""
     targets, calls = bellman.Bellman.targets, count(1)
 
@@ -47,26 +83,50 @@ def stop_fit(options, data, checkpoint):
         return targets(self, next_q)
 
     with patch.object(bellman.Bellman, "targets", interrupting), suppress(KeyboardInterrupt):
-        cases.policy(options).fit(data, checkpoint=checkpoint)
+        yield
     assert (checkpoint / "fit" / "iteration.mf").exists()
+
+
+def stop_fit(options, data, checkpoint):
+    with stopping(checkpoint):
+        cases.policy(options).fit(data, checkpoint=checkpoint)
+
+
+def record_model(folder, name):
+    kind, options, source = cases.MODELS[name]
+    with cases.sized_for(name):
+        model = cases.fit(folder, kind, options, source)
+    model.save(folder / "models" / f"{name}.mf")
+    return cases.answers(folder, model, source)
+
+
+def record_batch(folder, name):
+    options, source = cases.BATCHES[name]
+    out = folder / "batches" / f"{name}.mf"
+    mf.embed(cases.read(folder, source), **cases.SMALL | options, out=out)
+
+
+def record_stopped_fit(folder, name):
+    """Fits without a Bellman step are left as they were just before their end."""
+    kind, _, source = case = cases.STOPPED_FITS[name]
+    checkpoint = folder / "fits" / name
+    every_step = patch.multiple(job, _LEAST_SECONDS=0, _WORK_PER_SAVE=0)
+    with cases.sized_for(name):
+        with stopping(checkpoint) if kind == "MFFQI" else every_step:
+            cases.fit(folder, *case, checkpoint=checkpoint)
+        (checkpoint / "control" / "plan.mf").unlink(missing_ok=True)
+        return cases.answers(folder, cases.fit(folder, *case), source)
 
 
 def record(folder):
     (folder / "models").mkdir(parents=True)  # A version's files are never written twice.
     (folder / "batches").mkdir()
     write_logs(folder)
-    answers = {}
-    for name, (kind, options, source) in cases.MODELS.items():
-        model = cases.fit(folder, kind, options, source)
-        model.save(folder / "models" / f"{name}.mf")
-        answers[f"models/{name}"] = cases.answers(folder, model, source)
-    for name, (options, source) in cases.BATCHES.items():
-        out = folder / "batches" / f"{name}.mf"
-        mf.embed(cases.read(folder, source), **cases.SMALL | options, out=out)
-    for name, (options, source) in cases.STOPPED_FITS.items():
-        data = cases.read(folder, source)
-        stop_fit(options, data, folder / "fits" / name)
-        answers[f"fits/{name}"] = cases.answers(folder, cases.policy(options).fit(data), source)
+    write_further_logs(folder)
+    answers = {f"models/{name}": record_model(folder, name) for name in cases.MODELS}
+    for name in cases.BATCHES:
+        record_batch(folder, name)
+    answers |= {f"fits/{name}": record_stopped_fit(folder, name) for name in cases.STOPPED_FITS}
     for name, options in cases.STOPPED_EMBEDDINGS.items():
         checkpoint = folder / "embeddings" / name
         mf.embed(cases.read(folder, "arrays"), **cases.SMALL | options, checkpoint=checkpoint)

@@ -47,7 +47,8 @@ def test_a_models_settings_repeat_its_fit(folder, name):
     kind, _, source = cases.MODELS[name]
     settings = mf.load(folder / "models" / f"{name}.mf").settings_
     settings.pop("gamma", None)
-    refitted = cases.fit(folder, kind, settings | {"device": "cpu"}, source)
+    with cases.sized_for(name):
+        refitted = cases.fit(folder, kind, settings | {"device": "cpu"}, source)
     assert_answers(folder, f"models/{name}", refitted, source, atol=1e-3)
 
 
