@@ -1,0 +1,203 @@
+"""A system, a survey of it and an operator: the log, and the loss of any policy."""
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete, Tuple
+
+import mf_scale as mf
+from bench.random_problems.rivals import Memoryless, Tracker
+from bench.random_problems.survey import Survey
+from bench.random_problems.system import GAMMA, NOTCHES, Optimum, System
+from bench.random_problems.traits import Traits
+
+RUNS, HORIZON = 64, 60
+_GRID, _ROUGH_GRID, _DRAWS = 41, 13, 12
+_LEAST_CONSTANT_LOSS, _REWARD_NOISE = 0.6, 0.05
+
+
+class Problem:
+    """The problem with this seed. Any of the `Traits` can be fixed by name."""
+
+    def __init__(self, seed, **fixed):
+        self.seed, self.traits = seed, Traits.draw(seed, **fixed)
+        self.survey = Survey(self.traits, self._rng(1))
+        self.action_space = Tuple([Box(0, 1, (1,)), Discrete(2)]) if self.traits.levers else None
+        self.system = self._draw_system()
+        self.optimum = Optimum(self.system, _GRID)
+        self._chance = self._random_regret(1000)
+
+    def _rng(self, *purpose):
+        return np.random.default_rng([self.seed, *purpose])
+
+    def _draw_system(self):
+        """One that no constant action solves, or a policy could do well without looking."""
+        tried = []
+        for attempt in range(_DRAWS):
+            self.system = System(self.traits, self._rng(2, attempt))
+            self.optimum = Optimum(self.system, _ROUGH_GRID)
+            constants = np.arange(self.system.actions).repeat(32)
+            regrets = self._regret(lambda _, a=constants: a, 32, copies=self.system.actions)
+            tried.append((regrets.min() / self._random_regret(64), self.system))
+            if tried[-1][0] > _LEAST_CONSTANT_LOSS:
+                break
+        return max(tried, key=lambda pair: pair[0])[1]
+
+    def _regret(self, choose, runs, seed=0, copies=1):
+        """For each block of runs, the discounted sum of what `choose(state)` gave up against Q*.
+
+        Its expectation is the shortfall in return, and it has far less noise. Runs never end here,
+        but count by their chance of having lasted.
+        """
+        rng, rows = self._rng(3, seed), np.arange(runs * copies)
+        state, weight, total = self.system.start(runs, rng).take(rows % runs), 1.0, 0.0
+        for _ in range(HORIZON):
+            scores, actions = self.optimum.scores(state), choose(state)
+            total = total + weight * (scores.max(1) - scores[rows, actions])
+            state = self.system.advance(state, actions, rng, copies)
+            weight = weight * GAMMA * self.system.survival(state.point)
+        return total.reshape(copies, runs).mean(1)
+
+    def _random_regret(self, runs):
+        rng = self._rng(4)
+        return self._regret(lambda _: rng.integers(self.system.actions, size=runs), runs)[0]
+
+    def hidden_loss(self, choose, runs=RUNS):
+        """The loss of `choose(state)`, which sees the hidden state and gives the actions' numbers."""
+        return float(self._regret(choose, runs)[0] / self._chance)
+
+    def _surveyed_loss(self, choose, runs):
+        rng, means = self._rng(5), None
+
+        def survey_and_choose(state):
+            nonlocal means
+            means = self.survey.wander(means, runs, rng)
+            return choose(self.survey.draw(state.point, means, rng), state)
+
+        return self.hidden_loss(survey_and_choose, runs)
+
+    def loss(self, step, runs=RUNS):
+        """The loss of `step(populations, context)`, such as a fresh controller's `step`.
+
+        It is called `HORIZON` times, for `runs` episodes side by side. The context may be None.
+        Every policy meets the same starts and the same luck.
+        """
+
+        def choose(agents, state):
+            return self._numbers(step(agents, self._shown(state.context)))
+
+        return self._surveyed_loss(choose, runs)
+
+    def operator_loss(self, runs=RUNS):
+        """With its exploration."""
+        return self._loss_of(_Operator(self, self.traits, self._rng(6)), runs)
+
+    def tracking_loss(self, runs=RUNS):
+        """That of a filter and Q* from the true model. A learner can hardly do better."""
+        traits = self.traits._replace(operator="good", explore=0, sees_truth=False)
+        return self._loss_of(_Operator(self, traits, self._rng(6)), runs)
+
+    def memoryless_loss(self, runs=RUNS):
+        """That of the best rule found that sees only this step's population and context."""
+        rule = Memoryless(self.system, self.optimum, self.survey, self._regret)
+        return self._surveyed_loss(lambda agents, state: rule(agents, state.context), runs)
+
+    def _loss_of(self, operator, runs):
+        is_new = iter(np.arange(HORIZON) == 0)
+
+        def choose(agents, state):
+            return operator.act(agents, state, np.full(runs, next(is_new)))
+
+        if operator.tracker is None:
+            return self.hidden_loss(lambda state: choose(None, state), runs)
+        return self._surveyed_loss(choose, runs)
+
+    def _shown(self, context):
+        if self.traits.context == "none":
+            return None
+        return (12 + 8 * context if self.system.has_weather else context)[:, None]
+
+    def _numbers(self, actions):
+        actions = np.asarray(actions)
+        if not self.traits.levers:
+            return actions.astype(int)
+        dial, switch = actions.astype(float).T
+        return (np.rint(dial.clip(0, 1) * (NOTCHES - 1)) + NOTCHES * switch).astype(int)
+
+    def _written(self, actions, rng):
+        if not self.traits.levers:
+            return actions
+        dial, switch = self.system.doses[actions].T
+        dial = dial + rng.uniform(-0.49, 0.49, len(dial)) / (NOTCHES - 1)
+        return np.c_[dial.clip(0, 1), switch]
+
+    def rows(self, seed=0):
+        """The log as arrays with a row for each step, in the order of runs and then of time.
+
+        The keys are agents, context, actions, rewards, terminals, episodes and, for diagnosis, the
+        hidden point. The last row of an episode that was cut off only shows where it had got to.
+        """
+        (runs, steps), system, survey = self.traits.shape, self.system, self.survey
+        rng, sampling = self._rng(7, seed), self._rng(8, seed)
+        operator = _Operator(self, self.traits, self._rng(9, seed))
+        agents = np.empty((runs, steps + 1, survey.agents, survey.columns), "f")
+        state, is_new, means, rows = system.start(runs, rng), np.ones(runs, bool), None, []
+        owed = np.zeros((runs, self.traits.late))
+        for step in range(steps + 1):
+            owed[is_new] = system.harm(state.point[is_new])[:, None]
+            means = survey.wander(means, runs, sampling)
+            agents[:, step] = survey.draw(state.point, means, sampling)
+            actions = operator.act(agents[:, step], state, is_new)
+            after = system.advance(state, actions, rng)
+            ends = (rng.random(runs) > system.survival(after.point)) & (step < steps)
+            rewards, owed = system.settle(state, actions, after, owed, ends)
+            rewards += _REWARD_NOISE * rng.standard_normal(runs)
+            rows.append((state.point, state.context, actions, rewards, ends, is_new))
+            for part, fresh in zip(after, system.start(runs, rng), strict=True):
+                part[ends] = fresh[ends]
+            state, is_new = after, ends
+
+        columns = [np.stack(each, 1) for each in zip(*rows, strict=True)]
+        is_kept = np.ones((runs, steps + 1), bool)
+        is_kept[:, -1] = ~columns[-1][:, -1]  # An episode that starts there has no transition.
+        point, context, actions, rewards, ends, is_new = (each[is_kept] for each in columns)
+        return {
+            "agents": agents.reshape(-1, *agents.shape[2:]) if is_kept.all() else agents[is_kept],
+            "context": self._shown(context),
+            "actions": self._written(actions, rng),
+            "rewards": rewards,
+            "terminals": ends,
+            "episodes": is_new.cumsum() - 1,
+            "point": point,
+        }
+
+    def log(self, seed=0):
+        """The operator's log, in whole episodes."""
+        rows = self.rows(seed)
+        return mf.Transitions.from_trajectories(
+            mf.Populations(rows["agents"], context=rows["context"]),
+            rows["actions"],
+            rows["rewards"],
+            episodes=rows["episodes"],
+            terminals=rows["terminals"] if self.traits.endings else None,
+        )
+
+
+class _Operator:
+    def __init__(self, problem, traits, rng):
+        self.optimum, self.rng, doses = problem.optimum, rng, problem.system.doses
+        self.explore = 1 if traits.operator == "random" else traits.explore
+        favourite = 1 if problem.seed % 2 else -1
+        self.bias = {
+            "biased": 0.15 * favourite * (doses[:, 0] - doses[:, 1]),
+            "idle": -1e6 * doses.sum(1),
+        }.get(traits.operator, 0)
+        must_track = not traits.sees_truth and traits.operator in ("good", "biased")
+        self.tracker = Tracker(problem.system, problem.survey, rng) if must_track else None
+
+    def act(self, agents, state, is_new):
+        believed = self.tracker.estimate(agents, state, is_new) if self.tracker else state
+        scores = self.optimum.scores(believed) + self.bias
+        at_random = self.rng.integers(scores.shape[1], size=len(scores))
+        actions = np.where(self.rng.random(len(scores)) < self.explore, at_random, scores.argmax(1))
+        if self.tracker:
+            self.tracker.advance(state, actions)
+        return actions
