@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mf_scale.embedding.embedded import Embedded
     from mf_scale.envs.collecting import collect
     from mf_scale.estimators.control import MeanFieldControl
+    from mf_scale.estimators.controller import Controller
     from mf_scale.estimators.distribution_classifier import DistributionClassifier
     from mf_scale.estimators.distribution_ridge import DistributionRidge
     from mf_scale.estimators.embed import embed
@@ -39,6 +40,7 @@ __all__ = [
     "MFFQI",
     "AgentTransitions",
     "Constant",
+    "Controller",
     "ConvergenceWarning",
     "DataWarning",
     "DistributionClassifier",
@@ -70,6 +72,7 @@ __all__ = [
 _MODULES = {"envs": "envs", "plots": "report.plots"}
 _HOMES = {
     "MFFQI": "estimators.mffqi",
+    "Controller": "estimators.controller",
     "MeanFieldControl": "estimators.control",
     "AgentTransitions": "data.agents",
     "DistributionRidge": "estimators.distribution_ridge",

@@ -82,7 +82,8 @@ def _for_populations(
     from mf_scale.runtime.devices import resolve_device
 
     greedy = policy.fitted_.to(resolve_device(policy.device))
-    batches, keys = _read(greedy.function, data, table, policy.memory, greedy.actions.mask_labels)
+    labels, remembered = greedy.actions.mask_labels, greedy.remembered_actions
+    batches, keys = _read(greedy.function, data, table, policy.memory, labels, remembered)
     choices = [
         greedy.choose([batch], None, policy.memory, advance, steps_left) for batch in batches
     ]
@@ -122,7 +123,12 @@ def _by_label(prefix: str, labels: Any, table: Any) -> Columns:
 
 
 def _read(
-    fitted: Any, data: Path, table: table_flags.TableFlags, memory: str | float, labels: Any
+    fitted: Any,
+    data: Path,
+    table: table_flags.TableFlags,
+    memory: str | float,
+    labels: Any,
+    actions: Any = None,
 ) -> tuple[Any, dict[str, list[object]]]:
     """Read batches of populations and, from a table, each population's episode and step."""
     from mf_scale.data.readers import read_populations
@@ -142,7 +148,7 @@ def _read(
 
     marks = schema.layout.missing + as_marks(table.arguments().get("missing"))
     schema = replace(schema, layout=replace(schema.layout, missing=marks))
-    query = read_query(data, table.steps, schema, memory, labels, table.decimal)
+    query = read_query(data, table.steps, schema, memory, labels, table.decimal, actions)
     return [query.populations], query.keys()
 
 

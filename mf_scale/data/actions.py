@@ -8,8 +8,17 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from mf_scale.data.labels import MAX_ACTIONS, as_rows, mask_labels
+from mf_scale.data.arrays import to_numpy
+from mf_scale.data.labels import (
+    MAX_ACTIONS,
+    as_labels,
+    as_rows,
+    is_missing,
+    mask_labels,
+    plain_action,
+)
 from mf_scale.data.levers import Lever, Levers, shared_out
+from mf_scale.data.names import names_of, order_of
 from mf_scale.data.spaces import Range, to_row
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError
@@ -59,6 +68,43 @@ class ActionSet:
         given = np.array([action]) if self.levers else np.fromiter([action], object)
         is_plain = given.dtype.kind in "biuf" if self.levers else not np.ndim(action)
         return int(self.places(given)[0]) if is_plain else -1
+
+    def numbers_taken(self, taken: Any, counts: np.ndarray) -> np.ndarray:
+        """The numbers of a user's actions. It is -1 for a missing one, and where nothing `counts`."""
+        given = self._lever_rows(taken) if self.levers else as_labels("taken", taken)
+        if len(given) != len(counts):
+            raise InputError(
+                f"taken has {len(given):,} actions; give one for each of the last step's "
+                f"{len(counts):,} episodes."
+            )
+        if given.dtype == object:
+            given = np.fromiter(map(plain_action, given), object)
+        is_given = counts & (~np.isnan(given).any(axis=1) if self.levers else ~is_missing(given))
+        numbers = np.full(len(given), -1)
+        if is_given.any():
+            numbers[is_given] = self.places(given[is_given])
+        if (is_new := is_given & (numbers < 0)).any():
+            raise InputError(
+                f"taken[{is_new.argmax()}] is {given.tolist()[is_new.argmax()]!r}; give "
+                f"{self.on_offer}, or None if it is unknown."
+            )
+        return numbers
+
+    def _lever_rows(self, taken: Any) -> np.ndarray:
+        assert self.levers
+        names = self.levers.names
+        order = order_of(names_of(taken), tuple(names), "taken") if len(names) > 1 else None
+        try:
+            rows = [
+                np.full(len(names), np.nan) if each is None else to_row(each)
+                for each in (taken if isinstance(taken, list | tuple) else to_numpy(taken))
+            ]
+            return np.reshape(rows, (len(rows), len(names)))[:, order or slice(None)]
+        except (TypeError, ValueError):
+            raise InputError(
+                f"taken is {taken!r:.60}; give a row for each episode, with a number for each of the "
+                f"levers {names}."
+            ) from None
 
     @property
     def on_offer(self) -> str:

@@ -156,7 +156,8 @@ def is_missing(labels: np.ndarray) -> np.ndarray:
 
 
 def _is_missing(label: object) -> bool:
-    return label is None or (isinstance(label, float | np.floating) and not np.isfinite(label))
+    is_none = label is None or type(label).__name__ == "NAType"  # pandas need not be loaded.
+    return is_none or (isinstance(label, float | np.floating) and not np.isfinite(label))
 
 
 def encode(

@@ -19,6 +19,7 @@ from mf_scale.data.arrays import (
 )
 from mf_scale.data.coded import Coded
 from mf_scale.data.containers import without_keys
+from mf_scale.data.history import History, Places
 from mf_scale.data.names import (
     UNNAMED,
     ColumnNames,
@@ -56,6 +57,9 @@ class Populations:
     schema: Schema | None = None  # Set if the agents were read from a table.
     names: ColumnNames = UNNAMED  # Set for the parts that were given as DataFrames.
     tracked: torch.Tensor | None = None  # `values` with their graph, if they require gradients.
+    # These are set for a table that a model is asked about.
+    history: History | None = None
+    places: Callable[[], Places] | None = None
 
     def __init__(
         self,

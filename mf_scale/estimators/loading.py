@@ -6,6 +6,7 @@ from mf_scale.embedding.embedded import restore_batch
 from mf_scale.errors import InputError
 from mf_scale.estimators.base import restore_model
 from mf_scale.estimators.control import MeanFieldControl
+from mf_scale.estimators.controller import Controller
 from mf_scale.estimators.distribution_classifier import DistributionClassifier
 from mf_scale.estimators.distribution_ridge import DistributionRidge
 from mf_scale.estimators.kernel_ridge import KernelRidge
@@ -26,10 +27,12 @@ _MODELS = {kind.__name__: kind for kind in _KINDS}
 
 
 def load(path: PathLike) -> Any:
-    """The model or embedded batch saved at `path`. No code in the file is ever run."""
+    """The model, controller or embedded batch saved at `path`. No code in the file is ever run."""
     kind, tree = read_archive(path)
     if kind == "Embedded":
         return restore_batch(tree)
+    if kind == "Controller":
+        return Controller.from_tree(tree)
     if kind not in _MODELS:
         raise InputError(
             f"{path} holds a {kind!r}, which this release cannot open; upgrade mf_scale."

@@ -15,6 +15,7 @@ from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.embedding.repeats import original_steps
 from mf_scale.errors import InputError
 from mf_scale.estimators.base import KernelModel
+from mf_scale.estimators.controller import Controller
 from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
 from mf_scale.evaluation.evaluate import evaluate
 from mf_scale.evaluation.learned import LearnedPolicy
@@ -131,7 +132,7 @@ class MFFQI(KernelModel):
         """(m, len(actions_)) estimates of Q*, less any penalty and truncated to `q_bounds`."""
         batches, policy = self._batches(populations, context, reads_masks=False), self.fitted_
         stage = policy.stages(batches, steps_left)
-        values = policy.function(batches, self.memory, stage=stage)
+        values = policy.values(batches, self.memory, stage=stage)
         return as_answer(policy.truncated(values, stage), batches)
 
     @stands_for_its_model
@@ -143,6 +144,7 @@ class MFFQI(KernelModel):
         It may also be a table or dict of flags, named after the actions.
         A model that was fitted on a table also takes a table, or a list of them. It holds one
         population for each episode and step, in that order, or just one without those columns.
+        If it has the actions too, a model with memory takes each step's earlier ones as its history.
 
         For levers the result is (m, levers), and masks have a column for each value of a discrete
         one. `steps_left` counts this step too. It is one number or m, and by default the horizon.
@@ -166,6 +168,10 @@ class MFFQI(KernelModel):
         """
         batches = self._batches(populations, context, reads_masks=allowed is None)
         return self.fitted_.decide(batches, allowed, self.memory, fallback, steps_left)
+
+    def controller(self) -> Controller:
+        """A `Controller` whose episodes have not begun. It acts on their history, step by step."""
+        return Controller(self._ready(), self.memory)
 
     def explain(
         self, population: Any, context: Any = None, allowed: Any = None, *, steps_left: Any = None
@@ -206,8 +212,11 @@ class MFFQI(KernelModel):
         self.fitted_, self.actions_ = fitted, fitted.actions.for_user(fitted.labels)
 
     def _batches(self, populations: Any, context: Any, reads_masks: bool) -> list[Populations]:
-        labels = self._ready().actions.mask_labels if reads_masks else None
-        return as_batches(populations, self._ready().function, context, self.memory, labels)
+        policy = self._ready()
+        labels = policy.actions.mask_labels if reads_masks else None
+        return as_batches(
+            populations, policy.function, context, self.memory, labels, policy.remembered_actions
+        )
 
 
 def _is_flat(given: Any) -> bool:

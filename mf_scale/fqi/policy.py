@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from mf_scale.coverage.coverage import Coverage
 from mf_scale.data.actions import ActionSet
 from mf_scale.data.arrays import to_numpy
+from mf_scale.data.history import History
 from mf_scale.data.labels import Labels, plain_action
 from mf_scale.data.levers import Levers
 from mf_scale.data.names import column_names
@@ -25,6 +26,7 @@ from mf_scale.model.function import KernelFunction
 from mf_scale.model.inputs import as_allowed
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.uncertainty import Uncertainty
+from mf_scale.runtime.blocks import joined
 from mf_scale.runtime.progress import Advance, ignore
 from mf_scale.storage.records import Codec, Key, stored
 
@@ -58,6 +60,21 @@ class Decisions:
 
     def __len__(self) -> int:
         return len(self.action)
+
+
+class Recalled(NamedTuple):
+    """Some populations' coordinates and beliefs. Where none `is_used`, a population stands alone."""
+
+    seen: Tensor
+    beliefs: Tensor
+    is_used: np.ndarray
+
+    def take(self, rows: slice) -> "Recalled":
+        return Recalled(self.seen[rows], self.beliefs[rows], self.is_used[rows])
+
+    def merged(self, remembered: Tensor, alone: Tensor) -> Tensor:
+        is_used = torch.as_tensor(self.is_used, device=alone.device)
+        return remembered.where(is_used.view(-1, *[1] * (alone.ndim - 1)), alone)
 
 
 @stored(
@@ -120,11 +137,56 @@ class GreedyPolicy:
     def schema(self) -> Schema | None:
         return self.function.schema
 
+    @property
+    def remembered_actions(self) -> ActionSet | None:
+        """The actions to read from a table, if its history is of any use."""
+        return None if self.memory is None else self.actions
+
     def to(self, device: torch.device) -> "GreedyPolicy":
         function = self.function.to(device)
         uncertainty = self.uncertainty and self.uncertainty.to(function.spec.kernel, device)
         memory = self.memory and self.memory.to(device)
         return replace(self, function=function, uncertainty=uncertainty, memory=memory)
+
+    def observed(
+        self, batches: list[Populations], memory: Any, advance: Advance = ignore
+    ) -> tuple[Tensor, Tensor]:
+        """The populations' coordinates and sizes, as a filter takes them."""
+        function = self.function
+        blocks = function.blocks([function.feature_map], batches, memory, advance)
+        seen = joined([function.spec.view(means, context) for _, (means,), context in blocks])
+        return seen, seen.new_tensor(np.concatenate([batch.sizes for batch in batches]))
+
+    def recall(
+        self, batches: list[Populations], memory: Any, advance: Advance = ignore
+    ) -> Recalled | None:
+        """The beliefs that follow from the populations' own history, if they have one."""
+        if self.memory is None or not any(batch.history for batch in batches):
+            return None
+        previous, actions = History.joined([(len(batch), batch.history) for batch in batches])
+        seen, sizes = self.observed(batches, memory, advance)
+        return Recalled(seen, self.memory.beliefs(seen, sizes, previous, actions), previous >= 0)
+
+    def values(
+        self,
+        batches: list[Populations],
+        memory: Any,
+        advance: Advance = ignore,
+        stage: np.ndarray | None = None,
+        recalled: Recalled | None = None,
+    ) -> Tensor:
+        """(m, A) values of Q before truncation."""
+        if recalled := recalled or self.recall(batches, memory, advance):
+            return self._recalled_values(recalled, stage)
+        return self.function(batches, memory, advance, stage)
+
+    def _recalled_values(self, recalled: Recalled, stage: np.ndarray | None) -> Tensor:
+        assert self.memory
+        values = self.memory.function.at(self.memory.filter.points(recalled.beliefs), stage)
+        if recalled.is_used.all():
+            return values
+        points = self.function.spec.points(recalled.seen)
+        return recalled.merged(values, self.function.at(points, stage))
 
     @torch.inference_mode()
     def choose(
@@ -134,10 +196,11 @@ class GreedyPolicy:
         memory: Any,
         advance: Advance = ignore,
         steps_left: Any = None,
+        recalled: Recalled | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The best actions and the Q-values, from one pass over the agents."""
         allowed, stage = self.masks(batches, allowed), self.stages(batches, steps_left)
-        values = self.function(batches, memory, advance, stage)
+        values = self.values(batches, memory, advance, stage, recalled)
         # Actions are ranked before truncation, which would make ties.
         ranked = np.where(True if allowed is None else allowed, to_numpy(values), -np.inf)
         best = self.labels[ranked.argmax(axis=1)]
@@ -145,15 +208,22 @@ class GreedyPolicy:
 
     @torch.inference_mode()
     def decide(
-        self, batches: list[Populations], allowed: Any, memory: Any, fallback: Any, steps_left: Any
+        self,
+        batches: list[Populations],
+        allowed: Any,
+        memory: Any,
+        fallback: Any,
+        steps_left: Any,
+        recalled: Recalled | None = None,
     ) -> Decisions:
         place = None if fallback is None else self._place_of_fallback(fallback)
         given = self.masks(batches, allowed), self.stages(batches, steps_left)
         maps = self.coverage.embedder, self.coverage.moment_map
-        parts = []
+        parts, recalled = [], recalled or self.recall(batches, memory)
         for rows, (embeddings, moments), context in self.function.blocks(maps, batches, memory):
             masks, stage = (None if each is None else each[rows] for each in given)
-            parts.append(self.decide_from(embeddings, moments, context, masks, stage))
+            own = recalled and recalled.take(rows)
+            parts.append(self.decide_from(embeddings, moments, context, masks, stage, own))
         found = Decisions(
             *map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True))
         )
@@ -170,23 +240,23 @@ class GreedyPolicy:
         context: Tensor,
         allowed: np.ndarray | None,
         stage: np.ndarray | None = None,
+        recalled: Recalled | None = None,
     ) -> Decisions:
         """`decide` for populations that are already summarised, in float64. It gives labels."""
         function, spec = self.function, self.function.spec
         points = spec.points(spec.view(spec.view.select(embeddings, moments), context))
-        values = function.at(points, stage)
+        values = self._recalled_values(recalled, stage) if recalled else function.at(points, stage)
         ranked = np.where(True if allowed is None else allowed, to_numpy(values), -np.inf)
         best, second = self.best_two(ranked)
         top = np.take_along_axis(to_numpy(self.truncated(values, stage)), np.c_[best, second], 1)
-        uncertainty = function.pessimism.uncertainty if function.pessimism else self.uncertainty
-        assert uncertainty is not None
         pair = torch.tensor(
             np.stack([best, second, self.actions.regions[best]]), device=values.device
         )
-        amplitude: Any = function.amplitude
-        if stage is not None and function.stages and function.pessimism:
-            amplitude = function.stages.amplitudes[stage]
-        deviation = amplitude * uncertainty.between(points, pair[0], pair[1])
+        deviation = _deviation(function, self.uncertainty, points, pair, stage)
+        if recalled and (memory := self.memory):
+            believed = memory.filter.points(recalled.beliefs)
+            own = _deviation(memory.function, memory.uncertainty, believed, pair, stage)
+            deviation = recalled.merged(own, deviation)
         is_new, oddest = self.coverage.are_new(embeddings, moments, context)
         described = self.coverage.descriptors(embeddings, moments, context)
         is_untried = self.coverage.are_untried(described, Pairs(points, pair[2]))
@@ -262,3 +332,19 @@ class GreedyPolicy:
                 f"allowed[{possible.argmin()}] forbids every action; allow at least one."
             )
         return allowed
+
+
+def _deviation(
+    function: KernelFunction,
+    uncertainty: Uncertainty | None,
+    points: Tensor,
+    pair: Tensor,
+    stage: np.ndarray | None,
+) -> Tensor:
+    """Of the difference between two actions' values at each point."""
+    uncertainty = function.pessimism.uncertainty if function.pessimism else uncertainty
+    assert uncertainty is not None
+    amplitude: Any = function.amplitude
+    if stage is not None and function.stages and function.pessimism:
+        amplitude = function.stages.amplitudes[stage]
+    return amplitude * uncertainty.between(points, pair[0], pair[1])

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
+from mf_scale.data.actions import ActionSet
 from mf_scale.data.arrays import Array, like
 from mf_scale.data.containers import unpacked
 from mf_scale.data.names import ColumnNames
@@ -30,8 +31,9 @@ def as_batches(
     context: Any,
     memory: str | float,
     labels: np.ndarray | None = None,
+    actions: ActionSet | None = None,
 ) -> list[Populations]:
-    """With the actions' `labels`, a table's masks are read too."""
+    """With the masks' `labels`, a table's masks are read too, and with `actions` its history."""
     if (schema := fitted.schema) is None:
         populations = as_populations("populations", given, context)
         populations = populations.aligned(fitted.names.with_actions(labels), "populations")
@@ -40,7 +42,7 @@ def as_batches(
         return [populations]
     from mf_scale.tables.queries import matched  # pyarrow and pandas load only for tables.
 
-    return matched(unpacked(given), schema, context, memory, labels)
+    return matched(unpacked(given), schema, context, memory, labels, actions)
 
 
 def as_allowed(given: Any, labels: np.ndarray, schema: Schema | None, count: int) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mf_scale.data.actions import ActionSet
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.coded import Coded, Columns
 from mf_scale.data.names import ColumnNames
@@ -20,6 +22,7 @@ from mf_scale.tables.formats.cells import row_count
 from mf_scale.tables.formats.frames import with_records_joined
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.names import listed, position_of
+from mf_scale.tables.steps.history import ActionColumns, places_of
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.join import RowCursor, wrong_row_count
 from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
@@ -38,10 +41,21 @@ class Query(NamedTuple):
         return self.scan.index.key_columns(self.scan.populated)
 
 
+_Scanned = tuple[Scan, MaskColumns | None, AgentNames | None, ActionColumns | None]
+
+
 def matched(
-    given: Any, schema: Schema, context: Any, memory: str | float, labels: np.ndarray | None = None
+    given: Any,
+    schema: Schema,
+    context: Any,
+    memory: str | float,
+    labels: np.ndarray | None = None,
+    actions: ActionSet | None = None,
 ) -> list[Populations]:
-    """Encode `given` as the model's features. With the actions' `labels`, read its masks too."""
+    """Encode `given` as the model's features.
+
+    With the masks' `labels`, read those too. With the model's `actions`, read a table's history.
+    """
     layout = schema.layout
     may_have_keys = not is_array(context)
     context = None if context is None else as_table(context, layout)
@@ -57,7 +71,7 @@ def matched(
     else:
         return [_from_arrays(given, schema, context, labels)]
     cursor = RowCursor(len(tables), unnamed_index(context), may_have_keys)
-    return [query.populations for query in _read(tables, schema, memory, labels, cursor)]
+    return [query.populations for query in _read(tables, schema, memory, labels, actions, cursor)]
 
 
 def read_query(
@@ -67,10 +81,11 @@ def read_query(
     memory: str | float,
     labels: np.ndarray | None,
     decimal: str | None = None,
+    actions: ActionSet | None = None,
 ) -> Query:
     """Read one population for each episode and step, using whichever of those columns exist."""
     tables = open_tables(table, steps, schema.layout, decimal)
-    return _read([tables], schema, memory, labels, RowCursor(1))[0]
+    return _read([tables], schema, memory, labels, actions, RowCursor(1))[0]
 
 
 def _read(
@@ -78,12 +93,13 @@ def _read(
     schema: Schema,
     memory: str | float,
     labels: np.ndarray | None,
+    actions: ActionSet | None,
     start: RowCursor,
 ) -> list[Query]:
     present = [_keys_in(each.agents, schema.layout) for each in tables]
     keeps_empty_rows = schema.keeps_empty_rows and all(each.has_missing for each in schema.state)
 
-    def scan_all(types: ColumnTypes) -> list[tuple[Scan, MaskColumns | None, AgentNames | None]]:
+    def scan_all(types: ColumnTypes) -> list[_Scanned]:
         cursor, scans = copy(start), []
         for each, keys in zip(tables, present, strict=True):
             state, context = (
@@ -92,20 +108,23 @@ def _read(
             scan = Scan(StepIndex(each, keys, memory, types), state, context, keeps_empty_rows)
             masks = None if labels is None else MaskColumns(each, types)
             names = AgentNames(scan, types) if schema.layout.agent else None
-            scan.run(masks.columns if masks else [], cursor)
-            scans.append((scan, masks, names))
+            taken = None if actions is None else ActionColumns(scan, actions)
+            scan.run([column for part in (masks, taken) if part for column in part.columns], cursor)
+            scans.append((scan, masks, names, taken))
         if (steps := tables[0].steps) and cursor.rows != cursor.taken:
             raise wrong_row_count(steps.name, cursor.rows, cursor.taken)
         return scans
 
     queries = []
-    for scan, masks, names in with_retries(scan_all):
+    for scan, masks, names, taken in with_retries(scan_all):
         scan.warn_of_empty_rows()
         cells = values_at(scan.context_columns, scan.populated)
         context = _encoded(cells, scan.context, schema.context)
         found = _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
         populations = scan.populations(found, schema, context)
         populations.agents = names.columns() if names else None
+        populations.history = taken.history() if taken else None
+        populations.places = partial(places_of, scan)
         if masks is not None and labels is not None:
             populations.set_masks(masks.at(scan.populated, labels), labels)
         queries.append(Query(populations, scan))

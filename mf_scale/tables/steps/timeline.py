@@ -39,12 +39,7 @@ class Timeline:
         index, order = self._index, self._order = scan.index, scan.order
         self.episode, self.has_agents = index.episodes(order), index.sizes[order] > 0
         self._is_last = np.append(np.diff(self.episode) > 0, True)
-        distances = np.where(self._is_last, np.nan, np.diff(index.times(order), append=np.nan))
-        self._has_next, self.every = consecutive(
-            distances, scan.layout.every, index.time_parser.has_times, self._pair
-        )
-        if index.time_parser.lacks_dates and not index.has_dated_episodes:
-            self._require_within_a_day(distances[self._has_next])
+        self._has_next, self.every = are_followed(scan)
         found = [self._outcome(c, scan.layout) for c in outcomes]
         count = len(scan.layout.levers) or 1
         self.levers, (self.reward, *flag), self.action = found[:count], found[count:], found[0]
@@ -71,9 +66,6 @@ class Timeline:
     def describe(self, k: int | np.integer) -> str:
         return self._index.describe(self._order[k])
 
-    def _pair(self, k: int) -> str:
-        return f"{self.describe(k)} and {self.describe(k + 1)}"
-
     def _of_next(self, values: np.ndarray, otherwise: float) -> np.ndarray:
         return np.where(self._has_next, np.roll(values, -1), otherwise)
 
@@ -97,19 +89,6 @@ class Timeline:
             )
         return is_final, flagged | self._of_next(is_final, False)
 
-    def _require_within_a_day(self, one_step: np.ndarray) -> None:
-        """Refuse times of day that wrap around midnight, because the first step is then unclear."""
-        times, last = self._index.times(self._order), np.flatnonzero(self._is_last)
-        first = np.append(0, last[:-1] + 1)
-        overnight = times[first] + DAY - times[last]
-        if (meets := (last > first) & (overnight < 1.5 * one_step.max(initial=0))).any():
-            earliest, latest = (self.describe(ends[meets.argmax()]) for ends in (first, last))
-            raise InputError(
-                f"{earliest} may come before or after {latest}, as times of day do not show whether "
-                "an episode runs over midnight; write steps like 2024-03-01 14:30, or name a column "
-                "of dates in episode=."
-            )
-
     def _require_given(self, what: str, outcome: Outcome, is_kept: np.ndarray) -> None:
         if not (is_missing := is_kept & np.isnan(outcome.values)).any():
             return
@@ -125,4 +104,33 @@ class Timeline:
             remedy += f". If the log holds each {what} one row late, name the column in late="
         raise column.error(
             step, f"the {what} of {self.describe(k)} is missing in mid-episode; {remedy}."
+        )
+
+
+def are_followed(scan: Scan) -> tuple[np.ndarray, str]:
+    """Flag the sorted steps whose next is one step later, and describe that length in words."""
+    index, order = scan.index, scan.order
+    times, is_last = index.times(order), np.append(np.diff(index.episodes(order)) > 0, True)
+    distances = np.where(is_last, np.nan, np.diff(times, append=np.nan))
+
+    def pair(k: int) -> str:
+        return f"{index.describe(order[k])} and {index.describe(order[k + 1])}"
+
+    has_next, every = consecutive(distances, scan.layout.every, index.time_parser.has_times, pair)
+    if index.time_parser.lacks_dates and not index.has_dated_episodes:
+        _require_within_a_day(scan, np.flatnonzero(is_last), distances[has_next])
+    return has_next, every
+
+
+def _require_within_a_day(scan: Scan, last: np.ndarray, one_step: np.ndarray) -> None:
+    """Refuse times of day that wrap around midnight, because the first step is then unclear."""
+    times, first = scan.index.times(scan.order), np.append(0, last[:-1] + 1)
+    overnight = times[first] + DAY - times[last]
+    if (meets := (last > first) & (overnight < 1.5 * one_step.max(initial=0))).any():
+        ends = scan.order[[first[meets.argmax()], last[meets.argmax()]]]
+        earliest, latest = map(scan.index.describe, ends)
+        raise InputError(
+            f"{earliest} may come before or after {latest}, as times of day do not show whether "
+            "an episode runs over midnight; write steps like 2024-03-01 14:30, or name a column "
+            "of dates in episode=."
         )

@@ -1,0 +1,96 @@
+"""Reads the order of the steps, and their actions, from a table that a model is asked about."""
+
+import numpy as np
+
+from mf_scale.data.actions import ActionSet
+from mf_scale.data.history import History, Places
+from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.tables.columns.encoders import FittedLabelEncoder
+from mf_scale.tables.columns.numbers import read_lever
+from mf_scale.tables.guessing.names import find_action
+from mf_scale.tables.names import quoted
+from mf_scale.tables.steps.masks import as_texts
+from mf_scale.tables.steps.scan import Scan
+from mf_scale.tables.steps.timeline import are_followed
+from mf_scale.tables.steps.values import StepColumn, values_at
+
+_REMEDY = "a step has one action, so give each run its own episode"
+
+
+class ActionColumns:
+    """The action's column, or one for each lever. There are none if the table lacks them."""
+
+    def __init__(self, scan: Scan, actions: ActionSet) -> None:
+        self._scan, self._actions = scan, actions
+        self._labels = FittedLabelEncoder([] if actions.levers else as_texts(actions.labels))
+        tables, self._names = scan.index.tables, scan.layout.levers or (scan.layout.action,)
+        sources = [each for each in tables[:2] if each is not None]
+        is_given = any(each.has(name) for each in sources for name in self._names)
+        read, show = (read_lever, float) if actions.levers else (self._labels, self._label)
+        self.columns = [
+            StepColumn(name, tables.with_column(name), read, _REMEDY, show)
+            for name in self._names
+            if is_given and scan.index.step
+        ]
+
+    def history(self) -> History | None:
+        """None if no population has one. As in a log, a gap between steps begins a new run."""
+        scan, index = self._scan, self._scan.index
+        if not index.step or not (np.diff(index.episodes(scan.populated)) == 0).any():
+            return None
+        if not self.columns:
+            warn(
+                f"{scan.agents.name} has several steps but no column {quoted(self._names[0])}, so each "
+                "population is judged without its history; add the actions that were taken.",
+                DataWarning,
+            )
+            return None
+        has_agents = index.sizes[scan.order] > 0
+        try:
+            is_followed = are_followed(scan)[0] & has_agents & np.roll(has_agents, -1)
+        except InputError as error:
+            raise InputError(
+                f"{error} To judge each population alone, leave out column {quoted(self._names[0])}."
+            ) from None
+        has_previous = np.roll(is_followed, 1)[has_agents]
+        previous = np.where(has_previous, np.arange(len(has_previous)) - 1, -1)
+        actions = np.full(len(scan.order), -1)
+        if len(rows := np.flatnonzero(is_followed)):
+            actions[rows] = self._numbers(rows)
+        return History(previous, actions[has_agents])
+
+    def _label(self, code: float) -> str:
+        return self._labels.labels[int(code)]
+
+    def _numbers(self, rows: np.ndarray) -> np.ndarray:
+        scan, numbers = self._scan, np.full(len(rows), -1)
+        steps = [scan.order[rows + (each.name in scan.layout.late)] for each in self.columns]
+        values = np.hstack([values_at([c], s) for c, s in zip(self.columns, steps, strict=True)])
+        if (is_given := ~np.isnan(values).any(axis=1)).any():
+            numbers[is_given] = self._places(values[is_given])
+        if (is_unknown := numbers < 0).any():
+            first = scan.index.describe(scan.order[rows[is_unknown.argmax()]])
+            warn(
+                f"The action is missing or unlike any fitted in {is_unknown.sum():,} earlier steps, "
+                f"such as {first}, and counts as unknown there; give {self._actions.on_offer}.",
+                DataWarning,
+            )
+        return numbers
+
+    def _places(self, values: np.ndarray) -> np.ndarray:
+        if self._actions.levers:
+            return self._actions.places(values)
+        known = as_texts(self._actions.labels)
+        found = [find_action(label, known) for label in self._labels.labels]
+        return np.array([-1 if k is None else k for k in found])[values[:, 0].astype(int)]
+
+
+def places_of(scan: Scan) -> Places:
+    index, steps = scan.index, scan.populated
+    is_named = bool(set(index.names) - {index.step})
+    # Times of day begin again at midnight, so they give no order.
+    is_timed = index.step and not index.time_parser.lacks_dates
+    return Places(
+        [*map(str, index.episode_labels(steps))] if is_named else None,
+        index.times(steps) if is_timed else np.full(len(steps), np.nan),
+    )
