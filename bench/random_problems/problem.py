@@ -1,12 +1,16 @@
 """A system, a survey of it and an operator: the log, and the loss of any policy."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Tuple
+from numpy.random import Generator
 
 import mf_scale as mf
 from bench.random_problems.rivals import Memoryless, Tracker
 from bench.random_problems.survey import Survey
-from bench.random_problems.system import GAMMA, NOTCHES, Optimum, System
+from bench.random_problems.system import GAMMA, NOTCHES, Optimum, State, System
 from bench.random_problems.traits import Traits
 
 RUNS, HORIZON = 64, 60
@@ -17,7 +21,7 @@ _LEAST_CONSTANT_LOSS, _REWARD_NOISE = 0.6, 0.05
 class Problem:
     """The problem with this seed. Any of the `Traits` can be fixed by name."""
 
-    def __init__(self, seed, **fixed):
+    def __init__(self, seed: int, **fixed: Any) -> None:
         self.seed, self.traits = seed, Traits.draw(seed, **fixed)
         self.survey = Survey(self.traits, self._rng(1))
         self.action_space = Tuple([Box(0, 1, (1,)), Discrete(2)]) if self.traits.levers else None
@@ -25,10 +29,10 @@ class Problem:
         self.optimum = Optimum(self.system, _GRID)
         self._chance = self._random_regret(1000)
 
-    def _rng(self, *purpose):
+    def _rng(self, *purpose: int) -> Generator:
         return np.random.default_rng([self.seed, *purpose])
 
-    def _draw_system(self):
+    def _draw_system(self) -> System:
         """One that no constant action solves, or a policy could do well without looking."""
         tried = []
         for attempt in range(_DRAWS):
@@ -41,7 +45,7 @@ class Problem:
                 break
         return max(tried, key=lambda pair: pair[0])[1]
 
-    def _regret(self, choose, runs, seed=0, copies=1):
+    def _regret(self, choose: Callable, runs: int, seed: int = 0, copies: int = 1) -> np.ndarray:
         """For each block of runs, the discounted sum of what `choose(state)` gave up against Q*.
 
         Its expectation is the shortfall in return, and it has far less noise. Runs never end here,
@@ -56,80 +60,80 @@ class Problem:
             weight = weight * GAMMA * self.system.survival(state.point)
         return total.reshape(copies, runs).mean(1)
 
-    def _random_regret(self, runs):
+    def _random_regret(self, runs: int) -> float:
         rng = self._rng(4)
         return self._regret(lambda _: rng.integers(self.system.actions, size=runs), runs)[0]
 
-    def hidden_loss(self, choose, runs=RUNS):
+    def hidden_loss(self, choose: Callable, runs: int = RUNS) -> float:
         """The loss of `choose(state)`, which sees the hidden state and gives the actions' numbers."""
         return float(self._regret(choose, runs)[0] / self._chance)
 
-    def _surveyed_loss(self, choose, runs):
+    def _surveyed_loss(self, choose: Callable, runs: int) -> float:
         rng, means = self._rng(5), None
 
-        def survey_and_choose(state):
+        def survey_and_choose(state: State) -> np.ndarray:
             nonlocal means
             means = self.survey.wander(means, runs, rng)
             return choose(self.survey.draw(state.point, means, rng), state)
 
         return self.hidden_loss(survey_and_choose, runs)
 
-    def loss(self, step, runs=RUNS):
+    def loss(self, step: Callable, runs: int = RUNS) -> float:
         """The loss of `step(populations, context)`, such as a fresh controller's `step`.
 
         It is called `HORIZON` times, for `runs` episodes side by side. The context may be None.
         Every policy meets the same starts and the same luck.
         """
 
-        def choose(agents, state):
+        def choose(agents: np.ndarray, state: State) -> np.ndarray:
             return self._numbers(step(agents, self._shown(state.context)))
 
         return self._surveyed_loss(choose, runs)
 
-    def operator_loss(self, runs=RUNS):
+    def operator_loss(self, runs: int = RUNS) -> float:
         """With its exploration."""
         return self._loss_of(_Operator(self, self.traits, self._rng(6)), runs)
 
-    def tracking_loss(self, runs=RUNS):
+    def tracking_loss(self, runs: int = RUNS) -> float:
         """That of a filter and Q* from the true model. A learner can hardly do better."""
         traits = self.traits._replace(operator="good", explore=0, sees_truth=False)
         return self._loss_of(_Operator(self, traits, self._rng(6)), runs)
 
-    def memoryless_loss(self, runs=RUNS):
+    def memoryless_loss(self, runs: int = RUNS) -> float:
         """That of the best rule found that sees only this step's population and context."""
         rule = Memoryless(self.system, self.optimum, self.survey, self._regret)
         return self._surveyed_loss(lambda agents, state: rule(agents, state.context), runs)
 
-    def _loss_of(self, operator, runs):
+    def _loss_of(self, operator: "_Operator", runs: int) -> float:
         is_new = iter(np.arange(HORIZON) == 0)
 
-        def choose(agents, state):
+        def choose(agents: np.ndarray, state: State) -> np.ndarray:
             return operator.act(agents, state, np.full(runs, next(is_new)))
 
         if operator.tracker is None:
             return self.hidden_loss(lambda state: choose(None, state), runs)
         return self._surveyed_loss(choose, runs)
 
-    def _shown(self, context):
+    def _shown(self, context: np.ndarray) -> np.ndarray | None:
         if self.traits.context == "none":
             return None
         return (12 + 8 * context if self.system.has_weather else context)[:, None]
 
-    def _numbers(self, actions):
+    def _numbers(self, actions: np.ndarray) -> np.ndarray:
         actions = np.asarray(actions)
         if not self.traits.levers:
             return actions.astype(int)
         dial, switch = actions.astype(float).T
         return (np.rint(dial.clip(0, 1) * (NOTCHES - 1)) + NOTCHES * switch).astype(int)
 
-    def _written(self, actions, rng):
+    def _written(self, actions: np.ndarray, rng: Generator) -> np.ndarray:
         if not self.traits.levers:
             return actions
         dial, switch = self.system.doses[actions].T
         dial = dial + rng.uniform(-0.49, 0.49, len(dial)) / (NOTCHES - 1)
         return np.c_[dial.clip(0, 1), switch]
 
-    def rows(self, seed=0):
+    def rows(self, seed: int = 0) -> dict[str, np.ndarray | None]:
         """The log as arrays with a row for each step, in the order of runs and then of time.
 
         The keys are agents, context, actions, rewards, terminals, episodes and, for diagnosis, the
@@ -169,7 +173,7 @@ class Problem:
             "point": point,
         }
 
-    def log(self, seed=0):
+    def log(self, seed: int = 0) -> mf.Transitions:
         """The operator's log, in whole episodes."""
         rows = self.rows(seed)
         return mf.Transitions.from_trajectories(
@@ -182,7 +186,7 @@ class Problem:
 
 
 class _Operator:
-    def __init__(self, problem, traits, rng):
+    def __init__(self, problem: Problem, traits: Traits, rng: Generator) -> None:
         self.optimum, self.rng, doses = problem.optimum, rng, problem.system.doses
         self.explore = 1 if traits.operator == "random" else traits.explore
         favourite = 1 if problem.seed % 2 else -1
@@ -193,7 +197,7 @@ class _Operator:
         must_track = not traits.sees_truth and traits.operator in ("good", "biased")
         self.tracker = Tracker(problem.system, problem.survey, rng) if must_track else None
 
-    def act(self, agents, state, is_new):
+    def act(self, agents: np.ndarray | None, state: State, is_new: np.ndarray) -> np.ndarray:
         believed = self.tracker.estimate(agents, state, is_new) if self.tracker else state
         scores = self.optimum.scores(believed) + self.bias
         at_random = self.rng.integers(scores.shape[1], size=len(scores))

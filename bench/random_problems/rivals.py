@@ -1,8 +1,12 @@
 """Policies that know the true model, and see only what the learner sees."""
 
-import numpy as np
+from collections.abc import Callable
 
-from bench.random_problems.system import State
+import numpy as np
+from numpy.random import Generator
+
+from bench.random_problems.survey import Survey
+from bench.random_problems.system import Optimum, State, System
 
 _MEMBERS = 48
 _GENERATIONS, _CANDIDATES, _ELITE, _RUNS = 30, 40, 8, 40
@@ -11,10 +15,10 @@ _GENERATIONS, _CANDIDATES, _ELITE, _RUNS = 30, 40, 8, 40
 class Tracker:
     """An ensemble Kalman filter. The context and the queue need no tracking, as they are known."""
 
-    def __init__(self, system, survey, rng):
+    def __init__(self, system: System, survey: Survey, rng: Generator) -> None:
         self.system, self.survey, self.rng, self.members = system, survey, rng, None
 
-    def estimate(self, agents, state, is_new):
+    def estimate(self, agents: np.ndarray, state: State, is_new: np.ndarray) -> State:
         runs, survey = len(agents), self.survey
         fresh = self.system.start(runs * _MEMBERS, self.rng).point.reshape(runs, _MEMBERS, -1)
         members = fresh if is_new.all() else np.where(is_new[:, None, None], fresh, self.members)
@@ -32,7 +36,7 @@ class Tracker:
         self.members = members
         return state._replace(point=members.mean(1))
 
-    def advance(self, state, actions):
+    def advance(self, state: State, actions: np.ndarray) -> None:
         rows = np.arange(len(actions)).repeat(_MEMBERS)
         members = state.take(rows)._replace(point=self.members.reshape(len(rows), -1))
         moved = self.system.advance(members, actions[rows], self.rng)
@@ -47,15 +51,15 @@ class Memoryless:
     the cross-entropy method on the closed-loop loss, and starts from the least-squares guess.
     """
 
-    def __init__(self, system, optimum, survey, regret):
+    def __init__(self, system: System, optimum: Optimum, survey: Survey, regret: Callable) -> None:
         self.system, self.optimum, self.survey = system, optimum, survey
         self.rng = np.random.default_rng(0)
         doses = system.doses
         self.effects = np.c_[doses, 4 * doses[:, 0] * (1 - doses[:, 0])].T
         self._guess_from(self._visits(regret))
 
-        def losses(rules, runs, seed):
-            def choose(state):
+        def losses(rules: np.ndarray, runs: int, seed: int) -> np.ndarray:
+            def choose(state: State) -> np.ndarray:
                 readings = self._readings(state.point, copies=len(rules))
                 return self._choose(rules, readings, state.context)
 
@@ -74,20 +78,20 @@ class Memoryless:
         finalists = np.stack([*tried[::5], np.mean(tried[-8:], 0)])
         self.rule = finalists[losses(finalists, 10 * _RUNS, 99).argmin()]
 
-    def __call__(self, agents, context):
+    def __call__(self, agents: np.ndarray, context: np.ndarray) -> np.ndarray:
         return self._choose(self.rule[None], self.survey.read(agents), context)
 
-    def _visits(self, regret):
+    def _visits(self, regret: Callable) -> State:
         seen = []
 
-        def choose(state):
+        def choose(state: State) -> np.ndarray:
             seen.append(state)
             return self.optimum.scores(state).argmax(1)
 
         regret(choose, 200, 98)
         return State(*map(np.concatenate, zip(*seen[:25], strict=True)))
 
-    def _guess_from(self, visits):
+    def _guess_from(self, visits: State) -> None:
         readings = self._readings(visits.point)
         raw = self._raw(readings, visits.context)
         self.centre, self.scale = raw.mean(0), raw.std(0)
@@ -95,13 +99,13 @@ class Memoryless:
         self.to_core = np.linalg.lstsq(features, visits.point[:, :2])[0]
         self.usual_queue = np.bincount(visits.queue).argmax()
 
-    def _readings(self, point, copies=1):
+    def _readings(self, point: np.ndarray, copies: int = 1) -> np.ndarray:
         """Drawing their error, and not the agents, makes the search cheap at any N."""
         levels = self.survey.levels(point)
         luck = self.rng.standard_normal((len(levels) // copies, levels.shape[1]))
         return levels + self.survey.error(levels) * np.tile(luck, (copies, 1))
 
-    def _raw(self, readings, context):
+    def _raw(self, readings: np.ndarray, context: np.ndarray) -> np.ndarray:
         system, columns = self.system, [readings, readings[:, 0] ** 2]
         if system.traits.context != "none":
             columns.append(system.demand(context))
@@ -110,11 +114,11 @@ class Memoryless:
             columns += [np.cos(angle), np.sin(angle)]
         return np.column_stack(columns)
 
-    def _features(self, readings, context):
+    def _features(self, readings: np.ndarray, context: np.ndarray) -> np.ndarray:
         scaled = (self._raw(readings, context) - self.centre) / self.scale
         return np.c_[np.ones(len(scaled)), scaled]
 
-    def _choose(self, rules, readings, context):
+    def _choose(self, rules: np.ndarray, readings: np.ndarray, context: np.ndarray) -> np.ndarray:
         """Each rule acts on its own block of runs."""
         features, runs = self._features(readings, context), len(readings) // len(rules)
         outputs = (features.reshape(len(rules), runs, -1) @ rules).reshape(len(readings), -1)

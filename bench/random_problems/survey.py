@@ -5,6 +5,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
+
+from bench.random_problems.traits import Traits
 
 _LEVELS = np.linspace(0, 1, 11)
 
@@ -17,26 +20,26 @@ class Display(NamedTuple):
     width: int = 1
 
 
-def _correlate(normals, level, rng):
+def _correlate(normals: np.ndarray, level: np.ndarray, rng: Generator) -> np.ndarray:
     correlation, first = 1.7 * level - 0.85, normals[..., :1]
     return np.dstack([first, correlation * first + np.sqrt(1 - correlation**2) * normals[..., 1:]])
 
 
-def _read_correlation(x):
+def _read_correlation(x: np.ndarray) -> np.ndarray:
     return (x.prod(2).mean(1) / np.sqrt((x**2).mean(1).prod(1)) + 0.85) / 1.7
 
 
-def _gap(level):
+def _gap(level: np.ndarray) -> np.ndarray:
     return np.sqrt(0.55 + 0.43 * level)
 
 
-def _split(normals, level, rng):
+def _split(normals: np.ndarray, level: np.ndarray, rng: Generator) -> np.ndarray:
     """Two camps that draw apart, with a mean of 0 and a variance of 1 throughout."""
     camps = 2 * rng.integers(2, size=normals.shape, dtype=np.int8) - 1
     return _gap(level) * camps + np.sqrt(1 - _gap(level) ** 2) * normals
 
 
-def _read_split(x):
+def _read_split(x: np.ndarray) -> np.ndarray:
     levels = np.linspace(-0.3, 1.04, 60)
     expected = -np.cos(np.pi * _gap(levels)) * np.exp(np.pi**2 * (_gap(levels) ** 2 - 1) / 2)
     return np.interp(-np.cos(np.pi * x).mean((1, 2)), expected, levels)
@@ -64,7 +67,7 @@ _SIGNALS = {"moments": list(DISPLAYS)[:4], "embedding": list(DISPLAYS)[4:]}
 class Survey:
     """Each shown coordinate has its own columns. Of the rest, some drift and some are plain noise."""
 
-    def __init__(self, traits, rng):
+    def __init__(self, traits: Traits, rng: Generator) -> None:
         self.agents, size = traits.agents, traits.dimensions
         shown = [each for each in range(size) if not (traits.hidden and each == 1)]
         names = _SIGNALS[traits.signal]
@@ -84,15 +87,15 @@ class Survey:
         self.memory = rng.choice([0, 0.7, 0.95], len(self.drifting))
         self.units = (10 ** rng.uniform(-2, 4, self.columns)).astype("f")
 
-    def levels(self, point):
+    def levels(self, point: np.ndarray) -> np.ndarray:
         return (point @ self.view + self.offset).clip(0, 1)
 
-    def wander(self, means, runs, rng):
+    def wander(self, means: np.ndarray | None, runs: int, rng: Generator) -> np.ndarray:
         """The drifting columns' next means. They start from None."""
         fresh = 0.7 * rng.standard_normal((runs, len(self.drifting)))
         return fresh if means is None else self.memory * means + np.sqrt(1 - self.memory**2) * fresh
 
-    def draw(self, point, means, rng):
+    def draw(self, point: np.ndarray, means: np.ndarray, rng: Generator) -> np.ndarray:
         """(runs, agents, columns)"""
         agents = rng.standard_normal((len(point), self.agents, self.columns), "f")
         agents[..., self.drifting] += means[:, None].astype("f")
@@ -102,13 +105,13 @@ class Survey:
         agents *= self.units
         return agents
 
-    def read(self, agents):
+    def read(self, agents: np.ndarray) -> np.ndarray:
         """(runs, shown) estimates of the levels."""
         pairs = zip(self.displays, self.places, strict=True)
         return np.stack([each.read(agents[..., at] / self.units[at]) for each, at in pairs], 1)
 
     @cached_property
-    def _errors(self):
+    def _errors(self) -> np.ndarray:
         rng, levels = np.random.default_rng(0), _LEVELS.repeat(100)
         errors = []
         for each in self.displays:
@@ -117,7 +120,7 @@ class Survey:
             errors.append((readings - levels).reshape(len(_LEVELS), -1))
         return np.sqrt(np.square(errors).mean(2))
 
-    def error(self, levels):
+    def error(self, levels: np.ndarray) -> np.ndarray:
         """The root mean square error of readings at these levels."""
         pairs = zip(levels.T, self._errors, strict=True)
         return np.stack([np.interp(level, _LEVELS, errors) for level, errors in pairs], 1)

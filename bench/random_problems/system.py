@@ -7,8 +7,11 @@ of wear. Wear and late rewards are linear, so they fold into the core's reward a
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 from scipy import sparse
 from scipy.special import expit, ndtri
+
+from bench.random_problems.traits import Traits
 
 GAMMA = 0.95
 NOTCHES = 6  # The dial acts as its nearest notch, which keeps the optimum exact.
@@ -26,12 +29,12 @@ class State(NamedTuple):
     context: np.ndarray
     queue: np.ndarray
 
-    def take(self, rows):
+    def take(self, rows: np.ndarray) -> "State":
         return State(*(each[rows] for each in self))
 
 
 class System:
-    def __init__(self, traits, rng):
+    def __init__(self, traits: Traits, rng: Generator) -> None:
         self.traits, between = traits, rng.uniform
         self.inflow, self.contagion = between(0.015, 0.05, 2), between(0, 0.08, 2)
         self.coupling, cause = between(-0.12, 0.12, 2), between(0.2, 0.35)
@@ -62,7 +65,7 @@ class System:
         self.period = traits.period if "clock" in traits.context else 1
         self.contexts = _WEATHER if self.has_weather else np.arange(self.period, dtype=float)
 
-    def start(self, runs, rng):
+    def start(self, runs: int, rng: Generator) -> State:
         point = np.c_[rng.uniform(0, 0.8, (runs, 2)), rng.normal(0, 0.12, (runs, len(self.decay)))]
         if self.has_weather:
             context = rng.standard_normal(runs).clip(*_WEATHER[[0, -1]])
@@ -70,7 +73,7 @@ class System:
             context = rng.integers(self.period, size=runs).astype(float)
         return State(point, context, np.zeros(runs, int))
 
-    def demand(self, context):
+    def demand(self, context: np.ndarray) -> np.ndarray:
         """About 1 on average. It scales the price of acting, and in some systems the inflow."""
         if self.has_weather:
             return np.exp(0.45 * context - 0.1)
@@ -81,14 +84,14 @@ class System:
             return np.where(turn < 0.2, 2.5, 0.62)
         return 1 + 0.75 * np.cos(2 * np.pi * turn)
 
-    def drift(self, core, context, working):
+    def drift(self, core: np.ndarray, context: np.ndarray, working: np.ndarray) -> np.ndarray:
         inflow = self.inflow * (1 + self.swing * (self.demand(context)[:, None] - 1))
         growth = (
             inflow + self.contagion * core * (1 - core) + self.coupling * (core[:, ::-1] - 0.35)
         )
         return (core + growth - self.relief[working] * (0.1 + 0.9 * core)).clip(0, 1)
 
-    def advance(self, state, actions, rng, copies=1):
+    def advance(self, state: State, actions: np.ndarray, rng: Generator, copies: int = 1) -> State:
         """With `copies`, that many equal blocks of runs all meet the same luck."""
         runs = len(actions) // copies
         working, queue = np.divmod(state.queue * self.actions + actions, self.queues)
@@ -105,20 +108,27 @@ class System:
             context = (state.context + 1) % self.period
         return State(np.hstack([core, wear]), context, queue)
 
-    def survival(self, point):
+    def survival(self, point: np.ndarray) -> np.ndarray:
         """The chance that the episode goes on after reaching this point."""
         return 1 - self.traits.endings * 0.3 * expit(25 * (point[:, 0] - 0.8))
 
-    def harm(self, point):
+    def harm(self, point: np.ndarray) -> np.ndarray:
         core, wear = point[:, :2], point[:, 2:]
         harms = expit(10 * (core - self.cliff)) if self.has_cliff else core**2
         return harms @ self.weights + wear @ self.wear_costs[: wear.shape[1]]
 
-    def income(self, context):
+    def income(self, context: np.ndarray) -> np.ndarray:
         """(runs, actions) what is left after paying for each action."""
         return _INCOME - self.demand(context)[:, None] * self.costs
 
-    def settle(self, state, actions, after, owed, has_ended):
+    def settle(
+        self,
+        state: State,
+        actions: np.ndarray,
+        after: State,
+        owed: np.ndarray,
+        has_ended: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The rewards, and the harm that is still owed: (runs, late), the oldest first.
 
         An ending brings in all debts at their present value, or it would pay to end in debt.
@@ -133,7 +143,7 @@ class System:
 class Optimum:
     """Q*, up to a term that no action changes, by value iteration on a grid of `size` x `size`."""
 
-    def __init__(self, system, size):
+    def __init__(self, system: System, size: int) -> None:
         self.system, self.size = system, size
         axis = np.linspace(0, 1, size)
         cells = np.stack(np.meshgrid(axis, axis, indexing="ij"), -1).reshape(-1, 2)
@@ -168,7 +178,7 @@ class Optimum:
             if (np.abs(change) if system.traits.endings else np.ptp(change, 1)).max() < _TOLERANCE:
                 break
 
-    def _moves(self, cells, context):
+    def _moves(self, cells: np.ndarray, context: float) -> sparse.csr_array:
         """From each cell and working action, to the cells around where it drifts."""
         actions = self.system.actions
         core, working = cells.repeat(actions, 0), np.tile(np.arange(actions), len(cells))
@@ -176,19 +186,19 @@ class Optimum:
         parts = GAMMA * shares.ravel(), corners.ravel(), 4 * np.arange(len(core) + 1)
         return sparse.csr_array(parts, (len(core), len(cells)))
 
-    def _corners(self, core):
+    def _corners(self, core: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, part = _locate(core * (self.size - 1), self.size)
         x, y = part.astype("f").T
         shares = np.stack([(1 - x) * (1 - y), (1 - x) * y, x * (1 - y), x * y], 1)
         first = low[:, :1] * self.size + low[:, 1:]
         return first + np.array([0, 1, self.size, self.size + 1]), shares
 
-    def scores(self, state):
+    def scores(self, state: State) -> np.ndarray:
         """(runs, actions)"""
         system, rows = self.system, self.table.reshape(-1, self.system.actions)
         corners, shares = self._corners(state.point[:, :2].clip(0, 1))
 
-        def at(context):
+        def at(context: np.ndarray) -> np.ndarray:
             found = (context[:, None] * self.size**2 + corners) * system.queues
             return np.einsum("rc,rca->ra", shares, rows.take(found + state.queue[:, None], 0))
 
@@ -199,12 +209,12 @@ class Optimum:
         return system.income(state.context) + (1 - part) * at(low) + part * at(low + 1)
 
 
-def _locate(position, size):
+def _locate(position: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     low = np.minimum(position.astype(int), size - 2)
     return low, position - low
 
 
-def _blur(axis, centres, noise):
+def _blur(axis: np.ndarray, centres: np.ndarray, noise: float) -> np.ndarray:
     """(centres, axis) the weights that average a function on the grid over Gaussian noise."""
     # Interpolating is a blur too, with this variance.
     noise = np.sqrt(max(noise**2 - (axis[1] - axis[0]) ** 2 / 6, 0))

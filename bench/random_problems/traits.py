@@ -1,6 +1,6 @@
 """The ways in which problems differ."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class Traits(NamedTuple):
     sees_truth: bool
 
     @classmethod
-    def draw(cls, seed, **fixed):
+    def draw(cls, seed: int, **fixed: Any) -> Self:
         """All are drawn whatever is fixed, so that fixing one leaves the others as they were."""
         rng = np.random.default_rng([seed, 0])
         drawn = cls(
@@ -62,7 +62,7 @@ class Traits(NamedTuple):
                 raise ValueError(f"{name} must be one of {list(_IN_TWENTY[name])}.")
         return traits
 
-    def __str__(self):
+    def __str__(self) -> str:
         context = f"{self.context} of {self.period}" if "clock" in self.context else self.context
         unusual = {
             f"delay {self.delay}": self.delay,
