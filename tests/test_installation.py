@@ -35,7 +35,7 @@ def test_the_demo_runs_from_the_wheel_with_no_compiler_and_nowhere_to_write(inst
     (tmp_path / "home").touch()
     (installed / "mf_scale" / "backends" / "sums" / "__pycache__").touch()
     bare = samples.environment(HOME=tmp_path / "home", PATH=tmp_path, PYTHONPATH=installed)
-    arguments = ("demo", "--n", 300, "--agents", 100, "--no-progress", "--json")
+    arguments = ("demo", "herding", "--n", 300, "--agents", 100, "--no-progress", "--json")
     result = samples.run_python(installed / "bin" / "mf-scale", *arguments, env=bare, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["gap_closed"] > 0.8

@@ -9,7 +9,10 @@ import mf_scale as mf
 from mf_scale.cli import flags
 from mf_scale.runtime.progress import Progress
 
-_NAMES = "herding, epidemic, polarisation, economy, air_conditioners, beach, charging or contagion."
+_NAMES = (
+    "herding, epidemic, polarisation, economy, heating, air_conditioners, beach, charging or "
+    "contagion."
+)
 
 
 def simulate(
@@ -19,7 +22,7 @@ def simulate(
     agents: flags.Agents = 500,
     explore: Annotated[
         float | None,
-        Option(help="Log a good operator's trajectories, with this share of random actions."),
+        Option(help="Log the operator's trajectories, with this share of random actions."),
     ] = None,
     seed: flags.Seed = 0,
     *,
@@ -32,7 +35,7 @@ def simulate(
     simulator = mf.envs.make(env)
     if simulator.horizon:
         raise mf.InputError(f"{env} has masks and a deadline; log it with mf.envs.make in Python.")
-    if explore is not None and env not in mf.envs.NAMES:
+    if explore is not None and not hasattr(simulator, "operator_value"):
         raise mf.InputError(f"no good operator is known for {env}; leave out --explore.")
     require_destination(out)
     with Progress(output.progress).stage("simulate"):

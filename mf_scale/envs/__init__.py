@@ -7,6 +7,7 @@ from mf_scale.envs.collecting import collect
 from mf_scale.envs.crowds import Beach, Charging, Contagion
 from mf_scale.envs.economy import Economy
 from mf_scale.envs.epidemic import Epidemic
+from mf_scale.envs.heating import Heating
 from mf_scale.envs.herding import Herding
 from mf_scale.envs.polarisation import Polarisation
 from mf_scale.envs.season import Season
@@ -24,6 +25,7 @@ _PER_AGENT = {"beach": Beach, "charging": Charging, "contagion": Contagion}
 _ALL: dict[str, type] = {
     **_SOLVED,
     "air_conditioners": AirConditioners,
+    "heating": Heating,
     "season": Season,
     **_PER_AGENT,
 }
@@ -38,7 +40,7 @@ def make(
     length: int | None = None,
     render_mode: None = None,
 ) -> Any:
-    """The simulator called `name`: one of `NAMES`, "season" or "air_conditioners".
+    """The simulator called `name`: one of `NAMES`, "heating", "season" or "air_conditioners".
 
     In "beach", "charging" and "contagion", each agent has its own action.
     Values are discounted by `gamma`. As an environment, it observes `agents` agents and cuts an

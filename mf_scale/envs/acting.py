@@ -61,10 +61,20 @@ def _masked_levels(env: Any) -> list[tuple[int, int]]:
     ]
 
 
+def stepper(policy: Any) -> Any:
+    """What to call at each step of new episodes: a model's controller, or else any `predict`."""
+    if hasattr(type(policy), "controller"):  # A wrapper that forwards attributes is not the model.
+        return policy.controller().step
+    return getattr(policy, "predict", policy)
+
+
 def act(
-    policy: Any, visit: Visit, env: Any, rng: np.random.Generator, left: int | None
+    policy: Any, step: Any, visit: Visit, env: Any, rng: np.random.Generator, left: int | None
 ) -> tuple[Any, Any]:
-    """The action as it is logged, and as the environment takes it. `left` counts down to a deadline."""
+    """The action as it is logged, and as the environment takes it.
+
+    `step` is the policy's `stepper` for this episode, and `left` counts down to a deadline.
+    """
     if visit.mask is not None and not visit.mask.any():
         raise InputError('info["action_mask"] forbids every action; allow one, or terminate.')
     if acts_per_agent(policy):
@@ -72,7 +82,7 @@ def act(
     if policy is None:
         action = _at_random(visit.mask, env, rng)
     elif hasattr(policy, "actions_"):
-        action = _predict(policy, visit, env, left)
+        action = _predict(policy, step, visit, env, left)
     else:
         action = plain_action(policy(visit.agents.copy()) if callable(policy) else policy)
     if has_levers(env):
@@ -134,7 +144,7 @@ def _context(model: Any, visit: Visit) -> Any:
     return context
 
 
-def _predict(model: Any, visit: Visit, env: Any, left: int | None) -> Any:
+def _predict(model: Any, step: Any, visit: Visit, env: Any, left: int | None) -> Any:
     context, allowed, fitted = _context(model, visit), visit.mask, getattr(model, "fitted_", None)
     if allowed is not None and (levers := getattr(fitted, "levers", None)):
         allowed = flags_for(levers.masked, allowed, env)
@@ -144,7 +154,7 @@ def _predict(model: Any, visit: Visit, env: Any, left: int | None) -> Any:
     if horizon := getattr(fitted, "horizon", None):
         deadline["steps_left"] = np.clip(left or horizon - visit.age, 1, horizon)
     masks = None if allowed is None else allowed[None]
-    return model.predict(visit.agents[None], context, masks, **deadline)[0]
+    return step(visit.agents[None], context, masks, **deadline)[0]
 
 
 def _checked_row(action: Any, visit: Visit, env: Any) -> np.ndarray:

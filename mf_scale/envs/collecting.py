@@ -10,7 +10,7 @@ from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.labels import as_actions, as_records, encode_actions, masked_levels
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
-from mf_scale.envs.acting import Visit, act, acts_per_agent, as_mask, flags_for
+from mf_scale.envs.acting import Visit, act, acts_per_agent, as_mask, flags_for, stepper
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import checked_seed, whole_number
 
@@ -121,9 +121,9 @@ def run(
     rng = np.random.default_rng([seed, 1])  # The environment itself uses the plain seed.
     for episode in count() if episodes is None else range(whole_number("episodes", episodes)):
         seen, info = _checked_result(env.reset(seed=None if episode else seed), 2, "reset")
-        visit = _visit(env, episode, 0, seen, info)
+        visit, step = _visit(env, episode, 0, seen, info), stepper(policy)
         for age in range(int(min(length, left))):
-            action, taken = act(policy, visit, env, rng, horizon and horizon - age)
+            action, taken = act(policy, step, visit, env, rng, horizon and horizon - age)
             seen, reward, terminated, truncated, info = _checked_result(env.step(taken), 5, "step")
             yield visit._replace(action=action, reward=_reward(reward), terminated=bool(terminated))
             left -= 1

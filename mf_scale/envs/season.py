@@ -13,6 +13,7 @@ from mf_scale.data.labels import as_records
 from mf_scale.data.populations import Populations
 from mf_scale.data.spaces import to_row
 from mf_scale.data.transitions import Transitions
+from mf_scale.envs.acting import stepper
 from mf_scale.envs.environment import Environment
 from mf_scale.envs.epidemic import illness, spread, surveyed
 from mf_scale.envs.grid import interpolation, normal_quadrature
@@ -87,12 +88,12 @@ class Season(Environment):
 
     def value(self, model: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0) -> float:
         """The expected return of a model, which sees `agents` agents each week."""
-        rng = np.random.default_rng([checked_seed(seed), 2])
+        rng, step = np.random.default_rng([checked_seed(seed), 2]), stepper(model)
 
         def choose(hidden: np.ndarray, weeks: np.ndarray, left: int) -> np.ndarray:
             deadline = {"steps_left": min(left, model.horizon)} if model.horizon else {}
             seen, weeks = _survey(hidden, agents, rng), weeks[:, None]
-            return model.predict(seen, weeks, weeks >= [0, 1], **deadline)
+            return step(seen, weeks, weeks >= [0, 1], **deadline)
 
         return self.optimal_value() - self._shortfall(
             choose, whole_number("episodes", episodes), seed

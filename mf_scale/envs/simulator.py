@@ -1,6 +1,7 @@
 """Logging from a process, and judging policies on it."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from mf_scale.data.arrays import Array
 from mf_scale.data.labels import plain_action
 from mf_scale.data.transitions import Transitions
+from mf_scale.envs.acting import stepper
 from mf_scale.envs.collecting import WEIGHT_LEFT_OUT
 from mf_scale.envs.process import Process
 from mf_scale.errors import InputError
@@ -61,15 +63,14 @@ class Simulator(Process):
         explore: float = 0.1,
         length: int = 40,
     ) -> Transitions:
-        """`n` transitions in episodes of up to `length` steps, logged by a good operator.
+        """`n` transitions in episodes of up to `length` steps, logged by the operator.
 
-        The operator knows the hidden parameters and acts optimally, except that a share `explore`
-        of the actions is uniformly random.
+        Unless a simulator has its own, the operator knows the hidden parameters and acts optimally.
+        A share `explore` of the actions is uniformly random.
         """
         n, agents = whole_number("n", n), whole_number("agents", agents)
         length = whole_number("length", length)
-        if not (isinstance(explore, Real) and 0 <= explore <= 1):
-            raise InputError(f"explore is {explore!r}; give a share from 0 to 1.")
+        _require_share(explore)
         rng, generator = self._prepare_log(n + n // length, agents, seed, device)
         runs: list[_Runs] = []
         while (missing := n - sum(int(run.is_step.sum()) for run in runs)) > 0:
@@ -89,17 +90,25 @@ class Simulator(Process):
         starts = self._start(2**16, np.random.default_rng(0))
         return float(self.optimal_q(starts).max(axis=1).mean())
 
+    def operator_value(self, *, explore: float = 0.1, seed: int = 0) -> float:
+        """The value of the operator of `sample_trajectories`."""
+        _require_share(explore)
+        rng = np.random.default_rng([checked_seed(seed), 2])
+        choose = partial(self._exploring, explore=explore, rng=rng)
+        return self.optimal_value() - self._shortfall(choose, _EPISODES_WITHOUT_AGENTS, seed)
+
     def value(
         self, policy: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0
     ) -> float:
         """The expected discounted return in closed loop, from the starting distribution.
 
         `policy` is a fitted model, a function from (m, agents, d) populations to m actions, or one
-        action to take always. A model acts in `episodes` runs, seeing `agents` agents at each step.
+        action to take always. A model's controller acts in `episodes` runs, seeing `agents` agents
+        at each step.
         """
         episodes, agents = whole_number("episodes", episodes), whole_number("agents", agents)
         seed = checked_seed(seed)
-        decide = getattr(policy, "predict", policy)
+        decide = stepper(policy)
         if not callable(decide):
             always = np.full(_EPISODES_WITHOUT_AGENTS, plain_action(policy))
             return self.optimal_value() - self._shortfall(lambda _: always, len(always), seed)
@@ -138,6 +147,15 @@ class Simulator(Process):
             )
         return rng, torch.Generator(device).manual_seed(int(rng.integers(2**63)))
 
+    def _operator(self, hidden: np.ndarray) -> np.ndarray:
+        return self.optimal_q(hidden).argmax(axis=1)
+
+    def _exploring(
+        self, hidden: np.ndarray, explore: float, rng: np.random.Generator
+    ) -> np.ndarray:
+        at_random = rng.integers(len(self.action_names), size=len(hidden))
+        return np.where(rng.random(len(hidden)) < explore, at_random, self._operator(hidden))
+
     def _run_operator(
         self, most: int, length: int, explore: float, rng: np.random.Generator
     ) -> _Runs:
@@ -147,9 +165,7 @@ class Simulator(Process):
         actions = np.zeros((count, length + 1), dtype=np.int64)
         ends = np.zeros_like(actions, dtype=bool)
         for step in range(length):
-            best = self.optimal_q(hidden[-1]).argmax(axis=1)
-            at_random = rng.integers(len(self.action_names), size=count)
-            actions[:, step] = np.where(rng.random(count) < explore, at_random, best)
+            actions[:, step] = self._exploring(hidden[-1], explore, rng)
             hidden.append(self._advance(hidden[-1], actions[:, step], rng))
             ends[:, step] = self._ends(hidden[-1])
         is_step = (ends.cumsum(axis=1) == ends) & (np.arange(length + 1) < length)
@@ -177,6 +193,11 @@ class Simulator(Process):
             hidden = self._advance(hidden, actions, rng)
             weights *= self.gamma * ~self._ends(hidden)
         return lost
+
+
+def _require_share(explore: float) -> None:
+    if not (isinstance(explore, Real) and 0 <= explore <= 1):
+        raise InputError(f"explore is {explore!r}; give a share from 0 to 1.")
 
 
 def _for_user(states: Tensor) -> Array:

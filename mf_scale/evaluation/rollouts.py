@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mf_scale.envs.acting import actions_of, has_levers
+from mf_scale.envs.acting import actions_of, has_levers, stepper
 from mf_scale.envs.collecting import discounted_returns, steps_that_count
 from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
@@ -24,7 +24,7 @@ def roll_out(
     )
     left_out = np.zeros(episodes)
     if isinstance(env, Simulator) and not horizon:
-        returns = type(env)(gamma).returns(actor.predict, episodes, env.agents, seed)
+        returns = type(env)(gamma).returns(stepper(actor), episodes, env.agents, seed)
     else:
         seeds = np.random.default_rng([seed, 11]).integers(2**31, size=episodes).tolist()
         runs = [discounted_returns(env, actor, gamma, 1, each, horizon) for each in seeds]

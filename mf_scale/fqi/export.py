@@ -17,6 +17,7 @@ from mf_scale.embedding.maps.joint import Joint
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.errors import InputError
 from mf_scale.fqi.policy import GreedyPolicy
+from mf_scale.model.function import KernelFunction
 from mf_scale.runtime.devices import CPU
 from mf_scale.storage.files import PathLike, replacing, require_writable
 
@@ -38,7 +39,7 @@ def export_policy(policy: GreedyPolicy, has_masks: bool, path: PathLike) -> None
             graph.eval(),
             kwargs=inputs,
             dynamic_shapes=shapes,
-            output_names=["q", "action"],
+            output_names=["q", "action", *["next_state"] * (policy.memory is not None)],
             verbose=False,
         )
     assert program is not None
@@ -102,6 +103,9 @@ class _Graph(torch.nn.Module):
             inputs["weights"] = torch.ones(3, **options)
         if self._policy.horizon:
             inputs["steps_left"] = torch.ones(1, dtype=torch.int64, device=CPU)
+        if memory := self._policy.memory:
+            inputs["state"] = torch.zeros(memory.filter.width, dtype=torch.float64, device=CPU)
+            inputs["taken"] = torch.zeros(1, dtype=torch.int64, device=CPU)
         return inputs
 
     def forward(
@@ -111,30 +115,45 @@ class _Graph(torch.nn.Module):
         allowed: Tensor | None = None,
         weights: Tensor | None = None,
         steps_left: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
+        state: Tensor | None = None,
+        taken: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
         function, agents = self._policy.function, agents.double()
-        weights = torch.ones_like(agents[:, 0]) if weights is None else weights.double()
+        is_agent = torch.ones_like(agents[:, 0])
+        if self._schema and not self._schema.keeps_empty_rows:
+            is_agent = ((~agents.isnan()).double().sum(1) > 0).double()
+        weights = is_agent if weights is None else is_agent * weights.double()
         context = agents.new_zeros(1, 0) if context is None else context.double()[None]
         if schema := self._schema:
-            if not schema.keeps_empty_rows:
-                weights = weights * ((~agents.isnan()).double().sum(1) > 0)
             agents, context = _filled(agents, schema.state), _filled(context, schema.context)
             if schema.layout.size:
                 context = torch.cat([context, weights.sum().log().view(1, 1)], dim=1)
         means = (weights / weights.sum())[None] @ _features(function.feature_map, agents)
-        q, shown = self._q(function.spec.points(function.spec.view(means, context)), steps_left)
+        # A graph cannot raise an error, so an action of -1 stands for one.
+        is_valid = (means.sum() + context.sum()).isfinite()
+        seen, memory = function.spec.view(means, context), self._policy.memory
+        if memory and state is not None and taken is not None:
+            known = taken.clamp(-1, len(self._policy.labels) - 1)
+            is_valid = is_valid & (known == taken)[0] & state.sum().isfinite()
+            known = torch.where(state.abs().sum() > 0, known, -1)
+            beliefs = memory.filter(state[None], seen, is_agent.sum().view(1), known)
+            q, shown = self._q(memory.function, memory.filter.points(beliefs), steps_left)
+        else:
+            q, shown = self._q(function, function.spec.points(seen), steps_left)
         if allowed is not None and self._needs is not None:
             allowed = ((~allowed).double()[None] @ self._needs)[0] == 0
         ranked = q if allowed is None else q.masked_fill(~allowed, -math.inf)
-        # A graph cannot raise an error, so -1 stands for one.
-        is_valid = (ranked.max() > -math.inf) & (means.sum() + context.sum()).isfinite()
+        is_valid = is_valid & (ranked.max() > -math.inf)
         if steps_left is not None and (horizon := self._policy.horizon):
             is_valid = is_valid & (steps_left[0] >= 1) & (steps_left[0] <= horizon)
-        return shown, torch.where(is_valid, ranked.argmax(), -1)
+        answer = shown, torch.where(is_valid, ranked.argmax(), -1)
+        return answer if state is None else (*answer, torch.where(is_valid, beliefs[0], state))
 
-    def _q(self, points: Tensor, steps_left: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _q(
+        self, function: KernelFunction, points: Tensor, steps_left: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Before and after truncation."""
-        function, bounds = self._policy.function, self._policy.stage_bounds
+        bounds = self._policy.stage_bounds
         if steps_left is None or bounds is None:
             return (q := function.at(points)[0]), q.clamp(*self._policy.bounds)
         stage = (steps_left - 1).clamp(0, len(bounds) - 1)

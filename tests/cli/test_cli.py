@@ -15,7 +15,7 @@ FIT = "--gamma 0.9 --out policy.mf --no-progress"
 
 
 def test_the_demo_closes_95_percent_of_the_gap(run):
-    printed = run("demo --json")
+    printed = run("demo herding --json")
     assert "warning:" not in printed.err
     result = json.loads(printed.out)
     value = result["value"]
@@ -33,8 +33,16 @@ def test_the_demo_closes_95_percent_of_the_gap(run):
     ]
 
 
+@pytest.mark.parametrize("route", ["", "--backup log"])
+def test_the_demo_beats_the_operator_despite_a_delay(run, route):
+    printed = run(f"demo --json {route}")
+    assert "warning:" not in printed.err
+    value = json.loads(printed.out)["value"]
+    assert value["optimum"] > value["learned"] > value["operator"] > value["best_constant"]
+
+
 def test_the_demo_through_keops(run):
-    printed = run("demo --n 400 --agents 300 --solver cg --backend keops")
+    printed = run("demo herding --n 400 --agents 300 --solver cg --backend keops")
     assert "cg solver, keops products" in printed.out
     assert float(printed.out.split("closes ")[1].split("%")[0]) > 85
     assert "KeOps" not in printed.out

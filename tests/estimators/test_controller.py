@@ -193,3 +193,17 @@ def test_levers_masks_and_a_deadline():
         controller.step(frame[frame.t == 3])
     controller.step(frame[frame.t == 3], taken=[None], steps_left=2)
     controller.step(frame[frame.t == 4])
+
+
+@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+def test_simulators_use_a_fresh_controller():
+    env = mf.envs.make("heating", gamma=0.5, agents=30, length=4)
+    model = with_memory(mf.MFFQI(0.5, **samples.FIXED).fit(env.sample(90, 30)))
+    runs = {"episodes": 16, "agents": 30}
+    expected = env.value(model.controller().step, **runs)
+    assert env.value(model, **runs) == expected != env.value(model.predict, **runs)
+    assert_allclose(mf.evaluate(model, env, episodes=16).value, expected)
+    log, controller = mf.collect(env, model, episodes=8), model.controller()
+    for step in range(4):
+        assert_array_equal(log.actions[step::4], controller.step(log.states[step::4]))
+    assert (log.actions != model.predict(log.states)).any()

@@ -11,6 +11,7 @@ import mf_scale as mf
 from mf_scale.cli import main
 from tests import sample_table, samples
 from tests.fqi import test_levers as levers
+from tests.remembering import with_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 
@@ -105,3 +106,24 @@ def test_what_cannot_be_exported_is_named(tmp_path):
     ):
         with pytest.raises(mf.InputError, match=message):
             mf.MFFQI(0.5, **options).fit(data).export(tmp_path / "policy.onnx")
+
+
+def test_the_graph_of_a_memory_takes_and_returns_its_state(tmp_path):
+    frame = sample_table.frame(runs=1, steps=30)
+    data = sample_table.read(frame)
+    model = with_memory(mf.MFFQI(1, horizon=3, **samples.FIXED).fit(data))
+    model.export(tmp_path / "policy.onnx")
+    session, controller = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), model.controller()
+    state = np.zeros(next(each.shape for each in session.get_inputs() if each.name == "state"))
+    for agents, taken, left in zip(samples.ragged(4), [1, 0, -1, 1], [3, 2, 2, 1], strict=True):
+        padded = np.vstack([agents, [np.nan, np.nan]]).astype(np.float32)
+        inputs = {"agents": padded, "steps_left": [left], "state": state, "taken": [taken]}
+        for wrong in ({"taken": [2]}, {"taken": [-2]}, {"agents": np.inf * padded}):
+            action, same = session.run(["action", "next_state"], inputs | wrong)
+            assert action == -1
+            assert (same == state).all()
+        q, action, state = session.run(None, inputs)
+        label = [*model.actions_, None][taken]
+        expected = controller.decide([agents], taken=[label], steps_left=left)
+        assert model.actions_[action] == expected.action[0]
+        assert_allclose(np.ptp(q), expected.margin[0], atol=1e-4)
