@@ -11,7 +11,7 @@ from mf_scale.fqi.memory import Memory
 from mf_scale.storage.records import from_tree, stored
 
 
-@stored("pushes", "rate")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Fading:
     """A belief that depends on every earlier population, size and action."""

@@ -19,7 +19,7 @@ _LEAST_NOISE = 1e-4  # With countless agents, a variance this small would still 
 _RIDGE, _EVALUATIONS = 0.02, 100
 
 
-@stored("shares", "targeting")
+@stored()
 class Variation(NamedTuple):
     """How much the logged actions varied between steps, over what chance and the populations explain.
 

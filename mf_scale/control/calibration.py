@@ -14,7 +14,7 @@ from mf_scale.dynamics.algebra import identity, largest_ratios, second_moments
 from mf_scale.storage.records import stored
 
 
-@stored("centre", "directions", "back", "signal")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Calibration:
     """In each of the `directions`, one agent has a variance of 1, and whole populations have `signal`."""

@@ -23,7 +23,7 @@ _LEAST_STRENGTH = 0.1
 _BUMPS, _BUMP_WIDTH, _REACH = range(-5, 6), 0.5, 2.0  # In deviations of an index.
 
 
-@stored("weights", "shifts", "links", "ends", "strengths")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Coupling:
     """Each of k indices is linear in the joint embedding. Two smooth links turn it into two factors.

@@ -25,7 +25,7 @@ _TERMS_PER_ROUND, _BY_ACTION = 2, 0.5
 _LEAST_SCORE = 5.0  # In standard errors, which are clustered by step.
 
 
-@stored("weights", "matrix")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Quadratic:
     """A reward whose weights on an agent's features are linear in the joint embedding."""

@@ -15,7 +15,7 @@ from mf_scale.storage.records import stored
 _LEAST_BESIDE_CROWDING = 0.1  # Of the strongest index.
 
 
-@stored("calibration", "coupling", "quadratic", "has_rewards", "noise")
+@stored()
 class Effects(NamedTuple):
     """`has_rewards` says that each agent has its own. `noise` is the deviation of each outcome."""
 

@@ -21,7 +21,7 @@ _RESOLUTION = 1e-7  # A smaller variance, against the largest, would be float32'
 _LEAST_RELEVANCE = 0.05
 
 
-@stored("centre", "scales", "rates", "centres", "whitening")
+@stored()
 @dataclass(frozen=True, eq=False)
 class AgentFeatures:
     """A constant, the standardised columns, and then Nystrom features of a Matern kernel.

@@ -53,7 +53,7 @@ def fit_step_reward(
     return Quadratic(weights + (fit.intercept + centre @ matrix @ centre) * shares.sum(1), matrix)
 
 
-@stored("coupling", "weights", "doubts", "quadratic")
+@stored()
 @dataclass(frozen=True, eq=False)
 class FlowModel:
     """An agent's expected outcome is linear in its features times the coupling's factors.

@@ -32,7 +32,7 @@ _BEYOND, _STRONG = 0.03, 10
 _RUNS, _LENGTHS, _SWEEPS, _BISECTIONS = 24, (12, 80), 3, 9
 
 
-@stored("model", "outline", "agents", "shares", "logged", "gamma", "cap", "noise")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Planner:
     """A rule is given by its weights. `Outline.applied` says what they mean.

@@ -27,7 +27,7 @@ from mf_scale.storage.records import stored
 _ROWS, _BISECTIONS, _CAUTIOUS_SHARE = {"cpu": 2**12}, 16, 0.1
 
 
-@stored("features", "units", "planned", "labels", "schema", "names")
+@stored()
 @dataclass(frozen=True, eq=False)
 class AgentPolicy:
     """All that a fitted `MeanFieldControl` keeps."""

@@ -10,7 +10,7 @@ from mf_scale.storage.records import stored
 _DIRECTIONS, _REACH = 6, 3.0
 
 
-@stored("centre", "directions")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Outline:
     """A constant, and the few standardised directions in which logged populations differ most."""
@@ -43,7 +43,7 @@ class Outline:
         return torch.nn.functional.pad(along, (1, 0), value=1.0)
 
 
-@stored("costs", "budget")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Cap:
     """A limit on the mean of each agent's expected cost. It is kept by one price on the logits."""

@@ -34,13 +34,13 @@ _SAMPLED_STEPS, _SAMPLE_BYTES, _COPIES = (400, 2048), 2**28, 3
 _PILOT_ROWS, _RULE_ROWS, _PARTICLES, _PROBES, _CURVED = 2**15, 2**14, 512, 64, 8
 
 
-@stored("features", "units")
+@stored()
 class Scaling(NamedTuple):
     features: AgentFeatures
     units: RewardUnits
 
 
-@stored("planner", "weights", "variation", "gains")
+@stored()
 class Planned(NamedTuple):
     """`gains` are over the logging rule: in the fitted model, and in those of each half of the log."""
 

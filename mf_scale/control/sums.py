@@ -19,7 +19,7 @@ from mf_scale.storage.records import stored
 _MOST_STEPS, _MOST_ROWS = 256, {"cpu": 2**12}
 
 
-@stored("origin", "scale")
+@stored()
 class RewardUnits(NamedTuple):
     """A logged reward is the origin, plus the scale times the model's."""
 
@@ -27,7 +27,7 @@ class RewardUnits(NamedTuple):
     scale: float
 
 
-@stored("joint", "grams", "outcomes", "squares", "counts", "rewards")
+@stored()
 class StepSums(NamedTuple):
     """For n steps, with D features and A actions. An outcome is a reward, and then the next features.
 

@@ -25,7 +25,7 @@ def assign_folds(runs: np.ndarray, seed: int) -> np.ndarray:
     return np.random.default_rng([seed, 7]).permutation(runs.max() + 1)[runs] % FOLDS
 
 
-@stored("forests", "limits")
+@stored()
 @dataclass(frozen=True, eq=False)
 class BehaviourPolicy:
     """Forests that estimate each action's probability from populations' descriptors.

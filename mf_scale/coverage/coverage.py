@@ -21,18 +21,14 @@ from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.memory import counted
 from mf_scale.runtime.sampling import pick_evenly, pick_rows
-from mf_scale.storage.records import Key, stored
+from mf_scale.storage.records import stored
 
 _MOST_ROWS, _MOST_NUMBERS = 2048, 2**18  # In a sample, and in the references that are kept of it.
 _BEYOND_RANGE, _STUCK = 0.25, 4
 _FINGERPRINTED, _EMBEDDED = 512, 1024
 
 
-@stored(
-    *("embedder", "moment_map", Key("traits", "descriptors"), "extremes"),
-    *(Key("summaries", "statistics"), "embeddings", "pairs", Key("habit", "behaviour")),
-    Key("witnesses", "fingerprint"),
-)
+@stored()
 @dataclass(frozen=True, eq=False)
 class Coverage:
     """A record of the log. It looks at all columns, also those that the fitted kernel ignores.

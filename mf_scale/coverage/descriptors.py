@@ -21,7 +21,7 @@ _MOST_OUTLIERS = 0.025
 _DIRECTIONS, _ROWS_FOR_DIRECTIONS = 8, 512
 
 
-@stored("low", "span", "directions")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Descriptors:
     """Each column's mean and spread, the context, and the embedding's main directions.

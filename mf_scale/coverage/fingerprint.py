@@ -31,7 +31,7 @@ class Recognition(NamedTuple):
     rewards: np.ndarray | None
 
 
-@stored("rows", "ends", "actions", "rewards")
+@stored()
 @dataclass(frozen=True, eq=False)
 class LogFingerprint:
     """`ends` are the moments before and after each of the log's `rows`."""

@@ -16,7 +16,7 @@ _MOST_DESCRIPTORS, _MOST_SCORES = 32, 6
 _RIDGE = 1e-3
 
 
-@stored("kept", "slopes", "roots", "column", "threshold", "children", "shares")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Forest:
     """Randomised trees on the most telling descriptors, and on linear scores for slanted boundaries.

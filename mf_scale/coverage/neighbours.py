@@ -9,13 +9,13 @@ from torch import Tensor
 
 from mf_scale.runtime.blocks import joined, spans
 from mf_scale.runtime.devices import CPU
-from mf_scale.storage.records import Key, stored
+from mf_scale.storage.records import stored
 
 _USUAL_QUANTILE, _LEEWAY = 0.995, 1.2
 _ROUNDING, _FOR_CENTRE = 1e-3, 15
 
 
-@stored("references", "classes", Key("reach", "radius"))
+@stored()
 @dataclass(frozen=True, eq=False)
 class Neighbours:
     """A point is novel if no reference of its class is within `radius`. All is on the CPU."""

@@ -17,7 +17,7 @@ _RARE_ACTION_SHARE = 1 / 3
 _REFERENCES, _NEIGHBOURS, _LEAST_DISTANCE = 2048, 5, 0.05
 
 
-@stored("strength", "uncertainty", "usual", "usual_by_action")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Pessimism:
     """`strength` times the amount by which the predictive deviation exceeds its usual level.

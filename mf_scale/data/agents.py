@@ -15,7 +15,7 @@ from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 from mf_scale.storage import Tree
-from mf_scale.storage.archive import digest
+from mf_scale.storage.trees import digest
 
 MOST_ACTIONS = 16
 _AT_ONCE, _FINGERPRINTED = 2**20, 256

@@ -15,14 +15,14 @@ from mf_scale.errors import DataWarning, EmptyError, InputError, warn
 from mf_scale.parallel.ranks import Ranks, alone, current_ranks
 from mf_scale.runtime.blocks import balance
 from mf_scale.storage import Tree
-from mf_scale.storage.archive import digest
 from mf_scale.storage.records import from_tree, stored, to_tree
+from mf_scale.storage.trees import digest
 
 # Starts a pass over the chunks. It yields each one's name and a function that reads it.
 Chunks = Callable[[], Iterator[tuple[str, Callable[[], Log]]]]
 
 
-@stored("number", "name", "steps", "episodes", "outlines", "is_trajectories", "fingerprint")
+@stored()
 class _Record(NamedTuple):
     """Everything about a chunk except its agents. This stays in memory between passes."""
 

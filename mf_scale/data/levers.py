@@ -16,7 +16,7 @@ _MOST_LEVELS, _FEWEST_LEVELS = 41, 3  # Of a dial.
 _MOST_DISCRETE = 16  # Without a space, a lever with more values is taken for a dial.
 
 
-@stored("name", "levels", "is_dial", "reach")
+@stored()
 @dataclass(frozen=True)
 class Lever:
     """A value that is within `reach` of one of the sorted `levels` can stand for it."""
@@ -55,7 +55,7 @@ class Lever:
         )
 
 
-@stored("each", "masked")
+@stored()
 @dataclass(frozen=True)
 class Levers:
     """`masked` has the lever and the value that each column of the log's masks is about."""

@@ -14,7 +14,7 @@ from mf_scale.storage.records import stored
 Names = tuple[str, ...] | None  # An array has none.
 
 
-@stored("state", "context", "allowed")
+@stored()
 class ColumnNames(NamedTuple):
     state: Names = None
     context: Names = None

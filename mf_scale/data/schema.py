@@ -4,10 +4,10 @@ from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
-from mf_scale.storage.records import Key, stored
+from mf_scale.storage.records import stored
 
 
-@stored("name", "levels", "has_missing", "fill")
+@stored()
 @dataclass(frozen=True)
 class Column:
     """A column of numbers, or of the categories `levels`. `fill` replaces a missing number."""
@@ -24,14 +24,7 @@ class Column:
         return own + [f"{self.name} is missing"] * self.has_missing
 
 
-@stored(
-    *("step", "state", "action", "reward", "episode", "terminal", "context", "categorical"),
-    *("weight", "allowed", "allowed_for", "every", "late", "size"),
-    *(
-        Key(name, name, is_optional=True)
-        for name in ("missing", "lists", "widths", "allowed_binds", "levers", "agent")
-    ),
-)
+@stored()
 @dataclass(frozen=True)
 class Layout:
     """The arguments of `read_table` that describe a table.
@@ -96,23 +89,18 @@ class Layout:
         return [name for name in dict.fromkeys(names) if name]
 
 
-@stored("layout", "state", "context", Key("keeps_empty_rows", "keeps_empty_rows", True))
+@stored()
 @dataclass(frozen=True)
 class Schema:
     """A layout, and what its state and context columns were found to hold.
 
-    The first release took a row without any state for an agent, and its models may have learned
-    from such agents. `keeps_empty_rows` is true only for them.
+    With `keeps_empty_rows`, a row without any state is an agent. Only a migration sets it.
     """
 
     layout: Layout
     state: tuple[Column, ...]
     context: tuple[Column, ...]
-    keeps_empty_rows: bool = True
-
-    def identity(self) -> "Schema":
-        """What a checkpoint compares, which must not depend on the release."""
-        return replace(self, keeps_empty_rows=True)
+    keeps_empty_rows: bool = False
 
     @property
     def state_features(self) -> list[str]:

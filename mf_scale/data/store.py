@@ -11,15 +11,15 @@ from mf_scale.data.names import ColumnNames
 from mf_scale.data.populations import Populations, joined_populations, read_agents
 from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
-from mf_scale.storage.archive import digest
 from mf_scale.storage.records import stored, to_tree
+from mf_scale.storage.trees import digest
 
 Part = tuple[str, Populations]
 
 _FINGERPRINTED_AGENTS = 16
 
 
-@stored("name", "width", "sizes", "context", "allowed", "schema", "names", "stamp")
+@stored()
 class Outline(NamedTuple):
     """A description of a part, without its agents. `stamp` changes if the part's files do."""
 
@@ -121,12 +121,7 @@ class Store:
         for _, part in self.parts:
             for agent in np.linspace(0, len(part.values) - 1, _FINGERPRINTED_AGENTS).astype(int):
                 crc = checksum(part, slice(agent, agent + 1), crc)
-        described = (
-            self.sizes,
-            self.context,
-            self.allowed,
-            to_tree(self.schema and self.schema.identity()),
-        )
+        described = self.sizes, self.context, self.allowed, to_tree(self.schema)
         return digest({"described": described, "agents": crc})
 
 

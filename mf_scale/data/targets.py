@@ -9,7 +9,7 @@ from torch import Tensor
 from mf_scale.data.arrays import as_column, as_numbers, require_finite, require_squarable, to_numpy
 from mf_scale.errors import InputError
 from mf_scale.storage import Tree
-from mf_scale.storage.archive import digest
+from mf_scale.storage.trees import digest
 
 
 class Targets(NamedTuple):

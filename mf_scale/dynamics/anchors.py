@@ -55,7 +55,7 @@ class Interpolation:
         return self._product.matrix(points / self._lengthscale).add_(1)
 
 
-@stored("anchors", "rewards", "continues", "transitions", "neighbours", "allowed", "gamma")
+@stored()
 @dataclass(frozen=True, eq=False)
 class AnchorProblem:
     """Every action at each of M anchors. Where a table has M A rows, the action varies fastest.

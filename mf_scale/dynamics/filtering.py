@@ -8,7 +8,7 @@ from torch import Tensor
 from mf_scale.storage.records import stored
 
 
-@stored("effects")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Filter:
     """A belief is a row of `width` numbers. A row of zeros stands for an episode that has not begun.

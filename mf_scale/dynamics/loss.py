@@ -18,7 +18,7 @@ AGENTS, EXPLORATION, TRANSITIONS = (
 _EVEN_ENOUGH = 1 / 3  # The rarest action's chance, over an even one.
 
 
-@stored("expected_loss", "would_help_most", "trust_in_operator")
+@stored()
 class Forecast(NamedTuple):
     """The loss is 0 for the best policy, and 1 for random actions."""
 

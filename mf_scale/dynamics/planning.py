@@ -24,7 +24,7 @@ _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong
 _INSIDE_QUANTILE = 0.97
 
 
-@stored("problem", "forecast", "scatter")
+@stored()
 class Plan(NamedTuple):
     """`problem` has the adjusted rewards. `scatter` is the deviation of a logged Bellman target."""
 

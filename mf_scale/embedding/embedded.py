@@ -13,9 +13,10 @@ from mf_scale.data.transitions import Transitions, log_of
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
 from mf_scale.storage import Tree
-from mf_scale.storage.archive import digest, write_archive
+from mf_scale.storage.archive import write_archive
 from mf_scale.storage.files import PathLike, require_writable
 from mf_scale.storage.records import from_tree, to_tree
+from mf_scale.storage.trees import digest
 
 # A log's populations, before or after the pass over their agents.
 Source = Store | Summaries
@@ -39,11 +40,11 @@ class Embedded(Batch):
         if len(used) < len(summaries.embeddings):
             summaries = summaries.take(used, Path(path).resolve().parent)
             steps = replace(steps, state=renumbered[0], next_state=renumbered[1])
-        write_archive(path, "Embedded", {"vectors": to_tree(summaries), "steps": to_tree(steps)})
+        write_archive(path, "Embedded", {"summaries": to_tree(summaries), "steps": to_tree(steps)})
 
 
 def restore_batch(tree: Tree) -> Embedded:
-    return Embedded(from_tree(Summaries, tree["vectors"]), from_tree(Steps, tree["steps"]))
+    return Embedded(from_tree(Summaries, tree["summaries"]), from_tree(Steps, tree["steps"]))
 
 
 def unpack(data: object) -> tuple[Source, Steps]:

@@ -15,7 +15,7 @@ from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import float32_products_are_safe
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.records import Key, stored
+from mf_scale.storage.records import stored
 
 _MOST_DRAWS, _FEWEST_DRAWS, _DRAWS_PER_POPULATION = 2**14, 32, 32
 _MOST_EXACT_DRAWS = 512  # Each of those passes over every logged agent.
@@ -24,7 +24,7 @@ _AGENTS_PER_DRAW, _DRAWS_AT_ONCE = 4, 1024
 _MOST_JOINT_COLUMNS, _MOST_JOINT_FEATURES = 64, 1024
 
 
-@stored("factor", "draws", "moments", Key("joint", "joint", is_optional=True))
+@stored()
 @dataclass(frozen=True, eq=False)
 class SamplingNoise:
     """The error of a typical population.

@@ -20,7 +20,7 @@ from mf_scale.storage import Tree
 from mf_scale.storage.records import stored
 
 
-@stored("embedder", "moment_map", "noise")
+@stored()
 class FeatureMaps(NamedTuple):
     """The two maps that are averaged over each population, and the sampling noise in the results."""
 

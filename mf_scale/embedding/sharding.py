@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.progress import Advance
 from mf_scale.storage import Tree
-from mf_scale.storage.archive import digest
+from mf_scale.storage.records import stored, to_tree
+from mf_scale.storage.trees import digest
 
 # The passes that embed every population, and only a sample.
 WHOLE, SAMPLED = "embedding", "sample"
@@ -30,6 +32,14 @@ _NUMBERS_PER_EXCHANGE = 2**22
 
 # From a part and one of its shards to some named tables.
 Work = Callable[[Part, Shard, Advance], Tree]
+
+
+@stored()
+class SavedMaps(NamedTuple):
+    """Shards name their maps by the `checksum`. It is saved, as it depends on the file format."""
+
+    maps: FeatureMaps
+    checksum: str
 
 
 class ShardedPass:
@@ -59,20 +69,26 @@ class ShardedPass:
         self,
         draw_pilot: Callable[[np.ndarray | None], Pilot],
         fit_maps: Callable[[Pilot], FeatureMaps],
-    ) -> FeatureMaps:
+    ) -> SavedMaps:
         """The saved maps, or else those that the leader fits to all ranks' parts of the pilot."""
         job = self._job
-        if saved := job.recall(self._checkpoint, _MAPS, FeatureMaps):
+        if saved := job.recall(self._checkpoint, _MAPS, SavedMaps):
             return saved
         own = draw_pilot(self.own())
         parts = map(torch.from_numpy, (own.agents, own.sizes))
         pilot = Pilot(*(job.ranks.reduce(part).numpy() for part in parts))
-        return job.share(self._checkpoint, _MAPS, FeatureMaps, lambda: fit_maps(pilot))
 
-    def run(self, work: Work, maps: Tree, advance: Advance) -> Iterator[Tree]:
-        """Each shard's tables, which depend on `maps`. Files with only saved shards are not opened."""
+        def fit() -> SavedMaps:
+            return SavedMaps(maps := fit_maps(pilot), self.checksum(maps))
+
+        return job.share(self._checkpoint, _MAPS, SavedMaps, fit)
+
+    def checksum(self, maps: object) -> str:
+        return "" if self._job.is_plain else digest({"maps": to_tree(maps)})
+
+    def run(self, work: Work, maps_digest: str, advance: Advance) -> Iterator[Tree]:
+        """Each shard's tables, from the maps with that checksum. Finished files are not opened."""
         by_place, job = defaultdict(list), self._job
-        maps_digest = "" if job.is_plain else digest(maps)
         for shard in self._shards:
             by_place[shard.place].append(shard)
         wanted = {each.place for each in self._shards if not self._is_current(each, maps_digest)}

@@ -18,18 +18,14 @@ from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.archive import digest
-from mf_scale.storage.records import Codec, Key, stored, to_tree
+from mf_scale.storage.records import Codec, stored, to_tree
+from mf_scale.storage.trees import digest
 
 # A NumPy array in a tree stays mapped when its file is opened, whereas a tensor is read.
 Mapped = Annotated[Array, Codec(to_numpy, lambda array: array)]
 
 
-@stored(
-    *("embedder", "moment_map", "embeddings", "moments", "context", "sizes", "allowed", "noise"),
-    *("schema", Key("names", "names", is_optional=True)),
-    without=("held", "is_projected"),
-)
+@stored(without=("held", "is_projected"))
 @dataclass(frozen=True, eq=False)
 class Summaries:
     """All that later stages know of m populations.
@@ -76,10 +72,7 @@ class Summaries:
 
     def fingerprint(self) -> str:
         """The embeddings are left out. They are long, and the moments tell populations apart too."""
-        schema = self.schema and self.schema.identity()
-        noise = replace(self.noise, joint=None)  # Older checkpoints were made without it.
-        described = replace(self, embeddings=np.empty(0), noise=noise, schema=schema, names=UNNAMED)
-        return digest(to_tree(described) | {"embeddings": None})
+        return digest(to_tree(replace(self, embeddings=np.empty(0))))
 
     def read(
         self, numbers: np.ndarray, device: torch.device, moments: bool = False

@@ -28,7 +28,6 @@ from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance
 from mf_scale.runtime.transfers import send
 from mf_scale.storage import Tree
-from mf_scale.storage.records import to_tree
 
 
 def summarise(
@@ -66,14 +65,15 @@ def summarise(
     sharded = ShardedPass(store, options, job, WHOLE if sample is None else SAMPLED)
     held = sharded.own(sample)
     with job.stage("embed", sharded.agents) as advance:
-        maps = sharded.agree_on_maps(partial(Pilot.draw, store, states, options.seed), fit_maps)
+        draw_pilot = partial(Pilot.draw, store, states, options.seed)
+        maps, checksum = sharded.agree_on_maps(draw_pilot, fit_maps)
         count = sharded.populations
         shapes = (
             (count if held is None else len(held), 1, options.features),
             (count, 2 * store.width),
         )
         embeddings, moments = (RowBuffer(s, options.dtype, budget.device, scratch) for s in shapes)
-        for found in sharded.run(means, to_tree(maps), advance):
+        for found in sharded.run(means, checksum, advance):
             embeddings.append(found["embeddings"])
             moments.append(found["moments"])
         tables = embeddings.finish(), sharded.everyones(moments.finish())
@@ -102,7 +102,7 @@ def projected(
         table = RowBuffer(
             (sharded.populations, 1, view.width), torch.float64, budget.device, scratch
         )
-        for found in sharded.run(coordinates, {"view": to_tree([feature_map, view])}, advance):
+        for found in sharded.run(coordinates, sharded.checksum([feature_map, view]), advance):
             table.append(found["coordinates"])
     return replace(summaries, embeddings=table.finish(), held=sharded.own(), is_projected=True)
 

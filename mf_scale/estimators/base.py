@@ -200,7 +200,7 @@ class KernelModel(RidgeModel):
         self._report(first | sections, plan.job, [*ridge.warnings(), *warnings])
 
     def _saved_kernel(self, function: Tree) -> PairKernel:
-        return from_tree(ModelSpec, function["space"]).kernel
+        return from_tree(ModelSpec, function["spec"]).kernel
 
 
 def restore_model(kind: type[Estimator], tree: Tree) -> Estimator:

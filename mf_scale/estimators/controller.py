@@ -93,7 +93,7 @@ class Controller:
 
     @classmethod
     def from_tree(cls, tree: Tree) -> "Controller":
-        kernel = from_tree(ModelSpec, tree["fitted"]["function"]["space"]).kernel
+        kernel = from_tree(ModelSpec, tree["fitted"]["function"]["spec"]).kernel
         policy = from_tree(GreedyPolicy, tree["fitted"], kernel=kernel)
         controller = cls(policy.to(resolve_device("auto")), "auto")
         controller._episodes = from_tree(Episodes, tree["episodes"])

@@ -25,7 +25,7 @@ from mf_scale.storage.records import stored
 _MOST_CLASSES = 256
 
 
-@stored("function", "classes")
+@stored()
 class FittedClassifier(NamedTuple):
     """`function` gives each class's logit."""
 

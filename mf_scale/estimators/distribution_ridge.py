@@ -16,10 +16,10 @@ from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
 from mf_scale.ridge.fit import Fit
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.blocks import joined
-from mf_scale.storage.records import Key, stored
+from mf_scale.storage.records import stored
 
 
-@stored("function", Key("bars", "bars", is_optional=True))
+@stored()
 class FittedRidge(NamedTuple):
     function: KernelFunction
     bars: ErrorBars | DeferredBars | None = None

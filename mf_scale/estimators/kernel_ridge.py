@@ -37,16 +37,16 @@ from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.options import checked_flag, is_auto
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree
-from mf_scale.storage.archive import digest
 from mf_scale.storage.files import PathLike
 from mf_scale.storage.records import stored
+from mf_scale.storage.trees import digest
 from mf_scale.tuning.rows import RowSample, TunedRows, tune_rows, tuning_bytes
 
 _CLEARLY_OFF = 2.0
 _NYSTROM_TOLERANCE = 1e-4  # Its residual is the relative error in the fitted values.
 
 
-@stored("function", "bars", "is_flat", "names")
+@stored()
 class FittedRows(NamedTuple):
     function: RowFunction
     bars: ErrorBars | DeferredBars

@@ -26,10 +26,10 @@ from mf_scale.estimators.base import Estimator, for_populations
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
 from mf_scale.runtime.memory import Budget
-from mf_scale.storage.records import Key, stored
+from mf_scale.storage.records import stored
 
 
-@stored("embedder", "schema", Key("names", "names", is_optional=True))
+@stored()
 class FittedEmbedding(NamedTuple):
     embedder: Embedder
     schema: Schema | None

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.config import DEEP_SETS, DEFAULTS, Config, options_to_tree
+from mf_scale.config import DEEP_SETS, Config, options_to_tree
 from mf_scale.coverage.coverage import coverage_bytes
 from mf_scale.data.shards import largest_share
 from mf_scale.data.store import Store
@@ -24,8 +24,8 @@ from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
-from mf_scale.storage.archive import digest
 from mf_scale.storage.checkpoint import Checkpoint
+from mf_scale.storage.trees import digest
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.pruning import pruned
 from mf_scale.tuning.result import Tuned
@@ -88,7 +88,7 @@ def fit_checkpoint(config: Config, job: Job) -> Checkpoint:
         for name, value in options_to_tree(config.given).items()
         if name not in _NOT_IN_THE_ANSWER
     }
-    return job.checkpoint("fit", options, DEFAULTS)
+    return job.checkpoint("fit", options)
 
 
 def summaries_of(
@@ -130,8 +130,7 @@ def tune_once(
 
     def stage() -> Tuned:
         tuned = tune(config.model, solver, config.seed)
-        prunes = config.model.prunes and len(states) >= _LONG
-        return pruned(tuned, sample, states) if prunes else tuned
+        return pruned(tuned, sample, states) if len(states) >= _LONG else tuned
 
     with job.stage("tune"):
         tuned = job.recall(checkpoint, "setting", Tuned)

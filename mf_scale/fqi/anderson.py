@@ -17,7 +17,7 @@ _ROWS_FIRST = Codec(lambda secants: secants.movedim(2, 0), lambda secants: secan
 _WORST_GROWTH = 2.0  # A jump that multiplies the change by more is taken back.
 
 
-@stored("secants", "last", "recorded", "has_jumped", "setbacks", "pause")
+@stored()
 @dataclass(eq=False)
 class Anderson:
     """Fits a linear model to the last few steps, and jumps to that model's fixed point.

@@ -13,7 +13,7 @@ from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.storage.records import stored
 
 
-@stored("beliefs", "actions", "ages", "times", "names", "horizon")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Episodes:
     """One row per episode in each array.

@@ -88,7 +88,7 @@ class FittedQ:
         return replace(function, stages=self.stages)
 
 
-@stored("targets", "anderson", "slack", "errors", "lowest_at")
+@stored()
 @dataclass(eq=False)
 class State:
     """All that changes from step to step.

@@ -15,7 +15,7 @@ from mf_scale.storage import Tree
 from mf_scale.storage.records import Codec, from_tree, stored, to_tree
 
 
-@stored("filter", "function", "uncertainty")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Memory:
     """A filter, and Q as a function of its beliefs. `uncertainty` is on the same points as Q."""
@@ -58,7 +58,7 @@ class Memory:
 
 def _load(tree: Tree) -> Memory:
     # The uncertainty needs the kernel, which the file holds only once.
-    return from_tree(Memory, tree, kernel=from_tree(ModelSpec, tree["function"]["space"]).kernel)
+    return from_tree(Memory, tree, kernel=from_tree(ModelSpec, tree["function"]["spec"]).kernel)
 
 
 StoredMemory = Annotated[Memory, Codec(to_tree, _load)]

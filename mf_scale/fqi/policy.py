@@ -28,7 +28,7 @@ from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.runtime.blocks import joined
 from mf_scale.runtime.progress import Advance, ignore
-from mf_scale.storage.records import Codec, Key, stored
+from mf_scale.storage.records import Codec, stored
 
 NEW_POPULATION = "the population is unlike any logged"
 NEW_ACTION = "the action was almost never logged for a population like this"
@@ -77,10 +77,7 @@ class Recalled(NamedTuple):
         return remembered.where(is_used.view(-1, *[1] * (alone.ndim - 1)), alone)
 
 
-@stored(
-    *("function", "labels", "bounds", "errors", Key("experience", "coverage"), "uncertainty"),
-    *(Key(name, name, is_optional=True) for name in ("levers", "stage_bounds", "memory")),
-)
+@stored()
 @dataclass(frozen=True, eq=False)
 class GreedyPolicy:
     """All that a fitted `MFFQI` keeps.

@@ -27,10 +27,10 @@ from mf_scale.runtime.blocks import joined
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance, ignore
-from mf_scale.storage.records import Key, stored
+from mf_scale.storage.records import stored
 
 
-@stored("coefficients", "intercepts", "amplitudes")
+@stored()
 @dataclass(frozen=True, eq=False)
 class Stages:
     """A function's fitted numbers for 1, 2, ... steps left, stacked."""
@@ -40,12 +40,7 @@ class Stages:
     amplitudes: Tensor
 
 
-@stored(
-    *(Key("agent_map", "feature_map"), Key("space", "spec"), "points", "actions", "coefficients"),
-    *("intercept", "amplitude", "pessimism", "schema", Key("names", "names", is_optional=True)),
-    Key("stages", "stages", is_optional=True),
-    without=("backend",),
-)
+@stored(without=("backend",))
 @dataclass(frozen=True, eq=False)
 class KernelFunction:
     """f(p, a) = intercept + sum_i coefficients_i K((p, a), (points_i, actions_i)) - penalty(p, a).

@@ -21,7 +21,7 @@ def row_kernel(kernel: Kernel) -> PairKernel:
     return PairKernel(kernel.unscaled(), 1, 1.0, kernel.variance)
 
 
-@stored("centre", "lengthscales")
+@stored()
 class Scaling(NamedTuple):
     """From the raw columns to the kernel's input."""
 
@@ -40,7 +40,7 @@ class Scaling(NamedTuple):
         return (to_floats(rows).to(self.centre.device) - self.centre).div_(self.lengthscales)
 
 
-@stored("scaling", "points", "coefficients", "intercept", without=("kernel", "backend"))
+@stored(without=("kernel", "backend"))
 @dataclass(frozen=True, eq=False)
 class RowFunction:
     """f(x) = intercept + sum_i coefficients_i K(scaling(x), points_i), with a column for each target."""

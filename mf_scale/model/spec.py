@@ -1,10 +1,9 @@
 """The space of functions that a model is fitted in."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,23 +19,20 @@ from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.prepare import Regression
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import distinct
-from mf_scale.storage.records import Codec, Key, stored
+from mf_scale.storage.records import stored
 
 # From populations' numbers to the outer kernel's inputs for them.
 Points = Callable[[np.ndarray], Tensor]
 
 
-@stored(
-    *(Key("projection", "view"), "outer", "actions", Key("paper", "is_centred"), "share"),
-    Key("loadings", "loadings", is_optional=True),
-)
+@stored()
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
     """A view, and an outer kernel whose lengthscales are settled.
 
     Attributes:
         is_centred: whether the model centres its inputs and has an intercept. If not, it uses the
-            paper's kernel, which depends on the origin. The file's key "paper" is the negation.
+            paper's kernel, which depends on the origin.
         share: in a centred model, the prior correlation between two actions' values. At 0.9, their
             differences were smoothed too much on logs with little exploration.
         loadings: those of numeric actions, which then share the rest of the correlation by degrees.
@@ -45,7 +41,7 @@ class ModelSpec:
     view: View
     outer: Kernel
     actions: int
-    is_centred: Annotated[bool, Codec(operator.not_, operator.not_)]
+    is_centred: bool
     share: float = 0.8
     loadings: Tensor | None = None
 

@@ -83,10 +83,10 @@ class Job:
             yield advance
         self._exchanged[name] = self.ranks.exchanged - before
 
-    def checkpoint(self, name: str, options: Tree, defaults: Tree | None = None) -> Checkpoint:
+    def checkpoint(self, name: str, options: Tree) -> Checkpoint:
         """Where work with these options is kept. Ranks or a folder that differ are refused."""
         self.ranks.require_same(options)
-        checkpoint = Checkpoint(self._folder, name, self._data | options, defaults or {})
+        checkpoint = Checkpoint(self._folder, name, self._data | options)
         if self._folder is not None:
             self.ranks.broadcast(checkpoint.inspect)
         self._checkpoints.append(checkpoint)

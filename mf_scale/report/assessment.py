@@ -66,7 +66,7 @@ class Assessment:
     @property
     def outlook(self) -> str:
         """What the fit expects the policy to lose, or "" if it made no estimate or is in doubt."""
-        forecast = self.policy.summary.get("policy", {})  # Older models have no such section.
+        forecast = self.policy.summary.get("policy", {})
         if forecast.get("expected_loss") is None or self.learned.doubts:
             return ""
         return (

@@ -16,7 +16,7 @@ from mf_scale.ridge.solvers.nystrom import Nystrom
 from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import pick_rows
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 _MOST_LEFT_OUT, _HELD = 4096, (0.935, 0.965)
 # With more rows, the error bars of an exact fit are those of a Nystrom fit.
@@ -30,7 +30,7 @@ class LeftOut(NamedTuple):
     errors: Tensor
 
 
-@stored(Tag("type", "computed"), "uncertainty", "noise", "amplitudes")
+@stored(type="computed")
 @dataclass(frozen=True, eq=False)
 class ErrorBars:
     """`amplitudes` are each target's left-out errors, over those that the kernel and `noise` imply."""
@@ -54,7 +54,7 @@ class ErrorBars:
         )
 
 
-@stored(Tag("type", "deferred"), "ridge", "weights", "seed")
+@stored(type="deferred")
 @dataclass(frozen=True, eq=False)
 class DeferredBars:
     """An exact fit keeps all its rows, so its error bars can wait until they are asked for."""

@@ -18,7 +18,7 @@ MOST_CENTRES = 512
 _FEW_CLASSES = 16
 
 
-@stored("points", "classes", "explains", without=("kernel",))
+@stored(without=("kernel",))
 @dataclass(frozen=True, eq=False)
 class Uncertainty:
     """variance(x) = K(x, x) - |K(x, centres) @ explains|^2.

@@ -6,29 +6,25 @@ layout, but it would hold a whole file resident, so the bytes are moved here.
 
 import io
 import json
-import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
-import torch
 from safetensors import SafetensorError, safe_open
 
 from mf_scale.errors import InputError, NewerFileError
-from mf_scale.runtime import mapped
-from mf_scale.runtime.blocks import spans
 from mf_scale.storage import Tree
 from mf_scale.storage.files import PathLike, replacing
 from mf_scale.storage.migrate import FORMAT_VERSION, migrate
+from mf_scale.storage.trees import checksum, flatten, pieces, unflatten
 
 _CODES = {"float64": "F64", "float32": "F32", "int64": "I64", "int32": "I32", "bool": "BOOL"}
 _DTYPES = {code: np.dtype(name) for name, code in _CODES.items()}
 
 
 def write_archive(path: PathLike, kind: str, tree: Tree) -> None:
-    text, arrays = _flatten({"kind": kind, **tree})
-    metadata = {"mf_scale": str(FORMAT_VERSION), "tree": text, "crc32": _checksum(text, arrays)}
+    text, arrays = flatten({"kind": kind, **tree})
+    metadata = {"mf_scale": str(FORMAT_VERSION), "tree": text, "crc32": checksum(text, arrays)}
     with replacing(path) as (file,):
         _write(file, arrays, metadata)
 
@@ -48,9 +44,9 @@ def read_archive(path: PathLike, is_fresh: bool = False) -> tuple[str, Tree]:
             f"{path} is truncated or damaged ({error}); copy or save it again."
         ) from None
     text = metadata.get("tree", "")
-    if not is_fresh and metadata.get("crc32") != _checksum(text, arrays):
+    if not is_fresh and metadata.get("crc32") != checksum(text, arrays):
         raise InputError(f"{path} is damaged: its checksum does not match; copy or save it again.")
-    tree = migrate(_unflatten(text, arrays), version)
+    tree = migrate(unflatten(text, arrays), version)
     return tree.pop("kind"), tree
 
 
@@ -65,19 +61,14 @@ def peek_archive(path: PathLike) -> Tree:
 
 def to_bytes(tree: Tree) -> bytes:
     """For a message to another process."""
-    text, arrays = _flatten(tree)
+    text, arrays = flatten(tree)
     _write(file := io.BytesIO(), arrays, {"tree": text})
     return file.getvalue()
 
 
 def from_bytes(message: bytearray) -> Tree:
     metadata, arrays = _parse(np.frombuffer(message, np.uint8))
-    return _unflatten(metadata["tree"], arrays)
-
-
-def digest(tree: Tree) -> str:
-    """Equal for equal trees, and for others only by a chance of one in 2^32."""
-    return _checksum(*_flatten(tree))
+    return unflatten(metadata["tree"], arrays)
 
 
 def is_archive(path: PathLike) -> bool:
@@ -86,28 +77,6 @@ def is_archive(path: PathLike) -> bool:
         return False
     with Path(path).open("rb") as file:
         return file.read(10)[8:] == b'{"'
-
-
-def _flatten(tree: Tree) -> tuple[str, dict[str, np.ndarray]]:
-    arrays: dict[str, np.ndarray] = {}
-
-    def set_aside(leaf: object) -> Tree:
-        if not isinstance(leaf, torch.Tensor | np.ndarray):
-            raise TypeError(f"a {type(leaf).__name__} cannot be saved")
-        name = str(len(arrays))
-        arrays[name] = leaf if isinstance(leaf, np.ndarray) else leaf.numpy(force=True)
-        return {"$array" if isinstance(leaf, np.ndarray) else "$tensor": name}
-
-    return json.dumps(tree, default=set_aside, allow_nan=False), arrays
-
-
-def _unflatten(text: str, arrays: dict[str, np.ndarray]) -> Tree:
-    def put_back(node: Tree) -> Any:
-        if "$tensor" in node:
-            return torch.from_numpy(np.array(arrays[node["$tensor"]])).clone()  # Aligned.
-        return arrays[node["$array"]] if "$array" in node else node
-
-    return json.loads(text, object_hook=put_back)
 
 
 def _require_safetensors(path: PathLike) -> None:
@@ -148,7 +117,7 @@ def _write(file: BinaryIO, arrays: dict[str, np.ndarray], metadata: dict[str, st
     encoded += b" " * (-len(encoded) % 8)
     file.write(len(encoded).to_bytes(8, "little") + encoded)
     for _, array in ordered:
-        file.writelines(_pieces(array))
+        file.writelines(pieces(array))
 
 
 def _parse(whole: np.ndarray) -> tuple[dict[str, str], dict[str, np.ndarray]]:
@@ -160,18 +129,3 @@ def _parse(whole: np.ndarray) -> tuple[dict[str, str], dict[str, np.ndarray]]:
         .reshape(entry["shape"])
         for name, entry in header.items()
     }
-
-
-def _pieces(array: np.ndarray) -> Iterator[memoryview]:
-    array = np.atleast_1d(array)
-    for rows in spans(len(array), mapped.rows_per_window(array)):
-        yield mapped.read(array, rows).ravel().data
-
-
-def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:
-    crc = zlib.crc32(text.encode())
-    for name, array in sorted(arrays.items()):
-        crc = zlib.crc32(f"{name}torch.{array.dtype}{array.shape}".encode(), crc)
-        for piece in _pieces(array):
-            crc = zlib.crc32(piece, crc)
-    return f"{crc:08x}"

@@ -12,23 +12,31 @@ from mf_scale.storage.files import PathLike, remove_scratch
 class Checkpoint:
     """Named trees in `folder / stage`. With no folder, nothing is kept.
 
-    Every file holds the job's `identity`, so none can be mistaken for another job's. An option that
-    a file lacks was added in a later release, so the file is taken to have its value in `defaults`.
+    Every file holds the job's `identity`, so none can be mistaken for another job's. A migration
+    may list parts of that as `unchecked`, or replace the content by the name of `outdated` work.
     """
 
-    def __init__(self, folder: PathLike | None, stage: str, identity: Tree, defaults: Tree) -> None:
+    def __init__(self, folder: PathLike | None, stage: str, identity: Tree) -> None:
         self.folder = None if folder is None else _prepared(folder, stage)
-        self.identity, self._defaults = identity, defaults
+        self.identity = identity
 
     def load(self, name: str) -> Tree | None:
-        """None if it was never saved, or is damaged."""
+        """None if it was never saved, or is damaged or outdated."""
         if self.folder is None or not (path := self.folder / f"{name}.mf").exists():
             return None
         try:
-            return self._read(path)
+            saved = self._read(path)
         except _DamagedError:
             warn(f"{path} is damaged, so that work is done again.", FallbackWarning)
             return None
+        if work := saved.get("outdated"):
+            path.unlink()
+            warn(
+                f"{path} is from an earlier release, so the {work} is done again. Finished "
+                "embeddings are kept.",
+                FallbackWarning,
+            )
+        return saved.get("content")
 
     def peek(self, name: str) -> Tree:
         """A quick look at what `load` would give, without its tensors and without any check."""
@@ -67,10 +75,15 @@ class Checkpoint:
             raise _DamagedError from None
         if kind != "checkpoint":
             raise InputError(f"{path} is not part of a checkpoint; move it, or name another one.")
-        known = {name: (self._defaults | saved["identity"]).get(name) for name in self.identity}
-        if difference := first_difference(known, self.identity):
-            raise self.refusal(difference)
-        return saved["content"]
+        if "outdated" not in saved:
+            checked = {
+                k: v for k, v in self.identity.items() if k not in saved.get("unchecked", ())
+            }
+            if difference := first_difference(
+                {k: saved["identity"].get(k) for k in checked}, checked
+            ):
+                raise self.refusal(difference)
+        return saved
 
 
 def is_saved(folder: PathLike, stage: str, name: str) -> bool:

@@ -1,11 +1,11 @@
-"""Turning objects into trees and back, by a schema that each stored class declares.
+"""Turning objects into trees and back.
 
-The schema lists the keys that go in the file, so renaming a field cannot change the format. Each
-field's annotation says how its value is converted. A class with an unusual layout defines
-`to_tree` and `from_tree` itself instead.
+A stored class has a key for each field, so renaming a field changes the format. Each field's
+annotation says how its value is converted. A class with an unusual layout defines `to_tree` and
+`from_tree` itself instead.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from inspect import signature
 from types import UnionType
@@ -19,23 +19,9 @@ from mf_scale.runtime.devices import dtype_name
 Class = TypeVar("Class", bound=type)
 
 
-class Key(NamedTuple):
-    """A key in the file, and the field that it holds.
-
-    An optional key is left out while its field has the default value. Add new fields that way: old
-    files then need no migration, and the checksums that identify checkpoints do not change.
-    """
-
-    name: str
-    field: str
-    is_optional: bool = False
-
-
-class Tag(NamedTuple):
-    """A key with a fixed value. On loading, tags tell the subclasses of a base class apart."""
-
-    name: str
-    value: object
+class _Schema(NamedTuple):
+    tags: dict[str, str]
+    fields: list[str]
 
 
 class Codec(NamedTuple):
@@ -45,7 +31,7 @@ class Codec(NamedTuple):
     load: Callable[[Any], Any]
 
 
-_SCHEMAS: dict[type, list[Key | Tag]] = {}
+_SCHEMAS: dict[type, _Schema] = {}
 _CODECS: dict[type, Codec] = {
     np.ndarray: Codec(lambda array: torch.from_numpy(np.array(array)), torch.Tensor.numpy),
     torch.dtype: Codec(dtype_name, partial(getattr, torch)),
@@ -53,18 +39,12 @@ _CODECS: dict[type, Codec] = {
 _annotations: Callable[[type], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
 
-def stored(*keys: str | Key | Tag, without: tuple[str, ...] = ()) -> Callable[[Class], Class]:
-    """Declare a class's keys, in the file's order. `without` names the fields that are not saved."""
-    schema = [Key(key, key) if isinstance(key, str) else key for key in keys]
+def stored(*, without: tuple[str, ...] = (), **tags: str) -> Callable[[Class], Class]:
+    """Let a class be saved, `without` some fields. `tags` tell the subclasses of one base apart."""
 
     def declare(kind: Class) -> Class:
-        listed = {key.field for key in schema if isinstance(key, Key)}.union(without)
-        if unmatched := listed ^ signature(kind).parameters.keys():
-            raise TypeError(
-                f"{kind.__name__} and its schema disagree about {sorted(unmatched)}; for a renamed "
-                "field, keep the file's key with Key(old_name, new_name)."
-            )
-        _SCHEMAS[kind] = schema
+        fields = [name for name in signature(kind).parameters if name not in without]
+        _SCHEMAS[kind] = _Schema(tags, fields)
         return kind
 
     return declare
@@ -77,8 +57,9 @@ def to_tree(value: Any, annotation: Any = None) -> Any:
         return codec.dump(value)
     if hasattr(value, "to_tree"):
         return value.to_tree()
-    if type(value) in _SCHEMAS:
-        return dict(_entries(value))
+    if schema := _SCHEMAS.get(type(value)):
+        annotations = _annotations(type(value))
+        return schema.tags | {k: to_tree(getattr(value, k), annotations[k]) for k in schema.fields}
     return [to_tree(item) for item in value] if isinstance(value, list | tuple) else value
 
 
@@ -94,29 +75,17 @@ def from_tree(annotation: Any, node: Any, **unsaved: Any) -> Any:
         if hasattr(member, "from_tree"):
             return member.from_tree(node)
         for kind, schema in _SCHEMAS.items() if isinstance(node, dict) else ():
-            tags = (key for key in schema if isinstance(key, Tag))
-            if member in kind.__mro__ and all(node.get(name) == value for name, value in tags):
+            if member in kind.__mro__ and schema.tags.items() <= node.items():
                 return _built(kind, node, unsaved)
     return node
 
 
-def _entries(record: Any) -> Iterator[tuple[str, Any]]:
-    kind = type(record)
-    for key in _SCHEMAS[kind]:
-        if isinstance(key, Tag):
-            yield key
-            continue
-        value = getattr(record, key.field)
-        if not key.is_optional or value != signature(kind).parameters[key.field].default:
-            yield key.name, to_tree(value, _annotations(kind)[key.field])
-
-
 def _built(kind: type, node: Any, unsaved: dict[str, Any]) -> Any:
+    """A field that the tree lacks gets its default."""
     annotations = _annotations(kind)
     fields = {name: value for name, value in unsaved.items() if name in annotations}
-    for key in _SCHEMAS[kind]:
-        if isinstance(key, Key) and (key.name in node or not key.is_optional):
-            fields[key.field] = from_tree(annotations[key.field], node[key.name], **unsaved)
+    for name in node.keys() & _SCHEMAS[kind].fields:
+        fields[name] = from_tree(annotations[name], node[name], **unsaved)
     return kind(**fields)
 
 

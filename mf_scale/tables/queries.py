@@ -97,7 +97,6 @@ def _read(
     start: RowCursor,
 ) -> list[Query]:
     present = [_keys_in(each.agents, schema.layout) for each in tables]
-    keeps_empty_rows = schema.keeps_empty_rows and all(each.has_missing for each in schema.state)
 
     def scan_all(types: ColumnTypes) -> list[_Scanned]:
         cursor, scans = copy(start), []
@@ -105,7 +104,9 @@ def _read(
             state, context = (
                 [*map(FittedFeature, part)] for part in (schema.state, schema.context)
             )
-            scan = Scan(StepIndex(each, keys, memory, types), state, context, keeps_empty_rows)
+            scan = Scan(
+                StepIndex(each, keys, memory, types), state, context, schema.keeps_empty_rows
+            )
             masks = None if labels is None else MaskColumns(each, types)
             names = AgentNames(scan, types) if schema.layout.agent else None
             taken = None if actions is None else ActionColumns(scan, actions)

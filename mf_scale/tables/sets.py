@@ -112,7 +112,7 @@ def _read(
         return None if given is None else _matched(argument, given, scan, table)
 
     found, state = fitted_state(scan)
-    schema, context = Schema(layout, state, (), False), np.empty((len(scan.populated), 0))
+    schema, context = Schema(layout, state, ()), np.empty((len(scan.populated), 0))
     populations = scan.populations(found, schema, context)
     return Sets(populations, per_set("y", y), per_set("sample_weight", weights))
 

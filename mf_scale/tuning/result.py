@@ -11,7 +11,7 @@ from mf_scale.embedding.views.raw import GatedView
 from mf_scale.kernels.base import Linear
 from mf_scale.model.spec import Hyperparameters, ModelSpec
 from mf_scale.ridge.plan import SolverPlan
-from mf_scale.storage.records import Key, stored
+from mf_scale.storage.records import stored
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.search import Search
 from mf_scale.tuning.tuner import Tuner
@@ -19,7 +19,7 @@ from mf_scale.tuning.tuner import Tuner
 _OVERRULED = "it predicts left-out rows best"
 
 
-@stored(Key("space", "spec"), "ridge", "why", "explained", Key("doubt", "doubt", is_optional=True))
+@stored()
 @dataclass(frozen=True, eq=False)
 class Tuned:
     """`why` has a reason for each option, and `doubt` is a warning. For `explained`, see `Tuner`."""

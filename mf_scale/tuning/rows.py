@@ -65,7 +65,7 @@ class RowSample(NamedTuple):
         return cls(inputs, outputs, shares, len(targets.rows) / weights.mean())
 
 
-@stored("kernel", "ridge", "why")
+@stored()
 class TunedRows(NamedTuple):
     """`kernel` is None if it was given whole."""
 

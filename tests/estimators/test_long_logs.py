@@ -17,7 +17,7 @@ pytestmark = alarms.poor_policy
 ROWS, AGENTS = 9000, 100
 SHAPES = mf.envs.make("polarisation")  # Its moments do not suffice.
 PROBES = SHAPES.sample(200, AGENTS, seed=99).states
-WITHOUT_DYNAMICS = {"outer": "matern32", "centers": 128}
+WITHOUT_DYNAMICS = {"backup": "log", "centers": 128}
 
 
 def chunks(env=SHAPES):
@@ -94,9 +94,7 @@ def test_a_view_that_few_features_cannot_reproduce_stays_whole(whole, batch, mon
         errors.std()
         < 0.3 * unpruned.summary()["data"]["sampling_noise"] ** 0.5 * model.q_values(PROBES).std()
     )
-    if options:  # The settings of a fit that was not pruned must repeat it, as a release's do.
-        monkeypatch.undo()
-        assert_same(mf.MFFQI(**unpruned.settings_).fit(batch), unpruned)
+    assert_same(mf.MFFQI(**unpruned.settings_).fit(batch), unpruned)
 
 
 @pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")

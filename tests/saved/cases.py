@@ -64,17 +64,18 @@ BATCHES = {
     "table": ({}, "table"),
     "crowds": ({}, "crowds"),
 }
-# Fits that were stopped before their end, in the form of `MODELS`.
-STOPPED_FITS = {
-    name: MODELS[name]
-    for name in (
-        *("defaults", "exact", "paper", "deep_sets", "cg", "nystrom_keops", "table", "horizon"),
-        *("levers", "long_lean", "latent_context", "latent_horizon", "ridge_paper", "rows"),
-        "control",
-    )
-} | {
+BATCH_FITS = {
     f"batch_{name}": ("MFFQI", LOG | GIVEN | {"features": "auto"}, f"batches/{name}.mf")
     for name in ("fourier", "relu", "exact", "table")
+}
+# Fits that were stopped before their end, in the form of `MODELS`.
+STOPPED_FITS = {
+    name: (MODELS | BATCH_FITS)[name]
+    for name in (
+        *("exact", "paper", "deep_sets", "cg", "nystrom_keops", "table", "horizon", "levers"),
+        *("long_lean", "latent_context", "latent_horizon", "ridge_paper", "rows", "control"),
+        "batch_table",
+    )
 }
 # The options of an `mf.embed` call that was stopped after one of its two shards.
 STOPPED_EMBEDDINGS = {name: BATCHES[name][0] for name in ("fourier", "relu")}

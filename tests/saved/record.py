@@ -1,10 +1,14 @@
 """Writes the sample files of a new format version: python -m tests.saved.record"""
 
 import json
+import shutil
 import signal
+import sys
+import warnings
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import numpy as np
@@ -87,11 +91,6 @@ def stopping(checkpoint):
     assert (checkpoint / "fit" / "iteration.mf").exists()
 
 
-def stop_fit(options, data, checkpoint):
-    with stopping(checkpoint):
-        cases.policy(options).fit(data, checkpoint=checkpoint)
-
-
 def record_model(folder, name):
     kind, options, source = cases.MODELS[name]
     with cases.sized_for(name):
@@ -119,13 +118,15 @@ def record_stopped_fit(folder, name):
 
 
 def record(folder):
-    (folder / "models").mkdir(parents=True)  # A version's files are never written twice.
+    (folder / "models").mkdir(parents=True)
     (folder / "batches").mkdir()
     write_logs(folder)
     write_further_logs(folder)
     answers = {f"models/{name}": record_model(folder, name) for name in cases.MODELS}
     for name in cases.BATCHES:
         record_batch(folder, name)
+    for name, case in cases.BATCH_FITS.items():
+        answers[f"fits/{name}"] = cases.answers(folder, cases.fit(folder, *case), case[2])
     answers |= {f"fits/{name}": record_stopped_fit(folder, name) for name in cases.STOPPED_FITS}
     for name, options in cases.STOPPED_EMBEDDINGS.items():
         checkpoint = folder / "embeddings" / name
@@ -135,4 +136,10 @@ def record(folder):
 
 
 if __name__ == "__main__":
-    record(Path(__file__).parent / f"v{FORMAT_VERSION}")
+    target = Path(__file__).parent / f"v{FORMAT_VERSION}"
+    if target.exists():
+        sys.exit(f"{target} exists. Delete it only if that format has not been released.")
+    warnings.simplefilter("ignore", mf.DataWarning)  # These logs are meant to be tiny.
+    with TemporaryDirectory() as scratch:  # A run that fails leaves nothing behind.
+        record(Path(scratch, "samples"))
+        shutil.move(Path(scratch, "samples"), target)

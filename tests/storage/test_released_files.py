@@ -1,6 +1,7 @@
 """What a release saved opens, answers the same, and resumes."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,26 +10,43 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
-from mf_scale.config import DEFAULTS
-from mf_scale.storage.archive import FORMAT_VERSION, digest, read_archive
+from mf_scale.storage.archive import FORMAT_VERSION, read_archive
+from mf_scale.storage.migrate import migrate
+from mf_scale.storage.trees import digest
 from tests import samples
 from tests.saved import cases
 
 SAVED = Path(cases.__file__).parent
 V1 = SAVED / "v1"
 
-# These logs are tiny, and are meant to be.
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+# These logs are tiny, and are meant to be. The Q of "levers" ran to its bound when it was recorded.
+pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.DataWarning", "ignore:Q ran to its bound")
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1), ids="v{}".format)
+@pytest.fixture(params=sorted(SAVED.glob("v*")), ids=lambda folder: folder.name)
 def folder(request):
-    return SAVED / f"v{request.param}"
+    return request.param
+
+
+def stopped(kind):
+    return [
+        pytest.param(path, id=f"{path.parts[-3]}-{path.name}")
+        for path in sorted(SAVED.glob(f"v*/{kind}/*"))
+    ]
+
+
+def test_every_format_has_samples():
+    found = {folder.name for folder in SAVED.glob("v*")}
+    expected = {f"v{k + 1}" for k in range(FORMAT_VERSION)}
+    assert found == expected, "run python -m tests.saved.record"
 
 
 def assert_answers(folder, name, model, source, atol):
     recorded = json.loads((folder / "answers.json").read_text())[name]
-    found = cases.answers(folder, model, source)
+    assert_same(cases.answers(folder, model, source), recorded, atol)
+
+
+def assert_same(found, recorded, atol):
     for key, expected in recorded.items():
         if np.asarray(expected).dtype.kind == "f":
             assert_allclose(found[key], expected, atol=atol, rtol=0, err_msg=key)
@@ -56,38 +74,81 @@ def test_a_models_settings_repeat_its_fit(folder, name):
     "name", [*map("models/{}".format, cases.MODELS), *map("batches/{}".format, cases.BATCHES)]
 )
 def test_opening_and_saving_loses_nothing(folder, name, tmp_path):
-    def contents(node):
-        if isinstance(node, dict):
-            return {key: contents(value) for key, value in node.items() if key != "device"}
-        return list(map(contents, node)) if isinstance(node, list) else digest({"leaf": node})
+    def leaves(node, place=()):
+        if not isinstance(node, dict | list):
+            return {} if "device" in place else {place: digest({"leaf": node})}
+        entries = node.items() if isinstance(node, dict) else enumerate(node)
+        return {k: v for key, each in entries for k, v in leaves(each, (*place, key)).items()}
 
     mf.load(folder / f"{name}.mf").save(tmp_path / "again.mf")
-    (kind, tree), again = read_archive(folder / f"{name}.mf"), read_archive(tmp_path / "again.mf")
-    if "options" in tree:  # Those that are newer than the file have their defaults.
-        tree["options"] = {name: DEFAULTS[name] for name in again[1]["options"]} | tree["options"]
-    assert (again[0], contents(again[1])) == (kind, contents(tree))
+    saved, again = (
+        leaves([*read_archive(path)]) for path in (folder / f"{name}.mf", tmp_path / "again.mf")
+    )
+    assert {place: again.get(place) for place in saved} == saved
 
 
-@pytest.mark.parametrize("name", cases.STOPPED_FITS)
-def test_a_stopped_fit_resumes(folder, name, tmp_path):
-    options, source = cases.STOPPED_FITS[name]
-    checkpoint = shutil.copytree(folder / "fits" / name, tmp_path / "work")
-    model = cases.policy(options).fit(cases.read(folder, source), checkpoint=checkpoint)
-    job = model.summary()["job"]
-    assert job["resumed_at_step"] == 3
-    assert job["shards"] is None if "batch" in name else job["shards"]["embedded"] == 0
-    assert_answers(folder, f"fits/{name}", model, source, atol=1e-3)
+@pytest.mark.parametrize("name", ["fourier", "relu", "exact", "table"])
+def test_a_batch_can_be_fitted(folder, name):
+    kind, options, source = cases.BATCH_FITS[f"batch_{name}"]
+    model = cases.fit(folder, kind, options, source)
+    assert_answers(folder, f"fits/batch_{name}", model, source, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", cases.STOPPED_EMBEDDINGS)
-def test_a_stopped_embedding_resumes(folder, name, tmp_path):
-    checkpoint = shutil.copytree(folder / "embeddings" / name, tmp_path / "work")
+@pytest.mark.parametrize("path", stopped("fits"))
+def test_a_stopped_fit_finishes_and_says_what_it_redoes(path, tmp_path, recwarn):
+    folder, (kind, _, source) = path.parents[1], (case := cases.STOPPED_FITS[path.name])
+    checkpoint = shutil.copytree(path, tmp_path / "work")
+    shards = {each: each.stat().st_mtime_ns for each in checkpoint.glob("[es]*/*.mf")}
+    with cases.sized_for(path.name):
+        model = cases.fit(folder, *case, checkpoint=checkpoint)
+        assert shards == {each: each.stat().st_mtime_ns for each in shards}
+        said = [str(each.message) for each in recwarn if each.category is mf.FallbackWarning]
+        if folder == V1 and kind != "MeanFieldControl":
+            assert [re.search("the (.*) is done again", each)[1] for each in said] == [
+                "tuning",
+                "iteration",
+            ]
+            found, expected = (
+                cases.answers(folder, each, source) for each in (model, cases.fit(folder, *case))
+            )
+            assert_same(found, expected, atol=1e-3)
+        else:
+            assert not said
+            assert kind != "MFFQI" or model.summary()["job"]["resumed_at_step"] >= 3
+            assert_answers(folder, f"fits/{path.name}", model, source, atol=1e-3)
+
+
+@pytest.mark.parametrize("path", stopped("embeddings"))
+def test_a_stopped_embedding_resumes(path, tmp_path):
+    folder, checkpoint = path.parents[1], shutil.copytree(path, tmp_path / "work")
     (finished,) = checkpoint.glob("embedding/populations-*")
-    written, options = finished.stat().st_mtime_ns, cases.STOPPED_EMBEDDINGS[name]
+    written, options = finished.stat().st_mtime_ns, cases.STOPPED_EMBEDDINGS[path.name]
     batch = mf.embed(cases.read(folder, "arrays"), **cases.SMALL | options, checkpoint=checkpoint)
     assert finished.stat().st_mtime_ns == written
-    model = cases.policy(cases.GIVEN).fit(batch)
-    assert_answers(folder, f"fits/batch_{name}", model, "arrays", atol=1e-3)
+    model = cases.policy(cases.LOG | cases.GIVEN).fit(batch)
+    assert_answers(folder, f"fits/batch_{path.name}", model, "arrays", atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "used"),
+    [
+        ("defaults", "auto", "log"),
+        ("given_ridge", "log", "log"),
+        ("latent_context", "auto", "dynamics"),
+    ],
+)
+def test_a_model_from_before_the_option_names_its_backup(name, option, used):
+    model = mf.load(V1 / "models" / f"{name}.mf")
+    assert model.backup == option
+    assert model.settings_["backup"] == model.summary()["model"]["backup"] == used
+
+
+@pytest.mark.parametrize(("has_missing", "keeps"), [([True, True], True), ([True, False], False)])
+def test_the_first_models_count_empty_rows_if_they_could_have_learned_from_them(has_missing, keeps):
+    schema = {"state": [{"has_missing": each} for each in has_missing]}
+    for more, expected in ({}, keeps), ({"keeps_empty_rows": False}, False):
+        tree = migrate({"kind": "MeanEmbedding", "fitted": {"schema": schema | more}}, 1)
+        assert tree["fitted"]["schema"]["keeps_empty_rows"] == expected
 
 
 def test_the_first_samples_of_version_1_open():
@@ -107,14 +168,25 @@ def test_the_first_samples_of_version_1_open():
         assert decisions[name].tolist() == pytest.approx(column, abs=1e-4)
 
 
-def test_the_first_checkpoint_of_version_1_resumes(tmp_path, probes):
+def test_the_first_checkpoint_of_version_1_is_upgraded_once(tmp_path, probes):
     checkpoint = shutil.copytree(V1 / "checkpoint", tmp_path / "checkpoint")
     data = mf.Transitions(**np.load(V1 / "checkpointed.npz"))
     model = mf.MFFQI(0.5, **samples.CHECKPOINTED)
-    resumed = model.fit(data, checkpoint=checkpoint).q_values(probes)
+    with pytest.warns(mf.FallbackWarning, match="from an earlier release"):
+        resumed = model.fit(data, checkpoint=checkpoint).q_values(probes)
     assert model.summary()["job"]["shards"] == {"embedded": 0, "resumed": 2}
-    assert model.summary()["job"]["resumed_at_step"] > 0
+    assert_allclose(resumed, model.fit(data, checkpoint=checkpoint).q_values(probes), atol=1e-3)
     assert_allclose(resumed, model.fit(data).q_values(probes), atol=1e-3)
+
+
+@pytest.mark.parametrize(("changed", "cause"), [("rewards", "rewards"), ("next_states", "agents")])
+def test_an_older_checkpoint_refuses_other_data(changed, cause, tmp_path):
+    checkpoint = shutil.copytree(V1 / "checkpoint", tmp_path / "checkpoint")
+    log = dict(np.load(V1 / "checkpointed.npz"))
+    data = mf.Transitions(**log | {changed: log[changed] + 1})
+    with pytest.raises(mf.InputError, match=f"differs in .*{cause}"):
+        mf.MFFQI(0.5, **samples.CHECKPOINTED).fit(data, checkpoint=checkpoint)
+    assert (checkpoint / "fit" / "setting.mf").exists()
 
 
 def test_a_model_with_the_latent_view_answers_the_same():

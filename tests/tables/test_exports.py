@@ -71,7 +71,7 @@ def test_predictions_leave_out_empty_rows_unless_the_model_learned_from_them():
     expected = model.q_values(table[: len(TABLE)])
     assert_allclose(model.q_values(table), expected, atol=1e-6)
     function = model.fitted_.function
-    released = replace(function, schema=function.schema.identity())
+    released = replace(function, schema=replace(function.schema, keeps_empty_rows=True))
     model.fitted_ = replace(model.fitted_, function=released)
     assert np.abs(model.q_values(table) - expected).max() > 0.01
 

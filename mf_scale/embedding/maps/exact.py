@@ -17,7 +17,7 @@ from mf_scale.errors import InputError
 from mf_scale.kernels.base import Kernel
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 MOST_POPULATIONS, MOST_AGENTS = 2**11, 2**16
 _ROUNDING = 1e-7  # The root of that in a squared distance, as the roughest kernel takes one.
@@ -34,12 +34,8 @@ def require_small(store: Store) -> None:
         )
 
 
-@stored(
-    *("kernel", "centre", "agents", "shares", "owners", "whitening", "dtype", "seed"),
-    Tag("backend", "auto"),  # The file may be opened where the backend of the fit does not run.
-    Tag("type", "exact"),
-    without=("backend",),
-)
+# The file may be opened where the backend of the fit does not run.
+@stored(type="exact", backend="auto", without=("backend",))
 @dataclass(frozen=True, eq=False)
 class ExactEmbedder:
     """Gives an embedding's coordinates in the span of the logged ones, and its distance from it.

@@ -15,10 +15,10 @@ from mf_scale.embedding.pilot import Pilot
 from mf_scale.kernels.base import Kernel
 from mf_scale.kernels.stationary import Stationary
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 
-@stored(Tag("type", "fourier"), "kernel", "centre", "frequencies", "dtype", "seed")
+@stored(type="fourier")
 @dataclass(frozen=True, eq=False)
 class FourierEmbedder:
     """mu_p = the mean over p's agents of [cos(2 pi t), sin(2 pi t)] / sqrt(F).

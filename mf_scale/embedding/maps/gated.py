@@ -14,13 +14,13 @@ from mf_scale.errors import InputError
 from mf_scale.kernels.base import Kernel
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 _MOST_NUMBERS = 2**26  # In `mixing`.
 _GATES_AT_ONCE = 2**19
 
 
-@stored("kernel", "centre", "gates", "mixing", "dtype", "seed", Tag("type", "gated"))
+@stored(type="gated")
 @dataclass(frozen=True, eq=False)
 class GatedEmbedder:
     """For each action in turn, the mean over agents of sum_j 1{w_j . x > 0} x @ mixing_j.

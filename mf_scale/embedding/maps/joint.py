@@ -9,10 +9,10 @@ from torch import Tensor
 
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 
-@stored(Tag("type", "joint"), "moments", "embedder")
+@stored(type="joint")
 @dataclass(frozen=True, eq=False)
 class Joint:
     moments: Moments

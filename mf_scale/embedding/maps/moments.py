@@ -11,12 +11,12 @@ from mf_scale.backends.sums import moments_torch
 from mf_scale.backends.sums.choose import choose_sums
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.transfers import send
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 LEAST_VARIANCE = 1e-3  # The square root would magnify the rounding error of a smaller one.
 
 
-@stored(Tag("type", "moments"), "centre", "scales", "dtype")
+@stored(type="moments")
 @dataclass(frozen=True, eq=False)
 class Moments:
     """Maps an agent to [u, u^2], where u is its standardised and squashed columns."""

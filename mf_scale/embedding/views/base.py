@@ -21,12 +21,10 @@ from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import Blocks
-from mf_scale.storage.records import Key
 
 # How many directions to keep. None keeps the summary whole.
 Rank = int | Literal["auto"] | None
 
-KEYS = "mean", "basis", "context_centre", "context_scale", Key("kept", "kept", is_optional=True)
 MOST_SAMPLED = 4096  # No stage reads the embeddings of more rows than this.
 RESOLUTION = 1e-5  # Summaries that are closer than this differ by rounding only.
 _FEWEST_ROWS, _MOST_NUMBERS = 64, 2**23  # Limits on the sample that a view is fitted to.

@@ -5,14 +5,14 @@ from typing import Self
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.embedding.views.base import KEYS, Request, View
+from mf_scale.embedding.views.base import Request, View
 from mf_scale.embedding.views.directions import clearest_directions, leading
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 PRUNED = "pruned"
 
 
-@stored(Tag("view", "denoised"), *KEYS, Tag("gates", None))
+@stored(view="denoised")
 class DenoisedView(View):
     """The directions with most signal for their noise, each weighted by its share of signal."""
 

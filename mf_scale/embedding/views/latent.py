@@ -8,14 +8,14 @@ from torch import Tensor
 
 from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.noise import SamplingNoise
-from mf_scale.embedding.views.base import KEYS, View
+from mf_scale.embedding.views.base import View
 from mf_scale.embedding.views.polynomials import polynomial
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 MOST_COORDINATES = 8
 
 
-@stored(Tag("view", "latent"), *KEYS, "columns", "curves", "errors", "local_noise", "limit")
+@stored(view="latent")
 @dataclass(frozen=True, eq=False)
 class LatentView(View):
     """Projects [means, spreads, embedding, context] on `basis`, and then straightens the result.

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.noise import SamplingNoise
-from mf_scale.embedding.views.base import KEYS, RESOLUTION, Rank, Request, View
-from mf_scale.storage.records import Tag, stored
+from mf_scale.embedding.views.base import RESOLUTION, Rank, Request, View
+from mf_scale.storage.records import stored
 
 _LEAST_WEIGHT = 0.03  # A moment that looks like noise may be the true state of a small population.
 _IGNORED = 1e-9  # The weight of a moment that never varied.
 
 
-@stored(Tag("view", "moments"), *KEYS, Tag("gates", None))
+@stored(view="moments")
 class MomentsView(View):
     name, uses_moments = "moments", True
 

@@ -9,17 +9,17 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.embedding.maps.gated import GatedEmbedder
-from mf_scale.embedding.views.base import KEYS, Rank, Request, View
+from mf_scale.embedding.views.base import Rank, Request, View
 from mf_scale.embedding.views.directions import leading, principal_directions
 from mf_scale.kernels.base import Kernel
 from mf_scale.ridge.gated import GatedKernel
 from mf_scale.ridge.pairs import PairKernel
-from mf_scale.storage.records import Tag, stored
+from mf_scale.storage.records import stored
 
 _MOST_NUMBERS = 2**23  # A small log may keep more directions, up to this many numbers in all.
 
 
-@stored(Tag("view", "raw"), *KEYS, Tag("gates", None))
+@stored(view="raw")
 class RawView(View):
     """The whole embedding, or its principal directions."""
 
@@ -39,7 +39,7 @@ class RawView(View):
         return view, centred.new_ones(view.summary_width)
 
 
-@stored(Tag("view", "raw"), *KEYS, "gates")
+@stored(view="gated")
 @dataclass(frozen=True, eq=False)
 class GatedView(RawView):
     """The deep-sets form: `rank` coordinates for each action, and the outer gates that see them."""

@@ -176,8 +176,7 @@ class IterativeNystrom(Nystrom):
         return {"krylov": self._krylov.snapshot()}
 
     def restore(self, snapshot: Tree) -> None:
-        if snapshot:  # An older release may have solved the same system directly.
-            self._krylov.restore(snapshot["krylov"], self.system.noise.device)
+        self._krylov.restore(snapshot["krylov"], self.system.noise.device)
 
     def _scaled_system(self, own: Tensor) -> Tensor:
         """The factor scales both sides, so the residual measures the error in the fitted values."""

@@ -187,9 +187,7 @@ def _populations(scan: Scan, layout: Layout, steps: Steps) -> TablePopulations:
         _fill_last_steps(name, values, steps)
     seen = columns_of(scan.context, np.isnan(cells).sum(axis=0))
     context = tuple(map(fitted_column, seen, cells.T))
-    return scan.populations(
-        found, Schema(layout, state, context, False), Coded(cells, seen, context)[:]
-    )
+    return scan.populations(found, Schema(layout, state, context), Coded(cells, seen, context)[:])
 
 
 def _fill_last_steps(name: str, values: np.ndarray, steps: Steps) -> None:
