@@ -145,6 +145,7 @@ class Config:
             backup=backup,
             latent=latent,
             why_log=why_log,
+            prunes=options["view"] != DenoisedView.name,
         )
 
         name = one_of("solver", options["solver"], ("auto", *map(str, Method)))

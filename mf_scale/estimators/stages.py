@@ -130,7 +130,8 @@ def tune_once(
 
     def stage() -> Tuned:
         tuned = tune(config.model, solver, config.seed)
-        return pruned(tuned, sample, states) if len(states) >= _LONG else tuned
+        prunes = config.model.prunes and len(states) >= _LONG
+        return pruned(tuned, sample, states) if prunes else tuned
 
     with job.stage("tune"):
         tuned = job.recall(checkpoint, "setting", Tuned)

@@ -28,6 +28,7 @@ class ModelOptions:
     Those are for a fit on the logged rows, and `latent` is for one in fitted dynamics. `backup`
     chooses between the two. It is "log" also if another option rules the dynamics out, and
     `why_log` then says which.
+    With `prunes`, the view of a long log may drop most of the embedding's features.
     For `loadings`, which come from the log, see `ModelSpec`.
     """
 
@@ -40,6 +41,7 @@ class ModelOptions:
     backup: Backup = "log"
     latent: LatentOptions | None = None
     why_log: str = ""
+    prunes: bool = False
     loadings: Tensor | None = None
 
     def widest(self, rows: int, features: int, columns: int, actions: int) -> int:
