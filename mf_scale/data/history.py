@@ -28,7 +28,11 @@ class History(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Each population's episode, if the table names them, and its time, or NaN."""
+    """Each population's episode, if the table names them, and its time, or NaN.
+
+    Times that are `least_gap` apart, or further, are not consecutive.
+    """
 
     episodes: list[str] | None
     times: np.ndarray
+    least_gap: float = np.inf

@@ -95,12 +95,14 @@ class Schema:
     """A layout, and what its state and context columns were found to hold.
 
     With `keeps_empty_rows`, a row without any state is an agent. Only a migration sets it.
+    `every` is how far apart the log's steps were, in the form of that argument.
     """
 
     layout: Layout
     state: tuple[Column, ...]
     context: tuple[Column, ...]
     keeps_empty_rows: bool = False
+    every: str | float | None = None
 
     @property
     def state_features(self) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.history import Places
 from mf_scale.data.populations import Populations
-from mf_scale.errors import InputError
+from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.storage.records import stored
 
@@ -43,7 +43,7 @@ class Episodes:
         steps_left: Any,
     ) -> "Episodes":
         """The episodes that these populations belong to, in their order."""
-        names, times = _places(batches)
+        names, times, least_gap = _places(batches)
         if last is None:
             width = policy.memory.filter.width if policy.memory else 0
             nothing = np.empty(0, np.int64)
@@ -60,6 +60,13 @@ class Episodes:
                 f"this step of {found._name(is_early.argmax())} is no later than the last one; give "
                 "the next step, or reset() an episode that begins again."
             )
+        if policy.memory and (is_late := times - found.times >= least_gap).any():
+            warn(
+                f"Steps of {found._name(is_late.argmax())} were skipped, so its history begins anew; "
+                "give the controller every step.",
+                DataWarning,
+            )
+            found = replace(found._take(np.where(is_late, -1, range(len(rows)))), ages=found.ages)
         if (stages := policy.stages(batches, steps_left)) is not None:
             found = replace(found, ages=(policy.horizon or 0) - 1 - stages)
         elif found.left is not None and found.left.min() < 1:
@@ -117,7 +124,9 @@ def _places(batches: list[Populations]) -> Places:
     """Episodes count as named only if every population has a name of its own."""
     names, times = [], []
     for batch in batches:
-        own, when = batch.places() if batch.places else (None, np.full(len(batch), np.nan))
+        own, when, least_gap = (
+            batch.places() if batch.places else Places(None, np.full(len(batch), np.nan))
+        )
         if batch.places and len(set(own or [""])) < len(batch):
             raise InputError(
                 "the table has several steps of one episode; give the controller one step at a time, "
@@ -126,4 +135,4 @@ def _places(batches: list[Populations]) -> Places:
         names += own or []
         times.append(when)
     joined = np.concatenate(times)
-    return Places(names if len(set(names)) == len(joined) else None, joined)
+    return Places(names if len(set(names)) == len(joined) else None, joined, least_gap)

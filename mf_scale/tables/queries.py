@@ -22,7 +22,7 @@ from mf_scale.tables.formats.cells import row_count
 from mf_scale.tables.formats.frames import with_records_joined
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.names import listed, position_of
-from mf_scale.tables.steps.history import ActionColumns, places_of
+from mf_scale.tables.steps.history import HistoryColumns, places_of
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.join import RowCursor, wrong_row_count
 from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
@@ -41,7 +41,7 @@ class Query(NamedTuple):
         return self.scan.index.key_columns(self.scan.populated)
 
 
-_Scanned = tuple[Scan, MaskColumns | None, AgentNames | None, ActionColumns | None]
+_Scanned = tuple[Scan, MaskColumns | None, AgentNames | None, HistoryColumns | None]
 
 
 def matched(
@@ -109,7 +109,7 @@ def _read(
             )
             masks = None if labels is None else MaskColumns(each, types)
             names = AgentNames(scan, types) if schema.layout.agent else None
-            taken = None if actions is None else ActionColumns(scan, actions)
+            taken = None if actions is None else HistoryColumns(scan, actions)
             scan.run([column for part in (masks, taken) if part for column in part.columns], cursor)
             scans.append((scan, masks, names, taken))
         if (steps := tables[0].steps) and cursor.rows != cursor.taken:
@@ -124,8 +124,9 @@ def _read(
         found = _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
         populations = scan.populations(found, schema, context)
         populations.agents = names.columns() if names else None
-        populations.history = taken.history() if taken else None
-        populations.places = partial(places_of, scan)
+        every = schema.every or schema.layout.every
+        populations.history = taken.history(every) if taken else None
+        populations.places = partial(places_of, scan, every)
         if masks is not None and labels is not None:
             populations.set_masks(masks.at(scan.populated, labels), labels)
         queries.append(Query(populations, scan))

@@ -22,10 +22,14 @@ def remembering(model):
     return with_memory(model)
 
 
+def fit_table(frame, **roles):
+    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):  # The log is tiny.
+        return with_memory(sample_table.fit(sample_table.read(frame, **roles)))
+
+
 @pytest.fixture(scope="module")
 def of_table():
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):  # The log is tiny.
-        return with_memory(sample_table.fit(sample_table.read(FRAME)))
+    return fit_table(FRAME)
 
 
 def by_hand(model, steps, taken):
@@ -161,6 +165,20 @@ def test_a_history_with_parts_missing(of_table):
         with pytest.warns(mf.DataWarning, match="in 1 earlier steps, such as run 0, t 0"):
             found = of_table.decide(run[run.t < 2].assign(act=action))
         assert_allclose(found.margin[1:], unknown, atol=1e-6)
+
+
+def test_an_ending_or_a_skipped_week_ends_a_history():
+    frame = FRAME.assign(t=pd.Timestamp("2024-03-01") + FRAME.t * pd.Timedelta("7D"), over=False)
+    model = fit_table(frame, terminal="over")
+    first, second, third = (frame[(FRAME.run == 0) & (FRAME.t == t)] for t in range(3))
+    for before, rows in ((first, third), (first.assign(over=True), second)):
+        assert_allclose(model.q_values(pd.concat([before, rows]))[1:], model.q_values(rows), 1e-5)
+    with pytest.raises(mf.InputError, match=r"closer than one step of 7 d.*leave out column 'act'"):
+        model.predict(pd.concat([first, second.assign(t=pd.Timestamp("2024-03-02"))]))
+    controller = model.controller()
+    controller.step(first)
+    with pytest.warns(mf.DataWarning, match="episode '0' were skipped"):
+        assert controller.decide(third).margin == model.controller().decide(third).margin
 
 
 def test_the_command_line_reads_the_history(of_table, run, monkeypatch):

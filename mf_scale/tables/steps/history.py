@@ -6,39 +6,48 @@ from mf_scale.data.actions import ActionSet
 from mf_scale.data.history import History, Places
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables.columns.encoders import FittedLabelEncoder
-from mf_scale.tables.columns.numbers import read_lever
+from mf_scale.tables.columns.numbers import read_flags, read_lever
 from mf_scale.tables.guessing.names import find_action
 from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.masks import as_texts
 from mf_scale.tables.steps.scan import Scan
+from mf_scale.tables.steps.spacing import least_gap
 from mf_scale.tables.steps.timeline import are_followed
 from mf_scale.tables.steps.values import StepColumn, values_at
 
-_REMEDY = "a step has one action, so give each run its own episode"
+_REMEDY = "it belongs to the step, so write the same on all its rows"
 
 
-class ActionColumns:
-    """The action's column, or one for each lever. There are none if the table lacks them."""
+class HistoryColumns:
+    """The action's column or the levers', and the terminal flag's, as far as the table has them."""
 
     def __init__(self, scan: Scan, actions: ActionSet) -> None:
         self._scan, self._actions = scan, actions
         self._labels = FittedLabelEncoder([] if actions.levers else as_texts(actions.labels))
         tables, self._names = scan.index.tables, scan.layout.levers or (scan.layout.action,)
         sources = [each for each in tables[:2] if each is not None]
-        is_given = any(each.has(name) for each in sources for name in self._names)
-        read, show = (read_lever, float) if actions.levers else (self._labels, self._label)
-        self.columns = [
-            StepColumn(name, tables.with_column(name), read, _REMEDY, show)
-            for name in self._names
-            if is_given and scan.index.step
-        ]
 
-    def history(self) -> History | None:
-        """None if no population has one. As in a log, a gap between steps begins a new run."""
+        def has(name: str | None) -> bool:
+            return bool(scan.index.step and name and any(each.has(name) for each in sources))
+
+        read, show = (read_lever, float) if actions.levers else (self._labels, self._label)
+        self._taken = [
+            StepColumn(name, tables.with_column(name), read, _REMEDY, show)
+            for name in (self._names if any(map(has, self._names)) else ())
+        ]
+        self._ends = [
+            StepColumn(name, tables.with_column(name), read_flags, _REMEDY, bool)
+            for name in [scan.layout.terminal or ""]
+            if has(name)
+        ]
+        self.columns = self._taken + self._ends
+
+    def history(self, every: str | float | None) -> History | None:
+        """None if no population has one. A gap between steps, or a terminal flag, ends a history."""
         scan, index = self._scan, self._scan.index
         if not index.step or not (np.diff(index.episodes(scan.populated)) == 0).any():
             return None
-        if not self.columns:
+        if not self._taken:
             warn(
                 f"{scan.agents.name} has several steps but no column {quoted(self._names[0])}, so each "
                 "population is judged without its history; add the actions that were taken.",
@@ -47,11 +56,12 @@ class ActionColumns:
             return None
         has_agents = index.sizes[scan.order] > 0
         try:
-            is_followed = are_followed(scan)[0] & has_agents & np.roll(has_agents, -1)
+            is_followed = are_followed(scan, every)[0] & has_agents & np.roll(has_agents, -1)
         except InputError as error:
             raise InputError(
                 f"{error} To judge each population alone, leave out column {quoted(self._names[0])}."
             ) from None
+        is_followed &= ~(values_at(self._ends, scan.order) == 1).any(axis=1)
         has_previous = np.roll(is_followed, 1)[has_agents]
         previous = np.where(has_previous, np.arange(len(has_previous)) - 1, -1)
         actions = np.full(len(scan.order), -1)
@@ -64,8 +74,8 @@ class ActionColumns:
 
     def _numbers(self, rows: np.ndarray) -> np.ndarray:
         scan, numbers = self._scan, np.full(len(rows), -1)
-        steps = [scan.order[rows + (each.name in scan.layout.late)] for each in self.columns]
-        values = np.hstack([values_at([c], s) for c, s in zip(self.columns, steps, strict=True)])
+        steps = [scan.order[rows + (each.name in scan.layout.late)] for each in self._taken]
+        values = np.hstack([values_at([c], s) for c, s in zip(self._taken, steps, strict=True)])
         if (is_given := ~np.isnan(values).any(axis=1)).any():
             numbers[is_given] = self._places(values[is_given])
         if (is_unknown := numbers < 0).any():
@@ -85,7 +95,7 @@ class ActionColumns:
         return np.array([-1 if k is None else k for k in found])[values[:, 0].astype(int)]
 
 
-def places_of(scan: Scan) -> Places:
+def places_of(scan: Scan, every: str | float | None) -> Places:
     index, steps = scan.index, scan.populated
     is_named = bool(set(index.names) - {index.step})
     # Times of day begin again at midnight, so they give no order.
@@ -93,4 +103,5 @@ def places_of(scan: Scan) -> Places:
     return Places(
         [*map(str, index.episode_labels(steps))] if is_named else None,
         index.times(steps) if is_timed else np.full(len(steps), np.nan),
+        least_gap(every) if every else np.inf,
     )

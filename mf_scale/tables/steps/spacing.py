@@ -39,8 +39,8 @@ def parse_every(every: Any) -> str | float | None:
 
 def consecutive(
     distances: np.ndarray, every: str | float | None, has_times: bool, pair: Callable[[int], str]
-) -> tuple[np.ndarray, str]:
-    """Flag the distances that are one step long, and describe that length in words.
+) -> tuple[np.ndarray, str | float]:
+    """Flag the distances that are one step long, and give that length as a value of `every`.
 
     A distance is NaN between episodes. `pair(k)` names the two steps at the ends of distance k.
     """
@@ -57,13 +57,18 @@ def consecutive(
         raise InputError(f"every is {every!r}, but the steps are {wanted}.")
     else:
         length = _length(every)
-    words = _in_words(length) if has_times else f"{length:.12g}"
+    every = f"{length:.9f}s" if has_times else length
     if (is_close := distances <= (1 - _TOLERANCE) * length).any():
         raise InputError(
-            f"{pair(int(is_close.argmax()))} are closer than one step of {words}; round the steps, keep "
-            "only those at which the controller acts, or correct every=."
+            f"{pair(int(is_close.argmax()))} are closer than one step of {in_words(every)}; round the "
+            "steps, keep only those at which the controller acts, or correct every=."
         )
-    return distances < (1 + _TOLERANCE) * length, words
+    return distances < least_gap(every), every
+
+
+def least_gap(every: str | float) -> float:
+    """Return the distance from which two steps no longer count as consecutive."""
+    return (1 + _TOLERANCE) * _length(every)
 
 
 def _inferred(distances: np.ndarray, has_times: bool) -> float:
@@ -93,7 +98,10 @@ def _duration(text: str) -> float:
         return np.nan
 
 
-def _in_words(seconds: float) -> str:
+def in_words(every: str | float) -> str:
+    if not isinstance(every, str):
+        return f"{every:.12g}"
+    seconds = _length(every)
     for unit, length in (("d", DAY), ("h", 3600), ("min", 60)):
         if seconds >= length:
             return f"{seconds / length:.4g} {unit}"

@@ -39,7 +39,7 @@ class Timeline:
         index, order = self._index, self._order = scan.index, scan.order
         self.episode, self.has_agents = index.episodes(order), index.sizes[order] > 0
         self._is_last = np.append(np.diff(self.episode) > 0, True)
-        self._has_next, self.every = are_followed(scan)
+        self._has_next, self.every = are_followed(scan, scan.layout.every)
         found = [self._outcome(c, scan.layout) for c in outcomes]
         count = len(scan.layout.levers) or 1
         self.levers, (self.reward, *flag), self.action = found[:count], found[count:], found[0]
@@ -107,8 +107,8 @@ class Timeline:
         )
 
 
-def are_followed(scan: Scan) -> tuple[np.ndarray, str]:
-    """Flag the sorted steps whose next is one step later, and describe that length in words."""
+def are_followed(scan: Scan, every: str | float | None) -> tuple[np.ndarray, str | float]:
+    """Flag the sorted steps whose next is one step later. `every` is found if it is not given."""
     index, order = scan.index, scan.order
     times, is_last = index.times(order), np.append(np.diff(index.episodes(order)) > 0, True)
     distances = np.where(is_last, np.nan, np.diff(times, append=np.nan))
@@ -116,7 +116,7 @@ def are_followed(scan: Scan) -> tuple[np.ndarray, str]:
     def pair(k: int) -> str:
         return f"{index.describe(order[k])} and {index.describe(order[k + 1])}"
 
-    has_next, every = consecutive(distances, scan.layout.every, index.time_parser.has_times, pair)
+    has_next, every = consecutive(distances, every, index.time_parser.has_times, pair)
     if index.time_parser.lacks_dates and not index.has_dated_episodes:
         _require_within_a_day(scan, np.flatnonzero(is_last), distances[has_next])
     return has_next, every

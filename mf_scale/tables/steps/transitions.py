@@ -27,6 +27,7 @@ from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
 from mf_scale.tables.steps.pairing import Pairing
 from mf_scale.tables.steps.scan import Scan, fitted_column, fitted_state
+from mf_scale.tables.steps.spacing import in_words
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.timeline import LeftOut, Timeline
 from mf_scale.tables.steps.values import FirstValue, MeanReward, StepColumn, values_at
@@ -89,7 +90,7 @@ def read_transitions(
 
     layout = masks.resolve(masked := mask_columns(labels))
     allowed = masks.at(scan.populated, masked, layout.allowed_for)
-    populations = _populations(scan, layout, steps)
+    populations = _populations(scan, layout, steps, line.every)
     populations.set_masks(allowed, masked)
     if populations.allowed is not None:
         masks.check(populations.allowed, steps, scan.populated)
@@ -110,7 +111,8 @@ def _warn_of_doubts(scan: Scan, line: Timeline, steps: Steps) -> None:
         if (left := line.left_out.get(reason)) is not None:
             warn(
                 f"{len(left):,} of {len(scan.order):,} steps are {reason.value} and begin no "
-                f"transition, such as {line.describe(left[0])}. Consecutive steps are {line.every} apart.",
+                f"transition, such as {line.describe(left[0])}. Consecutive steps are "
+                f"{in_words(line.every)} apart.",
                 DataWarning,
             )
     layout = scan.layout
@@ -180,14 +182,16 @@ def _action_labels(
     return table, positions[codes]
 
 
-def _populations(scan: Scan, layout: Layout, steps: Steps) -> TablePopulations:
+def _populations(scan: Scan, layout: Layout, steps: Steps, every: str | float) -> TablePopulations:
     found, state = fitted_state(scan)
     cells = values_at(scan.context_columns, scan.populated)
     for name, values in zip(layout.context, cells.T, strict=True):
         _fill_last_steps(name, values, steps)
     seen = columns_of(scan.context, np.isnan(cells).sum(axis=0))
     context = tuple(map(fitted_column, seen, cells.T))
-    return scan.populations(found, Schema(layout, state, context), Coded(cells, seen, context)[:])
+    return scan.populations(
+        found, Schema(layout, state, context, every=every), Coded(cells, seen, context)[:]
+    )
 
 
 def _fill_last_steps(name: str, values: np.ndarray, steps: Steps) -> None:
@@ -218,7 +222,7 @@ def _report(scan: Scan, line: Timeline) -> Report:
         steps=len(scan.order),
         episodes=int(line.episode[-1]) + 1,
         transitions=len(line.kept),
-        every=line.every,
+        every=in_words(line.every),
         left_out={reason.value: len(steps) for reason, steps in line.left_out.items()},
         missing={name: count for name, count in missing.items() if count},
         categories={each.name: len(each.levels) for each in features if each.levels},
