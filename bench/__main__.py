@@ -5,7 +5,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from bench import baseline, contest, disk, embedding, ranks, scaling, solvers, tables
+from bench import contest, disk, embedding, ranks, scaling, solvers, tables
 from bench.common import print_hardware
 from bench.contest import Case
 from bench.peers import PEERS
@@ -13,16 +13,12 @@ from bench.peers import PEERS
 PARTS = ("peers", "embedding", "solvers", "scaling", "disk", "generator", "tables", "ranks")
 
 
-def run(parts, peers, checkout, folder, quick):
+def run(parts, peers, folder, quick):
     """Print the tables, and return whether mf_scale's policies were as good as the peers'."""
     print_hardware()
     is_as_good = True
     if "peers" in parts:
         is_as_good = contest.report(*((200, 400, peers, 0) if quick else (2000, 30_000, peers, 50)))
-    if checkout:
-        baseline.report(
-            checkout, *(((200, 30), (300, 30)) if quick else ((2000, 200), (10**6, 100)))
-        )
     if "embedding" in parts:
         embedding.report(*((4000, 1) if quick else (2_000_000, 3)))
     if "solvers" in parts:
@@ -54,7 +50,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--baseline", type=Path, help="another checkout to compare with")
     parser.add_argument("--out", type=Path, default=Path("bench-results"), help="a folder")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     given = parser.parse_args()
@@ -62,7 +57,7 @@ def main():
     results = given.out / "results.md"
     print(f"Writing to {results} as results come.", file=sys.stderr)
     with results.open("w", buffering=1) as file, redirect_stdout(file):
-        is_as_good = run(given.parts, given.peers, given.baseline, given.out, given.quick)
+        is_as_good = run(given.parts, given.peers, given.out, given.quick)
     print(results.read_text())
     if not is_as_good:
         sys.exit("A peer learned a clearly better policy, so the times do not compare.")

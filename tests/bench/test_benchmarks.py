@@ -15,7 +15,6 @@ from sklearn.linear_model import Ridge
 
 import mf_scale as mf
 from bench import (
-    baseline,
     common,
     contest,
     disk,
@@ -43,16 +42,11 @@ def test_the_benchmarks_run(tmp_path, monkeypatch):
     monkeypatch.setattr(contest, "_ENOUGH_STEPS", 1000)  # Logs so small rank policies by chance.
     monkeypatch.setattr(solvers, "best_times", lambda work, _: common.best_times(work, 1))
     monkeypatch.setattr(mf.envs, "NAMES", mf.envs.NAMES[:1])  # Each is one more row of a table.
-    monkeypatch.setattr(baseline, "_SEEDS", [1])
-    monkeypatch.setattr(baseline, "_DECISIONS", 2)
-    monkeypatch.setattr(baseline, "run", lambda _, task, *given: getattr(baseline, task)(*given))
     parts = "peers embedding solvers scaling disk generator tables"
-    line = (
-        f"bench --quick --parts {parts} --peers scikit-learn gpytorch --baseline . --out {tmp_path}"
-    )
+    line = f"bench --quick --parts {parts} --peers scikit-learn gpytorch --out {tmp_path}"
     monkeypatch.setattr(sys, "argv", line.split())
     runpy.run_module("bench", run_name="__main__")
-    assert (tmp_path / "results.md").read_text().count("\n| --- ") == 13
+    assert (tmp_path / "results.md").read_text().count("\n| --- ") == 12
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
 
 
