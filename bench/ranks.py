@@ -24,7 +24,7 @@ def work(folder):
     """What each rank runs. The leader prints its figures."""
     dist.init_process_group("gloo")
     env = mf.envs.make("economy")
-    model = mf.MFFQI(env.gamma, outer="matern32", device="cpu")  # Then all stages are shared.
+    model = mf.MFFQI(env.gamma, backup="log", device="cpu")  # Then all stages are shared.
     with mf.alone():
         model.fit(env.sample(200, 10))  # Loads the compiled loops.
     dist.barrier()

@@ -32,8 +32,8 @@ def compare_solvers(rows: int) -> list[object]:
     env = mf.envs.make("herding")
     batch = mf.embed(env.sample(rows, 200), device="cpu")
     probes = env.sample(200, 200, seed=1).states
-    # A given outer kernel rules out the latent view, whose regression does not grow with the log.
-    settings = mf.MFFQI(env.gamma, outer="matern32", device="cpu").fit(batch).settings_
+    # In fitted dynamics, the regression would not grow with the log.
+    settings = mf.MFFQI(env.gamma, backup="log", device="cpu").fit(batch).settings_
     models = {name: mf.MFFQI(**settings | {"solver": name}) for name in ("direct", "nystrom", "cg")}
     seconds = best_times({name: partial(model.fit, batch) for name, model in models.items()}, 1)
     exact, *others = (model.q_values(probes) for model in models.values())
@@ -48,7 +48,7 @@ def compare_solvers(rows: int) -> list[object]:
 
 def compare_discounts(name: str, rows: int) -> list[object]:
     batch = mf.embed(mf.envs.make(name).sample(rows, 200), device="cpu")
-    models = {gamma: mf.MFFQI(gamma, outer="matern32", device="cpu") for gamma in (0.9, 0.99)}
+    models = {gamma: mf.MFFQI(gamma, backup="log", device="cpu") for gamma in (0.9, 0.99)}
     short, long = best_times(
         {gamma: partial(model.fit, batch) for gamma, model in models.items()}, 2
     ).values()

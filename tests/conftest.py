@@ -45,7 +45,7 @@ def probes():
 
 @pytest.fixture(scope="session")
 def model(data):
-    return mf.MFFQI(0.9).fit(data)
+    return samples.on_the_log(0.9).fit(data)
 
 
 @pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])

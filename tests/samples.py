@@ -3,15 +3,22 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 
-FIXED = {
+import mf_scale as mf
+
+# For the tests of the iteration over logged rows, and those that only need some quick model.
+on_the_log = partial(mf.MFFQI, backup="log")
+
+KERNELS = {
     "features": 16,
     "inner": {"name": "rbf", "lengthscale": 1.5},
     "outer": {"name": "rbf", "lengthscale": 0.7},
     "ridge": 1e-4,
 }
+FIXED = KERNELS | {"backup": "log"}
 CHECKPOINTED = FIXED | {"solver": "cg", "backend": "torch", "device": "cpu", "ridge": 1e-2}
 
 

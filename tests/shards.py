@@ -29,7 +29,7 @@ def fit(source, checkpoint=None, **options):
     """The Q-values and the summary. Tuning one view takes a third as long as choosing one."""
     data = mf.Transitions.from_chunks(source) if isinstance(source, Path) else source()
     options = {"gamma": 0.9, "features": 32, "view": "raw", "backend": "torch"} | options
-    model = mf.MFFQI(device="cpu", **options).fit(data, checkpoint=checkpoint)
+    model = samples.on_the_log(device="cpu", **options).fit(data, checkpoint=checkpoint)
     return model.q_values(PROBES), model.summary()
 
 

@@ -181,11 +181,10 @@ def whole_fit(device):
     env, data = herding_log(device, count, agents)
     print(f"n = {count:,}, N = {agents:,}, d = 4.\n")
     header("Asked", "Ran", "Seconds", "Embed, tune, prepare, iterate", "Products", "Loss")
-    # A given outer kernel rules out fitted dynamics, so the backend then works on every row.
     backends = sized(device, ["keops", "keops", "torch", "triton", "triton"], [])
     for backend in ["auto"] * sized(device, 2, 1) + backends:
-        outer = "auto" if backend == "auto" else "matern32"
-        model = mf.MFFQI(env.gamma, outer=outer, backend=backend, device=device)
+        backup = "auto" if backend == "auto" else "log"  # The backend then works on every row.
+        model = mf.MFFQI(env.gamma, backup=backup, backend=backend, device=device)
         seconds = timed(device, {"fit": partial(model.fit, data)}, 1)["fit"]
         summary = model.summary()
         ran = "{embedding}, {solver}, {backend}, {centers} centres".format(**summary["engine"])
@@ -215,7 +214,10 @@ def cg(device):
     header("Steps", "Seconds", "For 100 steps (* extrapolated)", "Products", "dtype")
     for steps in sized(device, (5, 100), (2,)):
         options = {"solver": "cg", "backend": "keops", "rank": 8, "iterations": steps}
-        model, start = mf.MFFQI(env.gamma, device=device, **options), time.perf_counter()
+        model, start = (
+            mf.MFFQI(env.gamma, backup="log", device=device, **options),
+            time.perf_counter(),
+        )
         summary = model.fit(batch).summary()
         seconds, engine = time.perf_counter() - start, summary["engine"]
         whole = seconds + summary["seconds"]["iterate"] * (100 / steps - 1)

@@ -134,7 +134,9 @@ def test_tuning_context_masks_and_weights(variant):
     }
     log = LOG | {key: mf.Populations(LOG[key], **extras) for key in ("states", "next_states")}
     on_gpu, on_cpu = (
-        mf.MFFQI(0.5, features=16, variant=variant, backend="torch", dtype="float64", device=device)
+        samples.on_the_log(
+            0.5, features=16, variant=variant, backend="torch", dtype="float64", device=device
+        )
         .fit(mf.Transitions(**log))
         .q_values(PROBES, context=np.zeros(5))
         for device in ("cuda", "cpu")
@@ -182,7 +184,7 @@ def test_the_classifier_and_the_two_sample_test():
 
 def test_the_regression_is_scored_on_tensors_of_the_gpu():
     states, y = (torch.tensor(LOG[key], device="cuda") for key in ("states", "rewards"))
-    model = mf.DistributionRidge(**samples.FIXED, backend="torch", device="cuda").fit(states, y)
+    model = mf.DistributionRidge(**samples.KERNELS, backend="torch", device="cuda").fit(states, y)
     errors = model.predict(LOG["states"]) - LOG["rewards"]
     assert model.score(states, y) == pytest.approx(1 - np.mean(errors**2) / LOG["rewards"].var())
 
@@ -195,7 +197,7 @@ def test_the_command_predicts_on_the_device_that_is_named(tmp_path, capsys, wait
     assert capsys.readouterr().out.split() == [*map(str, model.predict(PROBES))] * 2
 
 
-@pytest.mark.parametrize("options", [{"solver": "direct"}, {"outer": "matern32", "centers": 48}])
+@pytest.mark.parametrize("options", [{"solver": "direct"}, {"backup": "log", "centers": 48}])
 @alarms.poor_policy
 def test_a_long_log_gives_the_cpus_answer(monkeypatch, options):
     shorten_long_logs(monkeypatch)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mf_scale as mf
+from tests import samples
 
 
 def populations(count, seed):
@@ -39,7 +40,9 @@ def test_uncertainty_is_the_gaussian_process_posterior(options, tmp_path):
     states, rng = populations(80, 0), np.random.default_rng(0)
     data = mf.Transitions(states, np.arange(80) % 2, rng.normal(size=80), states[::-1])
     outer = {"name": "rbf", "lengthscale": 0.5}
-    mf.MFFQI(0.5, outer=outer, ridge=1e-3, **options).fit(data).save(tmp_path / "policy.mf")
+    samples.on_the_log(0.5, outer=outer, ridge=1e-3, **options).fit(data).save(
+        tmp_path / "policy.mf"
+    )
     model = mf.load(tmp_path / "policy.mf")
     embedder, fresh = mf.MeanEmbedding().fit(states), populations(5, 1)
     points = embedder.transform(np.concatenate([states, fresh, fresh])).astype(float)
@@ -64,7 +67,7 @@ def test_held_out_populations_are_rarely_flagged(model):
 
 def test_a_column_that_never_varied_is_watched():
     states = populations(60, 0) * [1, 1, 0] + [0, 0, 2020]
-    model = mf.MFFQI(0.5).fit(mf.Transitions(states, [0] * 60, states[:, 0, 0], states))
+    model = samples.on_the_log(0.5).fit(mf.Transitions(states, [0] * 60, states[:, 0, 0], states))
     assert model.decide([states[0], states[0] + [0, 0, 1]]).flagged.tolist() == [False, True]
 
 

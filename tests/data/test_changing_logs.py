@@ -24,7 +24,7 @@ def part(rows, **changes):
 
 def q_of(data):
     options = {} if isinstance(data, mf.Embedded) else EMBEDDING
-    return mf.MFFQI(0.5, **FIXED, **options).fit(data).q_values(PROBES)
+    return samples.on_the_log(0.5, **FIXED, **options).fit(data).q_values(PROBES)
 
 
 def test_rows_of_a_log_are_the_log_of_those_rows():

@@ -77,7 +77,7 @@ def test_an_evaluation_matches_columns_by_name(model):
 
 
 def test_the_regression_and_the_embedding_match_columns_by_name():
-    regression = mf.DistributionRidge(**samples.FIXED).fit(frames(STATES), LOG["rewards"])
+    regression = mf.DistributionRidge(**samples.KERNELS).fit(frames(STATES), LOG["rewards"])
     for method in (regression.predict, mf.MeanEmbedding(16).fit(frames(STATES)).transform):
         assert_allclose(method(frames(STATES, NAMES[::-1])), method(STATES), atol=1e-6)
 

@@ -35,7 +35,9 @@ def on_disk(path, array, mode="r"):
 def test_chunks_change_nothing(model, probes, form, places):
     data = from_chunks(lambda: map(form, cut(LOG, *places)))
     assert_array_equal(data.actions, LOG["actions"])
-    assert_allclose(mf.MFFQI(0.9).fit(data).q_values(probes), model.q_values(probes), atol=1e-6)
+    assert_allclose(
+        samples.on_the_log(0.9).fit(data).q_values(probes), model.q_values(probes), atol=1e-6
+    )
 
 
 def test_chunks_with_ragged_weighted_masked_populations_that_each_lack_actions(probes):
@@ -54,7 +56,9 @@ def test_chunks_with_ragged_weighted_masked_populations_that_each_lack_actions(p
         from_chunks(lambda: cut(arrays, 10, 60)),
     )
     assert_array_equal(chunked._steps.episode, whole._steps.episode)
-    found = [mf.MFFQI(0.5).fit(data).q_values(probes, hour[:15]) for data in (whole, chunked)]
+    found = [
+        samples.on_the_log(0.5).fit(data).q_values(probes, hour[:15]) for data in (whole, chunked)
+    ]
     assert_allclose(*found, atol=1e-6)
     with pytest.warns(UserWarning, match="such as 8, appear in several chunks"):
         assert len(from_chunks(lambda: cut(arrays, 15))) == len(whole) - 1
@@ -70,7 +74,7 @@ def test_a_folder_of_shards_is_read_in_the_order_of_its_numbers(tmp_path, model,
         (tmp_path / f"part{number}").mkdir()
         for name, array in chunk.items():
             np.save(tmp_path / f"part{number}" / name, array)
-    found = mf.MFFQI(0.9).fit(from_chunks(tmp_path)).q_values(probes)
+    found = samples.on_the_log(0.9).fit(from_chunks(tmp_path)).q_values(probes)
     assert_allclose(found, model.q_values(probes), atol=1e-6)
 
 
@@ -213,7 +217,7 @@ def peak_after(n, agents):
     pairs = np.memmap(path, np.float32, "r", shape=(n, 2, agents, 1))
     data = mf.Transitions(pairs[:, 0], np.arange(n) % 2, rng.random(n), pairs[:, 1])
     mf.embed(data, features=512, memory="200MB", out=path + ".mf")
-    mf.MFFQI(0.5, rank=4, centers=64, memory="200MB").fit(mf.load(path + ".mf"))
+    mf.MFFQI(0.5, backup="log", rank=4, centers=64, memory="200MB").fit(mf.load(path + ".mf"))
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 before = peak_after(100, 400)
 print(peak_after(100_000, 400) - before)

@@ -119,7 +119,7 @@ def test_they_tune_save_repeat_and_are_judged_like_any_model(options, tmp_path):
         key: mf.Populations(LOG[key], context=np.arange(40) % 3) for key in LOG if "states" in key
     }
     data, probes = mf.Transitions(**LOG | hours), mf.Populations(PROBES, context=np.ones(7))
-    model = mf.MFFQI(0.5, q_bounds=(-9, 9), **options).fit(data)
+    model = samples.on_the_log(0.5, q_bounds=(-9, 9), **options).fit(data)
     model.save(tmp_path / "policy.mf")
     loaded, q = mf.load(tmp_path / "policy.mf"), model.q_values(probes)
     assert_array_equal(loaded.q_values(probes), q)
@@ -162,6 +162,8 @@ def test_a_loaded_model_rounds_exactly_as_the_fitted_one(options, solver, tmp_pa
     """BLAS rounds by the layout of its operands, and a solver's differs from a file's."""
     for seed in range(3):
         data = mf.Transitions(**LOG | {"states": samples.nudged(LOG["states"], seed)})
-        model = mf.MFFQI(0.5, solver=solver, ridge=1e-3, iterations=2, **options).fit(data)
+        model = samples.on_the_log(0.5, solver=solver, ridge=1e-3, iterations=2, **options).fit(
+            data
+        )
         model.save(tmp_path / "policy.mf")
         assert_array_equal(mf.load(tmp_path / "policy.mf").q_values(PROBES), model.q_values(PROBES))

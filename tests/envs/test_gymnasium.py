@@ -6,6 +6,7 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import mf_scale as mf
+from tests import samples
 from tests.sample_table import fit
 
 
@@ -58,7 +59,7 @@ def test_masks_bind_random_play_and_models():
     data = mf.collect(Countdown(), n=60)
     assert set(data.actions) == {1, 2}
     assert set(data.actions[data.states.sizes == 3]) == {2}
-    model = mf.MFFQI(0.9).fit(data)
+    model = samples.on_the_log(0.9).fit(data)
     assert mf.collect(Countdown(), model, episodes=1).actions[0] == 2
 
 

@@ -15,7 +15,7 @@ LOG = samples.log()
 
 
 def fit(changes=None, gamma=0.9, **options):
-    return mf.MFFQI(gamma, **options).fit(mf.Transitions(**LOG | (changes or {})))
+    return samples.on_the_log(gamma, **options).fit(mf.Transitions(**LOG | (changes or {})))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_any_labels(model, probes, labels):
 def test_an_unlogged_action_is_never_chosen(probes, variant):
     # Every logged reward is negative, so an unlogged action's prior of zero would win.
     batch = mf.embed(mf.Transitions(**LOG | {"rewards": LOG["rewards"] - 5}))
-    model = mf.MFFQI(0.5, variant=variant).fit(batch[LOG["actions"] != 1])
+    model = samples.on_the_log(0.5, variant=variant).fit(batch[LOG["actions"] != 1])
     assert model.actions_.tolist() == [0, 2]
     assert model.q_values(probes).shape == (15, 2)
     assert set(model.predict(probes)) == {0, 2}
@@ -131,7 +131,9 @@ def test_settings_repeat_the_fit_and_the_seed_matters(model, probes):
 
 
 def test_an_embedded_batch_and_tensors_give_the_same_model(data, model, probes):
-    assert_array_equal(mf.MFFQI(0.9).fit(mf.embed(data)).q_values(probes), model.q_values(probes))
+    assert_array_equal(
+        samples.on_the_log(0.9).fit(mf.embed(data)).q_values(probes), model.q_values(probes)
+    )
     from_tensors = fit({name: torch.tensor(array) for name, array in LOG.items()})
     q = from_tensors.q_values(torch.tensor(probes))
     assert isinstance(q, torch.Tensor)
@@ -145,7 +147,7 @@ def test_trajectories_equal_their_transitions_and_are_embedded_once(probes):
     states, actions, rewards = LOG["states"], LOG["actions"], LOG["rewards"]
     joined = mf.Transitions.from_trajectories(states, actions, rewards, episodes=episodes)
     listed = mf.Transitions(states[rows], actions[rows], rewards[rows], states[rows + 1])
-    first, second = (mf.MFFQI(0.5).fit(given) for given in (joined, listed))
+    first, second = (samples.on_the_log(0.5).fit(given) for given in (joined, listed))
     assert_allclose(first.q_values(probes), second.q_values(probes), atol=1e-6)
     assert first.summary()["data"]["agent_states"] == 90 * 40
 
@@ -171,7 +173,7 @@ def test_identical_populations_give_the_mean_reward(solver, count):
     states = np.ones((count, 3, 2))
     data = mf.Transitions(states, ["only"] * count, np.arange(count), states)
     assert_allclose(
-        mf.MFFQI(0.5, solver=solver).fit(data).q_values(states[:1]), count - 1, atol=1e-3
+        samples.on_the_log(0.5, solver=solver).fit(data).q_values(states[:1]), count - 1, atol=1e-3
     )
 
 
@@ -191,7 +193,7 @@ def test_enums_stand_for_their_values():
 
 
 def test_settings_from_a_batch_repeat_the_fit_on_the_agents(data, probes):
-    model = mf.MFFQI(0.9).fit(mf.embed(data, seed=3))
+    model = samples.on_the_log(0.9).fit(mf.embed(data, seed=3))
     assert_allclose(fit(**model.settings_).q_values(probes), model.q_values(probes), atol=1e-9)
 
 
@@ -222,8 +224,8 @@ def test_global_state_is_left_alone(data, probes, model):
     before = snapshot()
     torch.set_default_dtype(torch.float64)
     try:
-        found = mf.MFFQI(0.9).fit(data).q_values(probes)
-        mf.MFFQI(0.9, solver="cg").fit(mf.envs.make("herding").sample(80, 200))
+        found = samples.on_the_log(0.9).fit(data).q_values(probes)
+        samples.on_the_log(0.9, solver="cg").fit(mf.envs.make("herding").sample(80, 200))
         assert torch.get_default_dtype() == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)

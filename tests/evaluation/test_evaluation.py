@@ -76,7 +76,7 @@ def test_one_long_episode_is_valued_over_all_its_states():
 
 def test_a_model_and_its_paired_gain():
     data = independent()
-    model = mf.MFFQI(GAMMA).fit(data)
+    model = samples.on_the_log(GAMMA).fit(data)
     best = np.max([exact(np.eye(2)[list(each)]) for each in itertools.product((0, 1), repeat=4)], 0)
     for log, method, of_value, of_gain in (
         (data, "cross-fitted", (0.25, 0.5), (0.29, 0.507)),
@@ -105,7 +105,9 @@ def test_a_log_in_which_every_step_ends_its_episode():
     data = mf.Transitions(states, actions, rewards, states, np.ones(300, bool))
     logged = mf.evaluate(mf.LOGGED, data, gamma=0)
     assert logged.high - logged.low == pytest.approx(3.92 * rewards.std() / 300**0.5, rel=0.2)
-    assert mf.assess(mf.MFFQI(0.9).fit(data), data).learned.value == pytest.approx(0.5, abs=0.05)
+    assert mf.assess(samples.on_the_log(0.9).fit(data), data).learned.value == pytest.approx(
+        0.5, abs=0.05
+    )
 
 
 @pytest.fixture(scope="module")

@@ -30,7 +30,9 @@ def oracle_q(inner, outer="rbf", log=LOG, **options):
 
 def library_q(probes, outer="rbf", log=LOG, **options):
     settings = {"features": 4, "ridge": 1e-4, "iterations": 12, "tol": 1e-5} | options
-    model = mf.MFFQI(0.9, inner=INNER, outer={"name": outer, "lengthscale": 0.7}, **settings)
+    model = samples.on_the_log(
+        0.9, inner=INNER, outer={"name": outer, "lengthscale": 0.7}, **settings
+    )
     return model.fit(mf.Transitions(**log)).q_values(probes)
 
 

@@ -15,13 +15,13 @@ HERDING = mf.envs.make("herding")
 
 def test_too_few_agents_are_reported():
     with pytest.warns(mf.DataWarning, match="Too few agents: with about 15 per") as caught:
-        model = mf.MFFQI(0.9).fit(mf.envs.make("polarisation").sample(500, 15))
+        model = samples.on_the_log(0.9).fit(mf.envs.make("polarisation").sample(500, 15))
     assert model.summary()["warnings"] == [str(caught[0].message)]
 
 
 def test_a_single_sampled_agent_is_reported():
     with pytest.warns(mf.DataWarning, match="each population has one"):
-        mf.MFFQI(0.5).fit(HERDING.sample(400, 1))
+        samples.on_the_log(0.5).fit(HERDING.sample(400, 1))
 
 
 def test_the_noise_share_is_the_scatter_of_q_over_repeated_samples():
@@ -42,7 +42,9 @@ def test_a_barely_logged_action_is_reported():
 
 def test_actions_that_are_all_scarce_are_reported():
     with pytest.warns(mf.DataWarning, match="Barely logged.*and 25 more"):
-        mf.MFFQI(0.5).fit(mf.Transitions(**samples.log() | {"actions": np.arange(90) % 30}))
+        samples.on_the_log(0.5).fit(
+            mf.Transitions(**samples.log() | {"actions": np.arange(90) % 30})
+        )
 
 
 def test_a_reward_that_the_populations_do_not_explain_is_reported():
@@ -76,6 +78,6 @@ def test_one_runaway_state_that_lifts_the_rest_is_reported(others, is_reported):
 def test_a_goal_that_earns_the_bound_is_not_reported():
     states = np.linspace(-2, 2, 200).reshape(-1, 1, 1)
     data = mf.Transitions(states, [0] * 200, np.abs(states).ravel() < 0.5, states / 2)
-    model = mf.MFFQI(0.99).fit(data)
+    model = samples.on_the_log(0.99).fit(data)
     assert_allclose(model.q_values(np.zeros((1, 1, 1))), 100, atol=1)
     assert model.summary()["warnings"] == []

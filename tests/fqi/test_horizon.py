@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from mf_scale.fqi.bellman import Bellman
+from tests import samples
 
 LEVELS, COST, HORIZON = np.arange(4), 2.5, 6
 
@@ -41,7 +42,7 @@ def log(rows=160):
 
 
 def fit(gamma=1, checkpoint=None, **options):
-    return mf.MFFQI(gamma, horizon=HORIZON, features=16, **options).fit(log(), checkpoint)
+    return samples.on_the_log(gamma, horizon=HORIZON, features=16, **options).fit(log(), checkpoint)
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +124,7 @@ def test_a_deadline_that_is_flagged_terminal_is_noticed():
     data, rows = log(), np.arange(160)
     arrays = data.states, data.actions, data.rewards, data.next_states
     with pytest.warns(mf.DataWarning, match="flagged terminal after exactly 5 steps"):
-        mf.MFFQI(1, horizon=5, features=16).fit(
+        samples.on_the_log(1, horizon=5, features=16).fit(
             mf.Transitions(*arrays, rows % 5 == 4, episodes=rows // 5)
         )
 

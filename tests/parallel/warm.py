@@ -10,5 +10,5 @@ import tests.storage.test_checkpoints  # noqa: F401
 from tests import samples
 
 torch.set_num_threads(1)
-mf.MFFQI(0.5, features=32, device="cpu").fit(mf.Transitions(**samples.log()))
+samples.on_the_log(0.5, features=32, device="cpu").fit(mf.Transitions(**samples.log()))
 gc.freeze()

@@ -13,6 +13,7 @@ import pytest
 
 import mf_scale as mf
 from mf_scale.cli import main
+from tests import samples
 
 UP, DOWN, COLUMN = "<script>up()</script>", "_$\\down{$ 冷", "a&b <i>$x^$"
 
@@ -51,7 +52,7 @@ def read(table):
 
 @pytest.fixture(scope="module")
 def model(table):
-    return mf.MFFQI(0.5).fit(read(table))
+    return samples.on_the_log(0.5).fit(read(table))
 
 
 def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
@@ -123,7 +124,7 @@ def test_a_log_in_which_nothing_varies(tmp_path):
 def test_a_column_of_zeros_and_ones_is_shown_as_a_share(table, prepare, tmp_path):
     table = table.assign(other=np.random.default_rng(0).random(6000) < 0.1)
     data = prepare(log := read(table[table.run < 10]))
-    found = mf.assess(mf.MFFQI(0.5).fit(data), data)
+    found = mf.assess(samples.on_the_log(0.5).fit(data), data)
     (share,) = (trait for trait in found.sample.traits if "other" in trait.name)
     np.testing.assert_allclose(
         share.values, log.states.means("other")[found.sample.rows], atol=1e-5

@@ -58,7 +58,7 @@ def test_a_block_is_kept_as_far_as_it_fits(probes):
 
 @pytest.mark.parametrize("solver", ["direct", "nystrom", "cg"])
 def test_embeddings_that_do_not_fit_go_to_disk(data, probes, solver):
-    model = mf.MFFQI(0.9, solver=solver)
+    model = samples.on_the_log(0.9, solver=solver)
     expected = model.fit(data).q_values(probes)
     assert not model.summary()["data"]["embeddings_on_disk"]
     model.set_params(memory=least_budget(model, data)).fit(data)

@@ -91,6 +91,11 @@ def stopping(checkpoint):
     assert (checkpoint / "fit" / "iteration.mf").exists()
 
 
+def stop_fit(options, data, checkpoint):
+    with stopping(checkpoint):
+        cases.policy(options).fit(data, checkpoint=checkpoint)
+
+
 def record_model(folder, name):
     kind, options, source = cases.MODELS[name]
     with cases.sized_for(name):

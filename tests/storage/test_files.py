@@ -63,7 +63,7 @@ def test_a_batch_embedded_to_disk_fits_like_one_in_memory(data, model, probes, t
     assert [file.name for file in tmp_path.iterdir()] == ["batch.mf"]
     for batch in (on_disk, mf.load(tmp_path / "batch.mf")):
         assert_allclose(
-            mf.MFFQI(0.9).fit(batch).q_values(probes), model.q_values(probes), atol=1e-6
+            samples.on_the_log(0.9).fit(batch).q_values(probes), model.q_values(probes), atol=1e-6
         )
 
 
@@ -87,7 +87,10 @@ def test_a_saved_selection_holds_only_its_own_populations(data, probes, tmp_path
     loaded = mf.load(tmp_path / "part.mf")
     assert len(loaded._summaries.embeddings) == 60
     assert_array_equal(
-        *(mf.MFFQI(0.5, ridge=0.01).fit(batch).q_values(probes) for batch in (chosen, loaded))
+        *(
+            samples.on_the_log(0.5, ridge=0.01).fit(batch).q_values(probes)
+            for batch in (chosen, loaded)
+        )
     )
 
 

@@ -51,7 +51,7 @@ def test_well_covered_logs_give_q_star_and_a_good_policy(name):
 def test_pessimism_rescues_an_operators_log():
     env = mf.envs.make("polarisation")
     batch = mf.embed(env.sample_trajectories(1500, 500, seed=11))
-    model = mf.MFFQI(env.gamma, outer="matern32").fit(batch)  # This tunes, and fits no dynamics.
+    model = samples.on_the_log(env.gamma).fit(batch)
     trusting = mf.MFFQI(**model.settings_ | {"pessimism": 0}).fit(batch)
     assert loss(env, model) < 0.09
     assert loss(env, trusting) > 0.44
@@ -133,7 +133,7 @@ def test_each_view_is_respected_repeated_saved_and_fits_other_data(view, data, p
     ids=str,
 )
 def test_given_settings_are_kept(data, given):
-    settings = mf.MFFQI(0.5, **given).fit(data).settings_
+    settings = samples.on_the_log(0.5, **given).fit(data).settings_
     assert {name: settings[name] for name in given} == given
 
 
@@ -184,4 +184,6 @@ def test_what_follows_a_terminal_transition_is_ignored():
     data = task.play_at_random(300, seed=0)
     filled = np.where(data.terminals[:, None], 999, data.next_states.values)[:, None]
     other = mf.Transitions(data.states, data.actions, data.rewards, filled, data.terminals)
-    assert_allclose(*(mf.MFFQI(0.8).fit(log).q_values(data.states) for log in (data, other)))
+    assert_allclose(
+        *(samples.on_the_log(0.8).fit(log).q_values(data.states) for log in (data, other))
+    )
