@@ -7,6 +7,7 @@ import numpy as np
 
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.history import Places
+from mf_scale.data.labels import warn_of_spellings
 from mf_scale.data.populations import Populations
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.fqi.policy import GreedyPolicy
@@ -107,6 +108,7 @@ class Episodes:
 
     def _rows_of(self, names: list[str] | None, count: int) -> np.ndarray:
         if names and self.names:
+            warn_of_spellings("The list of episodes", {*names, *self.names})
             rows = {name: row for row, name in enumerate(self.names)}
             return np.array([rows.get(name, -1) for name in names])
         if count != len(self.ages):

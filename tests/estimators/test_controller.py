@@ -135,6 +135,15 @@ def test_a_table_names_its_episodes(of_table):
         controller.step(FRAME[FRAME.t > 3])
 
 
+def test_a_misspelt_episode_is_noticed(of_table):
+    table, controller = FRAME[(FRAME.run == 0) & (FRAME.t < 3)], of_table.controller()
+    table = table.assign(run=np.where(table.t == 2, "North", "north"))
+    controller.step(table[table.t == 1])
+    for call, rows in ((of_table.predict, table), (controller.step, table[table.t == 2])):
+        with pytest.warns(mf.DataWarning, match="both 'North' and 'north'"):
+            call(rows)
+
+
 def test_a_table_is_a_history(of_table):
     controller, steps = of_table.controller(), sample_table.steps_of(FRAME)
     found, alone = of_table.decide(FRAME), of_table.decide(sample_table.populations(FRAME))
@@ -175,6 +184,8 @@ def test_an_ending_or_a_skipped_week_ends_a_history():
         assert_allclose(model.q_values(pd.concat([before, rows]))[1:], model.q_values(rows), 1e-5)
     with pytest.raises(mf.InputError, match=r"closer than one step of 7 d.*leave out column 'act'"):
         model.predict(pd.concat([first, second.assign(t=pd.Timestamp("2024-03-02"))]))
+    with pytest.raises(mf.InputError, match="'t' held dates or times in the log"):
+        model.predict(FRAME)
     controller = model.controller()
     controller.step(first)
     with pytest.warns(mf.DataWarning, match="episode '0' were skipped"):

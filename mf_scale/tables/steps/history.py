@@ -4,6 +4,7 @@ import numpy as np
 
 from mf_scale.data.actions import ActionSet
 from mf_scale.data.history import History, Places
+from mf_scale.data.labels import warn_of_spellings
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables.columns.encoders import FittedLabelEncoder
 from mf_scale.tables.columns.numbers import read_flags, read_lever
@@ -54,8 +55,12 @@ class HistoryColumns:
                 DataWarning,
             )
             return None
+        warn_of_spellings(scan.agents.name, set(index.episode_labels(scan.order)))
         has_agents = index.sizes[scan.order] > 0
         try:
+            if every and isinstance(every, str) != index.time_parser.has_times:
+                kind = "dates or times" if isinstance(every, str) else "numbers"
+                raise InputError(f"column {index.step!r} held {kind} in the log; write it so here.")
             is_followed = are_followed(scan, every)[0] & has_agents & np.roll(has_agents, -1)
         except InputError as error:
             raise InputError(
