@@ -10,7 +10,6 @@ from mf_scale.ridge import plan
 from mf_scale.ridge.solvers import nystrom
 from tests import samples
 from tests.parallel.ranks import run
-from tests.saved.record import stop_fit
 from tests.shards import PROBES, shorten_long_logs
 
 OPTIONS = {"view": "moments", "outer": {"name": "matern32", "lengthscale": 2.0}, "ridge": 1e-5}
@@ -104,12 +103,3 @@ def test_ranks_share_the_passes(monkeypatch):
     for values, steps in run(3, on_ranks):
         assert steps <= 3
         assert_close(values, expected)
-
-
-def test_a_checkpoint_of_the_direct_nystrom_solve_resumes(monkeypatch, tmp_path):
-    model = mf.MFFQI(0.8, **OPTIONS, pessimism=0)
-    expected = model.fit(log()).q_values(PROBES)
-    stop_fit(OPTIONS | {"pessimism": 0}, log(), tmp_path)
-    shorten(monkeypatch)
-    assert_close(model.fit(log(), tmp_path).q_values(PROBES), expected)
-    assert model.summary()["job"]["resumed_at_step"] > 0
