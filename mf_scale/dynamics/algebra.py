@@ -40,6 +40,12 @@ def largest_ratios(top: Tensor, bottom: Tensor) -> tuple[Tensor, Tensor]:
     return ratios.flip(0), white @ directions.flip(1)
 
 
+def contrasts(table: Tensor) -> Tensor:
+    """The principal directions in which the rows differ at all, largest first."""
+    variances, directions = torch.linalg.eigh(second_moments(table - table.mean(0)))
+    return directions[:, variances > 1e-10].flip(1)
+
+
 def capped(covariance: Tensor, most: Tensor) -> Tensor:
     """`covariance`, lowered to `most` in each direction in which it is larger."""
     ratios, directions = largest_ratios(covariance, most)

@@ -1,4 +1,4 @@
-"""The dynamics as a small decision problem on some logged populations, the anchors."""
+"""The dynamics as a small decision problem on some states, the anchors."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -8,30 +8,22 @@ from torch import Tensor
 
 from mf_scale.backends.products.products_torch import torch_product
 from mf_scale.dynamics.algebra import identity
+from mf_scale.dynamics.geometry import Metric, anchors_and_metric
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
 from mf_scale.kernels.stationary import Matern32
-from mf_scale.ridge.pivoting import farthest_points
 from mf_scale.storage.records import stored
 
-_PER_COORDINATE, _MOST_PAIRS, _FEWEST = 128, 2048, 256
-_EVENLY_SPREAD = 0.75  # The other anchors are drawn at random, so they lie where the log is dense.
 _NEIGHBOURS_PER_COORDINATE, _MASKS = 3, 16
 _RIDGE = 1e-3
 _MOST_STEPS, _MOST_EVALUATION_STEPS = 3000, 100
 
 
-def lengthscale(width: int) -> float:
-    """Long, so that interpolation is nearly by a spline."""
-    return 2 * width**0.5
-
-
 class Interpolation:
     """Kernel ridge regression with an intercept, from values at the anchors to other points."""
 
-    def __init__(self, anchors: Tensor) -> None:
-        self._lengthscale = lengthscale(anchors.shape[1])
-        self._product = torch_product(Matern32(), anchors / self._lengthscale)
+    def __init__(self, anchors: Tensor, metric: Metric) -> None:
+        self._metric, self._product = metric, torch_product(Matern32(), metric(anchors))
         among = self._kernel(anchors)
         among.diagonal().add_(_RIDGE)
         self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(among))
@@ -40,7 +32,7 @@ class Interpolation:
         """(m, c) from (anchors, c)."""
         mean = values.mean(0)
         coefficients = self._inverse @ (values - mean)
-        return mean + coefficients.sum(0) + self._product(points / self._lengthscale, coefficients)
+        return mean + coefficients.sum(0) + self._product(self._metric(points), coefficients)
 
     def left_out_errors(self, values: Tensor) -> Tensor:
         """At each anchor, its value less the one that the others give it."""
@@ -52,7 +44,7 @@ class Interpolation:
         return weights / weights.sum(1, keepdim=True)
 
     def _kernel(self, points: Tensor) -> Tensor:
-        return self._product.matrix(points / self._lengthscale).add_(1)
+        return self._product.matrix(self._metric(points)).add_(1)
 
 
 @stored()
@@ -68,6 +60,7 @@ class AnchorProblem:
     """
 
     anchors: Tensor
+    metric: Metric
     rewards: Tensor
     continues: Tensor
     transitions: Tensor
@@ -78,18 +71,19 @@ class AnchorProblem:
     @classmethod
     def of(cls, log: Observed, dynamics: Dynamics, gamma: float) -> "AnchorProblem":
         sample = log.take(SAMPLE)
-        anchors = _choose_anchors(sample)
+        anchors, metric = anchors_and_metric(sample, dynamics)
         draws, rewards, continues = dynamics(*log.design.at_each(anchors))
-        count = _NEIGHBOURS_PER_COORDINATE * log.width
-        nearest = [_nearest(each, anchors, 2) for each in draws]
-        neighbours = torch.cat([_nearest(draws.mean(0), anchors, count), *nearest], dim=1)
+        count, points = _NEIGHBOURS_PER_COORDINATE * metric.width, metric(anchors)
+        nearest = [_nearest(metric(each), points, 2) for each in draws]
+        neighbours = torch.cat([_nearest(metric(draws.mean(0)), points, count), *nearest], dim=1)
         masks = 1 if sample.allowed.all() else _MASKS
-        around = _nearest(anchors, sample.after, masks)
+        around = _nearest(points, metric(sample.after), masks)
         return cls(
             anchors,
+            metric,
             rewards.clamp(*log.rewards.aminmax()).view(len(anchors), -1),
             continues.view(len(anchors), -1),
-            Interpolation(anchors).weights(draws),
+            Interpolation(anchors, metric).weights(draws),
             neighbours,
             sample.allowed[around],
             gamma,
@@ -97,7 +91,7 @@ class AnchorProblem:
 
     @cached_property
     def interpolation(self) -> Interpolation:
-        return Interpolation(self.anchors)
+        return Interpolation(self.anchors, self.metric)
 
     @cached_property
     def _by_neighbour(self) -> Tensor:
@@ -130,9 +124,9 @@ class AnchorProblem:
         at_limit = self.neighbours.gather(1, place).view_as(shares)
         return free[:, 0].scatter_add(1, at_limit, shares * ~is_free)
 
-    def optimal_q(self, rewards: Tensor) -> Tensor:
-        """For (M, A) rewards, up to a common shift."""
-        values = rewards.new_zeros(len(rewards))
+    def optimal_q(self, rewards: Tensor, guess: Tensor | None = None) -> Tensor:
+        """For (M, A) rewards, up to a common shift. A `guess` at it saves steps."""
+        values = rewards.new_zeros(len(rewards)) if guess is None else self.best(guess)
         for _ in range(min(round(10 / (1 - self.gamma)), _MOST_STEPS)):
             q = rewards + self.later(values[:, None])[:, :, 0]
             change = self.best(q) - values
@@ -153,19 +147,20 @@ class AnchorProblem:
             values = now.index_add(0, anchor, shares * taken.expected(values))
         return rewards + self.later(values)
 
-    def slopes(self, values: Tensor, reached: Tensor) -> list[Tensor]:
+    def slopes(self, values: Tensor, reached: Tensor, moving: int) -> list[Tensor]:
         """(M A, c) how a backup of `values` changes with each step, the reward and the ending."""
 
         def later(shift: Tensor | float) -> Tensor:
             return self.gamma * self.interpolation(values, reached + shift)
 
         continues, here = self.continues.view(-1, 1), later(0.0)
-        slopes = [continues * (later(h) - later(-h)) / 0.4 for h in 0.2 * identity(reached)]
+        shifts = 0.2 * identity(reached)[:moving]
+        slopes = [continues * (later(each) - later(-each)) / 0.4 for each in shifts]
         return [*slopes, torch.ones_like(here), -here]
 
     def shares(self, points: Tensor) -> Tensor:
         """(M,) the share of `points` that each anchor is nearest to."""
-        nearest = torch.cdist(points, self.anchors).argmin(1)
+        nearest = torch.cdist(self.metric(points), self.metric(self.anchors)).argmin(1)
         return nearest.bincount(minlength=len(self.anchors)).to(points) / len(points)
 
     def later(self, values: Tensor) -> Tensor:
@@ -178,11 +173,4 @@ class AnchorProblem:
 
 
 def _nearest(points: Tensor, among: Tensor, count: int) -> Tensor:
-    return torch.cdist(points, among).topk(count, largest=False).indices
-
-
-def _choose_anchors(sample: Observed) -> Tensor:
-    logged = torch.cat([sample.before, sample.after])
-    count = min(_PER_COORDINATE * sample.width, max(_MOST_PAIRS // sample.actions, _FEWEST))
-    spread = farthest_points(logged, round(_EVENLY_SPREAD * count), spacing=1e-3)
-    return torch.cat([logged[spread], logged[: count - round(_EVENLY_SPREAD * count)]])
+    return torch.cdist(points, among).topk(min(count, len(among)), largest=False).indices

@@ -45,17 +45,27 @@ class Verdict(NamedTuple):
     explained: float
 
     @property
+    def excess(self) -> float:
+        """The worst fault, as a multiple of what is tolerated."""
+        return max(self._faults)[0]
+
+    @property
     def fault(self) -> str | None:
-        """What the dynamics do wrong, if it is enough to reject them."""
-        if self.missed > _MOST_MISSED:
-            return f"miss {self.missed:.0%} of what can be predicted"
-        if self.unseen > _MOST_UNSEEN:
-            return "leave out something that decides between the actions"
-        if self.followed > _MOST_FOLLOWED:
-            return "leave out something that the logged actions follow"
-        if self.masked > _MOST_MASKED:
-            return "leave out something that decides which actions are allowed"
-        return "misjudge the shape of the shocks" if self.bias > _MOST_BIAS else None
+        """What the dynamics do wrong, if it is more than is tolerated."""
+        return max(self._faults)[1] if self.excess > 1 else None
+
+    @property
+    def _faults(self) -> list[tuple[float, str]]:
+        return [
+            (self.missed / _MOST_MISSED, f"miss {self.missed:.0%} of what can be predicted"),
+            (self.unseen / _MOST_UNSEEN, "leave out something that decides between the actions"),
+            (self.followed / _MOST_FOLLOWED, "leave out something that the logged actions follow"),
+            (
+                self.masked / _MOST_MASKED,
+                "leave out something that decides which actions are allowed",
+            ),
+            (self.bias / _MOST_BIAS, "misjudge the shape of the shocks"),
+        ]
 
 
 class Backups(NamedTuple):

@@ -29,8 +29,8 @@ from mf_scale.ridge.evidence import BlockRidge, weights_of
 _MOST_PREDICTIVE = 24
 _CURVATURE_COST = 0.03  # For each unit of a direction's variance that earlier ones explain.
 # What a direction must have of its own, as shares of its signal and of its noise.
-_LEAST_OF_SIGNAL, _LEAST_OF_NOISE = 0.05, 0.5
-_LEAST_CORRELATION, _LEAST_RELEVANCE = 0.3, 0.01
+_LEAST_OF_SIGNAL, _LEAST_OF_NOISE = 0.05, 0.2
+_LEAST_CORRELATION, _LEAST_RELEVANCE = 0.2, 0.01
 _PROBES = 512
 
 
@@ -151,7 +151,8 @@ def _relevant(log: Observed, gamma: float) -> Tensor:
         curved = monomials(points, 2), monomials(points, 3)
         return [taken, *points.split(1, dim=1), by_action(points, taken), *curved]
 
-    rewards, masks = log.rewards - log.rewards.mean(), log.varying_masks
+    rewards, chosen = log.rewards - log.rewards.mean(), log.region - log.region.mean(0)
+    masks = log.varying_masks
     targets = torch.column_stack([log.after - log.before, masks, rewards, 1 - log.continues])
     weights = weights_of(BlockRidge.fit(blocks(log.before, log.taken), targets).posteriors)
 
@@ -163,6 +164,9 @@ def _relevant(log: Observed, gamma: float) -> Tensor:
     # An ending forfeits all later rewards, so it counts as that many.
     stake = log.rewards.square().mean() / (1 - gamma) ** 2
     now = sum(map(second_moments, slopes[:, log.width : -1].unbind(1)))
+    # An operator who holds a coordinate steady hides what it would cost to let it go.
+    followed = least_squares(log.before - log.before.mean(0), chosen)
+    now = now + followed @ followed.T
     gramian = now = now + stake * second_moments(slopes[:, -1])
     for _ in range(10):  # The observability Gramian of the reward.
         gramian = now + gamma * (jacobians.mT @ gramian @ jacobians).mean(0)

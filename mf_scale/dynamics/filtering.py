@@ -1,41 +1,131 @@
-"""Tracks the hidden state of running episodes."""
+"""Tracks the hidden state of running episodes, by an extended Kalman filter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from mf_scale.dynamics.algebra import whitening
+from mf_scale.dynamics.features import Surface
+from mf_scale.dynamics.geometry import Metric
+from mf_scale.dynamics.local_noise import LocalNoise
+from mf_scale.dynamics.observed import Layout
+from mf_scale.dynamics.scatter import Scatter
+from mf_scale.dynamics.smoothing import StateSpace
+from mf_scale.runtime.devices import moved_to
 from mf_scale.storage.records import stored
+
+_SHIFT = 0.1
+_MOST_SURPRISE = 3  # In deviations. Beyond it the state has jumped, and the agents are believed.
 
 
 @stored()
 @dataclass(frozen=True, eq=False)
 class Filter:
-    """A belief is a row of `width` numbers. A row of zeros stands for an episode that has not begun.
+    """A belief is [1, the state, its moving columns' covariance]. Zeros stand for a new episode.
 
     Attributes:
-        effects: (A, k) how far each action has yet to move the coordinates, a step after it.
+        whitening: that of the typical noise.
+        start, spread: the mean and covariance of the moving columns in a new episode.
+        effects: (1 + A, K) the features of an unknown action, and of each known one.
+        columns: of a state.
     """
 
+    layout: Layout
+    steps: Surface
+    scatter: Scatter
+    noise: LocalNoise
+    whitening: Tensor
+    start: Tensor
+    spread: Tensor
     effects: Tensor
+    metric: Metric
+    columns: int
+
+    @classmethod
+    def of(cls, model: StateSpace, metric: Metric) -> "Filter":
+        dynamics, sample = model.dynamics, model.dynamics.sample
+        table = dynamics.surface.table[:, :, : dynamics.layout.moving].contiguous()
+        return cls(
+            dynamics.layout,
+            replace(dynamics.surface, table=table),
+            dynamics.scatter,
+            model.noise,
+            whitening(model.noise.covariance),
+            *model.start,
+            torch.cat([sample.taken.mean(0, keepdim=True), sample.design.effects]),
+            metric,
+            sample.width,
+        )
 
     @property
     def width(self) -> int:
-        return self.effects.shape[1]
+        return 1 + self.columns + self.layout.moving**2
 
     def __call__(self, beliefs: Tensor, seen: Tensor, sizes: Tensor, taken: Tensor) -> Tensor:
         """The beliefs after one more step.
 
         Args:
-            seen: (m, k) the view's coordinates of this step's populations and context.
+            seen: (m, any) the view's coordinates of this step's populations and context.
             sizes: (m,) their numbers of agents.
             taken: (m,) the numbers of the last step's actions, or -1 where there was none.
         """
-        return seen + torch.nn.functional.pad(self.effects, (0, 0, 1, 0))[taken + 1]
+        k, has_begun, states = self.layout.seen, beliefs[:, :1], self.states(beliefs)
+        action = self.effects[taken + 1]
+        means, covariances = self._predicted(states, self.covariances(beliefs), action)
+        means = has_begun * means + (1 - has_begun) * self.start
+        covariances = has_begun[:, None] * covariances + (1 - has_begun[:, None]) * self.spread
+        means, covariances = self._corrected(means, covariances, seen[:, :k], sizes)
+        past = has_begun * self.layout.next_past(states, action * (taken[:, None] >= 0))
+        parts = torch.ones_like(has_begun), means, seen[:, k:], past, covariances.flatten(1)
+        return torch.cat(parts, dim=1)
+
+    def states(self, beliefs: Tensor) -> Tensor:
+        return beliefs[:, 1 : 1 + self.columns]
+
+    def covariances(self, beliefs: Tensor) -> Tensor:
+        return beliefs[:, 1 + self.columns :].unflatten(1, self.spread.shape)
 
     def points(self, beliefs: Tensor) -> Tensor:
         """The input of the kernel on which Q was fitted."""
-        return beliefs
+        return self.metric(self.states(beliefs))
 
     def to(self, device: torch.device) -> "Filter":
-        return Filter(self.effects.to(device))
+        parts = {
+            name: moved_to(getattr(self, name), device)
+            for name in ("steps", "scatter", "noise", "metric")
+        }
+        return replace(moved_to(self, device), **parts)
+
+    def _predicted(
+        self, states: Tensor, covariances: Tensor, action: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        d = self.layout.moving
+        every = torch.eye(d, states.shape[1], dtype=states.dtype, device=states.device)
+        moves = [
+            self.steps(states + each, action) - self.steps(states - each, action)
+            for each in _SHIFT * every
+        ]
+        transitions = every[:, :d] + torch.stack(moves, dim=2) / (2 * _SHIFT)
+        scales = self.scatter.ratios(states, action)[:, :d].sqrt()
+        shocks = self.scatter.covariance[:d, :d] * scales[:, None] * scales[:, :, None]
+        means = states[:, :d] + self.steps(states, action)
+        return means, transitions @ covariances @ transitions.mT + shocks
+
+    def _corrected(
+        self, means: Tensor, covariances: Tensor, seen: Tensor, sizes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        k, hidden = self.layout.seen, (0, self.layout.hidden)
+        deviations, seen = self.noise.deviations(seen, sizes), pad(seen, hidden)
+        every = torch.eye(means.shape[1], dtype=means.dtype, device=means.device)
+        noise = deviations.square() * self.noise.covariance.diagonal()
+        jumps = ((seen - means) / _MOST_SURPRISE).square() - (covariances * every).sum(2)
+        covariances = covariances + every * pad((jumps[:, :k] - noise).relu(), hidden)[:, None]
+        for row in self.whitening:  # One independent look at a time needs no matrix inverse.
+            look = pad(row / deviations, hidden)
+            along = (covariances * look[:, None]).sum(2)
+            gains = along / (1 + (along * look).sum(1, keepdim=True))
+            means = means + gains * (look * (seen - means)).sum(1, keepdim=True)
+            covariances = covariances - gains[:, :, None] * along[:, None]
+        return means, covariances

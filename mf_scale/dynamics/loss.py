@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mf_scale.dynamics.algebra import cubature
 from mf_scale.dynamics.anchors import AnchorProblem
@@ -45,12 +46,13 @@ class Worlds:
     starts: Tensor
 
     def forecast(self, learned: Tensor, noise: Tensor, logged: Tensor, trust: float) -> Forecast:
-        """For the greedy policy of `learned`, which sees the coordinates with this `noise`.
+        """For the greedy policy of `learned`, which knows the moving columns up to this `noise`.
 
         `logged` is the logging policy. The loss is the discounted sum of V* - Q* along the runs.
         """
         problem, interpolation = self.problem, self.problem.interpolation
-        seen = (interpolation(learned, problem.anchors + each) for each in cubature(noise))
+        shifts = pad(cubature(noise), (0, problem.anchors.shape[1] - len(noise)))
+        seen = (interpolation(learned, problem.anchors + each) for each in shifts)
         policy = torch.stack(list(map(problem.greedy, seen))).mean(0)
         allowed = problem.allowed.to(learned)
         at_random = (allowed / allowed.sum(2, keepdim=True)).mean(1)

@@ -1,35 +1,25 @@
 """The fitted dynamics: each action's step, its reward, and its chance of ending the episode."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
+from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import (
-    capped,
-    cubature,
-    identity,
-    least_squares,
-    residuals,
-    second_moments,
-)
-from mf_scale.dynamics.behaviour import Operator
-from mf_scale.dynamics.equations import MOST_NOISE, Equations
-from mf_scale.dynamics.features import Features
-from mf_scale.dynamics.freshness import Successions
-from mf_scale.dynamics.observed import SAMPLE, Observed
+from mf_scale.dynamics.algebra import cubature, identity
+from mf_scale.dynamics.features import Features, Surface
+from mf_scale.dynamics.observed import Layout, Observed
 from mf_scale.dynamics.scatter import Scatter
-from mf_scale.ridge.evidence import LEAST_VARIANCE, BlockRidge, Posterior, block_numbers, weights_of
-from mf_scale.runtime.devices import CPU
+from mf_scale.ridge.evidence import BlockRidge, Posterior, weights_of
 
-_LEAST_SHOCK = 1e-3  # A variance.
-_EVIDENCE_STEPS = 4
-_PROBES = slice(2048)
+_ROWS_PER_NEIGHBOUR, _FEWEST_NEIGHBOURS = 128, 4
 
 
 class Outcomes(NamedTuple):
-    """What follows m pairs. `draws` are (2 k, m, k) equally likely next coordinates."""
+    """What follows m pairs. `draws` are (any, m, width) equally likely next states."""
 
     draws: Tensor
     rewards: Tensor
@@ -38,95 +28,66 @@ class Outcomes(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dynamics:
-    """Functions of the true coordinates, learned from noisy ones.
+    """Functions of the true state.
 
     Attributes:
-        posteriors: one for the step in each coordinate, the reward, and the ending if there is any.
-        noise: the covariance of the sampling noise that is drawn afresh at each step.
-        shocks: that of a typical true step.
+        posteriors: one for the step in each moving column, the reward, and the ending if there is any.
+        sample: logged rows. A context goes on as it did in those whose context is nearest.
     """
 
+    layout: Layout
     features: Features
     posteriors: list[Posterior]
     scatter: Scatter
-    noise: Tensor
-    shocks: Tensor
     mean_reward: float
-    operator: Operator | None = None
+    sample: Observed
 
     @classmethod
-    def rough(cls, sample: Observed, rows: int) -> "Dynamics":
-        """Plain regressions on a sample of so many `rows`. They take sampling noise for real."""
-        features, mean_reward = Features.fit(sample, rows), float(sample.rewards.mean())
+    def rough(cls, sample: Observed, features: Features) -> "Dynamics":
+        """Plain regressions, which take the rows' states for the true ones."""
+        mean_reward, moving = float(sample.rewards.mean()), sample.layout.moving
         targets = _targets(sample, mean_reward, can_end=not sample.continues.all())
         fit = BlockRidge.fit(features.blocks(sample.before, sample.taken), targets)
-        errors, width = fit.residuals * fit.inflation.sqrt(), sample.width
-        errors[:, :width] *= (sample.continues / sample.continues.mean().sqrt())[:, None]
-        scatter = Scatter.fit(sample.before, sample.taken, errors)
-        shocks = scatter.covariance[:width, :width]
-        return cls(features, fit.posteriors, scatter, 0 * shocks, shocks, mean_reward)
+        errors = fit.residuals * fit.inflation.sqrt()
+        errors[:, :moving] *= (sample.continues / sample.continues.mean().sqrt())[:, None]
+        scatter = Scatter.fit(sample.layout, sample.before, sample.taken, errors)
+        return cls(sample.layout, features, fit.posteriors, scatter, mean_reward, sample)
 
-    @classmethod
-    def fit(
-        cls,
-        log: Observed,
-        noise_weights: Tensor,
-        device: torch.device = CPU,
-        successions: Successions | None = None,
-    ) -> "Dynamics":
-        """All rows count, weighed by the rough fit's scatter. See `local_noise` for the weights.
+    @cached_property
+    def surface(self) -> Surface:
+        return self.features.surface(weights_of(self.posteriors))
 
-        Only the sums over rows run on `device`.
-        """
-        sampled = successions.chance_of_sampling() if successions else 1.0
-        log = replace(log, noise=sampled * log.noise)
-        sample = log.take(SAMPLE)
-        rough = cls.rough(sample, len(log))
-        features, fits = rough.features, rough.posteriors
-        targets = _targets(log, rough.mean_reward, can_end=len(fits) > log.width + 1)
-        errors = targets[SAMPLE] - features(sample.before, sample.taken) @ weights_of(fits)
-        of_reward, shares = fits[log.width].mean, sample.taken.mean(0)
-        equations = Equations(features, rough.scatter, sampled * noise_weights, of_reward, shares)
-        errors *= sample.continues[:, None]
-        equations = equations.with_true_share(log.take(_PROBES), errors[_PROBES])
-        if (operator := Operator.fit(sample, features)) and successions:
-            knew = successions.chance_of_knowing(operator, features, noise_weights)
-            equations = equations.with_on_sample(sample, 1 - knew)
-        sums = equations.to(device).sums(log.to(device), targets.to(device))
-        (grams, moments), variances = (each.cpu() for each in sums), targets.var(0)
-        numbers = block_numbers(features.blocks(log.before[:1], log.taken[:1]))
-        for _ in range(_EVIDENCE_STEPS):
-            each = zip(grams, moments, fits, variances, strict=True)
-            fits = [Posterior.of(gram, b, numbers, fit.priors, var) for gram, b, fit, var in each]
+    @property
+    def shocks(self) -> Tensor:
+        """The covariance of a typical step."""
+        return self.scatter.covariance[: self.layout.moving, : self.layout.moving]
 
-        noise = capped(log.noise, MOST_NOISE * rough.shocks)
-        shocks = rough.shocks - capped(noise + _carried(sample, noise), rough.shocks)
-        shocks += _LEAST_SHOCK * identity(shocks)
-        return replace(rough, posteriors=fits, noise=noise, shocks=shocks, operator=operator)
+    def targets(self, rows: Observed) -> Tensor:
+        return _targets(rows, self.mean_reward, len(self.posteriors) > self.layout.moving + 1)
 
-    def __call__(self, points: Tensor, taken: Tensor) -> Outcomes:
-        predicted = self.features(points, taken) @ weights_of(self.posteriors)
-        width = points.shape[1]
-        steps, rewards, ends = predicted.tensor_split([width, width + 1], dim=1)
-        scales = self.scatter.ratios(points, taken)[:, :width].sqrt()
-        draws = points + steps + cubature(self.shocks)[:, None] * scales
+    def __call__(self, states: Tensor, taken: Tensor) -> Outcomes:
+        layout, moving = self.layout, self.layout.moving
+        steps, rewards, ends = self.surface(states, taken).tensor_split([moving, moving + 1], dim=1)
+        drifts, spreads = self._context_steps(states[:, moving : layout.present])
+        means = states[:, : layout.present] + torch.cat([steps, drifts], dim=1)
+        means = torch.cat([means, layout.next_past(states, taken)], dim=1)
+        scales = torch.cat([self.scatter.ratios(states, taken)[:, :moving].sqrt(), spreads], dim=1)
+        shocks = cubature(torch.block_diag(self.shocks, identity(spreads)))[:, None] * scales
+        draws = means + pad(shocks, (0, states.shape[1] - layout.present))
         return Outcomes(draws, self.mean_reward + rewards[:, 0], (1 - ends.sum(1)).clamp(0, 1))
 
-    def weighted_residuals(self, rows: Observed, design: Tensor) -> Tensor:
-        """(m, targets) each residual over its variance. `design` has the rows' features."""
-        targets = _targets(rows, self.mean_reward, can_end=len(self.posteriors) > rows.width + 1)
-        return (targets - design @ weights_of(self.posteriors)) * self.scatter.precisions(rows)
+    def _context_steps(self, context: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the deviation of the next change."""
+        if not self.layout.context:
+            return context, context
+        going = self.sample.take(self.sample.continues > 0)
+        own = slice(self.layout.moving, self.layout.present)
+        count = min(max(len(going) // _ROWS_PER_NEIGHBOUR, _FEWEST_NEIGHBOURS), len(going))
+        near = KDTree(going.before[:, own].numpy()).query(context.numpy(), range(1, count + 1))[1]
+        changes = (going.after - going.before)[:, own][near]
+        return changes.mean(1), changes.std(1, correction=0)
 
 
 def _targets(log: Observed, mean_reward: float, can_end: bool) -> Tensor:
-    ends = [1 - log.continues] * can_end
-    return torch.column_stack([log.after - log.before, log.rewards - mean_reward, *ends])
-
-
-def _carried(sample: Observed, noise: Tensor) -> Tensor:
-    """The covariance that noise in the first state leaves in a linear prediction of the next."""
-    going = sample.take(sample.continues > 0)
-    before, after = (residuals(going.taken, each) for each in (going.before, going.after))
-    total = second_moments(before) + LEAST_VARIANCE * identity(noise)
-    noise, slopes = capped(noise, 0.8 * total), least_squares(before, after)
-    return slopes.T @ (noise + noise @ torch.linalg.solve(total - noise, noise)) @ slopes
+    steps = (log.after - log.before)[:, : log.layout.moving]
+    return torch.column_stack([steps, log.rewards - mean_reward, *[1 - log.continues] * can_end])

@@ -1,8 +1,8 @@
 """Transitions in a few coordinates."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, starmap
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from mf_scale.data.actions import ActionSet
 from mf_scale.embedding.views.base import MOST_SAMPLED
-from mf_scale.runtime.devices import moved_to
+from mf_scale.storage.records import stored
 
 SAMPLE = slice(MOST_SAMPLED)
+_COLUMNS = "before", "after", "action", "rewards", "continues", "allowed"
 _DECAY = 0.3  # Of a term's size with each degree, so that a wavy effect needs strong evidence.
 
 
@@ -33,29 +34,71 @@ class Design(NamedTuple):
     def of(cls, actions: ActionSet) -> "Design":
         regions = torch.from_numpy(actions.in_region)
         if not actions.levers:
-            return cls(regions, [slice(len(actions))], regions)
+            return cls(regions, [slice(0, len(actions))], regions)
         values, degrees = actions.terms
         cuts = np.unique([*np.searchsorted(degrees, [1, 2, 3]), len(degrees)]).tolist()
         return cls(
             torch.from_numpy(values * _DECAY**degrees), [*starmap(slice, pairwise(cuts))], regions
         )
 
+    @property
+    def lasting(self) -> Tensor:
+        """The features through which an earlier action acts. For levers, only the linear ones."""
+        return self.effects[:, : self.groups[:2][-1].stop]
+
     def at_each(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each point with the features of each action."""
         return points.repeat_interleave(len(self.effects), 0), self.effects.repeat(len(points), 1)
 
 
-@dataclass(frozen=True, eq=False)
-class Observed:
-    """The rows are distinct and in random order, and all tensors are on the CPU.
+@stored()
+class Layout(NamedTuple):
+    """A state's columns, in this order.
 
     Attributes:
-        before, after: (n, k) coordinates. After a terminal transition they stay as they were.
+        seen: coordinates of the population, which its agents show with noise.
+        hidden: causes that no column shows.
+        context: what the context does to the outcomes. It is known exactly.
+        lags: how many earlier actions follow, latest first. Each has its `Design.lasting` features,
+            or zeros if it is unknown.
+    """
+
+    seen: int = 0
+    hidden: int = 0
+    context: int = 0
+    lags: int = 0
+
+    @property
+    def moving(self) -> int:
+        """The columns whose steps are learned."""
+        return self.seen + self.hidden
+
+    @property
+    def present(self) -> int:
+        return self.moving + self.context
+
+    def next_past(self, states: Tensor, taken: Tensor) -> Tensor:
+        """The earlier actions of the states that follow."""
+        past = states[:, self.present :]
+        terms = past.shape[1] // max(self.lags, 1)
+        return torch.cat([taken[:, :terms], past], dim=1)[:, : past.shape[1]]
+
+    def visible(self, states: Tensor) -> Tensor:
+        """The columns that one population and its context show."""
+        return torch.cat([states[:, : self.seen], states[:, self.moving : self.present]], dim=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """The rows are distinct, and all tensors are on the CPU.
+
+    Attributes:
+        before, after: coordinates or states. After a terminal transition they stay as they were.
         action: (n,) the numbers of the logged actions.
         rewards: (n,) with a mean square of one.
         continues: (n,) ones where the episode goes on.
         allowed: (n, A) flags for the actions that are allowed after each transition.
-        noise: (k, k) the covariance of a typical population's sampling error.
+        noise: the covariance of a typical row's error, in the columns that have any.
     """
 
     before: Tensor
@@ -66,6 +109,7 @@ class Observed:
     allowed: Tensor
     noise: Tensor
     design: Design
+    layout: Layout = field(default_factory=Layout)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -95,14 +139,14 @@ class Observed:
         return (masks - masks.mean(0))[:, masks.std(0) > 0]
 
     def take(self, rows: slice | Tensor) -> "Observed":
-        columns = {
-            k: column[rows] for k, column in vars(self).items() if k not in ("noise", "design")
-        }
-        return replace(self, **columns)
+        return replace(self, **{name: getattr(self, name)[rows] for name in _COLUMNS})
 
-    def to(self, device: torch.device) -> "Observed":
-        design = self.design._replace(effects=self.design.effects.to(device))
-        return replace(moved_to(self, device), design=design)
+    @staticmethod
+    def joined(parts: list["Observed"]) -> "Observed":
+        columns: dict[str, Any] = {
+            name: torch.cat([getattr(each, name) for each in parts]) for name in _COLUMNS
+        }
+        return replace(parts[0], **columns)
 
     def onto(self, basis: Tensor) -> "Observed":
         before, after = self.before @ basis, self.after @ basis

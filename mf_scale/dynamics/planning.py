@@ -9,19 +9,37 @@ from torch import Tensor
 
 from mf_scale.coverage.pessimism import remoteness
 from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.behaviour import leaning, reliability
+from mf_scale.dynamics.caution import Habits
 from mf_scale.dynamics.check import Backups
+from mf_scale.dynamics.filtering import Filter
+from mf_scale.dynamics.forgetting import averaging
 from mf_scale.dynamics.loss import Forecast, Worlds
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
+from mf_scale.dynamics.smoothing import StateSpace
 from mf_scale.storage.records import stored
 
 _DRAWS, _PROBES = 32, slice(1024)
-# Per unit of pessimism: the lean in deviations of the gap between actions, the cost of a step in
-# its own deviations, and the cost of leaving the log in deviations of the reward.
-_LEAN, _UNCERTAINTY_COST, _LEAVING_COST = 1 / 3, 0.1, 0.1
-_TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
+_UNCERTAINTY_COST = 0.1  # Of a step, per unit of pessimism and in its own deviations.
 _INSIDE_QUANTILE = 0.97
+_SETTLING_STEPS = 12
+_LEAST_GAIN = (
+    0.01  # The variance that a filter must take off the coordinates to be worth its while.
+)
+
+
+@stored()
+class Tracking(NamedTuple):
+    """For a policy with memory.
+
+    Attributes:
+        logged: the states of a sample of the rows.
+        averaging: (M, M) turns Q at the anchors into that of their populations alone.
+    """
+
+    filter: Filter
+    logged: Tensor
+    averaging: Tensor
 
 
 @stored()
@@ -31,12 +49,15 @@ class Plan(NamedTuple):
     problem: AnchorProblem
     forecast: Forecast
     scatter: float
+    tracking: Tracking | None
 
 
 def make_plan(
-    log: Observed, dynamics: Dynamics, starts: Tensor, gamma: float, pessimism: float, seed: int
+    log: Observed, model: StateSpace, starts: Tensor, gamma: float, pessimism: float, seed: int
 ) -> Plan:
-    """`starts` are the coordinates from which the loss is counted."""
+    """`starts` are the states from which the loss is counted. The rows are in random order."""
+    dynamics, operator = model.dynamics, model.operator
+    assert operator is not None
     sample, problem = log.take(SAMPLE), AnchorProblem.of(log, dynamics, gamma)
     q, pairs = problem.optimal_q(problem.rewards), log.design.at_each(problem.anchors)
     reached = dynamics(*pairs).draws.mean(0)
@@ -44,38 +65,50 @@ def make_plan(
     step_errors = _step_errors(problem, dynamics, dynamics.features(*pairs), q, reached, seed)
     errors = problem.policy_q(problem.greedy(q), step_errors)
     errors = errors - errors.mean(1, keepdim=True)
-    gap_deviations = (
-        2 * errors.square().mean(2).sum(1, keepdim=True) / max(log.actions - 1, 1)
-    ).sqrt()
 
-    leaned, leaned_q, trust = problem.rewards, q, 0.0
-    chances, regions = sample.region.mean(0)[None], log.design.regions
-    if dynamics.operator:
-        chances = dynamics.operator.chances(dynamics.features.raw(problem.anchors))
-        is_best = torch.stack([problem.greedy(q + each) for each in errors.unbind(2)]).mean(0)
-        # The operator must hold up both where the log is dense and over its whole range.
-        weightings = problem.shares(sample.before), torch.ones_like(q[:, 0])
-        trust = (
-            min(reliability(chances, is_best @ regions, each) for each in weightings)
-            ** _TRUST_POWER
-        )
-        leaned = leaned + pessimism * _LEAN * gap_deviations * (leaning(chances, trust) @ regions.T)
-        leaned_q = problem.optimal_q(leaned)
-
+    habits = Habits(problem, operator, sample)
+    trust = habits.trust(q, errors)
+    lean = habits.lean(trust, errors, leaving(problem.anchors, sample, seed))
+    leaned = problem.rewards + pessimism * lean
+    leaned_q = problem.optimal_q(leaned, q)
     leaves = leaving(reached, sample, seed).view_as(q)
     deviations = step_errors.square().mean(2).sqrt()
     unusual = (deviations - deviations.amin(1).quantile(0.5)).clamp_min(0)
-    rewards = leaned - pessimism * (_UNCERTAINTY_COST * unusual + _LEAVING_COST * leaves)
+    rewards = leaned - pessimism * (_UNCERTAINTY_COST * unusual + habits.wariness * leaves)
+    rewards, learned = habits.upheld(rewards, leaned_q, pessimism)
 
     worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
-    forecast = worlds.forecast(problem.optimal_q(rewards), dynamics.noise, chances, trust)
+    tracker, tracking = Filter.of(model, problem.metric), None
+    noise, layout = _settled_noise(tracker, sample), dynamics.layout
+    if layout.lags or layout.hidden or (model.noise.covariance - noise).trace() > _LEAST_GAIN:
+        weights = averaging(problem, learned, model, starts, seed)
+        tracking = Tracking(tracker, sample.before, weights)
+    forecast = worlds.forecast(learned, noise, habits.chances, trust)
     scatter = float(Backups.of(log.take(_PROBES), dynamics, problem, q).errors.std())
-    return Plan(replace(problem, rewards=rewards), forecast, scatter)
+    return Plan(replace(problem, rewards=rewards), forecast, scatter, tracking)
+
+
+def _settled_noise(tracker: Filter, sample: Observed) -> Tensor:
+    """The covariance of the filter's error, once it has run for a while."""
+    rows = sample.take(slice(64))
+    beliefs, seen = (
+        rows.before.new_zeros(len(rows), tracker.width),
+        rows.layout.visible(rows.before),
+    )
+    sizes = seen.new_full((len(rows),), tracker.noise.agents)
+    for _ in range(_SETTLING_STEPS):
+        beliefs = tracker(beliefs, seen, sizes, rows.action)
+    return tracker.covariances(beliefs).mean(0)
 
 
 def leaving(reached: Tensor, sample: Observed, seed: int) -> Tensor:
     """How far each point lies outside the log, from 0 to 1."""
-    return remoteness(reached, sample.before, _INSIDE_QUANTILE, seed)
+    present, hidden = slice(sample.layout.present), slice(sample.layout.seen, sample.layout.moving)
+    logged, scales = sample.before[:, present], torch.ones_like(reached[0, present])
+    scales[hidden] = (
+        logged[:, hidden].square().mean(0).sub(logged[:, hidden].mean(0) ** 2).sqrt() + 1e-9
+    )
+    return remoteness(reached[:, present] / scales, logged / scales, _INSIDE_QUANTILE, seed)
 
 
 def _step_errors(
@@ -87,7 +120,7 @@ def _step_errors(
     seed: int,
 ) -> Tensor:
     """(M, A, draws) how posterior draws of one step would change Q, to first order."""
-    slopes = problem.slopes(problem.best(q)[:, None], reached)
+    slopes = problem.slopes(problem.best(q)[:, None], reached, dynamics.layout.moving)
     rng, errors = np.random.default_rng([seed, 13]), q.new_zeros(q.numel(), _DRAWS)
     for slope, posterior in zip(slopes, dynamics.posteriors, strict=False):
         normal = design.new_tensor(rng.standard_normal((design.shape[1], _DRAWS)))

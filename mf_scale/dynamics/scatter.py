@@ -6,45 +6,58 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.algebra import identity, second_moments
-from mf_scale.dynamics.observed import Observed
+from mf_scale.dynamics.observed import Layout
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.ridge.evidence import LEAST_VARIANCE
+from mf_scale.storage.records import stored
 
 _PRIOR_ROWS, _MOST_RATIO, _MOST_MISFIT = 20, 10, 20
 
 
+@stored()
 @dataclass(frozen=True, eq=False)
 class Scatter:
-    """A typical `covariance`, and log variances that are quadratic in the coordinates."""
+    """A typical `covariance`, and log variances that are quadratic in what is visible of the state."""
 
     covariance: Tensor
     slopes: Tensor
+    layout: Layout
 
     @classmethod
-    def fit(cls, points: Tensor, taken: Tensor, errors: Tensor) -> "Scatter":
+    def fit(cls, layout: Layout, points: Tensor, taken: Tensor, errors: Tensor) -> "Scatter":
         covariance = second_moments(errors) + LEAST_VARIANCE * identity(errors)
-        ratios = (errors.square() + LEAST_VARIANCE) / covariance.diagonal()
-        design = _design(points, taken)
-        information = design.T @ design + _PRIOR_ROWS * identity(design)
-        slopes = errors.new_zeros(design.shape[1], errors.shape[1])
-        for _ in range(8):  # Damped Fisher scoring for a gamma regression.
-            misfits = (ratios * (-design @ slopes).exp()).clamp_max(_MOST_MISFIT) - 1
-            score = design.T @ misfits - _PRIOR_ROWS * slopes
-            slopes += 0.7 * torch.linalg.solve(information, score)
-        return cls(covariance, slopes)
+        slopes = errors.new_zeros(
+            _design(layout.visible(points[:1]), taken[:1]).shape[1], errors.shape[1]
+        )
+        found, squares = cls(covariance, slopes, layout), errors.square() + LEAST_VARIANCE
+        for _ in range(4):
+            found = found.updated(
+                points, taken, squares / found.variances(points, taken), torch.ones_like(errors)
+            )
+        return found
 
-    def ratios(self, points: Tensor, taken: Tensor) -> Tensor:
+    def updated(
+        self, states: Tensor, taken: Tensor, misfits: Tensor, expected: Tensor
+    ) -> "Scatter":
+        """One step of a gamma regression, toward squared errors over variances that are as `expected`."""
+        design, misfits = (
+            _design(self.layout.visible(states), taken),
+            misfits.clamp_max(_MOST_MISFIT),
+        )
+        levels = (misfits.sum(0) + _PRIOR_ROWS) / (expected.sum(0) + _PRIOR_ROWS)
+        scores = (misfits / levels - expected).T @ design - _PRIOR_ROWS * self.slopes.T
+        weights = (expected + misfits / levels).T[:, None] / 2
+        information = (design.T * weights) @ design + _PRIOR_ROWS * identity(design)
+        slopes = self.slopes + torch.linalg.solve(information, scores).T
+        return Scatter(self.covariance * levels.outer(levels).sqrt(), slopes, self.layout)
+
+    def ratios(self, states: Tensor, taken: Tensor) -> Tensor:
         """Each outcome's variance there, over its typical one."""
-        return (_design(points, taken) @ self.slopes).exp().clamp(1 / _MOST_RATIO, _MOST_RATIO)
+        exponents = _design(self.layout.visible(states), taken) @ self.slopes
+        return exponents.exp().clamp(1 / _MOST_RATIO, _MOST_RATIO)
 
-    def variances(self, points: Tensor, taken: Tensor) -> Tensor:
-        return self.ratios(points, taken) * self.covariance.diagonal()
-
-    def precisions(self, rows: Observed) -> Tensor:
-        """One over the variances. A step that ends its episode has none."""
-        precisions = 1 / self.variances(rows.before, rows.taken)
-        precisions[:, : rows.width] *= rows.continues[:, None]
-        return precisions
+    def variances(self, states: Tensor, taken: Tensor) -> Tensor:
+        return self.ratios(states, taken) * self.covariance.diagonal()
 
 
 def _design(points: Tensor, taken: Tensor) -> Tensor:

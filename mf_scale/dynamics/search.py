@@ -7,21 +7,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.behaviour import Operator
+from mf_scale.dynamics.algebra import by_action, contrasts
+from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.check import Verdict, check
+from mf_scale.dynamics.context import are_steered, fit_effects
 from mf_scale.dynamics.coordinates import find_coordinates
+from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import fit_local_noise
 from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Observed
+from mf_scale.dynamics.observed import Layout, Observed
+from mf_scale.dynamics.screening import Surroundings, relevant_columns
+from mf_scale.embedding.maps.fourier import FourierEmbedder
+from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.noise import square_root
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import RESOLUTION, context_scaling
 from mf_scale.embedding.views.directions import clearest_of
 from mf_scale.embedding.views.latent import LatentView
+from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.ridge.evidence import BlockRidge, weights_of
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 
 _FEWEST_CLEAR, _MOST_CLEAR, _ROWS_PER_CLEAR = 16, 160, 24
+_DRIFTING = 2  # A variance, over that of sampling noise.
+_MOST_CONTRASTS = 4
+_LEAST_FOLLOWED = 0.03
 _ROUGHNESS = 0.1  # The cost of the embedding's squared weights, over its total noise.
 
 
@@ -29,11 +40,12 @@ class Found(NamedTuple):
     view: LatentView
     verdict: Verdict
     sample: Observed
-    dynamics: Dynamics
 
     def has_operator(self) -> bool:
         """Whether the logged actions depend on the coordinates."""
-        return Operator.fit(self.sample, self.dynamics.features) is not None
+        region = self.sample.region
+        chances = LoggingPolicy.fit(self.sample).chances(self.sample.before)
+        return bool((region - chances).var(0).sum() < (1 - _LEAST_FOLLOWED) * region.var(0).sum())
 
 
 def search(
@@ -41,16 +53,34 @@ def search(
     states: np.ndarray,
     reached: np.ndarray,
     log: Observed,
+    around: Surroundings,
     gamma: float,
     rank: int | None,
 ) -> Found | None:
-    """The first view that passes the check, or else the last one that failed it.
+    """The first view that passes the check, or else the one that fails it least.
 
-    The moments are tried alone first, as they extrapolate best. `log` has the rows' actions and
-    rewards, and `states` and `reached` the numbers of their populations.
+    The relevant columns' moments are tried alone first, as they extrapolate best. `log` has the rows'
+    actions and rewards, and `states` and `reached` the numbers of their populations.
     """
-    spaces = [_Space.of(summaries, states, reached, log, each) for each in (False, True)]
-    found = None
+    (before, context), (after, following) = (
+        summaries.read(each, CPU, moments=True) for each in (states, reached)
+    )
+    none, scaling = before[:0], context_scaling(context)
+    blank = LatentView(none[:, 0], none, *scaling, summaries.width, none, none, none)
+    contexts = [blank.with_context(each[:, :0], each) for each in (context, following)]
+    moments = replace(log, before=means_and_spreads(before), after=means_and_spreads(after))
+    relevant = relevant_columns(moments, contexts[0], around)
+    drifts = moments.before.var(0) > _DRIFTING * summaries.noise.moments.cpu() + RESOLUTION
+    drifts = drifts.view(2, -1).any(0) & ~relevant
+
+    def space(columns: Tensor, uses_embedding: bool) -> _Space:
+        return _Space.of(summaries, states, reached, log, blank, columns, uses_embedding, steered)
+
+    steered = context.new_zeros(context.shape[1])
+    if len(steered):
+        steered = are_steered(space(relevant, False).log, *contexts).to(steered)
+    spaces = [space(relevant, False), space(~drifts, True)]
+    tried = []
     for view, clear, roughness in spaces:
         coordinates = find_coordinates(clear, roughness, gamma) if clear.width else None
         if coordinates is None:
@@ -59,13 +89,36 @@ def search(
         sample = coordinates.apply(clear)
         basis, errors = view.basis @ coordinates.basis, square_root(sample.noise).contiguous()
         view = replace(view, basis=basis, curves=coordinates.curves, errors=errors, limit=rank)
-        dynamics = Dynamics.rough(sample, len(sample))
-        verdict = check(sample, dynamics, spaces[-1].log.before, gamma)
-        found = Found(view, verdict, sample, dynamics)
-        if verdict.fault is None:
-            weights = fit_local_noise(view, summaries, states, clear.before @ coordinates.basis)
-            return found._replace(view=replace(view, local_noise=weights))
-    return found
+        weights = fit_local_noise(view, summaries, states, clear.before @ coordinates.basis)
+        view, seen = replace(view, local_noise=weights), sample.width
+        prompt = _without_delays(replace(sample, layout=Layout(seen)), around.actions[:, 1:])
+        if not steered.all() and (effects := fit_effects(prompt, *contexts)):
+            view = replace(view, bumps=effects.quadratics, effects=effects.weights)
+            before, after = (
+                torch.cat([own, effects(context)], dim=1)
+                for own, context in zip((prompt.before, prompt.after), contexts, strict=True)
+            )
+            prompt = replace(
+                prompt, before=before, after=after, layout=Layout(seen, context=view.width - seen)
+            )
+        dynamics = Dynamics.rough(prompt, Features.fit(prompt, len(prompt)))
+        tried.append(Found(view, check(prompt, dynamics, spaces[-1].log.before, gamma), prompt))
+        if tried[-1].verdict.fault is None:
+            break
+    return min(tried, key=lambda each: each.verdict.excess, default=None)
+
+
+def _without_delays(log: Observed, earlier: Tensor) -> Observed:
+    """Takes off what the earlier actions did. The whole model will know them, but a rough one does not."""
+    k, past = log.layout.seen, log.design.lasting[earlier]
+    past = (past - past.mean(0)) @ contrasts(past[:, 0])[:, :_MOST_CONTRASTS]
+    late = [each for lag in past.unbind(1) for each in (lag, by_action(log.before[:, :k], lag))]
+    targets = torch.column_stack([(log.after - log.before)[:, :k], log.rewards])
+    fit = BlockRidge.fit([*late, log.taken, squashed_polynomial(log.before, 2)], targets)
+    design = torch.cat(late, dim=1)
+    effects = design @ weights_of(fit.posteriors)[: design.shape[1]]
+    steps = effects[:, :k] * log.continues[:, None]
+    return replace(log, after=log.after - steps, rewards=log.rewards - effects[:, k])
 
 
 def _are_flags(moments: Tensor) -> Tensor:
@@ -89,13 +142,16 @@ class _Space(NamedTuple):
         states: np.ndarray,
         reached: np.ndarray,
         log: Observed,
+        blank: LatentView,
+        columns: Tensor,
         uses_embedding: bool,
+        steered: Tensor,
     ) -> "_Space":
-        moments, context = summaries.read(states, CPU, moments=True)
-        own, empty = moments.shape[1], moments[:0]
+        """Flags choose the agents' `columns`, and the context's that count as part of the population."""
+        moments = summaries.read(states, CPU, moments=True)[0]
+        own = moments.shape[1]
         width = own + uses_embedding * summaries.embedder.features
-        mean, scaling = moments.new_zeros(width), context_scaling(context)
-        view = LatentView(mean, empty, *scaling, summaries.width, empty, empty, empty)
+        view = replace(blank, mean=(mean := moments.new_zeros(width)))
 
         def read(numbers: np.ndarray) -> Tensor:
             return view.centred(*view.averages(summaries, numbers, CPU))
@@ -103,17 +159,24 @@ class _Space(NamedTuple):
         table = torch.cat([read(states[rows]) for rows in spans(len(states), 512)])
         mean += table[:, :width].mean(0)
         # All the moments together count as much as the embedding, whose length is one.
-        scales = table.new_full(table.shape[1:], own**-0.5)
-        scales[own:width] = 1
+        scales = table.new_full(table.shape[1:], max(2 * int(columns.sum()), 1) ** -0.5)
+        scales[:own] *= columns.repeat(2)
+        if uses_embedding:
+            assert isinstance(summaries.embedder, FourierEmbedder)
+            is_clean = (summaries.embedder.frequencies[~columns] == 0).all(0)
+            scales[own:width] = (is_clean | ~is_clean.any()).repeat(2)
+        scales[width:] *= steered
         scales[own // 2 : own] *= ~_are_flags(moments)
         noise = table.new_zeros(len(scales), len(scales))
         noise[:width, :width] = summaries.noise.joint_covariance()[:width, :width]
         shift = table.mean(0)
-        variances, directions, signal = clearest_of(
-            table.sub_(shift).mul_(scales),
-            noise * scales * scales[:, None],
-            summaries.noise.draws,
+        used = scales > 0
+        used[0] = True
+        table = table.sub_(shift).mul_(scales)
+        variances, found, signal = clearest_of(
+            table[:, used], (noise * scales * scales[:, None])[used][:, used], summaries.noise.draws
         )
+        directions = found.new_zeros(len(scales), len(found)).index_put_((used,), found)
         most = min(max(len(states) // _ROWS_PER_CLEAR, _FEWEST_CLEAR), _MOST_CLEAR)
         clear = slice(int((signal[:most] > 0.01).cumprod(0).sum()))
         directions = directions[:, clear] * variances[clear].rsqrt()

@@ -21,7 +21,7 @@ _MOST_DRAWS, _FEWEST_DRAWS, _DRAWS_PER_POPULATION = 2**14, 32, 32
 _MOST_EXACT_DRAWS = 512  # Each of those passes over every logged agent.
 _MOST_NUMBERS = 2**23  # In all the draws together.
 _AGENTS_PER_DRAW, _DRAWS_AT_ONCE = 4, 1024
-_MOST_JOINT_COLUMNS, _MOST_JOINT_FEATURES = 64, 1024
+_MOST_JOINT_FEATURES = 1024
 
 
 @stored()
@@ -48,10 +48,9 @@ class SamplingNoise:
     ) -> "SamplingNoise":
         count = draw_count(len(pilot.sizes), embedder.features)
         count = min(count, _MOST_EXACT_DRAWS) if embedder.needs_whole_populations else count
+        is_fourier = isinstance(embedder, FourierEmbedder)
         is_joint = (
-            isinstance(embedder, FourierEmbedder)
-            and embedder.features <= _MOST_JOINT_FEATURES
-            and len(moments.centre) <= _MOST_JOINT_COLUMNS
+            is_fourier and max(embedder.features, 2 * len(moments.centre)) <= _MOST_JOINT_FEATURES
         )
         influences = moments.influences(pilot.agents) if is_joint else None
         blocks, zero = [], torch.zeros((), dtype=torch.float64, device=device)

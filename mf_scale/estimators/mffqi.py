@@ -1,6 +1,6 @@
 """Mean-field fitted Q-iteration."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.policies import stands_for_its_model
 from mf_scale.fqi.diagnosis import diagnose
 from mf_scale.fqi.explanation import Explanation, explain
-from mf_scale.fqi.fitted_backup import prepare_backup
+from mf_scale.fqi.fitted_backup import prepare_backup, split_memory
 from mf_scale.fqi.latent import choose_model
 from mf_scale.fqi.policy import Decisions, GreedyPolicy
 from mf_scale.fqi.problem import Problem
@@ -117,10 +117,12 @@ class MFFQI(KernelModel):
                     problem, own, originals, chosen, pessimism, plan.solver, job.ranks
                 )
             fitted = fit_in_two_levels(system, partial(job.looping, plan.checkpoint))
+            fitted, memory = split_memory(fitted, sample)
             function = fitted.function(sample)
             sections, warnings = diagnose(fitted, function, sample, tuned, config.seed)
 
-            self._keep(GreedyPolicy.of(fitted, function, sample, originals, config.seed))
+            policy = GreedyPolicy.of(fitted, function, sample, originals, config.seed)
+            self._keep(replace(policy, memory=memory))
             # No number stands for the penalty on a task of survival.
             setting = "auto" if problem.keeps_to_log else pessimism
             self._describe(

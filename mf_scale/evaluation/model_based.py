@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mf_scale.dynamics.algebra import cubature, identity
 from mf_scale.dynamics.anchors import AnchorProblem
@@ -16,11 +17,10 @@ from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, Table
-from mf_scale.evaluation.probes import Probes, nearest
+from mf_scale.evaluation.probes import Probes, Sight, nearest
 from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
 from mf_scale.fqi.fitted_backup import fit_dynamics
-from mf_scale.ridge.evidence import block_numbers
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 
@@ -75,27 +75,59 @@ class ModelEvaluation:
     def __init__(self, data: EvaluationData, view: LatentView) -> None:
         steps, view, self._data = data.steps, view.to(CPU), data
         self._rows = distinct_rows(data.originals, len(steps), data.seed)
-        self._points = [
+        seen = [
             view.read(data.summaries, each, data.budget) for each in (steps.state, steps.reached())
         ]
-        self._log, self._dynamics = fit_dynamics(
-            data.problem, view, self._points[0], self._points[1], self._rows, data.seed
+        sizes = data.summaries.sizes
+        model, self._log, self._scores = fit_dynamics(
+            data.problem, view, seen[0], seen[1], sizes, self._rows, data.seed
         )
+        places = np.zeros(len(steps), np.int64)
+        places[data.originals[self._rows]] = np.arange(len(self._rows))
+        self._points = [
+            each[places[data.originals]] for each in (self._log.before, self._log.after)
+        ]
+        self._dynamics = model.dynamics
         self._problem = AnchorProblem.of(self._log, self._dynamics, data.gamma)
         anchors, self._sample = self._problem.anchors, self._log.take(SAMPLE)
         pairs = self._log.design.at_each(anchors)
         self._design = self._dynamics.features(*pairs)
         self._reached = self._dynamics(*pairs).draws.mean(0)
         self._leaves = leaving(self._reached, self._sample, data.seed)
-        self._cells = [nearest(each, anchors)[:, 0] for each in self._points]
-        blocks = block_numbers(self._dynamics.features.blocks(anchors[:1], pairs[1][:1]))
+        metric, layout = self._problem.metric, self._log.layout
+        self._cells = [nearest(metric(each), metric(anchors))[:, 0] for each in self._points]
+        blocks = self._dynamics.features.numbers
         self._priors = torch.column_stack([fit.priors[blocks] for fit in self._dynamics.posteriors])
-        self._probes = probes = Probes(data, self._points, self._rows, self._dynamics.noise)
-        self._seen = [probes.seen_as(each) for each in (anchors, probes.points)]
-        self._probe_cells = nearest(probes.points, anchors)[:, 0]
+        self._probes = probes = Probes(data, self._rows)
+        self._probe_points, self._probe_cells = (
+            probes.of(self._points),
+            probes.of(list(map(torch.from_numpy, self._cells))).numpy(),
+        )
+        # A policy with memory acts on something like the whole state, and any other on one population.
+        noise = torch.block_diag(
+            model.noise.covariance, seen[0].new_zeros(layout.context, layout.context)
+        )
+        whole = [metric(each) for each in self._points]
+        self._sights = {
+            False: Sight(
+                probes,
+                seen,
+                noise,
+                [layout.visible(each) for each in (anchors, self._probe_points)],
+            ),
+            True: Sight(
+                probes,
+                whole,
+                0 * identity(whole[0]),
+                [metric(each) for each in (anchors, self._probe_points)],
+            ),
+        }
 
     def can_follow(self, policy: Choices) -> bool:
-        return not policy.tables or self._probes.explain(policy.own, self._data.actions.in_region)
+        regions = self._data.actions.in_region
+        return not policy.tables or self._sights[policy.own.has_memory].explains(
+            policy.own, regions
+        )
 
     def solve(self, policy: Choices) -> Terms:
         data, scale = self._data, self._data.units.scale
@@ -141,15 +173,17 @@ class ModelEvaluation:
         return Terms(scale * parts, allowances, visits, outside)
 
     def _follow(self, tables: list[Table]) -> _Run:
-        chances = {each: _chances(each, self._seen[0]) for each in dict.fromkeys(tables)}
+        chances = {each: self._chances(each, 0) for each in dict.fromkeys(tables)}
         return self._run([chances[each] for each in tables], np.zeros(len(self._data.steps)))
 
     def _between_anchors(self, tables: list[Table], run: _Run) -> float:
         """What the policy gains from its own choices there, over those that the anchors suggest."""
         probes, gains = self._probes, []
         for table, stage in zip(tables, run.stages, strict=True):
-            both = self._problem.interpolation(torch.cat([stage.values, stage.q], 1), probes.points)
-            gains.append((_chances(table, self._seen[1]) * both[:, 1:]).sum(1) - both[:, 0])
+            both = self._problem.interpolation(
+                torch.cat([stage.values, stage.q], 1), self._probe_points
+            )
+            gains.append((self._chances(table, 1) * both[:, 1:]).sum(1) - both[:, 0])
         first, later = np.split(torch.column_stack(gains).numpy(), [probes.starts])
         cells = self._probe_cells[probes.starts :]
         weights = run.later.numpy()[cells] / np.bincount(cells)[cells, None]
@@ -158,14 +192,16 @@ class ModelEvaluation:
     def _curvature(self, run: _Run) -> float:
         """What sampling noise does to the value at second order, which is not corrected."""
         anchors, interpolation = self._problem.anchors, self._problem.interpolation
-        blurred = [interpolation(run.values, anchors + e) for e in cubature(self._dynamics.noise)]
+        errors = pad(cubature(self._log.noise), (0, anchors.shape[1] - len(self._log.noise)))
+        blurred = [interpolation(run.values, anchors + each) for each in errors]
         changes = torch.stack(blurred).mean(0) - interpolation(run.values, anchors)
         return float((run.later * changes).sum())
 
     def _follow_log(self) -> _Run:
         """The logging policy is estimated from the actions near each anchor, which adds their luck."""
         sample, count = self._sample, max(len(self._sample) // _ROWS_PER_NEIGHBOUR, 4)
-        near = nearest(self._problem.anchors, sample.before, count)
+        metric = self._problem.metric
+        near = nearest(metric(self._problem.anchors), metric(sample.before), count)
         taken = identity(self._problem.rewards)[sample.action[near]]
         chances = taken.mean(1)
         run = self._run([chances] * (self._data.horizon or 1), return_weights(self._data))
@@ -206,7 +242,9 @@ class ModelEvaluation:
                 sources += np.bincount(cells, weights, len(values))
         visits = self._visits(stages, torch.from_numpy(sources))
         pairs = (visits[:, None] * torch.stack(chances, 2)).flatten(0, 1)
-        slopes = problem.slopes(torch.cat([each.ahead for each in stages], 1), self._reached)
+        slopes = problem.slopes(
+            torch.cat([each.ahead for each in stages], 1), self._reached, self._log.layout.moving
+        )
         weights = [
             torch.cholesky_solve(self._design.T @ (pairs * slope).sum(1, keepdim=True), fit.lower)
             for slope, fit in zip(slopes, self._dynamics.posteriors, strict=False)
@@ -222,13 +260,12 @@ class ModelEvaluation:
         for span in spans(len(self._log), _ROWS_AT_ONCE):
             rows = self._log.take(span)
             design = self._dynamics.features(rows.before, rows.taken)
-            blocks.append(
-                (design @ weights * self._dynamics.weighted_residuals(rows, design)).sum(2)
-            )
+            blocks.append((design @ weights * self._scores[span]).sum(2))
         return torch.cat(blocks, dim=1).numpy()
 
-
-def _chances(table: Table, seen: np.ndarray) -> Tensor:
-    """Nothing is known of an action that the log lacks, so it counts as a random one."""
-    chances = torch.from_numpy(table[seen].mean(1, np.float64))
-    return chances + (1 - chances.sum(1, keepdim=True)) / chances.shape[1]
+    def _chances(self, table: Table, place: int) -> Tensor:
+        """At the anchors, or at the probes. An action that the log lacks counts as a random one."""
+        chances = torch.from_numpy(
+            table[self._sights[table.has_memory].seen[place]].mean(1, np.float64)
+        )
+        return chances + (1 - chances.sum(1, keepdim=True)) / chances.shape[1]

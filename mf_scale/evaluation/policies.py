@@ -30,10 +30,14 @@ _AGENTS_AT_ONCE = 2**21
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A row of probabilities for each population. Many share one, so it holds their numbers."""
+    """A row of probabilities for each population. Many share one, so it holds their numbers.
+
+    If the policy `has_memory`, a row is what it would do after that population's logged history.
+    """
 
     picked: np.ndarray
     rows: np.ndarray
+    has_memory: bool = False
 
     def __getitem__(self, numbers: np.ndarray) -> np.ndarray:
         return self.rows[self.picked[numbers]]

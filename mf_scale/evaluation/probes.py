@@ -20,30 +20,41 @@ class Probes:
 
     Attributes:
         starts: how many are starts.
-        points: their coordinates.
+        numbers: of their populations, and then of the states of the sampled `rows`.
+    """
+
+    def __init__(self, data: EvaluationData, rows: np.ndarray) -> None:
+        steps, self.rows = data.steps, rows[SAMPLE]
+        self._starts = data.starts[pick_rows(len(data.starts), _MOST_STARTS, data.seed)]
+        self._later, self.starts = self.rows[~steps.terminal[self.rows]], len(self._starts)
+        own = steps.state[self._starts], steps.next_state[self._later]
+        self.numbers = np.concatenate([*own, steps.state[self.rows]])
+
+    def of(self, tables: list[Tensor]) -> Tensor:
+        """Their entries, from all rows' before and after the step."""
+        return torch.cat([tables[0][self._starts], tables[1][self._later]])
+
+
+class Sight:
+    """The log as a policy sees it: all rows' `points` before and after the step, with this `noise`.
+
+    Attributes:
+        seen: for each table of queries, (m, any) numbers of populations that noise could turn them into.
     """
 
     def __init__(
-        self, data: EvaluationData, points: list[Tensor], rows: np.ndarray, noise: Tensor
+        self, probes: Probes, points: list[Tensor], noise: Tensor, queries: list[Tensor]
     ) -> None:
-        steps, (before, after), rows = data.steps, points, rows[SAMPLE]
-        starts = data.starts[pick_rows(len(data.starts), _MOST_STARTS, data.seed)]
-        later = rows[~steps.terminal[rows]]
-        self.starts, self.points = len(starts), torch.cat([before[starts], after[later]])
-        self._before, self._states = before[rows], steps.state[rows]
-        self._numbers = np.concatenate([steps.state[starts], steps.next_state[later], self._states])
+        self._before, self._states = points[0][probes.rows], probes.numbers[-len(probes.rows) :]
         # Distances are in units of the noise, so that it never blurs an exact column such as a clock.
-        self._metric = whitening(noise + _LEAST_NOISE * identity(noise))
-        self._tree = KDTree((torch.cat([self.points, self._before]) @ self._metric).numpy())
-        self._errors = torch.cat([cubature(noise), cubature(noise) / 2])
+        metric = whitening(noise + _LEAST_NOISE * identity(noise))
+        tree = KDTree((torch.cat([probes.of(points), self._before]) @ metric).numpy())
+        errors = torch.cat([cubature(noise), cubature(noise) / 2]).unique(dim=0)
+        blurred = ((each[:, None] + errors) @ metric for each in queries)
+        self.seen = [probes.numbers[tree.query(each.numpy())[1]] for each in blurred]
 
-    def seen_as(self, points: Tensor) -> np.ndarray:
-        """(m, any) the numbers of the populations that sampling noise could turn each point into."""
-        seen = (points[:, None] + self._errors) @ self._metric
-        return self._numbers[self._tree.query(seen.numpy())[1]]
-
-    def explain(self, table: Table, regions: np.ndarray) -> bool:
-        """Whether the region of a policy's choices depends mostly on the coordinates."""
+    def explains(self, table: Table, regions: np.ndarray) -> bool:
+        """Whether the region of a policy's choices depends mostly on the points."""
         chances = table[self._states] @ regions
         nearby = chances[nearest(self._before, self._before, 2)[:, 1]]
         unexplained = np.square(chances - nearby).sum(1).mean() / 2

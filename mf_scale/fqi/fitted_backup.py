@@ -1,6 +1,7 @@
 """Sets up Q-iteration on anchor populations, with a backup through fitted dynamics."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,17 +10,20 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.freshness import Successions
-from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Design, Observed
-from mf_scale.dynamics.planning import Plan, make_plan
+from mf_scale.dynamics.chains import Chains, are_first
+from mf_scale.dynamics.learning import Learned, learn
+from mf_scale.dynamics.local_noise import LocalNoise
+from mf_scale.dynamics.observed import Design, Layout, Observed
+from mf_scale.dynamics.planning import Plan, Tracking, make_plan
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.fqi.bellman import Bellman
-from mf_scale.fqi.iteration import QSystem, keep_to_log, prepare_q
+from mf_scale.fqi.iteration import FittedQ, QSystem, keep_to_log, prepare_q
+from mf_scale.fqi.memory import Memory
 from mf_scale.fqi.problem import Problem
+from mf_scale.model.function import Stages
 from mf_scale.model.spec import Hyperparameters, project
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.parallel.ranks import SOLO, Ranks
@@ -30,10 +34,9 @@ from mf_scale.ridge.prepare import RidgeFit, prepare
 from mf_scale.ridge.uncertainty import MOST_CENTRES, Uncertainty
 from mf_scale.runtime.devices import CPU, moved_to
 from mf_scale.runtime.memory import Budget
-from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import from_tree, to_tree
 
-_MOST_PAIRS, _CENTRES_PER_COORDINATE = 2**14, 128
+_CENTRES_PER_COORDINATE = 128
 
 
 class Units(NamedTuple):
@@ -45,16 +48,24 @@ class Units(NamedTuple):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class AnchorSystem(QSystem):
-    """`rows` are the log's distinct ones, and `scatter` is the deviation of their targets."""
+    """Q-iteration on the anchors.
 
-    rows: np.ndarray
+    Attributes:
+        sample: some of the log's distinct `rows`, as the kernel's input.
+        scatter: the deviation of their targets.
+        tracking, lone: for a policy with memory, its filter and the system for a lone population.
+    """
+
+    sample: Pairs
+    rows: int
     scatter: float
+    tracking: Tracking | None = None
+    lone: "AnchorSystem | None" = None
 
     def uncertainty(self, fit: RidgeFit) -> Uncertainty:
         """That of a regression on the logged pairs. The anchors' targets would look certain."""
-        sample = self.logged.take(self.logged.classes.new_tensor(self.rows[:MOST_SAMPLED]))
-        count = len(sample.points)
-        precision = min(fit.amplitude / self.scatter, 1e4) ** 2 * len(self.rows) / count
+        sample, count = self.sample, len(self.sample.points)
+        precision = min(fit.amplitude / self.scatter, 1e4) ** 2 * self.rows / count
         centres = min(_CENTRES_PER_COORDINATE * sample.points.shape[1], MOST_CENTRES)
         if self.spec.loadings is None:
             basis = self.ridge.solver.system.basis(Centres(centres, centres))
@@ -86,34 +97,74 @@ def prepare_backup(
 
     def plan_on_leader() -> Plan:
         after, first = points(steps.reached())[:, : view.width], steps.first_rows()
-        fitted = fit_dynamics(problem, view.to(CPU), before.cpu(), after.cpu(), rows, seed)
-        starts = before[first[pick_rows(len(first), MOST_SAMPLED, seed)]].cpu()
-        return make_plan(*fitted, starts, problem.options.gamma, pessimism, seed)
+        sizes = summaries.sizes
+        model, log, _ = fit_dynamics(
+            problem, view.to(CPU), before.cpu(), after.cpu(), sizes, rows, seed
+        )
+        starts = log.before[
+            np.flatnonzero(np.isin(originals[rows], originals[first]))[:MOST_SAMPLED]
+        ]
+        return make_plan(log, model, starts, problem.options.gamma, pessimism, seed)
 
     planned = from_tree(Plan, ranks.broadcast(lambda: to_tree(plan_on_leader())))
-    anchored = moved_to(planned.problem, before.device)
-    queries, count = spec.points(anchored.anchors), len(anchored.anchors)
-    # Levers have too many cells for one regression on pairs, and the model has done the sharing.
-    regressed = spec if spec.loadings is None else spec.by_column
-    actions = torch.arange(regressed.actions, device=before.device)
-    pairs = Pairs(queries.repeat_interleave(len(actions), dim=0), actions.repeat(count))
-    regression = hyperparameters._replace(spec=regressed).regression(pairs, summaries)
-    size = problem.size(view.width)._replace(rows=len(pairs.points))
-    # Its size does not grow with the log, and it takes the place of the solver that was planned.
-    solver = plan_solver(replace(plan.options, budget=Budget(math.inf, before.device)), size)
-    return AnchorSystem(
-        problem,
-        spec,
-        prepare(regression, solver, UNSHARED, queries),
-        _bellman(anchored, units, problem.bounds),
-        None,
-        queries,
-        queries.new_zeros(()),
-        Pairs(spec.points(before), problem.actions),
-        planned.forecast,
-        rows=rows,
-        scatter=max(units.scale * planned.scatter, 1e-300),
+    anchored, device = moved_to(planned.problem, before.device), before.device
+    logged = Pairs(spec.points(before), problem.actions)
+    sample = logged.take(problem.actions.new_tensor(rows[:MOST_SAMPLED]))
+
+    def on(queries: Tensor, sample: Pairs) -> AnchorSystem:
+        # Levers have too many cells for one regression on pairs, and the model has done the sharing.
+        regressed = spec if spec.loadings is None else spec.by_column
+        actions = torch.arange(regressed.actions, device=device)
+        pairs = Pairs(queries.repeat_interleave(len(actions), dim=0), actions.repeat(len(queries)))
+        regression = hyperparameters._replace(spec=regressed).regression(pairs, summaries)
+        size = problem.size(queries.shape[1])._replace(rows=len(pairs.points))
+        # Its size does not grow with the log, and it takes the place of the solver that was planned.
+        solver = plan_solver(replace(plan.options, budget=Budget(math.inf, device)), size)
+        return AnchorSystem(
+            problem,
+            spec,
+            prepare(regression, solver, UNSHARED, queries),
+            _bellman(anchored, units, problem.bounds),
+            None,
+            queries,
+            queries.new_zeros(()),
+            logged,
+            planned.forecast,
+            sample=sample,
+            rows=len(rows),
+            scatter=max(units.scale * planned.scatter, 1e-300),
+        )
+
+    if not (tracking := planned.tracking):
+        return on(spec.points(anchored.anchors), sample)
+    lone = on(spec.points(tracking.filter.layout.visible(anchored.anchors)), sample)
+    metric = planned.problem.metric
+    sample = sample._replace(points=metric(tracking.logged).to(device))
+    return replace(
+        on(metric(planned.problem.anchors).to(device), sample), tracking=tracking, lone=lone
     )
+
+
+def split_memory(fitted: FittedQ, summaries: Summaries) -> tuple[FittedQ, Memory | None]:
+    """Q of a lone population, and the memory if the fit was on more than that."""
+    system = fitted.system
+    if not (isinstance(system, AnchorSystem) and system.lone and system.tracking):
+        return fitted, None
+    function, device = fitted.function(summaries), system.queries.device
+    memory = Memory(system.tracking.filter.to(device), function, system.uncertainty(fitted.fit))
+    tables: Iterable[Tensor] = [fitted.next_q]
+    if stages := fitted.stages:
+        each_stage = (slice(each, each + 1) for each in range(len(stages.intercepts)))
+        tables = function.in_stages(system.queries, each_stage)
+    averaging, coefficients, figures = system.tracking.averaging.to(device), [], []
+    for table in tables:
+        fit = system.lone.ridge.fit((averaging @ table).flatten())
+        coefficients.append(fit.solution.coefficients.clone())
+        figures.append([fit.intercept, fit.amplitude])
+    stages = stages and Stages(
+        torch.stack(coefficients), *averaging.new_tensor(figures).T.contiguous()
+    )
+    return replace(fitted, system=system.lone, fit=fit, stages=stages), memory
 
 
 def reward_units(problem: Problem) -> Units:
@@ -136,19 +187,31 @@ def observed(problem: Problem, rows: np.ndarray, units: Units) -> Observed:
 
 
 def fit_dynamics(
-    problem: Problem, view: LatentView, before: Tensor, after: Tensor, rows: np.ndarray, seed: int
-) -> tuple[Observed, Dynamics]:
-    """`before` and `after` are all transitions' coordinates, and `rows` the distinct ones."""
-    units, noise = reward_units(problem), view.errors.T @ view.errors
-
-    def log(rows: np.ndarray) -> Observed:
-        bare = observed(problem, rows, units)
-        return replace(bare, before=before[rows], after=after[rows], noise=noise)
-
-    order = problem.steps.in_time_order()
-    places = pick_rows(len(order) - 1, _MOST_PAIRS, seed)
-    whole, pairs = log(rows), Successions.of(log(order[places]), log(order[places + 1]))
-    return whole, Dynamics.fit(whole, view.local_noise, problem.actions.device, pairs)
+    problem: Problem,
+    view: LatentView,
+    before: Tensor,
+    after: Tensor,
+    sizes: np.ndarray,
+    rows: np.ndarray,
+    seed: int,
+) -> Learned:
+    """`before` and `after` are all transitions' coordinates. The result has the distinct `rows`."""
+    steps, places = problem.steps, np.full(len(problem.steps), -1)
+    places[rows] = np.arange(len(rows))
+    order = steps.in_time_order()
+    order = order[places[order] >= 0]
+    agents = before.new_tensor(sizes[np.column_stack([steps.state, steps.reached()])[order]])
+    noise, seen = LocalNoise.of(view, agents), len(view.errors)
+    log = replace(
+        observed(problem, order, reward_units(problem)),
+        before=before[order],
+        after=after[order],
+        noise=noise.covariance,
+        layout=Layout(seen, context=view.width - seen),
+    )
+    chains = Chains.of(log, are_first(log.before, log.after, steps.terminal[order]), agents)
+    learned = learn(chains, noise, seed, problem.actions.device)
+    return learned.take(torch.from_numpy(places[order].argsort()))
 
 
 def _bellman(anchored: AnchorProblem, units: Units, bounds: tuple[float, float]) -> Bellman:

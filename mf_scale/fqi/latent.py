@@ -3,24 +3,27 @@
 from dataclasses import replace
 
 import numpy as np
+import torch
 
-from mf_scale.dynamics.anchors import lengthscale
-from mf_scale.dynamics.local_noise import fit_local_noise
+from mf_scale.dynamics.chains import MOST_LAGS
+from mf_scale.dynamics.geometry import lengthscale
+from mf_scale.dynamics.screening import Surroundings
 from mf_scale.dynamics.search import Found, search
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.errors import InputError
-from mf_scale.fqi.fitted_backup import observed, reward_units
+from mf_scale.fqi.fitted_backup import Units, observed, reward_units
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.tune import tune_q
 from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.plan import SolverPlan
-from mf_scale.runtime.devices import CPU
 from mf_scale.tuning.options import LatentOptions, ModelOptions
 from mf_scale.tuning.result import Tuned
 
-_FEWEST_ROWS, _FEWEST_AGENTS, _MOST_ACTIONS, _MOST_TERMS = 200, 25, 16, 48
+_ROWS_PER_TERM = 16
+_LATER_REWARDS, _STRETCH = 4, 4
+_MOST_EXCESS = 2  # With a lesser fault, dynamics that have a memory are still the safer backup.
 _RIDGE = 1e-6
 
 
@@ -39,15 +42,16 @@ def choose_model(
         assert options.latent is not None
         steps, units = problem.steps.take(rows), reward_units(problem)
         log = observed(problem, rows, units)
+        gamma, around = problem.options.gamma, _surroundings(problem, rows, units)
         found = search(
-            summaries, steps.state, steps.reached(), log, problem.options.gamma, options.latent.rank
+            summaries, steps.state, steps.reached(), log, around, gamma, options.latent.rank
         )
         if found is None:
             obstacle = "nothing that is measured clearly predicts the reward or the next population"
         elif found.verdict.fault is None:
             return _tuned(found, options.latent, problem)
-        elif options.backup == "dynamics":
-            return _unchecked(found, options.latent, problem, summaries, steps.state)
+        elif options.backup == "dynamics" or found.verdict.excess < _MOST_EXCESS:
+            return _unchecked(found, options.latent, problem)
         else:
             obstacle = f"fitted dynamics {found.verdict.fault}"
         if found and found.has_operator():
@@ -67,22 +71,30 @@ def choose_model(
     return replace(tuned, why=why, doubt=doubt)
 
 
+def _surroundings(problem: Problem, rows: np.ndarray, units: Units) -> Surroundings:
+    """Rows that merely lie side by side are unrelated, and then these do no harm."""
+    steps, order = problem.steps, problem.steps.in_time_order()
+    places = order.argsort()[rows, None]
+    earlier = order.take(places - np.arange(1 + MOST_LAGS), mode="wrap")
+    later = order.take(places + np.arange(_LATER_REWARDS), mode="wrap")
+    return Surroundings(
+        problem.actions.cpu()[earlier],
+        torch.from_numpy((steps.reward[later] - units.origin) / units.scale),
+        torch.from_numpy(np.unique(places[:, 0] // _STRETCH, return_inverse=True)[1]),
+    )
+
+
 def _obstacle(
     problem: Problem, summaries: Summaries, options: ModelOptions, rows: int
 ) -> str | None:
     steps = problem.steps
-    count, most = len(problem.labels), _MOST_ACTIONS
-    if problem.loadings is not None:
-        count, most = problem.loadings.shape[1] + 1, _MOST_TERMS
+    terms = len(problem.labels) if problem.loadings is None else problem.loadings.shape[1] + 1
     obstacles = {
         options.why_log: options.backup == "log",
         "the future does not count": problem.options.gamma == 0 or steps.terminal.mean() > 0.5,
         "the reward is constant": not np.ptp(steps.reward) and not steps.terminal.any(),
-        f"a model needs {_FEWEST_ROWS} distinct transitions": rows < _FEWEST_ROWS,
-        f"a model needs 2 to {most} actions, or terms of levers": not 1 < count <= most,
-        f"a model needs {_FEWEST_AGENTS} agents per population": (
-            np.median(summaries.sizes[steps.state]) < _FEWEST_AGENTS
-        ),
+        "there is only one action": terms == 1,
+        "the log has too few distinct transitions for its actions": rows < _ROWS_PER_TERM * terms,
         "the embedding is too wide, or lacks a joint estimate of its noise": (
             summaries.noise.joint is None
         ),
@@ -90,19 +102,14 @@ def _obstacle(
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
-def _unchecked(
-    found: Found, options: LatentOptions, problem: Problem, summaries: Summaries, states: np.ndarray
-) -> Tuned:
-    """For dynamics that were asked for, and that failed their check."""
-    view, fault = found.view, found.verdict.fault
-    linear = view.centred(*view.averages(summaries, states, CPU)) @ view.basis
-    view = replace(view, local_noise=fit_local_noise(view, summaries, states, linear))
-    tuned = _tuned(found._replace(view=view), options, problem)
+def _unchecked(found: Found, options: LatentOptions, problem: Problem) -> Tuned:
+    """For dynamics that failed their check."""
+    tuned, fault = _tuned(found, options, problem), found.verdict.fault
     doubt = (
-        f"The fitted dynamics {fault}, so the policy and its expected loss may be far off. They were "
-        "used as backup='dynamics' was given; compare with backup='log'."
+        f"The fitted dynamics {fault}, so the policy and its expected loss may be far off. "
+        "Compare with backup='log'."
     )
-    why = tuned.why | {"backup": f"in fitted dynamics, as given, although they {fault}"}
+    why = tuned.why | {"backup": f"in fitted dynamics, although they {fault}"}
     return replace(tuned, why=why, doubt=doubt)
 
 

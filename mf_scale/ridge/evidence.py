@@ -37,12 +37,24 @@ class Posterior(NamedTuple):
             blocks: the block of each feature.
             variance: that of the targets.
         """
-        ridges = 1 / priors[blocks] + 1e-13 * gram.trace()
-        lower = torch.linalg.cholesky(gram + ridges.diag())
+        ridges, lower = _ridges(gram, priors[blocks]), precision_factor(gram, priors[blocks])
         covariance = torch.cholesky_inverse(lower)
         mean, used = covariance @ moment, 1 - covariance.diagonal() * ridges
         squares = blocks.bincount(mean.square()) + _USUAL_PRIOR * (variance + LEAST_VARIANCE)
         return cls(mean, lower, squares / (blocks.bincount(used) + 1), float(used.sum()))
+
+    def cost(self, blocks: Tensor) -> float:
+        """What the weights take off the log likelihood, by Laplace's approximation."""
+        priors = self.priors[blocks]
+        return float(
+            (self.lower.diagonal().log() + (priors.log() + self.mean**2 / priors) / 2).sum()
+        )
+
+    def log_odds(self, blocks: Tensor, chosen: Tensor) -> float:
+        """That the `chosen` weights are not zero, by the Savage-Dickey ratio."""
+        mean, covariance = self.mean[chosen], torch.cholesky_inverse(self.lower)[chosen][:, chosen]
+        narrowing = covariance.logdet() - self.priors[blocks[chosen]].log().sum()
+        return float(mean @ torch.linalg.solve(covariance, mean) + narrowing) / 2
 
     def deviations(self, normal: Tensor) -> Tensor:
         """Turns (features, m) standard normal numbers into m draws of the weights, less the mean."""
@@ -76,6 +88,15 @@ class BlockRidge(NamedTuple):
     def left_out_variances(self) -> Tensor:
         """Each target's squared error on new rows, by generalised cross-validation."""
         return (self.residuals * self.inflation).square().mean(0)
+
+
+def precision_factor(gram: Tensor, priors: Tensor) -> Tensor:
+    """`Posterior.lower`, for each feature's prior variance."""
+    return torch.linalg.cholesky(gram + _ridges(gram, priors).diag())
+
+
+def _ridges(gram: Tensor, priors: Tensor) -> Tensor:
+    return 1 / priors + 1e-13 * gram.trace()
 
 
 def weights_of(posteriors: Sequence[Posterior]) -> Tensor:

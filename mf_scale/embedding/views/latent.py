@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.views.base import View
+from mf_scale.embedding.views.bumps import with_bumps
 from mf_scale.embedding.views.polynomials import polynomial
 from mf_scale.storage.records import stored
 
@@ -28,6 +30,7 @@ class LatentView(View):
         errors: the coordinates' sampling error has covariance errors.T @ errors.
         local_noise: weights that give that covariance at each point.
         limit: the most coordinates that the user allowed.
+        bumps, effects: they give further coordinates, for what a context does at any sharpness.
     """
 
     name, uses_moments, may_be_pruned = "latent", True, True
@@ -38,6 +41,8 @@ class LatentView(View):
     errors: Tensor
     local_noise: Tensor
     limit: int | None = None
+    bumps: Tensor | None = None
+    effects: Tensor | None = None
 
     @property
     def uses_embedding(self) -> bool:
@@ -49,10 +54,15 @@ class LatentView(View):
 
     @property
     def width(self) -> int:
-        return self.curves.shape[1]
+        return self.curves.shape[1] + (0 if self.effects is None else self.effects.shape[1])
 
     def __call__(self, averages: Tensor, context: Tensor) -> Tensor:
-        return straightened(self.centred(averages, context) @ self.basis, self.curves)
+        table = self.centred(averages, context)
+        own = straightened(table @ self.basis, self.curves)
+        if self.bumps is None or self.effects is None:
+            return own
+        effects = with_bumps(table[:, len(self.mean) :], self.bumps) @ self.effects
+        return torch.cat([own, effects], dim=1)
 
     def centred(self, averages: Tensor, context: Tensor) -> Tensor:
         own = 2 * self.columns
@@ -62,8 +72,8 @@ class LatentView(View):
         return self.with_context(table.sub_(self.mean), context)
 
     def draw_errors(self, noise: SamplingNoise, count: int, seed: int) -> Tensor:
-        draws = np.random.default_rng([seed, 5]).standard_normal((count, self.width))
-        return self.errors.new_tensor(draws) @ self.errors
+        draws = np.random.default_rng([seed, 5]).standard_normal((count, len(self.errors)))
+        return pad(self.errors.new_tensor(draws) @ self.errors, (0, self.width - len(self.errors)))
 
 
 def curve_terms(points: Tensor) -> Tensor:

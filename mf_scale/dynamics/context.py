@@ -1,0 +1,134 @@
+"""Boils a context that goes its own way, such as a clock, down to what it does to the outcomes.
+
+A price that jumps at some hours is a rough function of the hour. Everything later is a smooth
+function of that price, and of what it is about to be.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mf_scale.dynamics.algebra import (
+    by_action,
+    contrasts,
+    identity,
+    least_squares,
+    second_moments,
+)
+from mf_scale.dynamics.features import bumps
+from mf_scale.dynamics.observed import Observed
+from mf_scale.embedding.views.bumps import with_bumps
+from mf_scale.embedding.views.polynomials import squashed, squashed_polynomial
+from mf_scale.ridge.evidence import BlockRidge, weights_of
+
+_LENGTHSCALES = 1.2, 0.35, 0.04  # The last one tells the hours of a day apart.
+_MOST_BUMPS, _MOST_FEATURES, _MOST_FACTORS = 48, 640, 4
+_MOST_STEERED, _CLEAREST = 0.05, 8
+_CHANCE = 25  # In rows' worth of variance.
+_STEP_STAKE = 3.0  # A step's effect lasts, so it counts as so many rewards.
+_MOST_NOW, _MOST_AHEAD, _LEAST_SHARE = 3, 2, 0.06
+_FORESIGHT = 0.3, 0.8  # Discounts that stand for soon, and for later.
+
+
+class Effects(NamedTuple):
+    """with_bumps(standardised context, quadratics) @ weights."""
+
+    quadratics: Tensor
+    weights: Tensor
+
+    def __call__(self, context: Tensor) -> Tensor:
+        return with_bumps(context, self.quadratics) @ self.weights
+
+
+class _Basis(NamedTuple):
+    quadratics: Tensor
+    whitening: Tensor
+    widths: list[int]
+
+    @classmethod
+    def of(cls, context: Tensor, most: int) -> "_Basis":
+        """A constant, the columns, bumps on each at every sharpness, and broad ones on all together."""
+        every = identity(context)
+        rates = [one / each for one in every for each in _LENGTHSCALES]
+        rates += [every.sum(0) / len(every) ** 0.5] * (len(every) > 1)
+        blocks, left = [], most - len(every)
+        for done, each in enumerate(rates):
+            count = min(max(left // -(-(len(rates) - done) // 3), 1), _MOST_BUMPS)
+            blocks.append(bumps(context, each, count if len(every) == 1 else max(count // 2, 1)))
+            left -= len(blocks[-1][1])
+        quadratics, whitenings = zip(*blocks, strict=True)
+        whitening = torch.block_diag(every[:1, :1], every, *whitenings)
+        widths = [1] * (1 + len(every)) + list(map(len, whitenings))
+        return cls(torch.cat(quadratics, dim=1), whitening, widths)
+
+    def __call__(self, context: Tensor) -> Tensor:
+        return with_bumps(context, self.quadratics) @ self.whitening
+
+
+def are_steered(log: Observed, context: Tensor, following: Tensor) -> Tensor:
+    """Flags for the columns whose next value depends on the action or the population, as a stock's does."""
+    basis, changes = _Basis.of(context, _MOST_FEATURES // 4), following - context
+    own = basis(context).split(basis.widths, dim=1)
+    others = filter(torch.numel, [log.taken, squashed(log.before[:, :_CLEAREST])])
+    alone, both = (
+        BlockRidge.fit(each, changes).left_out_variances for each in (own, [*own, *others])
+    )
+    return alone - both > _MOST_STEERED * changes.var(0) + 1e-6
+
+
+def fit_effects(log: Observed, context: Tensor, following: Tensor) -> Effects | None:
+    """`log` has the population's coordinates. None if the context does nothing."""
+    taken = (log.taken - log.taken.mean(0)) @ contrasts(log.taken)[:, :_MOST_FACTORS]
+    taken = (
+        taken / (log.design.effects @ contrasts(log.taken)[:, :_MOST_FACTORS]).std(0).max() / 1.5
+    )
+    groups = torch.ones_like(taken[:, :1]), taken, squashed(log.before)[:, :_MOST_FACTORS]
+    basis = _Basis.of(context, _MOST_FEATURES // sum(each.shape[1] for each in groups))
+    now = basis(context)
+    centre = now.mean(0) * (torch.arange(now.shape[1], device=now.device) > 0)
+    parts = (now - centre).split(basis.widths, dim=1)[1:]
+
+    steps = _STEP_STAKE * (log.after - log.before)
+    ends = (1 - log.continues) * _STEP_STAKE**2
+    targets = torch.column_stack([log.rewards, ends, steps, log.varying_masks])
+    targets = (targets - targets.mean(0))[:, targets.std(0) > 0]
+    plain = [log.taken, squashed_polynomial(log.before, 3), by_action(log.before, log.taken)]
+    fit = BlockRidge.fit(
+        [by_action(each, group) for group in groups for each in parts] + plain, targets
+    )
+    table, weights = (now - centre)[:, 1:], weights_of(fit.posteriors)
+
+    # Each target has a function of the context for each factor. Those that chance explains are dropped.
+    sizes = [group.shape[1] * width for group in groups for width in basis.widths[1:]]
+    blocks, functions = iter(weights[: sum(sizes)].split(sizes)), []
+    chance = _CHANCE * fit.left_out_variances / len(log)
+    for group in groups:
+        found = torch.cat([next(blocks).unflatten(0, (group.shape[1], -1)) for _ in parts], dim=1)
+        explained = ((table @ found) * group.T[:, :, None]).square().mean(1)
+        functions.append(found.movedim(1, 0)[:, explained > chance])
+    if not sum(each.numel() for each in functions):
+        return None
+    present, top = _leading(table, torch.cat(functions, dim=1), _MOST_NOW)
+
+    going = log.continues > 0
+    onward = least_squares(table[going], (basis(following) - centre)[going, 1:], ridge=1e-3)
+    sums = [
+        (1 - each) * torch.linalg.solve(identity(onward) - each * onward, onward @ present)
+        for each in _FORESIGHT
+    ]
+    ahead = torch.cat(sums, dim=1)
+    ahead = ahead - present @ least_squares(table @ present, table @ ahead)
+    later, _ = _leading(table, ahead, _MOST_AHEAD, top)
+    weights = torch.cat([present, later], dim=1)
+    # Lesser effects get shorter scales, so that they take less of the planner's resolution.
+    weights = weights / ((table @ weights).std(0) * top**0.5).sqrt()
+    weights = torch.cat([-centre[None, 1:] @ weights, weights])
+    return Effects(basis.quadratics, basis.whitening @ weights)
+
+
+def _leading(table: Tensor, weights: Tensor, most: int, top: float = 0.0) -> tuple[Tensor, float]:
+    """The principal mixtures of the functions table @ weights, and the largest one's variance."""
+    variances, directions = torch.linalg.eigh(second_moments(table @ weights))
+    top = top or float(variances[-1])
+    return weights @ directions[:, variances > _LEAST_SHARE * top].flip(1)[:, :most], top

@@ -1,0 +1,36 @@
+"""What Q is worth to someone who sees only one population, and nothing of what came before."""
+
+import numpy as np
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mf_scale.dynamics.algebra import least_squares
+from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.dynamics.smoothing import StateSpace
+from mf_scale.embedding.noise import square_root
+
+_RUNS, _STEPS, _NEIGHBOURS = 128, 24, 12
+
+
+def averaging(
+    problem: AnchorProblem, q: Tensor, model: StateSpace, starts: Tensor, seed: int
+) -> Tensor:
+    """(M, M) weights for the mean over the states that look like each anchor, where the policy goes."""
+    dynamics, layout, rng = model.dynamics, model.dynamics.layout, np.random.default_rng([seed, 15])
+    states, visited = starts[rng.integers(len(starts), size=_RUNS)], []
+    low, high = problem.anchors.aminmax(dim=0)
+    for _ in range(_STEPS):
+        visited.append(states)
+        best = problem.interpolation(q, states).argmax(1)
+        draws = dynamics(states, dynamics.sample.design.effects[best]).draws
+        states = draws[rng.integers(len(draws), size=_RUNS), range(_RUNS)].clamp(low, high)
+    states = torch.cat(visited)
+    errors = states.new_tensor(rng.standard_normal((len(states), layout.seen)))
+    errors = pad(errors @ square_root(model.noise.covariance), (0, layout.context))
+    seen, wanted = layout.visible(states) + errors, layout.visible(problem.anchors)
+    near = KDTree(seen.numpy()).query(wanted.numpy(), _NEIGHBOURS)[1].T
+    slopes = least_squares(seen - seen.mean(0), states[:, : layout.present])
+    moves = pad((wanted - seen[near]) @ slopes, (0, states.shape[1] - layout.present))
+    return problem.interpolation.weights(states[near] + moves)

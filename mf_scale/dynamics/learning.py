@@ -1,0 +1,77 @@
+"""Fits the state-space model: its shape on a sample, and then its weights on all rows."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mf_scale.dynamics.chains import Chains
+from mf_scale.dynamics.em import Fit
+from mf_scale.dynamics.features import Features
+from mf_scale.dynamics.local_noise import LocalNoise
+from mf_scale.dynamics.observed import Observed
+from mf_scale.dynamics.smoothing import StateSpace, smooth
+from mf_scale.dynamics.structure import find_structure
+from mf_scale.dynamics.updates import Residuals, Sums, with_weights
+from mf_scale.embedding.views.base import MOST_SAMPLED
+from mf_scale.runtime.devices import CPU
+
+_STRETCH = 32  # A long log is sampled in runs of so many rows.
+_ROUNDS = 3
+
+
+class Learned(NamedTuple):
+    """`log` has the rows' smoothed states, and `scores` their errors over the variances."""
+
+    model: StateSpace
+    log: Observed
+    scores: Tensor
+
+    def take(self, rows: Tensor) -> "Learned":
+        return Learned(self.model, self.log.take(rows), self.scores[rows])
+
+
+def learn(chains: Chains, noise: LocalNoise, seed: int, device: torch.device = CPU) -> Learned:
+    """Only the last pass's Gram matrices are summed on `device`."""
+    rng, rows = np.random.default_rng([seed, 14]), chains.at.argsort()
+    if is_long := len(chains) > MOST_SAMPLED:
+        order = rng.permutation(len(chains) // _STRETCH + 1)
+        rows = rows.new_tensor(order)[rows // _STRETCH].argsort(stable=True)
+    parts = [chains.take(each) for each in rows.tensor_split(-(-len(rows) // MOST_SAMPLED))]
+    spread = chains.log.before[
+        rng.integers(len(chains), size=len(parts[0])), : chains.log.layout.seen
+    ]
+
+    def refine(fit: Fit) -> Fit:
+        states = fit.states(fit.layout)
+        if is_long:  # Rows from all over the log give better centres than a few runs do.
+            states.before[:, : spread.shape[1]] = spread
+        return fit.with_features(fit.layout, Features.fit(states, len(chains))).improved(_ROUNDS)
+
+    fit = find_structure(parts[0], noise, refine)
+    return _on_all_rows(fit, parts, device).take(rows.argsort())
+
+
+def _on_all_rows(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
+    """One pass. Each part adds its normal equations, which are solved whenever the rows have doubled."""
+    model, hidden, logs, scores = fit.model, fit.layout.hidden, list[Observed](), []
+    grams = information = moments = fit.path.means.new_zeros(())
+    for count, chains in enumerate(parts, start=1):
+        path = fit.path._replace(means=pad(chains.seen, (0, hidden))) if logs else fit.path
+        for _ in range(1 + bool(logs and hidden)):
+            path = smooth(model, chains, path.means, refits=False).path
+        found = Residuals.of(model, chains, path)
+        sums = Sums.of(model, chains, found, device)
+        left, right = sums.equations(model)
+        grams, information, moments = grams + sums.grams, information + left, moments + right
+        if count == len(parts) or count.bit_count() == 1:
+            model = with_weights(model, information, moments)
+        logs.append(found.near.rows)
+        scores.append(found.near.errors * found.near.weights)
+    revealed = sums._replace(grams=grams).revealed(model)
+    model = replace(model, dynamics=replace(model.dynamics, posteriors=revealed))
+    log = replace(Observed.joined(logs), noise=path.covariances.mean(0))
+    return Learned(model, log, torch.cat(scores))

@@ -1,0 +1,94 @@
+"""Lets the log's likelihood decide how many earlier actions count, and whether a cause is hidden."""
+
+from collections.abc import Callable
+
+import torch
+from scipy.ndimage import gaussian_filter1d
+from torch import Tensor
+
+from mf_scale.dynamics.algebra import second_moments
+from mf_scale.dynamics.chains import Chains
+from mf_scale.dynamics.em import Fit
+from mf_scale.dynamics.features import Features
+from mf_scale.dynamics.local_noise import LocalNoise
+from mf_scale.ridge.evidence import weights_of
+
+_ROUNDS, _HIDDEN_ROUNDS = 6, 20
+_LEAST_KNOWN = 0.1  # The share of the rows for which an earlier action must be known.
+_MOST_PAST_FEATURES = 256
+_LAG_COST, _HIDDEN_COST = 4.0, 0.003  # In log odds. The second is for each row.
+# A smoothed state has been told the action, which flatters its account of the operator.
+_HEED = 0.4
+_NEGLIGIBLE = 0.02  # Of the steps' variance. With less left over, no cause of any weight is hidden.
+_STRONG = 0.3  # Of the variance of an action's largest effect.
+_RUNNING = 2.0  # The width of a running mean, in steps.
+
+
+def find_structure(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fit]) -> Fit:
+    """Coarse features find the candidates. `refine` adds the fine ones, as misfit can pass for memory."""
+    known = int(((chains.past >= 0).double().mean(0) > _LEAST_KNOWN).sum())
+    each_lag = chains.log.design.lasting.shape[1] * (1 + chains.log.layout.seen)
+    most = min(known, _MOST_PAST_FEATURES // each_lag)
+    coarse = Fit.first(chains, most, noise, chains.seen[:, :0]).improved(_ROUNDS)
+    fit = refine(_shortened(coarse))
+    if (shorter := _shortened(fit)).layout != fit.layout:
+        fit = refine(shorter)
+    dynamics = fit.model.dynamics
+    unexplained = dynamics.scatter.covariance.diagonal() / dynamics.targets(dynamics.sample).var(0)
+    if known < 2 or unexplained[: fit.layout.seen].max() < _NEGLIGIBLE:
+        return fit
+    assert fit.model.operator is not None
+    heed = _HEED * fit.model.operator.deliberation(dynamics.sample)
+
+    def to_beat(other: Fit) -> float:
+        return other.evidence + heed * other.of_actions + _LAG_COST + _HIDDEN_COST * len(chains)
+
+    # A hidden cause takes over the faint effects that follow the delay.
+    delay = min(_delay(coarse), fit.layout.lags)
+    rival = Fit.first(chains, delay, noise, _lasting_errors(coarse, delay))
+    rival = rival.improved(_HIDDEN_ROUNDS, to_beat(coarse), heed)
+    if rival.evidence < to_beat(coarse):
+        return fit
+    rival = refine(rival).improved(_HIDDEN_ROUNDS // 2, to_beat(fit), heed)
+    return rival if rival.evidence > to_beat(fit) else fit
+
+
+def _shortened(fit: Fit) -> Fit:
+    """Without the earliest actions, as far as they have no effect."""
+    acting = (lag for lag in range(1, 1 + fit.layout.lags) if _log_odds(fit, lag) > _LAG_COST)
+    layout = fit.layout._replace(lags=max(acting, default=0))
+    if layout == fit.layout:
+        return fit
+    return fit.with_features(
+        layout, Features.fit(fit.states(layout), len(fit.chains), is_coarse=True)
+    )
+
+
+def _log_odds(fit: Fit, lag: int) -> float:
+    """That the action so many steps ago has an effect, for the target that shows it best."""
+    features = fit.model.dynamics.features
+    return max(each.log_odds(features.numbers, features.lags == lag) for each in fit.revealed)
+
+
+def _delay(fit: Fit) -> int:
+    """The last lag at which an action has a strong effect on the population."""
+    dynamics, rows = fit.model.dynamics, fit.model.dynamics.sample
+    design = dynamics.features(rows.before, rows.taken)
+    weights = weights_of(dynamics.posteriors)[:, : fit.layout.seen]
+    by_lag = (dynamics.features.lags == lag for lag in range(1 + fit.layout.lags))
+    sizes = torch.stack([(design[:, own] @ weights[own]).var(0).sum() for own in by_lag])
+    return int((sizes >= _STRONG * sizes.max()).nonzero().max())
+
+
+def _lasting_errors(fit: Fit, lags: int) -> Tensor:
+    """(nodes, 1) a guess at a hidden cause: the running mean of what so many lags leave unexplained."""
+    dynamics, rows = fit.model.dynamics, fit.states(fit.layout)
+    later = rows.before[:, fit.layout.present + lags * rows.design.lasting.shape[1] :]
+    later[:] = later.mean(0)
+    errors = dynamics.targets(rows) - dynamics.surface(rows.before, rows.taken)
+    errors = errors[:, : fit.layout.seen + 1]
+    errors = (errors - errors.mean(0)) / errors.std(0).clamp_min(1e-12)
+    at_nodes = fit.chains.at_nodes(errors, errors).numpy()
+    running = torch.from_numpy(gaussian_filter1d(at_nodes, _RUNNING, axis=0))
+    guess = running @ torch.linalg.eigh(second_moments(running))[1][:, -1:]
+    return guess / guess.std().clamp_min(1e-12).copysign(guess[0])
