@@ -71,7 +71,7 @@ def _on_all_rows(fit: Fit, parts: list[Chains], device: torch.device) -> Learned
             model = with_weights(model, information, moments)
         logs.append(found.near.rows)
         scores.append(found.near.errors * found.near.weights)
-    revealed = sums._replace(grams=grams).revealed(model)
+    revealed = replace(sums, grams=grams).revealed(model)
     model = replace(model, dynamics=replace(model.dynamics, posteriors=revealed))
     log = replace(Observed.joined(logs), noise=path.covariances.mean(0))
     return Learned(model, log, torch.cat(scores))

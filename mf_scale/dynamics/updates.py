@@ -1,6 +1,7 @@
 """The model that best explains smoothed states: the second half of a round of EM."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -54,7 +55,8 @@ class Residuals(NamedTuple):
         return (1 - self.unresolved.diagonal(dim1=1, dim2=2) / self.near.variances).clamp(0, 1)
 
 
-class Sums(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Sums:
     """Normal equations, which add up over rows.
 
     Attributes:
@@ -73,6 +75,7 @@ class Sums(NamedTuple):
     resolved: Tensor
     certain: Tensor
     lasting: Tensor
+    features: Features
 
     @classmethod
     def of(
@@ -109,15 +112,18 @@ class Sums(NamedTuple):
         # Nothing pins down a hidden cause's slow changes.
         lasting[model.dynamics.layout.seen : d] = 0
         return cls(
-            grams, spreads, table[features.places, features.factors].T, resolved, certain, lasting
+            grams,
+            spreads,
+            table[features.places, features.factors].T,
+            resolved,
+            certain,
+            lasting,
+            features,
         )
 
     def equations(self, model: StateSpace) -> tuple[Tensor, Tensor]:
         """Both sides of those whose solution is a cautious Newton step from the model's weights."""
-        left = (
-            self._information(model.dynamics.features, self.resolved.clamp_min(_LEAST_RESOLVED))
-            + self.spreads
-        )
+        left = self._information(self.resolved.clamp_min(_LEAST_RESOLVED)) + self.spreads
         weights = weights_of(model.dynamics.posteriors).T
         return left, (left * weights[:, None]).sum(2) + self.scores
 
@@ -127,19 +133,24 @@ class Sums(NamedTuple):
         return [
             fit._replace(lower=precision_factor(gram, fit.priors[features.numbers]))
             for fit, gram in zip(
-                fits, self._information(features, self.certain.clamp_min(_DAMPING / 2)), strict=True
+                fits, self._information(self.certain.clamp_min(_DAMPING / 2)), strict=True
             )
         ]
 
-    def _information(self, features: Features, shares: Tensor) -> Tensor:
+    def _information(self, shares: Tensor) -> Tensor:
         """(targets, F, F). Errors in the states cancel along a chain, so slow features lose none."""
-        slow = int((features.lags < 0).sum())
-        among = self.grams[:, :slow, :slow]
-        ridge = 1e-9 * among[:, :1, :1] * identity(among) + 1e-300
-        lower = torch.linalg.cholesky(among + ridge)
-        root = torch.linalg.solve_triangular(lower, self.grams[:, :slow], upper=False)
-        resolved = shares[:, None, None]
-        return resolved * self.grams + (1 - resolved) * self.lasting[:, None, None] * root.mT @ root
+        return torch.lerp(self._slow, self.grams, shares[:, None, None])
+
+    @cached_property
+    def _slow(self) -> Tensor:
+        """The part of the Gram matrices that the features of the state alone account for."""
+        count = int((self.features.lags < 0).sum())
+        among = self.grams[:, :count, :count]
+        lower = torch.linalg.cholesky(among + 1e-9 * among[:, :1, :1] * identity(among))
+        root = torch.linalg.solve_triangular(lower, self.grams[:, :count, count:], upper=False)
+        slow = self.grams.clone()
+        slow[:, count:, count:] = root.mT @ root
+        return slow.mul_(self.lasting[:, None, None])
 
 
 def _grams(

@@ -93,6 +93,9 @@ def _obstacle(
         options.why_log: options.backup == "log",
         "the future does not count": problem.options.gamma == 0 or steps.terminal.mean() > 0.5,
         "the reward is constant": not np.ptp(steps.reward) and not steps.terminal.any(),
+        "one agent only has to survive, which the log's iteration guards better": (
+            problem.keeps_to_log and summaries.sizes.max() == 1
+        ),
         "there is only one action": terms == 1,
         "the log has too few distinct transitions for its actions": rows < _ROWS_PER_TERM * terms,
         "the embedding is too wide, or lacks a joint estimate of its noise": (
