@@ -76,7 +76,9 @@ class Filter:
         means, covariances = self._predicted(states, self.covariances(beliefs), action)
         means = has_begun * means + (1 - has_begun) * self.start
         covariances = has_begun[:, None] * covariances + (1 - has_begun[:, None]) * self.spread
-        means, covariances = self._corrected(means, covariances, seen[:, :k], sizes)
+        expected = has_begun * means[:, :k] + (1 - has_begun) * seen[:, :k]
+        deviations = self.noise.deviations(expected, sizes)
+        means, covariances = self._corrected(means, covariances, seen[:, :k], deviations)
         past = has_begun * self.layout.next_past(states, action * (taken[:, None] >= 0))
         parts = torch.ones_like(has_begun), means, seen[:, k:], past, covariances.flatten(1)
         return torch.cat(parts, dim=1)
@@ -114,10 +116,10 @@ class Filter:
         return means, transitions @ covariances @ transitions.mT + shocks
 
     def _corrected(
-        self, means: Tensor, covariances: Tensor, seen: Tensor, sizes: Tensor
+        self, means: Tensor, covariances: Tensor, seen: Tensor, deviations: Tensor
     ) -> tuple[Tensor, Tensor]:
         k, hidden = self.layout.seen, (0, self.layout.hidden)
-        deviations, seen = self.noise.deviations(seen, sizes), pad(seen, hidden)
+        seen = pad(seen, hidden)
         every = torch.eye(means.shape[1], dtype=means.dtype, device=means.device)
         noise = deviations.square() * self.noise.covariance.diagonal()
         jumps = ((seen - means) / _MOST_SURPRISE).square() - (covariances * every).sum(2)

@@ -17,6 +17,7 @@ from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.bumps import with_bumps
 
+_START_RIDGE = 10.0
 SHIFT = 1e-4  # For derivatives by finite differences.
 _LEAST_REWARD_NOISE = 0.25  # Of the variance that sampling noise gives it. Slopes are never exact.
 
@@ -42,6 +43,7 @@ class Linearised(NamedTuple):
     """The model around some states. Each row's errors are those of its steps, reward and ending.
 
     Attributes:
+        causes: the states as the agents show them, on which the variances depend.
         raws: the raw features there, and after a small shift in each of the d moving columns.
         errors, variances: (n, targets).
         weights: (n, targets) one over the variances. A step that ends its episode has none.
@@ -53,6 +55,7 @@ class Linearised(NamedTuple):
     """
 
     rows: Observed
+    causes: Tensor
     raws: list[Tensor]
     errors: Tensor
     variances: Tensor
@@ -82,9 +85,12 @@ class Linearised(NamedTuple):
         loadings = of_reward.clone()
         loadings[:, :k] *= 1 - model.on_sample.sum()
 
-        deviations = model.noise.deviations(means, chains.at_nodes(*chains.sizes.T))
+        # A weight that had seen the error it weighs would bias the fit, so none looks ahead.
+        causes = torch.cat([chains.seen[at], states[:, k:]], dim=1)
+        expected = chains.seen.index_copy(0, at + 1, causes[:, :k] + values[:, :k])
+        deviations = model.noise.deviations(expected, chains.at_nodes(*chains.sizes.T))
         variances, scaled = (
-            dynamics.scatter.variances(states, taken),
+            dynamics.scatter.variances(causes, taken),
             deviations[at] * of_reward[:, :k],
         )
         blur = ((scaled @ model.noise.covariance) * scaled).sum(1)
@@ -93,7 +99,9 @@ class Linearised(NamedTuple):
         weights[:, :d] *= rows.continues[:, None]
         transitions = slopes[:, :d] + identity(means)
         scatter = errors, variances, weights
-        return cls(rows, raws, *scatter, transitions, of_reward, surprises, loadings, deviations)
+        return cls(
+            rows, causes, raws, *scatter, transitions, of_reward, surprises, loadings, deviations
+        )
 
 
 class Smoothed(NamedTuple):
@@ -103,6 +111,32 @@ class Smoothed(NamedTuple):
     likelihood: float
     of_actions: float
     model: StateSpace
+
+
+def _start_means(model: StateSpace, chains: Chains, near: Linearised) -> Tensor:
+    """The prior mean of each first state, bent so that it gives the right mean of the sampling error.
+
+    That mean depends on how the first states are spread, which is seldom as a Gaussian. Score
+    matching finds it: the mean of f(x) times the error is that of its covariance times f's gradient.
+    """
+    (mean, spread), features = model.start, model.dynamics.features
+    seen, k = chains.seen[chains.starts], chains.seen.shape[1]
+    rows = chains.is_first.nonzero()[:, 0]
+    points = torch.cat([seen[: len(rows)], 0 * near.rows.before[rows, k:]], dim=1)
+    raw, *moved = (
+        with_bumps(points + each, features.quadratics)
+        for each in (0.0, *SHIFT * identity(points)[:k])
+    )
+    scales = model.noise.deviations(points, chains.sizes[rows, 0])
+    noise = model.noise.covariance * scales[:, :, None] * scales[:, None]
+    gains = noise @ torch.linalg.inv(spread[:k, :k] + model.noise.covariance)
+    gaussian = (gains * (points[:, None, :k] - mean[:k])).sum(2)
+    moments = sum((each - raw).T @ own for each, own in zip(moved, noise.unbind(1), strict=True))
+    moments = features.whitening.T @ (moments / SHIFT - raw.T @ gaussian)
+    shared = raw @ features.whitening
+    more = shared @ torch.linalg.solve(shared.T @ shared + _START_RIDGE * identity(shared), moments)
+    shifts = torch.linalg.solve(gains, more)
+    return mean - pad(shifts, (0, len(mean) - k, 0, len(seen) - len(rows)))
 
 
 def smooth(model: StateSpace, chains: Chains, means: Tensor, refits: bool = True) -> Smoothed:
@@ -133,7 +167,7 @@ def smooth(model: StateSpace, chains: Chains, means: Tensor, refits: bool = True
         errors,
         every[:k],
     )
-    errors = model.start[0] - means[chains.starts]
+    errors = _start_means(model, chains, near) - means[chains.starts]
     add(chains.starts, gaussian(model.start[1], torch.ones_like(errors), errors), errors, every)
     errors, scales = near.errors[:, d, None], near.weights[:, d, None].sqrt()
     add(at, gaussian(every[:1, :1], scales, errors), errors, near.loadings[:, None])

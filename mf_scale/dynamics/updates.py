@@ -183,7 +183,7 @@ def with_noise(
     used = near.errors.new_tensor([each.freedom for each in dynamics.posteriors]) / len(rows)
     errors, counts = near.errors / (1 - used.clamp_max(0.5)).sqrt(), near.weights > 0
     misfits = (errors.square() + LEAST_VARIANCE) * near.weights
-    scatter = dynamics.scatter.updated(rows.before, rows.taken, misfits, found.resolved * counts)
+    scatter = dynamics.scatter.updated(near.causes, rows.taken, misfits, found.resolved * counts)
     scales = near.weights.sqrt()[:, :, None] * near.weights.sqrt()[:, None]
     moments = ((errors[:, :, None] * errors[:, None] + found.unresolved) * scales).mean(0)
     moments += 1e-3 * identity(moments)
