@@ -196,6 +196,7 @@ def with_noise(
     misses = ((chains.seen - path.means[:, :k])[middle].square() / variances).sum(0)
     resolved = (1 - path.covariances[middle].diagonal(dim1=1, dim2=2)[:, :k] / variances).sum(0)
     scales = ((misses + _NOISE_PRIOR_ROWS) / (resolved.relu() + _NOISE_PRIOR_ROWS)).sqrt()
+    scales **= len(middle) / len(chains)  # Or a few rows that join by chance would set the noise.
     noise = replace(noise, covariance=noise.covariance * scales * scales[:, None])
 
     # The reward is compared with the states that the other looks give, as it has pulled these to it.
