@@ -55,6 +55,7 @@ class Bellman:
     backup: Backup
     bounds: tuple[float, float]
     partition: RowPartition = UNSHARED
+    is_penalised: bool = False  # Then the rewards themselves may take Q to its floor.
 
     def targets(self, next_q: Tensor) -> Tensor:
         values = torch.where(self.continues > 0, self.backup(next_q), 0)
@@ -78,7 +79,8 @@ class Bellman:
     def ran_to_bound(self, next_q: Tensor) -> bool:
         """Whether Q sits at a bound in a way that the logged rewards do not explain."""
         values, (low, high) = self.backup(next_q), self.bounds
-        return self._is_at(values, self.rewards, high) or self._is_at(-values, -self.rewards, -low)
+        is_at_floor = not self.is_penalised and self._is_at(-values, -self.rewards, -low)
+        return is_at_floor or self._is_at(values, self.rewards, high)
 
     def _is_at(self, values: Tensor, rewards: Tensor, ceiling: float) -> bool:
         def share(rows: Tensor) -> float:

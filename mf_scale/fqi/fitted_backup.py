@@ -219,4 +219,5 @@ def _bellman(anchored: AnchorProblem, units: Units, bounds: tuple[float, float])
         return anchored.expected(anchored.best(q)[:, None])[:, 0]
 
     rewards = units.origin + units.scale * anchored.rewards.flatten()
-    return Bellman(rewards, anchored.continues.flatten(), anchored.gamma, backup, bounds)
+    continues = anchored.continues.flatten()
+    return Bellman(rewards, continues, anchored.gamma, backup, bounds, is_penalised=True)
