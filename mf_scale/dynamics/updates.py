@@ -190,15 +190,6 @@ def with_noise(
     scales = (scatter.covariance.diagonal() / moments.diagonal()).sqrt()
     scatter = replace(scatter, covariance=moments * scales.outer(scales))
 
-    # Only the middle of a chain tells sampling noise from the shocks.
-    middle, noise = chains.at[~chains.is_first], model.noise
-    variances = near.deviations[middle].square() * noise.covariance.diagonal()
-    misses = ((chains.seen - path.means[:, :k])[middle].square() / variances).sum(0)
-    resolved = (1 - path.covariances[middle].diagonal(dim1=1, dim2=2)[:, :k] / variances).sum(0)
-    scales = ((misses + _NOISE_PRIOR_ROWS) / (resolved.relu() + _NOISE_PRIOR_ROWS)).sqrt()
-    scales **= len(middle) / len(chains)  # Or a few rows that join by chance would set the noise.
-    noise = replace(noise, covariance=noise.covariance * scales * scales[:, None])
-
     # The reward is compared with the states that the other looks give, as it has pulled these to it.
     own = (path.covariances[chains.at] * near.loadings[:, None]).sum(2)
     whole = near.errors[:, d] / found.resolved[:, d].clamp_min(_DAMPING)
@@ -208,6 +199,17 @@ def with_noise(
         surprises, whole, ridge=1e-3 * float(whole.var()) + 1e-12
     )
     shares = shares.relu() / shares.relu().sum().clamp_min(1)
+
+    # Only the middle of a chain tells sampling noise from the shocks.
+    middle, noise = chains.at[~chains.is_first], model.noise
+    variances = near.deviations[middle].square() * noise.covariance.diagonal()
+    misses = ((chains.seen - path.means[:, :k])[middle].square() / variances).sum(0)
+    resolved = (1 - path.covariances[middle].diagonal(dim1=1, dim2=2)[:, :k] / variances).sum(0)
+    scales = ((misses + _NOISE_PRIOR_ROWS) / (resolved.relu() + _NOISE_PRIOR_ROWS)).sqrt()
+    scales **= len(middle) / len(chains)  # Or a few rows that join by chance would set the noise.
+    # A reward that follows the sample would vouch for it, until its shares are known.
+    scales **= (1 - (shares - model.on_sample).abs().sum()).relu()
+    noise = replace(noise, covariance=noise.covariance * scales * scales[:, None])
 
     dynamics = replace(dynamics, scatter=scatter, sample=rows)
     return replace(
