@@ -102,10 +102,13 @@ def fit_effects(log: Observed, context: Tensor, following: Tensor) -> Effects | 
     # Each target has a function of the context for each factor. Those that chance explains are dropped.
     sizes = [group.shape[1] * width for group in groups for width in basis.widths[1:]]
     blocks, functions = iter(weights[: sum(sizes)].split(sizes)), []
-    chance = _CHANCE * fit.left_out_variances / len(log)
+    misfits = fit.residuals.square() / (fit.residuals.square().mean(0) + 1e-300)
     for group in groups:
         found = torch.cat([next(blocks).unflatten(0, (group.shape[1], -1)) for _ in parts], dim=1)
         explained = ((table @ found) * group.T[:, :, None]).square().mean(1)
+        # Where a factor is large, the errors may be too.
+        ratios = (group.square().T @ misfits / group.square().sum(0)[:, None]).clamp_min(1)
+        chance = _CHANCE * ratios * fit.left_out_variances / len(log)
         functions.append(found.movedim(1, 0)[:, explained > chance])
     if not sum(each.numel() for each in functions):
         return None
