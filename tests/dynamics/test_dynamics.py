@@ -7,94 +7,85 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from mf_scale.data.actions import ActionSet
 from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.behaviour import reliability
+from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.check import check
 from mf_scale.dynamics.coordinates import find_coordinates
-from mf_scale.dynamics.equations import Equations
 from mf_scale.dynamics.features import Features
-from mf_scale.dynamics.freshness import Successions
 from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Design, Observed
-
-PUSH, SHOCK = 0.3, 0.2
-
-
-def observed(before, after, actions, rewards, noise, continues=None):
-    before, after, rewards = map(torch.tensor, (before, after, rewards))
-    taken = torch.eye(2).double()[actions]
-    continues = torch.ones_like(rewards) if continues is None else torch.tensor(continues).double()
-    covariance = noise**2 * torch.eye(before.shape[1]).double()
-    return Observed(
-        before,
-        after,
-        taken.argmax(1),
-        rewards,
-        continues,
-        taken > -1,
-        covariance,
-        Design.of(ActionSet(np.arange(taken.shape[1]))),
-    )
+from mf_scale.dynamics.observed import Layout
+from tests.dynamics.walks import PUSH, SHOCK, learned, observed, runs, walk
 
 
-def walk(noise, explore=1.0, is_followed=False, count=4000, seed=0):
-    """x' = 0.9 x ± PUSH, seen with `noise`. The operator sees x itself, and pushes toward 0."""
-    rng = np.random.default_rng(seed)
-    x = rng.normal(size=count)
-    actions = np.where(rng.random(count) < explore, rng.integers(2, size=count), x < 0)
-    y = 0.9 * x + PUSH * (2 * actions - 1) + SHOCK * rng.normal(size=count)
-    errors = noise * rng.normal(size=(2, count))
-    seen = x + errors[0], y + errors[0 if is_followed else 1]
-    return observed(seen[0][:, None], seen[1][:, None], actions, -(x**2), noise)
+def fitted(log):
+    return learned(log).model.dynamics
 
 
-def fitted(log, successions=None):
-    """With the same noise everywhere, which is the first of the four weights."""
-    return Dynamics.fit(
-        log, torch.cat([log.noise, torch.zeros(3, 1).double()]), successions=successions
-    )
+def rough(log):
+    """The rows' coordinates are taken for the true states."""
+    return Dynamics.rough(log, Features.fit(log, len(log)))
+
+
+def standardised(log):
+    return log.onto(1 / log.before.std(0, keepdim=True))
 
 
 def verdict(log, *others):
-    return check(log, Dynamics.rough(log, len(log)), torch.cat([log.before, *others], dim=1), 0.9)
+    return check(log, rough(log), torch.cat([log.before, *others], dim=1), 0.9)
 
 
 def steps(dynamics, x):
-    points = torch.full((2, 1), x).double()
+    """For each action, after earlier ones that are unknown."""
+    points = x * torch.eye(1, dynamics.sample.width).double().expand(2, -1)
     return dynamics(points, torch.eye(2).double()).draws.mean(0)[:, 0] - x
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_an_operator_who_sees_through_the_noise_does_not_bias_an_actions_effect(seed):
     log = walk(noise=0.3, explore=0.1, seed=seed)
-    naive = fitted(replace(log, noise=1e-9 * log.noise))
+    naive = rough(log)
     assert steps(fitted(log), 0.0).diff() == pytest.approx(2 * PUSH, abs=0.08)
     assert steps(naive, 0.0).diff() < 2 * PUSH - 0.2
 
 
 @pytest.mark.parametrize("acts_on_sample", [True, False])
 def test_an_actions_effect_is_right_whatever_the_operator_saw(acts_on_sample):
-    rng, x, rows = np.random.default_rng(0), 0.0, []
-    for error, shock, explores, coin in zip(
-        *rng.normal(size=(2, 8001)), rng.random(8001) < 0.3, rng.integers(2, size=8001), strict=True
-    ):
-        seen = x + 0.15 * error
-        up = int(coin if explores else (seen if acts_on_sample else x) < 0)
-        rows.append((seen, up, -(x**2)))
-        x = x + PUSH * (2 * up - 1) + SHOCK * shock
-    seen, actions, rewards = map(np.array, zip(*rows, strict=True))
-    log = observed(seen[:-1, None], seen[1:, None], actions[:-1], rewards[:-1], 0.15)
-    pairs = Successions.of(log.take(slice(-1)), log.take(slice(1, None)))
-    assert steps(fitted(log, pairs), 0.0).diff() == pytest.approx(2 * PUSH, abs=0.04)
-    if acts_on_sample:  # Without the order of the rows, it is taken to have seen the truth.
-        assert steps(fitted(log), 0.0).diff() > 2 * PUSH + 0.06
+    log = runs(0.15, explore=0.3, keep=1.0, on_sample=acts_on_sample, shape=(1, 4000))
+    assert steps(fitted(log), 0.0).diff() == pytest.approx(2 * PUSH, abs=0.04)
+
+
+@pytest.mark.parametrize("delay", [1, 3])
+def test_a_delay_is_found(delay):
+    dynamics = fitted(runs(0.15, explore=0.4, delay=delay))
+    assert dynamics.layout == Layout(seen=1, lags=delay)
+    states = torch.tensor([[0.0] + [0.5, 0.5] * delay] * 2).double()
+    assert steps(dynamics, 0.0).diff() == pytest.approx(0, abs=0.05)
+    states[:, -2:] = torch.eye(2)
+    reached = dynamics(states, torch.full((2, 2), 0.5).double()).draws.mean(0)[:, 0]
+    assert reached.diff() == pytest.approx(2 * PUSH, abs=0.06)
+
+
+@pytest.mark.parametrize(("noise", "explore"), [(0.01, 1.0), (0.3, 1.0), (0.3, 0.2)])
+def test_a_plain_problem_gets_no_lags_and_no_hidden_cause(noise, explore):
+    assert fitted(standardised(runs(noise, explore))).layout == Layout(seen=1)
+
+
+def test_a_hidden_cause_is_found():
+    dynamics = fitted(standardised(log := runs(0.1, cause=0.25, keep=0.6)))
+    assert dynamics.layout == Layout(seen=1, hidden=1)
+    assert steps(dynamics, 0.0).diff() * log.before.std() == pytest.approx(2 * PUSH, abs=0.05)
 
 
 def test_sampling_noise_is_taken_for_neither_a_pull_to_the_mean_nor_a_shock():
     dynamics = fitted(walk(noise=0.4, count=20_000))
     assert steps(dynamics, 1.0).mean() == pytest.approx(-0.1, abs=0.03)  # The plain fit has -0.22.
     assert dynamics.shocks.sqrt() == pytest.approx(SHOCK, abs=0.05)
+
+
+def test_a_few_rows_that_join_by_chance_do_not_set_the_noise():
+    log = walk(noise=0.3, count=1000)
+    log.before[[100, 200, 300]] = log.after[[99, 199, 299]]
+    assert learned(log).model.noise.covariance.sqrt() == pytest.approx(0.3, abs=0.01)
 
 
 def test_agents_who_are_followed_are_not_corrected_for_noise_that_cancels():
@@ -105,7 +96,8 @@ def test_the_chance_of_ending_is_learned():
     log = walk(noise=0.01)
     chances = torch.sigmoid(2 - log.before[:, 0])
     draws = torch.tensor(np.random.default_rng(1).random(len(log)))
-    dynamics = fitted(replace(log, continues=(draws < chances).double()))
+    after = torch.where((draws < chances)[:, None], log.after, log.before)
+    dynamics = fitted(replace(log, after=after, continues=(draws < chances).double()))
     found = dynamics(log.before, log.taken).continues
     assert (found - chances).abs().mean() < 0.02
 
@@ -117,7 +109,7 @@ def test_planning_on_anchors_matches_value_iteration_on_a_fine_grid():
     for _ in range(200):
         q = 0.9 * np.interp(reached, grid, q.max(1)) @ weights / weights.sum() - grid[:, None] ** 2
     log = walk(noise=0.01)
-    problem = AnchorProblem.of(log, fitted(log), 0.9)
+    problem = AnchorProblem.of(log, rough(log), 0.9)
     x, gaps = problem.anchors[:, 0], problem.optimal_q(problem.rewards).diff()[:, 0]
     expected = np.interp(x, grid, np.diff(q)[:, 0])
     assert_allclose(gaps[x.abs() < 1.5], expected[x.abs() < 1.5], atol=0.05, rtol=0.1)
@@ -126,7 +118,7 @@ def test_planning_on_anchors_matches_value_iteration_on_a_fine_grid():
 def test_a_value_cannot_grow_past_the_best_reward_at_an_edge():
     log = walk(noise=0.01)
     log = replace(log, after=1.2 * log.after, rewards=log.before[:, 0])
-    problem = AnchorProblem.of(log, fitted(log), 0.99)
+    problem = AnchorProblem.of(log, rough(log), 0.99)
     assert problem.optimal_q(problem.rewards).max() <= 100 * log.rewards.max()
 
 
@@ -173,17 +165,9 @@ def test_the_check_notices_rare_large_shocks():
 def test_the_logging_policy_is_found_only_if_it_depends_on_the_population():
     points = torch.tensor([[-1.0], [1.0]]).double()
     operator, coin = walk(0.01, explore=0.2), walk(0.01)
-    dynamics = fitted(operator)
-    found = dynamics.operator.chances(dynamics.features.raw(points))
-    assert_allclose(found, [[0.1, 0.9], [0.9, 0.1]], atol=0.05)
-    assert fitted(coin).operator is None
-
-
-@pytest.mark.parametrize(("right", "expected"), [(100, 1), (80, 0.6), (50, 0), (10, 0)])
-def test_an_operator_is_as_reliable_as_its_record_is_better_than_chance(right, expected):
-    chosen = torch.tensor([[1.0, 0.0]]).double().expand(100, 2)
-    is_best = torch.eye(2).double()[(torch.arange(100) >= right).long()]
-    assert reliability(chosen, is_best, torch.ones(100).double()) == expected
+    of_operator, of_coin = LoggingPolicy.fit(operator), LoggingPolicy.fit(coin)
+    assert_allclose(of_operator.chances(points), [[0.1, 0.9], [0.9, 0.1]], atol=0.05)
+    assert (of_operator.deliberation(operator), of_coin.deliberation(coin)) == (1, 0)
 
 
 def test_coordinates_recover_a_curved_state_among_columns_that_do_not_matter():
@@ -220,33 +204,17 @@ def test_a_reward_is_not_credited_to_the_action_that_reveals_it(is_from_sample):
     rewards = (before if is_from_sample else x) + 0.1 * rng.normal(size=8000)
     log = observed(before[:, None], after[:, None], actions, rewards, 0.3)
     gap, naive = (
-        fitted(each)(torch.zeros(2, 1).double(), torch.eye(2).double()).rewards.diff().abs()
-        for each in (log, replace(log, noise=1e-9 * log.noise))
+        each(torch.zeros(2, 1).double(), torch.eye(2).double()).rewards.diff().abs()
+        for each in (fitted(log), rough(log))
     )
-    # The correction is of first order, so it leaves a part of the bias.
     assert gap < (0.01 if is_from_sample else naive / 2)
 
 
-def test_the_sums_by_action_are_the_dense_normal_equations():
-    log = walk(noise=0.2, explore=0.1)
-    rough, targets = Dynamics.rough(log, len(log)), torch.column_stack([log.after, log.rewards])
-    no_noise, of_reward = torch.full((4, 1), 1e-30).double(), rough.posteriors[1].mean
-    equations = Equations(rough.features, rough.scatter, no_noise, of_reward, log.taken.mean(0))
-    grams, moments = equations.sums(log, targets)
-    design = rough.features(log.before, log.taken)
-    weights = 1 / rough.scatter.variances(log.before, log.taken)
-    assert_allclose(grams, torch.einsum("mt,mi,mj->tij", weights, design, design), atol=1e-4)
-    assert_allclose(moments, (weights * targets).T @ design, atol=1e-4)
-
-
-def test_the_features_derivatives_are_those_of_autograd():
-    rng = np.random.default_rng(0)
-    before, after = rng.normal(size=(2, 300, 3))
-    log = observed(before, after, np.arange(300) % 2, after[:, 0], 0.05)
-    features, points = Features.fit(log, 300), log.after[:5]
-    raw, directions = features.raw(points), torch.tensor(rng.normal(size=(2, 5, 3)))
-    slopes = torch.einsum("mfmk->mfk", torch.autograd.functional.jacobian(features.raw, points))
-    weights = torch.tensor(rng.normal(size=raw.shape[1]))
-    assert_allclose(features.gradient(points, raw, weights), weights @ slopes, atol=1e-9)
-    expected = torch.einsum("mfk,cmk->cf", slopes, directions)
-    assert_allclose(features.summed_slopes(points, raw, directions), expected, atol=1e-9)
+def test_a_surface_is_the_features_times_their_weights():
+    rng, log = np.random.default_rng(0), runs(0.1, shape=(6, 50))
+    states = torch.tensor(rng.normal(size=(300, 7)))
+    log = replace(log, before=states, layout=Layout(seen=1, hidden=1, context=1, lags=2))
+    features = Features.fit(log, len(log))
+    design = features(states, log.taken)
+    weights = torch.tensor(rng.normal(size=(design.shape[1], 3)))
+    assert_allclose(features.surface(weights)(states, log.taken), design @ weights, atol=1e-8)
