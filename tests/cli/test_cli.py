@@ -39,6 +39,10 @@ def test_the_demo_beats_the_operator_despite_a_delay(run, route):
     assert "warning:" not in printed.err
     value = json.loads(printed.out)["value"]
     assert value["optimum"] > value["learned"] > value["operator"] > value["best_constant"]
+    if route:  # The log's iteration has no memory.
+        assert value["learned"] == value["without_history"]
+    else:
+        assert value["learned"] > value["without_history"]
 
 
 def test_the_demo_through_keops(run):
@@ -128,8 +132,9 @@ def test_shards_are_embedded_fitted_and_predicted(run, data, probes):
         np.savez(f"shards/{start}.npz", **{key: LOG[key][start : start + 50] for key in LOG})
     printed = run("embed shards --out batch.mf --features 32 --inner rbf --seed 4 --json")
     assert json.loads(printed.out)["agent_states"] == 2 * 90 * 40
-    run(f"fit batch.mf {FIT} --memory 1e9 --centers 30")
-    expected = mf.MFFQI(0.9, centers=30).fit(mf.embed(data, features=32, inner="rbf", seed=4))
+    run(f"fit batch.mf {FIT} --memory 1e9 --backup log --centers 30")
+    batch = mf.embed(data, features=32, inner="rbf", seed=4)
+    expected = samples.on_the_log(0.9, centers=30).fit(batch)
     assert_allclose(mf.load("policy.mf").q_values(probes), expected.q_values(probes))
     assert run("predict policy.mf shards").out.split() == list(
         map(str, expected.predict(data.states))

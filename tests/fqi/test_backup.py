@@ -80,10 +80,13 @@ def test_an_option_that_only_the_log_can_honour(log, cause, options):
     assert f"{cause} cannot apply" in model.summary()["why"]["backup"]
 
 
-def test_dynamics_that_fail_their_check_are_used_only_if_asked_for(log, monkeypatch):
+def test_dynamics_that_fail_their_check_by_far_are_used_only_if_asked_for(log, monkeypatch):
     monkeypatch.setattr(Verdict, "fault", "miss the point")
+    with pytest.warns(mf.DataWarning, match="dynamics miss the point.*backup='log'"):
+        assert used(fit(log)) == "dynamics"
+    monkeypatch.setattr(Verdict, "excess", 3.0)
     assert used(fit(log)) == "log"
-    with pytest.warns(mf.DataWarning, match="dynamics miss the point.*backup='dynamics'"):
+    with pytest.warns(mf.DataWarning, match="dynamics miss the point.*backup='log'"):
         model = fit(log, backup="dynamics")
     assert used(model) == "dynamics"
     assert model.predict(PROBES).tolist() == [1, 1, 0, 0]

@@ -9,11 +9,15 @@ from numpy.testing import assert_allclose
 
 import mf_scale as mf
 from mf_scale.cli import main
-from tests import sample_table, samples
+from tests import remembering, sample_table, samples
 from tests.fqi import test_levers as levers
-from tests.remembering import with_memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+
+
+def new_episode(session):
+    shape = next(each.shape for each in session.get_inputs() if each.name == "state")
+    return {"state": np.zeros(shape), "taken": [-1]}
 
 
 def test_the_graph_of_a_latent_view_takes_any_number_of_agents(tmp_path):
@@ -25,12 +29,14 @@ def test_the_graph_of_a_latent_view_takes_any_number_of_agents(tmp_path):
         main(["export", str(tmp_path / "policy.mf"), "--out", str(tmp_path / "policy.onnx")]) == 0
     )
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    controller, memory = model.controller(), new_episode(session)
     for seed, count in enumerate([1, 2, 50, 5000]):
         agents = env.sample(1, count, seed).states.values
-        q, action = session.run(["q", "action"], {"agents": agents})
-        assert_allclose(q, model.q_values([agents])[0], atol=1e-4)
-        assert model.actions_[action] == model.predict([agents])[0]
-    assert session.run(["action"], {"agents": np.nan * agents}) == [-1]
+        q, action, state = session.run(None, memory | {"agents": agents})
+        expected, memory = controller.decide([agents]), {"state": state, "taken": [int(action)]}
+        assert_allclose(np.ptp(np.sort(q)[-2:]), expected.margin[0], atol=1e-4)
+        assert model.actions_[action] == expected.action[0]
+    assert session.run(["action"], memory | {"agents": np.nan * agents}) == [-1]
     assert b".py" not in (tmp_path / "policy.onnx").read_bytes()
 
 
@@ -77,7 +83,7 @@ def test_the_graph_of_levers_takes_their_masks_and_the_steps_left(tmp_path):
     data = mf.read_table(
         levers.table(), **roles, allowed={"switch=1": "may"}, allowed_binds="policy"
     )
-    model = mf.MFFQI(1, horizon=3, features=16).fit(data)
+    model = mf.MFFQI(1, horizon=3, features=16, backup="log").fit(data)
     model.export(tmp_path / "policy.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     agents = np.full((2, 1), 0.5, np.float32)
@@ -109,13 +115,12 @@ def test_what_cannot_be_exported_is_named(tmp_path):
 
 
 def test_the_graph_of_a_memory_takes_and_returns_its_state(tmp_path):
-    frame = sample_table.frame(runs=1, steps=30)
-    data = sample_table.read(frame)
-    model = with_memory(mf.MFFQI(1, horizon=3, **samples.FIXED).fit(data))
-    model.export(tmp_path / "policy.onnx")
+    model = remembering.of_table(gamma=1, horizon=3)
+    model.save(tmp_path / "policy.mf")
+    mf.load(tmp_path / "policy.mf").export(tmp_path / "policy.onnx")
     session, controller = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), model.controller()
-    state = np.zeros(next(each.shape for each in session.get_inputs() if each.name == "state"))
-    for agents, taken, left in zip(samples.ragged(4), [1, 0, -1, 1], [3, 2, 2, 1], strict=True):
+    state = new_episode(session)["state"]
+    for agents, taken, left in zip(samples.ragged(4), [1, 0, -1, 1], [3, 3, 3, 2], strict=True):
         padded = np.vstack([agents, [np.nan, np.nan]]).astype(np.float32)
         inputs = {"agents": padded, "steps_left": [left], "state": state, "taken": [taken]}
         for wrong in ({"taken": [2]}, {"taken": [-2]}, {"agents": np.inf * padded}):

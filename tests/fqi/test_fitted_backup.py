@@ -166,10 +166,11 @@ def test_settings_files_and_solvers_give_the_same_answer(shapes, tmp_path):
     assert_array_equal(loaded.decide(probes).action, expected.argmax(1))
 
 
+@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning", "ignore:Q ran to its bound")
 def test_settings_fit_a_log_that_is_too_short_for_a_model(shapes):
     data, model, _ = shapes
-    with pytest.warns(mf.DataWarning, match="view='latent' was not used, as a model needs 200"):
-        refitted = mf.MFFQI(**model.settings_ | {"backup": "auto"}).fit(mf.embed(data)[:150])
+    with pytest.warns(mf.DataWarning, match="view='latent' was not used, as the log has too few"):
+        refitted = mf.MFFQI(**model.settings_ | {"backup": "auto"}).fit(mf.embed(data)[:30])
     assert refitted.settings_["view"] != "latent"
 
 
