@@ -1,6 +1,7 @@
 """A policy's value in fitted dynamics, and each transition's influence on it."""
 
 import math
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -32,6 +33,9 @@ _ROWS_AT_ONCE, _ROWS_PER_NEIGHBOUR = 4096, 128
 _ERROR_OF_CORRECTION = 0.4
 _ERROR_OUTSIDE = 0.5  # Of a step outside the log, in deviations of the reward.
 _MOST_OUTSIDE = 0.4
+_MOST_COMPARED = 512
+_WALKS, _MOST_STEPS, _FADED = 128, 48, 0.1
+_FAR = 100  # A walk stops there, so that it cannot overflow.
 
 
 class _Stage(NamedTuple):
@@ -61,7 +65,6 @@ class _Run(NamedTuple):
     parts: np.ndarray
     visits: Tensor
     later: Tensor
-    outside: float
     weights: Tensor
 
     @property
@@ -93,7 +96,6 @@ class ModelEvaluation:
         pairs = self._log.design.at_each(anchors)
         self._design = self._dynamics.features(*pairs)
         self._reached = self._dynamics(*pairs).draws.mean(0)
-        self._leaves = leaving(self._reached, self._sample, data.seed)
         metric, layout = self._problem.metric, self._log.layout
         self._cells = [nearest(metric(each), metric(anchors))[:, 0] for each in self._points]
         blocks = self._dynamics.features.numbers
@@ -123,7 +125,24 @@ class ModelEvaluation:
             ),
         }
 
+    def needs_history(self, policy: Choices) -> bool:
+        """Whether a method that takes one population for the state would misjudge the policy."""
+        layout = self._log.layout
+        return bool(policy.tables and (layout.lags or (layout.hidden and policy.own.has_memory)))
+
+    @cached_property
+    def _strays(self) -> bool:
+        """Whether the model's steps leave the log where the logged ones do not, as with a few levels."""
+        rows = self._sample.take(slice(_MOST_COMPARED))
+        modelled, logged = (
+            leaving(each, self._sample, self._data.seed) @ rows.continues / len(rows)
+            for each in (self._dynamics(rows.before, rows.taken).draws.mean(0), rows.after)
+        )
+        return bool(modelled - logged > _MOST_OUTSIDE / 2)
+
     def can_follow(self, policy: Choices) -> bool:
+        if self._strays:
+            return False
         regions = self._data.actions.in_region
         return not policy.tables or self._sights[policy.own.has_memory].explains(
             policy.own, regions
@@ -158,7 +177,8 @@ class ModelEvaluation:
         means = torch.column_stack([fit.mean for fit in self._dynamics.posteriors])
         correction = float((run.weights * means / self._priors).sum()) - influences[0].sum()
         unlearned = run.weights / self._priors.sqrt()
-        guessed = _ERROR_OUTSIDE * run.outside / (1 - data.endless_gamma)
+        outside = self._outside(run)
+        guessed = _ERROR_OUTSIDE * outside / (1 - data.endless_gamma)
         left_out = (run.visits * self._problem.interpolation.left_out_errors(run.values)).sum(1)
         noise = [_ERROR_OF_CORRECTION * correction, self._curvature(run)]
         allowances = {
@@ -169,8 +189,7 @@ class ModelEvaluation:
         }
         cells = self._cells[1]
         visits = run.visits.sum(1).numpy()[cells] / np.bincount(cells)[cells]
-        outside = run.outside if run.outside > _MOST_OUTSIDE else 0.0
-        return Terms(scale * parts, allowances, visits, outside)
+        return Terms(scale * parts, allowances, visits, outside * (outside > _MOST_OUTSIDE))
 
     def _follow(self, tables: list[Table]) -> _Run:
         chances = {each: self._chances(each, 0) for each in dict.fromkeys(tables)}
@@ -188,6 +207,33 @@ class ModelEvaluation:
         cells = self._probe_cells[probes.starts :]
         weights = run.later.numpy()[cells] / np.bincount(cells)[cells, None]
         return first[:, 0].mean() + (later * weights).sum()
+
+    def _outside(self, run: _Run) -> float:
+        """The share of the steps that end outside the log. The anchors would hold a run inside."""
+        data, metric, anchors = self._data, self._problem.metric, self._problem.anchors
+        sources, rng = (run.visits - run.later)[:, 0].relu(), np.random.default_rng([data.seed, 15])
+
+        def drawn(chances: Tensor) -> Tensor:
+            below = chances.cumsum(1)
+            return (below < below[:, -1:] * torch.from_numpy(rng.random((_WALKS, 1)))).sum(1)
+
+        states, points = anchors[drawn(sources.expand(_WALKS, -1))], metric(anchors)
+        alive, weights, reached = sources.sum().expand(_WALKS), [], []
+        for step in range(min(data.horizon or _MOST_STEPS, _MOST_STEPS)):
+            chances = run.stages[step if data.horizon else 0].chances
+            action = drawn(chances[nearest(metric(states), points)[:, 0]])
+            draws, _, continues = self._dynamics(states, self._log.design.effects[action])
+            weights.append(alive := alive * continues)
+            reached.append(draws.mean(0))
+            states = draws[rng.integers(len(draws), size=_WALKS), np.arange(_WALKS)]
+            states, alive = states.clamp(-_FAR, _FAR), data.gamma * alive
+            if alive.mean() < _FADED:
+                break
+        leaves = leaving(torch.cat(reached), self._sample, data.seed).view(-1, _WALKS)
+        share = (torch.stack(weights) * leaves).sum(0) * (1 - data.endless_gamma)
+        # The last step stands for those that were not walked.
+        rest = alive * leaves[-1] * (len(leaves) != data.horizon)
+        return min(float((share + rest).mean()), 1.0)
 
     def _curvature(self, run: _Run) -> float:
         """What sampling noise does to the value at second order, which is not corrected."""
@@ -249,10 +295,9 @@ class ModelEvaluation:
             torch.cholesky_solve(self._design.T @ (pairs * slope).sum(1, keepdim=True), fit.lower)
             for slope, fit in zip(slopes, self._dynamics.posteriors, strict=False)
         ]
-        outside = float(self._leaves @ pairs.sum(1)) * (1 - data.endless_gamma)
         later = visits.clone()
         later[:, 0] -= torch.from_numpy(sources)
-        return _Run(stages, parts, visits, later, outside, torch.cat(weights, dim=1))
+        return _Run(stages, parts, visits, later, torch.cat(weights, dim=1))
 
     def _influences(self, runs: list[_Run]) -> np.ndarray:
         """(runs, distinct rows) how far each row's residuals have moved each value."""

@@ -24,6 +24,7 @@ from mf_scale.runtime.progress import Progress
 _POLICIES_AT_ONCE = 5  # Each can take 50 MB.
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
 _BY_CHANCE, _CLEARLY = 2, 3.5  # Disagreements, in standard deviations.
+_MOST_WIDER = 1.25  # Fitted dynamics that are any less sure do not suit the log.
 
 
 def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[Estimate]:
@@ -77,7 +78,7 @@ def _judge(
     support: Support,
     data: EvaluationData,
 ) -> Estimate:
-    """The fitted dynamics give the sharper estimate. Fitted Q-evaluation assumes less, and checks it."""
+    """The fitted dynamics are usually sharper. Fitted Q-evaluation assumes less, and checks them."""
     estimate = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
     doubts = _few_transitions(name, terms)
     if data.horizon and not policy.tables and (counted := return_weights(data)).any():
@@ -85,10 +86,17 @@ def _judge(
         estimate = _estimate(name, "the logged returns", terms, data)
     elif model and model.can_follow(policy):
         found = model.solve(policy)
+        modelled = _estimate(name, "fitted dynamics" + policy.note, found, data)
         # A policy can have finer detail than the anchors resolve.
-        if np.linalg.norm(found.allowances[ANCHORS]) <= estimate.deviation:
-            modelled = _estimate(name, "fitted dynamics" + policy.note, found, data)
+        is_resolved = np.linalg.norm(found.allowances[ANCHORS]) <= estimate.deviation
+        if model.needs_history(policy):
+            terms, estimate, doubts = found, modelled, []
+        elif is_resolved and modelled.deviation <= _MOST_WIDER * estimate.deviation:
             terms, (estimate, doubts) = found, _reconciled(modelled, estimate)
+    elif model and model.needs_history(policy):
+        doubts.append(
+            f"Earlier steps matter in this log, but the estimate for {name} could not allow for them."
+        )
     doubts = [*data.doubts, *policy.doubts, *support.doubts(name, policy, terms), *doubts]
     if len(data.starts) < _ENOUGH_STARTS:
         doubts.append(

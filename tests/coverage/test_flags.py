@@ -91,6 +91,7 @@ def test_strange_populations_are_flagged_and_get_the_fallback(model, change):
     assert ((found.action == "hold") == allowed[:, 1])[found.flagged].all()
 
 
+@pytest.mark.filterwarnings("ignore:The fitted dynamics misjudge")  # The next levels are uniform.
 def test_an_action_that_was_never_tried_there_is_flagged():
     states = populations(400, 0)
     level = states[:, :, 0].mean(1)

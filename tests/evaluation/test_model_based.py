@@ -71,6 +71,33 @@ def test_an_interval_allows_for_what_lies_between_the_anchors(has_clock):
     assert found.high - found.low < 0.5
 
 
+def delayed(choose, episodes, length):
+    """A push acts one step late."""
+    rng, rows = np.random.default_rng(0), []
+    x, pending = np.resize([-1.0, 1.0], episodes), 0
+    for _ in range(length + 1):
+        agents = x[:, None, None] + 0.5 * rng.standard_normal((episodes, 50, 1))
+        actions = choose(agents)
+        rows.append((agents, actions, -(x**2), np.arange(episodes)))
+        x, pending = 0.8 * x + pending + 0.2 * rng.standard_normal(episodes), 0.5 * (actions - 1)
+    return list(map(np.concatenate, zip(*rows, strict=True)))
+
+
+def test_a_controller_is_valued_with_its_memory():
+    rng = np.random.default_rng(1)
+    *columns, episodes = delayed(lambda x: rng.integers(3, size=len(x)), 50, 12)
+    data = mf.Transitions.from_trajectories(*columns, episodes=episodes)
+    model = mf.MFFQI(GAMMA).fit(data)
+    rewards = delayed(model.controller().step, 200, 20)[2].reshape(21, -1)
+    truth, gain = (
+        rewards.mean(1) @ GAMMA ** np.arange(21),
+        mf.evaluate(model, data, baseline=mf.LOGGED),
+    )
+    assert gain.policy.value == pytest.approx(truth, abs=0.2)
+    assert gain.policy.low < truth < gain.policy.high
+    assert gain.low > 0.5
+
+
 def test_a_policy_that_leaves_the_log_is_doubted():
     with pytest.warns(mf.DataWarning, match="always 1 leads to populations unlike"):
         found = mf.evaluate(mf.Constant(1), mf.envs.make("herding").sample(400, 100), gamma=0.9)
