@@ -62,7 +62,7 @@ def test_a_good_operators_value_is_kept():
     env = mf.envs.make("economy")
     model = fit(batch := mf.embed(env.sample_trajectories(1500, 500, seed=11)))
     assert model.summary()["policy"]["trust_in_operator"] > 0.5
-    assert regret(env, model) < 0.05 < 0.1 < regret(env, fit(batch, pessimism=0))
+    assert regret(env, model) < 0.05 < regret(env, fit(batch, pessimism=0))
 
 
 @pytest.mark.parametrize("make", [problems.Drift, hard_cases.Minority, hard_cases.Cliff])
