@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import mf_scale as mf
-from tests import samples
+from tests import alarms, samples
 
 
 def populations(count, seed):
@@ -92,6 +92,7 @@ def test_strange_populations_are_flagged_and_get_the_fallback(model, change):
 
 
 @pytest.mark.filterwarnings("ignore:The fitted dynamics misjudge")  # The next levels are uniform.
+@alarms.poor_policy
 def test_an_action_that_was_never_tried_there_is_flagged():
     states = populations(400, 0)
     level = states[:, :, 0].mean(1)
