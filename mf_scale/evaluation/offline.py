@@ -11,7 +11,7 @@ from mf_scale.evaluation.finite import FiniteEvaluation
 from mf_scale.evaluation.fqe import FittedQEvaluation
 from mf_scale.evaluation.model_based import ANCHORS, MOST_GAMMA, ModelEvaluation
 from mf_scale.evaluation.policies import Choices, Policy
-from mf_scale.evaluation.results import Estimate, Terms, exceeds
+from mf_scale.evaluation.results import NOISE, Estimate, Terms, exceeds
 from mf_scale.evaluation.returns import horizon_on, return_weights
 from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
@@ -25,6 +25,7 @@ _POLICIES_AT_ONCE = 5  # Each can take 50 MB.
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
 _BY_CHANCE, _CLEARLY = 2, 3.5  # Disagreements, in standard deviations.
 _MOST_WIDER = 1.25  # Fitted dynamics that are any less sure do not suit the log.
+_NOISY = 0.7  # Sampling noise is then half of an estimate's variance.
 
 
 def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[Estimate]:
@@ -89,9 +90,12 @@ def _judge(
         modelled = _estimate(name, "fitted dynamics" + policy.note, found, data)
         # A policy can have finer detail than the anchors resolve.
         is_resolved = np.linalg.norm(found.allowances[ANCHORS]) <= estimate.deviation
+        is_sharp = modelled.deviation <= _MOST_WIDER * estimate.deviation
+        # Only the dynamics correct for sampling noise.
+        is_noisy = np.linalg.norm(estimate.allowances.get(NOISE, 0.0)) > _NOISY * estimate.deviation
         if model.needs_history(policy):
             terms, estimate, doubts = found, modelled, []
-        elif is_resolved and modelled.deviation <= _MOST_WIDER * estimate.deviation:
+        elif is_resolved and (is_sharp or is_noisy):
             terms, (estimate, doubts) = found, _reconciled(modelled, estimate)
     elif model and model.needs_history(policy):
         doubts.append(
