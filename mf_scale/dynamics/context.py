@@ -23,7 +23,8 @@ from mf_scale.embedding.views.polynomials import squashed, squashed_polynomial
 from mf_scale.ridge.evidence import BlockRidge, weights_of
 
 _LENGTHSCALES = 1.2, 0.35, 0.04  # The last one tells the hours of a day apart.
-_MOST_BUMPS, _MOST_FEATURES, _MOST_FACTORS = 48, 640, 4
+_FEWEST_SHARP, _MOST_BUMPS, _MOST_FEATURES, _MOST_FACTORS = 12, 48, 640, 4
+_MOST_COLUMNS = 32
 _MOST_STEERED, _CLEAREST = 0.05, 8
 _CHANCE = 25  # In rows' worth of variance.
 _STEP_STAKE = 3.0  # A step's effect lasts, so it counts as so many rewards.
@@ -50,13 +51,11 @@ class _Basis(NamedTuple):
     def of(cls, context: Tensor, most: int) -> "_Basis":
         """A constant, the columns, bumps on each at every sharpness, and broad ones on all together."""
         every = identity(context)
-        rates = [one / each for one in every for each in _LENGTHSCALES]
+        count = min(max(most // len(every), 1), _MOST_BUMPS)
+        scales = _LENGTHSCALES if count >= _FEWEST_SHARP else _LENGTHSCALES[:1]
+        rates = [one / each for one in every for each in scales]
         rates += [every.sum(0) / len(every) ** 0.5] * (len(every) > 1)
-        blocks, left = [], most - len(every)
-        for done, each in enumerate(rates):
-            count = min(max(left // -(-(len(rates) - done) // 3), 1), _MOST_BUMPS)
-            blocks.append(bumps(context, each, count if len(every) == 1 else max(count // 2, 1)))
-            left -= len(blocks[-1][1])
+        blocks = [bumps(context, each, count) for each in rates]
         quadratics, whitenings = zip(*blocks, strict=True)
         whitening = torch.block_diag(every[:1, :1], every, *whitenings)
         widths = [1] * (1 + len(every)) + list(map(len, whitenings))
@@ -67,7 +66,12 @@ class _Basis(NamedTuple):
 
 
 def are_steered(log: Observed, context: Tensor, following: Tensor) -> Tensor:
-    """Flags for the columns whose next value depends on the action or the population, as a stock's does."""
+    """Flags for the columns whose next value depends on the action or the population, as a stock's does.
+
+    A very wide context describes the population rather than its surroundings, so all of it is flagged.
+    """
+    if context.shape[1] > _MOST_COLUMNS:
+        return torch.ones_like(context[0], dtype=torch.bool)
     basis, changes = _Basis.of(context, _MOST_FEATURES // 4), following - context
     own = basis(context).split(basis.widths, dim=1)
     others = filter(torch.numel, [log.taken, squashed(log.before[:, :_CLEAREST])])
@@ -79,9 +83,12 @@ def are_steered(log: Observed, context: Tensor, following: Tensor) -> Tensor:
 
 def fit_effects(log: Observed, context: Tensor, following: Tensor) -> Effects | None:
     """`log` has the population's coordinates. None if the context does nothing."""
-    taken = (log.taken - log.taken.mean(0)) @ contrasts(log.taken)[:, :_MOST_FACTORS]
+    mixing = contrasts(log.taken)[:, :_MOST_FACTORS]
+    # The gaps between actions are about one, however rarely each was taken.
     taken = (
-        taken / (log.design.effects @ contrasts(log.taken)[:, :_MOST_FACTORS]).std(0).max() / 1.5
+        (log.taken - log.taken.mean(0))
+        @ mixing
+        / (1.5 * (log.design.effects @ mixing).std(0).max())
     )
     groups = torch.ones_like(taken[:, :1]), taken, squashed(log.before)[:, :_MOST_FACTORS]
     basis = _Basis.of(context, _MOST_FEATURES // sum(each.shape[1] for each in groups))
