@@ -17,7 +17,7 @@ from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.bumps import with_bumps
 
-_START_RIDGE = 10.0
+_MANY_STARTS, _START_RIDGE = 0.3, 10.0  # With fewer, their spread hardly matters.
 SHIFT = 1e-4  # For derivatives by finite differences.
 _LEAST_REWARD_NOISE = 0.25  # Of the variance that sampling noise gives it. Slopes are never exact.
 
@@ -120,6 +120,8 @@ def _start_means(model: StateSpace, chains: Chains, near: Linearised) -> Tensor:
     matching finds it: the mean of f(x) times the error is that of its covariance times f's gradient.
     """
     (mean, spread), features = model.start, model.dynamics.features
+    if chains.is_first.double().mean() < _MANY_STARTS:
+        return mean
     seen, k = chains.seen[chains.starts], chains.seen.shape[1]
     rows = chains.is_first.nonzero()[:, 0]
     points = torch.cat([seen[: len(rows)], 0 * near.rows.before[rows, k:]], dim=1)

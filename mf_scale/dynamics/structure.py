@@ -49,9 +49,8 @@ def find_structure(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fi
     rival = rival.improved(_HIDDEN_ROUNDS, to_beat(coarse), heed)
     if rival.evidence < to_beat(coarse):
         return fit
-    fit = fit.improved(_HIDDEN_ROUNDS // 2)  # Or the rival would win by its further rounds alone.
-    rival = refine(rival).improved(_HIDDEN_ROUNDS // 2, to_beat(fit), heed)
-    return rival if rival.evidence > to_beat(fit) else fit
+    rival = refine(rival)
+    return rival.improved(_HIDDEN_ROUNDS // 2) if rival.evidence > to_beat(fit) else fit
 
 
 def _shortened(fit: Fit) -> Fit:
