@@ -14,6 +14,7 @@ from mf_scale.dynamics.observed import Observed
 # outside the log in deviations of the reward.
 _LEAN, _LEAN_OUTSIDE = 1 / 3, 0.1
 _LEAVING_COST, _LEAVING_DELIBERATE = 0.1, 0.15  # Likewise, in deviations of the reward.
+_MOST_DOUBT = 0.5  # In typical gaps between actions.
 _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
 _KEPT_SHARE, _SLACK = 0.75, 0.02
 _SAVED = 0.1  # A saving is harmless if it makes up no more than this share of the gain.
@@ -43,9 +44,11 @@ class Habits:
         likeliest = min((likelihoods @ self._logged).argmax(), likelihoods.sum(1).argmax())
         return (int(likeliest) / 100) ** _TRUST_POWER
 
-    def lean(self, trust: float, errors: Tensor, outside: Tensor) -> Tensor:
+    def lean(self, trust: float, q: Tensor, errors: Tensor, outside: Tensor) -> Tensor:
         """(M, A) a cost for unusual actions, where the gaps are in doubt and `outside` the log."""
         deviations = (2 * errors.square().mean(2).sum(1) / max(errors.shape[1] - 1, 1)).sqrt()
+        # Far from the log they grow without limit, and such a cliff in Q would spoil it everywhere.
+        deviations = deviations.clamp_max(_MOST_DOUBT * self._gap(q))
         mixed = trust * self.chances + (1 - trust) / self.chances.shape[1]
         in_doubt = _LEAN * deviations[:, None] * self._log_odds(mixed)
         unknown = _LEAN_OUTSIDE * self._deliberation * outside[:, None]
@@ -72,7 +75,7 @@ class Habits:
         best = problem.rewards.amax(1, keepdim=True)
         costs = self._logged @ (best - problem.rewards) @ (regions / regions.sum(0))
         wanted = _KEPT_SHARE * self._deliberation * usual - _SLACK
-        gap, chances, pulled = self._logged @ (q.amax(1) - q.mean(1)), self.chances, rewards
+        gap, chances, pulled = self._gap(q), self.chances, rewards
         q = problem.optimal_q(rewards, q)
         habit = regions[:, self.chances.argmax(1)].T
         gain = self._logged @ (q.amax(1) - q.masked_fill(habit == 0, -torch.inf).amax(1))
@@ -93,6 +96,9 @@ class Habits:
     @cached_property
     def _deliberation(self) -> float:
         return self.operator.deliberation(self.sample)
+
+    def _gap(self, q: Tensor) -> Tensor:
+        return self._logged @ (q.amax(1) - q.mean(1))
 
     def _log_odds(self, chances: Tensor) -> Tensor:
         """(M, A) against the likeliest action."""

@@ -61,6 +61,10 @@ def anchors_and_metric(sample: Observed, dynamics: Dynamics) -> tuple[Tensor, Me
     moving = far[:, : layout.moving]
     stretches = torch.linspace(_NEAREST, _FARTHEST, len(far), dtype=far.dtype, device=far.device)
     moving += (moving - moving.mean(0)) * (stretches[:, None] - 1)
+    # Where the model sees better rewards out there, they would lure the policy toward a mirage.
+    usual = sample.taken.mean(0).expand(len(far), -1)
+    gains = dynamics(far, usual).rewards - dynamics(states[:_PROBES], usual).rewards
+    far = far[gains <= gains.min().relu()]
     within, around = (
         each[farthest_points(metric(each), round(share * count), _SPACING)]
         for each, share in ((states, _WITHIN), (far, _AROUND))

@@ -68,7 +68,7 @@ def make_plan(
 
     habits = Habits(problem, operator, sample)
     trust = habits.trust(q, errors)
-    lean = habits.lean(trust, errors, leaving(problem.anchors, sample, seed))
+    lean = habits.lean(trust, q, errors, leaving(problem.anchors, sample, seed))
     leaned = problem.rewards + pessimism * lean
     leaned_q = problem.optimal_q(leaned, q)
     leaves = leaving(reached, sample, seed).view_as(q)

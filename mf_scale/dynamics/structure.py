@@ -13,7 +13,7 @@ from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.ridge.evidence import weights_of
 
-_ROUNDS, _HIDDEN_ROUNDS = 6, 20
+_ROUNDS, _HIDDEN_ROUNDS = 5, 20
 _LEAST_KNOWN = 0.1  # The share of the rows for which an earlier action must be known.
 _MOST_PAST_FEATURES = 256
 _LAG_COST, _HIDDEN_COST = 4.0, 0.003  # In log odds. The second is for each row.
@@ -29,8 +29,10 @@ def find_structure(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fi
     known = int(((chains.past >= 0).double().mean(0) > _LEAST_KNOWN).sum())
     each_lag = chains.log.design.lasting.shape[1] * (1 + chains.log.layout.seen)
     most = min(known, _MOST_PAST_FEATURES // each_lag)
-    coarse = Fit.first(chains, most, noise, chains.seen[:, :0]).improved(_ROUNDS)
-    fit = refine(_shortened(coarse))
+    longest = Fit.first(chains, most, noise, chains.seen[:, :0]).improved(_ROUNDS)
+    coarse = _shortened(longest)
+    coarse = coarse if coarse is longest else coarse.improved(_ROUNDS)
+    fit = refine(coarse)
     if (shorter := _shortened(fit)).layout != fit.layout:
         fit = refine(shorter)
     dynamics = fit.model.dynamics
@@ -39,18 +41,13 @@ def find_structure(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fi
         return fit
     assert fit.model.operator is not None
     heed = _HEED * fit.model.operator.deliberation(dynamics.sample)
-
-    def to_beat(other: Fit) -> float:
-        return other.evidence + heed * other.of_actions + _LAG_COST + _HIDDEN_COST * len(chains)
-
+    goal = max(each.evidence + heed * each.of_actions for each in (coarse, fit))
+    goal += _LAG_COST + _HIDDEN_COST * len(chains)
     # A hidden cause takes over the faint effects that follow the delay.
-    delay = min(_delay(coarse), fit.layout.lags)
-    rival = Fit.first(chains, delay, noise, _lasting_errors(coarse, delay))
-    rival = rival.improved(_HIDDEN_ROUNDS, to_beat(coarse), heed)
-    if rival.evidence < to_beat(coarse):
-        return fit
-    rival = refine(rival)
-    return rival.improved(_HIDDEN_ROUNDS // 2) if rival.evidence > to_beat(fit) else fit
+    delay = min(_delay(longest), coarse.layout.lags)
+    rival = Fit.first(chains, delay, noise, _lasting_errors(longest, delay))
+    rival = rival.improved(_HIDDEN_ROUNDS, goal, heed)
+    return refine(rival).improved(_HIDDEN_ROUNDS // 2) if rival.evidence > goal else fit
 
 
 def _shortened(fit: Fit) -> Fit:

@@ -18,7 +18,7 @@ from mf_scale.runtime.devices import CPU, moved_to
 
 _LEAST_RESOLVED = 0.55  # With less, a step of the weights could overshoot by more than its length.
 _DAMPING = 0.05
-_THINNING = 4
+_THINNING, _PRIOR_STEPS = 4, 2
 _NOISE_PRIOR_ROWS = 10
 
 
@@ -163,11 +163,14 @@ def _grams(
 def with_weights(model: StateSpace, information: Tensor, moments: Tensor) -> StateSpace:
     """Solves the normal equations, and updates the blocks' priors."""
     dynamics, variances = model.dynamics, model.dynamics.targets(model.dynamics.sample).var(0)
-    each = zip(information, moments, dynamics.posteriors, variances, strict=True)
-    fits = [
-        Posterior.of(gram, moment, dynamics.features.numbers, fit.priors, variance)
-        for gram, moment, fit, variance in each
-    ]
+    fits = dynamics.posteriors
+    for _ in range(_PRIOR_STEPS):
+        fits = [
+            Posterior.of(gram, moment, dynamics.features.numbers, fit.priors, variance)
+            for gram, moment, fit, variance in zip(
+                information, moments, fits, variances, strict=True
+            )
+        ]
     return replace(model, dynamics=replace(dynamics, posteriors=fits))
 
 
