@@ -20,6 +20,7 @@ _LEAST_RESOLVED = 0.55  # With less, a step of the weights could overshoot by mo
 _DAMPING = 0.05
 _THINNING, _PRIOR_STEPS = 4, 2
 _NOISE_PRIOR_ROWS = 10
+_LEAST_ON_SAMPLE = 0.4  # A lesser share is what the approximations make of none.
 
 
 class Residuals(NamedTuple):
@@ -201,7 +202,8 @@ def with_noise(
     shares = model.on_sample + least_squares(
         surprises, whole, ridge=1e-3 * float(whole.var()) + 1e-12
     )
-    shares = shares.relu() / shares.relu().sum().clamp_min(1)
+    total = shares.relu().sum()
+    shares = shares.relu() / total.clamp_min(1) * (total > _LEAST_ON_SAMPLE)
 
     # Only the middle of a chain tells sampling noise from the shocks.
     middle, noise = chains.at[~chains.is_first], model.noise
