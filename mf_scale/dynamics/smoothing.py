@@ -19,7 +19,7 @@ from mf_scale.embedding.views.bumps import with_bumps
 
 _MANY_STARTS, _START_RIDGE = 0.3, 10.0  # With fewer, their spread hardly matters.
 SHIFT = 1e-4  # For derivatives by finite differences.
-_LEAST_REWARD_NOISE = 0.25  # Of the variance that sampling noise gives it. Slopes are never exact.
+_LEAST_REWARD_NOISE = 0.75  # Of the variance that sampling noise gives it. Slopes are never exact.
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity, least_squares, second_moments
+from mf_scale.dynamics.algebra import identity, second_moments
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import Features, factors
@@ -20,7 +20,7 @@ _LEAST_RESOLVED = 0.55  # With less, a step of the weights could overshoot by mo
 _DAMPING = 0.05
 _THINNING, _PRIOR_STEPS = 4, 2
 _NOISE_PRIOR_ROWS = 10
-_LEAST_ON_SAMPLE = 0.4  # A lesser share is what the approximations make of none.
+_LEAST_ON_SAMPLE = 0.3  # A curved reward gives a lesser share even if there is none.
 
 
 class Residuals(NamedTuple):
@@ -199,11 +199,10 @@ def with_noise(
     whole = near.errors[:, d] / found.resolved[:, d].clamp_min(_DAMPING)
     pulled = (own[:, :k] * near.slopes[:, :k]).sum(1) * whole * near.weights[:, d]
     surprises = near.surprises + pulled[:, None]
-    shares = model.on_sample + least_squares(
-        surprises, whole, ridge=1e-3 * float(whole.var()) + 1e-12
-    )
-    total = shares.relu().sum()
-    shares = shares.relu() / total.clamp_min(1) * (total > _LEAST_ON_SAMPLE)
+    # The two surprises nearly cancel, so only one of them can be given a share.
+    products = (whole + surprises @ model.on_sample) @ surprises
+    shares = (products / (surprises.square().sum(0) + 1e-3 * whole @ whole + 1e-12)).clamp(0, 1)
+    shares *= (shares * products == (shares * products).max()) & (shares > _LEAST_ON_SAMPLE)
 
     # Only the middle of a chain tells sampling noise from the shocks.
     middle, noise = chains.at[~chains.is_first], model.noise
