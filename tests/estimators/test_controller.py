@@ -9,17 +9,18 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
+from tests import remembering as fits
 from tests import sample_table, samples
 from tests.fqi import test_levers as levers
-from tests.remembering import allow_loading, with_memory
+from tests.remembering import with_memory
 
 STEPS = samples.gaussians(4 * 12, 20, seed=5).reshape(4, 12, 20, 2)
 FRAME = sample_table.frame()
 
 
 @pytest.fixture(scope="module")
-def remembering(model):
-    return with_memory(model)
+def remembering():
+    return fits.of_arrays()
 
 
 def fit_table(frame, **roles):
@@ -29,7 +30,7 @@ def fit_table(frame, **roles):
 
 @pytest.fixture(scope="module")
 def of_table():
-    return fit_table(FRAME)
+    return fits.of_table()
 
 
 def by_hand(model, steps, taken):
@@ -55,7 +56,7 @@ def test_without_a_memory_it_decides_as_the_model_does(model, tmp_path):
     np.testing.assert_equal(vars(found), vars(model.decide(5 * STEPS[2], fallback=1)))
 
 
-def test_it_remembers_its_advice_or_what_was_taken(remembering, model):
+def test_it_remembers_its_advice_or_what_was_taken(remembering):
     controller = remembering.controller()
     first = controller.step(STEPS[0], allowed=[[0, 1, 1]] * 12)
     assert_array_equal(first, 1 + by_hand(remembering, STEPS[:1], [])[:, 1:].argmax(1))
@@ -65,8 +66,7 @@ def test_it_remembers_its_advice_or_what_was_taken(remembering, model):
     q = by_hand(remembering, STEPS[:3], [first, [2, -1, 0] * 4])
     assert_array_equal(found.action, q.argmax(1))
     assert_allclose(found.margin, gaps(q), atol=1e-6)
-    assert not np.allclose(found.uncertainty, model.decide(STEPS[2]).uncertainty)
-    assert_array_equal(remembering.q_values(STEPS[2]), model.q_values(STEPS[2]))
+    assert not np.allclose(found.uncertainty, remembering.decide(STEPS[2]).uncertainty)
 
 
 def test_a_fallback_counts_as_taken(remembering):
@@ -113,8 +113,7 @@ def test_bad_input_changes_nothing(remembering):
         mf.MFFQI().controller()
 
 
-def test_it_is_saved_between_steps(of_table, tmp_path, monkeypatch):
-    allow_loading(monkeypatch)
+def test_it_is_saved_between_steps(of_table, tmp_path):
     running, path = of_table.controller(), tmp_path / "controller.mf"
     running.save(path)
     for _, rows in FRAME[FRAME.t < 3].groupby("t"):
@@ -192,8 +191,7 @@ def test_an_ending_or_a_skipped_week_ends_a_history():
         assert controller.decide(third).margin == model.controller().decide(third).margin
 
 
-def test_the_command_line_reads_the_history(of_table, run, monkeypatch):
-    allow_loading(monkeypatch)
+def test_the_command_line_reads_the_history(of_table, run):
     of_table.save("policy.mf")
     FRAME.assign(act=FRAME.act.str.upper()).to_csv("weeks.csv", sep=";", decimal=",", index=False)
     run("predict policy.mf weeks.csv --out advice.npz")
