@@ -2,16 +2,15 @@
 
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import pandas as pd
 import torch
 
 import mf_scale as mf
-from mf_scale.dynamics.filtering import Filter
 from mf_scale.fqi.memory import Memory
-from mf_scale.storage.records import from_tree, stored
+from mf_scale.storage.records import stored
 from tests import sample_table
 
 
@@ -87,7 +86,3 @@ def with_memory(model):
     uncertainty = policy.uncertainty or function.pessimism.uncertainty
     model.fitted_ = replace(policy, memory=Memory(Fading(pushes, 0.5), function, uncertainty))
     return model
-
-
-def allow_loading(monkeypatch):
-    monkeypatch.setattr(Filter, "from_tree", partial(from_tree, Fading), raising=False)

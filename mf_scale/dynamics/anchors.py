@@ -78,12 +78,10 @@ class AnchorProblem:
         neighbours = torch.cat([_nearest(metric(draws.mean(0)), points, count), *nearest], dim=1)
         masks = 1 if sample.allowed.all() else _MASKS
         around = _nearest(points, metric(sample.after), masks)
-        rewards = rewards.view(len(anchors), -1)
-        best = rewards.amax(1, keepdim=True)
         return cls(
             anchors,
             metric,
-            rewards - (best - best.clamp(*log.rewards.aminmax())),  # Actions keep their costs.
+            rewards.clamp(*log.rewards.aminmax()).view(len(anchors), -1),
             continues.view(len(anchors), -1),
             Interpolation(anchors, metric).weights(draws),
             neighbours,

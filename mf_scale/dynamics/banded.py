@@ -33,8 +33,10 @@ class ChainPosterior(NamedTuple):
         columns = pulls.new_tensor(range(width)).long()
         rows = (columns + columns.new_tensor(range(2 * width))[:, None]).expand(count, -1, -1)
         stacked = pad(torch.cat([diagonal, below], dim=1), (0, 0, 0, width))
-        band = cholesky_banded(stacked.gather(1, rows).movedim(1, 0).flatten(1).numpy(), lower=True)
-        means = cho_solve_banded((band, True), pulls.flatten().numpy())
+        band = cholesky_banded(
+            stacked.gather(1, rows).movedim(1, 0).flatten(1).numpy(), lower=True, check_finite=False
+        )
+        means = cho_solve_banded((band, True), pulls.flatten().numpy(), check_finite=False)
 
         factor = torch.from_numpy(band).unflatten(1, (count, width)).movedim(0, 1)
         lower, under, _ = torch.zeros_like(stacked).scatter_(1, rows, factor).split(width, dim=1)

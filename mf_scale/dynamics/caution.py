@@ -14,7 +14,7 @@ from mf_scale.dynamics.observed import Observed
 # outside the log in deviations of the reward.
 _LEAN, _LEAN_OUTSIDE = 1 / 3, 0.1
 _LEAVING_COST, _LEAVING_DELIBERATE = 0.1, 0.15  # Likewise, in deviations of the reward.
-_MOST_DOUBT = 0.5  # In typical gaps between actions.
+_MOST_DOUBT = 3  # In typical gaps between actions.
 _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
 _KEPT_SHARE, _SLACK = 0.75, 0.02
 _SAVED = 0.1  # A saving is harmless if it makes up no more than this share of the gain.

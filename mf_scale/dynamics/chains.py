@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from mf_scale.dynamics.observed import Layout, Observed
 
 MOST_LAGS = 6
+_MANY_STARTS = 0.6
 _SAME = 1e-3  # Coordinates that are closer than this are those of one population, given twice.
 
 
@@ -51,6 +52,11 @@ class Chains:
         """Chains are cut where the rows are not successive."""
         is_first = self.is_first[rows] | (rows.diff(prepend=rows[:1]) != 1)
         return Chains(self.log.take(rows), is_first, self.past[rows], self.sizes[rows])
+
+    @cached_property
+    def are_short(self) -> bool:
+        """Then the agents are the only look, and score matching allows for what the action reveals."""
+        return bool(self.is_first.double().mean() > _MANY_STARTS)
 
     @cached_property
     def at(self) -> Tensor:

@@ -18,6 +18,7 @@ _NEGLIGIBLE = 0.005, 0.05
 _KEPT_QUANTILE = 0.97  # A few huge residuals would be fitted, and pass for a pattern.
 _STANDARD_ERRORS = 2
 _MOST_MISSED, _MOST_UNSEEN, _MOST_BIAS = 0.1, 0.1, 0.03
+_LENIENCE = 2
 _NOTICEABLE, _MOST_FOLLOWED, _MOST_MASKED = 0.015, 0.04, 0.2
 
 
@@ -53,6 +54,13 @@ class Verdict(NamedTuple):
     def fault(self) -> str | None:
         """What the dynamics do wrong, if it is more than is tolerated."""
         return max(self._faults)[1] if self.excess > 1 else None
+
+    @property
+    def is_tolerable(self) -> bool:
+        """Memory explains some misfit, but nothing makes up for a coordinate that is left out."""
+        return (
+            self._replace(missed=self.missed / _LENIENCE, bias=self.bias / _LENIENCE).fault is None
+        )
 
     @property
     def _faults(self) -> list[tuple[float, str]]:

@@ -1,9 +1,11 @@
 """Rounds of expectation maximisation, for a state-space model of a given shape."""
 
+from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,14 +16,15 @@ from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Layout, Observed
-from mf_scale.dynamics.smoothing import StateSpace, smooth
+from mf_scale.dynamics.smoothing import smooth
+from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.dynamics.updates import Residuals, Sums, start_of, with_noise, with_weights
 from mf_scale.ridge.evidence import Posterior
 
 # Fresh noise enters a step twice, so it is half of a step's variance at most. If it seems to be
 # more, the same agents are being followed, and their errors cancel.
 _MOST_NOISE, _NOISE_IN_STEP = 0.5, 1.5
-_SETTLED = 6e-4  # A gain in log likelihood, per row and round.
+_SETTLED, _COLLAPSE = 6e-4, 0.2  # Changes in log likelihood, per row and round.
 
 
 class Fit(NamedTuple):
@@ -71,24 +74,34 @@ class Fit(NamedTuple):
 
         The logged actions count in the evidence with the weight `heed`.
         """
-        chains, model, path, history = self.chains, self.model, self.path, list[float]()
-        features = model.dynamics.features
-        for left in reversed(range(rounds)):
-            path, likelihood, of_actions, model = smooth(model, chains, path.means)
-            found = Residuals.of(model, chains, path)
-            sums = Sums.of(model, chains, found)
-            revealed = sums.revealed(model)
-            history.append(
-                likelihood
-                + heed * of_actions
-                - sum(each.cost(features.numbers) for each in revealed)
-            )
-            model = with_weights(with_noise(model, chains, path, found), *sums.equations(model))
-            if len(history) > 2:
-                gain = (history[-1] - history[-3]) / 2
-                if abs(gain) < _SETTLED * len(chains) or max(history) + gain * left / 3 < goal:
+        fit, history = self, list[float]()
+        # The model is only linearised, so rounds can diverge. The last sound one then stands.
+        with suppress(torch.linalg.LinAlgError, np.linalg.LinAlgError):
+            for left in reversed(range(rounds)):
+                following, best = fit._next(heed), max(history, default=-inf)
+                if not following.evidence > best - _COLLAPSE * len(self.chains):
                     break
-        return Fit(chains, model, path, max(history), of_actions, tuple(revealed))
+                history.append(following.evidence)
+                fit = following._replace(evidence=max(history))
+                if len(history) > 2:
+                    gain = (history[-1] - history[-3]) / 2
+                    if (
+                        abs(gain) < _SETTLED * len(self.chains)
+                        or fit.evidence + gain * left / 3 < goal
+                    ):
+                        break
+        return fit
+
+    def _next(self, heed: float) -> "Fit":
+        path, likelihood, of_actions, model = smooth(self.model, self.chains, self.path.means)
+        found = Residuals.of(model, self.chains, path)
+        sums = Sums.of(model, self.chains, found)
+        revealed = tuple(sums.revealed(model))
+        cost = sum(each.cost(model.dynamics.features.numbers) for each in revealed)
+        model = with_weights(with_noise(model, self.chains, path, found), *sums.equations(model))
+        return Fit(
+            self.chains, model, path, likelihood + heed * of_actions - cost, of_actions, revealed
+        )
 
     def with_features(self, layout: Layout, features: Features) -> "Fit":
         """The same functions in other features, as far as those can show them."""

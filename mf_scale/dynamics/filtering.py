@@ -12,7 +12,7 @@ from mf_scale.dynamics.geometry import Metric
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.observed import Layout
 from mf_scale.dynamics.scatter import Scatter
-from mf_scale.dynamics.smoothing import StateSpace
+from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.runtime.devices import moved_to
 from mf_scale.storage.records import stored
 

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from mf_scale.dynamics.algebra import least_squares
 from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.smoothing import StateSpace
+from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.embedding.noise import square_root
 
 _RUNS, _STEPS, _NEIGHBOURS = 128, 24, 12

@@ -13,7 +13,8 @@ from mf_scale.dynamics.em import Fit
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.observed import Observed
-from mf_scale.dynamics.smoothing import StateSpace, smooth
+from mf_scale.dynamics.smoothing import smooth
+from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.dynamics.structure import find_structure
 from mf_scale.dynamics.updates import Residuals, Sums, with_weights
 from mf_scale.embedding.views.base import MOST_SAMPLED

@@ -16,7 +16,7 @@ from mf_scale.dynamics.forgetting import averaging
 from mf_scale.dynamics.loss import Forecast, Worlds
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
-from mf_scale.dynamics.smoothing import StateSpace
+from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.storage.records import stored
 
 _DRAWS, _PROBES = 32, slice(1024)
@@ -44,12 +44,16 @@ class Tracking(NamedTuple):
 
 @stored()
 class Plan(NamedTuple):
-    """`problem` has the adjusted rewards. `scatter` is the deviation of a logged Bellman target."""
+    """`problem` has the adjusted rewards. `scatter` is the deviation of a logged Bellman target.
+
+    `noise` is the total variance of the sampling noise that is drawn afresh at each step.
+    """
 
     problem: AnchorProblem
     forecast: Forecast
     scatter: float
     tracking: Tracking | None
+    noise: float
 
 
 def make_plan(
@@ -83,9 +87,18 @@ def make_plan(
     if layout.lags or layout.hidden or (model.noise.covariance - noise).trace() > _LEAST_GAIN:
         weights = averaging(problem, learned, model, starts, seed)
         tracking = Tracking(tracker, sample.before, weights)
+    # The filter trusts the model, so only half of what it takes off the noise is counted.
+    seen = slice(layout.seen)
+    noise[seen, seen] = (noise[seen, seen] + model.noise.covariance) / 2
     forecast = worlds.forecast(learned, noise, habits.chances, trust)
     scatter = float(Backups.of(log.take(_PROBES), dynamics, problem, q).errors.std())
-    return Plan(replace(problem, rewards=rewards), forecast, scatter, tracking)
+    return Plan(
+        replace(problem, rewards=rewards),
+        forecast,
+        scatter,
+        tracking,
+        float(model.noise.covariance.trace()),
+    )
 
 
 def _settled_noise(tracker: Filter, sample: Observed) -> Tensor:

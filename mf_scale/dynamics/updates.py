@@ -12,7 +12,7 @@ from mf_scale.dynamics.algebra import identity, second_moments
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import Features, factors
-from mf_scale.dynamics.smoothing import SHIFT, Linearised, StateSpace
+from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
 from mf_scale.ridge.evidence import LEAST_VARIANCE, Posterior, precision_factor, weights_of
 from mf_scale.runtime.devices import CPU, moved_to
 
@@ -146,10 +146,11 @@ class Sums:
     def _slow(self) -> Tensor:
         """The part of the Gram matrices that the features of the state alone account for."""
         count = int((self.features.lags < 0).sum())
-        among = self.grams[:, :count, :count]
-        lower = torch.linalg.cholesky(among + 1e-9 * among[:, :1, :1] * identity(among))
-        root = torch.linalg.solve_triangular(lower, self.grams[:, :count, count:], upper=False)
         slow = self.grams.clone()
+        among = slow[:, :count, :count]
+        among += 1e-9 * among[:, :1, :1] * identity(among)
+        lower = torch.linalg.cholesky(among)
+        root = torch.linalg.solve_triangular(lower, self.grams[:, :count, count:], upper=False)
         slow[:, count:, count:] = root.mT @ root
         return slow.mul_(self.lasting[:, None, None])
 

@@ -49,10 +49,8 @@ class SamplingNoise:
         count = draw_count(len(pilot.sizes), embedder.features)
         count = min(count, _MOST_EXACT_DRAWS) if embedder.needs_whole_populations else count
         is_fourier = isinstance(embedder, FourierEmbedder)
-        is_joint = (
-            is_fourier and max(embedder.features, 2 * len(moments.centre)) <= _MOST_JOINT_FEATURES
-        )
-        influences = moments.influences(pilot.agents) if is_joint else None
+        has_joint = is_fourier and is_joint(embedder.features, len(moments.centre))
+        levels = moments.levels(pilot)
         blocks, zero = [], torch.zeros((), dtype=torch.float64, device=device)
         covariance = joint = zero
         for draws in _draws(pilot, count, embedder.seed):
@@ -62,12 +60,12 @@ class SamplingNoise:
                 covariance = covariance + (block.T @ block).double()
             else:
                 blocks.append(errors)
-            if influences is not None:
-                own = send(draws.weighted_sums(influences), device)
+            if has_joint:
+                own = send(draws.moment_errors(pilot, moments, levels), device)
                 joint = joint + torch.cat([own.T @ own, own.T @ errors.double()], dim=1) / count
         factor = torch.cat(blocks) if blocks else square_root(covariance)
         factor = (factor * count**-0.5).float().contiguous()
-        return cls(factor, count, moments.sampling_variances(pilot), joint if is_joint else None)
+        return cls(factor, count, moments.sampling_variances(pilot), joint if has_joint else None)
 
     @classmethod
     def mixed(cls, parts: list["SamplingNoise"], counts: list[int]) -> "SamplingNoise":
@@ -105,6 +103,11 @@ def square_root(covariance: Tensor) -> Tensor:
     return (directions * variances.clamp_min(0).sqrt()).T
 
 
+def is_joint(features: int, columns: int) -> bool:
+    """Whether the moments' and the embedding's errors are few enough to be measured together."""
+    return max(features, 2 * columns) <= _MOST_JOINT_FEATURES
+
+
 def draw_count(populations: int, features: int) -> int:
     affordable = max(_MOST_NUMBERS // features, _FEWEST_DRAWS)
     return min(_MOST_DRAWS, _DRAWS_PER_POPULATION * populations, affordable)
@@ -132,10 +135,11 @@ class _Draws(NamedTuple):
         weights = send(self.weights.ravel(), device)
         return embedder.sums(send(values, device), offsets, weights).to(embedder.dtype)
 
-    def weighted_sums(self, table: Tensor) -> np.ndarray:
-        """`table` has a row for each of the pilot's agents."""
-        rows = table.flatten(0, 1).numpy().take(self.owners * table.shape[1] + self.picks, axis=0)
-        return (self.weights[:, None] @ rows)[:, 0]
+    def moment_errors(self, pilot: Pilot, moments: Moments, levels: Tensor) -> Tensor:
+        """`levels` are the means and spreads of the pilot's populations."""
+        agents = pilot.agents[self.owners, self.picks]
+        influences = moments.influences(agents, levels[self.owners[:, 0]])
+        return (torch.from_numpy(self.weights)[:, :, None] * influences).sum(1)
 
 
 def _draws(pilot: Pilot, count: int, seed: int) -> Iterator[_Draws]:

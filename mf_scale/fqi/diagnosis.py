@@ -112,7 +112,7 @@ def diagnose(
         *map(DataWarning, deadline_doubts(summaries, steps, options.horizon, seed)),
         *_signal_warnings(tuned.explained),
         *map(DataWarning, filter(None, [tuned.doubt])),
-        *(_loss_warnings(forecast) or _agent_warnings(noise, sizes)),
+        *(_loss_warnings(forecast) or _agent_warnings(noise * system.fresh_noise, sizes)),
         *_lone_agent_warnings(summaries, steps, seed),
         *_action_warnings(actions.region_labels, (counts @ actions.in_region).astype(int)),
     ]

@@ -130,6 +130,7 @@ def prepare_backup(
             queries.new_zeros(()),
             logged,
             planned.forecast,
+            min(planned.noise / (float(view.errors.square().sum()) + 1e-300), 1.0),
             sample=sample,
             rows=len(rows),
             scatter=max(units.scale * planned.scatter, 1e-300),

@@ -51,6 +51,7 @@ class QSystem:
         queries, penalties: the kernel's input for the next states, and the pessimism there.
         logged: the kernel's input for the log's populations and actions.
         forecast: what the policy may lose, if that is known.
+        fresh_noise: the share of the sampling noise that is real. None is, in a whole system.
     """
 
     problem: Problem
@@ -62,6 +63,7 @@ class QSystem:
     penalties: Tensor
     logged: Pairs
     forecast: Forecast | None = None
+    fresh_noise: float = 1.0
 
     def uncertainty(self, fit: RidgeFit) -> Uncertainty:
         return self.ridge.solver.uncertainty()

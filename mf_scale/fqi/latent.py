@@ -23,7 +23,6 @@ from mf_scale.tuning.result import Tuned
 
 _ROWS_PER_TERM = 16
 _LATER_REWARDS, _STRETCH = 4, 4
-_MOST_EXCESS = 2  # With a lesser fault, dynamics that have a memory are still the safer backup.
 _RIDGE = 1e-6
 
 
@@ -50,7 +49,7 @@ def choose_model(
             obstacle = "nothing that is measured clearly predicts the reward or the next population"
         elif found.verdict.fault is None:
             return _tuned(found, options.latent, problem)
-        elif options.backup == "dynamics" or found.verdict.excess < _MOST_EXCESS:
+        elif options.backup == "dynamics" or found.verdict.is_tolerable:
             return _unchecked(found, options.latent, problem)
         else:
             obstacle = f"fitted dynamics {found.verdict.fault}"

@@ -16,7 +16,8 @@ from mf_scale.dynamics.filtering import Filter
 from mf_scale.dynamics.geometry import Metric
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Layout
-from mf_scale.dynamics.smoothing import StateSpace, smooth
+from mf_scale.dynamics.smoothing import smooth
+from mf_scale.dynamics.state_space import StateSpace
 from tests.dynamics.walks import even_noise, observed
 
 # Two columns are seen, and one is hidden. An action works at once, and again a step later.

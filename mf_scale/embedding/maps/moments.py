@@ -51,12 +51,22 @@ class Moments:
             result[:, columns] = (torch.stack([variances, of_spreads]) / degrees).mean(1)
         return result.flatten()
 
-    def influences(self, agents: np.ndarray) -> Tensor:
-        """(p, k, 2 d) what each of (p, k, d) agents adds to `means_and_spreads`, to first order."""
+    def levels(self, pilot: Pilot) -> Tensor:
+        """(p, 2, d) the means and the spreads of the pilot's populations."""
+        result = self.centre.new_empty(len(pilot.agents), 2, len(self.centre))
+        for columns in pilot.column_blocks():
+            centred = torch.from_numpy(pilot.agents[..., columns]) - self.centre[columns]
+            variances, means = torch.var_mean(
+                moments_torch.squash(centred / self.scales[columns]), 1, correction=0
+            )
+            result[:, :, columns] = torch.stack([means, (variances + LEAST_VARIANCE).sqrt()], dim=1)
+        return result
+
+    def influences(self, agents: np.ndarray, levels: Tensor) -> Tensor:
+        """(p, k, 2 d) what each of (p, k, d) agents adds to its population's `levels`, to first order."""
         squashed = moments_torch.squash((torch.from_numpy(agents) - self.centre) / self.scales)
-        squares = (squashed - squashed.mean(1, keepdim=True)).square()
-        spreads = (squares.mean(1, keepdim=True) + LEAST_VARIANCE).sqrt()
-        return torch.cat([squashed, squares / (2 * spreads)], dim=2)
+        means, spreads = levels.chunk(2, dim=1)
+        return torch.cat([squashed, (squashed - means).square() / (2 * spreads)], dim=2)
 
 
 def means_and_spreads(averaged: Tensor) -> Tensor:

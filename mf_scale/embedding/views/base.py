@@ -12,7 +12,7 @@ from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.joint import Joint
 from mf_scale.embedding.maps.moments import Moments
-from mf_scale.embedding.noise import SamplingNoise, draw_count
+from mf_scale.embedding.noise import SamplingNoise, draw_count, is_joint
 from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.kernels.base import Kernel
@@ -242,7 +242,9 @@ def context_scaling(context: Tensor) -> tuple[Tensor, Tensor]:
 def sample_bytes(rows: int, features: int, columns: int) -> int:
     """The memory for fitting a view: three float64 copies of its sample and of the noise's factor."""
     sampled, draws = min(rows, _sample_rows(features)), min(draw_count(rows, features), features)
-    return 3 * 8 * max((sampled + draws) * features, 4 * sampled * columns)
+    # The latent view adds the moments to a dozen covariances of the embedding.
+    joint = 12 * 8 * 4 * columns * (columns + features) * is_joint(features, columns)
+    return joint + 3 * 8 * max((sampled + draws) * features, 4 * sampled * columns)
 
 
 def _sample_rows(features: int) -> int:
