@@ -65,11 +65,8 @@ class Habits:
         A model that misses a slow benefit, or a harm that the operator always headed off, sees only
         the cost of an action. The log cannot tell it from the true model until the action is stopped.
         """
-        problem, regions, exploration = (
-            self.problem,
-            self.sample.design.regions,
-            self.operator.exploration,
-        )
+        problem, regions = self.problem, self.sample.design.regions
+        exploration = self.operator.exploration
         usual = self.sample.region.mean(0) - exploration / regions.shape[1]
         usual = usual.relu() / (1 - exploration)
         best = problem.rewards.amax(1, keepdim=True)

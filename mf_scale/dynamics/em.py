@@ -18,7 +18,8 @@ from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Layout, Observed
 from mf_scale.dynamics.smoothing import smooth
 from mf_scale.dynamics.state_space import StateSpace
-from mf_scale.dynamics.updates import Residuals, Sums, start_of, with_noise, with_weights
+from mf_scale.dynamics.updates import Residuals, Sums, with_weights
+from mf_scale.dynamics.variances import start_of, with_noise
 from mf_scale.ridge.evidence import Posterior
 
 # Fresh noise enters a step twice, so it is half of a step's variance at most. If it seems to be

@@ -118,9 +118,7 @@ def leaving(reached: Tensor, sample: Observed, seed: int) -> Tensor:
     """How far each point lies outside the log, from 0 to 1."""
     present, hidden = slice(sample.layout.present), slice(sample.layout.seen, sample.layout.moving)
     logged, scales = sample.before[:, present], torch.ones_like(reached[0, present])
-    scales[hidden] = (
-        logged[:, hidden].square().mean(0).sub(logged[:, hidden].mean(0) ** 2).sqrt() + 1e-9
-    )
+    scales[hidden] = logged.std(0)[hidden] + 1e-9  # A hidden cause has no scale of its own.
     return remoteness(reached[:, present] / scales, logged / scales, _INSIDE_QUANTILE, seed)
 
 

@@ -71,12 +71,8 @@ def smooth(model: StateSpace, chains: Chains, means: Tensor, refits: bool = True
 
     every, shocks, k = identity(means), model.dynamics.shocks, chains.seen.shape[1]
     errors = chains.seen - means[:, :k]
-    add(
-        slice(None),
-        gaussian(model.noise.covariance, 1 / near.deviations, errors),
-        errors,
-        every[:k],
-    )
+    precisions = gaussian(model.noise.covariance, 1 / near.deviations, errors)
+    add(slice(None), precisions, errors, every[:k])
     errors = _start_means(model, chains, near) - means[chains.starts]
     add(chains.starts, gaussian(model.start[1], torch.ones_like(errors), errors), errors, every)
     errors, scales = near.errors[:, d, None], near.weights[:, d, None].sqrt()

@@ -86,10 +86,8 @@ class Linearised(NamedTuple):
         causes = torch.cat([chains.seen[at], states[:, k:]], dim=1)
         expected = chains.seen.index_copy(0, at + 1, causes[:, :k] + values[:, :k])
         deviations = model.noise.deviations(expected, chains.at_nodes(*chains.sizes.T))
-        variances, scaled = (
-            dynamics.scatter.variances(causes, taken),
-            deviations[at] * of_reward[:, :k],
-        )
+        variances = dynamics.scatter.variances(causes, taken)
+        scaled = deviations[at] * of_reward[:, :k]
         blur = ((scaled @ model.noise.covariance) * scaled).sum(1)
         variances[:, d].clamp_min_(_LEAST_REWARD_NOISE * blur)
         weights = 1 / variances

@@ -1,4 +1,4 @@
-"""The model that best explains smoothed states: the second half of a round of EM."""
+"""The weights that best explain smoothed states."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,19 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity, second_moments
+from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import Features, factors
 from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
-from mf_scale.ridge.evidence import LEAST_VARIANCE, Posterior, precision_factor, weights_of
+from mf_scale.ridge.evidence import Posterior, precision_factor, weights_of
 from mf_scale.runtime.devices import CPU, moved_to
 
 _LEAST_RESOLVED = 0.55  # With less, a step of the weights could overshoot by more than its length.
-_DAMPING = 0.05
+DAMPING = 0.05  # No error counts as less resolved than this.
 _THINNING, _PRIOR_STEPS = 4, 2
-_NOISE_PRIOR_ROWS = 10
-_LEAST_ON_SAMPLE = 0.3  # A curved reward gives a lesser share even if there is none.
 
 
 class Residuals(NamedTuple):
@@ -87,12 +85,9 @@ class Sums:
         rows, (raw, *moved) = near.rows, near.raws
         own = factors(rows.before, rows.taken, features.quadratics)[:, :, None]
         # A feature's product with an error has the mean of the two, plus their covariance.
-        pulls = found.joint * near.weights[:, None] / SHIFT
-        terms = zip(
-            [raw, *moved],
-            [near.errors * near.weights - pulls.sum(1), *pulls.unbind(1)],
-            strict=True,
-        )
+        shifted = found.joint * near.weights[:, None] / SHIFT
+        pulls = [near.errors * near.weights - shifted.sum(1), *shifted.unbind(1)]
+        terms = zip(near.raws, pulls, strict=True)
         table = sum(each.T @ (own * pull[:, None]).flatten(1) for each, pull in terms)
         table = (features.whitening.T @ table).unflatten(1, (own.shape[1], -1))
         resolved = (found.resolved * near.weights).sum(0) / near.weights.sum(0)
@@ -105,22 +100,14 @@ class Sums:
         few = slice(None, None, _THINNING)
         signs = raw.new_tensor(np.random.default_rng(0).choice([-1.0, 1.0], (len(raw[few]), 1, d)))
         errors = (torch.linalg.cholesky_ex(found.covariances[few])[0] * signs).sum(2) / SHIFT
-        blur = (torch.stack([each[few] - raw[few] for each in moved], dim=2) * errors[:, None]).sum(
-            2
-        )
+        slopes = torch.stack([each[few] - raw[few] for each in moved], dim=2)
+        blur = (slopes * errors[:, None]).sum(2)
         spreads = _grams(features, blur, own[few, :, 0], _THINNING * near.weights[few], device)
         lasting = torch.full_like(resolved, 1 - float(chains.is_first.double().mean()))
         # Nothing pins down a hidden cause's slow changes.
         lasting[model.dynamics.layout.seen : d] = 0
-        return cls(
-            grams,
-            spreads,
-            table[features.places, features.factors].T,
-            resolved,
-            certain,
-            lasting,
-            features,
-        )
+        scores = table[features.places, features.factors].T
+        return cls(grams, spreads, scores, resolved, certain, lasting, features)
 
     def equations(self, model: StateSpace) -> tuple[Tensor, Tensor]:
         """Both sides of those whose solution is a cautious Newton step from the model's weights."""
@@ -130,12 +117,13 @@ class Sums:
 
     def revealed(self, model: StateSpace) -> list[Posterior]:
         """The model's posteriors, with only the information that the log reveals."""
-        features, fits = model.dynamics.features, model.dynamics.posteriors
+        numbers, grams = (
+            self.features.numbers,
+            self._information(self.certain.clamp_min(DAMPING / 2)),
+        )
         return [
-            fit._replace(lower=precision_factor(gram, fit.priors[features.numbers]))
-            for fit, gram in zip(
-                fits, self._information(self.certain.clamp_min(_DAMPING / 2)), strict=True
-            )
+            fit._replace(lower=precision_factor(gram, fit.priors[numbers]))
+            for fit, gram in zip(model.dynamics.posteriors, grams, strict=True)
         ]
 
     def _information(self, shares: Tensor) -> Tensor:
@@ -174,61 +162,3 @@ def with_weights(model: StateSpace, information: Tensor, moments: Tensor) -> Sta
             )
         ]
     return replace(model, dynamics=replace(dynamics, posteriors=fits))
-
-
-def with_noise(
-    model: StateSpace, chains: Chains, path: ChainPosterior, found: Residuals
-) -> StateSpace:
-    """Each variance becomes its smoothed errors' squares, over the share that the log resolves.
-
-    That has the fixed point of EM, and reaches it far sooner.
-    """
-    near, dynamics, layout = found.near, model.dynamics, model.dynamics.layout
-    rows, k, d = near.rows, layout.seen, layout.moving
-    used = near.errors.new_tensor([each.freedom for each in dynamics.posteriors]) / len(rows)
-    errors, counts = near.errors / (1 - used.clamp_max(0.5)).sqrt(), near.weights > 0
-    misfits = (errors.square() + LEAST_VARIANCE) * near.weights
-    scatter = dynamics.scatter.updated(near.causes, rows.taken, misfits, found.resolved * counts)
-    scales = near.weights.sqrt()[:, :, None] * near.weights.sqrt()[:, None]
-    moments = ((errors[:, :, None] * errors[:, None] + found.unresolved) * scales).mean(0)
-    moments += 1e-3 * identity(moments)
-    scales = (scatter.covariance.diagonal() / moments.diagonal()).sqrt()
-    scatter = replace(scatter, covariance=moments * scales.outer(scales))
-
-    # The reward is compared with the states that the other looks give, as it has pulled these to it.
-    own = (path.covariances[chains.at] * near.loadings[:, None]).sum(2)
-    whole = near.errors[:, d] / found.resolved[:, d].clamp_min(_DAMPING)
-    pulled = (own[:, :k] * near.slopes[:, :k]).sum(1) * whole * near.weights[:, d]
-    surprises = near.surprises + pulled[:, None]
-    # The two surprises nearly cancel, so only one of them can be given a share.
-    products = (whole + surprises @ model.on_sample) @ surprises
-    shares = (products / (surprises.square().sum(0) + 1e-3 * whole @ whole + 1e-12)).clamp(0, 1)
-    shares *= (shares * products == (shares * products).max()) & (shares > _LEAST_ON_SAMPLE)
-
-    # Only the middle of a chain tells sampling noise from the shocks.
-    middle, noise = chains.at[~chains.is_first], model.noise
-    variances = near.deviations[middle].square() * noise.covariance.diagonal()
-    misses = ((chains.seen - path.means[:, :k])[middle].square() / variances).sum(0)
-    resolved = (1 - path.covariances[middle].diagonal(dim1=1, dim2=2)[:, :k] / variances).sum(0)
-    scales = ((misses + _NOISE_PRIOR_ROWS) / (resolved.relu() + _NOISE_PRIOR_ROWS)).sqrt()
-    scales **= len(middle) / len(chains)  # Or a few rows that join by chance would set the noise.
-    # A reward that follows the sample would vouch for it, until its shares are known.
-    scales **= (1 - (shares - model.on_sample).abs().sum()).relu()
-    noise = replace(noise, covariance=noise.covariance * scales * scales[:, None])
-
-    dynamics = replace(dynamics, scatter=scatter, sample=rows)
-    return replace(
-        model, dynamics=dynamics, noise=noise, start=start_of(chains, path), on_sample=shares
-    )
-
-
-def start_of(chains: Chains, path: ChainPosterior) -> tuple[Tensor, Tensor]:
-    """Half from the chains' first states and half from all, as a policy may be started anywhere."""
-    means, covariances, groups = (
-        path.means,
-        path.covariances,
-        (chains.at[chains.is_first], slice(None)),
-    )
-    mean = torch.stack([means[each].mean(0) for each in groups]).mean(0)
-    moments = [second_moments(means[each] - mean) + covariances[each].mean(0) for each in groups]
-    return mean, torch.stack(moments).mean(0) + 1e-6 * identity(means)
