@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.names import are_default, names_of
+from mf_scale.data.names import are_default, names_of, without_index
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.runtime.text import folded
 from mf_scale.storage.records import Codec
@@ -133,6 +133,7 @@ def as_labels(name: str, given: Any) -> np.ndarray:
 
 def as_actions(given: Any) -> np.ndarray:
     """`as_labels`, which also takes a row of numbers for each action."""
+    given = without_index(given)
     rows = np.array(given, dtype=object) if isinstance(given, list | tuple) else to_numpy(given)
     if rows.ndim != 2 or rows.shape[1] < 2:
         return as_labels("actions", given)

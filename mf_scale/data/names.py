@@ -1,7 +1,8 @@
 """The column names of DataFrames, by which one frame's columns are matched to another's."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from mf_scale.runtime.text import folded
 from mf_scale.storage.records import stored
 
 Names = tuple[str, ...] | None  # An array has none.
+_SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|")
 
 
 @stored()
@@ -48,6 +50,24 @@ def names_of(table: Any) -> Names:
     """The columns of a pandas, Polars or Arrow table."""
     columns = getattr(table, "column_names" if hasattr(table, "num_rows") else "columns", ())
     return tuple(map(str, columns)) or None
+
+
+def saved_indexes(names: Sequence[str]) -> list[bool]:
+    """Flag the columns that hold the index of a DataFrame that was saved and read again."""
+    flags: list[bool] = []
+    for k, name in enumerate(names):
+        flags.append(bool(_SAVED_INDEX.fullmatch(name)) or (name == f"Unnamed: {k}" and all(flags)))
+    return flags
+
+
+def without_index(table: Any, fitted: Names = None) -> Any:
+    """The table without a saved index, unless that is all it has or is among the `fitted` columns."""
+    names = names_of(table) or ()
+    pairs = enumerate(saved_indexes(names))
+    kept = [k for k, is_index in pairs if not is_index or names[k] in (fitted or ())]
+    if len(kept) in (0, len(names)):
+        return table
+    return table.iloc[:, kept] if hasattr(table, "iloc") else table.select([names[k] for k in kept])
 
 
 def first_names(several: Iterable[Names]) -> Names:

@@ -28,6 +28,7 @@ from mf_scale.data.names import (
     first_names,
     names_of,
     order_of,
+    without_index,
 )
 from mf_scale.data.scattered import Scattered
 from mf_scale.data.schema import Schema
@@ -76,9 +77,11 @@ class Populations:
             self.weights = checked_weights(weights, self.offsets)
         self._set_details(context, allowed)
 
-    def _set_agents(self, name: str, values: Any, offsets: Any) -> None:
+    def _set_agents(self, name: str, values: Any, offsets: Any, fitted: Names = None) -> None:
         values = without_keys(values) if offsets is None else values
-        tables = values if offsets is None and isinstance(values, list) else [values]
+        is_list = offsets is None and isinstance(values, list)
+        tables = [without_index(each, fitted) for each in (values if is_list else [values])]
+        values = tables if is_list else tables[0]
         self.names = ColumnNames(first_names(map(names_of, tables)))
         self.values, self.offsets = _flatten(name, values, offsets, self.names.state)
         self.weights = self.context = self.allowed = None
@@ -87,7 +90,8 @@ class Populations:
                 [each.to(self.values.device).flatten(0, -2) for each in tables]
             )
 
-    def _set_details(self, context: Any, allowed: Any) -> None:
+    def _set_details(self, context: Any, allowed: Any, fitted: Names = None) -> None:
+        context, allowed = without_index(context, fitted), without_index(allowed)
         if context is not None:
             self.context = _table("context", context, len(self)).astype(np.float64)
             require_finite("context", self.context)
@@ -172,14 +176,16 @@ class Populations:
             self.require_finite(name)
 
 
-def as_populations(name: str, given: Any, context: Any = None) -> Populations:
+def as_populations(
+    name: str, given: Any, context: Any = None, fitted: ColumnNames = UNNAMED
+) -> Populations:
     """Convert the argument called `name` to `Populations`, without searching it for NaN."""
     if isinstance(given, Populations):
         populations = copy(given)
     else:
         populations = Populations.__new__(Populations)
-        populations._set_agents(name, given, None)
-    populations._set_details(context, None)
+        populations._set_agents(name, given, None, fitted.state)
+    populations._set_details(context, None, fitted.context)
     return populations
 
 

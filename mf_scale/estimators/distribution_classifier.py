@@ -63,6 +63,8 @@ class DistributionClassifier(ClassifierMixin, SetModel):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of the populations `X` that get their right label."""
         X, y, weights = self._labelled(X, y, sample_weight)
+        if self.by is not None and self._ready().classes.dtype.kind == "U":
+            y = to_numpy(y).astype(str)  # A file with only the labels 10 and 11 gives numbers.
         return super().score(X, to_numpy(y), None if weights is None else to_numpy(weights))
 
     def _logits(self, query: Query) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mf_scale.config import Config
 from mf_scale.data.arrays import Array, like, require_finite, to_numpy
-from mf_scale.data.names import Names, are_default, names_of
+from mf_scale.data.names import Names, are_default, names_of, without_index
 from mf_scale.data.targets import Targets
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.estimators.base import Regressor, RidgeModel
@@ -215,6 +215,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
     def _checked(self, X: Any, reset: bool) -> np.ndarray:
         """Without a copy of a memory map. A DataFrame's columns are matched by name."""
         names = None if reset else self.fitted_.names
+        X = without_index(X, names)
         if hasattr(X, "iloc") and (names or (reset and not are_default(names_of(X) or ()))):
             X = X.rename(columns=str)  # scikit-learn ignores names that are numbers.
         if names and set(names) <= set(names_of(X) or ()):

@@ -35,7 +35,7 @@ def as_batches(
 ) -> list[Populations]:
     """With the masks' `labels`, a table's masks are read too, and with `actions` its history."""
     if (schema := fitted.schema) is None:
-        populations = as_populations("populations", given, context)
+        populations = as_populations("populations", given, context, fitted.names)
         populations = populations.aligned(fitted.names.with_actions(labels), "populations")
         if labels is not None and hasattr(populations, "allowed_of"):  # They came from a table.
             populations.allowed = populations.allowed_of(labels)

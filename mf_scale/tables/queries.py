@@ -104,9 +104,9 @@ def _read(
             state, context = (
                 [*map(FittedFeature, part)] for part in (schema.state, schema.context)
             )
-            scan = Scan(
-                StepIndex(each, keys, memory, types), state, context, schema.keeps_empty_rows
-            )
+            index = StepIndex(each, keys, memory, types)
+            index.every = index.every or (schema.every if isinstance(schema.every, str) else None)
+            scan = Scan(index, state, context, schema.keeps_empty_rows)
             masks = None if labels is None else MaskColumns(each, types)
             names = AgentNames(scan, types) if schema.layout.agent else None
             taken = None if actions is None else HistoryColumns(scan, actions)

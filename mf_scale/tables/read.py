@@ -69,6 +69,7 @@ def read_table(
         allowed: a mapping from actions to columns of flags, or one column that lists actions.
         allowed_binds: "policy" if those masks are a new rule, which the logged actions may break.
         every: the distance between consecutive steps, such as 5 or "15min", if it is not obvious.
+            Times within a tenth of that are one step. With a duration, 20200131 is a date.
         late: which of the action, reward and terminal columns are logged on the next step's rows.
         size: let the model see each population's size, or total weight.
         missing: more marks that stand for a missing value, such as "." or -999.

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.names import names_of
+from mf_scale.data.names import names_of, saved_indexes
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import InputError
@@ -48,6 +48,7 @@ def read_sets(table: Any, by: str, y: Any, weights: Any, are_labels: bool, memor
     taken = {
         position_of(name, source.header, source.name, source.header_location) for name in named
     }
+    taken |= set(np.flatnonzero(saved_indexes(source.header)).tolist())
     labels = {str(name) for each in (y, weights) for name in _labels_in(each, table, by)}
     others = (each.strip() for k, each in enumerate(source.header) if k not in taken)
     if not (state := tuple(name for name in others if name and name not in labels)):

@@ -8,7 +8,7 @@ import numpy as np
 from mf_scale.errors import InputError
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.formats.cells import Cells
-from mf_scale.tables.guessing.labels import MISSING, canonical, is_word
+from mf_scale.tables.guessing.labels import MISSING, PADDED, as_seen, canonical, is_word
 from mf_scale.tables.guessing.numbers import is_fraction, with_point
 from mf_scale.tables.names import quoted
 
@@ -51,7 +51,8 @@ class LabelEncoder:
 
     @property
     def labels(self) -> list[str]:
-        has_words = any(map(is_word, self._entries))
+        spellings = (text for entry in self._entries.values() for text in entry.written)
+        has_words = any(map(is_word, self._entries)) or any(map(PADDED.match, spellings))
 
         def label(key: str, entry: _Entry) -> str:
             written = [text for text in entry.written if has_words or is_fraction(text)]
@@ -82,7 +83,7 @@ class LabelEncoder:
         return first.error(0, problem)
 
     def _code(self, text: str, cells: Cells, rows: np.ndarray, k: int) -> int:
-        key = text if self._is_verbatim and cells.is_text else canonical(text)
+        key = as_seen(text) if self._is_verbatim and cells.is_text else canonical(text)
         if (entry := self._entries.get(key)) is None:
             first = None if self._limit == np.inf else cells.take((rows == k).argmax()[None])
             entry = self._entries[key] = _Entry(len(self._entries), first)
@@ -99,7 +100,7 @@ class LabelEncoder:
                     f"is the same number as {quoted(min(fractions - {text}))}; write them alike, or "
                     "name the column in categorical= if they are two names.",
                 )
-            if len(fractions) > 1 or len(entry.typed) > 1:
+            if len(fractions) > 1 or len(set(map(as_seen, entry.typed))) > 1:
                 self._types.verbatim.add(self._name)
                 raise ReadAgain
         return entry.code

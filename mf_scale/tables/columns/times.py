@@ -27,10 +27,13 @@ class _Kind(Enum):
 
 
 class TimeParser:
-    """Reads the column `name` in all of `sources`, which must write steps in the same way."""
+    """Reads the column `name` in all of `sources`, which must write steps in the same way.
 
-    def __init__(self, name: str, sources: Sequence[Source]) -> None:
-        self._name, self._sources = name, sources
+    `every` is the step's length in seconds, if the user gave a duration. Numbers are then dates.
+    """
+
+    def __init__(self, name: str, sources: Sequence[Source], every: float | None) -> None:
+        self._name, self._sources, self._every = name, sources, every
         self._kind: _Kind | None = None
         self._is_elapsed = False  # Durations, unlike times of day, do not restart at midnight.
 
@@ -45,9 +48,13 @@ class TimeParser:
     def __call__(self, cells: Cells) -> np.ndarray:
         if pa.types.is_temporal(cells.values.type):
             return self._typed_times(cells)
-        if not self.has_times or not cells.is_text:
+        if self._every or not self.has_times or not cells.is_text:
             numbers, is_word, _ = parse_numbers(cells)
             is_number = ~np.isnan(numbers)
+            if self._every and is_number.any() and self._kind is not _Kind.NUMBER:
+                seconds = dates.parse_digits(numbers, self._every)
+                if self.has_times or 2 * np.isfinite(seconds).sum() > is_number.sum():
+                    return self._checked(seconds, cells, is_number | is_word)
             if self._kind is _Kind.NUMBER or is_word.sum() <= is_number.sum():
                 self._require(_Kind.NUMBER, cells, is_number)
                 require_numbers(
@@ -71,6 +78,12 @@ class TimeParser:
             if kind is not self._kind:
                 problem = f"is {kind.value}, but an earlier step is {self._kind.value}"
                 raise cells.error(is_of_kind.argmax(), f"{problem}; write them all alike.")
+
+    def _checked(self, seconds: np.ndarray, cells: Cells, is_given: np.ndarray) -> np.ndarray:
+        if (is_wrong := is_given & np.isnan(seconds)).any():
+            raise cells.error(is_wrong.argmax(), "is no date like 20240301; write all steps alike.")
+        self._require(_Kind.LOCAL, cells, is_given)
+        return seconds
 
     def _typed_times(self, cells: Cells) -> np.ndarray:
         values = cells.values

@@ -1,8 +1,8 @@
 """Reads CSV and TSV files. Cells stay text, and rows are numbered as in a spreadsheet."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -17,11 +17,12 @@ import pyarrow.csv
 
 from mf_scale.errors import EmptyError, InputError
 from mf_scale.tables.formats.part import RawBlock, TablePart
-from mf_scale.tables.guessing.text import as_utf8, column_names, guess_encoding, guess_header
+from mf_scale.tables.guessing.text import column_names, guess_header, is_note, repeatable
 
 _LINES_SEARCHED = 100
 _LONGEST = 2**24  # No line or cell may have more characters.
 _END = "\x03"  # Each chunk ends in a row of these, which an unclosed quotation mark swallows.
+_NOT_UTF8 = re.compile("(?m)^.*[\udc80-\udcff].*")
 
 
 class Delimited(TablePart):
@@ -38,6 +39,7 @@ class Delimited(TablePart):
         if "\0" in "".join(header.cells):
             raise InputError(f"{path} is not text; give a CSV, TSV or Parquet file.")
         self.delimiter, self.header = header.delimiter, column_names(header, lines)
+        self._repeatable = [text.encode() for text in repeatable(header, lines)]
 
     @property
     def header_location(self) -> str:
@@ -49,14 +51,15 @@ class Delimited(TablePart):
             for _ in range(self._header.stop):
                 self._read_lines(text)
             while more := self._read_lines(text, 16 * rows + len(pending)):
-                pending += more
-                block, after, is_whole = self._parse(pending, columns, first)
+                pending += self._without_repeats(more)
+                chunk = pending[: self._end_of_rows(pending)]  # Notes wait, as rows may follow.
+                block, after, is_whole = self._parse(chunk, columns, first)
                 if is_whole:
-                    yield self._without_blank_rows(pending, block, first)
-                    first, pending = after, b""
+                    yield self._without_blank_rows(chunk, block, first)
+                    first, pending = after, pending[len(chunk) :]
                 elif len(pending) > _LONGEST + 32 * rows:
                     break
-        if pending:
+        if self._end_of_rows(pending):
             raise InputError(
                 f"{self.locate(after)} opens a quotation mark that is never closed; close or "
                 "remove it."
@@ -67,22 +70,41 @@ class Delimited(TablePart):
         try:
             with self.path.open("rb") as file:
                 stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-                start = stream.read(512)
-                stream.seek(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
-                with io.TextIOWrapper(stream, guess_encoding(start)) as text:
+                encoding = json.detect_encoding(stream.read(4))
+                stream.seek(0)
+                with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
                     yield text
         except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
             raise self.damaged(error) from None
 
     def _read_lines(self, text: io.TextIOWrapper, characters: int = 0) -> bytes:
-        """Read that many characters and the rest of the line, as UTF-8."""
+        """Read that many characters and the rest of the line. Invalid lines are Windows-1252."""
         start, rest = text.read(characters), text.readline(_LONGEST)
         if len(rest) == _LONGEST:
             raise InputError(
                 f"{self.name} has a line of over {_LONGEST:,} characters; give a table with one row "
                 "per line."
             )
-        return as_utf8(start + rest, text.encoding)
+        try:
+            return (start + rest).encode()
+        except UnicodeEncodeError:
+            return _NOT_UTF8.sub(_from_windows, start + rest).encode()
+
+    def _without_repeats(self, chunk: bytes) -> bytes:
+        """Empty the lines that repeat the header, so that rows keep their numbers."""
+        for text in filter(chunk.__contains__, self._repeatable):
+            chunk = re.sub(rb"(?m)^(\xef\xbb\xbf)?%b$" % re.escape(text), b"", chunk)
+        return chunk
+
+    def _end_of_rows(self, chunk: bytes) -> int:
+        end = len(chunk)
+        for _ in range(_LINES_SEARCHED):
+            start = chunk.rfind(b"\n", 0, max(end - 1, 0)) + 1
+            line = chunk[start:end].decode().removesuffix("\n")
+            if not (end and is_note(line, self.delimiter, len(self.header), self.has_keys)):
+                break
+            end = start
+        return end
 
     def _parse(
         self, chunk: bytes, columns: Sequence[int], first: int
@@ -90,7 +112,7 @@ class Delimited(TablePart):
         """Return the rows, the next row's number, and whether every quotation mark was closed."""
         names, ragged = [str(k) for k in range(len(self.header))], []
         chunk = _without_spaces_before_quotes(chunk, self.delimiter)
-        chunk += b"\n" * (not chunk.endswith(b"\n"))
+        chunk += b"\n" * (chunk[-1:] not in b"\n")
         chunk += (self.delimiter.join(_END * len(names)) + "\n").encode()
 
         def set_aside(row: Any) -> str:
@@ -132,6 +154,10 @@ class Delimited(TablePart):
         (_, whole), _, _ = self._parse(chunk, range(len(self.header)), first)
         is_kept = ~np.all([*map(_is_blank, whole)], axis=0)
         return numbers[is_kept], [array.filter(is_kept) for array in arrays]
+
+
+def _from_windows(line: re.Match[str]) -> str:
+    return line[0].encode(errors="surrogateescape").decode("cp1252", "backslashreplace")
 
 
 def _without_spaces_before_quotes(chunk: bytes, delimiter: str) -> bytes:

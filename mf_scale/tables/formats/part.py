@@ -17,6 +17,7 @@ class TablePart(ABC):
     """One file or DataFrame of a table. Only text files have a `delimiter`.
 
     `constants` are the columns that a file's folders add to it, with their values.
+    With `has_keys`, the table has all the columns that say where a row belongs.
     """
 
     name: str
@@ -24,6 +25,7 @@ class TablePart(ABC):
     delimiter: str | None = None
     path: Path | None = None
     constants: tuple[tuple[str, str], ...] = ()
+    has_keys = False
 
     @abstractmethod
     def read(self, columns: Sequence[int], rows: int) -> Iterator[RawBlock]:

@@ -36,6 +36,8 @@ _UNSUPPORTED = {
     b"\x93NUMPY": "a NumPy array",
     b"SQLite format": "a database",
 }
+# The folders of these tables keep the files of deleted and replaced rows.
+_VERSIONED = {"_delta_log": "Delta", "metadata/*.metadata.json*": "Iceberg", ".hoodie": "Hudi"}
 
 
 class Source:
@@ -57,6 +59,8 @@ class Source:
         source = cls(with_records_joined(given, layout), argument, layout.names, decimal)
         keys = *layout.episode, layout.step
         source._marks = {name: layout.missing for name in layout.names if name not in keys}
+        for part in source._parts:
+            part.has_keys = set(map(folded, layout.keys)) <= set(map(folded, part.header))
         return source
 
     def has(self, name: str) -> bool:
@@ -121,8 +125,9 @@ def _parts(given: Any, argument: str, expected: Sequence[str]) -> Iterator[Table
 
 
 def _open_folder(root: Path, expected: Sequence[str]) -> Iterator[TablePart]:
-    ignored = []
-    for path in _files(root):
+    ignored, paths = [], list(_files(root))
+    _require_unversioned(paths)
+    for path in paths:
         if not (_TABLE_NAME.search(path.name) or _start(path).startswith(b"PAR1")):
             ignored.append(str(path))
             continue
@@ -137,6 +142,17 @@ def _open_folder(root: Path, expected: Sequence[str]) -> Iterator[TablePart]:
     if ignored:
         message = f"these files are empty or not tables, and are ignored: {listed(ignored)}."
         warn(message, UserWarning)
+
+
+def _require_unversioned(paths: list[Path]) -> None:
+    folders = {path.parent for path in paths if not path.name.lower().endswith((".csv", ".tsv"))}
+    for folder in {above for each in folders for above in (each.resolve() / "_").parents}:
+        for sign, kind in _VERSIONED.items():
+            if any(folder.glob(sign)):
+                raise InputError(
+                    f"{folder} is a table of {kind}, whose files may hold deleted rows; read it with "
+                    f"a {kind} library, and give the resulting table or save that as Parquet."
+                )
 
 
 def _open_file(path: Path, expected: Sequence[str]) -> TablePart:

@@ -3,6 +3,8 @@
 import re
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d.*)?)?$")
 DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d{1,2})([./-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
 DURATION = re.compile(r"-?\d+ days?\b|P[\dT]")
 ZONE = re.compile(r":\d\d(\.\d+)?\s*([ap]m\s*)?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)\b", re.IGNORECASE)
+_ISO_WEEK = re.compile(r"(\d{4})[- ]?W(\d\d?)(?:-?(\d))?", re.IGNORECASE)
 _OFFSET_FROM_GMT = re.compile(
     r"(?<=[\d\s])(?:GMT|UTC?)\s*([+-])(\d\d??):?(\d\d)?(?!\d)( \(.*\)$)?", re.IGNORECASE
 )
@@ -71,9 +74,26 @@ def standardised(text: str) -> str:
 
     14-Jan-24 becomes 14.1.24, so that it too is checked for a year that comes first.
     """
+    if week := _ISO_WEEK.fullmatch(text):
+        with suppress(ValueError):
+            return str(datetime.fromisocalendar(*map(int, week.groups("1"))))
     text = text.replace("\u2212", "-")
     text = _OFFSET_FROM_GMT.sub(lambda z: f"{z[1]}{z[2]:0>2}:{z[3] or '00'}", text)
     return _NAMED_MONTH.sub(lambda d: f"{d[1]}.{_MONTHS.index(d[3].lower()) + 1}.{d[4]}", text)
+
+
+def parse_digits(numbers: np.ndarray, every: float) -> np.ndarray:
+    """Return the seconds of dates like 20200131, or NaN. Steps of `every` seconds may need fewer digits."""
+    codes, distinct = pd.factorize(numbers, use_na_sentinel=False)
+    texts, seconds = (
+        pd.Series([f"{each:.15g}" for each in distinct]),
+        np.full(len(distinct), np.nan),
+    )
+    for digits in range(4 if every >= 365 * DAY else 6 if every >= 28 * DAY else 8, 15, 2):
+        fits, form = texts.str.len() == digits, "%Y%m%d%H%M%S"[: digits - 2]
+        times = pd.to_datetime(texts[fits], format=form, utc=True, errors="coerce")
+        seconds[fits] = (times.dt.as_unit("s") - EPOCH).dt.total_seconds()
+    return seconds[codes]
 
 
 def parse_undated(text: str) -> float:

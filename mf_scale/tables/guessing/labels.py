@@ -19,6 +19,10 @@ NO_NUMBER = (*MISSING, "none", "-nan")  # "none" is not in MISSING because it is
 TRUTHS = {"true": True, "wahr": True, "vrai": True, "false": False, "falsch": False, "faux": False}
 FLAGS = dict.fromkeys(("yes", "y", "t", "true", "1"), 1)
 FLAGS |= dict.fromkeys(("no", "n", "f", "false", "0"), 0)
+PADDED = re.compile(r"0\d+(\.\d*)?$")  # Such as 01, which is a code and not the number 1.
+_SPACES = dict.fromkeys([0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000], " ")
+_INVISIBLE = dict.fromkeys([0xAD, 0x200B, 0x200E, 0x200F, 0x2060, 0xFEFF], "")
+_LOOKALIKES = _SPACES | _INVISIBLE
 _WHOLE_SECONDS = re.compile(r"(\d\d:\d\d:\d\d)\.0+")
 NOT_A_NUMBER = "is not a number; correct it, empty it or name it in missing="
 OR_CATEGORICAL = ", or name the column in categorical="
@@ -30,9 +34,14 @@ _QUANTITY = re.compile(
 _PLACEHOLDER = re.compile(r"[\W_]+|#.*[!?]|n\.?[ad]\.?", re.IGNORECASE)
 
 
+def as_seen(text: str) -> str:
+    """Return the text with ordinary spaces, and without the characters that do not show."""
+    return text if text.isascii() else text.translate(_LOOKALIKES).strip()
+
+
 def canonical(text: str) -> str:
     """Return one spelling for equal values, such as 1 and 1.0, or a date and its midnight."""
-    word = text.lower()
+    word = (text := as_seen(text)).lower()
     if word in TRUTHS:
         return str(TRUTHS[word])
     # Identifiers such as 007 and 1e5 keep their form.
@@ -89,4 +98,4 @@ def as_values(labels: list[str]) -> list[Any]:
     if set(plain) <= {"True", "False"}:
         return [label == "True" for label in plain]
     numbers = list(map(as_number, plain))
-    return labels if None in numbers else numbers
+    return labels if None in numbers or any(map(PADDED.match, labels)) else numbers

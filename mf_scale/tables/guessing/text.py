@@ -1,18 +1,15 @@
-"""Guesses a text file's encoding, delimiter and header line."""
+"""Guesses a text file's delimiter and header, and which of its lines are no rows."""
 
-import codecs
 import csv
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from mf_scale.runtime.text import folded
 
-_BYTE_ORDER_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
-_BYTEWISE = "latin-1"  # This keeps every byte, so that `as_utf8` can decide line by line.
 _DELIMITERS = "\t;,|"  # The tab is first so that a file of one column is not split at "1,5".
+_NUMERIC = re.compile(r"[-+.]?\d")
+_WORDS = re.compile(r"[^\W\d]{2}|^\D*$")
 
 
 class Record(NamedTuple):
@@ -22,28 +19,6 @@ class Record(NamedTuple):
     delimiter: str
     start: int
     stop: int
-
-
-def guess_encoding(start: bytes) -> str:
-    for marks, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(marks):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if abs(even - odd) > len(start) / 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return _BYTEWISE
-
-
-def as_utf8(text: str, encoding: str) -> bytes:
-    """Encode text that was read in the guessed encoding. Invalid lines are read as Windows-1252."""
-    if encoding != _BYTEWISE:
-        return text.encode()
-    if _is_utf8(raw := text.encode(_BYTEWISE)):
-        return raw
-    return b"".join(
-        line if _is_utf8(line) else line.decode("cp1252", "backslashreplace").encode()
-        for line in raw.splitlines(keepends=True)
-    )
 
 
 def guess_header(lines: list[str], expected: Sequence[str]) -> Record:
@@ -60,20 +35,38 @@ def guess_header(lines: list[str], expected: Sequence[str]) -> Record:
 
 def column_names(header: Record, lines: list[str]) -> list[str]:
     """Return the header's names, allowing for a trailing delimiter in only the header or the rows."""
-    names, below = header.cells, range(header.stop, len(lines))
-    rows = [_record(lines, line, header.delimiter).cells for line in below]
-    rows = [row for row in rows if "".join(row).strip()]
+    names, rows = header.cells, _rows(header, lines)
     width = len(rows[0]) if rows else len(names)
     if any("".join(row[min(width, len(names)) :]).strip() for row in [names, *rows]):
         return names
     return (names + [""] * width)[:width]
 
 
-def _is_utf8(raw: bytes) -> bool:
-    try:
-        return raw.isascii() or bool(raw.decode())
-    except UnicodeDecodeError:
+def repeatable(header: Record, lines: list[str]) -> set[str]:
+    """Return the header and the titles above it, unless a row could look like the header."""
+    cells = (pair for row in _rows(header, lines) for pair in zip(header.cells, row, strict=False))
+    if not any(_NUMERIC.match(cell) and not _NUMERIC.match(name) for name, cell in cells):
+        return set()
+    texts = *lines[: header.start], "".join(lines[header.start : header.stop])
+    return {text.rstrip("\n") for text in texts if text.strip(f"{header.delimiter} \n")}
+
+
+def is_note(line: str, delimiter: str, width: int, has_keys: bool) -> bool:
+    """Return whether a line below the rows is blank or prose. A row that was cut short is neither."""
+    if len(line) > csv.field_size_limit() or line.count('"') % 2:
         return False
+    cells = next(csv.reader([line], delimiter=delimiter))
+    first, *rest = [cell for cell in cells if cell.strip()] or [""]
+    if len(cells) == width:  # Spreadsheets pad notes. Without keys, one cell could be an agent.
+        is_prose = has_keys and (not rest or (first.endswith(":") and len(rest) == 1 < width - 1))
+    else:
+        is_prose = first.endswith(":") or all(cell[0] == " " for cell in rest)
+    return not first or (is_prose and bool(_WORDS.search(first)))
+
+
+def _rows(header: Record, lines: list[str]) -> list[list[str]]:
+    rows = (_record(lines, k, header.delimiter).cells for k in range(header.stop, len(lines)))
+    return [row for row in rows if "".join(row).strip()]
 
 
 def _record(lines: list[str], start: int, delimiter: str) -> Record:

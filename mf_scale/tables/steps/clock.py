@@ -1,10 +1,8 @@
-"""Matches steps that two tables write with different rounding errors."""
+"""Matches steps whose times differ by rounding errors, or by the delays of meters."""
 
 from dataclasses import dataclass
 
 import numpy as np
-
-_ROUNDING = 0.02  # As a share of the usual distance between steps.
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,11 +13,8 @@ class Clock:
     tolerance: float
 
     @classmethod
-    def of(cls, times: np.ndarray, distances: np.ndarray) -> "Clock":
-        """`distances` are those between the consecutive steps of episodes."""
+    def of(cls, times: np.ndarray, tolerance: float) -> "Clock":
         times = np.unique(times)
-        distances = distances if len(distances) else np.diff(times)
-        tolerance = _ROUNDING * float(np.median(distances)) if len(distances) else 0.0
         return cls(times[np.diff(times, prepend=-np.inf) > tolerance], tolerance)
 
     def __call__(self, times: np.ndarray) -> np.ndarray:

@@ -56,16 +56,17 @@ class HistoryColumns:
             )
             return None
         warn_of_spellings(scan.agents.name, set(index.episode_labels(scan.order)))
-        has_agents = index.sizes[scan.order] > 0
         try:
             if every and isinstance(every, str) != index.time_parser.has_times:
                 kind = "dates or times" if isinstance(every, str) else "numbers"
                 raise InputError(f"column {index.step!r} held {kind} in the log; write it so here.")
-            is_followed = are_followed(scan, every)[0] & has_agents & np.roll(has_agents, -1)
+            is_followed = are_followed(scan, every)[0]
         except InputError as error:
             raise InputError(
                 f"{error} To judge each population alone, leave out column {quoted(self._names[0])}."
             ) from None
+        has_agents = index.sizes[scan.order] > 0
+        is_followed &= has_agents & np.roll(has_agents, -1)
         is_followed &= ~(values_at(self._ends, scan.order) == 1).any(axis=1)
         has_previous = np.roll(is_followed, 1)[has_agents]
         previous = np.where(has_previous, np.arange(len(has_previous)) - 1, -1)

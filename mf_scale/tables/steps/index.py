@@ -17,8 +17,11 @@ from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.clock import Clock
 from mf_scale.tables.steps.numbering import Numbering
+from mf_scale.tables.steps.spacing import TOLERANCE, length_of
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.values import StepColumn, padded
+
+_ROUNDING = 0.02  # As a share of the usual distance between steps.
 
 
 class StepIndex:
@@ -33,11 +36,13 @@ class StepIndex:
         agents, steps, layout = self.tables = tables
         self.names, self.budget = keys, Budget.parse(memory, CPU).size
         self.step, self._types = layout.step if layout.step in keys else None, types
-        self._episodes = {
-            name: LabelEncoder(name, types) for name in layout.episode if name in keys
-        }
-        timed = [agents, steps] if steps is not None and steps.has(layout.step) else [agents]
-        self.time_parser = TimeParser(layout.step, timed)
+        self.encoders = {name: LabelEncoder(name, types) for name in layout.episode if name in keys}
+        self.every, self._timed = (
+            layout.every,
+            [agents, steps] if steps is not None and steps.has(layout.step) else [agents],
+        )
+        seconds = length_of(layout.every) if isinstance(layout.every, str) else None
+        self.time_parser = TimeParser(layout.step, self._timed, seconds)
         self._numbering = Numbering(len(keys))
         self.keys, self.sizes = np.empty((0, len(keys))), np.empty(0, np.int64)
         self.columns: list[StepColumn] = []
@@ -83,7 +88,7 @@ class StepIndex:
     def keys_of(self, block: Block, names: Sequence[str]) -> np.ndarray:
         keys = np.empty((row_count(block), len(names)), order="F")
         for k, name in enumerate(names):
-            read = self._times if name == self.step else self._episodes[name]
+            read = self._times if name == self.step else self.encoders[name]
             keys[:, k] = _required(block[name], read(block[name]))
         return keys
 
@@ -91,19 +96,27 @@ class StepIndex:
         times = self.time_parser(cells)
         return times if self._types.clock is None else self._types.clock(times)
 
-    def reconcile_clocks(self, steps: Source) -> None:
-        """Start again if the times in `steps` and those of the agents differ by rounding."""
-        if self._types.clock or self.step is None:
+    def reconcile_clocks(self) -> None:
+        """Start again if one step's times differ, among the agents or between the two tables."""
+        if self._types.clock or self.step is None or not (self.every or self._timed[1:]):
             return
-        order = self.order()
-        parts = [self.time_parser(block[self.step]) for block in steps.blocks([self.step])]
-        own, theirs = self.times(order), np.concatenate([np.empty(0), *parts])
-        both = np.concatenate([own, theirs := theirs[~np.isnan(theirs)]])
-        if len(theirs) and (both % 1).any():
-            clock = Clock.of(theirs, np.diff(own)[np.diff(self.episodes(order)) == 0])
-            if (clock(both) != both).any():
-                self._types.clock = clock
-                raise ReadAgain
+        order, every = self.order(), self.every
+        blocks = (block for each in self._timed[1:] for block in each.blocks([self.step]))
+        theirs = np.concatenate([[], *(self.time_parser(block[self.step]) for block in blocks)])
+        own, theirs = self.times(order), np.unique(theirs[~np.isnan(theirs)])
+        both, distances = np.append(own, theirs), np.diff(own)[np.diff(self.episodes(order)) == 0]
+        is_known = isinstance(every, str) == self.time_parser.has_times
+        delay = TOLERANCE * length_of(every) if every and is_known else 0.0
+        is_delayed = (distances < delay).any() or (len(theirs) and not np.isin(own, theirs).all())
+        clock = Clock.of(both, delay) if delay and is_delayed else None
+        if clock is None or not np.isin(clock(both), clock.ticks).all():
+            distances = distances if len(distances) else np.diff(theirs)
+            if not (len(theirs) and len(distances) and (both % 1).any()):
+                return
+            clock = Clock.of(theirs, _ROUNDING * float(np.median(distances)))
+        if (clock(both) != both).any():
+            self._types.clock = clock
+            raise ReadAgain
 
     def add(self, keys: np.ndarray) -> np.ndarray:
         """Return the numbers of the steps with these keys, adding any that are new."""
@@ -115,11 +128,11 @@ class StepIndex:
 
     @property
     def has_dated_episodes(self) -> bool:
-        return any(are_dates(each.labels) for each in self._episodes.values())
+        return any(are_dates(each.labels) for each in self.encoders.values())
 
     def require_dates_alike(self) -> None:
         """Refuse episodes dated in two formats, because one day could become two episodes."""
-        for name, encoder in self._episodes.items():
+        for name, encoder in self.encoders.items():
             labels = encoder.labels
             forms = [[*filter(form.match, labels)] for form in (ISO_DATE, DAY_AND_MONTH)]
             if all(forms):
@@ -131,7 +144,7 @@ class StepIndex:
     def order(self) -> np.ndarray:
         """Return the steps sorted by episode, and then by time."""
         keys = [*self.keys.T] or [np.zeros(len(self))]
-        for k, encoder in enumerate(self._episodes.values()):
+        for k, encoder in enumerate(self.encoders.values()):
             ranks = np.argsort(np.argsort(_values(encoder), kind="stable"))
             keys[k] = ranks[keys[k].astype(int)]
         return np.lexsort(keys[::-1])
@@ -141,19 +154,19 @@ class StepIndex:
 
     def episodes(self, steps: np.ndarray) -> np.ndarray:
         """Number the episodes of sorted steps from 0."""
-        keys = self.keys[steps, : len(self._episodes)]
+        keys = self.keys[steps, : len(self.encoders)]
         return np.concatenate([[0], np.cumsum((keys[1:] != keys[:-1]).any(axis=1))])
 
     def episode_labels(self, steps: np.ndarray) -> np.ndarray:
         """Return one label for each step's episode, which is the same in any other table."""
-        columns = [*self.key_columns(steps).values()][: len(self._episodes)] or [[0] * len(steps)]
+        columns = [*self.key_columns(steps).values()][: len(self.encoders)] or [[0] * len(steps)]
         joined = [", ".join(map(str, each)) for each in zip(*columns, strict=True)]
         return np.array(columns[0] if len(columns) == 1 else joined)
 
     def key_columns(self, steps: np.ndarray) -> dict[str, list[object]]:
         """Return the steps' episodes and times as a user would write them."""
         columns: dict[str, list[object]] = {}
-        for k, (name, encoder) in enumerate(self._episodes.items()):
+        for k, (name, encoder) in enumerate(self.encoders.items()):
             columns[name] = as_written(encoder)[self.keys[steps, k].astype(int)].tolist()
         if self.step is not None:
             shown = map(self.time_parser.show, self.times(steps))

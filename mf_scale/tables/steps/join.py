@@ -57,8 +57,6 @@ class StepTableJoin:
         if cursor and not cursor.may_have_keys:
             self._keys = []
         index, steps, keys = self._index, self._steps, self._keys
-        if index.step in keys:
-            index.reconcile_clocks(steps)
         is_mesa = index.step is not None and self._agents.has(MESA_AGENT)
         for name in index.names:
             if name not in keys and not (is_mesa and name == index.step):

@@ -18,6 +18,7 @@ from mf_scale.tables.steps.index import as_written
 from mf_scale.tables.steps.masks import TablePopulations
 from mf_scale.tables.steps.scan import Scan
 from mf_scale.tables.steps.spill import SpillArray
+from mf_scale.tables.steps.totals import require_no_total_among
 
 
 class AgentNames:
@@ -31,6 +32,7 @@ class AgentNames:
     def columns(self) -> dict[str, np.ndarray]:
         """Each row's episode, step and agent."""
         scan = self._scan
+        require_no_total_among(self.encoder.labels)
         keys = scan.index.key_columns(scan.populated)
         columns = {
             name: np.array(each, object).repeat(np.diff(scan.offsets))
@@ -68,15 +70,21 @@ class Pairing:
     ) -> AgentTransitions:
         """`steps` join whole populations, and have one agent's action and reward."""
         arrays = [SpillArray(self._scan.index.budget / 16) for _ in range(5)]
-        sizes = []
-        varies = False
+        layout, sizes, varies, stays = self._scan.layout, [], False, False
+        require_no_total_among(self._names.labels)
         for number in steps.state.tolist():
             blocks = self._paired(populations, number)
             sizes.append(len(blocks[0]))
             varies |= bool(np.ptp(blocks[-1]))
+            stays |= bool(np.isfinite(blocks[1]).any())
             for array, block in zip(arrays, blocks, strict=True):
                 array.append(block)
-        warn_of_spellings(f"column {self._scan.layout.agent!r}", self._names.labels)
+        if not (stays or layout.every) and len(self._names.labels) * len(episodes) < sum(sizes):
+            raise InputError(
+                f"in {self._scan.agents.name}, agents have several rows but none is in two consecutive "
+                "steps; say with every= how far apart consecutive steps are."
+            )
+        warn_of_spellings(f"column {layout.agent!r}", self._names.labels)
         before, after, weights, codes, rewards = (each.finish() for each in arrays)
         offsets, sides = np.cumsum([0, *sizes]), []
         for values, numbers in ((before, steps.state), (after, steps.next_state)):

@@ -22,7 +22,8 @@ from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.join import RowCursor, StepTableJoin
 from mf_scale.tables.steps.masks import TablePopulations
 from mf_scale.tables.steps.spill import SpillArray, sort_by_step
-from mf_scale.tables.steps.values import StepColumn
+from mf_scale.tables.steps.totals import require_no_totals
+from mf_scale.tables.steps.values import StepColumn, values_at
 
 _MEDIAN_SAMPLE = 2**16
 
@@ -84,6 +85,7 @@ class Scan:
         if not index.sizes.any():
             lack = "no rows with a state" if len(index) else "no rows"
             raise InputError(f"{self.agents.name} has {lack}; give one per agent and step.")
+        index.reconcile_clocks()
         if index.tables.steps is not None:
             join = StepTableJoin(index, index.tables.steps)
             join.run(cursor)
@@ -99,11 +101,21 @@ class Scan:
         self.cells, self.weights = tables[0], None if weight is None else tables[1]
         self.carried = tables[-1] if self.carries else np.empty((0, 0))
         self.offsets = np.concatenate([[0], np.cumsum(index.sizes[self.populated])])
+        measured = {k: each.name for k, each in enumerate(self.state) if each.levels is None}
+        require_no_totals(index, self.populated, self.cells, measured)
         if weight is not None and not (totals := total_weights(tables[1], self.offsets)).all():
             raise InputError(
                 f"in {self.agents.name}, column {weight!r} is zero for every agent of "
                 f"{index.describe(self.populated[totals.argmin()])}; give one a positive weight."
             )
+
+    def drop_idle_steps(self) -> bool:
+        """Drop the steps without agents that add no action, reward or flag. Return whether any were."""
+        values = values_at(self.index.columns[len(self.context_columns) :], self.order)
+        is_old = np.isnan(values) | (values == np.roll(values, 1, axis=0))
+        is_idle = (self.index.sizes[self.order] == 0) & is_old.all(axis=1)
+        self.order = self.order[~is_idle]
+        return bool(is_idle.any())
 
     def _blocks(self) -> Iterator[Block]:
         layout = self.layout

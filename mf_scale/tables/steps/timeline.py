@@ -8,9 +8,10 @@ import numpy as np
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
 from mf_scale.tables.guessing.dates import DAY
+from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.scan import Scan
-from mf_scale.tables.steps.spacing import consecutive
-from mf_scale.tables.steps.values import NO_ROW, StepColumn
+from mf_scale.tables.steps.spacing import consecutive, in_words, length_of, period_of_bursts
+from mf_scale.tables.steps.values import NO_ROW, StepColumn, values_at
 
 
 class LeftOut(Enum):
@@ -36,12 +37,14 @@ class Timeline:
 
     def __init__(self, scan: Scan, outcomes: list[StepColumn]) -> None:
         """`outcomes` are the columns of the action or its levers, the reward and any terminal flag."""
+        self._has_next, self.every = are_followed(scan, scan.layout.every)
         index, order = self._index, self._order = scan.index, scan.order
         self.episode, self.has_agents = index.episodes(order), index.sizes[order] > 0
         self._is_last = np.append(np.diff(self.episode) > 0, True)
-        self._has_next, self.every = are_followed(scan, scan.layout.every)
         found = [self._outcome(c, scan.layout) for c in outcomes]
         count = len(scan.layout.levers) or 1
+        if not (scan.layout.every or scan.layout.agent or (self._has_next | self._is_last).all()):
+            self._require_no_bursts(values_at(outcomes[:count], order))
         self.levers, (self.reward, *flag), self.action = found[:count], found[count:], found[0]
         is_final, self.terminal = self._ends(flag[0] if flag else None, scan.is_paired_by_order)
         self.continues = self._of_next(self.has_agents, False)
@@ -65,6 +68,21 @@ class Timeline:
 
     def describe(self, k: int | np.integer) -> str:
         return self._index.describe(self._order[k])
+
+    def _require_no_bursts(self, actions: np.ndarray) -> None:
+        """Meters that report seconds apart would otherwise give steps of a second."""
+        distances = _distances(self._index, self._order)
+        has_changed = (abs(np.roll(actions, -1, axis=0) - actions) > 0).any(axis=1)
+        if period := period_of_bursts(distances, length_of(self.every), has_changed):
+            k, long = (
+                self._has_next.argmax(),
+                f"{period:f}s" if isinstance(self.every, str) else period,
+            )
+            raise InputError(
+                f"{self.describe(k)} and {self.describe(k + 1)} may be one step or two, as the steps "
+                f"come in bursts about {in_words(long)} apart; say with every= how far apart "
+                "consecutive steps are."
+            )
 
     def _of_next(self, values: np.ndarray, otherwise: float) -> np.ndarray:
         return np.where(self._has_next, np.roll(values, -1), otherwise)
@@ -108,18 +126,31 @@ class Timeline:
 
 
 def are_followed(scan: Scan, every: str | float | None) -> tuple[np.ndarray, str | float]:
-    """Flag the sorted steps whose next is one step later. `every` is found if it is not given."""
+    """Flag the sorted steps whose next is one step later. `every` is found if it is not given.
+
+    Steps without agents leave `scan.order` if they do not fit between the others.
+    """
     index, order = scan.index, scan.order
-    times, is_last = index.times(order), np.append(np.diff(index.episodes(order)) > 0, True)
-    distances = np.where(is_last, np.nan, np.diff(times, append=np.nan))
+    distances = _distances(index, order)
 
     def pair(k: int) -> str:
         return f"{index.describe(order[k])} and {index.describe(order[k + 1])}"
 
-    has_next, every = consecutive(distances, every, index.time_parser.has_times, pair)
+    try:
+        has_next, every = consecutive(distances, every, index.time_parser.has_times, pair)
+    except InputError:
+        if scan.drop_idle_steps():
+            return are_followed(scan, every)
+        raise
     if index.time_parser.lacks_dates and not index.has_dated_episodes:
-        _require_within_a_day(scan, np.flatnonzero(is_last), distances[has_next])
+        _require_within_a_day(scan, np.flatnonzero(np.isnan(distances)), distances[has_next])
     return has_next, every
+
+
+def _distances(index: StepIndex, order: np.ndarray) -> np.ndarray:
+    """Return the time from each sorted step to the next of its episode, or NaN."""
+    is_last = np.append(np.diff(index.episodes(order)) > 0, True)
+    return np.where(is_last, np.nan, np.diff(index.times(order), append=np.nan))
 
 
 def _require_within_a_day(scan: Scan, last: np.ndarray, one_step: np.ndarray) -> None:

@@ -94,13 +94,13 @@ def read_transitions(
     populations.set_masks(allowed, masked)
     if populations.allowed is not None:
         masks.check(populations.allowed, steps, scan.populated)
-    _warn_of_doubts(scan, line, steps)
     transitions: Transitions | AgentTransitions
     if layout.agent:
         transitions = pairing.transitions(populations, steps, episodes)
     else:
         log = Log(Store([("populations", populations)]), steps, episodes, is_trajectories=True)
         transitions = transitions_of(log, layout.allowed_binds)
+    _warn_of_doubts(scan, line, steps)
     transitions.report = report
     return transitions
 
@@ -172,7 +172,7 @@ def _action_labels(
         is_word = np.array([as_number(canonical(label)) is None for label in labels])[codes]
         is_mixed = isinstance((labels := as_values(labels))[0], str)
         is_declared = scan.layout.action in scan.layout.categorical
-        if is_mixed and is_word.mean() < _STRAY_SHARE and not is_declared:
+        if is_mixed and 0 < is_word.mean() < _STRAY_SHARE and not is_declared:
             raise line.action.column.error(
                 scan.order[line.kept[is_word.argmax()] + line.action.is_late],
                 f"{quoted(labels[codes[is_word.argmax()]])} is not a number, as nearly all actions "
