@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import Array, as_numbers, require_finite, to_floats, to_numpy
-from mf_scale.data.names import Names, are_default, names_of, order_of
+from mf_scale.data.names import Names, are_default, names_of, order_of, without_index
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
@@ -63,7 +63,7 @@ def blocks_of(rows: Array, device: torch.device) -> Iterator[Tensor]:
 
 def _rows(name: str, given: Any, wanted: Names) -> tuple[Array, Names]:
     """An (n, d) array with its columns in the `wanted` order, and their names."""
-    if isinstance(given, Iterator):
+    if isinstance(given := without_index(given), Iterator):
         return _spooled(name, given, wanted)
     rows, names = as_numbers(name, given), names_of(given)
     if rows.ndim not in (1, 2) or 0 in rows.shape[1:]:

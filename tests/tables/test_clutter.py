@@ -223,6 +223,21 @@ def test_a_saved_index_is_no_feature(tmp_path):
     assert as_populations("given", [once[[*released.state]]], None, released).width == 2
 
 
+def test_a_saved_index_is_no_column_of_plain_rows():
+    rows = BAGS[["x", "y"]]
+    saved = rows.reset_index(names="Unnamed: 0")
+    assert mf.mmd(saved[:48], saved[48:]) == mf.mmd(rows[:48], rows[48:])
+    fits = [mf.KernelRidge("rbf", ridge=0.1).fit(each, BAGS.x) for each in (saved, rows)]
+    assert_allclose(fits[0].predict(saved), fits[1].predict(rows))
+
+
+def test_classes_in_a_file_without_the_padded_one(tmp_path):
+    table = BAGS.assign(x=BAGS.x + 9 * BAGS.gain, gain=np.array(["01", "10", "11"])[BAGS.gain])
+    model = mf.DistributionClassifier(by="bag", view="moments", features=32).fit(table, "gain")
+    (later := table[table.gain != "01"]).to_csv(path := tmp_path / "later.csv", index=False)
+    assert model.score(path, "gain") == model.score(later, "gain") == 1
+
+
 @pytest.mark.parametrize("codes", [["01", "02", "10"], ["003.0", "250.0", "401.9"]])
 def test_codes_keep_their_zeros(tmp_path, codes):
     codes, path = np.array(codes), tmp_path / "log.csv"

@@ -33,7 +33,7 @@ def require_no_totals(
     def numbers(rows: np.ndarray) -> np.ndarray:
         return np.nan_to_num(rows[:, [*measured]].astype(np.float64))
 
-    def rows_of(k: int) -> np.ndarray:
+    def rows_of(k: int | np.integer) -> np.ndarray:
         return numbers(mapped.read(cells, slice(ends[k] - sizes[k], ends[k])))
 
     def error(where: str, column: int | np.integer) -> InputError:
@@ -48,7 +48,7 @@ def require_no_totals(
             mass += abs(block).sum(axis=0)
         if len(named) and (
             sizes[named].max() == 1 < np.median(sizes)
-            or _is_half(sum(rows_of(k).sum(axis=0) for k in named), whole).any()
+            or _is_half(np.sum([rows_of(k).sum(axis=0) for k in named], axis=0), whole).any()
         ):
             raise InputError(f"in {table}, {index.describe(steps[named[0]])} {_LOOKS_LIKE}")
         rows = numbers(mapped.gather(cells, ends[lone] - 1))
