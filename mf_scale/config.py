@@ -12,6 +12,7 @@ import torch
 from mf_scale.backends.products.choose import BACKEND_NAMES
 from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.labels import plain_action
+from mf_scale.data.outliers import keeps_outliers
 from mf_scale.data.spaces import describe_space, ranges_of, rebuild_space
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.views.base import Rank, View
@@ -31,6 +32,7 @@ from mf_scale.ridge.plan import Method, SolverOptions
 from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import (
+    checked_flag,
     checked_gamma,
     checked_horizon,
     checked_seed,
@@ -51,7 +53,9 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(["backend", "device", "dtype", "memory"], "auto"),
     **{"horizon": None, "action_space": None, "backup": "auto"},
     **{"kernel": None, "fit_intercept": True, "calibrate": "auto", "by": None},
+    **{"outliers": "refuse", "class_weight": None, "use_size": False},
 }
+_BY_LABEL = "costs", "class_weight"
 _MOST_FEATURES, _MOST_CENTRES = 2**20, 2**15
 
 
@@ -87,6 +91,7 @@ class Config:
     solver: SolverOptions
     iteration: IterationOptions
     progress: bool
+    keeps_outliers: bool
 
     @property
     def seed(self) -> int:
@@ -146,6 +151,7 @@ class Config:
             latent=latent,
             why_log=why_log,
             prunes=options["view"] != DenoisedView.name,
+            uses_size=parsed("use_size", checked_flag),
         )
 
         name = one_of("solver", options["solver"], ("auto", *map(str, Method)))
@@ -169,7 +175,8 @@ class Config:
         )
         if "gamma" in given:  # Then `tol` is the error in Q, from which the solver's goal follows.
             solver = iteration.for_solver(solver)
-        return cls(dict(given), variant, embedding, model, solver, iteration, options["progress"])
+        flags = options["progress"], keeps_outliers(options["outliers"])
+        return cls(dict(given), variant, embedding, model, solver, iteration, *flags)
 
 
 def options_to_tree(given: Mapping[str, Any]) -> Tree:
@@ -189,8 +196,8 @@ def options_to_tree(given: Mapping[str, Any]) -> Tree:
             )
         if name == "action_space":
             return describe_space(value)
-        if name == "costs":  # JSON's keys are text, and labels need not be.
-            return [[np.asarray(plain_action(k)).item(), float(cost)] for k, cost in value.items()]
+        if name in _BY_LABEL:  # JSON's keys are text, and labels need not be.
+            return [[np.asarray(plain_action(k)).item(), float(each)] for k, each in value.items()]
         if name == "dtype":
             return dtype_name(value)
         if name == "device":
@@ -209,8 +216,7 @@ def options_from_tree(tree: Tree) -> dict[str, Any]:
         options["q_bounds"] = tuple(options["q_bounds"])
     if isinstance(kernel := options.get("kernel"), dict) and "class" in kernel:
         options["kernel"] = rebuild(kernel)
-    if tree.get("costs") is not None:
-        options["costs"] = dict(tree["costs"])
+    options |= {name: dict(tree[name]) for name in _BY_LABEL if isinstance(tree.get(name), list)}
     if tree.get("action_space") is not None:
         options["action_space"] = rebuild_space(tree["action_space"])
     return options

@@ -25,6 +25,7 @@ class _AssessFlags:
 
     gamma: Annotated[float | None, Option(help="The discount. By default, the policy's.")] = None
     horizon: Annotated[int | None, Option(help="The steps that count. Likewise.")] = None
+    outliers: Annotated[str | None, Option(help=f"{flags.OUTLIERS} Likewise.")] = None
     device: flags.Device = "auto"
     memory: flags.Memory = "auto"
     seed: flags.Seed = 0

@@ -16,7 +16,7 @@ from mf_scale.storage.files import require_writable
 
 _DATA = "A table, an .npz file, a folder of either or of .npy files, or an embedded batch."
 _SPACE = "For each lever, LOW:HIGH or a count of values from 0, such as 0:1,2."
-_SHARED = "device", "memory", "seed"
+_SHARED = "outliers", "device", "memory", "seed"
 _VARIANT = "default, paper for Algorithm 1 as published, or deep_sets."
 
 
@@ -35,6 +35,7 @@ class _ModelFlags:
     rank: Annotated[str, number(help="Directions of the embedding kept, or none for all.")] = "auto"
     ridge: Annotated[str, number(help="The ridge penalty, lambda.")] = "auto"
     pessimism: Annotated[str, number(help="The penalty on uncertain actions; 0 is none.")] = "auto"
+    outliers: Annotated[str, Option(help=flags.OUTLIERS)] = "refuse"
     iterations: Annotated[str, number(help="Take exactly this many steps.")] = "auto"
     tol: Annotated[str, number(help="The error allowed in Q, over its spread.")] = "auto"
     initial_q: Annotated[str, numbers(help="Q_0: a number, or one per action.")] = "auto"

@@ -58,6 +58,8 @@ number = partial(Option, callback=_value)
 numbers = partial(Option, callback=_values)
 kernel = partial(Option, callback=_kernel)
 
+OUTLIERS = "refuse a few rewards that lie far beyond all others, or keep them as real."
+
 Policy = Annotated[Path, Argument(help="A policy saved by fit.")]
 Backup = Annotated[
     str, Option(help="auto, dynamics to plan in a fitted model, or log to iterate over all rows.")

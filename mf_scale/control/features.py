@@ -9,6 +9,7 @@ from torch import Tensor
 from mf_scale.backends.sums.moments_torch import squash
 from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
+from mf_scale.data.outliers import without_remote
 from mf_scale.dynamics.algebra import by_action, identity, least_squares, second_moments
 from mf_scale.embedding.pilot import column_scales
 from mf_scale.ridge.pivoting import farthest_points
@@ -44,7 +45,8 @@ class AgentFeatures:
         """Columns get detail in proportion to their effect on an agent's return."""
         states = np.concatenate([sample.states[:_ROWS], sample.next_states[:_ROWS]]).astype(float)
         states = states[np.isfinite(states).all(axis=1)]
-        scaling = np.median(states, axis=0), np.maximum(column_scales(states), states.std(0) / 2)
+        deviations = without_remote(states).std(0)
+        scaling = np.median(states, axis=0), np.maximum(column_scales(states), deviations / 2)
         points, centre, scales = map(torch.from_numpy, (states, *scaling))
         even = cls._with(points, centre, scales, torch.ones_like(centre))
         if not np.ptp(sample.rewards) > 0 or len(centre) == 1:

@@ -1,6 +1,6 @@
 """A log in which every agent has its own action."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from mf_scale.data.arrays import as_numbers, one_per_row, require_finite, to_numpy
 from mf_scale.data.coded import Coded
 from mf_scale.data.labels import as_labels, encode, warn_of_spellings
+from mf_scale.data.outliers import far_rewards, screen_rewards
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.report import Report
 from mf_scale.data.scattered import Scattered
@@ -55,6 +56,8 @@ class AgentTransitions:
     """
 
     report: Report | None = None
+    # Where a table has its farthest reward, by its place in `rewards` and its value.
+    reward_sources: Mapping[tuple[int, float], str] = {}
 
     def __init__(
         self, states: Any, actions: Any, rewards: Any, next_states: Any, *, episodes: Any = None
@@ -125,6 +128,18 @@ def read_states(populations: Populations, rows: slice | np.ndarray) -> tuple[np.
     if populations.context is not None:
         states = np.column_stack([states, populations.context[owners]])
     return owners, states, np.ones(len(owners)) if weights is None else _taken(weights, rows)
+
+
+def screen_agents(log: AgentTransitions) -> list[str]:
+    """Refuses glitched rewards, and returns a warning's text for doubtful ones."""
+
+    def locate(row: int) -> str:
+        step = np.searchsorted(log.states.offsets, row, "right") - 1
+        agent = f"step {step}, agent {row - log.states.offsets[step]},"
+        where = agent if log.has_agent_rewards else f"step {row}"
+        return log.reward_sources.get((row, float(log.rewards[row])), where)
+
+    return screen_rewards(far_rewards(log.rewards), locate)
 
 
 def _taken(table: Any, rows: slice | np.ndarray) -> np.ndarray:

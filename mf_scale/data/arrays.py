@@ -1,10 +1,12 @@
 """Turning what users pass into checked arrays, without copying the large ones."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
@@ -13,6 +15,7 @@ from mf_scale.runtime.blocks import spans
 Array = np.ndarray | torch.Tensor
 
 _TORCH_FLOATS = np.float32, np.float64
+_TIME = re.compile("date|time|duration", re.IGNORECASE)  # How NumPy, pandas and Polars name them.
 
 
 def as_numbers(name: str, given: Any) -> Array:
@@ -21,8 +24,8 @@ def as_numbers(name: str, given: Any) -> Array:
         if given.is_complex() or given.layout != torch.strided:
             raise InputError(f"{name} is a complex or sparse tensor; give dense real numbers.")
         return given.detach()
-    if np.ma.is_masked(given):
-        raise InputError(f"{name} has masked entries; fill them or leave them out.")
+    require_plain(name, given)
+    given = given.toarray() if sparse.issparse(given) else given
     try:
         array = given if isinstance(given, np.memmap) else np.asarray(given)
         if array.dtype == object:
@@ -34,6 +37,20 @@ def as_numbers(name: str, given: Any) -> Array:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} holds {array.dtype} values; give real numbers.")
     return array
+
+
+def require_plain(name: str, given: Any) -> None:
+    """Refuse what a conversion to numbers would silently misread: masks, and dates or durations."""
+    if any(map(np.ma.is_masked, given if isinstance(given, list | tuple) else [given])):
+        raise InputError(f"{name} has masked entries; fill them or leave them out.")
+    kinds = list(given.dtypes) if hasattr(given, "columns") and hasattr(given, "dtypes") else []
+    if isinstance(given, np.ndarray):
+        kinds = [*{type(each) for each in given.flat}] if given.dtype == object else [given.dtype]
+    if any(_TIME.match(getattr(each, "__name__", str(each))) for each in kinds):
+        raise InputError(
+            f"{name} holds dates or durations, whose numbers depend on how they are stored; give "
+            "each date as a number, such as the days since a fixed date."
+        )
 
 
 def as_column(name: str, given: Any, rows: int, unit: str) -> np.ndarray:
@@ -96,6 +113,8 @@ def require_squarable(name: str, array: np.ndarray) -> None:
 def to_numpy(array: Array) -> np.ndarray:
     if isinstance(array, torch.Tensor):
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+    if np.ma.is_masked(array):
+        raise InputError("an array has masked entries; fill them or leave them out.")
     return np.asarray(array)
 
 

@@ -1,5 +1,6 @@
 """What a log offers, whether or not its populations have been embedded."""
 
+from collections.abc import Mapping
 from copy import copy
 from dataclasses import replace
 from typing import Any, Self
@@ -8,6 +9,7 @@ import numpy as np
 
 from mf_scale.data.arrays import as_column, require_finite, select_rows
 from mf_scale.data.labels import as_rows
+from mf_scale.data.outliers import far_rewards, refuse_far_values, screen_rewards
 from mf_scale.data.steps import Steps
 
 
@@ -16,6 +18,9 @@ class Batch:
 
     _steps: Steps
     _episodes: np.ndarray | None = None  # The labels that `_steps.episode` indexes.
+    _is_trajectories = False
+    # Where a table has its farthest reward, by the number of that step's state and the reward.
+    reward_sources: Mapping[tuple[int, float], str] = {}
 
     def __len__(self) -> int:
         return len(self._steps)
@@ -65,3 +70,17 @@ class Batch:
         other = copy(self)
         other._steps = steps
         return other
+
+    def _locate(self, row: int) -> str:
+        state = int(self._steps.state[row])
+        start = f", from population {state}," if self._is_trajectories else ""
+        return self.reward_sources.get((state, self._steps.reward[row]), f"transition {row}{start}")
+
+    def screen(self) -> list[str]:
+        """Refuses glitched rewards and dials, and returns a warning's text for doubtful rewards."""
+        steps, labels = self._steps, self._steps.labels
+        if labels.dtype.names or (labels.dtype.kind == "f" and len(labels) ** 2 > 4 * len(steps)):
+            # Numbers that seldom repeat are a dial, whose few levels would be spent on the gap.
+            settings = as_rows(labels)[steps.action]
+            refuse_far_values(settings, "action", lambda row, _: f"transition {row}")
+        return screen_rewards(far_rewards(steps.reward, steps.terminal), self._locate)

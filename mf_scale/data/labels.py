@@ -133,7 +133,7 @@ def as_labels(name: str, given: Any) -> np.ndarray:
 
 def as_actions(given: Any) -> np.ndarray:
     """`as_labels`, which also takes a row of numbers for each action."""
-    given = without_index(given)
+    given = given.tolist() if np.ma.is_masked(given) else without_index(given)
     rows = np.array(given, dtype=object) if isinstance(given, list | tuple) else to_numpy(given)
     if rows.ndim != 2 or rows.shape[1] < 2:
         return as_labels("actions", given)

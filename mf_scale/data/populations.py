@@ -61,6 +61,7 @@ class Populations:
     # These are set for a table that a model is asked about.
     history: History | None = None
     places: Callable[[], Places] | None = None
+    locate: Callable[[int], str] | None = None  # Names a set of a long table, by its number.
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """The targets of a regression, and their weights."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.arrays import as_column, as_numbers, require_finite, require_squarable, to_numpy
+from mf_scale.data.outliers import refuse_far_values, refuse_far_weights
 from mf_scale.errors import InputError
 from mf_scale.storage import Tree
 from mf_scale.storage.trees import digest
@@ -16,36 +18,52 @@ class Targets(NamedTuple):
     """The (n, c) `values` of the `rows` whose weight is not zero, and those weights, with mean 1.
 
     `is_flat` says that a single target was given as a vector, and should be predicted as one.
+    `unit` is the mean weight as it was given.
     """
 
     rows: np.ndarray
     values: np.ndarray
     weights: np.ndarray | None
     is_flat: bool
+    unit: float = 1.0
 
     @classmethod
-    def of(cls, y: Any, sample_weight: Any, count: int, unit: str) -> "Targets":
-        """There are `count` inputs, and errors call one a `unit`."""
+    def of(cls, y: Any, sample_weight: Any, count: int, noun: str) -> "Targets":
+        """There are `count` inputs, and errors call one a `noun`."""
         given = to_numpy(as_numbers("y", y)).astype(np.float64)
         if given.ndim not in (1, 2) or len(given) != count or not given.size:
             raise InputError(
-                f"y has shape {given.shape}, but there are {count:,} {unit}s; give one entry per {unit}."
+                f"y has shape {given.shape}, but there are {count:,} {noun}s; give one entry per {noun}."
             )
         require_finite("y", given)
         values, rows, weights = given.reshape(count, -1), np.arange(count), None
+        unit = 1.0
         for column in values.T:
             require_squarable("y", column)
         if sample_weight is not None:
-            weights = as_column("sample_weight", sample_weight, count, unit)
+            weights = as_column("sample_weight", sample_weight, count, noun)
             require_finite("sample_weight", weights)
             if weights.min() < 0 or not weights.any():
                 raise InputError(
                     "sample_weight has a negative weight, or all its weights are zero; give each "
-                    f"{unit} zero or more."
+                    f"{noun} zero or more."
                 )
             rows = np.flatnonzero(weights)
-            values, weights = values[rows], weights[rows] / weights[rows].mean()
-        return cls(rows, values, weights, given.ndim == 1)
+            values, weights = values[rows], weights[rows] / (unit := weights[rows].mean())
+        return cls(rows, values, weights, given.ndim == 1, unit)
+
+    def screen(self, locate: Callable[[int], str], are_labels: bool = False) -> None:
+        """Refuse glitches. `locate` names an input by its number."""
+
+        def locate_target(row: int, column: int) -> str:
+            return locate(self.rows[row]) + f", in column {column} of y," * (
+                self.values.shape[1] > 1
+            )
+
+        if not are_labels:
+            refuse_far_values(self.values, "target", locate_target)
+        if self.weights is not None:
+            refuse_far_weights(self.unit * self.weights, lambda row: locate(self.rows[row]))
 
     def on(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The values and the weights."""

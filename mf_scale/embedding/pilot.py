@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_scale.data.arrays import to_numpy
+from mf_scale.data.outliers import without_remote
 from mf_scale.data.populations import read_agents, span_of
 from mf_scale.data.store import Part, Store
 from mf_scale.runtime.blocks import spans
@@ -66,7 +67,7 @@ class Pilot:
 
     def wide_scales(self) -> np.ndarray:
         """At least the deviation. With a robust scale, a mostly zero column would drown the others."""
-        return np.maximum(self.scales(), self.pooled.std(0))
+        return np.maximum(self.scales(), without_remote(self.pooled).std(0))
 
     def lengthscales(self, seed: int, scales: np.ndarray | None = None) -> np.ndarray:
         """The median distance between two unlike agents, in each column's own units."""
@@ -75,7 +76,9 @@ class Pilot:
         gaps = (
             (pooled[rows] - pooled[partners[rows]]) / scales for rows in spans(len(pooled), 256)
         )
-        distances = np.concatenate([np.linalg.norm(each, axis=1) for each in gaps])
+        distances = np.concatenate(
+            [np.linalg.norm(each.clip(-1e100, 1e100), axis=1) for each in gaps]
+        )
         distances = distances[distances > 1e-9]
         return scales * (np.median(distances) if len(distances) else 1.0)
 
@@ -88,7 +91,7 @@ def pilot_bytes(columns: int) -> int:
 def column_scales(table: np.ndarray) -> np.ndarray:
     """A spread per column that outliers do not move: the standard deviation, if it is Gaussian."""
     least, low, first, third, high, most = np.quantile(
-        table, [0, 0.02, 0.25, 0.75, 0.98, 1], axis=0
+        without_remote(table), [0, 0.02, 0.25, 0.75, 0.98, 1], axis=0
     )
     # The wider range takes over where most rows share nearly one value.
     scales = np.maximum((third - first) / 1.349, (high - low) / 8)

@@ -21,7 +21,7 @@ from mf_scale.embedding.options import EmbeddingOptions, FeatureMaps, fit_embedd
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.sharding import SAMPLED, WHOLE, ShardedPass
 from mf_scale.embedding.summaries import Summaries
-from mf_scale.embedding.views.base import View
+from mf_scale.embedding.views.base import View, with_sizes
 from mf_scale.parallel.job import Job
 from mf_scale.runtime.blocks import joined, spans
 from mf_scale.runtime.memory import Budget
@@ -94,8 +94,11 @@ def projected(
 
     def coordinates(part: Part, shard: Shard, advance: Advance) -> Tree:
         (means,) = _joined(averages([feature_map], [part], budget, advance, shard.rows))
-        context = store.context[shard.numbers.start : shard.numbers.stop]
-        return {"coordinates": view(means.double(), send(context, budget.device))}
+        own = slice(shard.numbers.start, shard.numbers.stop)
+        context = with_sizes(
+            send(store.context[own], budget.device), store.sizes[own], view.uses_size
+        )
+        return {"coordinates": view(means.double(), context)}
 
     sharded = ShardedPass(store, options, job, "coordinates")
     with job.stage("project", sharded.agents) as advance:

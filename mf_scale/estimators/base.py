@@ -154,6 +154,7 @@ class KernelModel(RidgeModel):
     outer: Any = "auto"
     rank: int | str | None = "auto"
     ridge: float | str = "auto"
+    outliers: str = "refuse"
     tol: float | str = "auto"
     solver: str = "auto"
     centers: int | str = "auto"
@@ -173,10 +174,12 @@ class KernelModel(RidgeModel):
         sections: Tree,
         warnings: Sequence[Warning] = (),
         pessimism: float | str | None = None,
+        more: Tree | None = None,
     ) -> None:
         """Set `settings_`, and `_report` the fit.
 
         `sections` and `warnings` are those that only the subclass knows. One section is "data".
+        `more` are the choices for its own options.
         """
         config, why, view = plan.config, tuned.why, tuned.spec.view
         chosen = {
@@ -188,7 +191,7 @@ class KernelModel(RidgeModel):
             "rank": view.rank,
             "ridge": tuned.ridge,
             "seed": embedder.seed,
-        }
+        } | (more or {})
         if "backup" in config.given:
             chosen["backup"] = "dynamics" if isinstance(view, LatentView) else "log"
         if pessimism is not None:

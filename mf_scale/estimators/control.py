@@ -14,8 +14,9 @@ from mf_scale.control.diagnosis import doubts
 from mf_scale.control.policy import AgentPolicy
 from mf_scale.control.rule import Cap
 from mf_scale.control.stages import Fit
-from mf_scale.data.agents import AgentTransitions
+from mf_scale.data.agents import AgentTransitions, screen_agents
 from mf_scale.data.labels import plain_action
+from mf_scale.data.outliers import keeps_outliers
 from mf_scale.data.populations import Populations
 from mf_scale.errors import DataWarning, InputError
 from mf_scale.estimators.base import ReportingModel
@@ -38,6 +39,7 @@ class MeanFieldControl(ReportingModel):
         gamma: the discount, in [0, 1).
         costs: a mapping from actions to what each costs. An action that is left out is free.
         budget: the most that an agent may cost on average, at every step.
+        outliers: "refuse" a few rewards that lie far beyond all others, or "keep" them as real.
         device: a torch device for the passes over the agents; "auto" takes a CUDA GPU if there is one.
         memory: a budget such as "4GiB"; "auto" is what is free.
         seed: fixes every random choice of the fit.
@@ -54,6 +56,7 @@ class MeanFieldControl(ReportingModel):
     costs: Mapping[Any, float] | None = None
     budget: float | None = None
     _: KW_ONLY
+    outliers: str = "refuse"
     device: str | torch.device = "auto"
     memory: float | str = "auto"
     seed: int = 0
@@ -70,6 +73,7 @@ class MeanFieldControl(ReportingModel):
         gamma = checked_gamma(self.gamma)
         seed = checked_seed(self.seed)
         cap = self._cap(data.labels)
+        extremes = [] if keeps_outliers(self.outliers) else screen_agents(data)
         memory = Budget.parse(self.memory, resolve_device(self.device))
         options = options_to_tree(self._options())
         # The planner takes derivatives, whatever the caller's mode is.
@@ -87,7 +91,7 @@ class MeanFieldControl(ReportingModel):
                 AgentPolicy(*scaling, planned, data.labels, data.states.schema, data.states.names)
             )
             self.settings_ = options_from_tree(options)
-            found = doubts(planned, scaling.features, fit.sample, data.labels)
+            found = extremes + doubts(planned, scaling.features, fit.sample, data.labels)
             self._report(self._sections(data), job, list(map(DataWarning, found)))
         return self
 

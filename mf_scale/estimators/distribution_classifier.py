@@ -1,6 +1,6 @@
 """From a population to a class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from mf_scale.ridge.error_bars import DeferredBars
 from mf_scale.ridge.fit import Fit
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.probabilities import platt_scaling
+from mf_scale.runtime.options import is_word, positive_number
 from mf_scale.storage.records import stored
 
 _MOST_CLASSES = 256
@@ -36,12 +37,13 @@ class FittedClassifier(NamedTuple):
         return self._replace(function=self.function.to(device))
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class DistributionClassifier(ClassifierMixin, SetModel):
     """Classifies populations, by kernel ridge regression on each class's 0/1 indicator.
 
     The probabilities are calibrated on leave-one-out predictions. The options are those of
-    `DistributionRidge`.
+    `DistributionRidge`, and `class_weight`: "balanced", or a mapping from labels to factors on their
+    probabilities.
 
     Attributes:
         classes_: the sorted labels.
@@ -49,6 +51,8 @@ class DistributionClassifier(ClassifierMixin, SetModel):
     """
 
     _kind, _record, _has_labels = "DistributionClassifier", FittedClassifier, True
+
+    class_weight: Mapping[Any, float] | str | None = None
 
     def predict_proba(self, populations: Any, context: Any = None) -> Any:
         """One row of probabilities per population, in the order of `classes_`."""
@@ -85,10 +89,29 @@ class DistributionClassifier(ClassifierMixin, SetModel):
             )
         warn_of_spellings("y", classes)
         targets = Targets.of(np.eye(len(classes))[codes], sample_weight, count, "population")
-        return targets, partial(self._calibrated, classes, targets)
+        weights = np.ones(len(targets.rows)) if targets.weights is None else targets.weights
+        factors = self._class_factors(classes, weights @ targets.values)
+        return targets, partial(self._calibrated, classes, factors, targets)
+
+    def _class_factors(self, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+        given = {} if self.class_weight is None else self.class_weight
+        if is_word(given, "balanced"):
+            return 1 / np.where(totals > 0, totals, totals.sum())
+        if not isinstance(given, Mapping) or not given.keys() <= set(classes.tolist()):
+            raise InputError(
+                f"class_weight is {given!r}; give 'balanced', or a dict whose keys are among "
+                f"{classes.tolist()}."
+            )
+        named = ((f"class_weight[{each!r}]", given.get(each, 1)) for each in classes.tolist())
+        return np.array([positive_number(*each) for each in named])
 
     def _calibrated(
-        self, classes: np.ndarray, targets: Targets, function: KernelFunction, fit: Fit
+        self,
+        classes: np.ndarray,
+        factors: np.ndarray,
+        targets: Targets,
+        function: KernelFunction,
+        fit: Fit,
     ) -> FittedClassifier:
         left_out = fit.left_out
         if isinstance(fit.bars, DeferredBars):
@@ -101,6 +124,9 @@ class DistributionClassifier(ClassifierMixin, SetModel):
         slope, offsets = platt_scaling(
             indicators - errors, indicators.argmax(1), weights[rows], priors.clip(1e-9)
         )
+        offsets = offsets + np.log(
+            factors
+        )  # By Bayes' rule, a class's weight only moves its prior.
         intercept = slope * fit.intercepts + fit.intercepts.new_tensor(offsets)
         logits = replace(function, coefficients=slope * fit.coefficients, intercept=intercept)
         return FittedClassifier(logits, classes)

@@ -34,6 +34,7 @@ class DistributionRidge(MultiOutputMixin, Regressor, SetModel):
 
     The options are those of `MFFQI`, except that `tol` is the solver's relative residual;
     "auto" is 1e-6. `by` is the column of a long table that names each row's population.
+    `use_size` lets the model see how many members a population has; "auto" does if that helps.
 
     Attributes:
         settings_: the options with every choice filled in, which skip the tuning.

@@ -70,6 +70,7 @@ def embed(
         own = summarise(store, steps.state, options, job, scratch, maps)
         keeps = out is None or ranks.is_leader
         batch = Embedded(gather(own, np.arange(len(store)), ranks, scratch, keeps), steps)
+        batch.reward_sources = data.reward_sources
         if out is None:
             return batch
         if ranks.is_leader:

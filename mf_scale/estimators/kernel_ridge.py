@@ -1,5 +1,6 @@
 """The regression on plain data: from a row of numbers to one or more targets."""
 
+import math
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
@@ -8,13 +9,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from scipy.sparse import issparse
 from sklearn.base import MultiOutputMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from mf_scale.config import Config
-from mf_scale.data.arrays import Array, like, require_finite, to_numpy
+from mf_scale.data.arrays import Array, as_numbers, like, require_finite, require_plain, to_numpy
 from mf_scale.data.names import Names, are_default, names_of, without_index
+from mf_scale.data.outliers import refuse_far_values
 from mf_scale.data.targets import Targets
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.estimators.base import Regressor, RidgeModel
@@ -22,7 +26,7 @@ from mf_scale.estimators.stages import fit_checkpoint
 from mf_scale.kernels.description import require_describable
 from mf_scale.kernels.general import General, is_gpytorch
 from mf_scale.kernels.parse import parse_row_kernel
-from mf_scale.kernels.stationary import RBF, Matern32
+from mf_scale.kernels.stationary import RBF, Matern32, Radial
 from mf_scale.model.rows import RowFunction, Scaling, row_kernel
 from mf_scale.parallel.job import Job
 from mf_scale.parallel.ranks import alone, together
@@ -33,6 +37,7 @@ from mf_scale.ridge.plan import Method, Size, plan_solver
 from mf_scale.ridge.prepare import Regression
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import joined, spans
+from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.options import checked_flag, is_auto
 from mf_scale.runtime.shrinking import explaining_exhaustion
@@ -84,6 +89,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
     _: KW_ONLY
     centers: int | str = "auto"
     calibrate: bool | str = "auto"
+    outliers: str = "refuse"
     tol: float | str = "auto"
     backend: str = "auto"
     device: str | torch.device = "auto"
@@ -116,6 +122,8 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             self.__dict__.pop("fitted_", None)  # The checks below record the new columns.
             rows = self._checked(X, reset=True)
             targets = Targets.of(y, sample_weight, len(rows), "row")
+            if not config.keeps_outliers:
+                targets.screen("row {}".format)
             with Job.open(partial(_fingerprint, rows, targets), checkpoint, self.progress) as job:
                 self._fit(rows, targets, config, job)
         return self
@@ -124,6 +132,10 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         budget, (count, columns), width = config.budget, targets.values.shape, rows.shape[1]
         sample = RowSample.draw(rows, targets, config.seed, budget.device)
         kernel = parse_row_kernel(self.kernel, sample.rows, Matern32)
+        if not (isinstance(kernel, Radial) or config.keeps_outliers):
+            # To a radial kernel, a far row is merely unlike all others.
+            used = rows if count == len(rows) else mapped.gather(rows, targets.rows)
+            refuse_far_values(used, "value", lambda row, k: f"X[{targets.rows[row]}, {k}]")
         kernels = [kernel, RBF()] if self.kernel is None else [kernel]
         is_given = kernel.lengthscale is not None and config.model.ridge is not None
         size = Size(
@@ -154,7 +166,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             config.seed,
             weights,
         )
-        ridge, fit = fit_targets(regression, values, plan, job, checkpoint)
+        ridge, fit = fit_targets(regression, values, plan, job, checkpoint, sample.specimens)
 
         fitted = ridge.solver.support.points, fit.coefficients, fit.intercepts
         function = RowFunction(regression.kernel, scaling, *fitted, ridge.backend_for_predictions)
@@ -196,6 +208,11 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             require_describable(kernel, self.fitted_.function.points[:16].cpu())
         super().save(path)
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
     def _amplitudes(self, bars: ErrorBars) -> Tensor:
         if self.settings_["calibrate"]:
             return bars.amplitudes
@@ -220,14 +237,18 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             X = X.rename(columns=str)  # scikit-learn ignores names that are numbers.
         if names and set(names) <= set(names_of(X) or ()):
             X = X[list(names)]
+        require_plain("X", X)
+        if issparse(X):
+            budget = Budget.parse(self.memory, CPU)
+            budget.require(8 * math.prod(X.shape), "X as a dense array", "use fewer columns")
+        given = to_numpy(as_numbers("X", X)) if isinstance(X, Tensor) or issparse(X) else X
         try:
-            given = to_numpy(X) if isinstance(X, Tensor) else X
             rows = validate_data(self, given, reset=reset, ensure_all_finite=False)
         except (ValueError, np.exceptions.DTypePromotionError) as error:
             raise InputError(
                 f"{error} Give X as numbers: each category as a 0/1 column, and each date in days."
             ) from None
-        require_finite("X", rows)
+        require_finite("X", as_numbers("X", rows))
         return rows
 
     def _keep(self, fitted: FittedRows) -> None:

@@ -13,7 +13,7 @@ from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.embedding.repeats import original_steps
-from mf_scale.errors import InputError
+from mf_scale.errors import DataWarning, InputError
 from mf_scale.estimators.base import KernelModel
 from mf_scale.estimators.controller import Controller
 from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
@@ -56,6 +56,7 @@ class MFFQI(KernelModel):
         rank: how many directions of the embedding to keep; None keeps every feature.
         ridge: lambda in (K + n lambda I) alpha = y.
         pessimism: how hard to penalise actions that the log says little about; "auto" is 3.
+        outliers: "refuse" a few rewards that lie far beyond all others, or "keep" them as real.
         iterations: an integer takes exactly that many steps; "auto" goes on until `tol` is met.
         tol: the error allowed in Q, as a share of its spread; "auto" is 0.001.
         initial_q: Q_0, as a number, one per action, or an (n, A) array for the next states.
@@ -98,6 +99,7 @@ class MFFQI(KernelModel):
             source, steps = unpack(data)
             config = Config.parse(self._options())
             require_squarable("rewards", steps.reward)
+            doubts = [] if config.keeps_outliers else data.screen()
             levers = levers_for(steps, config.iteration.ranges)
             if levers and config.variant.is_literal:
                 raise InputError("the paper has no numeric actions; use the default variant.")
@@ -120,6 +122,7 @@ class MFFQI(KernelModel):
             fitted, memory = split_memory(fitted, sample)
             function = fitted.function(sample)
             sections, warnings = diagnose(fitted, function, sample, tuned, config.seed)
+            warnings += map(DataWarning, doubts)
 
             policy = GreedyPolicy.of(fitted, function, sample, originals, config.seed)
             self._keep(replace(policy, memory=memory))

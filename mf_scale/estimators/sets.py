@@ -1,5 +1,6 @@
 """What the estimators share that learn from labelled populations."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,6 +35,7 @@ from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree
 from mf_scale.storage.files import PathLike
 from mf_scale.tuning.result import tune_regression
+from mf_scale.tuning.specimens import find_set_specimens
 
 # Random features approximate a kernel on more columns poorly, so small data gets the kernel itself.
 _WIDE, _MOST_AGENTS, _MOST_WORK = 16, 2**15, 2**35
@@ -66,6 +68,7 @@ class SetModel(KernelModel):
     _has_labels: ClassVar[bool]
 
     by: str | None = None
+    use_size: bool | str = "auto"
 
     @explaining_exhaustion()
     def fit(
@@ -86,8 +89,12 @@ class SetModel(KernelModel):
         with together() if distributed or checkpoint is not None else alone():
             config = Config.parse(self._options())
             populations, y, sample_weight = self._labelled(populations, y, sample_weight)
-            store = Store([("populations", as_populations("populations", populations))])
+            given = as_populations("populations", populations)
+            store = Store([("populations", given)])
+            _require_folder(checkpoint, store)
             targets, finish = self._targets(y, sample_weight, len(store))
+            if not config.keeps_outliers:
+                targets.screen(given.locate or "population {}".format, self._has_labels)
             with Job.open(partial(_fingerprint, store, targets), checkpoint, self.progress) as job:
                 self._fit(store, targets, finish, _suited(config, store), job)
         return self
@@ -105,14 +112,17 @@ class SetModel(KernelModel):
         numbers, budget, count = targets.rows, config.budget, targets.values.shape[1]
         plan = plan_fit(store, Size(len(numbers), width=1, targets=count), config, job)
         own, sample = summaries_of(store, [numbers], plan)
-        tuned = tune_once(partial(tune_regression, sample, targets), sample, numbers, plan)
+        specimens = find_set_specimens(sample, numbers, config.seed)
+        tuned = tune_once(
+            partial(tune_regression, sample, targets, specimens), sample, numbers, plan
+        )
         own = completed(store, own, tuned.spec.view, plan)
         points = project(tuned.spec, own, [numbers], budget, job.ranks)(numbers)
         values, weights = targets.on(budget.device)
         regression = replace(
             tuned.hyperparameters.regression(Pairs.of(points), own), weights=weights
         )
-        ridge, fit = fit_targets(regression, values, plan.solver, job, plan.checkpoint)
+        ridge, fit = fit_targets(regression, values, plan.solver, job, plan.checkpoint, specimens)
 
         intercept = float(fit.intercepts[0]) if targets.is_flat else fit.intercepts
         function = KernelFunction.of(own, tuned.spec, ridge, fit.coefficients, intercept)
@@ -123,7 +133,8 @@ class SetModel(KernelModel):
             "embeddings_on_disk": own.is_on_disk,
         }
         self._keep(finish(function, fit))
-        self._describe(plan, own.embedder, tuned, ridge, {"data": data})
+        chosen = {"use_size": tuned.spec.view.uses_size}
+        self._describe(plan, own.embedder, tuned, ridge, {"data": data}, more=chosen)
 
     def _labelled(self, given: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
         """The populations, with one entry of `y` and `weights` for each."""
@@ -149,6 +160,16 @@ class SetModel(KernelModel):
                 populations, scan = read_query(given, None, function.schema, self.memory, None)
                 return Query([populations], set_names(scan, given))
         return Query(as_batches(given, function, context, self.memory))
+
+
+def _require_folder(checkpoint: Any, store: Store) -> None:
+    """In scikit-learn, the third argument of `fit` is the weights."""
+    columns = store.schema.layout.state if store.schema else ()
+    if not isinstance(checkpoint, str | os.PathLike | None) or checkpoint in columns:
+        raise InputError(
+            "the third argument of fit is checkpoint, the path of a folder; give weights by name, "
+            "as in fit(populations, y, sample_weight=w)."
+        )
 
 
 def _suited(config: Config, store: Store) -> Config:

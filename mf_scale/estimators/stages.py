@@ -10,17 +10,21 @@ from torch import Tensor
 
 from mf_scale.config import DEEP_SETS, Config, options_to_tree
 from mf_scale.coverage.coverage import coverage_bytes
+from mf_scale.data.outliers import refuse_far_values
 from mf_scale.data.shards import largest_share
 from mf_scale.data.store import Store
 from mf_scale.embedding.embedded import Source
 from mf_scale.embedding.maps import Embedder, features_option
+from mf_scale.embedding.maps.gated import GatedEmbedder
 from mf_scale.embedding.sharding import SAMPLED, WHOLE, gather, has_begun
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import projected, summarise
 from mf_scale.embedding.views.base import MOST_SAMPLED, View, sample_bytes
 from mf_scale.errors import InputError
+from mf_scale.kernels.base import Linear
 from mf_scale.parallel.job import Job
 from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
+from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
@@ -30,7 +34,7 @@ from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.pruning import pruned
 from mf_scale.tuning.result import Tuned
 
-_NOT_IN_THE_ANSWER = ("device", "memory", "progress")
+_NOT_IN_THE_ANSWER = ("device", "memory", "progress", "outliers", "class_weight")
 _LONG = 2 * MOST_SAMPLED  # In a log of this many rows, most lie outside the sample.
 
 
@@ -99,16 +103,30 @@ def summaries_of(
     `columns` hold the numbers of each row's populations, beginning with its state.
     """
     if isinstance(source, Summaries):
-        return source, source
+        return _screened(source, plan), source
     job, scratch = plan.job, plan.solver.scratch
     rows = pick_rows(len(columns[0]), MOST_SAMPLED, plan.config.seed)
     numbers = np.unique([column[rows] for column in columns])
     sample = numbers if plan.is_lean else None
     own = summarise(source, columns[0], plan.config.embedding, job, scratch, sample=sample)
     if job.ranks.size == 1:
-        return own, own
+        return own, _screened(own, plan)
     with job.stage("sample"):
-        return own, gather(own, numbers, job.ranks, scratch)
+        return own, _screened(gather(own, numbers, job.ranks, scratch), plan)
+
+
+def _screened(summaries: Summaries, plan: FitPlan) -> Summaries:
+    """Refuses far values where a kernel is unbounded. To the others, they are merely unusual."""
+    if plan.config.keeps_outliers:
+        return summaries
+    if isinstance(plan.config.model.outer, Linear) and summaries.context.size:
+        refuse_far_values(summaries.context, "context", lambda row, _: f"population {row}")
+    if isinstance(summaries.embedder, GatedEmbedder):
+        held = np.arange(len(summaries.sizes)) if summaries.held is None else summaries.held
+        blocks = (summaries.read(held[rows], CPU)[0] for rows in spans(len(held), 1024))
+        lengths = torch.cat([each.nan_to_num().abs().amax(1, keepdim=True) for each in blocks])
+        refuse_far_values(lengths, "largest feature", lambda row, _: f"population {held[row]}")
+    return summaries
 
 
 def completed(source: Source, own: Summaries, view: View, plan: FitPlan) -> Summaries:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS, assign_folds
 from mf_scale.data.actions import ActionSet
+from mf_scale.data.batch import Batch
 from mf_scale.data.labels import MAX_ACTIONS
 from mf_scale.data.levers import Levers
 from mf_scale.data.steps import Steps
@@ -70,6 +72,8 @@ class EvaluationData:
             raise InputError(
                 f"data has {len(steps)} transitions; an evaluation needs {_LEAST_TRANSITIONS} or more."
             )
+        if not config.keeps_outliers:
+            cast(Batch, data).screen()
         matched = encoding.matched(source) if encoding else source
         summaries = _summarised(matched, steps, config, encoding)
         given, allowed, levers = steps, summaries.allowed, None

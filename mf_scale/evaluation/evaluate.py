@@ -28,6 +28,7 @@ def evaluate(
     gamma: float | None = None,
     horizon: int | None = None,
     baseline: Any = None,
+    outliers: str | None = None,
     seed: int = 0,
     episodes: int = 100,
     device: str | torch.device = "auto",
@@ -48,6 +49,7 @@ def evaluate(
         gamma: the discount. By default it is the model's, or else the simulator's.
         horizon: count only this many steps. Its default is found likewise.
         baseline: another policy. The result is then the paired difference, policy less baseline.
+        outliers: as for `MFFQI`. By default it is the model's, or else "refuse".
         episodes: how many to run in an environment.
     """
     policies, seed = [as_policy(policy)], checked_seed(seed)
@@ -64,7 +66,9 @@ def evaluate(
     if isinstance(data, Transitions | Embedded):
         options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
         encoding = next((each.encoding for each in policies if each.encoding), None)
-        config = Config.parse(options | {"gamma": gamma, "horizon": horizon})
+        if outliers is None:
+            outliers = "keep" if any(each.outliers == "keep" for each in policies) else "refuse"
+        config = Config.parse(options | {"gamma": gamma, "horizon": horizon, "outliers": outliers})
         levers = next((each.levers for each in policies if each.levers), None)
         log = EvaluationData.of(data, config, encoding, levers)
         estimates = estimate_offline(policies, log)

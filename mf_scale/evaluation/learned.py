@@ -48,6 +48,7 @@ class LearnedPolicy(Policy):
         context = len(greedy.function.spec.view.context_centre)
         self.encoding = Encoding(maps, greedy.schema, greedy.function.names, context)
         self.gamma, self.horizon, self.levers = settings["gamma"], greedy.horizon, greedy.levers
+        self.outliers = model.outliers
 
     def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
         return self._model

@@ -83,6 +83,7 @@ class Policy(Protocol):
 
     name: str
     gamma: float | None = None
+    outliers: str = "refuse"
     horizon: int | None = None
     encoding: Encoding | None = None
     levers: Levers | None = None

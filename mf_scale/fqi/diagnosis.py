@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.data.outliers import extreme_rewards
 from mf_scale.data.steps import Steps
 from mf_scale.dynamics.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
@@ -107,7 +106,6 @@ def diagnose(
         iteration["horizon"] = options.horizon.steps
     warnings = [
         *_iteration_warnings(fitted, iteration["ran_to_bound"] and options.q_bounds is None),
-        *map(DataWarning, filter(None, [extreme_rewards(steps, "transition {}".format)])),
         *clock_warnings(summaries, steps, seed),
         *map(DataWarning, deadline_doubts(summaries, steps, options.horizon, seed)),
         *_signal_warnings(tuned.explained),

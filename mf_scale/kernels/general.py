@@ -45,8 +45,13 @@ class General(Kernel):
 
     @property
     def has_formula(self) -> bool:
-        parts = filter(is_gpytorch, self.module.modules())
-        return all(builtin_name(each) in (*_COMBINATIONS, *_SIMPLE, *_OTHERS) for each in parts)
+        return all(
+            builtin_name(each) in (*_COMBINATIONS, *_SIMPLE, *_OTHERS)
+            and (
+                each.active_dims is None or len(each.active_dims.unique()) == len(each.active_dims)
+            )
+            for each in filter(is_gpytorch, self.module.modules())
+        )
 
     def formula(self, x: Any, y: Any) -> Any:
         return _formula(self.module, x, y, _active(self.module, np.arange(x.ndim)))
@@ -79,9 +84,11 @@ def from_gpytorch(module: Any, sample: Tensor) -> Kernel:
         raise InputError("kernel has a batch shape or several outputs; give a plain one.")
     if (own := own_kernel(kernel.module)) is None:
         return kernel
-    lengthscales = np.full(sample.shape[1], math.inf)
-    lengthscales[_active(kernel.module, np.arange(sample.shape[1]))] = own.lengthscale
-    return own.with_lengthscale(lengthscales)
+    # A column that is named twice counts twice in the distance.
+    rates, active = np.zeros(sample.shape[1]), _active(kernel.module, np.arange(sample.shape[1]))
+    np.hypot.at(rates, active, 1 / own.lengthscales(len(active), "kernel"))
+    with np.errstate(divide="ignore"):
+        return own.with_lengthscale(1 / rates)
 
 
 def own_kernel(module: Any) -> Kernel | None:

@@ -18,6 +18,7 @@ from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.joint import Joint
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.views.base import with_sizes
 from mf_scale.errors import InputError
 from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.operator import Evaluator
@@ -165,9 +166,10 @@ class KernelFunction:
         context = self.coefficients.new_empty(len(populations), 0)
         if populations.context is not None:
             context = torch.as_tensor(populations.context, device=context.device)
-        if context.shape[1] != (fitted := len(self.spec.view.context_centre)):
+        view = self.spec.view
+        if context.shape[1] != (fitted := len(view.context_centre) - view.uses_size):
             raise InputError(
                 f"context has {context.shape[1]} columns, but the model was fitted on {fitted}; "
                 "give the same context as in training."
             )
-        return context
+        return with_sizes(context, populations.sizes, view.uses_size)

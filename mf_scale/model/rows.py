@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mf_scale.backends.products.choose import checked
 from mf_scale.data.arrays import Array, to_floats
+from mf_scale.data.outliers import reined
+from mf_scale.embedding.pilot import column_scales
 from mf_scale.kernels.base import Kernel, Linear
 from mf_scale.kernels.stationary import Radial
 from mf_scale.ridge.operator import Evaluator
@@ -16,17 +17,27 @@ from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.runtime.devices import moved_to
 from mf_scale.storage.records import stored
 
+_REACH, _LEAST_REACH = 100, 1e3  # In robust standard deviations, and in lengthscales.
+_ROWS = 1024
+
+
+def column_reach(sample: Tensor) -> Tensor:
+    """How far from its median a column's values can be ordinary. The `sample` is in random order."""
+    return _REACH * sample.new_tensor(column_scales(sample[:_ROWS].numpy(force=True)))
+
 
 def row_kernel(kernel: Kernel) -> PairKernel:
     return PairKernel(kernel.unscaled(), 1, 1.0, kernel.variance)
 
 
 @stored()
-class Scaling(NamedTuple):
-    """From the raw columns to the kernel's input."""
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """From the raw columns to the kernel's input. Points beyond the `reach` are drawn in."""
 
     centre: Tensor
     lengthscales: Tensor
+    reach: Tensor | None = None
 
     @classmethod
     def of(cls, kernel: Kernel, sample: Tensor, weights: Tensor, has_intercept: bool) -> "Scaling":
@@ -34,10 +45,14 @@ class Scaling(NamedTuple):
         centre = sample.median(0).values * isinstance(kernel, Radial)
         if isinstance(kernel, Linear) and has_intercept:
             centre = weights @ sample / weights.sum()
-        return cls(centre, centre.new_tensor(kernel.lengthscale))
+        lengthscales, reach = centre.new_tensor(kernel.lengthscale), None
+        if isinstance(kernel, Radial):
+            reach = (column_reach(sample) / lengthscales).clamp_min(_LEAST_REACH)
+        return cls(centre, lengthscales, reach)
 
     def __call__(self, rows: Array) -> Tensor:
-        return (to_floats(rows).to(self.centre.device) - self.centre).div_(self.lengthscales)
+        points = (to_floats(rows).to(self.centre.device) - self.centre).div_(self.lengthscales)
+        return points if self.reach is None else reined(points, self.reach)
 
 
 @stored(without=("kernel", "backend"))
@@ -53,7 +68,7 @@ class RowFunction:
     backend: str = "torch"
 
     def to(self, device: torch.device) -> "RowFunction":
-        scaling = Scaling(*(each.to(device) for each in self.scaling))
+        scaling = moved_to(self.scaling, device)
         return replace(moved_to(self, device), scaling=scaling, backend="torch")
 
     def mean_at(self, points: Tensor) -> Tensor:

@@ -132,6 +132,7 @@ def assess(
     *,
     gamma: float | None = None,
     horizon: int | None = None,
+    outliers: str | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
     memory: float | str = "auto",
@@ -155,6 +156,7 @@ def assess(
     }
     options["gamma"] = policy.gamma if gamma is None else gamma
     options["horizon"] = policy.horizon if horizon is None else horizon
+    options["outliers"] = policy.outliers if outliers is None else outliers
     log = EvaluationData.of(data, Config.parse(options), policy.encoding, policy.levers)
     rivals = map(as_policy, [LOGGED, *map(Constant, _constants(policy, log).tolist())])
     learned, *others = estimate_offline([policy, *rivals], log)

@@ -1,5 +1,6 @@
 """The predictive standard deviation of a ridge regression, matched to its leave-one-out errors."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class DeferredBars:
     ridge: float
     weights: Tensor | None
     seed: int
+    specimens: Tensor | None = None
     _found: list[ErrorBars] = field(default_factory=list, init=False)
 
     def ready(
@@ -82,15 +84,18 @@ class DeferredBars:
         system = RidgeSystem(operator, self.ridge, 1.0, self.seed, weights)
         targets = system.apply(coefficients)
         if rows <= _MOST_EXACT:
-            return error_bars(Direct(system), targets, coefficients)
+            return error_bars(Direct(system), targets, coefficients, self.specimens)
         solver = Nystrom(system, _CENTRES)
-        return error_bars(solver, targets, solver.solve(targets).coefficients)
+        return error_bars(solver, targets, solver.solve(targets).coefficients, self.specimens)
 
 
 def error_bars(
-    solver: Direct | Nystrom, targets: Tensor, coefficients: Tensor
+    solver: Direct | Nystrom, targets: Tensor, coefficients: Tensor, specimens: Tensor | None = None
 ) -> tuple[ErrorBars, LeftOut]:
-    """`targets` are everyone's, and `coefficients` are the solver's fit to them."""
+    """`targets` are everyone's, and `coefficients` are the solver's fit to them.
+
+    Rows with the same number in `specimens` are left out together.
+    """
     system = solver.system
     kernel, everyone = system.operator.kernel, system.operator.everyone
     rows = torch.as_tensor(
@@ -100,13 +105,25 @@ def error_bars(
         extra, explains = 0.0, inverse_factor(solver.lower)
         variances = torch.linalg.vector_norm(explains, dim=1)[rows] ** -2
         errors = coefficients[rows] * variances[:, None]
+        for own in _twins(specimens, rows):
+            covariance = torch.linalg.inv(explains[rows[own]] @ explains[rows[own]].T)
+            errors[own], variances[own] = (
+                covariance @ coefficients[rows[own]],
+                covariance.diagonal(),
+            )
     else:
         sample, noise = everyone.take(rows), system.partition.collect(system.noise, rows)[:, 0]
         features = solver.basis.features(sample)
         # One less the leverage. An iterative solver's factor is an estimate, so it may fall to zero.
-        kept = (1 - (features @ solver.inverse_root).square().sum(1) / noise).clamp_min(1e-9)
-        fitted = kernel.matrix(sample, solver.support) @ coefficients
-        errors = (targets[rows] - fitted) / kept[:, None]
+        spread = features @ solver.inverse_root
+        kept = (1 - spread.square().sum(1) / noise).clamp_min(1e-9)
+        residuals = targets[rows] - kernel.matrix(sample, solver.support) @ coefficients
+        errors = residuals / kept[:, None]
+        for own in _twins(specimens, rows):
+            roots = noise[own, None].sqrt()
+            leverages, axes = torch.linalg.eigh((each := spread[own] / roots) @ each.T)
+            gain = axes / (1 - leverages).clamp_min(1e-9) @ axes.T
+            errors[own], kept[own] = roots * (gain @ (residuals[own] / roots)), 1 / gain.diagonal()
         missed = (kernel.diagonal(sample) - features.square().sum(1)).clamp_min(0)
         # The fit takes what the centres miss for noise, and so errs even at the centres.
         extra, explains = float(missed.mean()), _explained(solver)
@@ -118,6 +135,14 @@ def error_bars(
     uncertainty = Uncertainty(kernel, *solver.support, explains)
     bars = ErrorBars(uncertainty, len(targets) * system.ridge + extra, amplitudes)
     return bars, LeftOut(rows, errors)
+
+
+def _twins(specimens: Tensor | None, rows: Tensor) -> Iterator[Tensor]:
+    """For each specimen that has several of the `rows`, their places there."""
+    if specimens is not None:
+        numbers, order = specimens.to(rows.device)[rows].sort()
+        counts = numbers.unique_consecutive(return_counts=True)[1]
+        yield from (own for own in order.split(counts.tolist()) if len(own) > 1)
 
 
 def _explained(solver: Nystrom) -> Tensor:

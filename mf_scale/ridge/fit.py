@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from mf_scale.parallel.job import Job
@@ -27,9 +29,15 @@ class Fit(NamedTuple):
 
 
 def fit_targets(
-    regression: Regression, targets: Tensor, plan: SolverPlan, job: Job, checkpoint: Checkpoint
+    regression: Regression,
+    targets: Tensor,
+    plan: SolverPlan,
+    job: Job,
+    checkpoint: Checkpoint,
+    specimens: np.ndarray | None = None,
 ) -> tuple[PreparedRidge, Fit]:
-    """`targets` are (n, c), and everyone's."""
+    """`targets` are (n, c), and everyone's. Rows with the same number in `specimens` share their noise."""
+    twins = None if specimens is None else torch.from_numpy(specimens)
     weights, partition = regression.weights, plan.partition(job.ranks, len(targets))
     weighted = targets if weights is None else targets * weights[:, None]
     intercepts = weighted.mean(0) * regression.has_intercept
@@ -48,8 +56,8 @@ def fit_targets(
         solution = ridge.solve(own)
         found = intercepts, solution.coefficients, solution.amplitude
         if isinstance(solver, Nystrom):
-            return ridge, Fit(*found, *error_bars(solver, targets, solution.coefficients))
-    return ridge, Fit(*found, DeferredBars(regression.ridge, weights, regression.seed), None)
+            return ridge, Fit(*found, *error_bars(solver, targets, solution.coefficients, twins))
+    return ridge, Fit(*found, DeferredBars(regression.ridge, weights, regression.seed, twins), None)
 
 
 @dataclass

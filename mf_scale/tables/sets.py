@@ -115,6 +115,7 @@ def _read(
     found, state = fitted_state(scan)
     schema, context = Schema(layout, state, ()), np.empty((len(scan.populated), 0))
     populations = scan.populations(found, schema, context)
+    populations.locate = lambda row: scan.index.describe(scan.populated[row])
     return Sets(populations, per_set("y", y), per_set("sample_weight", weights))
 
 

@@ -30,6 +30,7 @@ class ModelOptions:
     `why_log` then says which.
     With `prunes`, the view of a long log may drop most of the embedding's features.
     For `loadings`, which come from the log, see `ModelSpec`.
+    `uses_size` is None if tuning decides whether the view sees the number of agents.
     """
 
     views: tuple[type[View], ...]
@@ -43,6 +44,7 @@ class ModelOptions:
     why_log: str = ""
     prunes: bool = False
     loadings: Tensor | None = None
+    uses_size: bool | None = False
 
     def widest(self, rows: int, features: int, columns: int, actions: int) -> int:
         """The most coordinates that tuning can give a population, apart from its context."""

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.data.outliers import reined
 from mf_scale.data.targets import Targets
 from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.views.base import ScaledView, View
 from mf_scale.kernels.base import Kernel
 from mf_scale.kernels.stationary import Matern
-from mf_scale.model.rows import Scaling, row_kernel
+from mf_scale.model.rows import Scaling, column_reach, row_kernel
 from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime import mapped
@@ -25,6 +26,7 @@ from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import stored
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.search import Search, best_validated, standardised
+from mf_scale.tuning.specimens import as_bytes, find_specimens, group_means
 
 _LIKELIHOOD_ROWS = 256, 512, 1024
 _SAMPLE, _CENTRES = 2**14, 512
@@ -32,37 +34,46 @@ _NOISES = np.logspace(-6, 3, 28)  # n * ridge, over the kernel's mean diagonal.
 _STARTS = 1, 1 / 8, 1 / 64  # From long lengthscales alone, a fast wave would pass for noise.
 _MATERN_BONUS = 0.03  # In log likelihood per row. An RBF kernel can extrapolate wildly.
 _STEP, _MOST_STEPS, _CLEARLY_BETTER = 0.5, 6, 0.99
+_BETTER_WEIGHTED = 0.9
 _PLAIN = 2  # In median distances.
 
 
 class RowSample(NamedTuple):
-    """Some rows in random order, whose weights have mean 1. All rows weigh `total` together."""
+    """Some rows in random order, whose weights have mean 1. All rows weigh `total` together.
+
+    `specimens` are those of all rows.
+    """
 
     rows: Tensor
     targets: Tensor
     weights: Tensor
     total: float
+    specimens: np.ndarray | None
 
     @classmethod
     def draw(
         cls, rows: np.ndarray, targets: Targets, seed: int, device: torch.device
     ) -> "RowSample":
-        """A copy repeats its original's noise, which would pass for a signal. So copies are merged.
+        """Copies and repeated measurements share noise, which would pass for a signal.
 
-        A row that is seen with several targets recurs by nature, and is left as it is.
+        So they are merged, unless a row that is seen with several targets recurs by nature.
         """
         picked = pick_rows(len(targets.rows), _SAMPLE, seed)
         x = mapped.gather(rows, targets.rows[picked]).astype(np.float64)
         y = targets.values[picked]
         weights = np.ones(len(x)) if targets.weights is None else targets.weights[picked]
-        _, first, alike = np.unique(_as_bytes(x), return_index=True, return_inverse=True)
+        _, first, alike = np.unique(as_bytes(x), return_index=True, return_inverse=True)
         varies = np.bincount(alike, (y != y[first][alike]).any(1)) > 0
         keys = np.where(varies[alike], len(x) + np.arange(len(x)), alike)
-        _, first, merged = np.unique(keys, return_index=True, return_inverse=True)
-        order, weights = pick_rows(len(first), len(first), seed), np.bincount(merged, weights)
-        arrays = x[first[order]], y[first[order]], weights[order] / weights.mean()
+        if (specimens := find_specimens(x, picked, len(targets.rows))) is not None:
+            _, first, twins = np.unique(specimens[picked], return_index=True, return_inverse=True)
+            keys = keys[first][twins]
+        merged = np.unique(keys, return_inverse=True)[1]
+        x, y = (group_means(each, merged, weights) for each in (x, y))
+        order, weights = pick_rows(len(x), len(x), seed), np.bincount(merged, weights)
+        arrays = x[order], y[order], weights[order] / weights.mean()
         inputs, outputs, shares = (torch.as_tensor(each, device=device) for each in arrays)
-        return cls(inputs, outputs, shares, len(targets.rows) / weights.mean())
+        return cls(inputs, outputs, shares, len(targets.rows) / weights.mean(), specimens)
 
 
 @stored()
@@ -93,6 +104,11 @@ def tune_rows(
         pilot = Pilot(sample.rows[None].numpy(force=True), np.ones(1))
         medians = sample.rows.new_tensor(pilot.lengthscales(seed))
         best = trial(_likeliest(sample, kernels, medians, noise))
+        if (sample.weights != sample.weights[0]).any():
+            # A heavy row may be more precise, as the likelihood takes it, or only matter more.
+            even = sample._replace(weights=torch.ones_like(sample.weights))
+            other = trial(_likeliest(even, kernels, medians, noise))
+            best = best if best.error < _BETTER_WEIGHTED * other.error else other
         why["kernel"] = "the best marginal likelihood"
         if len(sample.rows) > _LIKELIHOOD_ROWS[-1]:
             # The small sample can mislead, as when the noise is uneven or many columns matter faintly.
@@ -135,6 +151,7 @@ def _likeliest(
 ) -> Kernel:
     """Several searches begin on a few rows, and only the best goes on to more."""
     rows, targets, weights = (each[: _LIKELIHOOD_ROWS[-1]] for each in sample[:3])
+    rows = reined(rows - rows.median(0).values, column_reach(rows))
 
     def start(kernel: Kernel, factor: float) -> Search:
         # A row is its own summary. With a count of one, the search's ridge is the noise.
@@ -190,7 +207,3 @@ def _trial(
     # A trial takes what its few centres miss for noise, whereas the whole fit can have more.
     best = float(noises[errors.argmin()])
     return _Trial(float(errors.min()), kernel, max(best - missed, best / 10, _NOISES[0] * diagonal))
-
-
-def _as_bytes(table: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(table).view(f"V{table[0].nbytes}")[:, 0]

@@ -97,6 +97,12 @@ class Search:
         moved._position = other._position
         return moved
 
+    def weighted(self, weights: Tensor) -> "Search":
+        """A copy whose rows have these weights."""
+        other = copy(self)
+        other._weights = weights
+        return other
+
     def tied(self) -> "Search":
         """A fresh search in which all lengthscales keep their first ratios."""
         scaled = self._scaled.tied(self._scaled.groups >= 0)
@@ -133,8 +139,11 @@ class Search:
             total += float(self.at(others)._left_out_squares(targets)[folds == fold].sum())
         return total / len(targets)
 
+    def left_out_errors(self, targets: Tensor) -> Tensor:
+        return left_out_errors(*self._process(self._position), targets)
+
     def _left_out_squares(self, targets: Tensor) -> Tensor:
-        errors = left_out_errors(*self._process(self._position), targets)
+        errors = self.left_out_errors(targets)
         return errors.square().reshape(len(errors), -1).mean(1) * self._weights
 
     def _cost(self, targets: Tensor, position: np.ndarray) -> tuple[float, np.ndarray]:

@@ -23,6 +23,7 @@ _ROUNDS, _ROWS = 2, 512
 _MOMENTS_BONUS = 0.03  # Moments extrapolate best, so another view must win clearly.
 _HOPELESS = 0.3  # A view that is this far behind is not tuned again.
 _RIDGE_FACTORS = 1, 20, 400  # Cross-validation tries the tuned ridge times each of these.
+_WEIGHTED_FACTORS = 1, 3, 10, 30, 100
 _CLEARLY_WORSE = 1.25
 
 
@@ -59,7 +60,9 @@ class Tuner:
         if are_lone_agents and len(kinds) > 1:  # One agent gives no estimate of sampling noise.
             kinds = tuple(kind for kind in kinds if not kind.removes_noise)
         count = int(actions.max()) + 1
-        request = Request(summaries, states, count, options.rank, options.is_centred)
+        request = Request(
+            summaries, states, count, options.rank, options.is_centred, bool(options.uses_size)
+        )
         self.searches = []
         for kind in kinds:
             scaled = kind.fit(request, actions.device)
@@ -116,6 +119,17 @@ class Tuner:
                 [self.best, *(s for s in self.searches if s.view is not self.best.view)], centred
             )
             self.was_overruled = True
+
+    def reweigh(self, weights: Tensor, targets: Tensor) -> float:
+        """Take the ridge with the least left-out error under these weights. Returns that error."""
+        centred, search = (
+            standardised(targets, self.options.is_centred),
+            self.best.weighted(weights),
+        )
+        others = [search.with_ridge_times(factor) for factor in _WEIGHTED_FACTORS]
+        errors = [each.left_out_error(centred) for each in others]
+        self.best = others[int(np.argmin(errors))]
+        return min(errors)
 
     def _cross_validate(self, targets: Tensor) -> float:
         """Switch to another setting if it predicts left-out rows clearly better. Returns the error.

@@ -159,6 +159,10 @@ def test_a_misspelt_array_is_not_dropped_in_silence(run):
         (f"fit objects.npz {FIT}", "Python objects"),
         (f"fit partial.npz {FIT}", "no array named rewards"),
         (f"fit nan.npz {FIT}", "population 0, agent 0, column 0 is NaN"),
+        (
+            f"fit log.npz {FIT} --outliers drop",
+            "outliers is 'drop'; choose one of 'refuse', 'keep'",
+        ),
         (f"fit log.npz {FIT} --gamma 1", "gamma is 1.0"),
         (f"fit log.npz {FIT} --ridge small", "ridge is 'small'"),
         (f"fit log.npz {FIT} --out log.npz", "would overwrite"),

@@ -8,6 +8,7 @@ import torch
 from gpytorch import kernels
 from linear_operator import to_linear_operator
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn import kernel_ridge, linear_model
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -36,6 +37,7 @@ def gpytorch_kernel(name):
         kernel = {
             "rbf": lambda: scaled(rbf(ard_num_dims=3, lengthscale_constraint=bounded)),
             "active": lambda: scaled(kernels.MaternKernel(1.5, ard_num_dims=2, active_dims=(2, 0))),
+            "twice": lambda: scaled(rbf(ard_num_dims=3, active_dims=(0, 0, 1))),
             "linear": kernels.LinearKernel,
             "rq": lambda: kernels.RQKernel(ard_num_dims=3),
             "composite": lambda: (
@@ -101,6 +103,7 @@ def test_it_agrees_with_scikit_learn(solver, weights):
     ("name", "options"),
     [
         *((name, {}) for name in NAMES),
+        ("twice", {}),
         *(("composite", {"solver": each}) for each in ("cg", "nystrom")),
         ("composite", {"backend": "keops"}),
     ],
@@ -115,6 +118,13 @@ def test_it_agrees_with_gpytorchs_exact_process(name, options):
     assert_allclose(mean, expected.mean, atol=1e-6, rtol=0)
     assert_allclose(std, expected.stddev, atol=1e-6, rtol=0)
     assert model.summary()["engine"]["backend"] == options.get("backend", "torch")
+
+
+def test_a_sparse_matrix_gives_the_dense_result():
+    x, new = (np.where(each > 5, each, 0) for each in (X, NEW))
+    model = mf.KernelRidge(RBF, 1e-3)
+    found = model.fit(sparse.csr_matrix(x), Y).predict(sparse.coo_array(new))
+    assert_allclose(found, model.fit(x, Y).predict(new))
 
 
 def test_a_linear_kernel_has_a_free_intercept():
@@ -222,6 +232,12 @@ def test_many_mapped_rows_use_float32_products(tmp_path, monkeypatch):
         ({"kernel": kernels.RBFKernel(batch_shape=torch.Size([2]))}, {}, "batch shape"),
         ({"kernel": kernels.RBFKernelGrad()}, {}, "several outputs"),
         ({"kernel": Triangle(), "backend": "keops"}, {}, "no formula"),
+        ({"kernel": kernels.RQKernel(active_dims=[0, 0]), "backend": "keops"}, {}, "no formula"),
+        ({}, {"X": np.ma.masked_greater(X, 7)}, "X has masked"),
+        ({}, {"X": list(np.ma.masked_greater(X, 7))}, "X has masked"),
+        ({}, {"X": np.arange(120).astype("M8[s]")[:, None]}, "each date"),
+        ({}, {"X": pd.DataFrame({"a": pd.to_timedelta(range(120))})}, "each date"),
+        ({}, {"X": np.array([[np.datetime64(k, "ns")] for k in range(120)], object)}, "each date"),
         ({"kernel": RBF | {"lengthscale": [1, 2]}}, {}, "2 lengthscales"),
         ({"kernel": kernels.GridInterpolationKernel(kernels.RBFKernel(), 9, 3)}, {}, "grid_bounds"),
         ({}, {"X": pd.DataFrame({"a": Y[:, 0], "b": pd.Timestamp(0)})}, "each date"),

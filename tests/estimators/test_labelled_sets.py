@@ -5,9 +5,13 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
+from sklearn.base import clone
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold, cross_val_score
+from sklearn.utils.class_weight import compute_sample_weight
 
 import mf_scale as mf
+from tests import samples
 
 QUICK = {"features": 16, "view": "moments"}
 
@@ -43,6 +47,53 @@ def test_labels_without_a_signal_get_their_shares():
     labels = np.random.default_rng(5).random(120) < 0.3
     model = mf.DistributionClassifier(**QUICK).fit(shifted(120, 1, 0)[0], labels)
     assert_allclose(model.predict_proba(SETS)[:, 1], labels.mean(), atol=0.15)
+
+
+def test_weights_that_balance_a_rare_class_keep_the_ranking():
+    rng = np.random.default_rng(0)
+    labels = np.r_[rng.random(250) < 0.1, rng.random(500) < 0.5]
+    sets = rng.normal(size=(750, 30, 2)) + labels[:, None, None] * [0.35, 0]
+    weights = compute_sample_weight("balanced", labels[:250])
+    best = roc_auc_score(labels[250:], sets[250:, :, 0].mean(1))
+    model = mf.DistributionClassifier(**QUICK).fit(sets[:250], labels[:250], sample_weight=weights)
+    assert roc_auc_score(labels[250:], model.predict_proba(sets[250:])[:, 1]) > best - 0.04
+    rows = np.column_stack([sets.mean(1), sets.std(1)])
+    model = mf.KernelRidge().fit(rows[:250], labels[:250], weights)
+    assert roc_auc_score(labels[250:], model.predict(rows[250:])) > best - 0.04
+
+
+@pytest.mark.parametrize(
+    ("given", "factor"), [({1: 3}, 3), ("balanced", (LABELS == 0).sum() / LABELS.sum())]
+)
+def test_class_weights_multiply_the_odds(given, factor, tmp_path):
+    plain = mf.DistributionClassifier(**QUICK).fit(SETS, LABELS).predict_proba(SETS)
+    mf.DistributionClassifier(class_weight=given, **QUICK).fit(SETS, LABELS).save(tmp_path / "m")
+    found = (model := mf.load(tmp_path / "m")).predict_proba(SETS)
+    assert_allclose(found[:, 1] / found[:, 0], factor * plain[:, 1] / plain[:, 0])
+    assert model.class_weight == given
+    with pytest.raises(mf.InputError, match=r"keys are among \[0, 1\]"):
+        mf.DistributionClassifier(class_weight={"1": 3}).fit(SETS, LABELS)
+
+
+def test_weights_in_the_place_of_the_checkpoint_are_refused():
+    with pytest.raises(mf.InputError, match=r"checkpoint.*sample_weight="):
+        mf.DistributionRidge().fit(SETS, LABELS, np.ones(40))
+    with pytest.raises(mf.InputError, match=r"checkpoint.*sample_weight="):
+        mf.DistributionClassifier(by="bag").fit(TABLE.assign(w=1.0), "kind", "w")
+
+
+def test_a_total_is_learned_and_a_mean_ignores_the_size(tmp_path):
+    sets = samples.ragged(200)
+    totals, means = (np.array([f(each[:, 0]) for each in sets]) for f in (np.sum, np.mean))
+    model = mf.DistributionRidge(**QUICK).fit(sets[:100], totals[:100])
+    model.save(tmp_path / "m")
+    for each in (
+        mf.load(tmp_path / "m"),
+        clone(model).set_params(**model.settings_).fit(sets[:100], totals[:100]),
+    ):
+        assert each.score(sets[100:], totals[100:]) > 0.95
+    model.fit(sets[:100], means[:100])
+    assert_allclose(model.predict([sets[0].repeat(50, 0)]), model.predict(sets[:1]), atol=1e-3)
 
 
 def test_small_wide_sets_get_the_exact_kernel(tmp_path):

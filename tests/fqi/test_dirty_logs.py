@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
-from mf_scale.data.outliers import extreme_rewards
+from mf_scale.data.outliers import far_rewards
 from mf_scale.embedding.embedded import unpack
 from mf_scale.embedding.repeats import original_steps
 from mf_scale.fqi.clocks import clock_warnings
@@ -72,18 +72,26 @@ def test_an_offset_in_the_rewards_changes_nothing(clean, probes, offset):
     assert noise[0] == pytest.approx(noise[1], rel=0.05)
 
 
-@pytest.mark.parametrize(("rows", "value"), [([7], 99), ([7, 50, 90], -999), ([7], 6)])
-def test_a_glitched_reward_is_named(rows, value):
+@pytest.mark.parametrize(("rows", "value"), [([7], 99), ([7, 50, 90], -999)])
+def test_a_glitched_reward_is_refused(rows, value):
     data = transitions(rewards=np.where(np.isin(ROWS, rows), value, LOG["rewards"]))
+    with pytest.raises(mf.InputError, match=f"transition 7 has the reward {value},.*outliers="):
+        mf.MFFQI(0.5, **samples.FIXED).fit(data)
+
+
+@pytest.mark.parametrize("rows", [[7], [7, 50, 90]])
+def test_rewards_that_may_be_real_get_a_warning(rows):
+    data = transitions(rewards=np.where(np.isin(ROWS, rows), 6, LOG["rewards"]))
     with pytest.warns(mf.DataWarning) as said:
         mf.MFFQI(0.5, **samples.FIXED).fit(data)
-    assert any(f"transition 7 has the reward {value}," in str(each.message) for each in said)
+    assert any("transition 7 has the reward 6," in str(each.message) for each in said)
 
 
 def test_a_glitch_is_named_among_sparse_rewards_and_at_an_episodes_end():
     for rewards, ends in ((ROWS % 30 == 0, None), (LOG["rewards"], ROWS % 25 == 7)):
         log = LOG | {"rewards": np.where(ROWS == 7, 99, rewards), "terminals": ends}
-        assert "7 has the reward 99" in extreme_rewards(unpack(mf.Transitions(**log))[1], str)
+        data = mf.Transitions(**log)
+        assert far_rewards(data.rewards, data.terminals)[:2] == (7, 99)
 
 
 def test_rare_and_skewed_rewards_are_no_glitches():
@@ -93,7 +101,8 @@ def test_rare_and_skewed_rewards_are_no_glitches():
         {"rewards": rng.lognormal(size=200)},
         {"rewards": LOG["rewards"] + 100 * is_goal, "terminals": is_goal},
     ):
-        assert extreme_rewards(unpack(transitions(**changes))[1], str) is None
+        data = transitions(**changes)
+        assert far_rewards(data.rewards, data.terminals) is None
 
 
 def with_column(before, after):

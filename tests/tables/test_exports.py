@@ -298,11 +298,16 @@ def test_dates_among_the_state_columns_are_named():
 def test_an_extreme_reward_is_named_by_its_row(tmp_path):
     table = frame(runs=20)
     is_glitch = (table.run == 7) & (table.t == 2)
-    path = as_csv(table.assign(gain=table.gain.mask(is_glitch, 99)), tmp_path)
-    with pytest.warns(
-        mf.DataWarning, match=f"row {is_glitch.argmax() + 2}, column 'gain' has the reward 99"
-    ):
-        read(path)
+    where = f"row {is_glitch.argmax() + 2}, column 'gain' has the reward"
+    doubtful, glitched = (
+        read(as_csv(table.assign(gain=table.gain.mask(is_glitch, each)), tmp_path))
+        for each in (99, -9999)
+    )
+    with pytest.warns(mf.DataWarning) as said:
+        fit(doubtful)
+    assert any(f"{where} 99" in str(each.message) for each in said)
+    with pytest.raises(mf.InputError, match=f"{where} -9999"):
+        mf.MFFQI().fit(mf.embed(glitched[3:], features=2))
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mf_scale.backends.products.choose import Shape, checked, choose_backend
 from mf_scale.data.arrays import to_floats
+from mf_scale.data.outliers import reined
 from mf_scale.data.populations import read_agents
 from mf_scale.data.store import Store
 from mf_scale.embedding.pilot import Pilot
@@ -22,6 +23,7 @@ from mf_scale.storage.records import stored
 MOST_POPULATIONS, MOST_AGENTS = 2**11, 2**16
 _ROUNDING = 1e-7  # The root of that in a squared distance, as the roughest kernel takes one.
 _AGENTS_AT_ONCE = 128
+_REACH = 1e4  # In lengthscales.
 _RESOLUTION = 1e-12  # Of the populations' Gram matrix, as a share of its largest eigenvalue.
 
 
@@ -72,7 +74,7 @@ class ExactEmbedder:
     ) -> "ExactEmbedder":
         states, weights = _everyone(store)
         centre, offsets = torch.from_numpy(pilot.centre()), np.r_[0, store.sizes.cumsum()]
-        agents = (states - centre) / torch.from_numpy(kernel.lengthscales(store.width, "inner"))
+        agents = _scaled(states, centre, kernel)
         shares = weights / np.add.reduceat(weights, offsets[:-1]).repeat(store.sizes)
         owners = np.arange(len(store)).repeat(store.sizes)
         tensors = agents, torch.from_numpy(shares), torch.from_numpy(owners)
@@ -109,7 +111,7 @@ class ExactEmbedder:
         centre, agents, shares, owners = (
             send(each, device) for each in (self.centre, self.agents, self.shares, self.owners)
         )
-        points = (values - centre) / send(self.kernel.lengthscales(len(centre), "inner"), device)
+        points = _scaled(values, centre, self.kernel)
         weights = points.new_ones(len(points)) if weights is None else weights
         chosen = choose_backend(self.backend, Shape(base, len(centre), 1, torch.float64, device))
         backend = checked(chosen, is_named=self.backend != "auto")
@@ -125,6 +127,11 @@ class ExactEmbedder:
             with_logged[first:stop].index_add_(1, owners, at[: len(agents)].T * shares)
             with_itself[first:stop] = (at[len(agents) :] * masses).sum(0)
         return self.kernel.variance * with_logged, self.kernel.variance * with_itself
+
+
+def _scaled(values: Tensor, centre: Tensor, kernel: Kernel) -> Tensor:
+    lengthscales = send(kernel.lengthscales(len(centre), "inner"), values.device)
+    return reined((values - centre) / lengthscales, _REACH)
 
 
 def _everyone(store: Store) -> tuple[Tensor, np.ndarray]:

@@ -21,6 +21,7 @@ from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import Blocks
+from mf_scale.runtime.transfers import send
 
 # How many directions to keep. None keeps the summary whole.
 Rank = int | Literal["auto"] | None
@@ -40,6 +41,7 @@ class Request(NamedTuple):
     actions: int
     rank: Rank
     is_centred: bool
+    uses_size: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,7 @@ class View:
     """Maps a population to [(summary - mean) @ basis, standardised context].
 
     Without a basis, the summary is kept whole. A pruned view sees only the embedding's features
-    numbered `kept`.
+    numbered `kept`. With `uses_size`, the context ends with the log of the number of agents.
     """
 
     name: ClassVar[str]
@@ -61,6 +63,7 @@ class View:
     context_centre: Tensor
     context_scale: Tensor
     kept: Tensor | None = field(default=None, kw_only=True)
+    uses_size: bool = field(default=False, kw_only=True)
 
     @classmethod
     def widest(cls, rank: Rank, rows: int, features: int, columns: int, actions: int) -> int:
@@ -89,9 +92,11 @@ class View:
         # This uses the embedding's seed, so that the one seed in `settings_` repeats both.
         picked = states[pick_rows(len(states), most, summaries.embedder.seed)]
         averages, context = summaries.read(picked, device, cls.uses_moments)
+        context = with_sizes(context, summaries.sizes[picked], request.uses_size)
         summary = cls.summary(averages)
         mean = summary.mean(0) if request.is_centred else summary.new_zeros(summary.shape[1])
-        view, weights = cls(mean, None, *context_scaling(context)).reduce(summary - mean, request)
+        whole = cls(mean, None, *context_scaling(context), uses_size=request.uses_size)
+        view, weights = whole.reduce(summary - mean, request)
 
         sample = view(averages[:_ROWS_FOR_DISTANCES], context[:_ROWS_FOR_DISTANCES])
         summary, context = sample.tensor_split([len(weights)], dim=1)
@@ -175,6 +180,7 @@ class View:
     ) -> tuple[Tensor, Tensor]:
         """The same for some logged populations, with their context."""
         averages, context = summaries.read(numbers, device, self.uses_moments)
+        context = with_sizes(context, summaries.sizes[numbers], self.uses_size)
         if self.uses_moments and self.uses_embedding:
             averages = self.select(summaries.read(numbers, device)[0], averages)
         return averages if self.uses_moments else self._own(averages), context
@@ -232,6 +238,12 @@ class ScaledView:
         """With the coordinates that are flagged in `together` in one group."""
         groups = torch.where(together, -1, self.groups).unique(return_inverse=True)[1]
         return replace(self, groups=groups)
+
+
+def with_sizes(context: Tensor, sizes: np.ndarray, is_wanted: bool) -> Tensor:
+    if not is_wanted:
+        return context
+    return torch.column_stack([context, send(np.log(sizes, dtype=np.float64), context.device)])
 
 
 def context_scaling(context: Tensor) -> tuple[Tensor, Tensor]:

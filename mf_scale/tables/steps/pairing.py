@@ -4,6 +4,7 @@ import numpy as np
 
 from mf_scale.data.agents import AgentTransitions
 from mf_scale.data.labels import warn_of_spellings
+from mf_scale.data.outliers import far_rewards
 from mf_scale.data.populations import Populations, read_agents, span_of
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError
@@ -101,9 +102,24 @@ class Pairing:
             self._actions.labels if self._actions.holds_names else as_values(self._actions.labels)
         )
         rewards = rewards if varies else steps.reward
-        return AgentTransitions(
+        log = AgentTransitions(
             sides[0], labels[codes], rewards, sides[1], episodes=episodes[steps.episode]
         )
+
+        if far := far_rewards(log.rewards):
+            step = np.searchsorted(offsets, far.worst, "right") - 1 if varies else far.worst
+            where = self._locate(populations, steps.state[step], far.value if varies else None)
+            log.reward_sources = {(far.worst, far.value): where}
+        return log
+
+    def _locate(self, populations: Populations, number: int, reward: float | None) -> str:
+        """Name a step, and the agent who has that reward in it."""
+        scan = self._scan
+        where = f"in {scan.agents.name}, {scan.index.describe(scan.populated[number])},"
+        if reward is None:
+            return where
+        names, *_, rewards = mapped.read(scan.carried, span_of(populations, number)).T
+        return f"{where} agent {quoted(self._names.show(names[np.argmax(rewards == reward)]))}"
 
     def _paired(self, populations: Populations, number: int) -> list[np.ndarray]:
         """A step's states, next states, weights, actions' codes and rewards."""

@@ -9,7 +9,7 @@ from mf_scale.data.agents import MOST_ACTIONS, AgentTransitions
 from mf_scale.data.coded import Coded
 from mf_scale.data.labels import MAX_ACTIONS, as_records, encode_actions, mask_columns
 from mf_scale.data.logs import Log
-from mf_scale.data.outliers import extreme_rewards
+from mf_scale.data.outliers import far_rewards
 from mf_scale.data.report import Report
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.steps import Steps
@@ -100,12 +100,13 @@ def read_transitions(
     else:
         log = Log(Store([("populations", populations)]), steps, episodes, is_trajectories=True)
         transitions = transitions_of(log, layout.allowed_binds)
-    _warn_of_doubts(scan, line, steps)
+        transitions.reward_sources = _far_reward(scan, line, steps)
+    _warn_of_doubts(scan, line)
     transitions.report = report
     return transitions
 
 
-def _warn_of_doubts(scan: Scan, line: Timeline, steps: Steps) -> None:
+def _warn_of_doubts(scan: Scan, line: Timeline) -> None:
     scan.warn_of_empty_rows()
     for reason in (LeftOut.GAP, LeftOut.NO_AGENTS):
         if (left := line.left_out.get(reason)) is not None:
@@ -124,12 +125,14 @@ def _warn_of_doubts(scan: Scan, line: Timeline, steps: Steps) -> None:
             DataWarning,
         )
 
-    def locate(transition: int) -> str:
-        step = scan.order[line.kept[transition] + line.reward.is_late]
-        return f"{line.reward.column.locate(step)}, column {layout.reward!r}"
 
-    if not layout.agent and (doubt := extreme_rewards(steps, locate)):
-        warn(doubt, DataWarning)
+def _far_reward(scan: Scan, line: Timeline, steps: Steps) -> dict[tuple[int, float], str]:
+    """Find the row of a far reward, for a fit to name."""
+    if (far := far_rewards(steps.reward, steps.terminal)) is None:
+        return {}
+    step = scan.order[line.kept[far.worst] + line.reward.is_late]
+    where = f"{line.reward.column.locate(step)}, column {scan.layout.reward!r}"
+    return {(int(steps.state[far.worst]), far.value): where}
 
 
 def _outcome_columns(tables: Tables, actions: LabelEncoder | None) -> list[StepColumn]:
