@@ -13,6 +13,7 @@ from mf_scale.data.labels import (
     MAX_ACTIONS,
     as_labels,
     as_rows,
+    given_names,
     is_missing,
     mask_labels,
     plain_action,
@@ -93,7 +94,7 @@ class ActionSet:
     def _lever_rows(self, taken: Any) -> np.ndarray:
         assert self.levers
         names = self.levers.names
-        order = order_of(names_of(taken), tuple(names), "taken") if len(names) > 1 else None
+        order = order_of(names_of(taken), given_names(names), "taken")
         try:
             rows = [
                 np.full(len(names), np.nan) if each is None else to_row(each)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mf_scale.data.labels import Labels, encode_actions, lever_names
+from mf_scale.data.labels import Labels, encode_actions, lever_names, mask_columns
 from mf_scale.data.logs import Log
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Outline, Part, Store
@@ -46,11 +46,16 @@ class _ChunkedStore(Store):
     """A store that reads the chunks again on each pass, and checks that they have not changed."""
 
     def __init__(
-        self, chunks: Chunks, records: list[_Record], names: list[str], costs: Sequence[int] | None
+        self,
+        chunks: Chunks,
+        records: list[_Record],
+        names: list[str],
+        costs: Sequence[int] | None,
+        actions: np.ndarray,
     ) -> None:
         self._chunks, self._records, self._names, self._costs = chunks, records, names, costs
         self._record_of_part = [record for record in records for _ in record.outlines]
-        super().__init__(self, [each for record in records for each in record.outlines])
+        super().__init__(self, [each for record in records for each in record.outlines], actions)
 
     def __iter__(self) -> Iterator[Part]:
         return (part for _, part in self.select(range(len(self._record_of_part))))
@@ -102,10 +107,11 @@ def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
                 f"{record.name} repeats {original}, so it counts twice; give it once.", DataWarning
             )
             break
-    store = _ChunkedStore(chunks, records, names, costs)
-    firsts = store.firsts[np.cumsum([0] + [len(record.outlines) for record in records[:-1]])]
+    counts = [sum(len(each.sizes) for each in record.outlines) for record in records]
+    firsts = np.cumsum([0, *counts[:-1]])
     episodes, episode = _episodes(records)
     steps = joined_steps({record.name: record.steps for record in records}, firsts, episode)
+    store = _ChunkedStore(chunks, records, names, costs, mask_columns(steps.labels))
     return Log(store, steps, episodes, all(record.is_trajectories for record in records))
 
 

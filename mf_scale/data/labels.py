@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.names import are_default, names_of, without_index
+from mf_scale.data.names import Names, are_default, names_of, without_index
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.runtime.text import folded
 from mf_scale.storage.records import Codec
@@ -63,6 +63,15 @@ def as_rows(labels: np.ndarray) -> np.ndarray:
 
 def lever_names(labels: np.ndarray) -> list[str]:
     return list(labels.dtype.names or ["action"])
+
+
+def given_names(levers: Sequence[str]) -> Names:
+    """None for levers that came from an array, or for a lone one."""
+    return None if len(levers) == 1 or (*levers,) == _numbered_levers(len(levers)) else (*levers,)
+
+
+def _numbered_levers(count: int) -> tuple[str, ...]:
+    return tuple(f"lever {k}" for k in range(count))
 
 
 def masked_levels(labels: np.ndarray) -> tuple[tuple[int, float], ...]:
@@ -139,7 +148,7 @@ def as_actions(given: Any) -> np.ndarray:
         return as_labels("actions", given)
     names = names_of(given)
     if not names or are_default(names) or len({*names} - {""}) < len(names):
-        names = tuple(f"lever {k}" for k in range(rows.shape[1]))
+        names = _numbered_levers(rows.shape[1])
     try:
         return as_records(rows, names)
     except (TypeError, ValueError):

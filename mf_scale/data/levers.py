@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mf_scale.data.labels import MAX_ACTIONS, as_records, as_rows, lever_names, masked_levels
+from mf_scale.data.labels import (
+    MAX_ACTIONS,
+    as_records,
+    as_rows,
+    given_names,
+    lever_names,
+    masked_levels,
+)
 from mf_scale.data.spaces import Range
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError
@@ -95,7 +102,8 @@ class Levers:
 
     def _require_same(self, steps: Steps) -> None:
         names = lever_names(steps.labels)
-        if len(names) != len(self.each) or (names != self.names and set(names) == set(self.names)):
+        own, theirs = given_names(self.names), given_names(names)
+        if len(names) != len(self.each) or (own and theirs and own != theirs):
             raise InputError(
                 f"the log's levers are {names}, but the model's are {self.names}; give the same "
                 "ones, in that order."

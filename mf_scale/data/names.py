@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mf_scale.data.schema import Schema
-from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.errors import InputError
 from mf_scale.runtime.text import folded
 from mf_scale.storage.records import stored
 
@@ -33,8 +33,7 @@ class ColumnNames(NamedTuple):
         """The context and masks that have these names, with their columns in the `wanted` order."""
         if order := order_of(self.context, wanted.context, f"the context of {where}"):
             context = None if context is None else context[:, order]
-        # Masks are often named like can_heat, and not after the actions themselves.
-        order = order_of(self.allowed, wanted.allowed, f"allowed of {where}", warns=False)
+        order = order_of(*_as_actions(self.allowed, wanted.allowed), f"allowed of {where}")
         if order and len(order) == len(self.allowed or ()):  # Another chunk may log the rest.
             allowed = None if allowed is None else allowed[:, order]
         return context, allowed
@@ -95,7 +94,7 @@ def column_names(
     return named(names.state, "column", widths[0]), named(names.context, "context", widths[1])
 
 
-def order_of(found: Names, wanted: Names, where: str, warns: bool = True) -> list[int] | None:
+def order_of(found: Names, wanted: Names, where: str) -> list[int] | None:
     """The positions in `found` of the `wanted` columns, or None to keep them as they are."""
     if found is None or wanted is None or found == wanted:
         return None
@@ -108,9 +107,18 @@ def order_of(found: Names, wanted: Names, where: str, warns: bool = True) -> lis
             return [have.index(name) for name in want]
     if len(found) != len(wanted):
         return None  # That is refused where arrays are checked too.
-    both = f"{where} has the columns {list(found)}, where {list(wanted)} are expected"
-    if any(own != name and own in want for own, name in zip(have, want, strict=True)):
-        raise InputError(f"{both}; give them the same names.")
-    if warns:
-        warn(f"{both}, so they are matched by position. Give them the same names.", DataWarning)
-    return None
+    raise InputError(
+        f"{where} has the columns {list(found)}, where {list(wanted)} are expected; give them the "
+        "same names, or give an array, whose columns are matched by position."
+    )
+
+
+def _as_actions(columns: Names, actions: Names) -> tuple[Names, Names]:
+    """Both, spelt alike if the columns put the same text around every action, as in can_heat."""
+    if columns is None or actions is None or set(actions) <= set(columns):
+        return columns, actions
+    have, want = (tuple(folded(k).removesuffix(".0") for k in each) for each in (columns, actions))
+    for before, found, after in (name.rpartition(want[0] or " ") for name in have):
+        if found and set(spelt := tuple(before + name + after for name in want)) <= set(have):
+            return have, spelt
+    return (None, None) if are_default(want) else (columns, actions)

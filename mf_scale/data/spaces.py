@@ -23,7 +23,7 @@ def ranges_of(space: Any) -> list[Range]:
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, spaces.Discrete):
-        low, high = space.start, space.start + space.n - 1
+        low, high = space.start, space.start + (space.n - 1)
     elif isinstance(space, spaces.MultiDiscrete):
         low, high = space.start, space.start + space.nvec - 1
     else:
@@ -69,11 +69,12 @@ def rebuild_space(tree: Tree) -> Any:
     if "parts" in tree:
         return spaces.Tuple(map(rebuild_space, tree["parts"]))
     dtype = tree["dtype"]
-    low, high = (
-        np.array(tree[end]).astype(dtype).reshape(tree["shape"]) for end in ("low", "high")
-    )
+    texts = np.reshape([tree["low"], tree["high"]], (2, *tree["shape"]))
+    ends = texts == "True" if dtype == "bool" else texts.astype(dtype)
+    low, high = ends[0, ...], ends[1, ...]
     if tree["kind"] == "Box":
         return spaces.Box(low, high, dtype=dtype)
     if tree["kind"] == "Discrete":
-        return spaces.Discrete(int(high - low + 1), start=int(low))
+        given = {} if dtype == "int64" else {"dtype": dtype}  # Gymnasium 1.0 has no other.
+        return spaces.Discrete(int(high - low + 1), start=int(low), **given)
     return spaces.MultiDiscrete(high - low + 1, dtype, start=low)

@@ -53,11 +53,19 @@ class Store:
         names: the order of all parts' named columns. Parts that are not a list must see to it.
     """
 
-    def __init__(self, parts: Iterable[Part], outlines: list[Outline] | None = None) -> None:
+    def __init__(
+        self,
+        parts: Iterable[Part],
+        outlines: list[Outline] | None = None,
+        actions: np.ndarray | None = None,
+    ) -> None:
+        """Named masks are put in the order of `actions`."""
         outlines = outlines or [Outline.of(*part) for part in parts]
         self.schema = _common_schema((each.name, each.schema) for each in outlines)
         tables_first = sorted(outlines, key=lambda each: each.schema is None)
         self.names = ColumnNames.first_of(each.names for each in tables_first)
+        if actions is not None and self.names.allowed:
+            self.names = self.names.with_actions(actions)
         if isinstance(parts, list):
             parts = [(name, part.aligned(self.names, name)) for name, part in parts]
             outlines = [Outline.of(*part) for part in parts]

@@ -16,13 +16,14 @@ from mf_scale.data.chunks import join, joined_steps
 from mf_scale.data.labels import mask_columns
 from mf_scale.data.logs import Log
 from mf_scale.data.populations import Populations
+from mf_scale.data.schema import Schema
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Outline, Store
 from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.embedding.embedded import Embedded, unpack
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.summaries import Summaries, checksum_of_maps
-from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 
@@ -31,6 +32,7 @@ def concat(logs: Sequence[Transitions] | Sequence[Embedded]) -> Any:
     """Join `Transitions`, or else batches that were embedded alike.
 
     The episodes are numbered afresh, so two logs never share one, even if they had the same label.
+    An action that a log's masks do not cover is forbidden in that log.
     """
     if (
         not isinstance(logs, list | tuple)
@@ -44,12 +46,14 @@ def concat(logs: Sequence[Transitions] | Sequence[Embedded]) -> Any:
     columns = mask_columns(joined.labels)
     if isinstance(logs[0], Embedded):
         masks = [_widened(a, b, columns) for a, b in zip(sources, steps, strict=True)]
-        return _joined_batches(
-            [replace(a, allowed=b) for a, b in zip(sources, masks, strict=True)], steps, joined
-        )
+        parts = [
+            replace(a, allowed=b, names=a.names._replace(allowed=None))
+            for a, b in zip(sources, masks, strict=True)
+        ]
+        return _joined_batches(parts, steps, joined)
     if all(isinstance(each.parts, list) for each in sources):
         named = [
-            (f"{name} of logs[{k}]", _with_masks_for(part, steps[k], columns))
+            (f"{name} of logs[{k}]", _with_masks_for(part, each, steps[k], columns))
             for k, each in enumerate(sources)
             for name, part in each.parts
         ]
@@ -75,28 +79,38 @@ def _with_separate_episodes(parts: Sequence[Steps]) -> tuple[list[Steps], np.nda
     return renumbered, np.arange(count)
 
 
-def _with_masks_for(part: Any, steps: Steps, columns: np.ndarray) -> Populations:
+def _with_masks_for(
+    part: Populations, store: Store, steps: Steps, columns: np.ndarray
+) -> Populations:
     part = copy(part)
-    if part.allowed is not None and len(columns) > part.allowed.shape[1]:
-        # A table keeps the flags of actions that its own log never took.
-        is_table = hasattr(part, "allowed_of")
-        part.allowed = part.allowed_of(columns) if is_table else _widened(part, steps, columns)
-        part.names = part.names._replace(allowed=None)
+    if store.allowed is not None and len(columns) > (count := store.allowed.shape[1]):
+        if part.allowed is None:
+            part.allowed = np.ones((len(part), count), bool)
+        part.allowed, part.names = _widened(part, steps, columns), part.names._replace(allowed=None)
     return part
 
 
 def _widened(part: Any, steps: Steps, columns: np.ndarray) -> np.ndarray | None:
     """Its masks, with a column for each action of the joined log."""
     own = mask_columns(steps.labels).tolist()
-    if part.allowed is None or not (new := [k for k in columns.tolist() if k not in own]):
+    places = np.array([own.index(k) if k in own else -1 for k in columns.tolist()])
+    if part.allowed is None or (places >= 0).all():
         return part.allowed
-    warn(
-        f"One log never took the actions {new}, so it has no masks for them, and they count as "
-        "allowed there. If they were not, build the log from all the rows at once.",
-        DataWarning,
-    )
-    padded = np.column_stack([part.allowed, np.ones(len(part.allowed), bool)])
-    return padded[:, [own.index(k) if k in own else -1 for k in columns.tolist()]]
+    # A table keeps the flags of actions that its own log never took.
+    allowed = part.allowed_of(columns) if hasattr(part, "allowed_of") else None
+    if allowed is None or allowed.shape[1] != len(columns):
+        allowed = np.pad(part.allowed, ((0, 0), (0, 1)))[:, places]
+    # A table that has flags for only some of its actions leaves the others free.
+    is_free = _lack_flags(part.schema, columns)
+    return np.where(is_free & (places < 0), is_free[places >= 0].any(), allowed)
+
+
+def _lack_flags(schema: Schema | None, columns: np.ndarray) -> np.ndarray:
+    if schema is None or not (flagged := schema.layout.allowed_for):
+        return np.zeros(len(columns), bool)
+    from mf_scale.tables.steps.masks import NamedMasks  # pandas loads only for tables.
+
+    return NamedMasks(flagged, np.zeros((1, len(flagged)), bool), None).of(columns)[0]
 
 
 def _joined(parts: list[Steps], populations: list[int]) -> Steps:

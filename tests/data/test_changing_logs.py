@@ -124,3 +124,36 @@ def test_a_table_may_break_a_rule_that_binds_only_the_policy():
     data = mf.read_table(frame, **names, allowed_binds="policy")
     model = mf.MFFQI(0, **samples.FIXED, pessimism=0).fit(data.with_rewards(data.actions == "heat"))
     assert_array_equal(model.predict(frame) == "heat", frame.groupby(["run", "t"]).may.first())
+
+
+def joined_masks(first, second, is_embedded):
+    """Those of the first log's states and next states, once it is joined to the second."""
+    if is_embedded:
+        first = mf.embed(first, features=8)
+        second = mf.embed(second, like=first)
+    source, steps = unpack(mf.concat([first, second])[: len(first)])
+    return source.allowed[steps.state], source.allowed[steps.next_state]
+
+
+@pytest.mark.parametrize("is_embedded", [False, True])
+def test_an_action_that_a_logs_masks_never_had_stays_forbidden(is_embedded):
+    actions = np.where(LOG["actions"] > 0, 2, 0)
+    allowed = np.c_[np.ones(120, bool), actions == 2]
+    masked = {"states": mf.Populations(LOG["states"], allowed=allowed), "actions": actions}
+    before, after = joined_masks(part(slice(None), **masked), part(slice(None)), is_embedded)
+    assert_array_equal(before, np.insert(allowed, 1, False, axis=1))
+    assert (after == [True, False, True]).all()
+
+
+@pytest.mark.parametrize("is_embedded", [False, True])
+@pytest.mark.parametrize(
+    ("allowed", "is_free"),
+    [({"heat": "yes", "idle": "too"}, False), ("both", False), ({"heat": "yes"}, True)],
+)
+def test_only_a_table_that_restricts_some_actions_leaves_a_new_one_free(
+    allowed, is_free, is_embedded
+):
+    frame = sample_table.frame().assign(yes=True, too=True, both="heat|idle")
+    first = mf.read_table(frame, **sample_table.COLUMNS, allowed=allowed)
+    second = mf.read_table(frame.replace({"act": {"idle": "vent"}}), **sample_table.COLUMNS)
+    assert (np.array(joined_masks(first, second, is_embedded)) == [True, True, is_free]).all()

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
+from mf_scale.data.actions import levers_for
 from tests import alarms, sample_table, samples
 
 LOG = samples.log()
@@ -105,9 +106,54 @@ def test_other_names_are_never_matched_silently(model):
 
     with pytest.raises(mf.InputError, match=r"\['price', 'demand'\], where \['load', 'price'\]"):
         model.predict(renamed("price", "demand"), CONTEXT)
-    with pytest.warns(mf.DataWarning, match="matched by position"):
-        found = model.q_values(renamed("demand", "cost"), CONTEXT)
-    assert_allclose(found, model.q_values(renamed(0, 1), CONTEXT), atol=1e-6)
+    other, embedding = renamed("demand", "cost"), mf.MeanEmbedding(8).fit(frames(STATES))
+    log = LOG | {"states": frames(STATES), "next_states": frames(STATES)}
+    new = mf.Transitions(**LOG | {"states": other})
+    for call in (
+        lambda: model.q_values(other, CONTEXT),
+        lambda: model.controller().step(frames(STATES), CONTEXT.add_suffix("_now")),
+        lambda: embedding.transform(other),
+        lambda: mf.Populations(frames(STATES) + other),
+        lambda: mf.Transitions(**log | {"next_states": other}),
+        lambda: mf.AgentTransitions(frames(STATES), np.zeros((90, 40)), LOG["rewards"], other),
+        lambda: mf.concat([mf.Transitions(**log), new]),
+        lambda: mf.embed(new, like=mf.embed(mf.Transitions(**log), features=8)),
+        lambda: mf.embed(mf.Transitions.from_chunks(lambda: [log, new]), features=8),
+        lambda: mf.mmd(frames(STATES)[0], other[1]),
+    ):
+        with pytest.raises(mf.InputError, match="same names, or give an array"):
+            call()
+    assert_allclose(*(model.q_values(each, CONTEXT) for each in (renamed(0, 1), STATES)), atol=1e-6)
+
+
+@pytest.mark.parametrize("labels", [["cool", "heat", "reheat"], [0, 1, 2], [1.0, 2.5, 10.0]])
+@pytest.mark.parametrize("spelling", ["{}", "can_{}", "May {} now"])
+def test_masks_name_their_actions_among_other_words(labels, spelling):
+    taken = np.eye(3, dtype=bool)[LOG["actions"]]
+    names = [spelling.format(str(each).removesuffix(".0")) for each in labels]
+    states = mf.Populations(STATES, allowed=pd.DataFrame(taken, columns=names).iloc[:, ::-1])
+    data = mf.Transitions(**LOG | {"states": states, "actions": np.array(labels)[LOG["actions"]]})
+    assert_array_equal(data.states.allowed, taken)
+
+
+def test_masks_that_name_other_actions_are_refused():
+    allowed = pd.DataFrame(True, range(90), ["can_cool", "can_wait", "can_warm"])
+    actions = np.array(["cool", "heat", "idle"])[LOG["actions"]]
+    with pytest.raises(mf.InputError, match=r"allowed of states has .*'heat', 'idle'\] are"):
+        mf.Transitions(
+            **LOG | {"states": mf.Populations(STATES, allowed=allowed), "actions": actions}
+        )
+
+
+def test_levers_are_matched_by_position_only_if_they_have_no_names():
+    def steps(*names):
+        rows = np.c_[LOG["actions"], LOG["actions"] % 2]
+        return mf.Transitions(**LOG | {"actions": pd.DataFrame(rows, columns=names)})._steps
+
+    levers = levers_for(steps("fan", "valve"), None)
+    levers._require_same(steps(0, 1))
+    with pytest.raises(mf.InputError, match=r"levers are \['tap', 'blower'\]"):
+        levers._require_same(steps("tap", "blower"))
 
 
 def boxed(items):
@@ -177,7 +223,7 @@ def test_a_chunk_given_twice_is_named(tmp_path):
 def test_chunks_that_each_lack_an_action_keep_their_named_masks():
     def chunk(lacking):
         log = {name: column[LOG["actions"] != lacking] for name, column in LOG.items()}
-        allowed = pd.DataFrame({f"can_{k}": log["actions"] == k for k in range(3)})
+        allowed = pd.DataFrame({f"can_{'abc'[k]}": log["actions"] == k for k in (2, 0, 1)})
         states = mf.Populations(log["states"], allowed=allowed)
         return log | {"states": states, "actions": np.array([*"abc"])[log["actions"]]}
 

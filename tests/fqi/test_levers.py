@@ -1,5 +1,7 @@
 """Numeric actions, against problems whose best action is known."""
 
+from inspect import signature
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -180,10 +182,15 @@ def test_a_space_that_does_not_suit_the_log_is_refused(space, columns, message):
         Box(0, 9, (), int),
         Discrete(3, start=-1),
         MultiDiscrete([2, 3]),
+        Box(0, 1, (2,), bool),
+        Box(-3, 0.1, (1,), np.float16),
+        MultiDiscrete([[2], [100]], np.int8, start=[[-1], [28]]),
+        *([Discrete(3, dtype=np.int32)] if "dtype" in signature(Discrete).parameters else []),
     ],
 )
 def test_a_space_is_stored_exactly(space):
-    assert rebuild_space(describe_space(space)) == space
+    found = rebuild_space(describe_space(space))
+    assert (found, found.dtype) == (space, space.dtype)
 
 
 def test_the_uncertainty_is_that_of_a_dense_process():
@@ -241,8 +248,10 @@ def test_a_log_that_lacks_a_masked_value_can_be_joined():
         logs.append(mf.read_table(table().assign(switch=0), **ROLES, allowed={"switch=1": "may"}))
     assert_array_equal(mf.concat(logs).states.allowed, np.tile(logs[0].states.allowed, (2, 1)))
     batch = mf.embed(logs[0], features=8)
-    with pytest.warns(mf.DataWarning, match="count as allowed"):
-        assert len(mf.concat([batch, mf.embed(logs[1], like=batch)])) == 600
+    joined = mf.concat([batch, second := mf.embed(logs[1], like=batch)])
+    assert len(joined) == 600
+    added = joined._summaries.allowed[-len(second._summaries.sizes) :]
+    assert (added == [True, False]).all()
 
 
 def test_a_lone_dial_of_a_short_log_is_evaluated():
