@@ -41,6 +41,7 @@ def predict(
 ) -> None:
     """Print the action for each population, or for each agent, one per line."""
     from mf_scale.data.numpy_files import require_destination, write_arrays
+    from mf_scale.runtime.shrinking import explaining_exhaustion
 
     if out is not None:
         require_destination(out, [*_DELIMITERS, ".npz"])
@@ -49,7 +50,7 @@ def predict(
         memory=memory, device=device
     )
     table = table_flags.TableFlags(steps=steps, missing=missing, decimal=decimal)
-    with Progress(output.progress).stage("predict") as advance:
+    with Progress(output.progress).stage("predict") as advance, explaining_exhaustion():
         if isinstance(policy, mf.MeanFieldControl):
             if steps_left is not None:
                 raise mf.InputError("this policy has no deadline; leave --steps-left out.")
@@ -102,7 +103,7 @@ def _for_agents(
 
     batches = list(_read(policy.fitted_, data, table, policy.memory, None)[0])
     chances = np.concatenate([policy.fitted_.chances(each, policy.device) for each in batches])
-    actions = policy.fitted_.drawn(chances, seed)
+    actions = policy.fitted_.drawn(chances, batches, seed)
     sizes = np.concatenate([each.sizes for each in batches])
     numbered = {
         "population": np.arange(len(sizes)).repeat(sizes),

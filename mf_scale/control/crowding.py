@@ -56,7 +56,7 @@ def nearness(sample: AgentRows, features: AgentFeatures) -> Tensor:
     the usual density, which suits its logarithm, and then times the usual reward, which suits sharing.
     """
     states = to_floats(sample.states[:_AGENTS])
-    standard, own = features.standardised(states).double(), features(states).double()
+    standard, own = features.standardised(states), features(states)
     standard = standard / standard.std(0).clamp_min(1e-6)
     projection, forms = least_squares(own, identity(own.T)), []
     rewards = own @ projection @ to_floats(sample.rewards[:_AGENTS]).double().nan_to_num()

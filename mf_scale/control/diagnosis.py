@@ -50,7 +50,7 @@ def _of_gain(planned: Planned) -> str | None:
 def _of_leaving(features: AgentFeatures, sample: AgentRows, actions: int) -> str | None:
     if sample.stays.mean() > 0.99:
         return None
-    own = features(to_floats(sample.states)).double()
+    own = features(to_floats(sample.states))
     stays = torch.from_numpy(sample.stays).double()
     taken = torch.nn.functional.one_hot(torch.from_numpy(sample.actions), actions).double()
     fit = BlockRidge.fit(

@@ -18,7 +18,8 @@ from mf_scale.storage.records import stored
 _CENTRES, _MOST_CURVED = 64, 48
 _CUTS = 0, 2, 6, 14, 30
 _ROWS, _LLOYD_STEPS = 8192, 5
-_RESOLUTION = 1e-7  # A smaller variance, against the largest, would be float32's rounding.
+_RESOLUTION = 1e-7  # The least variance of a feature, against the largest.
+_FEWEST_AGENTS = 5  # Behind each centre. The centres are saved, so none may be an agent's own row.
 _LEAST_RELEVANCE = 0.05
 
 
@@ -41,26 +42,33 @@ class AgentFeatures:
     whitening: Tensor
 
     @classmethod
-    def fit(cls, sample: AgentRows, actions: int, gamma: float) -> "AgentFeatures":
-        """Columns get detail in proportion to their effect on an agent's return."""
+    def fit(
+        cls, sample: AgentRows, actions: int, gamma: float, own_share: float
+    ) -> "AgentFeatures":
+        """Columns get detail in proportion to their effect on an agent's return.
+
+        `own_share` is the share of the log's rows that can be one and the same agent's.
+        """
         states = np.concatenate([sample.states[:_ROWS], sample.next_states[:_ROWS]]).astype(float)
         states = states[np.isfinite(states).all(axis=1)]
         deviations = without_remote(states).std(0)
         scaling = np.median(states, axis=0), np.maximum(column_scales(states), deviations / 2)
         points, centre, scales = map(torch.from_numpy, (states, *scaling))
-        even = cls._with(points, centre, scales, torch.ones_like(centre))
+        even = cls._with(points, centre, scales, torch.ones_like(centre), own_share)
         if not np.ptp(sample.rewards) > 0 or len(centre) == 1:
             return even
-        return cls._with(points, centre, scales, _relevance(even, sample, actions, gamma))
+        return cls._with(
+            points, centre, scales, _relevance(even, sample, actions, gamma), own_share
+        )
 
     @classmethod
     def _with(
-        cls, states: Tensor, centre: Tensor, scales: Tensor, relevance: Tensor
+        cls, states: Tensor, centre: Tensor, scales: Tensor, relevance: Tensor, own_share: float
     ) -> "AgentFeatures":
         standard = squash((states - centre) / scales)
         rates = relevance / (standard * relevance).var(0).sum().sqrt().clamp_min(1e-6)
-        centres, linear = _clustered(standard * rates), 1 + len(centre)
-        raw = cls(centre, scales, rates, centres, centres).raw(states).double()
+        centres, linear = _clustered(standard * rates, own_share), 1 + len(centre)
+        raw = cls(centre, scales, rates, centres, centres).raw(states)
         bumps = raw[:, linear:]
         strengths, axes = torch.linalg.eigh(_matern(centres, centres))
         nystrom = axes * strengths.clamp_min(1e-6).rsqrt()
@@ -102,15 +110,15 @@ class AgentFeatures:
         return slice(min(1 + self.columns + curved, self.width))
 
     def __call__(self, states: Tensor) -> Tensor:
-        return self.raw(states) @ self.whitening.float()
+        return self.raw(states) @ self.whitening
 
     def standardised(self, states: Tensor) -> Tensor:
-        return squash((states - self.centre) / self.scales).float()
+        return squash((states - self.centre) / self.scales)
 
-    def raw(self, states: Tensor) -> Tensor:
-        """In float32: a constant, the squashed columns, and the kernel's values at the centres."""
-        standard = self.standardised(states)
-        bumps = _matern(standard * self.rates.float(), self.centres.float())
+    def raw(self, states: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+        """A constant, the squashed columns, and the kernel's values at the centres."""
+        standard = self.standardised(states).to(dtype)
+        bumps = _matern(standard * self.rates.to(dtype), self.centres.to(dtype))
         return torch.cat([torch.ones_like(standard[:, :1]), standard, bumps], dim=1)
 
 
@@ -120,21 +128,27 @@ def _matern(points: Tensor, centres: Tensor) -> Tensor:
     return distances.neg().exp_().mul_(distances.add_(1))
 
 
-def _clustered(points: Tensor) -> Tensor:
-    """Centres by k-means, which are the distinct points themselves if those are few."""
+def _clustered(points: Tensor, own_share: float) -> Tensor:
+    """Centres by k-means. One that stands for too few agents moves to the mean of its neighbours."""
     centres = points[farthest_points(points, _CENTRES, spacing=0.01)]
     for _ in range(_LLOYD_STEPS):
         nearest = torch.cdist(points, centres).argmin(1)
         counts = nearest.bincount(minlength=len(centres))[:, None]
         centres = (1e-9 * centres).index_add(0, nearest, points) / (counts + 1e-9)
-    return centres
+    distinct, firsts = np.unique(points.numpy(), axis=0, return_index=True)
+    # An agent who never changes has many equal rows, and at least its state and its next state.
+    agents = counts[:, 0] / max(own_share * len(points), 2)
+    agents = agents.maximum(nearest[firsts].bincount(minlength=len(centres)))
+    distances = torch.cdist(centres, rows := torch.from_numpy(distinct))
+    means = rows[distances.topk(min(_FEWEST_AGENTS, len(rows)), largest=False).indices].mean(1)
+    return centres.where(agents[:, None] >= _FEWEST_AGENTS, means)
 
 
 def _relevance(features: AgentFeatures, sample: AgentRows, actions: int, gamma: float) -> Tensor:
     """How much shuffling each column changes the Q of the logged rule, by least-squares TD."""
     stays = sample.stays
     states, reached = to_floats(sample.states[stays]), to_floats(sample.next_states[stays])
-    before, after = features(states).double(), features(reached).double()
+    before, after = features(states), features(reached)
     rewards = to_floats(sample.rewards[stays] - sample.rewards.mean()).double()
     system = before.T @ (before - gamma * after) / len(before) + 1e-3 * identity(before)
     values = after @ torch.linalg.solve(system, before.T @ rewards / len(before))
@@ -144,8 +158,6 @@ def _relevance(features: AgentFeatures, sample: AgentRows, actions: int, gamma: 
     for column in range(features.columns):
         shuffled = probes.clone()
         shuffled[:, column] = probes[:, column].roll(1)
-        effects.append(
-            ((features(shuffled).double() - before[: len(probes)]) @ q).square().mean().sqrt()
-        )
+        effects.append(((features(shuffled) - before[: len(probes)]) @ q).square().mean().sqrt())
     relative = torch.stack(effects) / torch.stack(effects).max().clamp_min(1e-300)
     return (relative**0.5 * (3 * relative).clamp_max(1)).clamp_min(_LEAST_RELEVANCE)

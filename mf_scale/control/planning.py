@@ -6,17 +6,15 @@ embedding.
 """
 
 import math
-from dataclasses import dataclass, is_dataclass, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.control.model import FlowModel
+from mf_scale.control.particles import Particles
 from mf_scale.control.rule import Cap, Outline
-from mf_scale.dynamics.algebra import identity
 from mf_scale.ridge.pivoting import farthest_points
 from mf_scale.runtime.progress import Advance
 from mf_scale.runtime.sampling import pick_rows
@@ -38,98 +36,71 @@ class Planner:
     """A rule is given by its weights. `Outline.applied` says what they mean.
 
     Attributes:
-        agents, shares: (M, D) features of logged agents, and the (M,) share of the log that each is.
         logged: the weights of the usual logging rule.
         noise: the deviation of a feature's mean, as the rule will see it.
     """
 
     model: FlowModel
     outline: Outline
-    agents: Tensor
-    shares: Tensor
     logged: Tensor
     gamma: float
     cap: Cap | None
     noise: float
 
-    def improve(self, starts: Tensor, seed: int, advance: Advance) -> Tensor:
+    def improve(self, starts: Tensor, particles: Particles, seed: int, advance: Advance) -> Tensor:
         """The weights of the best rule found, by L-BFGS on runs from usual and unusual `starts`."""
         usual = pick_rows(len(starts), _RUNS // 2, seed)
         unusual = farthest_points(starts, _RUNS // 2, 0)
         position, limits = self.logged.flatten().numpy(), np.full(self.logged.numel(), np.inf)
-        runs, own = torch.cat([starts[usual], starts[unusual]]).float(), _in_float32(self)
+        runs = torch.cat([starts[usual], starts[unusual]])
 
         def cost(position: np.ndarray) -> tuple[float, np.ndarray]:
-            tried = runs.new_tensor(position).view_as(own.logged).requires_grad_()
-            value = -own._returns(tried, runs, departure, np.random.default_rng([seed, 21])).mean()
+            tried = runs.new_tensor(position).view_as(self.logged).requires_grad_()
+            rng = np.random.default_rng([seed, 21])
+            value = -self.values(tried, runs, particles, departure, rng).mean()
             advance(1)
             (gradient,) = torch.autograd.grad(value, tried)
-            return float(value.detach()), gradient.flatten().double().numpy()
+            return float(value.detach()), gradient.flatten().numpy()
 
         for departure in _DEPARTURES:  # noqa: B007
             position = descend(cost, position, -limits, limits, _EVALUATIONS, 0)[0]
         return torch.from_numpy(position).view_as(self.logged)
 
-    def values(self, weights: Tensor, starts: Tensor) -> Tensor:
-        """The model's own estimate of the return from each start."""
-        return _in_float32(self)._returns(weights.float(), starts.float()).double()
-
-    def _returns(
+    def values(
         self,
         weights: Tensor,
         means: Tensor,
+        particles: Particles,
         departure: float = 0,
         rng: np.random.Generator | None = None,
     ) -> Tensor:
-        """With `rng` they are for planning, and so have noise and penalties."""
+        """The model's own estimate of the return from each start.
+
+        With `rng` it is for planning, and so has noise and penalties.
+        """
         steps = int(np.clip(math.ceil(2.5 / (1 - self.gamma)), *_LENGTHS)) if self.gamma else 1
-        masses, total = self.shares.expand(len(means), -1), means.new_zeros(len(means))
+        masses, total = particles.shares.expand(len(means), -1), means.new_zeros(len(means))
         caution = _BEYOND * (self.model.coupling.strengths / _STRONG).clamp_max(1)
+        agents = particles.agents
+        # The standard error of each agent's outcomes counts as a cost.
+        doubts = (agents @ self.model.doubts * agents).sum(2).relu().sqrt()
         for step in range(steps):
-            masses = self._masses(means, masses, _SWEEPS if step else 4 * _SWEEPS)
+            masses = particles.masses(means, masses, _SWEEPS if step else 4 * _SWEEPS)
             noise = (
                 0 if rng is None else self.noise * means.new_tensor(rng.normal(size=means.shape))
             )
-            seen = masses @ self.agents + noise
-            logits = self.outline.applied(weights, seen) @ self.agents.T
+            seen = masses @ agents + noise
+            logits = self.outline.applied(weights, seen) @ agents.T
             if self.cap:
                 logits = self.cap.differentiably(logits, masses, _BISECTIONS)
             logs = logits.log_softmax(1)
             shares = logs.clamp_min(-40).exp() * masses[:, None]  # Subnormal numbers would be slow.
-            rewards, means, beyond = self.model(shares @ self.agents)
+            rewards, means, beyond = self.model(shares @ agents)
             if rng is not None:
-                logged = self.outline.applied(self.logged, seen.detach()) @ self.agents.T
-                costs = shares * (departure * (logs - logged.log_softmax(1)) + self._doubts)
+                logged = self.outline.applied(self.logged, seen.detach()) @ agents.T
+                costs = shares * (departure * (logs - logged.log_softmax(1)) + doubts)
                 rewards = rewards - beyond.square() @ caution - costs.sum((1, 2))
             # In an estimate, the last step stands for all that follow it.
             later = 1 - self.gamma if step == steps - 1 and rng is None else 1
             total = total + self.gamma**step / later * rewards
         return total
-
-    def _masses(self, means: Tensor, masses: Tensor, sweeps: int) -> Tensor:
-        """Weights near `masses` that nearly give these embeddings. None is negative, so no run diverges."""
-        for _ in range(sweeps):
-            masses = torch.addmm(masses, means - masses @ self.agents, self._spread).relu()
-        return masses / masses.sum(1, keepdim=True).clamp_min(1e-6)
-
-    @cached_property
-    def _spread(self) -> Tensor:
-        """(D, M) the least change of the weights that moves each feature's mean by one."""
-        weighted = (self.agents.T * self.shares).double()
-        gram = weighted @ self.agents.double()
-        return torch.linalg.solve(gram + 1e-4 * identity(gram), weighted).float()
-
-    @cached_property
-    def _doubts(self) -> Tensor:
-        """(A, M) the standard error of each agent's outcomes, which counts as a cost."""
-        return (self.agents @ self.model.doubts * self.agents).sum(2).relu().sqrt()
-
-
-def _in_float32(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.float()
-    if not is_dataclass(value) or isinstance(value, type):
-        return value
-    return replace(
-        value, **{name: _in_float32(getattr(value, name)) for name in value.__dataclass_fields__}
-    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -14,24 +14,29 @@ from mf_scale.control.crowding import nearness
 from mf_scale.control.effects import Effects
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.model import FlowModel
+from mf_scale.control.particles import Particles
 from mf_scale.control.planning import EVALUATIONS, Planner
 from mf_scale.control.rule import Cap, Outline
 from mf_scale.control.sums import RewardUnits, StepSums, step_bytes, sum_steps
-from mf_scale.data.agents import AgentRows, AgentTransitions
+from mf_scale.data.agents import ALL_CELLS, AgentRows, AgentTransitions, read_states
 from mf_scale.data.arrays import require_squarable, to_floats, to_numpy
+from mf_scale.data.populations import Populations
 from mf_scale.errors import InputError
 from mf_scale.parallel.job import Job
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance
 from mf_scale.runtime.sampling import pick_rows
+from mf_scale.storage import Tree
 from mf_scale.storage.checkpoint import Checkpoint
 from mf_scale.storage.records import stored
 
 Result = TypeVar("Result")
 
+STAGE = "control"  # The folder within a checkpoint.
 _FEWEST_STEPS, _FEWEST_RUNS, _MOST_COLUMNS = 20, 5, 100
 _SAMPLED_STEPS, _SAMPLE_BYTES, _COPIES = (400, 2048), 2**28, 3
-_PILOT_ROWS, _RULE_ROWS, _PARTICLES, _PROBES, _CURVED = 2**15, 2**14, 512, 64, 8
+_PILOT_ROWS, _RULE_ROWS, _PROBES, _CURVED = 2**15, 2**14, 64, 8
+_ROUNDING = 1e-4  # Of sums that were saved from float32 products.
 
 
 @stored()
@@ -56,20 +61,29 @@ class Fit:
     def __init__(
         self, data: AgentTransitions, budget: Budget, seed: int, job: Job, checkpoint: Checkpoint
     ) -> None:
+        _require_fittable(data, budget)
         self._data = data
         self._budget = budget
         self._seed = seed
         self._job = job
         self._checkpoint = checkpoint
-        self._steps = np.sort(pick_rows(len(data), _steps_to_sample(data, budget), seed))
-        self.sample = _pilot(data, self._steps, seed)
+        self._steps = sampled_steps(data, seed)
+        self.sample = data.read(pilot_rows(data.states, self._steps, seed))
+        if np.count_nonzero(self.sample.stays) < _FEWEST_STEPS:
+            raise InputError(
+                "hardly any agent is seen at two consecutive steps; follow the same agents over time."
+            )
 
     def run(self, gamma: float, cap: Cap | None) -> tuple[Scaling, Planned]:
         data, steps = self._data, self._steps
-        self._scaling = self._on_leader(
-            "features", Scaling, lambda _: _scaling(data, self.sample, gamma)
-        )
+        scaling = partial(_scaling, data, self.sample, gamma)
+        if self._job.has_saved(STAGE, "embed"):
+            self._scaling = self._on_leader("features", Scaling, lambda _: scaling())
+        else:  # Nothing rests on saved features, and nothing could confirm those of an older file.
+            with self._job.stage("features"):
+                self._scaling = self._job.share(self._checkpoint, "features", Scaling, scaling)
         sums = self._on_all("embed", StepSums, len(steps), self._gathered)
+        self._job.ranks.broadcast(lambda: self._confirmed(sums))
         effects = self._on_leader("coupling", Effects, lambda _: self._effects(sums))
         model = self._on_all(
             "flow",
@@ -124,6 +138,20 @@ class Fit:
             first += len(found.counts)
         return StepSums(*map(self._job.ranks.reduce, tables))
 
+    def _confirmed(self, saved: StepSums) -> Tree:
+        """Refuse sums from another log, if their file cannot tell. The plain columns are quick to sum."""
+        if ALL_CELLS in self._checkpoint.unchecked:
+            features, units = self._scaling
+            plain = features.smoothest(0)
+            linear = replace(
+                features, centres=features.centres[:0], whitening=features.whitening[plain, plain]
+            )
+            parts = sum_steps(self._data, self._steps, linear, units, self._budget)
+            for old, new in zip(saved, map(torch.cat, zip(*parts, strict=True)), strict=True):
+                if not new.allclose(old[*map(slice, new.shape)], _ROUNDING, _ROUNDING):
+                    raise self._checkpoint.refusal(ALL_CELLS)
+        return {}
+
     @cached_property
     def _kernels(self) -> Tensor:
         return nearness(self.sample, self._scaling.features)
@@ -145,21 +173,23 @@ class Fit:
         outlines = outline(starts)[np.searchsorted(self._steps, sample.steps)]
         logged = _logging_rule(sample, features, outlines, len(self._data.labels))
         noise = float(np.median(self._data.states.sizes)) ** -0.5
-        return Planner(model, outline, *_particles(sample, features), logged, gamma, cap, noise)
+        return Planner(model, outline, logged, gamma, cap, noise)
 
     def _plan(
         self, model: FlowModel, sums: StepSums, gamma: float, cap: Cap | None, advance: Advance
     ) -> Planned:
         features, starts = self._scaling.features, sums.joint.sum(1)
         planner = self._planner(model, starts, gamma, cap)
-        weights, models = planner.improve(starts, self._seed, advance), [model]
+        particles = Particles.of(self.sample.states, features)
+        weights, models = planner.improve(starts, particles, self._seed, advance), [model]
         for rows in (slice(len(starts) // 2), slice(len(starts) // 2, None)):
             effects = self._effects(half := StepSums(*(each[rows] for each in sums)))
             models.append(effects.model(effects.equations(half), features))
         probes = starts[pick_rows(len(starts), _PROBES, self._seed)]
         planners = (replace(planner, model=each) for each in models)
         gains = (
-            each.values(weights, probes) - each.values(each.logged, probes) for each in planners
+            each.values(weights, probes, particles) - each.values(each.logged, probes, particles)
+            for each in planners
         )
         return Planned(
             planner,
@@ -177,8 +207,18 @@ class Fit:
         return np.arange(len(self._steps)) * _FEWEST_RUNS // len(self._steps)
 
 
-def _steps_to_sample(data: AgentTransitions, budget: Budget) -> int:
-    """Their sums are all kept. Logs that are too small or too wide are refused."""
+def sampled_steps(data: AgentTransitions, seed: int) -> np.ndarray:
+    """Their sums are all kept."""
+    count = int(np.clip(_SAMPLE_BYTES // _step_bytes(data), *_SAMPLED_STEPS))
+    return np.sort(pick_rows(len(data), count, seed))
+
+
+def _step_bytes(data: AgentTransitions) -> int:
+    columns = data.states.width + len(data.states.context_names)
+    return step_bytes(AgentFeatures.most_width(columns), len(data.labels))
+
+
+def _require_fittable(data: AgentTransitions, budget: Budget) -> None:
     columns, actions = data.states.width + len(data.states.context_names), len(data.labels)
     if len(data) < _FEWEST_STEPS:
         raise InputError(f"data has {len(data)} steps; log {_FEWEST_STEPS} or more.")
@@ -188,26 +228,19 @@ def _steps_to_sample(data: AgentTransitions, budget: Budget) -> int:
         raise InputError(
             f"an agent has {columns} columns, and the limit is {_MOST_COLUMNS}; leave some out."
         )
-    size = step_bytes(AgentFeatures.most_width(columns), actions)
-    count = min(len(data), int(np.clip(_SAMPLE_BYTES // size, *_SAMPLED_STEPS)))
-    budget.require(_COPIES * count * size, "a sample of the steps", "use fewer columns or actions")
-    return count
+    size = _COPIES * len(sampled_steps(data, 0)) * _step_bytes(data)
+    budget.require(size, "a sample of the steps", "use fewer columns or actions")
 
 
-def _pilot(data: AgentTransitions, steps: np.ndarray, seed: int) -> AgentRows:
+def pilot_rows(states: Populations, steps: np.ndarray, seed: int) -> np.ndarray:
     """Agents of those steps in random order. Each step is equally likely, and agents go by weight."""
     rng = np.random.default_rng([seed, 20])
     owners = rng.choice(steps, _PILOT_ROWS)
-    sample = data.read(
-        np.unique(data.states.offsets[owners] + rng.integers(data.states.sizes[owners]))
-    )
-    order = np.argsort(rng.exponential(size=len(sample.steps)) / (sample.weights + 1e-300))
-    sample = AgentRows(*(each[order[: np.count_nonzero(sample.weights)]] for each in sample))
-    if np.count_nonzero(sample.stays) < _FEWEST_STEPS:
-        raise InputError(
-            "hardly any agent is seen at two consecutive steps; follow the same agents over time."
-        )
-    return sample
+    rows = np.unique(states.offsets[owners] + rng.integers(states.sizes[owners]))
+    owners, _, weights = read_states(states, rows)
+    weights = weights / states.mean_weights()[owners]
+    order = np.argsort(rng.exponential(size=len(rows)) / (weights + 1e-300))
+    return rows[order[: np.count_nonzero(weights)]]
 
 
 def _scaling(data: AgentTransitions, sample: AgentRows, gamma: float) -> Scaling:
@@ -216,7 +249,8 @@ def _scaling(data: AgentTransitions, sample: AgentRows, gamma: float) -> Scaling
     )
     require_squarable("rewards", rewards)
     units = RewardUnits(float(rewards.mean()), float(rewards.std()) or 1.0)
-    return Scaling(AgentFeatures.fit(sample, len(data.labels), gamma), units)
+    own_share = float(np.mean(1 / data.states.sizes))
+    return Scaling(AgentFeatures.fit(sample, len(data.labels), gamma, own_share), units)
 
 
 def _logging_rule(
@@ -224,23 +258,8 @@ def _logging_rule(
 ) -> Tensor:
     """In the planner's form. The population shifts all its agents' logits alike."""
     rows = slice(_RULE_ROWS)
-    design = torch.cat(
-        [features(to_floats(sample.states[rows])).double(), outlines[rows, 1:]], dim=1
-    )
+    design = torch.cat([features(to_floats(sample.states[rows])), outlines[rows, 1:]], dim=1)
     found = fit_rule(design, torch.from_numpy(sample.actions[rows]), actions)
     weights = found.new_zeros(outlines.shape[1] + 1, actions, features.width)
     weights[0], weights[1:-1, :, 0] = found[:, : features.width], found[:, features.width :].T
     return weights
-
-
-def _particles(sample: AgentRows, features: AgentFeatures) -> tuple[Tensor, Tensor]:
-    """Distinct agents' features and shares. Those with unusual features are drawn more often."""
-    states, counts = np.unique(sample.states[:_RULE_ROWS], axis=0, return_counts=True)
-    agents, shares = features(to_floats(states)).double(), torch.from_numpy(counts / counts.sum())
-    if len(agents) <= _PARTICLES:
-        return agents, shares
-    weights = shares * agents.square().sum(1)
-    ends = (weights / weights.sum()).cumsum(0) * _PARTICLES + 0.5
-    copies = ends.floor().diff(prepend=ends.new_zeros(1))
-    shares = copies * shares / weights
-    return agents[copies > 0], (shares / shares.sum())[copies > 0]

@@ -64,7 +64,7 @@ def sum_steps(
     """Those of the sorted `steps`, some at a time and on the CPU."""
     features, actions, width = moved_to(features, budget.device), len(data.labels), features.width
     most_rows = min(
-        budget.block_rows(8 * width * (actions + 8)), _MOST_ROWS.get(budget.device.type, 2**20)
+        budget.block_rows(16 * width * (actions + 8)), _MOST_ROWS.get(budget.device.type, 2**20)
     )
     for span in spans(len(steps), min(_MOST_STEPS, budget.block_rows(step_bytes(width, actions)))):
         own = steps[span]
@@ -98,7 +98,7 @@ def _add(
     )
     before, outcomes = (features(to_floats(each).to(device)) for each in (rows.states, reached))
     rewards = np.nan_to_num((rows.rewards.astype(np.float64) - units.origin) / units.scale)
-    columns = np.column_stack([rows.weights, stays, rewards]).astype(np.float32)
+    columns = np.column_stack([rows.weights, stays, rewards])
     weights, kept, rewards_column = torch.from_numpy(columns).to(device).split(1, dim=1)
     outcomes[:, :1] = rewards_column
     taken = (

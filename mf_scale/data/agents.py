@@ -18,14 +18,14 @@ from mf_scale.runtime.blocks import spans
 from mf_scale.storage import Tree
 from mf_scale.storage.trees import digest
 
-MOST_ACTIONS = 16
+MOST_ACTIONS, ALL_CELLS = 16, "the data's cells"
 _AT_ONCE, _FINGERPRINTED = 2**20, 256
 
 
 class AgentRows(NamedTuple):
     """Some agents' steps. States end with their step's context, and are NaN for one who left.
 
-    `rewards` are NaN if only each step's total is known.
+    `rewards` are NaN if only each step's total is known. A step's `weights` average one.
     """
 
     steps: np.ndarray
@@ -67,6 +67,7 @@ class AgentTransitions:
         self.next_states = after = after.aligned(before.names, "next_states")
         _require_paired(before, after)
         before.require_finite_in_memory("states")
+        self._mean_weights = before.mean_weights()
         self.actions = _by_agent("actions", actions, before)
         self.labels = _labels_of(self.actions)
         is_by_step = len(before) < len(before.values) and _shape(rewards) == (len(before),)
@@ -94,6 +95,7 @@ class AgentTransitions:
 
     def read(self, rows: slice | np.ndarray) -> AgentRows:
         steps, states, weights = read_states(self.states, rows)
+        weights = weights / self._mean_weights[steps]
         if not np.isfinite(states).all():
             self.states.require_finite("states")
         actions = _taken(self.actions, rows).astype(self.labels.dtype)
@@ -113,11 +115,22 @@ class AgentTransitions:
         )
 
     def fingerprint(self) -> Tree:
-        """What tells one log from another. For speed, it reads only a few agents."""
-        rows = self.read(np.linspace(0, len(self.actions) - 1, _FINGERPRINTED).astype(np.int64))
+        """What tells one log from another. The keys are worded for error messages."""
+        few = np.linspace(0, len(self.actions) - 1, _FINGERPRINTED).astype(np.int64)
+        rows = self.read(few)._replace(weights=read_states(self.states, few)[2])
         totals = None if self.has_agent_rewards else to_numpy(self.rewards)
         described = {"rows": list(rows), "sizes": self.states.sizes, "totals": totals}
-        return {"the data's length": len(self), "the data's agents": digest(described)}
+        blocks = spans(len(self.actions), max(_AT_ONCE // self.states.width, 1))
+        cells = {
+            "agents": [digest({"rows": list(self.read(each))}) for each in blocks],
+            "labels": list(map(str, self.labels)),
+            "episodes": None if self.episodes is None else encode("episodes", self.episodes)[1],
+        }
+        return {
+            "the data's length": len(self),
+            "the data's agents": digest(described),
+            ALL_CELLS: digest(cells),
+        }
 
 
 def read_states(populations: Populations, rows: slice | np.ndarray) -> tuple[np.ndarray, ...]:

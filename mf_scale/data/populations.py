@@ -32,7 +32,7 @@ from mf_scale.data.names import (
 )
 from mf_scale.data.scattered import Scattered
 from mf_scale.data.schema import Schema
-from mf_scale.data.weights import checked_weights
+from mf_scale.data.weights import checked_weights, total_weights
 from mf_scale.errors import EmptyError, InputError
 from mf_scale.runtime import mapped
 
@@ -161,6 +161,12 @@ class Populations:
         weights = np.ones(len(column)) if weights is None else weights
         sums, totals = np.add.reduceat([weights * column, weights], self.offsets[:-1], axis=1)
         return sums / totals
+
+    def mean_weights(self) -> np.ndarray:
+        """Each population's. Only the ratios to it matter."""
+        if self.weights is None:
+            return np.ones(len(self))
+        return total_weights(self.weights, self.offsets) / self.sizes
 
     def require_finite(self, name: str) -> None:
         if (index := first_non_finite(self.values)) is not None:

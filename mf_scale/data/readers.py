@@ -15,7 +15,7 @@ from mf_scale.data.logs import Log, independent, trajectories
 from mf_scale.data.numpy_files import read_arrays
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.errors import InputError, warn
-from mf_scale.storage.files import PathLike, in_natural_order, size_on_disk, stamp
+from mf_scale.storage.files import PathLike, in_natural_order, size_on_disk
 
 _POPULATION_KEYS = ("states", "next_states", "populations")
 _DETAILS = ("offsets", "weights", "context", "allowed")
@@ -32,7 +32,7 @@ def read_log(path: PathLike) -> Log:
     """Read the batch at `path`, or join the shards in that folder."""
     if shards := _shards(Path(path)):
         return join(partial(_shard_readers, shards), [size_on_disk(shard) for shard in shards])
-    return _stamped(_log(path, _read_arrays(path)), path)
+    return _log(path, _read_arrays(path))
 
 
 def read_agent_transitions(path: PathLike) -> AgentTransitions:
@@ -99,13 +99,7 @@ def _shard_readers(shards: list[Path]) -> Iterator[tuple[str, Callable[[], Log]]
 def _read_shard(path: Path) -> Log:
     arrays = _read_arrays(path)
     with naming(path):
-        return _stamped(_log("it", arrays), path)
-
-
-def _stamped(log: Log, path: PathLike) -> Log:
-    current = stamp(path)
-    log.store.outlines = [each._replace(stamp=current) for each in log.store.outlines]
-    return log
+        return _log("it", arrays)
 
 
 def _holds_trajectories(arrays: dict[str, Any]) -> bool:

@@ -21,7 +21,7 @@ _FINGERPRINTED_AGENTS = 16
 
 @stored()
 class Outline(NamedTuple):
-    """A description of a part, without its agents. `stamp` changes if the part's files do."""
+    """A description of a part, without its agents."""
 
     name: str
     width: int
@@ -30,7 +30,6 @@ class Outline(NamedTuple):
     allowed: np.ndarray | None
     schema: Schema | None
     names: ColumnNames
-    stamp: str | None = None
 
     @classmethod
     def of(cls, name: str, part: Populations) -> "Outline":
@@ -57,15 +56,15 @@ class Store:
         self,
         parts: Iterable[Part],
         outlines: list[Outline] | None = None,
-        actions: np.ndarray | None = None,
+        labels: np.ndarray | None = None,
     ) -> None:
-        """Named masks are put in the order of `actions`."""
+        """Named masks are put in the order of the actions' `labels`."""
         outlines = outlines or [Outline.of(*part) for part in parts]
         self.schema = _common_schema((each.name, each.schema) for each in outlines)
         tables_first = sorted(outlines, key=lambda each: each.schema is None)
         self.names = ColumnNames.first_of(each.names for each in tables_first)
-        if actions is not None and self.names.allowed:
-            self.names = self.names.with_actions(actions)
+        if labels is not None and self.names.allowed:
+            self.names = self.names.with_actions(labels)
         if isinstance(parts, list):
             parts = [(name, part.aligned(self.names, name)) for name, part in parts]
             outlines = [Outline.of(*part) for part in parts]

@@ -36,6 +36,10 @@ def checked_weights(given: Any, offsets: np.ndarray) -> np.ndarray:
             f"weights are all zero in population {totals.argmin()}, which leaves it empty; "
             "give some agent a positive weight."
         )
+    if np.isinf(totals.max()):
+        raise InputError(
+            f"the weights of population {totals.argmax()} add up to over 1e308; divide them all alike."
+        )
     return weights
 
 

@@ -26,8 +26,10 @@ from mf_scale.embedding.summaries import Summaries, checksum_of_maps
 from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.shrinking import explaining_exhaustion
 
 
+@explaining_exhaustion()
 def concat(logs: Sequence[Transitions] | Sequence[Embedded]) -> Any:
     """Join `Transitions`, or else batches that were embedded alike.
 

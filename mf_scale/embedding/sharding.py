@@ -11,7 +11,7 @@ import torch
 
 from mf_scale.data.arrays import Array, to_numpy
 from mf_scale.data.shards import Shard, own_shards
-from mf_scale.data.store import Part, Store
+from mf_scale.data.store import Part, Store, checksum
 from mf_scale.embedding.buffer import RowBuffer
 from mf_scale.embedding.options import EmbeddingOptions, FeatureMaps
 from mf_scale.embedding.pilot import Pilot
@@ -36,10 +36,14 @@ Work = Callable[[Part, Shard, Advance], Tree]
 
 @stored()
 class SavedMaps(NamedTuple):
-    """Shards name their maps by the `checksum`. It is saved, as it depends on the file format."""
+    """Shards name their maps by the `checksum`. It is saved, as it depends on the file format.
+
+    `source` is a checksum of the agents that the maps were fitted to.
+    """
 
     maps: FeatureMaps
     checksum: str
+    source: str | None = None
 
 
 class ShardedPass:
@@ -51,6 +55,7 @@ class ShardedPass:
 
     def __init__(self, store: Store, options: EmbeddingOptions, job: Job, name: str) -> None:
         self._store, self._job = store, job
+        self._is_exact, self._are_maps_stale = options.is_exact, False
         self._checkpoint = job.checkpoint(name, options.identity())
         self._shards = own_shards(store, options.features, job.ranks)
         self.populations = sum(len(shard.rows) for shard in self._shards)
@@ -72,14 +77,16 @@ class ShardedPass:
     ) -> SavedMaps:
         """The saved maps, or else those that the leader fits to all ranks' parts of the pilot."""
         job = self._job
-        if saved := job.recall(self._checkpoint, _MAPS, SavedMaps):
-            return saved
         own = draw_pilot(self.own())
         parts = map(torch.from_numpy, (own.agents, own.sizes))
         pilot = Pilot(*(job.ranks.reduce(part).numpy() for part in parts))
+        source = None if job.is_plain else self._source_checksum(pilot)
+        if saved := job.recall(self._checkpoint, _MAPS, SavedMaps):
+            self._are_maps_stale = saved.source not in (None, source)
+            return saved
 
         def fit() -> SavedMaps:
-            return SavedMaps(maps := fit_maps(pilot), self.checksum(maps))
+            return SavedMaps(maps := fit_maps(pilot), self.checksum(maps), source)
 
         return job.share(self._checkpoint, _MAPS, SavedMaps, fit)
 
@@ -87,24 +94,23 @@ class ShardedPass:
         return "" if self._job.is_plain else digest({"maps": to_tree(maps)})
 
     def run(self, work: Work, maps_digest: str, advance: Advance) -> Iterator[Tree]:
-        """Each shard's tables, from the maps with that checksum. Finished files are not opened."""
+        """Each shard's tables, from the maps with that checksum.
+
+        Finished shards are read again too, since no time stamp shows every edit to a file.
+        """
         by_place, job = defaultdict(list), self._job
         for shard in self._shards:
             by_place[shard.place].append(shard)
-        wanted = {each.place for each in self._shards if not self._is_current(each, maps_digest)}
-        parts = self._store.select(wanted)
-        for place, shards in by_place.items():
-            part = next(parts)[1] if place in wanted else None
-            for shard in shards:
+        for place, part in self._store.select(by_place.keys()):
+            for shard in by_place[place]:
                 tables = self._resume(shard, part, maps_digest, advance)
                 tables = tables or self._compute(shard, part, work, maps_digest, advance)
                 self._totals["checksum"] += tables.get("agents", 0)
                 yield tables
-        next(parts, None)  # This ends the pass, which checks that no chunk has been added.
         totals = job.ranks.reduce(torch.tensor([*self._totals.values()], device=CPU))
-        embedded, resumed, checksum = totals.tolist()
+        embedded, resumed, agents = totals.tolist()
         job.shards.update(embedded=embedded, resumed=resumed)
-        job.identify({"the data's agents": checksum})
+        job.identify({"the data's agents": agents})
 
     def everyones(self, table: Array) -> Array:
         """All ranks' rows of a table that has one for each population."""
@@ -115,33 +121,31 @@ class ShardedPass:
         whole[own] = rows
         return self._job.ranks.reduce(torch.from_numpy(whole))
 
-    def _is_current(self, shard: Shard, maps_digest: str) -> bool:
-        """Whether the shard was saved with these maps, from a file that has not changed since."""
-        stamp = self._store.outlines[shard.place].stamp
-        saved = {} if stamp is None else self._checkpoint.peek(shard.name)
-        return (saved.get("maps"), saved.get("stamp")) == (maps_digest, stamp)
+    def _source_checksum(self, pilot: Pilot) -> str:
+        parts = self._store.parts if self._is_exact else ()
+        everyone = [checksum(part, slice(0, len(part.values))) for _, part in parts]
+        return digest(
+            {"pilot": pilot.agents, "sizes": pilot.sizes.astype(np.float32), "everyone": everyone}
+        )
 
-    def _resume(
-        self, shard: Shard, part: Part | None, maps_digest: str, advance: Advance
-    ) -> Tree | None:
+    def _resume(self, shard: Shard, part: Part, maps_digest: str, advance: Advance) -> Tree | None:
         saved = self._checkpoint.load(shard.name)
         if saved is None or saved["maps"] != maps_digest:
             return None
-        if part is not None and saved["agents"] != shard.checksum(part):
+        if saved["agents"] != shard.checksum(part):
             raise self._checkpoint.refusal(f"its data (the agents in {part[0]})")
         self._totals["resumed"] += 1
         advance(shard.agents)
         return saved
 
     def _compute(
-        self, shard: Shard, part: Part | None, work: Work, maps_digest: str, advance: Advance
+        self, shard: Shard, part: Part, work: Work, maps_digest: str, advance: Advance
     ) -> Tree:
-        if part is None:  # The saved shard looked current, but turned out to be damaged.
-            _, part = next(self._store.select({shard.place}))
+        if self._are_maps_stale:  # A finished shard that has changed says more, so it goes first.
+            raise self._checkpoint.refusal("its data (the agents that set the scales)")
         tables = work(part, shard, advance)
         if self._checkpoint.folder is not None:
-            stamp = self._store.outlines[shard.place].stamp
-            tables |= {"maps": maps_digest, "stamp": stamp, "agents": shard.checksum(part)}
+            tables |= {"maps": maps_digest, "agents": shard.checksum(part)}
             self._checkpoint.save(shard.name, tables)
         self._totals["embedded"] += 1
         return tables

@@ -71,8 +71,7 @@ class Summaries:
         return [f"{kind} of {name}" for kind in ("mean", "spread") for name in state] + context
 
     def fingerprint(self) -> str:
-        """The embeddings are left out. They are long, and the moments tell populations apart too."""
-        return digest(to_tree(replace(self, embeddings=np.empty(0))))
+        return digest(to_tree(self))
 
     def read(
         self, numbers: np.ndarray, device: torch.device, moments: bool = False

@@ -66,7 +66,7 @@ def summarise(
     held = sharded.own(sample)
     with job.stage("embed", sharded.agents) as advance:
         draw_pilot = partial(Pilot.draw, store, states, options.seed)
-        maps, checksum = sharded.agree_on_maps(draw_pilot, fit_maps)
+        maps, checksum, _ = sharded.agree_on_maps(draw_pilot, fit_maps)
         count = sharded.populations
         shapes = (
             (count if held is None else len(held), 1, options.features),

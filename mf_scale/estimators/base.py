@@ -24,6 +24,7 @@ from mf_scale.ridge.pairs import PairKernel
 from mf_scale.ridge.prepare import PreparedRidge
 from mf_scale.runtime.devices import is_named_by, resolve_device
 from mf_scale.runtime.options import is_auto
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import write_archive
 from mf_scale.storage.files import PathLike, require_writable
@@ -45,6 +46,7 @@ class Estimator(BaseEstimator):
     _record: ClassVar[type]
     fitted_: Any
 
+    @explaining_exhaustion()
     def save(self, path: PathLike) -> None:
         """Write the fitted model to `path`. If that fails, an older file there stays whole."""
         self._require_fitted()

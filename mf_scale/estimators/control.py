@@ -13,7 +13,7 @@ from mf_scale.config import options_from_tree, options_to_tree
 from mf_scale.control.diagnosis import doubts
 from mf_scale.control.policy import AgentPolicy
 from mf_scale.control.rule import Cap
-from mf_scale.control.stages import Fit
+from mf_scale.control.stages import STAGE, Fit
 from mf_scale.data.agents import AgentTransitions, screen_agents
 from mf_scale.data.labels import plain_action
 from mf_scale.data.outliers import keeps_outliers
@@ -63,6 +63,7 @@ class MeanFieldControl(ReportingModel):
     progress: bool = False
 
     @explaining_exhaustion()
+    @torch.inference_mode(False)  # The planner takes derivatives, whatever the caller's mode is.
     def fit(self, data: AgentTransitions, checkpoint: PathLike | None = None) -> Self:
         """Learn from a log. Checkpoints and process groups work as for `MFFQI.fit`."""
         if not isinstance(data, AgentTransitions):
@@ -76,14 +77,9 @@ class MeanFieldControl(ReportingModel):
         extremes = [] if keeps_outliers(self.outliers) else screen_agents(data)
         memory = Budget.parse(self.memory, resolve_device(self.device))
         options = options_to_tree(self._options())
-        # The planner takes derivatives, whatever the caller's mode is.
-        with (
-            Job.open(data.fingerprint, checkpoint, self.progress) as job,
-            torch.inference_mode(False),
-            CPU,
-        ):
+        with Job.open(data.fingerprint, checkpoint, self.progress) as job, CPU:
             saved = job.checkpoint(
-                "control", {k: options[k] for k in ("gamma", "costs", "budget", "seed")}
+                STAGE, {k: options[k] for k in ("gamma", "costs", "budget", "seed")}
             )
             fit = Fit(data, memory, seed, job, saved)
             scaling, planned = fit.run(gamma, cap)
@@ -95,6 +91,7 @@ class MeanFieldControl(ReportingModel):
             self._report(self._sections(data), job, list(map(DataWarning, found)))
         return self
 
+    @explaining_exhaustion()
     def predict_proba(self, populations: Any, context: Any = None) -> Any:
         """Each agent's chances of the `actions_`, in the form in which the agents were given.
 
@@ -104,15 +101,20 @@ class MeanFieldControl(ReportingModel):
         batches = self._batches(populations, context)
         return _shaped(self._chances(batches), populations, batches, self.actions_)
 
+    @explaining_exhaustion()
     def predict(self, populations: Any, context: Any = None, *, seed: int | None = None) -> Any:
-        """Labels that are drawn with those chances. Without a `seed`, each call draws afresh."""
+        """Labels that are drawn with those chances. No draw exceeds the budget.
+
+        Without a `seed`, each call draws afresh.
+        """
         batches = self._batches(populations, context)
-        return _shaped(self.fitted_.drawn(self._chances(batches), seed), populations, batches, None)
+        drawn = self.fitted_.drawn(self._chances(batches), batches, seed)
+        return _shaped(drawn, populations, batches, None)
 
     def __policy__(self) -> AgentsPolicy:
         """How `mf.evaluate` sees this model."""
         self._require_fitted()
-        return AgentsPolicy(self, self.fitted_, self._summary["warnings"])
+        return AgentsPolicy(self, self.fitted_, self._summary["warnings"], self.settings_["seed"])
 
     def _keep(self, fitted: AgentPolicy) -> None:
         self.fitted_, self.actions_ = fitted, fitted.labels

@@ -12,6 +12,7 @@ from mf_scale.fqi.policy import Decisions, GreedyPolicy, Recalled
 from mf_scale.model.inputs import as_batches
 from mf_scale.model.spec import ModelSpec
 from mf_scale.runtime.devices import resolve_device
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import write_archive
 from mf_scale.storage.files import PathLike, require_writable
@@ -32,6 +33,7 @@ class Controller:
         self._policy, self._budget = policy, memory
         self._episodes: Episodes | None = None
 
+    @explaining_exhaustion()
     def step(
         self,
         populations: Any,
@@ -58,6 +60,7 @@ class Controller:
         self._episodes = episodes.after(self._policy.actions.places(actions))
         return actions
 
+    @explaining_exhaustion()
     def decide(
         self,
         populations: Any,
@@ -85,6 +88,7 @@ class Controller:
             None if episodes is None else self._episodes and self._episodes.reset(episodes)
         )
 
+    @explaining_exhaustion()
     def save(self, path: PathLike) -> None:
         """Write the policy and the episodes' state to one file, which `mf.load` opens."""
         require_writable(path)

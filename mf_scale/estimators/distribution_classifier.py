@@ -21,6 +21,7 @@ from mf_scale.ridge.fit import Fit
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.probabilities import platt_scaling
 from mf_scale.runtime.options import is_word, positive_number
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.records import stored
 
 _MOST_CLASSES = 256
@@ -54,11 +55,13 @@ class DistributionClassifier(ClassifierMixin, SetModel):
 
     class_weight: Mapping[Any, float] | str | None = None
 
+    @explaining_exhaustion()
     def predict_proba(self, populations: Any, context: Any = None) -> Any:
         """One row of probabilities per population, in the order of `classes_`."""
         query = self._query(populations, context)
         return query.answer(self._logits(query).softmax(1), self.classes_)
 
+    @explaining_exhaustion()
     def predict(self, populations: Any, context: Any = None) -> Any:
         """Each population's likeliest label."""
         query = self._query(populations, context)

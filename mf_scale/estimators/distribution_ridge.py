@@ -16,6 +16,7 @@ from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
 from mf_scale.ridge.fit import Fit
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.blocks import joined
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.records import stored
 
 
@@ -42,6 +43,7 @@ class DistributionRidge(MultiOutputMixin, Regressor, SetModel):
 
     _kind, _record, _has_labels = "DistributionRidge", FittedRidge, False
 
+    @explaining_exhaustion()
     def predict(self, populations: Any, context: Any = None, return_std: bool = False) -> Any:
         """The predictions, and with `return_std` the standard deviation of a new target about each."""
         query, (function, bars) = self._query(populations, context), self.fitted_

@@ -188,6 +188,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         sections = {"data": data, "model": chosen, "why": tuned.why, "engine": ridge.report()}
         self._report(sections, job, ridge.warnings())
 
+    @explaining_exhaustion()
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """The predictions, and with `return_std` the standard deviation of a new target about each."""
         function, bars, is_flat, _ = self._ready()

@@ -12,6 +12,7 @@ from mf_scale.estimators.distribution_ridge import DistributionRidge
 from mf_scale.estimators.kernel_ridge import KernelRidge
 from mf_scale.estimators.mean_embedding import MeanEmbedding
 from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.archive import read_archive
 from mf_scale.storage.files import PathLike
 
@@ -26,6 +27,7 @@ _KINDS = (
 _MODELS = {kind.__name__: kind for kind in _KINDS}
 
 
+@explaining_exhaustion()
 def load(path: PathLike) -> Any:
     """The model, controller or embedded batch saved at `path`. No code in the file is ever run."""
     kind, tree = read_archive(path)

@@ -26,6 +26,7 @@ from mf_scale.estimators.base import Estimator, for_populations
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
 from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.records import stored
 
 
@@ -57,6 +58,7 @@ class MeanEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator
     memory: float | str = "auto"
     seed: int = 0
 
+    @explaining_exhaustion()
     def fit(self, populations: Any, y: object = None) -> Self:
         """Set the scales and draw the frequencies, from a bounded sample of the agents."""
         options = Config.parse(self._options()).embedding
@@ -76,6 +78,7 @@ class MeanEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator
         populations = X if hasattr(X, "iloc") else without_keys(X)  # `set_output` needs its index.
         return self.fit(populations).transform(populations)
 
+    @explaining_exhaustion()
     def transform(self, populations: Any) -> Array:
         """(m, features). Fourier features are the cosines, then the sines.
 

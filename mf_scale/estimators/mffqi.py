@@ -133,6 +133,7 @@ class MFFQI(KernelModel):
             )
         return self
 
+    @explaining_exhaustion()
     def q_values(self, populations: Any, context: Any = None, *, steps_left: Any = None) -> Array:
         """(m, len(actions_)) estimates of Q*, less any penalty and truncated to `q_bounds`."""
         batches, policy = self._batches(populations, context, reads_masks=False), self.fitted_
@@ -141,6 +142,7 @@ class MFFQI(KernelModel):
         return as_answer(policy.truncated(values, stage), batches)
 
     @stands_for_its_model
+    @explaining_exhaustion()
     def predict(
         self, populations: Any, context: Any = None, allowed: Any = None, *, steps_left: Any = None
     ) -> np.ndarray:
@@ -157,6 +159,7 @@ class MFFQI(KernelModel):
         batches = self._batches(populations, context, reads_masks=allowed is None)
         return self.fitted_.choose(batches, allowed, self.memory, steps_left=steps_left)[0]
 
+    @explaining_exhaustion()
     def decide(
         self,
         populations: Any,
@@ -178,6 +181,7 @@ class MFFQI(KernelModel):
         """A `Controller` whose episodes have not begun. It acts on their history, step by step."""
         return Controller(self._ready(), self.memory)
 
+    @explaining_exhaustion()
     def explain(
         self, population: Any, context: Any = None, allowed: Any = None, *, steps_left: Any = None
     ) -> Explanation:
@@ -201,6 +205,7 @@ class MFFQI(KernelModel):
         found = evaluate(self, data, seed=self.seed, device=self.device, memory=self.memory)
         return found.value if found.trusted else found.low
 
+    @explaining_exhaustion()
     def export(self, path: PathLike) -> None:
         """Write the policy as an ONNX graph, which needs neither torch nor this library to run."""
         from mf_scale.fqi.export import export_policy  # It needs packages that are optional.

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from mf_scale.control.particles import Particles
 from mf_scale.control.policy import AgentPolicy
-from mf_scale.data.agents import AgentTransitions
+from mf_scale.control.stages import pilot_rows, sampled_steps
+from mf_scale.data.agents import AgentTransitions, read_states
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, GetLabels, LoggingPolicy, Policy
@@ -27,8 +29,8 @@ _DOUBT = (
 class AgentsPolicy(Policy):
     name = "the learned policy"
 
-    def __init__(self, model: Any, fitted: AgentPolicy, warnings: list[str]) -> None:
-        self._model, self.fitted, self.warnings = model, fitted, warnings
+    def __init__(self, model: Any, fitted: AgentPolicy, warnings: list[str], seed: int) -> None:
+        self._model, self.fitted, self.warnings, self.seed = model, fitted, warnings, seed
         self.gamma = fitted.planner.gamma
 
     def choices(self, data: EvaluationData) -> Choices:
@@ -62,9 +64,12 @@ def estimate_in_model(
     ):
         rows = firsts
     fitted, rows = policy.fitted, np.sort(rows[pick_rows(len(rows), _MOST_STARTS, seed)])
-    own, logged = fitted.values(
-        fitted.means(as_batches(data.states[rows], fitted, None, "auto")[0], CPU)
-    )
+    starts = fitted.means(as_batches(data.states[rows], fitted, None, "auto")[0], CPU)
+    # The model holds no agents, so the log supplies them, with its columns in the model's order.
+    steps = sampled_steps(data, policy.seed)
+    agents = as_batches(data.states, fitted, None, "auto")[0]
+    states = read_states(agents, pilot_rows(agents, steps, policy.seed))[1]
+    own, logged = fitted.values(starts, Particles.of(states, fitted.features))
 
     def result(name: str, values: np.ndarray) -> Evaluation:
         value = float(values.mean())

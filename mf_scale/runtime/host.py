@@ -18,10 +18,22 @@ _VERSIONS = {
 
 
 def free_host_bytes(root: Path = Path("/")) -> float:
-    """The least free memory of the machine and any enclosing cgroup; infinite if unknown."""
+    """The least that the machine, any cgroup and ulimit leave each rank; infinite if unknown."""
     available = re.findall(r"MemAvailable:\s+(\d+)", _text(root / "proc/meminfo"))
     free = [1024 * int(kibibytes) for kibibytes in available] + list(_left_in_cgroups(root))
-    return max(min(free, default=math.inf), 1)
+    share = min(free, default=math.inf) / processes_on_host.get()
+    return max(min([share, *_left_under_ulimit(root)]), 1)
+
+
+def _left_under_ulimit(root: Path) -> Iterator[int]:
+    limits, status = _text(root / "proc/self/limits"), _text(root / "proc/self/status")
+    for limit, usage in ("address space", "VmSize"), ("data size", "VmData"):
+        most, used = (
+            re.search(rf"Max {limit}\s+(\d+)", limits),
+            re.search(rf"{usage}:\s+(\d+)", status),
+        )
+        if most and used:
+            yield int(most[1]) - 1024 * int(used[1])
 
 
 def _left_in_cgroups(root: Path) -> Iterator[int]:

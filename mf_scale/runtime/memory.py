@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.errors import InputError
-from mf_scale.runtime.host import free_host_bytes, processes_on_host
+from mf_scale.runtime.host import free_host_bytes
 from mf_scale.runtime.options import is_auto, positive_number
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -97,4 +97,4 @@ def _free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + reusable
-    return free_host_bytes() / processes_on_host.get()
+    return free_host_bytes()

@@ -1,5 +1,6 @@
-"""Carrying on when a GPU has less memory than was planned for."""
+"""Carrying on, or explaining, when there is less memory than was planned for."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from textwrap import shorten
@@ -10,6 +11,8 @@ import torch
 from mf_scale.errors import report_fallback
 
 Result = TypeVar("Result")
+
+_NO_HOST_MEMORY = re.compile("DefaultCPUAllocator|bad_alloc|bad allocation|start new thread")
 
 
 class Blocks:
@@ -47,13 +50,20 @@ def if_it_fits(make: Callable[[], Result]) -> Result | None:
 
 @contextmanager
 def explaining_exhaustion() -> Iterator[None]:
-    """Turn a GPU's out-of-memory error into a `MemoryError` that names the remedy."""
+    """Turn torch's out-of-memory errors into a `MemoryError` that names the remedy."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise MemoryError(
             f"the GPU ran out of memory ({shorten(str(error), 100)}); free some, or set memory= "
             "below what other programs leave, so that the job is planned within that."
+        ) from error
+    except RuntimeError as error:
+        if not _NO_HOST_MEMORY.search(str(error)):  # On a CPU, they have no class of their own.
+            raise
+        raise MemoryError(
+            "the process ran out of memory; raise its limit (ulimit -v), give fewer rows at a time, "
+            "or set memory= below what is left, so that the work is planned within that."
         ) from error
 
 

@@ -50,15 +50,6 @@ def read_archive(path: PathLike, is_fresh: bool = False) -> tuple[str, Tree]:
     return tree.pop("kind"), tree
 
 
-def peek_archive(path: PathLike) -> Tree:
-    """A file's tree without its tensors, or {} if it cannot be read. Nothing is verified."""
-    try:
-        with safe_open(path, framework="numpy") as file:
-            return json.loads((file.metadata() or {})["tree"])
-    except (OSError, SafetensorError, KeyError, ValueError):
-        return {}
-
-
 def to_bytes(tree: Tree) -> bytes:
     """For a message to another process."""
     text, arrays = flatten(tree)

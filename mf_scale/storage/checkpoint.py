@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mf_scale.errors import FallbackWarning, InputError, NewerFileError, warn
 from mf_scale.storage import Tree, first_difference
-from mf_scale.storage.archive import peek_archive, read_archive, write_archive
+from mf_scale.storage.archive import read_archive, write_archive
 from mf_scale.storage.files import PathLike, remove_scratch
 
 
@@ -14,11 +14,15 @@ class Checkpoint:
 
     Every file holds the job's `identity`, so none can be mistaken for another job's. A migration
     may list parts of that as `unchecked`, or replace the content by the name of `outdated` work.
+
+    Attributes:
+        unchecked: the parts of the identity that some file which was read could not confirm.
     """
 
     def __init__(self, folder: PathLike | None, stage: str, identity: Tree) -> None:
         self.folder = None if folder is None else _prepared(folder, stage)
         self.identity = identity
+        self.unchecked: set[str] = set()
 
     def load(self, name: str) -> Tree | None:
         """None if it was never saved, or is damaged or outdated."""
@@ -37,10 +41,6 @@ class Checkpoint:
                 FallbackWarning,
             )
         return saved.get("content")
-
-    def peek(self, name: str) -> Tree:
-        """A quick look at what `load` would give, without its tensors and without any check."""
-        return peek_archive(self.folder / f"{name}.mf").get("content", {}) if self.folder else {}
 
     def save(self, name: str, tree: Tree) -> None:
         if self.folder is not None:
@@ -76,6 +76,7 @@ class Checkpoint:
         if kind != "checkpoint":
             raise InputError(f"{path} is not part of a checkpoint; move it, or name another one.")
         if "outdated" not in saved:
+            self.unchecked.update(saved.get("unchecked", ()))
             checked = {
                 k: v for k, v in self.identity.items() if k not in saved.get("unchecked", ())
             }

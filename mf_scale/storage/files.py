@@ -99,13 +99,6 @@ def _lock(file: BinaryIO, waits: bool) -> bool:
     return False
 
 
-def stamp(path: PathLike) -> str:
-    """Changes whenever the file does, or one in the folder."""
-    files = sorted(Path(path).iterdir()) if Path(path).is_dir() else [Path(path)]
-    found = [(file.name, file.stat()) for file in files if file.is_file()]
-    return " ".join(f"{name}:{each.st_size}:{each.st_ctime_ns}" for name, each in found)
-
-
 def size_on_disk(path: Path) -> int:
     files = path.iterdir() if path.is_dir() else [path]
     return sum(file.stat().st_size for file in files if file.is_file())

@@ -19,6 +19,9 @@ def _to_version_2(tree: Tree) -> Tree:
     if "agent_map" in holder.get("function", {}):
         _function(holder["function"])
     _schema(holder.get("function", holder).get("schema"))
+    if tree["kind"] == "MeanFieldControl":
+        holder["dtype"], planner = "float32", holder["planned"]["planner"]
+        del planner["agents"], planner["shares"]  # Logged agents, which only the planning needed.
     if tree["kind"] == "MFFQI":
         _coverage(_rename(holder, experience="coverage")["coverage"])
         _backup(tree["options"], holder["settings"], holder["summary"])
@@ -29,11 +32,21 @@ def _checkpoint(tree: Tree) -> Tree:
     content = tree["content"]
     if "the type of device" in tree["identity"]:
         return {"kind": "checkpoint", "outdated": "tuning" if "why" in content else "iteration"}
+    if "costs" in tree["identity"]:
+        return _control_checkpoint(tree)
     if "moment_map" in content:
         tree["content"] = {"maps": content, "checksum": digest(content)}
     # This checksum covers a table's schema, whose keys have changed. Each shard's agents are
     # still checked.
     return tree | {"unchecked": ["the data's populations"]}
+
+
+def _control_checkpoint(tree: Tree) -> Tree:
+    """It knew its log by a few agents. A fit checks the saved sums against the rest of their steps."""
+    for key, work in ("doubts", "regression on all steps"), ("planner", "planning"):
+        if key in tree["content"]:
+            return {"kind": "checkpoint", "outdated": work}
+    return tree | {"unchecked": ["the data's cells"]}
 
 
 def _function(function: Tree) -> None:

@@ -15,11 +15,13 @@ from mf_scale.kernels.parse import parse_row_kernel
 from mf_scale.kernels.stationary import RBF, Radial
 from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.options import checked_seed, one_of
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.two_sample.samples import Samples, blocks_of
 
 _MOST_EXACT, _FEATURES = 20_000, 2048
 
 
+@explaining_exhaustion()
 def mmd(
     x: Any,
     y: Any,

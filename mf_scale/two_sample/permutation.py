@@ -19,6 +19,7 @@ from mf_scale.embedding.pilot import Pilot
 from mf_scale.kernels.stationary import RBF
 from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.options import checked_seed, whole_number
+from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.two_sample.discrepancy import from_feature_sums
 from mf_scale.two_sample.samples import Samples, blocks_of
 
@@ -57,6 +58,7 @@ class MMDTest:
         )
 
 
+@explaining_exhaustion()
 def mmd_test(
     x: Any,
     y: Any,

@@ -24,6 +24,7 @@ from mf_scale.ridge.solvers.krylov import Krylov
 from mf_scale.runtime.transfers import send
 from tests import alarms, oracle, samples
 from tests.fake_gpu import CUDA, FakeGpu
+from tests.precision import only_float64_products
 from tests.shards import shorten_long_logs
 
 pytest.importorskip("triton")
@@ -334,14 +335,7 @@ def tf32():
 
 @pytest.mark.parametrize("options", [{"backend": "triton"}, {"backend": "torch"}])
 def test_tf32_has_no_product_to_change(options):
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **kwargs or {})
-            if any(part in func.__name__ for part in ("matmul", "mm", "einsum")):
-                assert result.dtype == torch.float64, func
-            return result
-
-    with Watch():
+    with only_float64_products():
         plain = fit(**options).q_values(PROBES)
     with tf32():
         assert_array_equal(fit(**options).q_values(PROBES), plain)

@@ -1,6 +1,7 @@
 """`MeanFieldControl`, against problems whose best rule is known."""
 
 import warnings
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,14 +10,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import mf_scale as mf
-from mf_scale.control import stages
+from mf_scale.control import planning, stages
 from mf_scale.control.rule import Cap
 from mf_scale.control.sums import RewardUnits, sum_steps
 from mf_scale.runtime.memory import Budget
 from tests.control import roads
 from tests.control.roads import DRIVERS, fit, share
 from tests.fake_gpu import FakeGpu
-from tests.parallel.ranks import run
+from tests.parallel import ranks
+from tests.precision import only_float64_products
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +57,32 @@ def test_a_budget_holds_for_any_weighted_population(capped, seed):
     chances = capped.predict_proba(mf.Populations(values, [0, 1, 20, 60], weights=weights))
     spent, totals = np.add.reduceat([weights * chances[:, 0], weights], [0, 1, 20], axis=1)
     assert (spent / totals <= 0.2 + 1e-12).all()
+
+
+def test_no_draw_exceeds_the_budget(capped, run, tmp_path):
+    assert ((capped.predict(DRIVERS.repeat(50, 0), seed=0) == "fast").sum(1) <= 20).all()
+    weights = np.random.default_rng(0).exponential(size=(50, 100))
+    drawn = capped.predict(mf.Populations(DRIVERS.repeat(50, 0), weights=weights), seed=0)
+    spent = np.average(drawn.reshape(50, 100) == "fast", 1, weights)
+    assert ((0.199 - weights.max(1) / weights.sum(1) < spent) & (spent <= 0.2)).all()
+    capped.save("policy.mf")
+    np.save("drivers.npy", DRIVERS[:, 10:30].repeat(50, 0))
+    run("predict policy.mf drivers.npy --seed 0 --out drawn.npz")
+    assert (np.load("drawn.npz")["actions"].reshape(50, 20) == "fast").sum(1).max() == 4
+
+
+@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
+def test_neither_the_scale_of_the_weights_nor_reduced_precision_matters(monkeypatch):
+    monkeypatch.setattr(planning, "_EVALUATIONS", 3)
+    log, weights = roads.arrays(30, 50), np.random.default_rng(0).exponential(size=(30, 50))
+
+    def chances(scale):
+        states = mf.Populations(log["states"], weights=scale * weights)
+        return fit(mf.AgentTransitions(**log | {"states": states})).predict_proba(states)
+
+    with only_float64_products(), torch.autocast("cpu"):
+        found = chances(np.logspace(-200, 200, 30)[:, None])
+    assert_allclose(found, chances(1), atol=1e-6)
 
 
 def test_a_price_responds_to_the_logits():
@@ -122,7 +150,9 @@ def weights_from_a_long_log():
 
 
 def test_ranks_give_the_answer_of_one_process():
-    assert_allclose(run(2, weights_from_a_long_log), [weights_from_a_long_log()] * 2, atol=1e-3)
+    assert_allclose(
+        ranks.run(2, weights_from_a_long_log), [weights_from_a_long_log()] * 2, atol=1e-3
+    )
 
 
 def test_a_checkpoint_spares_the_finished_stages(model, tmp_path, monkeypatch):
@@ -134,6 +164,32 @@ def test_a_checkpoint_spares_the_finished_stages(model, tmp_path, monkeypatch):
     assert share(fit(checkpoint=tmp_path)) == pytest.approx(share(model), abs=1e-3)
     with pytest.raises(mf.InputError, match="seed"):
         fit(checkpoint=tmp_path, seed=1)
+
+
+def edits(log):
+    """The log with one cell changed, in each of its arrays."""
+    for name, array in log.items():
+        changed = array.copy()
+        place = np.unravel_index(array.size // 2 + 1, array.shape)
+        changed[place] = {"fast": "slow", "slow": "fast"}.get(array[place]) or array[place] + 1
+        yield log | {name: changed}
+
+
+def test_a_checkpoint_notices_any_cell(tmp_path):
+    def built(weights, context, later, **log):
+        log["states"] = mf.Populations(log["states"], weights=weights, context=context)
+        log["next_states"] = mf.Populations(log["next_states"], context=later)
+        return mf.AgentTransitions(**log)
+
+    steps = np.arange(120)
+    log = roads.arrays() | {"context": steps % 2, "later": steps % 2, "episodes": steps // 7}
+    log["weights"] = np.ones((120, 100))
+    with patch.object(stages.Fit, "_gathered", None):
+        with pytest.raises(TypeError):
+            fit(built(**log), tmp_path)
+        for edited in edits(log):
+            with pytest.raises(mf.InputError, match="differs in the data's"):
+                fit(built(**edited), tmp_path)
 
 
 def test_the_passes_over_the_agents_run_on_a_gpu(model, monkeypatch):

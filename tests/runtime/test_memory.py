@@ -6,10 +6,12 @@ import shutil
 import sys
 
 import pytest
+import torch
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
 from mf_scale.embedding.pilot import Pilot
+from mf_scale.estimators import mffqi
 from mf_scale.ridge import plan
 from mf_scale.runtime.host import free_host_bytes
 from tests import alarms, samples
@@ -161,11 +163,25 @@ V2, V1 = "sys/fs/cgroup/", "sys/fs/cgroup/memory/"
             },
             5000,
         ),
+        (
+            {
+                "proc/self/limits": "Max data size  unlimited  9\nMax address space  9000  10000",
+                "proc/self/status": "VmPeak:\t8 kB\nVmSize:\t5 kB\nVmData:\t1 kB",
+            },
+            9000 - 5 * 1024,
+        ),
     ],
-    ids=["no cgroup", "no limit", "a scheduler's limit", "a container on version 1"],
+    ids=["no cgroup", "no limit", "a scheduler's limit", "a container on version 1", "ulimit -v"],
 )
 def test_what_is_free(tmp_path, files, free):
     for name, text in (files | {"proc/meminfo": "MemFree: 5 kB\nMemAvailable:  1000 kB\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert free_host_bytes(tmp_path) == free
+
+
+@pytest.mark.parametrize("method", ["q_values", "predict", "decide", "explain"])
+def test_torchs_failure_to_allocate_becomes_a_memory_error(model, probes, method, monkeypatch):
+    monkeypatch.setattr(mffqi, "as_batches", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(MemoryError, match="set memory= below"):
+        getattr(model, method)(probes)

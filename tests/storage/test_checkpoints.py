@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 import mf_scale as mf
 from mf_scale.cli import main
-from mf_scale.data import readers
 from mf_scale.embedding import summarise as embedding
 from mf_scale.fqi.anderson import Anderson
 from mf_scale.parallel import job
 from mf_scale.storage import archive
+from tests import samples
 from tests.parallel.ranks import run
 from tests.shards import fit, write_shards
 
@@ -146,10 +146,40 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_finished_shards_are_not_opened_again(log, expected, finished, monkeypatch):
-    data = mf.Transitions.from_chunks(log)
-    monkeypatch.setattr(readers, "read_arrays", None)
-    assert_same(fit(lambda: data, finished, memory="200MB", **NYSTROM)[0], expected)
+def test_finished_shards_are_not_embedded_again(log, expected, finished, monkeypatch):
+    monkeypatch.setattr(embedding, "averages", None)
+    assert_same(fit(log, finished, memory="200MB", **NYSTROM)[0], expected)
+
+
+def test_an_edit_that_leaves_no_trace_in_the_files_times_is_noticed(tmp_path):
+    for name, array in samples.log().items():
+        np.save(tmp_path / f"{name}.npy", array)
+    data, states = mf.Transitions.from_chunks(tmp_path), np.load(tmp_path / "next_states.npy", "r+")
+    mf.embed(data, features=8, checkpoint=tmp_path / "work")
+    states[3, 7, 1] += 1
+    with pytest.raises(mf.InputError, match="the agents in next_states"):
+        mf.embed(data, features=8, checkpoint=tmp_path / "work")
+
+
+@pytest.mark.parametrize(("features", "name"), [(8, "states"), ("exact", "next_states")])
+def test_scales_are_not_kept_for_agents_that_changed_before_their_turn(tmp_path, features, name):
+    log = samples.log(20, 10)
+    mf.embed(mf.Transitions(**log), features=features, checkpoint=tmp_path)
+    for path in tmp_path.glob("embedding/populations-*"):
+        path.unlink()
+    log[name][3, 7, 1] += 1
+    with pytest.raises(mf.InputError, match="the agents that set the scales"):
+        mf.embed(mf.Transitions(**log), features=features, checkpoint=tmp_path)
+
+
+def test_batches_with_the_same_moments_are_told_apart(tmp_path):
+    log = samples.log()
+    first = mf.embed(mf.Transitions(**log), features=16)
+    mf.MFFQI(0, **samples.FIXED | {"inner": "auto"}).fit(first, tmp_path)
+    log["next_states"][3, :2, 0] = log["next_states"][3, 1::-1, 0]
+    second = mf.embed(mf.Transitions(**log), features=16)
+    with pytest.raises(mf.InputError, match="the data's populations"):
+        mf.MFFQI(0, **samples.FIXED | {"inner": "auto"}).fit(second, tmp_path)
 
 
 def test_a_copy_of_the_log_resumes_too(log, finished, tmp_path):

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -14,6 +15,7 @@ from mf_scale.storage.archive import FORMAT_VERSION, read_archive
 from mf_scale.storage.migrate import migrate
 from mf_scale.storage.trees import digest
 from tests import samples
+from tests.control import roads
 from tests.saved import cases
 
 SAVED = Path(cases.__file__).parent
@@ -71,6 +73,8 @@ def test_a_models_settings_repeat_its_fit(folder, name):
         for key in ("backup", "view", "outer", "ridge", "pessimism"):
             assert refitted.settings_[key] == settings[key]
         assert np.isfinite(cases.answers(folder, refitted, source)["q_values"]).all()
+    elif folder == V1 and name == "control":  # Float32's rounding chose among its tied starts.
+        assert_answers(folder, f"models/{name}", refitted, source, atol=0.05)
     else:
         assert_answers(folder, f"models/{name}", refitted, source, atol=1e-3)
 
@@ -103,12 +107,18 @@ def test_a_batch_can_be_fitted(folder, name):
 def test_a_stopped_fit_finishes_and_says_what_it_redoes(path, tmp_path, recwarn):
     folder, (kind, _, source) = path.parents[1], (case := cases.STOPPED_FITS[path.name])
     checkpoint = shutil.copytree(path, tmp_path / "work")
-    shards = {each: each.stat().st_mtime_ns for each in checkpoint.glob("[es]*/*.mf")}
+    shards = {
+        each: each.stat().st_mtime_ns
+        for each in [*checkpoint.glob("[es]*/*.mf"), *checkpoint.glob("*/embed.mf")]
+    }
     with cases.sized_for(path.name):
         model = cases.fit(folder, *case, checkpoint=checkpoint)
         assert shards == {each: each.stat().st_mtime_ns for each in shards}
         said = [str(each.message) for each in recwarn if each.category is mf.FallbackWarning]
-        if folder == V1 and kind != "MeanFieldControl":
+        if folder == V1 and kind == "MeanFieldControl":
+            assert ["regression on all steps is done again" in each for each in said] == [True]
+            assert_answers(folder, f"fits/{path.name}", model, source, atol=1e-3)
+        elif folder == V1:
             assert [re.search("the (.*) is done again", each)[1] for each in said] == [
                 "tuning",
                 "iteration",
@@ -192,6 +202,16 @@ def test_an_older_checkpoint_refuses_other_data(changed, cause, tmp_path):
     with pytest.raises(mf.InputError, match=f"differs in .*{cause}"):
         mf.MFFQI(0.5, **samples.CHECKPOINTED).fit(data, checkpoint=checkpoint)
     assert (checkpoint / "fit" / "setting.mf").exists()
+
+
+@pytest.mark.parametrize("column", ["gain", "x"])
+def test_an_older_checkpoint_of_agents_notices_a_cell_that_it_never_sampled(column, tmp_path):
+    checkpoint = shutil.copytree(V1 / "fits" / "control", tmp_path / "work")
+    table = pd.read_csv(V1 / "agents.csv")
+    table.loc[2, column] = 1 - table.loc[2, column]
+    model = mf.MeanFieldControl(0.5, **cases.MODELS["control"][1])
+    with pytest.raises(mf.InputError, match="differs in the data's cells"):
+        model.fit(mf.read_table(table, **roads.ROLES), checkpoint)
 
 
 def test_a_model_with_the_latent_view_answers_the_same():

@@ -84,7 +84,9 @@ class ExactEmbedder:
         strengths, directions = torch.linalg.eigh(gram.cpu())
         is_resolved = strengths > _RESOLUTION * strengths[-1]
         whitening = directions * strengths.rsqrt().where(is_resolved, 0)
-        return replace(plain, whitening=whitening.contiguous())
+        # An agent of weight zero adds nothing, so no file needs its row.
+        kept = {k: getattr(plain, k)[plain.shares > 0] for k in ("agents", "shares", "owners")}
+        return replace(plain, whitening=whitening.contiguous(), **kept)
 
     @property
     def features(self) -> int:

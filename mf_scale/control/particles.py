@@ -1,0 +1,48 @@
+"""Logged agents who, reweighted, stand for any population. They are people, so none is ever saved."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.control.features import AgentFeatures
+from mf_scale.data.arrays import to_floats
+from mf_scale.dynamics.algebra import identity
+
+_ROWS, _PARTICLES = 2**14, 512
+
+
+@dataclass(frozen=True, eq=False)
+class Particles:
+    """(M, D) features of distinct agents, and the (M,) share of the log that each is."""
+
+    agents: Tensor
+    shares: Tensor
+
+    @classmethod
+    def of(cls, sample: np.ndarray, features: AgentFeatures) -> "Particles":
+        """Those with unusual features are drawn more often."""
+        states, counts = np.unique(sample[:_ROWS], axis=0, return_counts=True)
+        agents, shares = features(to_floats(states)), torch.from_numpy(counts / counts.sum())
+        if len(agents) <= _PARTICLES:
+            return cls(agents, shares)
+        weights = shares * agents.square().sum(1)
+        ends = (weights / weights.sum()).cumsum(0) * _PARTICLES + 0.5
+        copies = ends.floor().diff(prepend=ends.new_zeros(1))
+        shares = copies * shares / weights
+        return cls(agents[copies > 0], (shares / shares.sum())[copies > 0])
+
+    def masses(self, means: Tensor, masses: Tensor, sweeps: int) -> Tensor:
+        """Weights near `masses` that nearly give these embeddings. None is negative, so no run diverges."""
+        for _ in range(sweeps):
+            masses = torch.addmm(masses, means - masses @ self.agents, self._spread).relu()
+        return masses / masses.sum(1, keepdim=True).clamp_min(1e-6)
+
+    @cached_property
+    def _spread(self) -> Tensor:
+        """(D, M) the least change of the weights that moves each feature's mean by one."""
+        weighted = self.agents.T * self.shares
+        gram = weighted @ self.agents
+        return torch.linalg.solve(gram + 1e-4 * identity(gram), weighted)
