@@ -7,9 +7,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.ready
 	$(BIN)/mf-scale demo $(ARGS)
 
-# Small problems gain more from two processes than from two threads.
+# Small problems gain more from two processes than from two threads. Without cached bytecode,
+# each of the tests' processes would compile torch anew.
 test: $(VENV)/.ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
