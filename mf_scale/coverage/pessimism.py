@@ -1,13 +1,15 @@
 """Penalties on the actions and the places that the log says unusually little about."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.ridge.pairs import Pairs
+from mf_scale.coverage.habit import Habit
+from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.uncertainty import Uncertainty
+from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.sampling import pick_evenly, pick_rows
 from mf_scale.storage.records import stored
 
@@ -25,15 +27,24 @@ class Pessimism:
     Attributes:
         usual: the deviation that three in four logged pairs stay under.
         usual_by_action: (A,) the same among each action's pairs, and no less than `usual`.
+        habit: a deliberate operator's. An action also pays `usual` times its log odds against that.
     """
 
     strength: float
     uncertainty: Uncertainty
     usual: float
     usual_by_action: Tensor
+    habit: Habit | None = None
 
     @classmethod
-    def fit(cls, strength: float, uncertainty: Uncertainty, pairs: Pairs, seed: int) -> "Pessimism":
+    def fit(
+        cls,
+        strength: float,
+        uncertainty: Uncertainty,
+        pairs: Pairs,
+        in_region: np.ndarray,
+        seed: int,
+    ) -> "Pessimism":
         actions = pairs.classes.numpy(force=True)
         typical, even = pick_rows(len(actions), _ROWS, seed), pick_evenly(actions, _ROWS, seed)
         rows, logged = np.union1d(typical, even), np.zeros(len(actions))
@@ -44,7 +55,16 @@ class Pessimism:
         for action in np.unique(actions[even]):
             own = logged[even[actions[even] == action]]
             by_action[action] = max(np.quantile(own, _USUAL_QUANTILE), usual)
-        return cls(strength, uncertainty, usual, by_action)
+        habit = Habit.fit(pairs.take(pairs.classes.new_tensor(typical)), in_region)
+        return cls(strength, uncertainty, usual, by_action, habit)
+
+    def to(self, kernel: PairKernel, device: torch.device) -> "Pessimism":
+        """`kernel` is its own, on that device."""
+        uncertainty, habit = (
+            self.uncertainty.to(kernel, device),
+            self.habit and self.habit.to(device),
+        )
+        return replace(moved_to(self, device), uncertainty=uncertainty, habit=habit)
 
     def __call__(self, points: Tensor) -> Tensor:
         """(m, A) penalties."""
@@ -54,6 +74,8 @@ class Pessimism:
         # A rare action is uncertain everywhere, so it pays only part of its excess over the other
         # actions. The full penalty would rule it out even where it is needed.
         excess = torch.lerp(for_its_action, unusual, _RARE_ACTION_SHARE)
+        if self.habit:
+            excess = excess + self.usual * self.habit(points)
         # A penalty that all actions share changes no decision here, and would only lower the
         # values of earlier states.
         return self.strength * (excess - excess.amin(1, keepdim=True))

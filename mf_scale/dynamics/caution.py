@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from mf_scale.coverage.softmax import log_odds
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.observed import Observed
@@ -66,7 +67,7 @@ class Habits:
         the cost of an action. The log cannot tell it from the true model until the action is stopped.
         """
         problem, regions = self.problem, self.sample.design.regions
-        exploration = self.operator.exploration
+        exploration = self.operator.softmax.exploration
         usual = self.sample.region.mean(0) - exploration / regions.shape[1]
         usual = usual.relu() / (1 - exploration)
         best = problem.rewards.amax(1, keepdim=True)
@@ -99,7 +100,7 @@ class Habits:
 
     def _log_odds(self, chances: Tensor) -> Tensor:
         """(M, A) against the likeliest action."""
-        return (chances / chances.amax(1, keepdim=True)).log() @ self.sample.design.regions.T
+        return log_odds(chances) @ self.sample.design.regions.T
 
     def _shares(self, policy: Tensor) -> Tensor:
         """Of the time that a policy spends in each region, from the logged states on."""

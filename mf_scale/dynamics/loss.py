@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mf_scale.coverage.softmax import is_uneven
 from mf_scale.dynamics.algebra import cubature
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.storage.records import stored
@@ -16,7 +17,6 @@ AGENTS, EXPLORATION, TRANSITIONS = (
     "more exploration",
     "more transitions",
 )
-_EVEN_ENOUGH = 1 / 3  # The rarest action's chance, over an even one.
 
 
 @stored()
@@ -68,8 +68,7 @@ class Worlds:
         loss = max(in_log + outside, 0.0)
 
         from_noise = in_log - self._total(problem.greedy(learned), gaps) / worst
-        is_uneven = logged.amin(1).mean() < _EVEN_ENOUGH / logged.shape[1]
-        remedy = EXPLORATION if is_uneven or outside > loss / 2 else TRANSITIONS
+        remedy = EXPLORATION if is_uneven(logged) or outside > loss / 2 else TRANSITIONS
         return Forecast(loss, AGENTS if from_noise > loss / 3 else remedy, trust)
 
     def _total(self, policy: Tensor, costs: Tensor) -> float:

@@ -214,7 +214,8 @@ def prepare_q(
     ridge = prepare(regression, plan, partition, queries, HISTORY)
     penalty, penalties = None, queries.new_zeros(())
     if pessimism and spec.actions > 1:
-        penalty = Pessimism.fit(pessimism, ridge.solver.uncertainty(), pairs, regression.seed)
+        uncertainty, in_region = ridge.solver.uncertainty(), problem.action_set.in_region
+        penalty = Pessimism.fit(pessimism, uncertainty, pairs, in_region, regression.seed)
         penalties = penalty(queries)
     return QSystem(
         problem, spec, ridge, problem.bellman(partition), penalty, queries, penalties, pairs

@@ -84,10 +84,8 @@ class KernelFunction:
         )
 
     def to(self, device: torch.device) -> "KernelFunction":
-        spec, pessimism = self.spec.to(device), self.pessimism
-        if pessimism is not None:
-            uncertainty = pessimism.uncertainty.to(spec.kernel, device)
-            pessimism = replace(moved_to(pessimism, device), uncertainty=uncertainty)
+        spec = self.spec.to(device)
+        pessimism = self.pessimism and self.pessimism.to(spec.kernel, device)
         moved = replace(
             moved_to(self, device), stages=self.stages and moved_to(self.stages, device)
         )

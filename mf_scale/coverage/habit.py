@@ -1,0 +1,63 @@
+"""What an operator usually does, as a function of the kernel's input."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.coverage.softmax import CURVATURE, Softmax, log_odds
+from mf_scale.embedding.views.polynomials import squashed
+from mf_scale.ridge.pairs import Pairs
+from mf_scale.runtime.devices import moved_to
+from mf_scale.storage.records import stored
+
+_DIRECTIONS, _CURVED = 16, 4
+_BY_CHANCE = 0.3  # A random operator can seem this deliberate.
+_NEGLIGIBLE = 1e-6  # Of the largest variance.
+
+
+@stored()
+@dataclass(frozen=True, eq=False)
+class Habit:
+    """A logging policy on the input's principal components.
+
+    Attributes:
+        spread: (regions, A) gives each action its region's log odds, as far as they are deliberate.
+    """
+
+    centre: Tensor
+    whitening: Tensor
+    policy: Softmax
+    spread: Tensor
+
+    @classmethod
+    def fit(cls, logged: Pairs, in_region: np.ndarray) -> "Habit | None":
+        """None for an operator whose actions do not depend on the population."""
+        points, regions = logged.points.cpu(), torch.from_numpy(in_region)
+        centre = points.mean(0)
+        variances, directions = torch.linalg.eigh((points - centre).T @ (points - centre))
+        order = variances.argsort(descending=True)[:_DIRECTIONS]
+        kept = order[variances[order] > _NEGLIGIBLE * variances.max()]
+        whitening = directions[:, kept] * (len(points) / variances[kept]).sqrt()
+        design = _design((points - centre) @ whitening)
+        policy = Softmax.fit(design, regions[logged.classes.cpu()])
+        if (deliberation := policy.deliberation(design)) < _BY_CHANCE:
+            return None
+        return cls(centre, whitening, policy, deliberation * regions.T).to(logged.points.device)
+
+    def to(self, device: torch.device) -> "Habit":
+        return replace(moved_to(self, device), policy=moved_to(self.policy, device))
+
+    def __call__(self, points: Tensor) -> Tensor:
+        """(m, A) how unusual each action is there. The usual one gets 0."""
+        chances = self.policy(_design((points - self.centre) @ self.whitening))
+        return -log_odds(chances) @ self.spread
+
+
+def _design(components: Tensor) -> Tensor:
+    main = squashed(components[:, :_CURVED])
+    squares = (main[:, :, None] * main[:, None]).flatten(1)
+    return torch.cat(
+        [components.new_ones(components.shape[0], 1), components, CURVATURE * squares], 1
+    )
