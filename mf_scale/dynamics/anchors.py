@@ -15,7 +15,7 @@ from mf_scale.kernels.stationary import Matern32
 from mf_scale.storage.records import stored
 
 _NEIGHBOURS_PER_COORDINATE, _MASKS = 3, 16
-_RIDGE = 1e-3
+_RIDGE = 3e-4
 _MOST_STEPS, _MOST_EVALUATION_STEPS = 3000, 100
 
 
@@ -69,9 +69,11 @@ class AnchorProblem:
     gamma: float
 
     @classmethod
-    def of(cls, log: Observed, dynamics: Dynamics, gamma: float) -> "AnchorProblem":
+    def of(
+        cls, log: Observed, dynamics: Dynamics, gamma: float, is_narrow: bool = False
+    ) -> "AnchorProblem":
         sample = log.take(SAMPLE)
-        anchors, metric = anchors_and_metric(sample, dynamics)
+        anchors, metric = anchors_and_metric(sample, dynamics, is_narrow)
         draws, rewards, continues = dynamics(*log.design.at_each(anchors))
         count, points = _NEIGHBOURS_PER_COORDINATE * metric.width, metric(anchors)
         nearest = [_nearest(metric(each), points, 2) for each in draws]

@@ -25,6 +25,7 @@ from mf_scale.ridge.evidence import Posterior
 # Fresh noise enters a step twice, so it is half of a step's variance at most. If it seems to be
 # more, the same agents are being followed, and their errors cancel.
 _MOST_NOISE, _NOISE_IN_STEP = 0.5, 1.5
+_UNDECIDED = 1e-9  # A reward's share on the sample. One of zero is final.
 _SETTLED, _COLLAPSE = 6e-4, 0.2  # Changes in log likelihood, per row and round.
 
 
@@ -59,7 +60,9 @@ class Fit(NamedTuple):
         noise = replace(noise, covariance=fresh + 1e-8 * identity(fresh))
         none = means.new_zeros(len(means), layout.moving, layout.moving)
         path = ChainPosterior(means, none, none, 0.0)
-        model = StateSpace(dynamics, noise, start_of(chains, path), means.new_zeros(2))
+        model = StateSpace(
+            dynamics, noise, start_of(chains, path), means.new_full((2,), _UNDECIDED)
+        )
         return cls(chains, model, path)
 
     @property

@@ -14,9 +14,8 @@ from mf_scale.ridge.pivoting import farthest_points
 from mf_scale.storage.records import stored
 
 _PER_COORDINATE, _MOST_PAIRS, _FEWEST = 128, 2048, 256
-# The shares of the anchors that are spread over the log, and around it. The others are drawn at
-# random, so they lie where the log is dense.
-_WITHIN, _AROUND = 0.64, 0.15
+_WITHIN = 0.75  # Of the anchors in the log. The others are drawn at random, so where it is dense.
+_AROUND = 0.15  # Of all anchors, if the log is narrow.
 _NEAREST, _FARTHEST = 1.3, 3.0  # How far logged states are stretched, to lie around the log.
 _SPACING = 3e-4
 _PROBES, _STEPS_AHEAD, _LEAST_SHARE = 512, 5, 2e-3
@@ -49,7 +48,10 @@ def _lifted(layout: Layout, states: Tensor) -> Tensor:
     return torch.cat([states, products], dim=1)
 
 
-def anchors_and_metric(sample: Observed, dynamics: Dynamics) -> tuple[Tensor, Metric]:
+def anchors_and_metric(
+    sample: Observed, dynamics: Dynamics, is_narrow: bool
+) -> tuple[Tensor, Metric]:
+    """Random actions have been wherever a policy can go. Any other log `is_narrow`."""
     states, layout = _candidates(sample), dynamics.layout
     weights, width = identity(states), float(sample.width)
     if layout.lags or layout.hidden:
@@ -57,19 +59,24 @@ def anchors_and_metric(sample: Observed, dynamics: Dynamics) -> tuple[Tensor, Me
         width = float(Metric(layout, weights)(states).var(0).sum())
     metric = Metric(layout, weights / lengthscale(width))
     count = min(_PER_COORDINATE * metric.width, max(_MOST_PAIRS // sample.actions, _FEWEST))
-    far = states[:_PROBES].clone()
-    moving = far[:, : layout.moving]
+    around = states[:0]
+    if is_narrow:
+        far = _stretched(states[:_PROBES], sample, dynamics)
+        around = far[farthest_points(metric(far), round(_AROUND * count), _SPACING)]
+        count -= round(_AROUND * count)
+    within = states[farthest_points(metric(states), round(_WITHIN * count), _SPACING)]
+    return torch.cat([within, states[: round((1 - _WITHIN) * count)], around]), metric
+
+
+def _stretched(states: Tensor, sample: Observed, dynamics: Dynamics) -> Tensor:
+    far = states.clone()
+    moving = far[:, : dynamics.layout.moving]
     stretches = torch.linspace(_NEAREST, _FARTHEST, len(far), dtype=far.dtype, device=far.device)
     moving += (moving - moving.mean(0)) * (stretches[:, None] - 1)
     # Where the model sees better rewards out there, they would lure the policy toward a mirage.
     usual = sample.taken.mean(0).expand(len(far), -1)
-    gains = dynamics(far, usual).rewards - dynamics(states[:_PROBES], usual).rewards
-    far = far[gains <= gains.min().relu()]
-    within, around = (
-        each[farthest_points(metric(each), round(share * count), _SPACING)]
-        for each, share in ((states, _WITHIN), (far, _AROUND))
-    )
-    return torch.cat([within, states[: round((1 - _WITHIN - _AROUND) * count)], around]), metric
+    gains = dynamics(far, usual).rewards - dynamics(states, usual).rewards
+    return far[gains <= gains.min().relu()]
 
 
 def _candidates(sample: Observed) -> Tensor:

@@ -62,7 +62,7 @@ def make_plan(
     """`starts` are the states from which the loss is counted. The rows are in random order."""
     dynamics, operator = model.dynamics, model.operator
     assert operator is not None
-    sample, problem = log.take(SAMPLE), AnchorProblem.of(log, dynamics, gamma)
+    sample, problem = log.take(SAMPLE), AnchorProblem.of(log, dynamics, gamma, model.has_narrow_log)
     q, pairs = problem.optimal_q(problem.rewards), log.design.at_each(problem.anchors)
     reached = dynamics(*pairs).draws.mean(0)
 

@@ -13,7 +13,8 @@ from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
 
-_START_RIDGE = 3.0
+# Noise in the bends would pass for shocks. Only an operator's choices call for sharp ones.
+_RIDGE, _SMOOTH_RIDGE = 3.0, 200.0
 
 
 class Smoothed(NamedTuple):
@@ -43,10 +44,25 @@ def _start_means(model: StateSpace, chains: Chains, near: Linearised) -> Tensor:
     gains = noise @ torch.linalg.inv(spread[:k, :k] + model.noise.covariance)
     gaussian = (gains * (points[:, None, :k] - mean[:k])).sum(2)
     moments = sum((each - design).T @ own for each, own in zip(moved, noise.unbind(1), strict=True))
-    gram = design.T @ design + _START_RIDGE * identity(design)
+    is_random = model.operator is not None and not model.has_narrow_log
+    is_smoothed = (features.places > model.dynamics.layout.present) & is_random
+    gram = design.T @ design + torch.where(is_smoothed, _SMOOTH_RIDGE, _RIDGE).diag()
     more = design @ torch.linalg.solve(gram, moments / SHIFT - design.T @ gaussian)
     bends = torch.linalg.solve(gains, more)
     return mean - pad(bends, (0, len(mean) - k, 0, len(chains.starts) - len(rows)))
+
+
+def _curvature_pull(model: StateSpace, near: Linearised, covariances: Tensor) -> Tensor:
+    """From the mode toward the mean. A curved reward draws the mode to where its slope is steep."""
+    states, d = near.rows.before, covariances.shape[1]
+    roots = near.weights[:, d, None].sqrt()
+    steps = roots * (covariances * near.loadings[:, None]).sum(2)
+    moved = states + pad(steps, (0, states.shape[1] - d))
+    value, *shifted = (
+        model.dynamics.surface(moved + each, near.rows.taken)[:, d]
+        for each in (0.0, *SHIFT * identity(states)[:d])
+    )
+    return roots * (near.slopes - (torch.stack(shifted, dim=1) - value[:, None]) / SHIFT)
 
 
 def smooth(model: StateSpace, chains: Chains, means: Tensor, refits: bool = True) -> Smoothed:
@@ -94,14 +110,14 @@ def smooth(model: StateSpace, chains: Chains, means: Tensor, refits: bool = True
     operator = model.operator
     if refits or operator is None:
         operator = LoggingPolicy.fit(rows, looks, operator)
-    if not chains.are_short and (heed := operator.deliberation(rows)):
-        scores, information = (heed * each for each in operator.evidence(rows, looks))
-        # With this factor the states move by as much as their covariance shrinks.
-        scores *= (1 + (path.covariances[at] * information).sum((1, 2))).sqrt()[:, None]
-        diagonal[at] += information
-        path = ChainPosterior.of(
-            diagonal, below, torch.zeros_like(pulls).index_copy_(0, at, scores)
-        )
+    if not chains.are_short:
+        pull = _curvature_pull(model, near, path.covariances[at])
+        if heed := operator.deliberation(rows):
+            scores, information = (heed * each for each in operator.evidence(rows, looks))
+            # With this factor the states move by as much as their covariance shrinks.
+            pull += scores * (1 + (path.covariances[at] * information).sum((1, 2))).sqrt()[:, None]
+            diagonal[at] += information
+        path = ChainPosterior.of(diagonal, below, torch.zeros_like(pulls).index_copy_(0, at, pull))
         means = means + path.means
     of_actions = float((operator.chances(rows.before, looks) * rows.region).sum(1).log().sum())
     return Smoothed(

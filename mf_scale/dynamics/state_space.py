@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mf_scale.coverage.softmax import is_uneven
 from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import Chains
@@ -34,6 +35,12 @@ class StateSpace:
     start: tuple[Tensor, Tensor]
     on_sample: Tensor
     operator: LoggingPolicy | None = None
+
+    @property
+    def has_narrow_log(self) -> bool:
+        """Whether the operator's actions were far from random."""
+        assert self.operator is not None
+        return is_uneven(self.operator.chances(self.dynamics.sample.before))
 
 
 class Linearised(NamedTuple):

@@ -16,7 +16,8 @@ from mf_scale.ridge.evidence import weights_of
 _ROUNDS, _HIDDEN_ROUNDS = 5, 20
 _LEAST_KNOWN = 0.1  # The share of the rows for which an earlier action must be known.
 _MOST_PAST_FEATURES = 256
-_LAG_COST, _HIDDEN_COST = 4.0, 0.003  # In log odds. The second is for each row.
+# In log odds. Any misfit passes for a little memory, and its evidence grows with the rows.
+_COST, _LAG_COST_PER_ROW, _HIDDEN_COST_PER_ROW = 4.0, 0.003, 0.01
 # A smoothed state has been told the action, which flatters its account of the operator.
 _HEED = 0.4
 _NEGLIGIBLE = 0.02  # Of the steps' variance. With less left over, no cause of any weight is hidden.
@@ -41,18 +42,24 @@ def find_structure(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fi
         return fit
     assert fit.model.operator is not None
     heed = _HEED * fit.model.operator.deliberation(dynamics.sample)
-    goal = max(each.evidence + heed * each.of_actions for each in (coarse, fit))
-    goal += _LAG_COST + _HIDDEN_COST * len(chains)
+    cost = _COST + _HIDDEN_COST_PER_ROW * len(chains)
+    coarse_goal, goal = (each.evidence + heed * each.of_actions + cost for each in (coarse, fit))
     # A hidden cause takes over the faint effects that follow the delay.
     delay = min(_delay(longest), coarse.layout.lags)
     rival = Fit.first(chains, delay, noise, _lasting_errors(longest, delay))
-    rival = rival.improved(_HIDDEN_ROUNDS, goal, heed)
-    return refine(rival).improved(_HIDDEN_ROUNDS // 2) if rival.evidence > goal else fit
+    rival = rival.improved(_HIDDEN_ROUNDS, coarse_goal, heed)
+    if rival.evidence <= coarse_goal:
+        return fit
+    rival = refine(rival)
+    if rival.evidence + heed * rival.of_actions <= goal:
+        return fit
+    return rival.improved(_HIDDEN_ROUNDS // 2)
 
 
 def _shortened(fit: Fit) -> Fit:
     """Without the earliest actions, as far as they have no effect."""
-    acting = (lag for lag in range(1, 1 + fit.layout.lags) if _log_odds(fit, lag) > _LAG_COST)
+    cost = _COST + _LAG_COST_PER_ROW * len(fit.chains)
+    acting = (lag for lag in range(1, 1 + fit.layout.lags) if _log_odds(fit, lag) > cost)
     layout = fit.layout._replace(lags=max(acting, default=0))
     if layout == fit.layout:
         return fit

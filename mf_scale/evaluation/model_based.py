@@ -91,7 +91,9 @@ class ModelEvaluation:
             each[places[data.originals]] for each in (self._log.before, self._log.after)
         ]
         self._dynamics = model.dynamics
-        self._problem = AnchorProblem.of(self._log, self._dynamics, data.gamma)
+        self._problem = AnchorProblem.of(
+            self._log, self._dynamics, data.gamma, model.has_narrow_log
+        )
         anchors, self._sample = self._problem.anchors, self._log.take(SAMPLE)
         pairs = self._log.design.at_each(anchors)
         self._design = self._dynamics.features(*pairs)

@@ -128,7 +128,7 @@ def test_the_banded_posterior_is_the_dense_one(count, width, keep):
 
 
 def test_the_smoother_is_that_of_rauch_tung_and_striebel(true_model, monkeypatch):
-    monkeypatch.setattr(smoothing, "_START_RIDGE", 1e12)  # The first states stay Gaussian.
+    monkeypatch.setattr(smoothing, "_RIDGE", 1e12)  # The first states stay Gaussian.
     episodes = [episode(seed) for seed in range(2, 8)]
     chains = chains_of(episodes)
     found = smooth(true_model, chains, torch.zeros(len(chains.seen), 3).double())

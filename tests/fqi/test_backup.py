@@ -84,7 +84,7 @@ def test_dynamics_that_fail_their_check_by_far_are_used_only_if_asked_for(log, m
     monkeypatch.setattr(Verdict, "fault", "miss the point")
     with pytest.warns(mf.DataWarning, match="dynamics miss the point.*backup='log'"):
         assert used(fit(log)) == "dynamics"
-    monkeypatch.setattr(Verdict, "excess", 3.0)
+    monkeypatch.setattr(Verdict, "is_tolerable", False)
     assert used(fit(log)) == "log"
     with pytest.warns(mf.DataWarning, match="dynamics miss the point.*backup='log'"):
         model = fit(log, backup="dynamics")
