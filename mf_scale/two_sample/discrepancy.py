@@ -1,5 +1,6 @@
 """Defines `mmd`, an unbiased estimate of the squared maximum mean discrepancy."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products.choose import Shape, checked, choose_backend
-from mf_scale.data.arrays import Array
 from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.errors import InputError
 from mf_scale.kernels.base import Kernel
@@ -16,9 +16,11 @@ from mf_scale.kernels.stationary import RBF, Radial
 from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.options import checked_seed, one_of
 from mf_scale.runtime.shrinking import explaining_exhaustion
-from mf_scale.two_sample.samples import Samples, blocks_of
+from mf_scale.two_sample.geometry import Geometry
+from mf_scale.two_sample.samples import Samples
 
 _MOST_EXACT, _FEATURES = 20_000, 2048
+_REACH = 1e4  # In scales. Values further out would round away the distances between the others.
 
 
 @explaining_exhaustion()
@@ -37,26 +39,50 @@ def mmd(
 
     Args:
         x, y: (rows, columns) arrays, tensors, DataFrames or memory maps, or iterators of chunks.
+            Cells may be text or missing.
         kernel: as for `KernelRidge`. The default is an RBF kernel on the scaled columns, whose
             lengthscale is the median distance.
         method: "exact" sums over all pairs of rows. "features" takes linear time, with 2,048
             random features. "auto" is exact for up to 20,000 rows in all.
     """
     one_of("method", method, ("auto", "exact", "features"))
-    seed, device, samples = checked_seed(seed), resolve_device(device), Samples.of(x, y)
-    pilot, counts = samples.pilot(seed), (len(samples.x), len(samples.y))
-    kernel = parse_row_kernel(kernel, torch.from_numpy(pilot.pooled), RBF)
-    if kernel.lengthscale is None:
-        kernel = kernel.with_lengthscale(pilot.lengthscales(seed))
+    seed, device = checked_seed(seed), resolve_device(device)
+    return discrepancy(Samples.of(x, y), kernel, method, device, seed)
+
+
+def discrepancy(
+    samples: Samples, given: Any, method: str, device: torch.device, seed: int
+) -> float:
+    """`mmd`, with `given` as its kernel."""
+    cells, counts = samples.pilot(seed), (len(samples.x), len(samples.y))
+    geometry = Geometry.of(cells, samples.has_labels)
+    pilot = geometry.pilot(cells)
+    kernel = parse_row_kernel(given, torch.from_numpy(pilot.pooled[:, : cells.shape[1]]), RBF)
+    if geometry.labels and not isinstance(kernel, Radial):
+        raise InputError(
+            f"column {samples.columns[min(geometry.labels)]!r} has text or missing cells, which "
+            "only an RBF or Matern kernel takes; use one of those, or give numbers."
+        )
+    lengths = geometry.lengthscales(pilot, seed)
+    if kernel.lengthscale is not None:
+        kernel = kernel.with_lengthscale(geometry.with_flags(np.array(kernel.lengthscale)))
+    else:
+        kernel = kernel.with_lengthscale(lengths)
+    points = [map(geometry.points, samples.blocks(rows, device)) for rows in samples.both]
     if method == "exact" or (method == "auto" and sum(counts) <= _MOST_EXACT):
-        return _over_all_pairs(kernel, samples, device)
+        x, y = (torch.cat(list(blocks)).double() for blocks in points)
+        if isinstance(kernel, Radial):
+            centre = x.new_tensor(pilot.centre())
+            reach = x.new_tensor(_REACH * np.maximum(lengths, kernel.lengthscales(len(centre), "")))
+            x, y = ((each - centre).clamp(-reach, reach) for each in (x, y))
+        return _over_all_pairs(kernel, x, y)
     if not isinstance(kernel, Radial):
         raise InputError(
             "only an RBF or Matern kernel has random features; give method='exact', whose time "
             "grows with the square of the rows."
         )
     embedder = FourierEmbedder.fit(pilot, kernel, _FEATURES, torch.float32, seed)
-    sums = torch.stack([_feature_sum(embedder, rows, device) for rows in samples[:2]])
+    sums = torch.stack([_feature_sum(embedder, blocks) for blocks in points])
     return from_feature_sums(sums, counts, kernel.variance)
 
 
@@ -72,18 +98,16 @@ def _unbiased(totals: Tensor, diagonals: Tensor, counts: tuple[int, int]) -> flo
     return float(within.sum() - 2 * totals[0, 1] / sizes.prod())
 
 
-def _feature_sum(embedder: FourierEmbedder, rows: Array, device: torch.device) -> Tensor:
-    blocks = (
-        embedder.sums(each, np.array([0, len(each)]), None) for each in blocks_of(rows, device)
+def _feature_sum(embedder: FourierEmbedder, blocks: Iterator[Tensor]) -> Tensor:
+    return torch.cat([embedder.sums(each, np.array([0, len(each)]), None) for each in blocks]).sum(
+        0
     )
-    return torch.cat(list(blocks)).sum(0)
 
 
-def _over_all_pairs(kernel: Kernel, samples: Samples, device: torch.device) -> float:
-    x, y = (torch.cat(list(blocks_of(rows, device))).double() for rows in samples[:2])
+def _over_all_pairs(kernel: Kernel, x: Tensor, y: Tensor) -> float:
     x, y = (each / each.new_tensor(kernel.lengthscale) for each in (x, y))
     base = kernel.unscaled()
-    backend = checked(choose_backend("auto", Shape(base, x.shape[1], 1, torch.float64, device)))
+    backend = checked(choose_backend("auto", Shape(base, x.shape[1], 1, torch.float64, x.device)))
 
     def total(left: Tensor, right: Tensor) -> Tensor:
         return backend(base, right, torch.float64)(left, right.new_ones(len(right), 1)).sum()

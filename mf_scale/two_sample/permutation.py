@@ -2,32 +2,37 @@
 
 Each sample's rows are dealt at random into groups of one size, and only the groups' sums of features
 are kept. If the samples have one distribution, the groups are exchangeable. So permuting them gives a
-test whose level is exact, however the statistics are combined.
+test whose level is exact, however the statistics are combined. The groups of a series are runs of
+rows, which are nearly exchangeable if they are long.
 """
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import special
 from torch import Tensor
+from torch.nn.functional import pad
 
-from mf_scale.data.arrays import Array
+from mf_scale.data.arrays import to_numpy
 from mf_scale.embedding.maps.fourier import FourierEmbedder
-from mf_scale.embedding.pilot import Pilot
 from mf_scale.kernels.stationary import RBF
 from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.options import checked_seed, whole_number
 from mf_scale.runtime.shrinking import explaining_exhaustion
-from mf_scale.two_sample.discrepancy import from_feature_sums
-from mf_scale.two_sample.samples import Samples, blocks_of
+from mf_scale.two_sample.discrepancy import discrepancy, from_feature_sums
+from mf_scale.two_sample.geometry import Geometry
+from mf_scale.two_sample.groups import Groups
+from mf_scale.two_sample.marks import Marks
+from mf_scale.two_sample.samples import Samples
+from mf_scale.two_sample.series import Series
 
 _BANDWIDTHS = 1, 1 / 2, 1 / 4, 1 / 8, 1 / 16  # In median distances.
 _FEATURES = 256  # For each bandwidth.
-_QUANTILES = special.ndtr(np.linspace(-2.2, 2.2, 12))
-_GROUPS = 256, 1024  # At most, of the smaller sample and of the larger one.
 _LEVEL = 0.05
+_NOVELTY_ALLOWANCE = 5  # So that `_novelty_p_values` adds little to the false alarms.
 _STILL = 1e-3  # A statistic that varies less than this is constant, but for rounding.
 
 
@@ -40,11 +45,13 @@ class MMDTest:
         p_value: the chance of so large a difference if both samples have one distribution.
         column_p_values: the same for each column alone, the most different first. They allow for
             the number of columns.
+        block: how many consecutive rows were kept together, at least. It is 1 for independent rows.
     """
 
     statistic: float
     p_value: float
     column_p_values: dict[Any, float]
+    block: int = 1
 
     @property
     def columns(self) -> list[Any]:
@@ -63,66 +70,80 @@ def mmd_test(
     x: Any,
     y: Any,
     *,
+    block: int | str = "auto",
     permutations: int = 1999,
     device: str | torch.device = "auto",
     seed: int = 0,
 ) -> MMDTest:
-    """Test whether the rows of `x` and of `y` are independent draws from one distribution.
+    """Test whether the rows of `y` have the distribution of the rows of `x`.
 
     Args:
         x, y: (rows, columns) arrays, tensors, DataFrames or memory maps, or iterators of chunks.
+            Cells may be text or missing. Give the readings of a series in their order.
+        block: how many consecutive rows to keep together, because they depend on each other.
+            "auto" measures that, and 1 declares the rows independent.
         permutations: the least possible p-value is one over one more than this.
     """
     permutations = whole_number("permutations", permutations, most=10**5)
-    seed, device, samples = checked_seed(seed), resolve_device(device), Samples.of(x, y)
-    pilot, rng = samples.pilot(seed), np.random.default_rng([seed, 21])
-    small, large = sorted(samples[:2], key=len)
-    size = -(-len(small) // _GROUPS[0])
-    groups = len(small) // size, min(len(large) // size, _GROUPS[1])
-    # The rows that are left over make a last group of each sample, which is never moved.
-    sizes = [
-        np.r_[[size] * k, len(rows) - k * size]
-        for k, rows in zip(groups, (small, large), strict=True)
-    ]
-    features = _Features.of(pilot, seed, device)
+    seed, device, given = checked_seed(seed), resolve_device(device), Samples.of(x, y)
+    small, large = sorted(given.both, key=len)
+    lengths, rng = (len(small), len(large)), np.random.default_rng([seed, 21])
+    width = len(given.columns)
+    if isinstance(block, str) and block == "auto":
+        series = Series.of(given, seed)
+    else:
+        block = whole_number("block", block, most=max(len(small) // 2, 1))
+        series = Series(given, block, np.full(width, block > 1), np.ones(width))
+    groups = Groups.of(lengths, series.block, permutations, rng, device)
+    features = _Features.of(series.samples, seed, device)
     parts = (
-        features.sums(rows, each, rng) for rows, each in zip((small, large), sizes, strict=True)
+        features.sums(series.samples.blocks(rows, device), sizes, groups.are_consecutive, rng)
+        for rows, sizes in zip((small, large), groups.sizes, strict=True)
     )
-    waves, below = map(torch.cat, zip(*parts, strict=True))
+    waves, *counts = map(torch.cat, zip(*parts, strict=True))
+    overall, columns = _scores(groups, waves, features.marks, counts)
 
-    chosen = waves.new_tensor(_assignments(groups, permutations, rng))
-    weights = waves.new_tensor(np.concatenate(sizes))
-    # These weigh the groups into the smaller sample's sum, less its share of everyone's.
-    contrasts = (chosen - len(small) / weights.sum()) / len(small) ** 0.5
-    shares = below.sum(0) / weights.sum()
-    below *= (shares * (1 - shares)).rsqrt().nan_to_num(posinf=0)
-    by_bandwidth, ranked = (_squared_norms(contrasts, each) for each in (waves, below))
-    by_column, by_radius = ranked[:, :-1], ranked[:, -1]
-    # A change may be in one column or spread over many, so both the largest and the sum count.
-    columns = _standardised(by_column)
-    largest = columns.amax(1)
-    joint = _standardised(torch.column_stack([by_bandwidth, by_radius, by_column.sum(1)]))
-    overall = joint.amax(1).maximum((largest - largest.mean()) / (largest.std() + _STILL))
-
-    order = columns[0].argsort(descending=True, stable=True).tolist()
-    sums = torch.stack([each[:, 0].sum(0) for each in waves.tensor_split([groups[0] + 1])])
+    if series.samples is given:
+        sums = torch.stack(
+            [each[:, 0].sum(0) for each in waves.tensor_split([len(groups.sizes[0])])]
+        )
+        statistic = from_feature_sums(sums, lengths, 1.0)
+    else:
+        statistic = discrepancy(given, None, "features", device, seed)
+    direct, largest = series.level_p_values, columns.amax(1)
+    if groups.are_consecutive:
+        x_and_y = [
+            each.tensor_split([len(groups.sizes[0])])[:: 1 if small is given.x else -1]
+            for each in counts
+        ]
+        direct = np.minimum(direct, _novelty_p_values(series, features.marks, x_and_y))
+    levels = direct.clip(1 / (permutations + 1), 1).tolist()
+    chances = {
+        given.columns[k]: min(_share_reaching(largest, columns[0, k]), levels[k])
+        for k in columns[0].argsort(descending=True, stable=True).tolist()
+    }
     return MMDTest(
-        from_feature_sums(sums, (len(small), len(large)), 1.0),
-        _share_reaching(overall, overall[0]),
-        {samples.columns[k]: _share_reaching(largest, columns[0, k]) for k in order},
+        statistic,
+        min(_share_reaching(overall, overall[0]), *levels),
+        dict(sorted(chances.items(), key=lambda item: item[1])),
+        series.block,
     )
 
 
 @dataclass(frozen=True)
 class _Features:
-    """Fourier features at each bandwidth, and whether each of `_ranked` is at most its `edges`."""
+    """Fourier features at each bandwidth, and marks for each column and then for `_radii`."""
 
+    geometry: Geometry
     embedder: FourierEmbedder
-    edges: Tensor
+    marks: list[Marks]
 
     @classmethod
-    def of(cls, pilot: Pilot, seed: int, device: torch.device) -> "_Features":
-        kernel = RBF(variance=len(_BANDWIDTHS)).with_lengthscale(pilot.lengthscales(seed))
+    def of(cls, samples: Samples, seed: int, device: torch.device) -> "_Features":
+        cells = samples.pilot(seed)
+        geometry = Geometry.of(cells, samples.has_labels)
+        pilot = geometry.pilot(cells)
+        kernel = RBF(variance=len(_BANDWIDTHS)).with_lengthscale(geometry.lengthscales(pilot, seed))
         maps = [
             FourierEmbedder.fit(pilot, kernel, _FEATURES, torch.float32, seed + k)
             for k in range(len(_BANDWIDTHS))
@@ -130,59 +151,108 @@ class _Features:
         frequencies = torch.cat(
             [each.frequencies / b for each, b in zip(maps, _BANDWIDTHS, strict=True)], dim=1
         )
-        ranked = _ranked(torch.as_tensor(pilot.pooled, device=device), maps[0])
-        edges = ranked.quantile(ranked.new_tensor(_QUANTILES), dim=1, interpolation="nearest")
-        # If many rows tie at an edge, those below it and those at it must be told apart.
-        edges = torch.cat([edges, edges.nextafter(edges - 1 - edges.abs())]).sort(0).values
-        return cls(replace(maps[0], frequencies=frequencies), edges.T.contiguous())
+        columns = zip(cells.T, geometry.centre, geometry.scales, strict=True)
+        radii = _radii(torch.from_numpy(pilot.pooled), maps[0]).numpy()
+        marks = [Marks.of(*each, device) for each in (*columns, (radii, 1.0, 1.0))]
+        return cls(geometry, replace(maps[0], frequencies=frequencies), marks)
 
     def sums(
-        self, rows: Array, sizes: np.ndarray, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """For random groups of these sizes: (groups, bandwidths, any) and (groups, columns, any)."""
-        (width, levels), device = self.edges.shape, self.edges.device
-        waves = self.edges.new_zeros(len(sizes), self.embedder.features)
-        counts = self.edges.new_zeros(len(sizes), width, levels + 1)
-        firsts = torch.arange(width, device=device)[:, None] * (levels + 1)
-        for block in blocks_of(rows, device):
-            dealt = rng.multivariate_hypergeometric(sizes, len(block))
+        self, blocks: Iterator[Tensor], sizes: np.ndarray, in_order: bool, rng: np.random.Generator
+    ) -> list[Tensor]:
+        """For groups of these sizes: (groups, bandwidths, any) waves, and each mark's counts."""
+        zeros = self.marks[0].edges.new_zeros
+        waves = zeros(len(sizes), self.embedder.features)
+        counts = [zeros(len(sizes), len(each.edges) + 1) for each in self.marks]
+        for block in blocks:
+            if in_order:
+                dealt = np.diff(sizes.cumsum().clip(max=len(block)), prepend=0)
+            else:
+                dealt = rng.multivariate_hypergeometric(sizes, len(block))
+                order = torch.as_tensor(rng.permutation(len(block)), device=block.device)
+                block = block.index_select(0, order)
             sizes, used = sizes - dealt, np.flatnonzero(dealt)
-            block = block.index_select(
-                0, torch.as_tensor(rng.permutation(len(block)), device=device)
-            )
-            waves[used] += self.embedder.sums(block, np.r_[0, dealt[used].cumsum()], None)
-            bins = torch.searchsorted(self.edges, _ranked(block, self.embedder)).add_(firsts)
-            bins += torch.as_tensor(used.repeat(dealt[used]) * counts[0].numel(), device=device)
-            counts += bins.flatten().bincount(minlength=counts.numel()).view_as(counts)
+            points = self.geometry.points(block)
+            waves[used] += self.embedder.sums(points, np.r_[0, dealt[used].cumsum()], None)
+            groups = torch.as_tensor(used.repeat(dealt[used]), device=block.device)
+            columns = *block.T.contiguous().double(), _radii(points, self.embedder)
+            for total, marks, values in zip(counts, self.marks, columns, strict=True):
+                total += marks.counts(values, groups, len(sizes))
         waves = waves.unflatten(1, (2, len(_BANDWIDTHS), -1)).transpose(1, 2).flatten(2)
-        return waves, counts.cumsum(2)[:, :, :-1]
+        return [waves, *(each.cumsum(1) for each in counts)]
 
 
-def _ranked(rows: Tensor, embedder: FourierEmbedder) -> Tensor:
-    """(d + 1, n) the columns, and the distance from the centre, which shows a change in all spreads."""
-    centre, scales = embedder.centre.to(rows.device), embedder.kernel.lengthscale
-    radii = torch.linalg.vector_norm((rows - centre) / centre.new_tensor(scales), dim=1)
-    return torch.cat([rows.T.double(), radii[None]])
+def _radii(points: Tensor, embedder: FourierEmbedder) -> Tensor:
+    """The distance from the centre shows a change in all spreads. Adding 1 keeps rounding relative."""
+    centre, scales = embedder.centre.to(points.device), embedder.kernel.lengthscale
+    return 1 + torch.linalg.vector_norm((points - centre) / centre.new_tensor(scales), dim=1)
 
 
-def _assignments(
-    groups: tuple[int, int], permutations: int, rng: np.random.Generator
+def _scores(
+    groups: Groups, waves: Tensor, marks: list[Marks], counts: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """For each assignment, how different the samples look in all, and in each column."""
+    by_bandwidth = torch.column_stack([groups.squared_norms(each) for each in waves.unbind(1)])
+    below = map(Marks.below_quantiles, marks, counts)
+    ranked = torch.column_stack([groups.squared_norms(each) for each in below])
+    by_column, by_radius = ranked[:, :-1], ranked[:, -1]
+    rare = torch.maximum(
+        *(
+            _by_rare_events(groups, list(map(kind, marks[:-1], counts)))
+            for kind in (Marks.broken, Marks.repeats)
+        )
+    )
+    # A change may be in one column or spread over many, so both the largest and the sum count.
+    columns = _standardised(by_column)
+    largest = columns.amax(1)
+    largest = (largest - largest.mean()) / (largest.std() + _STILL)
+    joint = _standardised(torch.column_stack([by_bandwidth, by_radius, by_column.sum(1)]))
+    scores = torch.column_stack([joint, largest, rare.amax(1)]), torch.cat([columns, rare], dim=1)
+    overall, both = map(_ranked, scores) if groups.are_consecutive else scores
+    return overall.amax(1), torch.maximum(*both.chunk(2, dim=1))
+
+
+def _ranked(scores: Tensor) -> Tensor:
+    """Sums of a few blocks are far from Gaussian, so ranks are compared. The scores break ties."""
+    table = scores.T.contiguous()
+    return torch.searchsorted(table.sort().values, table - 1e-6).T + scores / 100
+
+
+def _novelty_p_values(
+    series: Series, marks: list[Marks], counts: list[Sequence[Tensor]]
 ) -> np.ndarray:
-    """Flags for the groups that make the smaller sample. The first row has the true ones."""
-    true = np.arange(sum(groups)) < groups[0]
-    flags = np.vstack([true, rng.permuted(np.tile(true, (permutations, 1)), axis=1)])
-    return np.insert(flags, [groups[0], sum(groups)], [True, False], axis=1)
+    """For each column, the chance that some kind of cell is so often in `y`, and never in `x`.
+
+    A burst fills too few blocks for their permutations to notice it, so its rows count singly.
+    """
+    most, events = [], 0
+    for own, both, is_series in zip(marks, counts, series.is_series, strict=False):
+        totals = torch.stack([each.sum(0) for each in both])
+        kinds = [own.broken(totals, are_apart=is_series)]
+        if not is_series:
+            kinds.append(own.repeats(totals))
+        in_x, in_y = to_numpy(torch.cat(kinds, dim=1))
+        most.append(in_y[in_x == 0].max(initial=0))
+        events += np.count_nonzero(in_x + in_y)
+    x, y = map(len, series.samples.both)
+    return _NOVELTY_ALLOWANCE * max(events, 1) * (y / (x + y)) ** np.array(most)
 
 
-def _squared_norms(contrasts: Tensor, sums: Tensor) -> Tensor:
-    """(assignments, kernels), from (groups, kernels, features) sums."""
-    return torch.column_stack([(contrasts @ each).square().sum(1) for each in sums.unbind(1)])
+def _by_rare_events(groups: Groups, counts: list[Tensor]) -> Tensor:
+    """(assignments, columns) the largest deviance, as a normal score that allows for all events."""
+    counts = [each[:, each.sum(0) > 0] for each in counts]
+    allowance = 2 * math.log(max(sum(each.shape[1] for each in counts), 1))
+    largest = [pad(groups.deviances(each), (0, 1)).amax(1) for each in counts]
+    return _signed_root(torch.column_stack(largest) - allowance, 2)
 
 
 def _standardised(squares: Tensor) -> Tensor:
     """The cube root of a sum of squares is nearly Gaussian, so the results can be compared."""
-    roots = squares ** (1 / 3)
+    roots = _signed_root(squares, 3)
     return (roots - roots.mean(0)) / (roots.std(0) + _STILL)
+
+
+def _signed_root(values: Tensor, degree: int) -> Tensor:
+    return values.sign() * values.abs() ** (1 / degree)
 
 
 def _share_reaching(values: Tensor, observed: Tensor) -> float:

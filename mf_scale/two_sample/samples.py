@@ -1,7 +1,9 @@
 """Two samples with the same columns, which are read a block of rows at a time."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,28 +11,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.data.arrays import Array, as_numbers, require_finite, to_floats, to_numpy
+from mf_scale.data.arrays import Array, to_floats, to_numpy
 from mf_scale.data.names import Names, are_default, names_of, order_of, without_index
-from mf_scale.embedding.pilot import Pilot
 from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import CPU
+from mf_scale.two_sample.cells import MISSING, as_cells
 
 _PILOT_ROWS, _NUMBERS_AT_ONCE = 4096, 2**20
 
 
-class Samples(NamedTuple):
-    """`columns` holds the names of a DataFrame's columns, or else their positions."""
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Cells are as in `cells.py`.
+
+    Attributes:
+        columns: the names of a DataFrame's columns, or else their positions.
+        has_labels: for each column, whether any of its cells is text or missing.
+        edits: these are applied to all rows as they are read.
+    """
 
     x: Array
     y: Array
     columns: list[Any]
+    has_labels: np.ndarray
+    edits: tuple[Callable[[Tensor], Tensor], ...] = ()
 
     @classmethod
     def of(cls, x: Any, y: Any) -> "Samples":
         labels = {str(each): each for each in getattr(x, "columns", ())}
-        x, names = _rows("x", x, None)
-        y, names = _rows("y", y, names)
+        x, names, x_dtypes = _table("x", x, None)
+        y, names, y_dtypes = _table("y", y, names)
         if x.shape[1] != y.shape[1]:
             raise InputError(
                 f"x has {x.shape[1]} columns, but y has {y.shape[1]}; give both the same ones."
@@ -38,48 +50,111 @@ class Samples(NamedTuple):
         for name, rows in (("x", x), ("y", y)):
             if len(rows) < 2:
                 raise InputError(f"{name} has fewer than two rows; give a larger sample.")
-            require_finite(name, rows)
-        if not names or are_default(names) or len(set(names)) < len(names):
-            return cls(x, y, list(range(x.shape[1])))
-        return cls(x, y, [labels.get(name, name) for name in names])
+        columns: list[Any] = list(range(x.shape[1]))
+        if names and not are_default(names) and len(set(names)) == len(names):
+            columns = [labels.get(name, name) for name in names]
+        samples = cls(x, y, columns, _has_labels(x) | _has_labels(y))
+        if samples.has_labels.any():
+            samples = samples.edited(
+                lambda rows: rows.double().nan_to_num(MISSING, MISSING, MISSING)
+            )
+        return samples._in_one_precision(np.array([x_dtypes, y_dtypes]))
 
-    def pilot(self, seed: int) -> Pilot:
+    @property
+    def both(self) -> tuple[Array, Array]:
+        return self.x, self.y
+
+    def edited(self, edit: Callable[[Tensor], Tensor]) -> "Samples":
+        return replace(self, edits=(*self.edits, edit))
+
+    def blocks(self, rows: Array, device: torch.device) -> Iterator[Tensor]:
+        return map(self._edit, _blocks(rows, device))
+
+    def pilot(self, seed: int) -> np.ndarray:
         """Rows from both samples alike, so that nothing chosen from them can tell the two apart."""
         first, count = len(self.x), len(self.x) + len(self.y)
         rows = np.random.default_rng([seed, 20]).choice(
             count, min(count, _PILOT_ROWS), replace=False
         )
         parts = (self.x, rows[rows < first]), (self.y, rows[rows >= first] - first)
-        pooled = np.concatenate(
-            [to_numpy(mapped.gather(*each)) for each in parts], dtype=np.float64
-        )
-        return Pilot(pooled[None], np.ones(1))
+        return np.concatenate([self._take(*each) for each in parts])
+
+    def spaced(self, rows: Array, stride: int | None = None) -> np.ndarray:
+        """A few thousand evenly spaced rows from the start. By default they span the sample."""
+        stride = stride or widest_stride(rows)
+        return self._take(rows, np.arange(0, min(len(rows), stride * _PILOT_ROWS), stride))
+
+    def _take(self, rows: Array, numbers: np.ndarray) -> np.ndarray:
+        return self._edit(to_floats(mapped.gather(rows, numbers)).to(CPU)).double().numpy()
+
+    def _edit(self, block: Tensor) -> Tensor:
+        for edit in self.edits:
+            block = edit(block)
+        return block
+
+    def _in_one_precision(self, dtypes: np.ndarray) -> "Samples":
+        """Round each column as the coarser sample has it, since rounding is no difference."""
+        # Numbers often come back from float32 storage as float64, so the values decide that case.
+        seen = (torch.from_numpy(self.spaced(rows)) for rows in self.both)
+        is_single = [((each.float() == each) | (each >= MISSING)).all(0).numpy() for each in seen]
+        samples = self
+        for dtype, (in_x, in_y) in (
+            (torch.float32, is_single),
+            (torch.float16, dtypes == "float16"),
+            (torch.bfloat16, dtypes == "bfloat16"),
+        ):
+            if (differs := in_x != in_y).any():
+                samples = samples.edited(partial(_rounded, dtype, torch.from_numpy(differs)))
+        return samples
 
 
-def blocks_of(rows: Array, device: torch.device) -> Iterator[Tensor]:
+def widest_stride(rows: Array) -> int:
+    return -(-len(rows) // _PILOT_ROWS)
+
+
+def _rounded(dtype: torch.dtype, is_chosen: Tensor, block: Tensor) -> Tensor:
+    rounded = block.to(dtype).to(block.dtype)
+    return torch.where(is_chosen.to(block.device) & rounded.isfinite(), rounded, block)
+
+
+def _blocks(rows: Array, device: torch.device) -> Iterator[Tensor]:
     for span in spans(len(rows), max(_NUMBERS_AT_ONCE // rows.shape[1], 1)):
         yield to_floats(mapped.read(rows, span)).to(device)
 
 
-def _rows(name: str, given: Any, wanted: Names) -> tuple[Array, Names]:
-    """An (n, d) array with its columns in the `wanted` order, and their names."""
+def _has_labels(rows: Array) -> np.ndarray:
+    device = rows.device if isinstance(rows, Tensor) else CPU
+    sums = torch.stack([each.sum(0) for each in _blocks(rows, device)]).double()
+    return ~to_numpy(sums.abs().amax(0) < MISSING)
+
+
+class _Table(NamedTuple):
+    cells: Array
+    names: Names
+    dtypes: list[str]
+
+
+def _table(name: str, given: Any, wanted: Names) -> _Table:
+    """The columns come in the `wanted` order."""
     if isinstance(given := without_index(given), Iterator):
         return _spooled(name, given, wanted)
-    rows, names = as_numbers(name, given), names_of(given)
-    if rows.ndim not in (1, 2) or 0 in rows.shape[1:]:
-        raise InputError(
-            f"{name} has shape {tuple(rows.shape)}; give (rows, columns), or an iterator of such chunks."
-        )
+    (cells, dtypes), names = as_cells(name, given), names_of(given)
     if order := order_of(names, wanted, name):
-        rows = rows[:, order]
-    return rows[:, None] if rows.ndim == 1 else rows, wanted or names
+        for k, extra in enumerate(names or ()):
+            if k not in order and set(np.unique(to_numpy(cells[:, k]))) == {0, 1}:
+                raise InputError(
+                    f"only {name} has the 0/1 column {extra!r}, which may be a new category; give "
+                    "categories as one column of text, or give both samples the same columns."
+                )
+        cells, dtypes = cells[:, order], [dtypes[k] for k in order]
+    return _Table(cells, wanted or names, dtypes)
 
 
-def _spooled(name: str, chunks: Iterator[Any], wanted: Names) -> tuple[Array, Names]:
+def _spooled(name: str, chunks: Iterator[Any], wanted: Names) -> _Table:
     """The scales and the groups depend on all rows, so chunks wait in a temporary file."""
     spool, width = None, 0
     for number, chunk in enumerate(chunks):
-        rows, wanted = _rows(f"chunk {number} of {name}", chunk, wanted)
+        rows, wanted, dtypes = _table(f"chunk {number} of {name}", chunk, wanted)
         width = width or rows.shape[1]
         if rows.shape[1] != width:
             raise InputError(f"the chunks of {name} differ in their columns; give all the same.")
@@ -87,4 +162,4 @@ def _spooled(name: str, chunks: Iterator[Any], wanted: Names) -> tuple[Array, Na
         spool.append(to_numpy(rows))
     if spool is None:
         raise InputError(f"{name} gave no chunks; give an iterator that has not been used up.")
-    return spool.finish(), wanted
+    return _Table(spool.finish(), wanted, dtypes)

@@ -3,6 +3,7 @@
 import gpytorch
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from scipy import stats
@@ -115,10 +116,104 @@ def test_chunks_and_files_give_the_result_of_arrays(tmp_path, monkeypatch):
     [
         (normal(0, 9, 3), "y has 3"),
         (normal(0, 1, 2), "fewer than two rows"),
-        (np.full((9, 2), np.nan), r"y\[0, 0\] is NaN"),
+        (pd.DataFrame({0: 1, 1: pd.date_range("2024", periods=9)}), "column 1 of y holds datetime"),
         (iter([]), "no chunks"),
     ],
 )
 def test_bad_input_is_explained(y, message):
     with pytest.raises(mf.InputError, match=message):
         mf.mmd_test(normal(0, 9, 2), y)
+
+
+def p_value(x, y, **options):
+    return mf.mmd_test(x, y, permutations=199, **options).p_value
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda x: x.astype(np.float32),
+        lambda x: x.astype(np.float32).astype(float),
+        lambda x: pd.DataFrame(x).astype({0: np.float16, 2: np.float32}),
+        lambda x: torch.tensor(x).bfloat16(),
+        lambda x: x + 0.7 - 0.7,
+        lambda x: np.column_stack([x[:, :2].round(7), x[:, 2]]),
+    ],
+)
+def test_rounding_is_no_difference(copy):
+    x = np.random.default_rng(0).integers([1, 0, 1], [6, 3, 2], size=(200, 3)) / [10, 3, 10]
+    result = mf.mmd_test(x, copy(x), permutations=99)
+    assert min(result.p_value, *result.column_p_values.values()) > 0.9
+    assert mf.mmd(copy(x), x) == pytest.approx(mf.mmd(x, x), abs=1e-3)
+
+
+def test_a_shift_that_float32_would_lose_is_found():
+    x, y = 1e10 + normal(0, 200, 2), 1e10 + normal(1, 200, 2) + [0, 1]
+    assert mf.mmd_test(x, y, permutations=199).columns == [1]
+
+
+@pytest.mark.parametrize("reading", [9999, -1e300, 0, np.nan, np.inf, "ERR"])
+def test_a_few_broken_readings_are_noticed(reading):
+    x, y = normal(0, 1000, 3), normal(1, 400, 3).astype(object)
+    y[:8, 1] = reading
+    result = mf.mmd_test(x, y, permutations=199)
+    assert (result.p_value, result.columns) == (1 / 200, [1])
+
+
+@pytest.mark.parametrize("method", ["exact", "features"])
+@pytest.mark.parametrize(
+    ("reading", "share"), [(9999, 0.02), (-1e200, 0.02), (1e9, 0.1), (None, 0.1)]
+)
+def test_broken_readings_in_both_samples_only_dilute_a_shift(reading, share, method):
+    x, y = normal(0, 500, 3), normal(1, 500, 3) + np.array([0, 1, 0])
+    clean = mf.mmd(x, y)
+    x[: int(500 * share), 1] = y[: int(500 * share), 1] = reading
+    assert mf.mmd(x, y, method=method) == pytest.approx((1 - share) ** 2 * clean, rel=0.2)
+
+
+def customers(seed, count):
+    rng = np.random.default_rng(seed)
+    return pd.DataFrame(
+        {
+            "load": pd.Series(rng.normal(size=count), dtype="Float64").mask(
+                rng.random(count) < 0.1
+            ),
+            "plan": rng.choice([*"abcdefgh", None], count),
+            "name": [f"n{seed}-{k}" for k in range(count)],
+        }
+    )
+
+
+def test_a_new_category_is_named_and_unique_names_are_not():
+    x, y = customers(0, 1000), customers(1, 300)
+    assert p_value(x, y) > 0.05
+    y.loc[290:, "plan"] = "solar"
+    assert mf.mmd_test(x, y, permutations=199).columns == ["plan"]
+    with pytest.raises(mf.InputError, match="0/1 column 'plan_solar'"):
+        mf.mmd_test(*(pd.get_dummies(each[["plan"]]) for each in (x, y)))
+
+
+def test_text_and_missing_cells_are_the_same_in_any_container(tmp_path):
+    x, y = customers(0, 200), customers(1, 100)
+    y.to_csv(tmp_path / "y.csv", index=False)
+    with pd.read_csv(tmp_path / "y.csv", chunksize=7) as chunks:
+        forms = chunks, y.astype("category"), y.to_numpy(), y.to_numpy().tolist(), pa.table(y)
+        assert [mf.mmd(x, each) for each in forms] == pytest.approx([mf.mmd(x, y)] * len(forms))
+    x, y = normal(0, 50, 2), normal(1, 50, 2)
+    assert mf.mmd(x, np.ma.masked_greater(y, 1)) == mf.mmd(x, np.where(y > 1, np.nan, y))
+
+
+def test_labels_count_as_0_1_columns():
+    x, y = (customers(seed, 90)[["load", "plan"]] for seed in (0, 1))
+    fill = pd.concat([x, y]).load.median()
+
+    def coded(frame):
+        plans = pd.get_dummies(frame.plan, dummy_na=True)
+        return np.column_stack([frame.load.fillna(fill) / 2, frame.load.isna(), plans]).astype(
+            float
+        )
+
+    expected = by_definition(lambda *both: rbf_kernel(*both, gamma=1 / 2), coded(x), coded(y))
+    assert mf.mmd(x, y, kernel=RBF) == pytest.approx(expected)
+    with pytest.raises(mf.InputError, match="'load' has text or missing cells"):
+        mf.mmd(x, y, kernel="linear")
