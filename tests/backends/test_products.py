@@ -29,17 +29,21 @@ def test_products(product, name):
     check_products(product, name, 300, 700, 3, 4)
 
 
-# KeOps compiles anew for single points, whatever the kernel, so it does so for one kernel only.
-@pytest.mark.parametrize(
-    ("product", "name"),
-    [
-        ("keops", "rbf"),
-        *((each, name) for each in ("triton", "torch") for name in oracle.KERNEL_NAMES),
-    ],
-    indirect=["product"],
-)
+@pytest.mark.parametrize("name", oracle.KERNEL_NAMES)
 def test_products_of_single_points(product, name):
     check_products(product, name, 1, 1, 1, 1)
+
+
+@pytest.mark.parametrize("product", ["keops"], indirect=True)
+def test_keops_needs_no_other_formula_for_single_points(product, monkeypatch, capsys):
+    shapes, reduce = [], products_keops._reduce
+    monkeypatch.setattr(
+        products_keops, "_reduce", lambda *given: shapes.extend(given[1:]) or reduce(*given)
+    )
+    for rows, count in [(9, 9), (1, 9), (9, 1)]:
+        check_products(product, "rbf", rows, count, 3, 4)
+    assert min(map(len, shapes)) == 2  # With one row, KeOps would compile outside the lock.
+    assert not capsys.readouterr().out
 
 
 def check_products(product, name, rows, count, width, columns):

@@ -8,8 +8,11 @@ import sys
 
 import pytest
 import torch
+from llvmlite import binding
+from numba.core import config
 
 import mf_scale as mf
+from mf_scale.backends.cpu import lanes
 from mf_scale.backends.products import choose as products
 from mf_scale.backends.setup import cuda_toolkit, keops_setup
 from mf_scale.backends.setup.checks import Unavailable
@@ -173,3 +176,12 @@ def test_keops_is_imported_only_under_the_lock(tmp_path, monkeypatch):
     monkeypatch.setattr(builtins, "__import__", importing)
     keops_setup._import()
     assert held == [True]
+
+
+def test_avx512_is_not_used_if_numba_has_turned_it_off(monkeypatch):
+    features = binding.FeatureMap(avx=True, avx512dq=True)
+    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: features)
+    monkeypatch.setattr(config, "CPU_FEATURES", None)
+    for is_enabled in (True, False):
+        monkeypatch.setattr(config, "ENABLE_AVX", is_enabled)
+        assert lanes._has_avx512() == is_enabled

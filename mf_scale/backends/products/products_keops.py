@@ -28,8 +28,8 @@ class KeOpsProduct:
         self._y = _padded(y - self._centre, dtype)
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
-        x = _padded(x - self._centre, self._y.dtype)
-        vectors, sizes = normalised(vectors, x.dtype)
+        x = x - self._centre
+        vectors, sizes = normalised(vectors, self._y.dtype)
         groups = [vectors[:, columns] for columns in spans(vectors.shape[1], _MOST_COLUMNS)]
         most = max(_MOST_WORK[x.device.type] // self._y.numel(), _FEWEST_ROWS)
         # KeOps leaves its GPU's context current, which would change torch's current device.
@@ -41,12 +41,13 @@ class KeOpsProduct:
         return torch.cat(blocks) * sizes
 
     def _multiply(self, x: Tensor, vectors: Tensor) -> Tensor:
-        y, padded = self._y, _padded(vectors, x.dtype)
+        y, (rows, columns) = self._y, (len(x), vectors.shape[1])
+        x, vectors = _padded(x, y.dtype), _padded(vectors, y.dtype)
         if (folds := _folds(x, y)) > 1:
-            x, y, padded = x[None], _folded(y, folds), _folded(padded, folds)
-        formula = self._kernel, x.ndim, x.shape[-1], padded.shape[-1], x.dtype, x.device
+            x, y, vectors = x[None], _folded(y, folds), _folded(vectors, folds)
+        formula = self._kernel, x.ndim, x.shape[-1], vectors.shape[-1], x.dtype, x.device
         with nullcontext() if formula in _COMPILED else compiling(x.device):
-            sums = _reduce(self._kernel, x, y, padded)[..., : vectors.shape[1]].double()
+            sums = _reduce(self._kernel, x, y, vectors)[..., :rows, :columns].double()
         _COMPILED.add(formula)
         return sums.sum(0) if folds > 1 else sums
 
@@ -77,5 +78,6 @@ def _padded_width(width: int) -> int:
 
 
 def _padded(table: Tensor, dtype: torch.dtype) -> Tensor:
-    width = table.shape[1]
-    return pad(table.to(dtype), (0, _padded_width(width) - width)).contiguous()
+    """KeOps would take a single row for a parameter, and compile another formula for it."""
+    rows, width = table.shape
+    return pad(table.to(dtype), (0, _padded_width(width) - width, 0, int(rows == 1))).contiguous()
