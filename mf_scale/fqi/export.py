@@ -55,8 +55,20 @@ def export_policy(policy: GreedyPolicy, has_masks: bool, path: PathLike) -> None
     )
     for node in program.model.graph:
         node.metadata_props.clear()  # They hold the paths of the source files.
+        if node.op_type == "MatMul":
+            _as_einsum(node)
     with replacing(path) as (file,):
         file.write(program.model_proto.SerializeToString())
+
+
+def _as_einsum(product: Any) -> None:
+    """onnxruntime before 1.25 fuses a MatMul with its neighbours into a node that lacks float64."""
+    from onnxscript import ir
+
+    rows, columns = (len(each.shape) > 1 for each in product.inputs)
+    i, k = "i" * rows, "k" * columns
+    product.op_type = "Einsum"
+    product.attributes["equation"] = ir.AttrString("equation", f"...{i}j,...j{k}->...{i}{k}")
 
 
 def _require_exportable(policy: GreedyPolicy) -> None:
@@ -122,7 +134,9 @@ class _Graph(torch.nn.Module):
         is_agent = torch.ones_like(agents[:, 0])
         if self._schema and not self._schema.keeps_empty_rows:
             is_agent = ((~agents.isnan()).double().sum(1) > 0).double()
-        weights = is_agent if weights is None else is_agent * weights.double()
+        weights = is_agent if weights is None else weights.double()
+        is_valid = (weights < 0).double().sum() == 0
+        weights = weights.masked_fill(is_agent == 0, 0)
         context = agents.new_zeros(1, 0) if context is None else context.double()[None]
         if schema := self._schema:
             agents, context = _filled(agents, schema.state), _filled(context, schema.context)
@@ -130,7 +144,7 @@ class _Graph(torch.nn.Module):
                 context = torch.cat([context, weights.sum().log().view(1, 1)], dim=1)
         means = (weights / weights.sum())[None] @ _features(function.feature_map, agents)
         # A graph cannot raise an error, so an action of -1 stands for one.
-        is_valid = (means.sum() + context.sum()).isfinite()
+        is_valid = is_valid & (means.sum() + context.sum()).isfinite()
         seen, memory = function.spec.view(means, context), self._policy.memory
         if memory and state is not None and taken is not None:
             known = taken.clamp(-1, len(self._policy.labels) - 1)

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from numpy.testing import assert_allclose
@@ -20,6 +21,12 @@ def new_episode(session):
     return {"state": np.zeros(shape), "taken": [-1]}
 
 
+def loaded(path):
+    """onnxruntime 1.22 to 1.24 may fail to load a float64 MatMul."""
+    assert "MatMul" not in {node.op_type for node in onnx.load(path).graph.node}
+    return onnxruntime.InferenceSession(path)
+
+
 def test_the_graph_of_a_latent_view_takes_any_number_of_agents(tmp_path):
     env = mf.envs.make("polarisation")
     model = mf.MFFQI(0.9, features=64).fit(env.sample(400, 200))
@@ -28,7 +35,7 @@ def test_the_graph_of_a_latent_view_takes_any_number_of_agents(tmp_path):
     assert (
         main(["export", str(tmp_path / "policy.mf"), "--out", str(tmp_path / "policy.onnx")]) == 0
     )
-    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    session = loaded(tmp_path / "policy.onnx")
     controller, memory = model.controller(), new_episode(session)
     for seed, count in enumerate([1, 2, 50, 5000]):
         agents = env.sample(1, count, seed).states.values
@@ -53,7 +60,7 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
     data = mf.read_table(frame, **sample_table.COLUMNS, **extras)
     model = mf.MFFQI(0.5, features=16, view="denoised").fit(data)
     model.export(tmp_path / "policy.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    session = loaded(tmp_path / "policy.onnx")
     known = {
         key: json.loads(each) for key, each in session.get_modelmeta().custom_metadata_map.items()
     }
@@ -76,6 +83,14 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
         assert_allclose(q, values, atol=1e-4)
         assert known["actions"][action] == label
     assert session.run(["action"], inputs | {"allowed": ~np.ones_like(inputs["allowed"])}) == [-1]
+    weights = inputs["weights"]
+    for wrong in (np.r_[-1e-9, weights[1:]], -weights, 0 * weights, np.r_[np.nan, weights[1:]]):
+        assert session.run(["action"], inputs | {"weights": wrong}) == [-1]
+    no_agent = {
+        "agents": np.vstack([inputs["agents"], [np.nan, np.nan]]),
+        "weights": np.r_[weights, np.nan],
+    }
+    assert_allclose(session.run(["q"], inputs | no_agent)[0], q)
 
 
 def test_the_graph_of_levers_takes_their_masks_and_the_steps_left(tmp_path):
@@ -85,7 +100,7 @@ def test_the_graph_of_levers_takes_their_masks_and_the_steps_left(tmp_path):
     )
     model = mf.MFFQI(1, horizon=3, features=16, backup="log").fit(data)
     model.export(tmp_path / "policy.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    session = loaded(tmp_path / "policy.onnx")
     agents = np.full((2, 1), 0.5, np.float32)
     for left, may in [(1, True), (3, True), (2, False)]:
         inputs = {
@@ -118,7 +133,7 @@ def test_the_graph_of_a_memory_takes_and_returns_its_state(tmp_path):
     model = remembering.of_table(gamma=1, horizon=3)
     model.save(tmp_path / "policy.mf")
     mf.load(tmp_path / "policy.mf").export(tmp_path / "policy.onnx")
-    session, controller = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), model.controller()
+    session, controller = loaded(tmp_path / "policy.onnx"), model.controller()
     state = new_episode(session)["state"]
     for agents, taken, left in zip(samples.ragged(4), [1, 0, -1, 1], [3, 3, 3, 2], strict=True):
         padded = np.vstack([agents, [np.nan, np.nan]]).astype(np.float32)
