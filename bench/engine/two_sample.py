@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+from scipy.signal import lfilter
 from scipy.spatial.distance import pdist, squareform
 
 import mf_scale as mf
@@ -21,6 +22,11 @@ def mixed(rng, rows, width):
         [rng.lognormal(0, 2, rows), rng.random(rows) < 0.05, rng.poisson(2, (rows, width - 2))]
     )
     return table[table[:, 0].argsort()]
+
+
+def series(rng, rows, width):
+    """Consecutive readings, each correlated by 0.95 with the one before."""
+    return lfilter([1], [1, -0.95], normal(rng, rows + 200, width), axis=0)[200:]
 
 
 def changed(rng, rows, width, change):
@@ -64,7 +70,9 @@ def own_test(x, y, rng):
     return mf.mmd_test(x, y, permutations=_PERMUTATIONS, seed=int(rng.integers(2**31)))
 
 
-def false_alarms(runs=1000, cases=((normal, 2000, 2000, 5), (mixed, 30, 3000, 5))):
+def false_alarms(
+    runs=1000, cases=((normal, 2000, 2000, 5), (mixed, 30, 3000, 5), (series, 500, 500, 2))
+):
     rows = []
     for draw, first, second, width in cases:
         results = [

@@ -56,19 +56,23 @@ def export_policy(policy: GreedyPolicy, has_masks: bool, path: PathLike) -> None
     for node in program.model.graph:
         node.metadata_props.clear()  # They hold the paths of the source files.
         if node.op_type == "MatMul":
-            _as_einsum(node)
+            _replace_matmul(node)
     with replacing(path) as (file,):
         file.write(program.model_proto.SerializeToString())
 
 
-def _as_einsum(product: Any) -> None:
+def _replace_matmul(product: Any) -> None:
     """onnxruntime before 1.25 fuses a MatMul with its neighbours into a node that lacks float64."""
     from onnxscript import ir
 
-    rows, columns = (len(each.shape) > 1 for each in product.inputs)
-    i, k = "i" * rows, "k" * columns
+    left, right = (len(each.shape) for each in product.inputs)
+    if left == right == 2:
+        product.op_type = "Gemm"  # Einsum would crash those versions on an empty matrix.
+        return
+    first, second = "abcij"[-left:], "abcjk"[-right:] if right > 1 else "j"
+    result = "".join(sorted({*first, *second} - {"j"}))
     product.op_type = "Einsum"
-    product.attributes["equation"] = ir.AttrString("equation", f"...{i}j,...j{k}->...{i}{k}")
+    product.attributes["equation"] = ir.AttrString("equation", f"{first},{second}->{result}")
 
 
 def _require_exportable(policy: GreedyPolicy) -> None:
@@ -144,7 +148,7 @@ class _Graph(torch.nn.Module):
                 context = torch.cat([context, weights.sum().log().view(1, 1)], dim=1)
         means = (weights / weights.sum())[None] @ _features(function.feature_map, agents)
         # A graph cannot raise an error, so an action of -1 stands for one.
-        is_valid = is_valid & (means.sum() + context.sum()).isfinite()
+        is_valid = is_valid & (weights.sum() > 0) & (means.sum() + context.sum()).isfinite()
         seen, memory = function.spec.view(means, context), self._policy.memory
         if memory and state is not None and taken is not None:
             known = taken.clamp(-1, len(self._policy.labels) - 1)
@@ -178,7 +182,8 @@ class _Graph(torch.nn.Module):
 def _filled(cells: Tensor, columns: Any) -> Tensor:
     """A table's features, as `Coded` makes them."""
     features = [cells[:, :0]]
-    for values, column in zip(cells.split(1, dim=1), columns, strict=False):
+    for k, column in enumerate(columns):
+        values = cells[:, k : k + 1]
         features += [values.masked_fill(values.isnan(), column.fill)]
         features += [values.isnan().double()] * column.has_missing
     return torch.cat(features, dim=1)

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 
-from mf_scale.data.arrays import Array, as_numbers
+from mf_scale.data.arrays import Array, as_numbers, require_plain
 from mf_scale.errors import InputError
 
 MISSING = 2.0**1000
@@ -22,7 +23,10 @@ def as_cells(name: str, given: Any) -> tuple[Array, list[str]]:
         given = given.to_frame()
     elif np.ma.is_masked(given):
         given = pd.DataFrame(given)
-    if not isinstance(given, pd.DataFrame | np.ndarray | torch.Tensor):
+    elif sparse.issparse(given):
+        given = given.toarray()
+    elif not isinstance(given, pd.DataFrame | np.ndarray | torch.Tensor):
+        require_plain(name, given)
         given = np.asarray(given, dtype=None if hasattr(given, "__array__") else object)
     if given.ndim not in (1, 2) or 0 in given.shape[1:]:
         raise InputError(
@@ -43,13 +47,13 @@ def as_cells(name: str, given: Any) -> tuple[Array, list[str]]:
 def _coded(where: str, column: pd.Series) -> np.ndarray:
     if column.dtype.kind in "biuf":
         return column.to_numpy(np.float64, na_value=np.nan)
-    if column.dtype.kind in "cmM":
-        raise InputError(f"{where} holds {column.dtype} values; drop it, or give real numbers.")
+    if column.dtype.kind == "c":
+        raise InputError(f"{where} holds complex values; give real numbers.")
     try:
         places, labels = pd.factorize(column)
     except TypeError as error:
         raise InputError(f"{where} holds more than numbers and text ({error}).") from None
-    labels = np.asarray(labels, dtype=object)
+    require_plain(where, labels := np.asarray(labels, dtype=object))
     numbers = pd.to_numeric(labels, errors="coerce").astype(np.float64)
     texts = pd.Series(labels[is_text := np.isnan(numbers)], dtype=object).map(str)
     hashes = pd.util.hash_array(texts.to_numpy(object), categorize=False) % 2**40

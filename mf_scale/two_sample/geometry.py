@@ -55,8 +55,7 @@ class Geometry:
         return Pilot(self.points(torch.from_numpy(cells)).numpy()[None], np.ones(1))
 
     def lengthscales(self, pilot: Pilot, seed: int) -> np.ndarray:
-        with np.errstate(over="ignore"):  # The median distance ignores a few infinite ones.
-            return pilot.lengthscales(seed, self.with_flags(self.scales))
+        return pilot.lengthscales(seed, self.with_flags(self.scales))
 
 
 def commonest(values: np.ndarray, most: int) -> np.ndarray:

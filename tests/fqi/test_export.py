@@ -44,6 +44,7 @@ def test_the_graph_of_a_latent_view_takes_any_number_of_agents(tmp_path):
         assert_allclose(np.ptp(np.sort(q)[-2:]), expected.margin[0], atol=1e-4)
         assert model.actions_[action] == expected.action[0]
     assert session.run(["action"], memory | {"agents": np.nan * agents}) == [-1]
+    assert session.run(["action"], memory | {"agents": agents[:0]}) == [-1]
     assert b".py" not in (tmp_path / "policy.onnx").read_bytes()
 
 

@@ -116,7 +116,7 @@ def test_chunks_and_files_give_the_result_of_arrays(tmp_path, monkeypatch):
     [
         (normal(0, 9, 3), "y has 3"),
         (normal(0, 1, 2), "fewer than two rows"),
-        (pd.DataFrame({0: 1, 1: pd.date_range("2024", periods=9)}), "column 1 of y holds datetime"),
+        (pd.DataFrame({0: 1, 1: pd.date_range("2024", periods=9)}), "column 1 of y holds dates"),
         (iter([]), "no chunks"),
     ],
 )
