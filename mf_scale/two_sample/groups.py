@@ -52,6 +52,10 @@ class Groups:
         """The smaller sample's share of the rows."""
         return self.sizes[0].sum() / self.rows
 
+    def totals(self, sums: Tensor) -> Tensor:
+        """(2, any) for the smaller sample and the larger one."""
+        return torch.stack([each.sum(0) for each in sums.tensor_split([len(self.sizes[0])])])
+
     def squared_norms(self, sums: Tensor) -> Tensor:
         """For each assignment, how far the smaller sample's sum of features is from its share."""
         squares = (self.chosen @ sums - self.share * sums.sum(0)).square().sum(1)

@@ -7,7 +7,7 @@ rows, which are nearly exchangeable if they are long.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -104,19 +104,12 @@ def mmd_test(
     overall, columns = _scores(groups, waves, features.marks, counts)
 
     if series.samples is given:
-        sums = torch.stack(
-            [each[:, 0].sum(0) for each in waves.tensor_split([len(groups.sizes[0])])]
-        )
-        statistic = from_feature_sums(sums, lengths, 1.0)
+        statistic = from_feature_sums(groups.totals(waves[:, 0]), lengths, 1.0)
     else:
         statistic = discrepancy(given, None, "features", device, seed)
     direct, largest = series.level_p_values, columns.amax(1)
     if groups.are_consecutive:
-        x_and_y = [
-            each.tensor_split([len(groups.sizes[0])])[:: 1 if small is given.x else -1]
-            for each in counts
-        ]
-        direct = np.minimum(direct, _novelty_p_values(series, features.marks, x_and_y))
+        direct = np.minimum(direct, _novelty_p_values(series, groups, features.marks, counts))
     levels = direct.clip(1 / (permutations + 1), 1).tolist()
     chances = {
         given.columns[k]: min(_share_reaching(largest, columns[0, k]), levels[k])
@@ -218,22 +211,21 @@ def _ranked(scores: Tensor) -> Tensor:
 
 
 def _novelty_p_values(
-    series: Series, marks: list[Marks], counts: list[Sequence[Tensor]]
+    series: Series, groups: Groups, marks: list[Marks], counts: list[Tensor]
 ) -> np.ndarray:
     """For each column, the chance that some kind of cell is so often in `y`, and never in `x`.
 
     A burst fills too few blocks for their permutations to notice it, so its rows count singly.
     """
-    most, events = [], 0
+    most, events, (x, y) = [], 0, map(len, series.samples.both)
     for own, both, is_series in zip(marks, counts, series.is_series, strict=False):
-        totals = torch.stack([each.sum(0) for each in both])
+        totals = groups.totals(both) if x <= y else groups.totals(both).flip(0)
         kinds = [own.broken(totals, are_apart=is_series)]
         if not is_series:
             kinds.append(own.repeats(totals))
         in_x, in_y = to_numpy(torch.cat(kinds, dim=1))
         most.append(in_y[in_x == 0].max(initial=0))
-        events += np.count_nonzero(in_x + in_y)
-    x, y = map(len, series.samples.both)
+        events += int(np.count_nonzero(in_x + in_y))
     return _NOVELTY_ALLOWANCE * max(events, 1) * (y / (x + y)) ** np.array(most)
 
 

@@ -185,7 +185,7 @@ def _level_p_values(
     # The times are rough, so they are doubled. Two halves of a random walk reach the upper limit.
     shares = (2 * times[:, owners] / [[len(rows)] for rows in samples.both]).clip(max=2)
     errors = np.sqrt(np.max(variances, axis=0) * shares.sum(0)) + 1e-3
-    tails = special.stdtr(np.maximum(1 / shares.max(0), 4), -np.abs(np.subtract(*means)) / errors)
+    tails = special.stdtr(np.maximum(1 / shares.max(0), 4), -np.ptp(means, axis=0) / errors)
     result = np.ones(len(is_chosen))
     np.minimum.at(result, owners, 2 * tails.size * tails.min(0))
     return result

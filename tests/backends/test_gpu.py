@@ -168,6 +168,11 @@ def test_the_regression_on_plain_rows(options):
 
 
 def test_the_classifier_and_the_two_sample_test():
+    steps = np.random.default_rng(0).normal(size=(300, 2))
+    walk = np.c_[
+        steps[:, 0].cumsum(), np.where(steps[:, 1] > 1, np.nan, steps[:, 1]).repeat(3)[:300]
+    ]
+
     def results(device):
         x, y = LOG["states"][:, 0], LOG["states"][:, 1] + 0.5
         model = mf.DistributionClassifier(features=16, backend="torch", device=device)
@@ -177,6 +182,7 @@ def test_the_classifier_and_the_two_sample_test():
             *chances,
             test.statistic,
             test.p_value,
+            mf.mmd_test(walk[:150], walk[150:].astype("f"), permutations=19, device=device).p_value,
             mf.mmd(x, y, method="features", device=device),
         )
 
