@@ -155,5 +155,12 @@ def answers(folder, model, source):
     return {name: np.asarray(column).tolist() for name, column in found.items()}
 
 
+def controller_answers(controller, name, step):
+    means = np.sin(np.arange(4) + step)[:, None, None]
+    populations = means + np.linspace(-0.5, 0.5, 40).reshape(-1, 2 if name == "memory" else 1)
+    found = controller.decide(populations)
+    return {key: column.tolist() for key, column in vars(found).items()}
+
+
 def _rows(folder):
     return np.load(folder / "log.npz")["states"].mean(axis=1)

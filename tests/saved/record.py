@@ -17,8 +17,9 @@ import mf_scale as mf
 from mf_scale.fqi import bellman
 from mf_scale.parallel import job
 from mf_scale.storage.migrate import FORMAT_VERSION
-from tests import sample_table, samples
+from tests import remembering, sample_table, samples
 from tests.control import roads
+from tests.coverage import test_habit
 from tests.saved import cases
 
 
@@ -122,12 +123,28 @@ def record_stopped_fit(folder, name):
         return cases.answers(folder, cases.fit(folder, *case), source)
 
 
+def record_controllers(folder):
+    """Each has taken two steps. The answers are those of the third."""
+    (folder / "controllers").mkdir()
+    leaning = test_habit.fit(test_habit.by_sign, 0.3, rows=200)
+    assert leaning.fitted_.function.pessimism.habit
+    answers = {}
+    for name, model in {"memory": remembering.of_arrays(), "habit": leaning}.items():
+        controller = model.controller()
+        for step in range(2):
+            cases.controller_answers(controller, name, step)
+        controller.save(folder / "controllers" / f"{name}.mf")
+        answers[f"controllers/{name}"] = cases.controller_answers(controller, name, 2)
+    return answers
+
+
 def record(folder):
     (folder / "models").mkdir(parents=True)
     (folder / "batches").mkdir()
     write_logs(folder)
     write_further_logs(folder)
     answers = {f"models/{name}": record_model(folder, name) for name in cases.MODELS}
+    answers |= record_controllers(folder)
     for name in cases.BATCHES:
         record_batch(folder, name)
     for name, case in cases.BATCH_FITS.items():

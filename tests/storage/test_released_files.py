@@ -62,6 +62,13 @@ def test_a_model_answers_the_same(folder, name):
     assert_answers(folder, f"models/{name}", model, cases.MODELS[name][2], atol=2e-5)
 
 
+@pytest.mark.parametrize("path", stopped("controllers"))
+def test_a_controller_goes_on_where_it_stopped(path):
+    recorded = json.loads((path.parents[1] / "answers.json").read_text())
+    found = cases.controller_answers(mf.load(path), path.stem, 2)
+    assert_same(found, recorded[f"controllers/{path.stem}"], atol=2e-5)
+
+
 @pytest.mark.parametrize("name", [name for name in cases.MODELS if "embedding" not in name])
 def test_a_models_settings_repeat_its_fit(folder, name):
     kind, _, source = cases.MODELS[name]
