@@ -17,6 +17,7 @@ _LEAN, _LEAN_OUTSIDE = 1 / 3, 0.1
 _LEAVING_COST, _LEAVING_DELIBERATE = 0.1, 0.15  # Likewise, in deviations of the reward.
 _MOST_DOUBT = 3  # In typical gaps between actions.
 _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
+_STANDARD_ERRORS = 3
 _KEPT_SHARE, _SLACK = 0.75, 0.02
 _SAVED = 0.1  # A saving is harmless if it makes up no more than this share of the gain.
 _PULLS, _BOOST = (0.01, 0.033, 0.1, 0.33, 0.33), 2.5  # Pulls are in typical gaps between actions.
@@ -67,12 +68,10 @@ class Habits:
         the cost of an action. The log cannot tell it from the true model until the action is stopped.
         """
         problem, regions = self.problem, self.sample.design.regions
-        exploration = self.operator.softmax.exploration
-        usual = self.sample.region.mean(0) - exploration / regions.shape[1]
-        usual = usual.relu() / (1 - exploration)
+        usual, deliberation = self._habits()
         best = problem.rewards.amax(1, keepdim=True)
         costs = self._logged @ (best - problem.rewards) @ (regions / regions.sum(0))
-        wanted = _KEPT_SHARE * self._deliberation * usual - _SLACK
+        wanted = _KEPT_SHARE * deliberation * usual - _SLACK
         gap, chances, pulled = self._gap(q), self.chances, rewards
         q = problem.optimal_q(rewards, q)
         habit = regions[:, self.chances.argmax(1)].T
@@ -86,6 +85,17 @@ class Habits:
             pulled = rewards + pessimism * pull * gap * self._log_odds(chances)
             q = problem.optimal_q(pulled, q)
         return pulled, q
+
+    def _habits(self) -> tuple[Tensor, float]:
+        """Each region's share of the actions that were meant, and how surely any were."""
+        shares, deliberation = self.sample.region.mean(0), self._deliberation
+        exploration = self.operator.softmax.exploration
+        by_chance = _STANDARD_ERRORS * (2 * shares.median() / len(self.sample)).sqrt()
+        has_several = ((shares - shares.min()) > by_chance).sum() > 1
+        # Such an operator is neither constant nor random, and may see the cause that the log hides.
+        if self.sample.layout.hidden and has_several and deliberation < 1:
+            exploration, deliberation = float(shares.min()) * len(shares), 1.0
+        return (shares - exploration / len(shares)).relu() / (1 - exploration), deliberation
 
     @cached_property
     def _logged(self) -> Tensor:
