@@ -10,9 +10,10 @@ from mf_scale.coverage.softmax import CURVATURE, Softmax, log_odds
 from mf_scale.embedding.views.polynomials import squashed
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.devices import moved_to
+from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import stored
 
-_DIRECTIONS, _CURVED = 16, 4
+_ROWS, _DIRECTIONS, _CURVED = 4096, 16, 4
 _BY_CHANCE = 0.3  # A random operator can seem this deliberate.
 _NEGLIGIBLE = 1e-6  # Of the largest variance.
 
@@ -32,8 +33,9 @@ class Habit:
     spread: Tensor
 
     @classmethod
-    def fit(cls, logged: Pairs, in_region: np.ndarray) -> "Habit | None":
+    def fit(cls, logged: Pairs, in_region: np.ndarray, seed: int) -> "Habit | None":
         """None for an operator whose actions do not depend on the population."""
+        logged = logged.take(logged.classes.new_tensor(pick_rows(len(logged.points), _ROWS, seed)))
         points, regions = logged.points.cpu(), torch.from_numpy(in_region)
         centre = points.mean(0)
         variances, directions = torch.linalg.eigh((points - centre).T @ (points - centre))

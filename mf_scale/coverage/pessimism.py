@@ -42,7 +42,6 @@ class Pessimism:
         strength: float,
         uncertainty: Uncertainty,
         pairs: Pairs,
-        in_region: np.ndarray,
         seed: int,
     ) -> "Pessimism":
         actions = pairs.classes.numpy(force=True)
@@ -55,8 +54,7 @@ class Pessimism:
         for action in np.unique(actions[even]):
             own = logged[even[actions[even] == action]]
             by_action[action] = max(np.quantile(own, _USUAL_QUANTILE), usual)
-        habit = Habit.fit(pairs.take(pairs.classes.new_tensor(typical)), in_region)
-        return cls(strength, uncertainty, usual, by_action, habit)
+        return cls(strength, uncertainty, usual, by_action)
 
     def to(self, kernel: PairKernel, device: torch.device) -> "Pessimism":
         """`kernel` is its own, on that device."""

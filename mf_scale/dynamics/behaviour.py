@@ -30,7 +30,7 @@ class LoggingPolicy:
         cls, rows: Observed, looks: Tensor | None = None, start: "LoggingPolicy | None" = None
     ) -> "LoggingPolicy":
         design = _design(rows.layout, rows.before, looks)
-        return cls(rows.layout, Softmax.fit(design, rows.region, start and start.softmax))
+        return cls(rows.layout, Softmax.fit(design, rows.region, start.softmax if start else None))
 
     def chances(self, states: Tensor, looks: Tensor | None = None) -> Tensor:
         return self.softmax(_design(self.layout, states, looks))

@@ -24,7 +24,7 @@ from mf_scale.runtime.progress import Progress
 _POLICIES_AT_ONCE = 5  # Each can take 50 MB.
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
 _BY_CHANCE, _CLEARLY = 2, 3.5  # Disagreements, in standard deviations.
-_MOST_WIDER = 1.25  # Fitted dynamics that are any less sure do not suit the log.
+_MOST_WIDER = 1.5  # Fitted dynamics that are any less sure do not suit the log.
 _NOISY = 0.7  # Sampling noise is then half of an estimate's variance.
 
 

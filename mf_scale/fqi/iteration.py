@@ -9,6 +9,7 @@ from enum import StrEnum
 import torch
 from torch import Tensor
 
+from mf_scale.coverage.habit import Habit
 from mf_scale.coverage.pessimism import Pessimism, remoteness
 from mf_scale.dynamics.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
@@ -203,8 +204,12 @@ def prepare_q(
     pessimism: float,
     plan: SolverPlan,
     ranks: Ranks = SOLO,
+    leans: bool = True,
 ) -> QSystem:
-    """Set up the regression from the logged pairs to Q at the next states."""
+    """Set up the regression from the logged pairs to Q at the next states.
+
+    If it `leans`, the pessimism favours what a deliberate operator usually does.
+    """
     steps, spec = problem.steps, hyperparameters.spec
     partition = plan.partition(ranks, len(steps))
     points = project(spec, summaries, [steps.state, steps.next_state], plan.budget, ranks)
@@ -214,8 +219,10 @@ def prepare_q(
     ridge = prepare(regression, plan, partition, queries, HISTORY)
     penalty, penalties = None, queries.new_zeros(())
     if pessimism and spec.actions > 1:
-        uncertainty, in_region = ridge.solver.uncertainty(), problem.action_set.in_region
-        penalty = Pessimism.fit(pessimism, uncertainty, pairs, in_region, regression.seed)
+        penalty = Pessimism.fit(pessimism, ridge.solver.uncertainty(), pairs, regression.seed)
+        if leans:
+            habit = Habit.fit(pairs, problem.action_set.in_region, regression.seed)
+            penalty = replace(penalty, habit=habit)
         penalties = penalty(queries)
     return QSystem(
         problem, spec, ridge, problem.bellman(partition), penalty, queries, penalties, pairs

@@ -50,7 +50,8 @@ def tune_q(
     for _ in range(tuner.rounds):
         spec, ridge = tuner.hyperparameters
         scaled = Hyperparameters(spec, ridge * (tuner.distinct / rows))  # This keeps n * ridge.
-        system = prepare_q(sample, summaries, scaled, options.pessimism, plan.for_sample(rows))
+        small = plan.for_sample(rows)
+        system = prepare_q(sample, summaries, scaled, options.pessimism, small, leans=False)
         if (fitted := QIteration(system, State(targets)).run(count, tol=0)).stop is Stop.STEPS_DONE:
             targets = fitted.targets
         tuner.improve(targets[: len(tuner.rows)])

@@ -80,7 +80,7 @@ def test_far_agents_leave_an_embedding_unharmed(features):
 def test_far_agents_set_no_scale_for_control():
     log = roads.arrays(20, 50)
     log["states"] = glitched(log["states"], (3, 4, 0), 999_999_999)
-    features = AgentFeatures.fit(mf.AgentTransitions(**log).read(slice(0, 1000)), 2, 0.5)
+    features = AgentFeatures.fit(mf.AgentTransitions(**log).read(slice(0, 1000)), 2, 0.5, 0.02)
     assert_allclose(features.scales, 0.5 / 1.349, rtol=0.1)  # From the quartiles of a uniform.
 
 

@@ -82,6 +82,7 @@ def test_an_option_that_only_the_log_can_honour(log, cause, options):
 
 def test_dynamics_that_fail_their_check_by_far_are_used_only_if_asked_for(log, monkeypatch):
     monkeypatch.setattr(Verdict, "fault", "miss the point")
+    monkeypatch.setattr(Verdict, "is_tolerable", True)
     with pytest.warns(mf.DataWarning, match="dynamics miss the point.*backup='log'"):
         assert used(fit(log)) == "dynamics"
     monkeypatch.setattr(Verdict, "is_tolerable", False)
