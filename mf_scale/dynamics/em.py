@@ -60,9 +60,8 @@ class Fit(NamedTuple):
         noise = replace(noise, covariance=fresh + 1e-8 * identity(fresh))
         none = means.new_zeros(len(means), layout.moving, layout.moving)
         path = ChainPosterior(means, none, none, 0.0)
-        model = StateSpace(
-            dynamics, noise, start_of(chains, path), means.new_full((2,), _UNDECIDED)
-        )
+        shares = means.new_full((2,), _UNDECIDED)
+        model = StateSpace(dynamics, noise, start_of(chains, path), shares, not chains.are_short)
         return cls(chains, model, path)
 
     @property

@@ -23,9 +23,7 @@ _DRAWS, _PROBES = 32, slice(1024)
 _UNCERTAINTY_COST = 0.1  # Of a step, per unit of pessimism and in its own deviations.
 _INSIDE_QUANTILE = 0.97
 _SETTLING_STEPS = 12
-_LEAST_GAIN = (
-    0.01  # The variance that a filter must take off the coordinates to be worth its while.
-)
+_LEAST_GAIN = 0.01  # A filter must take this much variance off the coordinates.
 
 
 @stored()
@@ -83,8 +81,10 @@ def make_plan(
 
     worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
     tracker, tracking = Filter.of(model, problem.metric), None
-    noise, layout = _settled_noise(tracker, sample), dynamics.layout
-    if layout.lags or layout.hidden or (model.noise.covariance - noise).trace() > _LEAST_GAIN:
+    noise, layout = model.noise.covariance.clone(), dynamics.layout
+    if (is_partial := layout.lags or layout.hidden) or model.has_runs:
+        noise = _settled_noise(tracker, sample)
+    if is_partial or (model.noise.covariance - noise).trace() > _LEAST_GAIN:
         weights = averaging(problem, learned, model, starts, seed)
         tracking = Tracking(tracker, sample.before, weights)
     # The filter trusts the model, so only half of what it takes off the noise is counted.

@@ -28,12 +28,14 @@ class StateSpace:
         start: the mean and the covariance of the moving columns where a chain begins.
         on_sample: the shares of a reward that follow the agents logged before and after the step,
             and not the true state.
+        has_runs: whether the log has successive steps. Only those can tell the shocks from the noise.
     """
 
     dynamics: Dynamics
     noise: LocalNoise
     start: tuple[Tensor, Tensor]
     on_sample: Tensor
+    has_runs: bool
     operator: LoggingPolicy | None = None
 
     @property

@@ -100,7 +100,9 @@ def true_model():
         mean_reward=0.0,
     )
     start = tuple(map(torch.tensor, START))
-    return StateSpace(dynamics, even_noise(torch.tensor(NOISE)), start, torch.zeros(2).double())
+    return StateSpace(
+        dynamics, even_noise(torch.tensor(NOISE)), start, torch.zeros(2).double(), True
+    )
 
 
 @pytest.mark.parametrize(("count", "width", "keep"), [(1, 2, 0.5), (9, 1, 0.5), (150, 3, 0.97)])
