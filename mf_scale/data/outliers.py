@@ -24,6 +24,7 @@ _CHANCE = 1e-4  # Of refusing a column whose tail is a power law.
 _FEWEST_UNUSUAL, _FEWEST_TO_DOUBT, _MOST_SHARE = 5, 25, 0.1
 _FAR = 8  # In the distance from the median that all but the square root of the rows stay within.
 _CODE = re.compile(r"-?9{3,}(\.9+)?")  # As files write a missing value.
+_PRICE = re.compile(r"[\d.]*9")
 _BLOCK = 2**20
 
 
@@ -73,9 +74,10 @@ def refuse_far_values(table: Any, noun: str, locate: Callable[[int, int], str]) 
 
 
 def refuse_far_weights(weights: np.ndarray, locate: Callable[[int], str]) -> None:
-    """Weights that balance a rare class are far too, but together they only match the others."""
+    """Those of a rare class only match the others together, and a survey's stratum has many rows."""
     for gap in _gaps(weights, centre=0.0):
-        if gap.is_clear(_GLITCH, _CHANCE) and weights[gap.rows].sum() > 0.9 * weights.sum():
+        is_clear = gap.is_clear(_GLITCH * len(gap.rows) ** 2, _CHANCE)
+        if is_clear and weights[gap.rows].sum() > 0.9 * weights.sum():
             far = Far.of(weights, gap.rows)
             raise far.refusal(locate(far.worst), "weight")
 
@@ -167,11 +169,20 @@ def _gaps(values: np.ndarray, centre: float | None = None) -> Iterator[_Gap]:
 def _coded(values: np.ndarray) -> Far | None:
     """A code such as -9999 that stands apart is a glitch, however often and in whatever tail."""
     for end in (values.min(), values.max()):
-        if _CODE.fullmatch(f"{end:.12g}") and len(rest := values[values != end]) > len(values) / 2:
-            centre, nearest = np.median(rest), rest.max() if end > 0 else rest.min()
-            if np.ptp(rest) and abs(end - centre) > _NOTABLE * abs(nearest - centre):
+        if _CODE.fullmatch(_written(end)) and len(rest := values[values != end]) > len(values) / 2:
+            if end > 0 and all(_PRICE.fullmatch(_written(k)) for k in np.unique(rest) if k):
+                continue
+            # If the rest has only a few levels, its median may be the nearest of them.
+            nearest, centre = rest.max() if end > 0 else rest.min(), np.median(rest)
+            reach = abs(nearest - centre) or np.ptp(rest)
+            if reach and abs(end - centre) > _NOTABLE * reach:
                 return Far.of(values, np.flatnonzero(values == end))
     return None
+
+
+def _written(value: float) -> str:
+    """As it was typed, even if it has since been stored in float32."""
+    return f"{value:.7g}" if abs(value) < 1e6 else f"{value:.12g}"
 
 
 def _far_rewards(rewards: np.ndarray, ends: np.ndarray, chance: float) -> Iterator[Far]:
@@ -186,6 +197,8 @@ def _far_rewards(rewards: np.ndarray, ends: np.ndarray, chance: float) -> Iterat
     for rows, gap, ratio in found:
         # The more often it happens, the more a disaster or a prize is to be believed.
         is_clear = gap.is_clear(ratio * len(gap.rows) ** 2, chance)
+        if len(beyond := rows[gap.rows]) > 1 and ends[beyond].all() and ends.mean() < 0.5:
+            is_clear &= bool(np.ptp(rewards[beyond]))  # One prize, won several times.
         if is_clear or (gap.is_notable and len(rewards) >= _FEWEST_TO_DOUBT):
             far = Far.of(rewards[rows], gap.rows, is_clear)
             yield far._replace(worst=int(rows[far.worst]))

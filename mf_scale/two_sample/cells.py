@@ -13,6 +13,7 @@ from scipy import sparse
 
 from mf_scale.data.arrays import Array, as_numbers, require_plain
 from mf_scale.errors import InputError
+from mf_scale.tables.guessing.labels import as_seen
 
 MISSING = 2.0**1000
 
@@ -55,7 +56,7 @@ def _coded(where: str, column: pd.Series) -> np.ndarray:
         raise InputError(f"{where} holds more than numbers and text ({error}).") from None
     require_plain(where, labels := np.asarray(labels, dtype=object))
     numbers = pd.to_numeric(labels, errors="coerce").astype(np.float64)
-    texts = pd.Series(labels[is_text := np.isnan(numbers)], dtype=object).map(str)
+    texts = pd.Series(labels[is_text := np.isnan(numbers)], dtype=object).map(str).map(as_seen)
     hashes = pd.util.hash_array(texts.to_numpy(object), categorize=False) % 2**40
     numbers[is_text] = np.where(texts == "", MISSING, MISSING * (1 + (hashes + 1) / 2**40))
     return np.append(numbers, MISSING)[places]

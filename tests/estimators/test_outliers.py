@@ -10,7 +10,7 @@ from sklearn import linear_model
 import mf_scale as mf
 from mf_scale.control.features import AgentFeatures
 from mf_scale.data import outliers
-from mf_scale.data.outliers import far_rewards, refuse_far_values
+from mf_scale.data.outliers import far_rewards, refuse_far_values, refuse_far_weights
 from tests import samples
 from tests.control import roads
 
@@ -59,6 +59,36 @@ def test_glitches_are_found_in_any_block_and_units(monkeypatch, tmp_path):
 def test_recurring_disasters_are_not_refused():
     rng = np.random.default_rng(3)
     assert not far_rewards(rng.normal(size=2000) - 500 * (rng.random(2000) < 0.005)).is_clear
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "tiers", [(99, 199, 299, 999), (0, 9.99, 99.9, 999), (999, 1499, 1599), (250, 500, 500, 999)]
+)
+def test_a_price_of_999_is_no_code(tiers, dtype):
+    prices = np.tile(np.array(tiers, dtype), 50)
+    refuse_far_values(prices[:, None], "price", str)
+    assert far_rewards(prices) is None
+    assert far_rewards(glitched(prices, 7, -9999)).is_clear
+    assert far_rewards(glitched(prices, 7, 999_999)).is_clear
+
+
+def test_a_code_is_known_in_float32():
+    far = far_rewards(glitched(50 * Y, 7, -999.9).astype(np.float32))
+    assert (far.worst, far.is_clear) == (7, True)
+
+
+def test_a_prize_that_a_few_endings_share_is_not_refused():
+    costs, ends = -0.01 * np.random.default_rng(4).random(1000), np.arange(1000) % 20 == 19
+    assert not far_rewards(glitched(costs, [19, 39], 100), ends).is_clear
+    assert far_rewards(glitched(costs, [18, 39], 100), ends).is_clear
+
+
+def test_a_thinly_sampled_stratum_is_not_refused():
+    weights = glitched(np.random.default_rng(5).uniform(1, 3, 400), slice(20), 1000)
+    refuse_far_weights(weights, str)
+    with pytest.raises(mf.InputError, match="has the weight"):
+        refuse_far_weights(glitched(weights, slice(20), 1e9), str)
 
 
 @pytest.mark.parametrize("value", [999_999_999, -9999, 1e300])

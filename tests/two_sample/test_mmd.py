@@ -203,6 +203,11 @@ def test_text_and_missing_cells_are_the_same_in_any_container(tmp_path):
     assert mf.mmd(x, np.ma.masked_greater(y, 1)) == mf.mmd(x, np.where(y > 1, np.nan, y))
 
 
+def test_a_no_break_space_makes_no_new_category():
+    x, y = (np.array([f"New{space}York", "Rome"] * 20) for space in " \xa0")
+    assert mf.mmd(x, y) == mf.mmd(x, x)
+
+
 def test_labels_count_as_0_1_columns():
     x, y = (customers(seed, 90)[["load", "plan"]] for seed in (0, 1))
     fill = pd.concat([x, y]).load.median()
