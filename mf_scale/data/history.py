@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+UNSAID = -2  # In place of an action's number, where a table says nothing.
+
 
 class History(NamedTuple):
     """One entry per population in each field.
@@ -30,9 +32,22 @@ class History(NamedTuple):
 class Places(NamedTuple):
     """Each population's episode, if the table names them, and its time, or NaN.
 
-    Times that are `least_gap` apart, or further, are not consecutive.
+    Attributes:
+        actions: the number of the action in its rows, -1 if that is unknown, or UNSAID.
+        ends: whether its terminal flag is set.
+        is_late: whether the actions are those of the step before.
+        every: the length of a step.
+        least_gap: times that are so far apart, or further, are not consecutive.
     """
 
     episodes: list[str] | None
     times: np.ndarray
+    actions: np.ndarray
+    ends: np.ndarray
+    is_late: bool = False
+    every: float = np.inf
     least_gap: float = np.inf
+
+    @classmethod
+    def unknown(cls, count: int) -> "Places":
+        return cls(None, np.full(count, np.nan), np.full(count, UNSAID), np.zeros(count, bool))

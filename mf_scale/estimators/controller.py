@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from mf_scale.data.history import Places
 from mf_scale.data.populations import Populations
-from mf_scale.fqi.episodes import Episodes
+from mf_scale.fqi.episodes import Episodes, joined_places
 from mf_scale.fqi.policy import Decisions, GreedyPolicy, Recalled
 from mf_scale.model.inputs import as_batches
 from mf_scale.model.spec import ModelSpec
@@ -49,15 +50,18 @@ class Controller:
 
         Args:
             taken: what was really done in place of each action that the last step gave, or None
-                where that is unknown. By default the advice was followed. An episode that begins
-                now ignores its entry.
+                where that is unknown. A dict or Series may name the episodes. By default it is
+                what a table's action column says, or else the advice. An episode that begins now
+                ignores its entry.
             steps_left: by default it counts down from the horizon, or from the last value given.
         """
-        batches, episodes, recalled = self._look(populations, context, allowed, taken, steps_left)
+        batches, places, episodes, recalled = self._look(
+            populations, context, allowed, taken, steps_left
+        )
         actions, _ = self._policy.choose(
             batches, allowed, self._budget, steps_left=episodes.left, recalled=recalled
         )
-        self._episodes = episodes.after(self._policy.actions.places(actions))
+        self._episodes = episodes.after(self._policy.actions.places(actions), places)
         return actions
 
     @explaining_exhaustion()
@@ -72,11 +76,13 @@ class Controller:
         steps_left: Any = None,
     ) -> Decisions:
         """Take a `step`, and give the margins and flags too, as `MFFQI.decide` does."""
-        batches, episodes, recalled = self._look(populations, context, allowed, taken, steps_left)
+        batches, places, episodes, recalled = self._look(
+            populations, context, allowed, taken, steps_left
+        )
         found = self._policy.decide(
             batches, allowed, self._budget, fallback, episodes.left, recalled
         )
-        self._episodes = episodes.after(self._policy.actions.places(found.action))
+        self._episodes = episodes.after(self._policy.actions.places(found.action), places)
         return found
 
     def reset(self, episodes: Any = None) -> None:
@@ -106,16 +112,18 @@ class Controller:
     @torch.inference_mode()
     def _look(
         self, populations: Any, context: Any, allowed: Any, taken: Any, steps_left: Any
-    ) -> tuple[list[Populations], Episodes, Recalled | None]:
+    ) -> tuple[list[Populations], Places, Episodes, Recalled | None]:
         """The episodes once these populations are seen. Nothing is kept yet."""
         policy = self._policy
         labels = policy.actions.mask_labels if allowed is None else None
-        batches = as_batches(populations, policy.function, context, self._budget, labels)
-        episodes = Episodes.continued(self._episodes, policy, batches, taken, steps_left)
+        actions = policy.actions if policy.memory or policy.horizon else None
+        batches = as_batches(populations, policy.function, context, self._budget, labels, actions)
+        places = joined_places(batches)
+        episodes = Episodes.continued(self._episodes, policy, batches, places, taken, steps_left)
         if policy.memory is None:
-            return batches, episodes, None
+            return batches, places, episodes, None
         seen, sizes = policy.observed(batches, self._budget)
         done = torch.as_tensor(episodes.actions, device=seen.device)
         beliefs = policy.memory.filter(seen.new_tensor(episodes.beliefs), seen, sizes, done)
         recalled = Recalled(seen, beliefs, np.ones(len(seen), bool))
-        return batches, replace(episodes, beliefs=beliefs.numpy(force=True)), recalled
+        return batches, places, replace(episodes, beliefs=beliefs.numpy(force=True)), recalled

@@ -97,7 +97,7 @@ def _obstacle(
         ),
         "there is only one action": terms == 1,
         "the log has too few distinct transitions for its actions": rows < _ROWS_PER_TERM * terms,
-        "the embedding is too wide, or lacks a joint estimate of its noise": (
+        "the embedding is exact, relu or too wide, so its noise has no joint estimate": (
             summaries.noise.joint is None
         ),
     }

@@ -126,7 +126,7 @@ def _read(
         populations.agents = names.columns() if names else None
         every = schema.every or schema.layout.every
         populations.history = taken.history(every) if taken else None
-        populations.places = partial(places_of, scan, every)
+        populations.places = partial(places_of, scan, every, taken)
         if masks is not None and labels is not None:
             populations.set_masks(masks.at(scan.populated, labels), labels)
         queries.append(Query(populations, scan))

@@ -191,6 +191,72 @@ def test_an_ending_or_a_skipped_week_ends_a_history():
         assert controller.decide(third).margin == model.controller().decide(third).margin
 
 
+def margins(controller, frame):
+    return np.stack([controller.decide(rows).margin for _, rows in frame.groupby("t")], 1)
+
+
+@pytest.mark.parametrize("late", [[], ["action"]])
+def test_it_reads_the_actions_and_flags_as_predict_does(late):
+    frame = FRAME.assign(act=FRAME.act.fillna("idle"), over=False)
+    model = fit_table(frame, terminal="over", late=late)
+    frame = frame.assign(over=(frame.run == 1) & (frame.t == 2))
+    found, expected = margins(model.controller(), frame), model.decide(frame).margin.reshape(4, 6)
+    expected[1, 3] = model.controller().decide(frame[frame.t == 3]).margin[1]
+    assert_allclose(found[:, 1:], expected[:, 1:], atol=1e-6)
+    start = frame[frame.t < 2].assign(act="cool")
+    with pytest.warns(mf.DataWarning, match="action of episode '0' is missing or unlike"):
+        found = margins(model.controller(), start)
+    with pytest.warns(mf.DataWarning, match="unlike any fitted"):
+        assert_allclose(found[:, 1], model.decide(start).margin[1::2], atol=1e-6)
+    # `taken` overrules the table, and without either the advice was followed.
+    told, untold = model.controller(), model.controller()
+    advice = told.step(frame[frame.t == 0])
+    found = margins(untold, start.drop(columns="act"))[:, 1]
+    assert_allclose(told.decide(frame[frame.t == 1], taken=advice).margin, found, atol=1e-6)
+
+
+@pytest.mark.parametrize("names", [[*"abcd"], [0, 1, 2, 3]])
+def test_taken_is_matched_by_name(of_table, names):
+    frame, done = FRAME.assign(run=np.take(names, FRAME.run)), ["heat", "heat", None, "idle"]
+
+    def second(taken, order=names):
+        controller = of_table.controller()
+        controller.step([frame[(frame.t == 0) & (frame.run == name)] for name in order])
+        return controller.decide(frame[frame.t == 1], taken=taken).margin
+
+    expected, named = second(done), pd.Series(done, names)[::-1]
+    assert not np.allclose(second(done[::-1]), expected)
+    for taken in (named, named.to_frame(), {**named, "new": "cool"}, pd.Series(done, [9, 7, 5, 3])):
+        assert_array_equal(second(taken), expected)
+    for taken, count in (
+        (named[1:].to_dict(), 0),
+        (named.iloc[[0, 0, 1, 2, 3]].rename_axis("run"), 2),
+    ):
+        with pytest.raises(mf.InputError, match=f"{count} entries for episode '{names[3]}'"):
+            second(taken)
+    if names[0] == 0:
+        with pytest.raises(mf.InputError, match="row numbers or episodes"):
+            second(pd.Series(done), names[::-1])
+
+
+@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+def test_a_deadline_counts_skipped_steps_and_begins_anew_after_an_ending():
+    frame = FRAME.assign(t=pd.Timestamp("2024-03-01") + FRAME.t * pd.Timedelta("7D"), over=False)
+    data = sample_table.read(frame, terminal="over")
+    plain = mf.MFFQI(1, horizon=5, **samples.FIXED).fit(data)
+    weeks = [rows for _, rows in frame.groupby("t")]
+    for model in (plain, with_memory(plain)):
+        for is_over, left in ((False, 2), (True, 5)):
+            controller = model.controller()
+            controller.step(weeks[0].assign(over=is_over))
+            expected = model.controller().decide(weeks[3], steps_left=left)
+            assert_allclose(controller.decide(weeks[3]).margin, expected.margin)
+        controller.reset()
+        controller.step(weeks[0])
+        with pytest.raises(mf.InputError, match="reached its deadline"):
+            controller.step(weeks[5])
+
+
 def test_the_command_line_reads_the_history(of_table, run):
     of_table.save("policy.mf")
     FRAME.assign(act=FRAME.act.str.upper()).to_csv("weeks.csv", sep=";", decimal=",", index=False)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from mf_scale.data.actions import ActionSet
-from mf_scale.data.history import History, Places
+from mf_scale.data.history import UNSAID, History, Places
 from mf_scale.data.labels import warn_of_spellings
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.tables.columns.encoders import FittedLabelEncoder
@@ -12,7 +12,7 @@ from mf_scale.tables.guessing.names import find_action
 from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.masks import as_texts
 from mf_scale.tables.steps.scan import Scan
-from mf_scale.tables.steps.spacing import least_gap
+from mf_scale.tables.steps.spacing import least_gap, length_of
 from mf_scale.tables.steps.timeline import are_followed
 from mf_scale.tables.steps.values import StepColumn, values_at
 
@@ -57,9 +57,7 @@ class HistoryColumns:
             return None
         warn_of_spellings(scan.agents.name, set(index.episode_labels(scan.order)))
         try:
-            if every and isinstance(every, str) != index.time_parser.has_times:
-                kind = "dates or times" if isinstance(every, str) else "numbers"
-                raise InputError(f"column {index.step!r} held {kind} in the log; write it so here.")
+            _require_steps_as_logged(scan, every)
             is_followed = are_followed(scan, every)[0]
         except InputError as error:
             raise InputError(
@@ -67,7 +65,7 @@ class HistoryColumns:
             ) from None
         has_agents = index.sizes[scan.order] > 0
         is_followed &= has_agents & np.roll(has_agents, -1)
-        is_followed &= ~(values_at(self._ends, scan.order) == 1).any(axis=1)
+        is_followed &= ~self._are_ends(scan.order)
         has_previous = np.roll(is_followed, 1)[has_agents]
         previous = np.where(has_previous, np.arange(len(has_previous)) - 1, -1)
         actions = np.full(len(scan.order), -1)
@@ -75,15 +73,27 @@ class HistoryColumns:
             actions[rows] = self._numbers(rows)
         return History(previous, actions[has_agents])
 
+    def added_to(self, places: Places) -> Places:
+        """With the action and the flag that each population's own rows hold."""
+        steps, actions = self._scan.populated, places.actions
+        late = {each.name in self._scan.layout.late for each in self._taken}
+        if len(late) == 1:  # One step's rows hold no whole action if only some levers are late.
+            values = values_at(self._taken, steps)
+            is_empty = np.isnan(values).all(axis=1) & (late == {False})
+            actions = np.where(is_empty, UNSAID, self._known(values))
+        return places._replace(actions=actions, ends=self._are_ends(steps), is_late=any(late))
+
+    def _are_ends(self, steps: np.ndarray) -> np.ndarray:
+        return (values_at(self._ends, steps) == 1).any(axis=1)
+
     def _label(self, code: float) -> str:
         return self._labels.labels[int(code)]
 
     def _numbers(self, rows: np.ndarray) -> np.ndarray:
-        scan, numbers = self._scan, np.full(len(rows), -1)
+        scan = self._scan
         steps = [scan.order[rows + (each.name in scan.layout.late)] for each in self._taken]
         values = np.hstack([values_at([c], s) for c, s in zip(self._taken, steps, strict=True)])
-        if (is_given := ~np.isnan(values).any(axis=1)).any():
-            numbers[is_given] = self._places(values[is_given])
+        numbers = self._known(values)
         if (is_unknown := numbers < 0).any():
             first = scan.index.describe(scan.order[rows[is_unknown.argmax()]])
             warn(
@@ -91,6 +101,12 @@ class HistoryColumns:
                 f"such as {first}, and counts as unknown there; give {self._actions.on_offer}.",
                 DataWarning,
             )
+        return numbers
+
+    def _known(self, values: np.ndarray) -> np.ndarray:
+        numbers = np.full(len(values), -1)
+        if (is_given := ~np.isnan(values).any(axis=1)).any():
+            numbers[is_given] = self._places(values[is_given])
         return numbers
 
     def _places(self, values: np.ndarray) -> np.ndarray:
@@ -101,13 +117,25 @@ class HistoryColumns:
         return np.array([-1 if k is None else k for k in found])[values[:, 0].astype(int)]
 
 
-def places_of(scan: Scan, every: str | float | None) -> Places:
+def _require_steps_as_logged(scan: Scan, every: str | float | None) -> None:
+    index = scan.index
+    if index.step and every and isinstance(every, str) != index.time_parser.has_times:
+        kind = "dates or times" if isinstance(every, str) else "numbers"
+        raise InputError(f"column {index.step!r} held {kind} in the log; write it so here.")
+
+
+def places_of(scan: Scan, every: str | float | None, columns: HistoryColumns | None) -> Places:
     index, steps = scan.index, scan.populated
     is_named = bool(set(index.names) - {index.step})
     # Times of day begin again at midnight, so they give no order.
     is_timed = index.step and not index.time_parser.lacks_dates
-    return Places(
-        [*map(str, index.episode_labels(steps))] if is_named else None,
-        index.times(steps) if is_timed else np.full(len(steps), np.nan),
-        least_gap(every) if every else np.inf,
+    places = Places.unknown(len(steps))._replace(
+        episodes=[*map(str, index.episode_labels(steps))] if is_named else None,
+        times=index.times(steps) if is_timed else np.full(len(steps), np.nan),
+        every=length_of(every) if every else np.inf,
+        least_gap=least_gap(every) if every else np.inf,
     )
+    if columns is None:
+        return places
+    _require_steps_as_logged(scan, every)
+    return columns.added_to(places)
