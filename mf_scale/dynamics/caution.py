@@ -17,7 +17,7 @@ _LEAN, _LEAN_OUTSIDE = 1 / 3, 0.1
 _LEAVING_COST, _LEAVING_DELIBERATE = 0.1, 0.15  # Likewise, in deviations of the reward.
 _MOST_DOUBT = 3  # In typical gaps between actions.
 _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
-_STANDARD_ERRORS = 3
+_STANDARD_ERRORS, _BISECTIONS = 3, 5
 _KEPT_SHARE, _SLACK = 0.75, 0.02
 _SAVED = 0.1  # A saving is harmless if it makes up no more than this share of the gain.
 _PULLS, _BOOST = (0.01, 0.033, 0.1, 0.33, 0.33), 2.5  # Pulls are in typical gaps between actions.
@@ -84,7 +84,25 @@ class Habits:
             chances = chances * _BOOST ** (missing > 0) if pulled is not rewards else chances
             pulled = rewards + pessimism * pull * gap * self._log_odds(chances)
             q = problem.optimal_q(pulled, q)
-        return pulled, q
+        return self._eased(pulled, q)
+
+    def _eased(self, rewards: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+        """Caution that the model holds to be worse than the operator is eased, until it is not."""
+        problem, regions = self.problem, self.sample.design.regions
+
+        def worth(policy: Tensor) -> Tensor:
+            own = problem.policy_q(policy, problem.rewards[:, :, None])[:, :, 0]
+            return self._logged @ (policy * own).sum(1)
+
+        least = worth(self.chances @ (regions / regions.sum(0)).T)
+        if worth(problem.greedy(q)) >= least:
+            return rewards, q
+        share = 0.0
+        for step in range(1, 1 + _BISECTIONS):
+            q = problem.optimal_q(problem.rewards.lerp(rewards, share + 0.5**step), q)
+            share += 0.5**step if worth(problem.greedy(q)) >= least else 0.0
+        eased = problem.rewards.lerp(rewards, share)
+        return eased, problem.optimal_q(eased, q)
 
     def _habits(self) -> tuple[Tensor, float]:
         """Each region's share of the actions that were meant, and how surely any were."""

@@ -23,7 +23,7 @@ from mf_scale.runtime.progress import Progress
 
 _POLICIES_AT_ONCE = 5  # Each can take 50 MB.
 _ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
-_BY_CHANCE, _CLEARLY = 2, 3.5  # Disagreements, in standard deviations.
+_CLEARLY = 3.5  # A disagreement, in standard deviations.
 _MOST_WIDER = 1.5  # Fitted dynamics that are any less sure do not suit the log.
 _NOISY = 0.7  # Sampling noise is then half of an estimate's variance.
 
@@ -130,14 +130,12 @@ def _estimate(name: str, method: str, terms: Terms, data: EvaluationData) -> Est
 def _reconciled(modelled: Estimate, direct: Estimate) -> tuple[Estimate, list[str]]:
     """The first, widened by any disagreement that chance does not explain, and a doubt if it is clear."""
     gap = direct.less(modelled)
-    excess = np.sqrt(max(gap.value**2 - (_BY_CHANCE * gap.deviation) ** 2, 0))
-    allowances = modelled.allowances | {"disagreement": np.array([np.copysign(excess, gap.value)])}
     doubt = (
         f"Two methods disagree about {modelled.name}: the fitted dynamics give {modelled.value:.4g}, "
         f"and fitted Q-evaluation gives {direct.value:.4g}."
     )
     is_clear = abs(gap.value) > _CLEARLY * gap.deviation
-    return modelled._replace(allowances=allowances), [doubt] * is_clear
+    return modelled._replace(check=gap), [doubt] * is_clear
 
 
 def _few_transitions(name: str, terms: Terms) -> list[str]:

@@ -9,6 +9,7 @@ from scipy import stats
 
 _RESAMPLES, _MOST_GROUPS = 4000, 1000
 _TAIL = 0.025
+_BY_CHANCE = 2  # In standard deviations.
 NOISE = "sampling noise"  # The names of the allowances for it begin so.
 
 
@@ -89,6 +90,7 @@ class Estimate(NamedTuple):
             deviation. Those with the same name have the same cause, and partly cancel in a difference.
         bounds: what the rewards allow.
         rounding: a smaller difference is a tie.
+        check: what a second method finds, less this value.
     """
 
     name: str
@@ -100,10 +102,18 @@ class Estimate(NamedTuple):
     horizon: str
     bounds: tuple[float, float] = (-math.inf, math.inf)
     rounding: float = 0.0
+    check: "Estimate | None" = None
 
     @property
     def allowance(self) -> float:
-        return math.hypot(*map(np.linalg.norm, self.allowances.values()))
+        return math.hypot(*map(np.linalg.norm, self.allowances.values()), self._disagreement)
+
+    @property
+    def _disagreement(self) -> float:
+        """As far as chance does not explain it."""
+        if self.check is None:
+            return 0.0
+        return math.sqrt(max(self.check.value**2 - (_BY_CHANCE * self.check.deviation) ** 2, 0))
 
     @property
     def deviation(self) -> float:
@@ -134,6 +144,9 @@ class Estimate(NamedTuple):
             list(dict.fromkeys(self.doubts + other.doubts)),
             self.horizon,
             (self.bounds[0] - other.bounds[1], self.bounds[1] - other.bounds[0]),
+            check=self.check.less(other.check)
+            if self.check and other.check
+            else self.check or other.check,
         )
 
     def against(self, baseline: "Estimate", seed: int) -> Evaluation:
