@@ -41,6 +41,12 @@ class Found(NamedTuple):
     verdict: Verdict
     sample: Observed
 
+    @property
+    def is_tolerable(self) -> bool:
+        """On an operator's log the logged transitions mislead too, so more may be missed."""
+        lenient = self.verdict._replace(missed=self.verdict.missed / 2)
+        return self.verdict.is_tolerable or (lenient.is_tolerable and self.has_operator())
+
     def has_operator(self) -> bool:
         """Whether the logged actions depend on the coordinates."""
         region = self.sample.region

@@ -49,7 +49,7 @@ def choose_model(
             obstacle = "nothing that is measured clearly predicts the reward or the next population"
         elif found.verdict.fault is None:
             return _tuned(found, options.latent, problem)
-        elif options.backup == "dynamics" or found.verdict.is_tolerable:
+        elif options.backup == "dynamics" or found.is_tolerable:
             return _unchecked(found, options.latent, problem)
         else:
             obstacle = f"fitted dynamics {found.verdict.fault}"
