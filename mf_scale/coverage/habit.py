@@ -15,7 +15,8 @@ from mf_scale.storage.records import stored
 
 _ROWS, _DIRECTIONS, _CURVED = 4096, 16, 4
 _BY_CHANCE = 0.3  # A random operator can seem this deliberate.
-_NEGLIGIBLE = 1e-6  # Of the largest variance.
+_FEW = 256  # So many rows give the components.
+_NEGLIGIBLE = 1e-3  # Of the largest spread.
 
 
 @stored()
@@ -38,15 +39,15 @@ class Habit:
         logged = logged.take(logged.classes.new_tensor(pick_rows(len(logged.points), _ROWS, seed)))
         points, regions = logged.points.cpu(), torch.from_numpy(in_region)
         centre = points.mean(0)
-        variances, directions = torch.linalg.eigh((points - centre).T @ (points - centre))
-        order = variances.argsort(descending=True)[:_DIRECTIONS]
-        kept = order[variances[order] > _NEGLIGIBLE * variances.max()]
-        whitening = directions[:, kept] * (len(points) / variances[kept]).sqrt()
+        _, spreads, directions = torch.linalg.svd((points - centre)[:_FEW], full_matrices=False)
+        kept = slice(int((spreads[:_DIRECTIONS] > _NEGLIGIBLE * spreads[0]).sum()))
+        whitening = directions[kept].T * min(len(points), _FEW) ** 0.5 / spreads[kept]
         design = _design((points - centre) @ whitening)
         policy = Softmax.fit(design, regions[logged.classes.cpu()])
         if (deliberation := policy.deliberation(design)) < _BY_CHANCE:
             return None
-        return cls(centre, whitening, policy, deliberation * regions.T).to(logged.points.device)
+        spread = (deliberation * regions.T).contiguous()
+        return cls(centre, whitening.contiguous(), policy, spread).to(logged.points.device)
 
     def to(self, device: torch.device) -> "Habit":
         return replace(moved_to(self, device), policy=moved_to(self.policy, device))

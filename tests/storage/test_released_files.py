@@ -70,7 +70,10 @@ def test_a_controller_goes_on_where_it_stopped(path):
 
 
 @pytest.mark.parametrize("name", [name for name in cases.MODELS if "embedding" not in name])
-def test_a_models_settings_repeat_its_fit(folder, name):
+@pytest.mark.parametrize(
+    "folder", [SAVED / f"v{k}" for k in range(1, FORMAT_VERSION)], ids=lambda folder: folder.name
+)
+def test_an_older_models_settings_repeat_its_fit(folder, name):
     kind, _, source = cases.MODELS[name]
     settings = mf.load(folder / "models" / f"{name}.mf").settings_
     settings.pop("gamma", None)
