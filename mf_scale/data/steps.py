@@ -50,12 +50,12 @@ class Steps:
         """The rows, by episode and then in the order in which their states were given."""
         return np.lexsort([self.state] if self.episode is None else [self.state, self.episode])
 
-    def first_rows(self) -> np.ndarray:
-        """Each episode's first transition. With one episode or none, all transitions."""
+    def first_rows(self, order: np.ndarray | None = None) -> np.ndarray:
+        """Each episode's first transition, in `order` if given. With one episode or none, all of them."""
         if self.episode is None or self.episode.min() == self.episode.max():
             return np.arange(len(self))
-        order = self.in_time_order()
-        return np.sort(order[np.diff(self.episode[order], prepend=-1) != 0])
+        order = self.in_time_order() if order is None else order
+        return np.sort(order[np.unique(self.episode[order], return_index=True)[1]])
 
     def require_consistent(self, allowed: np.ndarray | None, binds_log: bool) -> None:
         """Check that the masks have a column for each action, and if need be allow the logged ones."""

@@ -4,6 +4,7 @@ A price that jumps at some hours is a rough function of the hour. Everything lat
 function of that price, and of what it is about to be.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -65,20 +66,36 @@ class _Basis(NamedTuple):
         return with_bumps(context, self.quadratics) @ self.whitening
 
 
-def are_steered(log: Observed, context: Tensor, following: Tensor) -> Tensor:
-    """Flags for the columns whose next value depends on the action or the population, as a stock's does.
+def are_steered(
+    log: Observed, context: Tensor, following: Tensor, earlier: Tensor, actions: Tensor
+) -> Tensor:
+    """Flags for the columns whose next value depends on the actions or the population, as a stock's does.
 
     A very wide context describes the population rather than its surroundings, so all of it is flagged.
+
+    Args:
+        earlier: (n, lags, c) the contexts of the steps before each row, latest first.
+        actions: (n, lags) the numbers of those steps' actions, or -1 where a step is unknown.
     """
     if context.shape[1] > _MOST_COLUMNS:
         return torch.ones_like(context[0], dtype=torch.bool)
     basis, changes = _Basis.of(context, _MOST_FEATURES // 4), following - context
     own = basis(context).split(basis.widths, dim=1)
-    others = filter(torch.numel, [log.taken, squashed(log.before[:, :_CLEAREST])])
-    alone, both = (
-        BlockRidge.fit(each, changes).left_out_variances for each in (own, [*own, *others])
-    )
-    return alone - both > _MOST_STEERED * changes.var(0) + 1e-6
+    present = [*own, *filter(torch.numel, [log.taken, squashed(log.before[:, :_CLEAREST])])]
+
+    def helps(fewer: Sequence[Tensor], more: Sequence[Tensor], chance: float = 0.0) -> Tensor:
+        alone, both = (BlockRidge.fit(each, changes).left_out_variances for each in (fewer, more))
+        return alone - both > (_MOST_STEERED * changes.var(0)).maximum(chance * alone) + 1e-6
+
+    is_known = (actions >= 0)[:, :, None]
+    if not is_known.any():
+        return helps(own, present)
+    # An operator's responses reveal the weather's trend, so actions must tell more than its past does.
+    trends = torch.cat([context[:, None], earlier], dim=1).diff(dim=1) * is_known
+    history = [*present, is_known[:, :, 0].to(context), *trends.unbind(2)]
+    past = log.design.lasting[actions]
+    past = (past - past.mean((0, 1))) * is_known
+    return helps(own, present) | helps(history, [*history, *past.unbind(1)], _CHANCE / len(log))
 
 
 def fit_effects(log: Observed, context: Tensor, following: Tensor) -> Effects | None:

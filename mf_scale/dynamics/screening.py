@@ -6,6 +6,7 @@ Among many columns, those that merely drift are the clearest, and they would cro
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,11 +25,13 @@ class Surroundings(NamedTuple):
         actions: (n, any) the numbers of its action and of some earlier ones.
         rewards: (n, any) its reward and some later ones.
         stretches: (n,) rows with the same number are close in time, so they count as one.
+        populations: (n, any) the numbers of those that met the earlier actions, or -1 if unknown.
     """
 
     actions: Tensor
     rewards: Tensor
     stretches: Tensor
+    populations: np.ndarray
 
 
 def relevant_columns(log: Observed, context: Tensor, around: Surroundings) -> Tensor:

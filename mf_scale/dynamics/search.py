@@ -84,7 +84,12 @@ def search(
 
     steered = context.new_zeros(context.shape[1])
     if len(steered):
-        steered = are_steered(space(relevant, False).log, *contexts).to(steered)
+        earlier = torch.from_numpy(summaries.context[around.populations.ravel()])
+        earlier = blank.with_context(earlier[:, :0], earlier).unflatten(0, (len(log), -1))
+        actions = around.actions[:, 1:].where(torch.from_numpy(around.populations >= 0), -1)
+        steered = are_steered(
+            space(relevant, False).log, contexts[0], contexts[1], earlier, actions
+        ).to(steered)
     spaces = [space(relevant, False), space(~drifts, True)]
     tried = []
     for view, clear, roughness in spaces:

@@ -10,7 +10,7 @@ from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
-from mf_scale.runtime.sampling import distinct, pick_rows
+from mf_scale.runtime.sampling import distinct, mix, pick_rows
 
 # A copy may have been rounded on export. These are the differences that count as none.
 _SAME_MOMENTS, _SHARE_OF_NOISE = 1e-5, 0.01
@@ -31,7 +31,7 @@ def find_originals(
     same state are copies only if they all agree in everything else. A state that is seen with several
     outcomes recurs by nature, and then the counts of those outcomes are information.
     """
-    keys = _keys(summaries)
+    keys = _keys(summaries, _SHARE_OF_NOISE * float(summaries.noise.moments.mean().sqrt()))
     order = np.argsort(keys[columns[0], 0])
     is_first, found = _changes(keys.take(columns[0][order], axis=0)), np.arange(len(order))
     is_shared = ~is_first | ~np.append(is_first[1:], True)
@@ -72,12 +72,20 @@ def independent_runs(steps: Steps, originals: np.ndarray) -> np.ndarray:
     return places[merged] if len(found) >= ENOUGH_RUNS else runs
 
 
-def _keys(summaries: Summaries) -> np.ndarray:
+def fingerprints(summaries: Summaries) -> np.ndarray:
+    """A hash of each population's moments and context, without their last digits."""
+    marks = np.zeros(len(summaries.sizes), np.uint64)
+    for key in _keys(summaries).T:
+        marks = mix(marks ^ (key.round() + 0.0).view(np.uint64))  # The sum turns -0.0 into 0.0.
+    return marks
+
+
+def _keys(summaries: Summaries, slack: float = 0.0) -> np.ndarray:
     """A few fixed projections of each population's moments and context, in units of tolerance."""
     count, width = summaries.moments.shape
     rng, context = np.random.default_rng(0), _standardised(summaries.context) / _SAME_CONTEXT
     keys = context @ rng.standard_normal((context.shape[1], _PROJECTIONS))
-    tolerance = _SAME_MOMENTS + _SHARE_OF_NOISE * float(summaries.noise.moments.mean().sqrt())
+    tolerance = _SAME_MOMENTS + slack
     directions = rng.standard_normal((width, _PROJECTIONS)) / (tolerance * width**0.5)
     for rows in spans(count, max(_NUMBERS_AT_ONCE // width, 1)):
         moments, _ = summaries.read(np.arange(rows.start, rows.stop), CPU, moments=True)

@@ -18,6 +18,7 @@ from mf_scale.embedding.embedded import Source, unpack
 from mf_scale.embedding.repeats import independent_runs, original_steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
+from mf_scale.embedding.timeline import Timeline
 from mf_scale.errors import InputError
 from mf_scale.evaluation.starts import find_starts
 from mf_scale.fqi.clocks import deadline_doubts
@@ -27,6 +28,7 @@ from mf_scale.model.encoding import Encoding
 from mf_scale.parallel.job import Job
 from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
 from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.sampling import distinct
 
 _LEAST_TRANSITIONS = 4 * FOLDS
 
@@ -123,6 +125,10 @@ class EvaluationData:
     def problem(self) -> Problem:
         options, levers = self.config.iteration, self.actions.levers
         return Problem.of(self.logged, self.summaries.allowed, options, self.budget.device, levers)
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline.of(self.summaries, self.steps, distinct(self.originals))
 
     @cached_property
     def units(self) -> Units:

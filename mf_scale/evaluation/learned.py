@@ -185,15 +185,14 @@ def _beliefs(
     memory: Memory, is_same: np.ndarray, summaries: Summaries, data: EvaluationData
 ) -> Tensor:
     """The memory's kernel input at each population, after the logged steps that led to it."""
-    steps, view = data.steps.take(data.steps.in_time_order()), memory.function.spec.view
+    steps, view = data.steps.take(data.timeline.order), memory.function.spec.view
     numbers, rows = np.concatenate([steps.state, steps.next_state]), np.arange(len(steps))
     seen = view.read(summaries, numbers, data.budget)
     # Stretches can be filtered side by side.
-    is_first = to_numpy(are_first(seen[: len(rows)], seen[len(rows) :], steps.terminal)) | (
-        rows % _STRETCH == 0
-    )
+    is_first = to_numpy(are_first(seen[: len(rows)], seen[len(rows) :], steps.terminal))
+    is_first = is_first | data.timeline.is_cut | (rows % _STRETCH == 0)
     previous = np.concatenate([np.where(is_first, -1, rows - 1), rows])
-    logged = data.action[data.steps.in_time_order()]
+    logged = data.action[data.timeline.order]
     taken = np.where(is_same.any(axis=0), is_same.argmax(axis=0), -1)[logged]
     beliefs = memory.beliefs(
         seen, seen.new_tensor(summaries.sizes[numbers]), previous, np.tile(taken, 2)

@@ -15,6 +15,7 @@ from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.planning import leaving
 from mf_scale.embedding.repeats import distinct_rows
+from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, Table
@@ -81,9 +82,9 @@ class ModelEvaluation:
         seen = [
             view.read(data.summaries, each, data.budget) for each in (steps.state, steps.reached())
         ]
-        sizes = data.summaries.sizes
+        sizes, timeline = data.summaries.sizes, Timeline.of(data.summaries, steps, self._rows)
         model, self._log, self._scores = fit_dynamics(
-            data.problem, view, seen[0], seen[1], sizes, self._rows, data.seed
+            data.problem, view, seen[0], seen[1], sizes, self._rows, timeline, data.seed
         )
         places = np.zeros(len(steps), np.int64)
         places[data.originals[self._rows]] = np.arange(len(self._rows))

@@ -17,6 +17,7 @@ from mf_scale.dynamics.observed import Design, Layout, Observed
 from mf_scale.dynamics.planning import Plan, Tracking, make_plan
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.fqi.bellman import Bellman
@@ -96,10 +97,13 @@ def prepare_backup(
     rows, units = distinct_rows(originals, len(steps), seed), reward_units(problem)
 
     def plan_on_leader() -> Plan:
-        after, first = points(steps.reached())[:, : view.width], steps.first_rows()
-        sizes = summaries.sizes
+        after, timeline = (
+            points(steps.reached())[:, : view.width],
+            Timeline.of(summaries, steps, rows),
+        )
+        sizes, first = summaries.sizes, steps.first_rows(timeline.order)
         model, log, _ = fit_dynamics(
-            problem, view.to(CPU), before.cpu(), after.cpu(), sizes, rows, seed
+            problem, view.to(CPU), before.cpu(), after.cpu(), sizes, rows, timeline, seed
         )
         starts = log.before[
             np.flatnonzero(np.isin(originals[rows], originals[first]))[:MOST_SAMPLED]
@@ -194,13 +198,14 @@ def fit_dynamics(
     after: Tensor,
     sizes: np.ndarray,
     rows: np.ndarray,
+    timeline: Timeline,
     seed: int,
 ) -> Learned:
     """`before` and `after` are all transitions' coordinates. The result has the distinct `rows`."""
     steps, places = problem.steps, np.full(len(problem.steps), -1)
     places[rows] = np.arange(len(rows))
-    order = steps.in_time_order()
-    order = order[places[order] >= 0]
+    is_kept = places[timeline.order] >= 0
+    order, is_cut = timeline.order[is_kept], torch.from_numpy(timeline.is_cut[is_kept])
     agents = before.new_tensor(sizes[np.column_stack([steps.state, steps.reached()])[order]])
     noise, seen = LocalNoise.of(view, agents), len(view.errors)
     log = replace(
@@ -210,7 +215,9 @@ def fit_dynamics(
         noise=noise.covariance,
         layout=Layout(seen, context=view.width - seen),
     )
-    chains = Chains.of(log, are_first(log.before, log.after, steps.terminal[order]), agents)
+    chains = Chains.of(
+        log, are_first(log.before, log.after, steps.terminal[order]) | is_cut, agents
+    )
     learned = learn(chains, noise, seed, problem.actions.device)
     return learned.take(torch.from_numpy(places[order].argsort()))
 

@@ -11,6 +11,7 @@ from mf_scale.dynamics.screening import Surroundings
 from mf_scale.dynamics.search import Found, search
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.errors import InputError
 from mf_scale.fqi.fitted_backup import Units, observed, reward_units
@@ -41,7 +42,9 @@ def choose_model(
         assert options.latent is not None
         steps, units = problem.steps.take(rows), reward_units(problem)
         log = observed(problem, rows, units)
-        gamma, around = problem.options.gamma, _surroundings(problem, rows, units)
+        distinct = distinct_rows(originals, len(originals), summaries.embedder.seed)
+        timeline = Timeline.of(summaries, problem.steps, distinct)
+        gamma, around = problem.options.gamma, _surroundings(problem, timeline, rows, units)
         found = search(
             summaries, steps.state, steps.reached(), log, around, gamma, options.latent.rank
         )
@@ -70,16 +73,20 @@ def choose_model(
     return replace(tuned, why=why, doubt=doubt)
 
 
-def _surroundings(problem: Problem, rows: np.ndarray, units: Units) -> Surroundings:
+def _surroundings(
+    problem: Problem, timeline: Timeline, rows: np.ndarray, units: Units
+) -> Surroundings:
     """Rows that merely lie side by side are unrelated, and then these do no harm."""
-    steps, order = problem.steps, problem.steps.in_time_order()
+    steps, order = problem.steps, timeline.order
     places = order.argsort()[rows, None]
     earlier = order.take(places - np.arange(1 + MOST_LAGS), mode="wrap")
     later = order.take(places + np.arange(_LATER_REWARDS), mode="wrap")
+    is_known = timeline.follows.take(places - np.arange(MOST_LAGS), mode="wrap").cumprod(1)
     return Surroundings(
         problem.actions.cpu()[earlier],
         torch.from_numpy((steps.reward[later] - units.origin) / units.scale),
         torch.from_numpy(np.unique(places[:, 0] // _STRETCH, return_inverse=True)[1]),
+        np.where(is_known, steps.state[earlier[:, 1:]], -1),
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def _mix(bits: np.ndarray) -> np.ndarray:
+def mix(bits: np.ndarray) -> np.ndarray:
     """The SplitMix64 finaliser."""
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
@@ -12,8 +12,8 @@ def _mix(bits: np.ndarray) -> np.ndarray:
 
 def pick_rows(count: int, most: int, seed: int) -> np.ndarray:
     """Up to `most` of range(count), in the order of a hash of seed and row."""
-    salt = _mix(np.array([seed], dtype=np.uint64) + 1)
-    hashes = _mix(np.arange(count, dtype=np.uint64) * 0x9E3779B97F4A7C15 + salt)
+    salt = mix(np.array([seed], dtype=np.uint64) + 1)
+    hashes = mix(np.arange(count, dtype=np.uint64) * 0x9E3779B97F4A7C15 + salt)
     rows = np.argpartition(hashes, most)[:most] if most < count else np.arange(count)
     return rows[np.argsort(hashes[rows])]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy.signal import lfilter
 
 from mf_scale.dynamics.context import are_steered, fit_effects
 from mf_scale.dynamics.screening import Surroundings, relevant_columns
@@ -30,7 +31,9 @@ def test_screening_keeps_the_columns_that_matter_among_drifting_ones(seed):
     rewards = before[:, width + 17] - before[:, 3] ** 2 + (2 * actions - 1) * before[:, 21]
     log = observed(before, after, actions, rewards + 0.3 * rng.normal(size=len(actions)), 0.0)
     stretches = torch.arange(len(log)) % count
-    around = Surroundings(log.action[:, None], log.rewards[:, None], stretches)
+    around = Surroundings(
+        log.action[:, None], log.rewards[:, None], stretches, np.zeros((len(log), 0))
+    )
     kept = relevant_columns(log, log.before[:, :0], around)
     assert kept.nonzero()[:, 0].tolist() == [3, 10, 17, 21]
 
@@ -54,4 +57,23 @@ def test_a_stock_is_steered_and_a_clock_is_not():
     stock = torch.tensor(np.random.default_rng(1).normal(size=2400))
     now = torch.column_stack([standardised(HOURS[:-1]), stock])
     following = torch.column_stack([standardised(HOURS[1:]), 0.9 * stock + 0.3 * log.action])
-    assert are_steered(log, now, following).tolist() == [False, True]
+    unknown = now[:, None], torch.full((2400, 1), -1)
+    assert are_steered(log, now, following, *unknown).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("delay", [1, 3])
+def test_a_stock_that_moves_late_is_steered_and_weather_that_is_responded_to_is_not(delay):
+    """The operator follows the weather, whose trend lasts, so earlier actions do predict it."""
+    rng, count = np.random.default_rng(delay), 600
+    weather = lfilter([0.1], [1, -1.8, 0.9], rng.normal(size=count + 1))
+    up = np.where(rng.random(count + 1) < 0.2, rng.integers(2, size=count + 1), weather > 0)
+    stock = lfilter(
+        [0] * (1 + delay) + [0.3], [1, -0.8], 2 * up - 1 + 0.3 * rng.normal(size=len(up))
+    )
+    context = torch.column_stack(
+        [standardised(HOURS[: count + 1]), torch.tensor(np.c_[weather, stock])]
+    )
+    log = replace(walk(0.05, count=count), action=torch.tensor(up[:-1]))
+    rows = torch.arange(count)[:, None] - torch.arange(1, 7)
+    past = context[rows], log.action[rows].where(rows >= 0, -1)
+    assert are_steered(log, context[:-1], context[1:], *past).tolist() == [False, False, True]
