@@ -68,6 +68,7 @@ def _contender(name, case, gamma, data):
     batch = mf.embed(data, features=case.features, device="cpu")
     # The peers' own settings, on all the features.
     outer = {"name": "rbf", "lengthscale": median_distance(embedding.transform(states[:1000]))}
+    model.set_params(backup="log")
     settings = (
         model.fit(batch).settings_
         if name == TUNED

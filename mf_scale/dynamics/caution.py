@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.softmax import log_odds
+from mf_scale.dynamics.algebra import residuals
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.observed import Observed
+from mf_scale.embedding.views.polynomials import squashed_polynomial
 
 # Per unit of pessimism: the lean in deviations of the gap between actions, and the further lean
 # outside the log in deviations of the reward.
@@ -17,7 +19,7 @@ _LEAN, _LEAN_OUTSIDE = 1 / 3, 0.1
 _LEAVING_COST, _LEAVING_DELIBERATE = 0.1, 0.15  # Likewise, in deviations of the reward.
 _MOST_DOUBT = 3  # In typical gaps between actions.
 _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
-_STANDARD_ERRORS, _BISECTIONS = 3, 5
+_STANDARD_ERRORS, _MUCH, _BISECTIONS = 3, 0.1, 5
 _KEPT_SHARE, _SLACK = 0.75, 0.02
 _SAVED = 0.1  # A saving is harmless if it makes up no more than this share of the gain.
 _PULLS, _BOOST = (0.01, 0.033, 0.1, 0.33, 0.33), 2.5  # Pulls are in typical gaps between actions.
@@ -111,9 +113,17 @@ class Habits:
         by_chance = _STANDARD_ERRORS * (2 * shares.median() / len(self.sample)).sqrt()
         has_several = ((shares - shares.min()) > by_chance).sum() > 1
         # Such an operator is neither constant nor random, and may see the cause that the log hides.
-        if self.sample.layout.hidden and has_several and deliberation < 1:
+        if has_several and deliberation < 1 and self._hides_much:
             exploration, deliberation = float(shares.min()) * len(shares), 1.0
         return (shares - exploration / len(shares)).relu() / (1 - exploration), deliberation
+
+    @property
+    def _hides_much(self) -> bool:
+        """Whether a cause is hidden, and what is visible says little about the reward."""
+        rows, rewards = self.sample, self.sample.rewards[:, None]
+        visible = squashed_polynomial(rows.layout.visible(rows.before), 2)
+        left = residuals(torch.cat([visible, rows.taken], dim=1), rewards).var()
+        return bool(rows.layout.hidden and left > _MUCH * rewards.var())
 
     @cached_property
     def _logged(self) -> Tensor:

@@ -13,8 +13,8 @@ from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
 
-# Noise in the bends would pass for shocks. Only an operator's choices call for sharp ones.
-_RIDGE, _SMOOTH_RIDGE = 3.0, 200.0
+# Luck in the bends would pass for shocks. Only an operator or much noise calls for sharp ones.
+_RIDGE, _MUCH_NOISE = 3.0, 0.1
 
 
 class Smoothed(NamedTuple):
@@ -45,8 +45,9 @@ def _start_means(model: StateSpace, chains: Chains, near: Linearised) -> Tensor:
     gaussian = (gains * (points[:, None, :k] - mean[:k])).sum(2)
     moments = sum((each - design).T @ own for each, own in zip(moved, noise.unbind(1), strict=True))
     is_random = model.operator is not None and not model.has_narrow_log
+    smooth_ridge = _RIDGE * max(_MUCH_NOISE / float(model.noise.covariance.trace()), 1) ** 3
     is_smoothed = (features.places > model.dynamics.layout.present) & is_random
-    gram = design.T @ design + torch.where(is_smoothed, _SMOOTH_RIDGE, _RIDGE).diag()
+    gram = design.T @ design + torch.where(is_smoothed, smooth_ridge, _RIDGE).diag()
     more = design @ torch.linalg.solve(gram, moments / SHIFT - design.T @ gaussian)
     bends = torch.linalg.solve(gains, more)
     return mean - pad(bends, (0, len(mean) - k, 0, len(chains.starts) - len(rows)))

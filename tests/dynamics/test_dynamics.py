@@ -234,7 +234,7 @@ def test_a_surface_is_the_features_times_their_weights():
 def test_only_a_mix_of_actions_beside_a_hidden_cause_counts_as_deliberate(shares, hidden, kept):
     actions = np.repeat(range(3), np.multiply(shares, 1000).round().astype(int))
     points = np.random.default_rng(0).normal(size=(1000, 2))
-    log = observed(points, points, actions, points[:, 0], 0.1)
+    log = observed(points, points, actions, points[:, 1], 0.1)
     log = replace(log, layout=Layout(2 - hidden, hidden), design=Design.of(ActionSet(np.arange(3))))
     usual, deliberation = Habits(None, LoggingPolicy.fit(log), log)._habits()
     assert_allclose(deliberation * usual, kept, atol=0.01)

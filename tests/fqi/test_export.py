@@ -36,15 +36,13 @@ def test_the_graph_of_a_latent_view_takes_any_number_of_agents(tmp_path):
         main(["export", str(tmp_path / "policy.mf"), "--out", str(tmp_path / "policy.onnx")]) == 0
     )
     session = loaded(tmp_path / "policy.onnx")
-    controller, memory = model.controller(), new_episode(session)
     for seed, count in enumerate([1, 2, 50, 5000]):
         agents = env.sample(1, count, seed).states.values
-        q, action, state = session.run(None, memory | {"agents": agents})
-        expected, memory = controller.decide([agents]), {"state": state, "taken": [int(action)]}
-        assert_allclose(np.ptp(np.sort(q)[-2:]), expected.margin[0], atol=1e-4)
-        assert model.actions_[action] == expected.action[0]
-    assert session.run(["action"], memory | {"agents": np.nan * agents}) == [-1]
-    assert session.run(["action"], memory | {"agents": agents[:0]}) == [-1]
+        q, action = session.run(None, {"agents": agents})
+        assert_allclose(q, model.q_values([agents])[0], atol=1e-4)
+        assert model.actions_[action] == model.predict([agents])[0]
+    assert session.run(["action"], {"agents": np.nan * agents}) == [-1]
+    assert session.run(["action"], {"agents": agents[:0]}) == [-1]
     assert b".py" not in (tmp_path / "policy.onnx").read_bytes()
 
 
