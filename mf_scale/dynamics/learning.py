@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.em import Fit
 from mf_scale.dynamics.features import Features
+from mf_scale.dynamics.independent import corrected, shrunk
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.smoothing import smooth
@@ -18,6 +19,7 @@ from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.dynamics.structure import find_structure
 from mf_scale.dynamics.updates import Residuals, Sums, with_weights
 from mf_scale.embedding.views.base import MOST_SAMPLED
+from mf_scale.ridge.evidence import LEAST_VARIANCE
 from mf_scale.runtime.devices import CPU
 
 _STRETCH = 32  # A long log is sampled in runs of so many rows.
@@ -48,12 +50,43 @@ def learn(chains: Chains, noise: LocalNoise, seed: int, device: torch.device = C
 
     def refine(fit: Fit) -> Fit:
         states = fit.states(fit.layout)
+        if fit.chains.are_short and not fit.layout.hidden:  # It will end `_as_seen`.
+            states = replace(states, noise=noise.covariance)
         if is_long:  # Rows from all over the log give better centres than a few runs do.
             states.before[:, : spread.shape[1]] = spread
         return fit.with_features(fit.layout, Features.fit(states, len(chains))).improved(_ROUNDS)
 
     fit = find_structure(parts[0], noise, refine)
-    return _on_all_rows(fit, parts, device).take(rows.argsort())
+    is_independent = fit.chains.are_short and not fit.layout.hidden
+    learned = _as_seen(fit, parts, device) if is_independent else _on_all_rows(fit, parts, device)
+    return learned.take(rows.argsort())
+
+
+def _as_seen(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
+    """Plain regressions on the logged coordinates, with targets that are corrected for their noise."""
+    model, features, logs = fit.model, fit.model.dynamics.features, []
+    grams = moments = squares = fit.path.means.new_zeros(())
+    for chains in parts:
+        near, biases = corrected(model, chains)
+        weights, design = near.weights, features(near.rows.before, near.rows.taken)
+        on_device = design.to(device)
+        own = [(on_device.T * each) @ on_device for each in weights.T.to(device)]
+        grams = grams + torch.stack(own).cpu()
+        moments = moments + (weights * (model.dynamics.targets(near.rows) - biases)).T @ design
+        squares = squares + torch.stack([(weights * near.errors**2).sum(0), (weights > 0).sum(0)])
+        logs.append((near.rows, weights))
+    precisions = 1 / (squares[0] / squares[1] + LEAST_VARIANCE)
+    for _ in range(_ROUNDS):
+        model = with_weights(
+            model, grams * precisions[:, None, None], moments * precisions[:, None]
+        )
+    dynamics = model.dynamics
+    scores = [
+        weights * precisions * (dynamics.targets(rows) - dynamics.surface(rows.before, rows.taken))
+        for rows, weights in logs
+    ]
+    log = shrunk(model, Observed.joined([rows for rows, _ in logs]))
+    return Learned(model, log, torch.cat(scores))
 
 
 def _on_all_rows(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:

@@ -11,10 +11,8 @@ from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import Chains
+from mf_scale.dynamics.independent import SamplingErrors
 from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
-
-# Luck in the bends would pass for shocks. Only an operator or much noise calls for sharp ones.
-_RIDGE, _MUCH_NOISE = 3.0, 0.1
 
 
 class Smoothed(NamedTuple):
@@ -27,30 +25,13 @@ class Smoothed(NamedTuple):
 
 
 def _start_means(model: StateSpace, chains: Chains, near: Linearised) -> Tensor:
-    """The prior mean of each first state, bent so that it gives the right mean of the sampling error.
-
-    In short chains that mean depends on how the first states are spread for each action. Score
-    matching finds it: the mean of f(x) times the error is that of its covariance times f's gradient.
-    """
-    (mean, spread), features = model.start, model.dynamics.features
+    """The prior mean of each first state. In short chains it is bent, to give the right mean error."""
+    mean = model.start[0]
     if not chains.are_short:
         return mean
-    rows, k = chains.is_first.nonzero()[:, 0], chains.seen.shape[1]
-    points, taken = near.causes[rows], near.rows.taken[rows]
-    shifts = SHIFT * identity(points)[:k]
-    design, *moved = (features(points + each, taken) for each in (0.0, *shifts))
-    scales = near.deviations[chains.at[rows]]
-    noise = model.noise.covariance * scales[:, :, None] * scales[:, None]
-    gains = noise @ torch.linalg.inv(spread[:k, :k] + model.noise.covariance)
-    gaussian = (gains * (points[:, None, :k] - mean[:k])).sum(2)
-    moments = sum((each - design).T @ own for each, own in zip(moved, noise.unbind(1), strict=True))
-    is_random = model.operator is not None and not model.has_narrow_log
-    smooth_ridge = _RIDGE * max(_MUCH_NOISE / float(model.noise.covariance.trace()), 1) ** 3
-    is_smoothed = (features.places > model.dynamics.layout.present) & is_random
-    gram = design.T @ design + torch.where(is_smoothed, smooth_ridge, _RIDGE).diag()
-    more = design @ torch.linalg.solve(gram, moments / SHIFT - design.T @ gaussian)
-    bends = torch.linalg.solve(gains, more)
-    return mean - pad(bends, (0, len(mean) - k, 0, len(chains.starts) - len(rows)))
+    found = SamplingErrors.of(model, chains, near, chains.is_first)
+    bends = torch.linalg.solve(found.gains, found.bends)
+    return mean - pad(bends, (0, len(mean) - bends.shape[1], 0, len(chains.starts) - len(bends)))
 
 
 def _curvature_pull(model: StateSpace, near: Linearised, covariances: Tensor) -> Tensor:

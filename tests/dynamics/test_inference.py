@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal
 
-from mf_scale.dynamics import smoothing
+from mf_scale.dynamics import independent
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains, are_first
 from mf_scale.dynamics.features import Features
@@ -130,7 +130,7 @@ def test_the_banded_posterior_is_the_dense_one(count, width, keep):
 
 
 def test_the_smoother_is_that_of_rauch_tung_and_striebel(true_model, monkeypatch):
-    monkeypatch.setattr(smoothing, "_RIDGE", 1e12)  # The first states stay Gaussian.
+    monkeypatch.setattr(independent, "_RIDGE", 1e12)  # The first states stay Gaussian.
     episodes = [episode(seed) for seed in range(2, 8)]
     chains = chains_of(episodes)
     found = smooth(true_model, chains, torch.zeros(len(chains.seen), 3).double())
