@@ -121,9 +121,11 @@ class Habits:
     def _hides_much(self) -> bool:
         """Whether a cause is hidden, and what is visible says little about the reward."""
         rows, rewards = self.sample, self.sample.rewards[:, None]
+        if not rows.layout.hidden:
+            return False
         visible = squashed_polynomial(rows.layout.visible(rows.before), 2)
         left = residuals(torch.cat([visible, rows.taken], dim=1), rewards).var()
-        return bool(rows.layout.hidden and left > _MUCH * rewards.var())
+        return bool(left > _MUCH * rewards.var())
 
     @cached_property
     def _logged(self) -> Tensor:

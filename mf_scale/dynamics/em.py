@@ -68,6 +68,11 @@ class Fit(NamedTuple):
     def layout(self) -> Layout:
         return self.model.dynamics.layout
 
+    @property
+    def is_independent(self) -> bool:
+        """Whether each row stands alone, so that the last regressions take it as it was seen."""
+        return self.chains.are_short and not self.layout.hidden
+
     def states(self, layout: Layout) -> Observed:
         states = self.chains.states(layout, self.path.means)
         return replace(states, noise=self.path.covariances.mean(0))

@@ -17,7 +17,7 @@ from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.smoothing import smooth
 from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.dynamics.structure import find_structure
-from mf_scale.dynamics.updates import Residuals, Sums, with_weights
+from mf_scale.dynamics.updates import Residuals, Sums, weighted_grams, with_weights
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.ridge.evidence import LEAST_VARIANCE
 from mf_scale.runtime.devices import CPU
@@ -50,16 +50,15 @@ def learn(chains: Chains, noise: LocalNoise, seed: int, device: torch.device = C
 
     def refine(fit: Fit) -> Fit:
         states = fit.states(fit.layout)
-        if fit.chains.are_short and not fit.layout.hidden:  # It will end `_as_seen`.
+        if fit.is_independent:
             states = replace(states, noise=noise.covariance)
         if is_long:  # Rows from all over the log give better centres than a few runs do.
             states.before[:, : spread.shape[1]] = spread
         return fit.with_features(fit.layout, Features.fit(states, len(chains))).improved(_ROUNDS)
 
     fit = find_structure(parts[0], noise, refine)
-    is_independent = fit.chains.are_short and not fit.layout.hidden
-    learned = _as_seen(fit, parts, device) if is_independent else _on_all_rows(fit, parts, device)
-    return learned.take(rows.argsort())
+    last_pass = _as_seen if fit.is_independent else _on_all_rows
+    return last_pass(fit, parts, device).take(rows.argsort())
 
 
 def _as_seen(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
@@ -69,9 +68,7 @@ def _as_seen(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
     for chains in parts:
         near, biases = corrected(model, chains)
         weights, design = near.weights, features(near.rows.before, near.rows.taken)
-        on_device = design.to(device)
-        own = [(on_device.T * each) @ on_device for each in weights.T.to(device)]
-        grams = grams + torch.stack(own).cpu()
+        grams = grams + weighted_grams(design.to(device), weights)
         moments = moments + (weights * (model.dynamics.targets(near.rows) - biases)).T @ design
         squares = squares + torch.stack([(weights * near.errors**2).sum(0), (weights > 0).sum(0)])
         logs.append((near.rows, weights))

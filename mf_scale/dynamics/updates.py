@@ -147,7 +147,12 @@ def _grams(
     features: Features, raw: Tensor, own: Tensor, weights: Tensor, device: torch.device
 ) -> Tensor:
     design = moved_to(features, device).of(raw.to(device), own.to(device))
-    return torch.stack([(design.T * each) @ design for each in weights.T.to(device)]).cpu()
+    return weighted_grams(design, weights)
+
+
+def weighted_grams(design: Tensor, weights: Tensor) -> Tensor:
+    """One for each column of `weights`. They are summed on the design's device, and given on the CPU."""
+    return torch.stack([(design.T * each) @ design for each in weights.T.to(design.device)]).cpu()
 
 
 def with_weights(model: StateSpace, information: Tensor, moments: Tensor) -> StateSpace:
