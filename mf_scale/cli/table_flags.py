@@ -39,6 +39,7 @@ class TableFlags:
     episode: Annotated[list[str] | None, _flag("The columns that tell runs apart.")] = None
     agent: Annotated[str | None, _flag("The agents' names, if each has its own action.")] = None
     terminal: Annotated[str | None, _flag("The column of terminal flags.")] = None
+    propensity: Annotated[str | None, _flag("The column of the logged actions' chances.")] = None
     steps: Steps = None
     context: Annotated[list[str] | None, _flag("Columns that belong to the step.")] = None
     categorical: Annotated[list[str] | None, _flag("Columns whose numbers are categories.")] = None
@@ -93,6 +94,7 @@ def read_transitions(
     if schema is not None:
         _require_fitted_columns(arguments, schema)
         arguments = schema.arguments(arguments)
+    arguments["propensity"] = arguments.get("propensity") or None
     if missing := [f"--{name}" for name in _REQUIRED if name not in arguments]:
         raise InputError(
             f"to read {path} as a table, name its columns with {', '.join(missing)}; arrays go in "
@@ -101,6 +103,11 @@ def read_transitions(
     try:
         data = mf.read_table(path, **arguments, memory=memory)
     except MissingColumn as error:
+        if error.name == arguments["propensity"] and table.propensity is None:
+            raise InputError(
+                f"{path} has no column {error.name!r}, which held the propensities in the fit; name "
+                'their column with --propensity, or give --propensity "" if this log has none.'
+            ) from None
         # A single column's name may itself hold commas, so that reading comes first.
         if error.name != table.action or len(levers := _split([error.name])) < 2:
             raise

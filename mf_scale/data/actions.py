@@ -20,6 +20,7 @@ from mf_scale.data.labels import (
 )
 from mf_scale.data.levers import Lever, Levers, shared_out
 from mf_scale.data.names import names_of, order_of
+from mf_scale.data.propensities import are_densities, require_plausible
 from mf_scale.data.spaces import Range, to_row
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError
@@ -206,6 +207,8 @@ def levers_for(steps: Steps, ranges: Sequence[Range] | None) -> Levers | None:
             f"actions has {len(steps.labels):,} distinct labels, and the limit is {MAX_ACTIONS}; for "
             "a continuous action, give action_space=gymnasium.spaces.Box(low, high)."
         )
+    if steps.propensity is not None and are_densities(steps.labels):
+        require_plausible(steps)  # Until now, these actions might have been a dial's.
     return None
 
 

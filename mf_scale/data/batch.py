@@ -66,6 +66,11 @@ class Batch:
         episode = self._steps.episode
         return episode if episode is None or self._episodes is None else self._episodes[episode]
 
+    @property
+    def propensities(self) -> np.ndarray | None:
+        """The logged chance of each transition's action, if the log has them."""
+        return self._steps.propensity
+
     def _with(self, steps: Steps) -> Self:
         other = copy(self)
         other._steps = steps

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -128,6 +129,10 @@ def joined_steps(named: dict[str, Steps], firsts: np.ndarray, episode: np.ndarra
                 f"the levers of {first} are {lever_names(steps[0].labels)}, and those of {name} are "
                 f"{lever_names(each.labels)}; give the same ones, in the same order."
             )
+        if (each.propensity is None) != (steps[0].propensity is None):
+            lacking = name if each.propensity is None else first
+            raise InputError(f"{lacking} has no propensities; give them in every part or in none.")
+    chances = [each.propensity for each in steps if each.propensity is not None]
     shifts = firsts.repeat(list(map(len, steps)))
     state, reward, next_state, terminal = (
         np.concatenate([getattr(each, column) for each in steps])
@@ -136,7 +141,8 @@ def joined_steps(named: dict[str, Steps], firsts: np.ndarray, episode: np.ndarra
     tables = [each.labels for each in steps]
     labels, places = encode_actions(np.concatenate(tables))
     action = _recoded(places, tables, [each.action for each in steps])
-    return Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
+    joined = Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
+    return replace(joined, propensity=np.concatenate(chances)) if chances else joined
 
 
 def _record(

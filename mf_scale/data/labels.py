@@ -21,6 +21,7 @@ from mf_scale.storage.records import Codec
 MAX_ACTIONS = 256
 
 _MOST_MASKED = 32  # Values of one lever.
+_MOST_DISCRETE = 16
 
 
 def _dump(labels: np.ndarray) -> Any:
@@ -59,6 +60,11 @@ def as_rows(labels: np.ndarray) -> np.ndarray:
     if labels.dtype.names:
         return np.column_stack([labels[name] for name in labels.dtype.names])
     return labels.astype(np.float64).reshape(len(labels), -1)
+
+
+def is_dial(values: np.ndarray) -> bool:
+    """Whether a lever with these logged values is taken for a dial, if no space says what it is."""
+    return bool((values % 1).any()) or len(np.unique(values)) > _MOST_DISCRETE
 
 
 def lever_names(labels: np.ndarray) -> list[str]:

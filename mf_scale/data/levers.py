@@ -11,6 +11,7 @@ from mf_scale.data.labels import (
     as_records,
     as_rows,
     given_names,
+    is_dial,
     lever_names,
     masked_levels,
 )
@@ -20,7 +21,6 @@ from mf_scale.errors import InputError
 from mf_scale.storage.records import stored
 
 _MOST_LEVELS, _FEWEST_LEVELS = 41, 3  # Of a dial.
-_MOST_DISCRETE = 16  # Without a space, a lever with more values is taken for a dial.
 
 
 @stored()
@@ -77,10 +77,7 @@ class Levers:
             raise InputError("the logged actions are text, and levers take numbers; number them.")
         names, logged = lever_names(steps.labels), as_rows(steps.labels)[steps.action]
         counts = [len(np.unique(column)) for column in logged.T]
-        ranges = ranges or [
-            Range(-math.inf, math.inf, count > _MOST_DISCRETE or bool((column % 1).any()))
-            for count, column in zip(counts, logged.T, strict=True)
-        ]
+        ranges = ranges or [Range(-math.inf, math.inf, is_dial(column)) for column in logged.T]
         _require_inside(logged, ranges, names)
         dials = np.flatnonzero([each.is_dial for each in ranges])
         room = MAX_ACTIONS / len(np.unique(np.delete(logged, dials, axis=1), axis=0))
@@ -154,11 +151,11 @@ def _require_inside(logged: np.ndarray, ranges: Sequence[Range], names: list[str
             f"action_space has {len(ranges)} levers, but the logged actions have {len(names)}; give "
             "one column of actions for each."
         )
-    for name, values, (low, high, is_dial) in zip(names, logged.T, ranges, strict=True):
+    for name, values, (low, high, is_smooth) in zip(names, logged.T, ranges, strict=True):
         rounding = 1e-6 * np.abs(values)  # A Box has float32 bounds.
         is_outside = (values < low - rounding) | (values > high + rounding)
-        if (is_outside := is_outside | ((values % 1 != 0) & (not is_dial))).any():
-            row, kind = is_outside.argmax(), "numbers" if is_dial else "whole numbers"
+        if (is_outside := is_outside | ((values % 1 != 0) & (not is_smooth))).any():
+            row, kind = is_outside.argmax(), "numbers" if is_smooth else "whole numbers"
             raise InputError(
                 f"transition {row} has {values[row]:g} for {name}, where action_space takes {kind} "
                 f"from {low:g} to {high:g}; widen the space, or put its levers in the log's order."

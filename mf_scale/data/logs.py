@@ -1,5 +1,6 @@
 """Building a log from the arrays of independent transitions or of trajectories."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from mf_scale.data.labels import (
 )
 from mf_scale.data.names import UNNAMED
 from mf_scale.data.populations import Populations, as_populations
+from mf_scale.data.propensities import as_propensities
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.errors import EmptyError, InputError
@@ -39,6 +41,7 @@ def independent(
     next_states: Any,
     terminals: Any = None,
     episodes: Any = None,
+    propensities: Any = None,
 ) -> Log:
     """See `Transitions`."""
     before, after = as_populations("states", states), as_populations("next_states", next_states)
@@ -59,11 +62,17 @@ def independent(
         episodes, episode = encode("episodes", _labels("episodes", episodes, count, "transition"))
     state = np.arange(count)
     steps = Steps(labels, state, action, reward, count + state, terminal, episode)
+    steps = _with_propensities(steps, propensities, state, count, "transition")
     return Log(_checked_store(labels, states=before, next_states=after), steps, episodes)
 
 
 def trajectories(
-    populations: Any, actions: Any, rewards: Any, episodes: Any, terminals: Any = None
+    populations: Any,
+    actions: Any,
+    rewards: Any,
+    episodes: Any,
+    terminals: Any = None,
+    propensities: Any = None,
 ) -> Log:
     """See `Transitions.from_trajectories`."""
     visited = as_populations("populations", populations)
@@ -100,7 +109,14 @@ def trajectories(
     state = logged[rows]
     after = successor[state]
     steps = Steps(labels, state, action, reward[rows], after, terminal[rows], episode[state])
+    steps = _with_propensities(steps, propensities, rows, len(logged), "action")
     return Log(_checked_store(labels, populations=visited), steps, episodes, is_trajectories=True)
+
+
+def _with_propensities(steps: Steps, given: Any, rows: np.ndarray, count: int, unit: str) -> Steps:
+    if given is None:
+        return steps
+    return replace(steps, propensity=as_propensities(given, steps, rows, count, unit))
 
 
 def _checked_store(labels: np.ndarray, **parts: Populations) -> Store:

@@ -33,7 +33,7 @@ class ColumnNames(NamedTuple):
         """The context and masks that have these names, with their columns in the `wanted` order."""
         if order := order_of(self.context, wanted.context, f"the context of {where}"):
             context = None if context is None else context[:, order]
-        order = order_of(*_as_actions(self.allowed, wanted.allowed), f"allowed of {where}")
+        order = order_of(*spelt_alike(self.allowed, wanted.allowed), f"allowed of {where}")
         if order and len(order) == len(self.allowed or ()):  # Another chunk may log the rest.
             allowed = None if allowed is None else allowed[:, order]
         return context, allowed
@@ -113,7 +113,7 @@ def order_of(found: Names, wanted: Names, where: str) -> list[int] | None:
     )
 
 
-def _as_actions(columns: Names, actions: Names) -> tuple[Names, Names]:
+def spelt_alike(columns: Names, actions: Names) -> tuple[Names, Names]:
     """Both, spelt alike if the columns put the same text around every action, as in can_heat."""
     if columns is None or actions is None or set(actions) <= set(columns):
         return columns, actions

@@ -21,10 +21,11 @@ _POPULATION_KEYS = ("states", "next_states", "populations")
 _DETAILS = ("offsets", "weights", "context", "allowed")
 _KNOWN_KEYS = (
     *_POPULATION_KEYS,
-    *("actions", "rewards", "terminals", "episodes"),
+    *("actions", "rewards", "terminals", "episodes", "propensities"),
     *(f"{name}_{detail}" for name in _POPULATION_KEYS for detail in _DETAILS),
 )
 _USUAL_MISNAMINGS = dict.fromkeys(("done", "dones", "terminated"), "terminals")
+_USUAL_MISNAMINGS |= dict.fromkeys(("propensity", "pscore", "action_probs"), "propensities")
 _USUAL_MISNAMINGS |= {detail: f"states_{detail}" for detail in _DETAILS}
 
 
@@ -41,6 +42,8 @@ def read_agent_transitions(path: PathLike) -> AgentTransitions:
     _require_keys(path, arrays, "states", "actions", "rewards", "next_states")
     if np.any(arrays.get("terminals", False)):
         raise InputError(f"{path} has terminals; with per-agent actions, leave them out.")
+    if "propensities" in arrays:
+        warn(f"{path}: with per-agent actions, the array 'propensities' is ignored.", UserWarning)
     before, after = _populations("states", arrays), _populations("next_states", arrays)
     return AgentTransitions(
         before, arrays["actions"], arrays["rewards"], after, episodes=arrays.get("episodes")
@@ -107,14 +110,14 @@ def _holds_trajectories(arrays: dict[str, Any]) -> bool:
 
 
 def _log(where: object, arrays: dict[str, Any]) -> Log:
-    terminals, episodes = arrays.get("terminals"), arrays.get("episodes")
+    optional = {key: arrays.get(key) for key in ("terminals", "episodes", "propensities")}
     if _holds_trajectories(arrays):
         _require_keys(where, arrays, "actions", "rewards", "episodes")
         visited = _populations("populations", arrays)
-        return trajectories(visited, arrays["actions"], arrays["rewards"], episodes, terminals)
+        return trajectories(visited, arrays["actions"], arrays["rewards"], **optional)
     _require_keys(where, arrays, "states", "actions", "rewards", "next_states")
     before, after = _populations("states", arrays), _populations("next_states", arrays)
-    return independent(before, arrays["actions"], arrays["rewards"], after, terminals, episodes)
+    return independent(before, arrays["actions"], arrays["rewards"], after, **optional)
 
 
 def _read_arrays(path: PathLike) -> dict[str, np.ndarray]:

@@ -24,7 +24,7 @@ class Column:
         return own + [f"{self.name} is missing"] * self.has_missing
 
 
-@stored()
+@stored(if_set=("propensity",))
 @dataclass(frozen=True)
 class Layout:
     """The arguments of `read_table` that describe a table.
@@ -56,6 +56,7 @@ class Layout:
     allowed_binds: str = "log"
     levers: tuple[str, ...] = ()
     agent: str | None = None
+    propensity: str | None = None
 
     @property
     def state_columns(self) -> list[str]:
@@ -83,6 +84,7 @@ class Layout:
             self.agent,
             *outcome,
             *self.levers,
+            self.propensity,
             *self.context,
             *self.mask_columns,
         )

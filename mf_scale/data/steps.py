@@ -11,12 +11,15 @@ from mf_scale.storage import Tree
 from mf_scale.storage.records import from_tree, to_tree
 
 ENOUGH_RUNS, _STRETCHES = 10, 24
-_COLUMN_KEYS = "state", "action", "reward", "next_state", "terminal", "episode"
+_COLUMN_KEYS = "state", "action", "reward", "next_state", "terminal", "episode", "propensity"
 
 
 @dataclass(frozen=True, eq=False)
 class Steps:
-    """Every field except `labels` has one entry per transition. `action` indexes `labels`."""
+    """Every field except `labels` has one entry per transition. `action` indexes `labels`.
+
+    `propensity` is the logged chance of the action that was taken, or for a dial its density.
+    """
 
     labels: np.ndarray
     state: np.ndarray
@@ -25,6 +28,7 @@ class Steps:
     next_state: np.ndarray
     terminal: np.ndarray
     episode: np.ndarray | None
+    propensity: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -103,6 +107,4 @@ class Steps:
         return cls(from_tree(Labels, tree["labels"]), *columns)
 
     def _columns(self) -> dict[str, np.ndarray]:
-        columns = self.state, self.action, self.reward, self.next_state, self.terminal, self.episode
-        named = zip(_COLUMN_KEYS, columns, strict=True)
-        return {key: column for key, column in named if column is not None}
+        return {key: column for key in _COLUMN_KEYS if (column := getattr(self, key)) is not None}

@@ -12,6 +12,7 @@ from mf_scale.data.batch import Batch
 from mf_scale.data.chunks import join
 from mf_scale.data.labels import MAX_ACTIONS, lever_names, warn_of_spellings
 from mf_scale.data.populations import Populations
+from mf_scale.data.propensities import are_densities, require_plausible
 from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.data.report import Report
 from mf_scale.errors import InputError
@@ -31,6 +32,8 @@ class Transitions(Batch):
         next_states: the n populations that followed. They need not be the same agents.
         terminals: n flags. Nothing is earned after a flagged transition.
         episodes: n labels that say which transitions belong to one run.
+        propensities: n chances with which the logging policy took the logged actions, or densities
+            for a dial. For labels it may be (n, A), with a column for each in sorted order.
         allowed_binds: "log" refuses a logged action that the populations' masks forbid. "policy"
             says that the masks are a new rule, which only the learned policy must keep.
 
@@ -49,9 +52,12 @@ class Transitions(Batch):
         terminals: Any = None,
         *,
         episodes: Any = None,
+        propensities: Any = None,
         allowed_binds: str = "log",
     ) -> None:
-        log = logs.independent(states, actions, rewards, next_states, terminals, episodes)
+        log = logs.independent(
+            states, actions, rewards, next_states, terminals, episodes, propensities
+        )
         self._set_log(log, allowed_binds)
 
     @classmethod
@@ -63,19 +69,20 @@ class Transitions(Batch):
         *,
         episodes: Any,
         terminals: Any = None,
+        propensities: Any = None,
         allowed_binds: str = "log",
     ) -> "Transitions":
         """Join each population to the next one of its episode. Each is held and embedded once.
 
         `populations` and `episodes` have one row per step, in time order within an episode.
-        `actions`, `rewards` and `terminals` describe what followed each step. They have either one
-        row per step too, or no row for the last step of each episode.
+        `actions`, `rewards`, `terminals` and `propensities` describe what followed each step. They
+        have either one row per step too, or no row for the last step of each episode.
 
         The end of an episode is a cut-off, and a last step's action and reward are ignored, unless
         that step is flagged terminal. Then it is a final transition if it has both, and otherwise
         the terminal state that the step before led to.
         """
-        log = logs.trajectories(populations, actions, rewards, episodes, terminals)
+        log = logs.trajectories(populations, actions, rewards, episodes, terminals, propensities)
         return transitions_of(log, allowed_binds, cls)
 
     @classmethod
@@ -101,6 +108,8 @@ class Transitions(Batch):
 
     def _set_log(self, log: logs.Log, allowed_binds: str) -> None:
         log.steps.require_consistent(log.store.allowed, checked_binds(allowed_binds) == "log")
+        if log.steps.propensity is not None and not are_densities(log.steps.labels):
+            require_plausible(log.steps)
         if log.steps.labels.dtype.kind == "U":
             warn_of_spellings("actions", log.steps.labels.tolist())
         self._store, self._steps, self._episodes, self._is_trajectories = log

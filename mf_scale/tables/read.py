@@ -1,6 +1,7 @@
 """Defines `read_table`, and checks its arguments before any row is read."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from numbers import Integral, Real
@@ -33,6 +34,7 @@ def read_table(
     episode: Names | None = None,
     agent: str | None = None,
     terminal: str | None = None,
+    propensity: str | None = None,
     steps: Any = None,
     context: Names = (),
     categorical: Names = (),
@@ -62,6 +64,8 @@ def read_table(
         agent: the column that names each agent, if each has its own action. The result is then
             `AgentTransitions`.
         terminal: a column of flags. Nothing is earned after a flagged step.
+        propensity: the column with the chance that the logged action had, or a dial's density. It
+            is read from the action's row, also if that is late.
         steps: a second table, with one row per step, for the columns that belong to a step.
         context: columns that belong to the step, such as the weather.
         categorical: columns whose numbers are names of categories.
@@ -86,7 +90,10 @@ def read_table(
     outcomes = {"action": levers[0], "reward": _one("reward", reward)}
     if terminal is not None:
         outcomes["terminal"] = _one("terminal", terminal)
+    propensity = None if propensity is None else _one("propensity", propensity)
     late = [*_several("late", late)]
+    if propensity and {"action", folded(levers[0])} & {*map(folded, late)}:
+        late = [name for name in late if folded(name) not in ("propensity", folded(propensity))]
     late += [name for name in levers[1:] if "action" in map(folded, late) and name not in late]
     late = _among("late", late, outcomes | {name: name for name in (*outcomes.values(), *levers)})
     described = {name: name for name in (*state, *context, outcomes["action"])}
@@ -118,11 +125,19 @@ def read_table(
         allowed_binds=checked_binds(allowed_binds),
         levers=levers if len(levers) > 1 else (),
         agent=None if agent is None else _one("agent", agent),
+        propensity=propensity,
     )
-    if layout.agent and (layout.levers or terminal or allowed or late or lists == "agents"):
+    if propensity and folded(propensity) in map(folded, replace(layout, propensity=None).names):
+        raise InputError(
+            f"propensity names {propensity!r}, which another argument names too; leave it out of "
+            "that one, as a policy cannot see the operator's chances when it acts."
+        )
+    if layout.agent and any(
+        (layout.levers, terminal, propensity, allowed, late, lists == "agents")
+    ):
         raise InputError(
             "with agent=, give one row per agent and one column of actions, and leave out terminal, "
-            "allowed and late."
+            "propensity, allowed and late."
         )
     tables = open_tables(source, steps, layout, decimal)
     return with_retries(partial(read_transitions, tables, memory))

@@ -54,7 +54,7 @@ def with_records_joined(given: Any, layout: Layout) -> Any:
         return [each for each in found if each]
 
     keys = *layout.episode, layout.step
-    if lists_in(*keys, layout.action, layout.reward, layout.terminal):
+    if lists_in(*keys, layout.action, layout.reward, layout.terminal, layout.propensity):
         return given
     lists = lists_in(*layout.state, *layout.context)
     if not lists or layout.lists or layout.widths:

@@ -161,7 +161,7 @@ class StepTableJoin:
         """Refuse to pair rows by order if one of their columns shows another order."""
         table, layout = self._steps, self._layout
         known = (*layout.episode, layout.action, *layout.levers, layout.reward)
-        known += (layout.terminal or layout.step,)
+        known += (layout.terminal or layout.step, layout.propensity or layout.step)
         for name in table.header:
             values = None if folded(name) in map(folded, known) else _numbers_or_times(table, name)
             if values is None or len(values) != len(episodes):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mf_scale.data.propensities import require_in_range
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
 from mf_scale.tables.guessing.dates import DAY
@@ -69,6 +70,19 @@ class Timeline:
     def describe(self, k: int | np.integer) -> str:
         return self._index.describe(self._order[k])
 
+    def propensities(self, column: StepColumn, are_dense: bool) -> np.ndarray:
+        """Those of the kept steps, from the rows of their actions."""
+        values, is_late = column.values[self._order], self.action.is_late
+        chances = Outcome(column, self._of_next(values, np.nan) if is_late else values, is_late)
+        self._require_given("propensity", chances, np.isin(np.arange(len(values)), self.kept))
+        steps = self._order[self.kept + is_late]
+        require_in_range(
+            column.values[steps],
+            are_dense,
+            lambda k: f"{column.locate(steps[k])}, column {column.name!r}: the propensity",
+        )
+        return column.values[steps]
+
     def _require_no_bursts(self, actions: np.ndarray) -> None:
         """Meters that report seconds apart would otherwise give steps of a second."""
         distances = _distances(self._index, self._order)
@@ -118,7 +132,7 @@ class Timeline:
                 f"in column {column.name!r} is missing in mid-episode; add that row."
             )
         remedy = "fill it in, or remove that step's rows to leave a gap"
-        if self._is_last[k - 1] and not outcome.is_late:
+        if self._is_last[k - 1] and not outcome.is_late and what != "propensity":
             remedy += f". If the log holds each {what} one row late, name the column in late="
         raise column.error(
             step, f"the {what} of {self.describe(k)} is missing in mid-episode; {remedy}."

@@ -10,6 +10,7 @@ from mf_scale.data.coded import Coded
 from mf_scale.data.labels import MAX_ACTIONS, as_records, encode_actions, mask_columns
 from mf_scale.data.logs import Log
 from mf_scale.data.outliers import far_rewards
+from mf_scale.data.propensities import are_densities
 from mf_scale.data.report import Report
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.steps import Steps
@@ -59,9 +60,9 @@ def read_transitions(
         pairing = Pairing(scan, actions, types)
     elif not (layout.levers or types.has_dial):
         actions = LabelEncoder(layout.action, types, MAX_ACTIONS, _FEWER_ACTIONS, may_be_names)
-    outcomes = _outcome_columns(tables, actions)
+    outcomes, chances = _outcome_columns(tables, actions), _propensity_columns(tables)
     try:
-        scan.run(masks.columns + outcomes)
+        scan.run(masks.columns + outcomes + chances)
     except TooManyLabels:
         if not actions or len(actions.labels) <= MAX_ACTIONS or may_be_names:
             raise
@@ -87,6 +88,8 @@ def read_transitions(
     before = (np.cumsum(line.has_agents) - 1)[kept]
     rewards, after = line.reward.values[kept], before + line.continues[kept]
     steps = Steps(labels, before, action, rewards, after, line.terminal[kept], episode)
+    if chances:
+        steps = replace(steps, propensity=line.propensities(chances[0], are_densities(labels)))
 
     layout = masks.resolve(masked := mask_columns(labels))
     allowed = masks.at(scan.populated, masked, layout.allowed_for)
@@ -157,6 +160,13 @@ def _outcome_columns(tables: Tables, actions: LabelEncoder | None) -> list[StepC
         remedy = "the flag ends the episode for the whole population"
         columns.append(StepColumn(terminal, tables.with_column(terminal), read_flags, remedy, bool))
     return columns
+
+
+def _propensity_columns(tables: Tables) -> list[StepColumn]:
+    if (name := tables.layout.propensity) is None:
+        return []
+    read = NumberReader(". Write a chance as a plain number, such as 0.25 for 25%")
+    return [StepColumn(name, tables.with_column(name), read, "a step's action has one chance")]
 
 
 def _lever_labels(line: Timeline) -> tuple[np.ndarray, np.ndarray]:
