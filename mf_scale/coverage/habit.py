@@ -54,8 +54,11 @@ class Habit:
 
     def __call__(self, points: Tensor) -> Tensor:
         """(m, A) how unusual each action is there. The usual one gets 0."""
-        chances = self.policy(_design((points - self.centre) @ self.whitening))
-        return -log_odds(chances) @ self.spread
+        return -log_odds(self.policy(self.design(points))) @ self.spread
+
+    def design(self, points: Tensor) -> Tensor:
+        """The policy's inputs."""
+        return _design((points - self.centre) @ self.whitening)
 
 
 def _design(components: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class DataReport(TypedDict):
     actions: list[object]
     action_counts: list[int]
     has_masks: NotRequired[bool]
+    uses_propensities: NotRequired[bool]
     sampling_noise: float
     explained: float | None
 
@@ -91,6 +92,8 @@ def diagnose(
     }
     if problem.next_allowed is not None:
         data["has_masks"] = True
+    if steps.propensity is not None:
+        data["uses_propensities"] = system.ridge.regression.weights is not None
     if actions.levers:
         data["levers"] = actions.levers.names
     iteration = IterationReport(

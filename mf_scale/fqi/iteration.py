@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mf_scale.coverage.habit import Habit
 from mf_scale.coverage.pessimism import Pessimism, remoteness
+from mf_scale.coverage.weights import weights_of_pairs
 from mf_scale.dynamics.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.anderson import HISTORY, Anderson
@@ -209,6 +210,7 @@ def prepare_q(
     """Set up the regression from the logged pairs to Q at the next states.
 
     If it `leans`, the pessimism favours what a deliberate operator usually does.
+    Logged propensities weigh the rows, except in the paper's variants.
     """
     steps, spec = problem.steps, hyperparameters.spec
     partition = plan.partition(ranks, len(steps))
@@ -216,13 +218,18 @@ def prepare_q(
     pairs = Pairs(points(steps.state), problem.actions)
     queries = points(steps.next_state[partition.own])
     regression = hyperparameters.regression(pairs, summaries)
+    actions, seed, is_wary = problem.action_set, regression.seed, pessimism and spec.actions > 1
+    chances, habit = steps.propensity if spec.is_centred else None, None
+    if (is_wary and leans) or chances is not None:
+        habit = Habit.fit(pairs, actions.in_region, seed)
+    if chances is not None:
+        weights = weights_of_pairs(pairs, chances, actions, habit, seed)
+        regression = replace(regression, weights=partition.agreed(weights))
     ridge = prepare(regression, plan, partition, queries, HISTORY)
     penalty, penalties = None, queries.new_zeros(())
-    if pessimism and spec.actions > 1:
-        penalty = Pessimism.fit(pessimism, ridge.solver.uncertainty(), pairs, regression.seed)
-        if leans:
-            habit = Habit.fit(pairs, problem.action_set.in_region, regression.seed)
-            penalty = replace(penalty, habit=habit)
+    if is_wary:
+        penalty = Pessimism.fit(pessimism, ridge.solver.uncertainty(), pairs, seed)
+        penalty = replace(penalty, habit=habit if leans else None)
         penalties = penalty(queries)
     return QSystem(
         problem, spec, ridge, problem.bellman(partition), penalty, queries, penalties, pairs

@@ -10,7 +10,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mf_scale.fqi.anderson import HISTORY
 from mf_scale.fqi.induction import fit_to_horizon
@@ -53,7 +52,8 @@ def _coarse_q(system: QSystem) -> tuple[Tensor, float]:
         for each in (system.queries, penalties, system.bellman.rewards[:, None])
     )
     sample = replace(problem.take(picked), options=replace(problem.options, tol=_COARSE_TOL))
-    regression = replace(ridge.regression, pairs=system.logged.take(rows))
+    weights = None if ridge.regression.weights is None else ridge.regression.weights[rows]
+    regression = replace(ridge.regression, pairs=system.logged.take(rows), weights=weights)
     plan = ridge.plan.for_sample(len(rows))
     coarse = replace(
         system,
@@ -125,14 +125,16 @@ class _Newton:
         solver, basis, intercept = self._solver, self._solver.basis, self._partition.mean(targets)
         slopes, values = self._bellman.slopes(next_q), self._bellman.backup(next_q)
         columns, size = Columns(basis.kernel, basis.centres), len(basis)
-        sums = targets.new_zeros(size + 1, size + 2)
+        sums, count = targets.new_zeros(size + 1, size + 2), len(self._system.problem.steps)
         for span in spans(len(solver.sample), tile_rows(basis.rows)):
             rows = solver.sample[span]
             greedy = (next_q[rows] == values[rows, None]).int().argmax(1)
             ahead = columns(Pairs(self._system.queries[rows], greedy)).mul_(-slopes[rows, None])
             right = torch.column_stack([ahead, 1 - slopes[rows], targets[rows] - intercept])
             left = basis.features(solver.system.operator.pairs.take(rows))
-            sums.addmm_((pad(left, (0, 1), value=self._ridge) * solver.precisions[span]).T, right)
+            # The intercept is a plain mean, even if the rows have weights.
+            left = torch.column_stack([left, solver.system.noise[rows] / count])
+            sums.addmm_((left * solver.precisions[span]).T, right)
         sums = self._partition.total(sums)
         sums[:size] = solver.inverse_root.T @ sums[:size]
         jacobian = torch.ones_like(sums[0]).diag()
