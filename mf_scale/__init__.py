@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from mf_scale.estimators.loading import load
     from mf_scale.estimators.mean_embedding import MeanEmbedding
     from mf_scale.estimators.mffqi import MFFQI
+    from mf_scale.estimators.rule import Rule
     from mf_scale.evaluation.evaluate import evaluate
     from mf_scale.evaluation.policies import LOGGED
     from mf_scale.evaluation.splitting import EpisodeSplit
@@ -53,6 +54,7 @@ __all__ = [
     "MeanEmbedding",
     "MeanFieldControl",
     "Populations",
+    "Rule",
     "Transitions",
     "alone",
     "assess",
@@ -73,6 +75,7 @@ _MODULES = {"envs": "envs", "plots": "report.plots"}
 _HOMES = {
     "MFFQI": "estimators.mffqi",
     "Controller": "estimators.controller",
+    "Rule": "estimators.rule",
     "MeanFieldControl": "estimators.control",
     "AgentTransitions": "data.agents",
     "DistributionRidge": "estimators.distribution_ridge",

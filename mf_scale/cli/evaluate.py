@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags
+from mf_scale.cli.predict import load_runnable
 from mf_scale.cli.table_flags import TableFlags, read_agent_log, read_batch
 from mf_scale.storage.files import require_writable
 
@@ -32,16 +33,49 @@ class _AssessFlags:
 
 
 def evaluate(
-    model: flags.Policy, data: Data, options: _AssessFlags, output: flags.Output, table: TableFlags
+    model: flags.Policy,
+    data: Data,
+    save_rule: Annotated[Path | None, Option(help="Where to save the simple rule.")] = None,
+    *,
+    options: _AssessFlags,
+    output: flags.Output,
+    table: TableFlags,
 ) -> None:
-    """Compare a policy with the logging policy and each constant action, from a log alone."""
+    """Compare a policy with the logging policy, each constant action and a simple rule, on a log."""
     result: Any
-    if isinstance(policy := flags.load_policy(model, may_be_per_agent=True), mf.MeanFieldControl):
-        log = read_agent_log(data, table, options.memory, policy.fitted_.schema)
+    policy = load_runnable(model)
+    if save_rule is not None:
+        _require_rule(save_rule, policy, model, data, table.steps)
+    if isinstance(policy, mf.Rule):
+        log = read_batch(data, table, options.memory, policy.schema)
         result = mf.evaluate(policy, log, baseline=mf.LOGGED, **vars(options))
+        output.show(result.to_dict() | {"rule": {"text": str(policy)}}, f"{policy}\n{result}")
+        return
+    if isinstance(policy, mf.MeanFieldControl):
+        agents = read_agent_log(data, table, options.memory, policy.fitted_.schema)
+        result = mf.evaluate(policy, agents, baseline=mf.LOGGED, **vars(options))
     else:
         result = _assess(policy, data, options, output, table)
+    if save_rule is not None:
+        result.rule.save(save_rule)
     output.show(result.to_dict(), result)
+
+
+def _require_rule(out: Path, policy: Any, model: Path, data: Path, steps: Path | None) -> None:
+    """Refuse --save-rule before the work is done."""
+    from mf_scale.storage.archive import is_archive
+
+    if not isinstance(policy, mf.MFFQI):
+        raise mf.InputError(f"no simple rule can be made from {model}; leave --save-rule out.")
+    if is_archive(data):
+        raise mf.InputError(
+            f"--save-rule needs the data's own units, which {data} does not keep; give the log itself."
+        )
+    require_writable(out)
+    try:
+        flags.require_distinct(out, model, data, steps)
+    except mf.InputError as error:
+        raise mf.InputError(str(error).replace("--out", "--save-rule", 1)) from None
 
 
 def report(

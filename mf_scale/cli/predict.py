@@ -46,15 +46,16 @@ def predict(
     if out is not None:
         require_destination(out, [*_DELIMITERS, ".npz"])
         flags.require_distinct(out, model, data, steps)
-    policy = flags.load_policy(model, may_be_per_agent=True).set_params(
-        memory=memory, device=device
-    )
+    if not isinstance(policy := load_runnable(model), mf.Rule):
+        policy.set_params(memory=memory, device=device)
     table = table_flags.TableFlags(steps=steps, missing=missing, decimal=decimal)
     with Progress(output.progress).stage("predict") as advance, explaining_exhaustion():
         if isinstance(policy, mf.MeanFieldControl):
             if steps_left is not None:
                 raise mf.InputError("this policy has no deadline; leave --steps-left out.")
             keys, arrays, columns = _for_agents(policy, data, table, seed)
+        elif isinstance(policy, mf.Rule):
+            keys, arrays, columns = _by_rule(policy, data, table, memory)
         else:
             keys, arrays, columns = _for_populations(policy, data, table, steps_left, advance)
     if out is not None and out.suffix.lower() in _DELIMITERS:
@@ -69,6 +70,21 @@ def predict(
         if isinstance(policy, mf.MeanFieldControl):
             rows = zip(*keys.values(), arrays["actions"].tolist(), strict=True)
         print("\n".join(",".join(map(on_one_line, row)) for row in rows))
+
+
+def load_runnable(path: Path) -> Any:
+    """A policy or a rule. Any other file is refused in the usual words."""
+    found = mf.load(path)
+    is_runnable = isinstance(found, mf.MFFQI | mf.MeanFieldControl | mf.Rule)
+    return found if is_runnable else flags.load_policy(path)
+
+
+def _by_rule(rule: "mf.Rule", data: Path, table: table_flags.TableFlags, memory: str) -> Results:
+    import numpy as np
+
+    batches, keys = _read(rule, data, table, memory, rule.actions.mask_labels)
+    actions = np.concatenate([rule.choose([batch]) for batch in batches])
+    return keys, {"actions": actions, "labels": rule.actions_}, _by_lever(rule.levers, actions)
 
 
 def _for_populations(
@@ -89,8 +105,7 @@ def _for_populations(
         greedy.choose([batch], None, policy.memory, advance, steps_left) for batch in batches
     ]
     actions, q_values = map(np.concatenate, zip(*choices, strict=True))
-    names = greedy.levers.names if greedy.levers else ["action"]
-    columns = [*zip(names, actions.reshape(len(actions), -1).T.tolist(), strict=True)]
+    columns = _by_lever(greedy.levers, actions)
     if not greedy.levers:  # Their settings are too many for a column each.
         columns += _by_label("q", policy.actions_, q_values)
     return keys, {"actions": actions, "q_values": q_values, "labels": policy.actions_}, columns
@@ -115,6 +130,11 @@ def _for_agents(
     columns = [("action", actions.tolist()), *_by_label("p", policy.actions_, chances)]
     arrays = {"actions": actions, "probabilities": chances, "labels": policy.actions_}
     return keys, arrays | {"agents": np.array([*keys.values()][-1])}, columns
+
+
+def _by_lever(levers: Any, actions: Any) -> Columns:
+    names = levers.names if levers else ["action"]
+    return [*zip(names, actions.reshape(len(actions), -1).T.tolist(), strict=True)]
 
 
 def _by_label(prefix: str, labels: Any, table: Any) -> Columns:

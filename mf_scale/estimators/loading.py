@@ -12,9 +12,11 @@ from mf_scale.estimators.distribution_ridge import DistributionRidge
 from mf_scale.estimators.kernel_ridge import KernelRidge
 from mf_scale.estimators.mean_embedding import MeanEmbedding
 from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.estimators.rule import Rule
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.archive import read_archive
 from mf_scale.storage.files import PathLike
+from mf_scale.storage.records import from_tree
 
 _KINDS = (
     MFFQI,
@@ -29,12 +31,14 @@ _MODELS = {kind.__name__: kind for kind in _KINDS}
 
 @explaining_exhaustion()
 def load(path: PathLike) -> Any:
-    """The model, controller or embedded batch saved at `path`. No code in the file is ever run."""
+    """The model, controller, rule or embedded batch saved at `path`. No code in the file is run."""
     kind, tree = read_archive(path)
     if kind == "Embedded":
         return restore_batch(tree)
     if kind == "Controller":
         return Controller.from_tree(tree)
+    if kind == "Rule":
+        return from_tree(Rule, tree["fitted"])
     if kind not in _MODELS:
         raise InputError(
             f"{path} holds a {kind!r}, which this release cannot open; upgrade mf_scale."

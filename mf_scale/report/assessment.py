@@ -1,7 +1,9 @@
-"""`assess`: a model beside the logging policy and every constant action, with a verdict."""
+"""`assess`: a model beside the logging policy, every constant action and a simple rule, with a verdict."""
 
+from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from textwrap import indent
 from typing import Any
 
 import numpy as np
@@ -9,17 +11,21 @@ import torch
 
 from mf_scale.config import Config
 from mf_scale.data.labels import Constant
+from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.errors import InputError
 from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.estimators.rule import Rule, RulePolicy
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import estimate_offline
-from mf_scale.evaluation.policies import LOGGED, as_policy
+from mf_scale.evaluation.policies import LOGGED, Policy, as_policy
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.report.advice import Advice, advise, verdict
+from mf_scale.report.distilling import distil
 from mf_scale.report.sample import ReportSample
+from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.files import PathLike
@@ -35,6 +41,9 @@ class Assessment:
         learned: the model's value.
         comparisons: the model less the logging policy, and then less each constant action. Of more
             than 12 actions, those are the 12 most logged and the two that the model rates highest.
+        rule: the best simple rule. It is None for an embedded batch, as are the next two.
+        rule_gain: the rule less the logging policy. Its `policy` is the rule's own value.
+        gain_over_rule: the model less the rule.
         policy, data, noise_share, sample: what the advice and the page come from. They are internal.
     """
 
@@ -43,6 +52,9 @@ class Assessment:
     policy: LearnedPolicy
     data: EvaluationData
     noise_share: float = 0.0
+    rule: Rule | None = None
+    rule_gain: Evaluation | None = None
+    gain_over_rule: Evaluation | None = None
 
     @property
     def decision(self) -> str:
@@ -58,6 +70,25 @@ class Assessment:
     def verdict(self) -> str:
         """The reasons for the decision."""
         return verdict(self.comparisons, len(self.data.labels))
+
+    @property
+    def rule_verdict(self) -> str:
+        """Whether the rule alone is worth deploying, in words."""
+        if (gain := self.rule_gain) is None or (over := self.gain_over_rule) is None:
+            return (
+                "There is no simple rule, as an embedded batch does not keep the data's own units; "
+                "give the log itself to get one."
+            )
+        if gain.doubts:
+            return " ".join(["The log cannot tell what this rule is worth.", *gain.doubts])
+        if gain.low > 0:
+            said = f"clearly beats the logging policy, by {gain.figures()}"
+        elif gain.high < 0:
+            said = f"is worse than the logging policy: it gains {gain.figures()}"
+        else:
+            said = f"does not clearly beat the logging policy: it gains {gain.figures()}"
+        rest = f" The learned policy's gain over it is {over.figures()}." * over.trusted
+        return f"This rule {said}.{rest}"
 
     @property
     def _advice(self) -> Advice:
@@ -78,13 +109,23 @@ class Assessment:
     def methods(self) -> str:
         """The learned policy's, and any other that a rival needed."""
         own = self.learned.method
-        others = {each.method for each in self.values if not own.startswith(each.method)}
+        others = {each.method for each, _ in self.rows if not own.startswith(each.method)}
         return "; some rivals by ".join([own, *others])
 
     @property
     def values(self) -> list[Evaluation]:
         """The model's, the logging policy's and the constant actions'."""
         return [self.learned, *(each.baseline for each in self.comparisons if each.baseline)]
+
+    @property
+    def rows(self) -> list[tuple[Evaluation, Evaluation | None]]:
+        """The `values` and then the rule's, each with the model's gain over it."""
+        gains = filter(None, [*self.comparisons, self.gain_over_rule])
+        return [(self.learned, None), *((each.baseline, each) for each in gains if each.baseline)]
+
+    @property
+    def doubts(self) -> list[str]:
+        return [*dict.fromkeys(doubt for each, _ in self.rows for doubt in each.doubts)]
 
     @cached_property
     def sample(self) -> ReportSample:
@@ -100,6 +141,12 @@ class Assessment:
             **({"steps": self.data.horizon} if self.data.horizon else {}),
             **self.learned.to_dict(),
             "comparisons": [each.to_dict() for each in self.comparisons],
+            "rule": {
+                "text": self.rule and str(self.rule),
+                "verdict": self.rule_verdict,
+                "gain": self.rule_gain and self.rule_gain.to_dict(),
+                "gain_over_rule": self.gain_over_rule and self.gain_over_rule.to_dict(),
+            },
         }
 
     def save(self, path: PathLike) -> None:
@@ -109,15 +156,15 @@ class Assessment:
         write_page(self, path)
 
     def __str__(self) -> str:
-        gains = ["", *(each.figures() for each in self.comparisons)]
         rows = [("", "Value (95% interval)", "The learned policy's gain")] + [
-            (each.name + " *" * bool(each.doubts), each.figures(), gain)
-            for each, gain in zip(self.values, gains, strict=True)
+            (each.name + " *" * bool(each.doubts), each.figures(), gain.figures() if gain else "")
+            for each, gain in self.rows
         ]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        doubts = dict.fromkeys(doubt for each in self.values for doubt in each.doubts)
-        notes = ["", "* Cannot be trusted.", *doubts] if doubts else []
+        notes = ["", "* Cannot be trusted.", *self.doubts] if self.doubts else []
+        rule = ["The simple rule:", indent(str(self.rule), "  ")] if self.rule else []
+        notes += ["", *rule, self.rule_verdict]
         lead = filter(None, [self.advice, self.verdict, self.outlook])
         method = f"By {self.methods}."
         return "\n".join([*lead, "", *table, *notes, "", self.learned.horizon, method])
@@ -138,7 +185,7 @@ def assess(
     memory: float | str = "auto",
     progress: bool = False,
 ) -> Assessment:
-    """Evaluate a model on a log, against the logging policy and each constant action.
+    """Evaluate a model on a log, against the logging policy, each constant action and a simple rule.
 
     The arguments are those of `evaluate`. `mf.plots` draws the result.
     """
@@ -159,10 +206,26 @@ def assess(
     options["outliers"] = policy.outliers if outliers is None else outliers
     log = EvaluationData.of(data, Config.parse(options), policy.encoding, policy.levers)
     rivals = map(as_policy, [LOGGED, *map(Constant, _constants(policy, log).tolist())])
-    learned, *others = estimate_offline([policy, *rivals], log)
+    own, rule = _with_rule(policy, log)
+    learned, *others = estimate_offline([own, *rivals, *filter(None, [rule])], log)
+    simple = others.pop() if rule else None
     comparisons = [learned.against(other, log.seed) for other in others]
     noise_share = learned.less(others[0]).noise_share
-    return Assessment(learned.evaluation(log.seed), comparisons, policy, log, noise_share)
+    found = learned.evaluation(log.seed), comparisons, policy, log, noise_share
+    if rule is None or simple is None:
+        return Assessment(*found)
+    gains = simple.against(others[0], log.seed), learned.against(simple, log.seed)
+    return Assessment(*found, rule.rule, *gains)
+
+
+def _with_rule(policy: LearnedPolicy, log: EvaluationData) -> tuple[Policy, RulePolicy | None]:
+    """The model's policy and its rule. Both need the model's refits, which are made only once."""
+    if not isinstance(log.source, Store):
+        return policy, None
+    own = copy(policy)
+    own.choices = cache(policy.choices)  # type: ignore[method-assign]
+    with Progress(log.config.progress).stage("simplify"):
+        return own, distil(policy, own.choices(log), log)
 
 
 def _constants(policy: LearnedPolicy, log: EvaluationData) -> np.ndarray:

@@ -31,8 +31,7 @@ def write_page(assessment: Assessment, path: PathLike) -> None:
     page = template.render(
         assessment=assessment,
         tone=_TONES[assessment.decision],
-        rows=zip(assessment.values, [None, *assessment.comparisons], strict=True),
-        doubts=dict.fromkeys(doubt for each in assessment.values for doubt in each.doubts),
+        rule=str(assessment.rule or "").splitlines(),
         summary=assessment.policy.summary,
         transitions=len(data.steps),
         starts=len(data.starts),

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from mf_scale.errors import InputError
 from mf_scale.report.assessment import Assessment
@@ -27,7 +27,7 @@ _WIDTH, _MOST_ACTIONS, _MOST_TRAITS, _LONGEST_LABEL = 8, 12, 9, 36
 
 def values(assessment: Assessment) -> Figure:
     """Each policy's value and interval. Those that cannot be trusted are hollow and grey."""
-    results = _checked(assessment).values
+    results = [each for each, _ in _checked(assessment).rows]
     figure, (axes,) = _figure(0.9 + 0.36 * len(results))
     for row, each in enumerate(results):
         colour = _GREY if each.doubts else _COLOURS[0] if row == 0 else _INK
@@ -73,7 +73,7 @@ def coverage(assessment: Assessment) -> Figure:
             np.arange(len(shown)) + offset, flags.mean(0)[shown], 0.24, color=colour, label=label
         )
     _name_rows(axes, [_shown(label) for label in sample.labels[shown].tolist()])
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(_percent)
     axes.set_xlabel("Share of the logged populations")
     figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
@@ -93,7 +93,7 @@ def populations(assessment: Assessment) -> Figure:
     for axis, trait in zip((axes.xaxis, axes.yaxis), traits, strict=True):
         axis.set_label_text(_shown(trait.name), **_LITERAL)
         if trait.is_share:
-            axis.set_major_formatter(PercentFormatter(1))
+            axis.set_major_formatter(_percent)
     return figure
 
 
@@ -116,7 +116,7 @@ def columns(assessment: Assessment) -> Figure:
         axes.set_title(_shown(trait.name), fontsize=9, **_LITERAL)
         axes.xaxis.set_major_locator(MaxNLocator(3))
         if trait.is_share:
-            axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.xaxis.set_major_formatter(_percent)
         _name_rows(axes, ["" if place % across else name for name, _, _ in groups])
     for unused in panels[len(traits) :]:
         unused.remove()
@@ -158,6 +158,11 @@ def _groups(assessment: Assessment) -> list[tuple[str, np.ndarray, dict[str, Any
             (f"{len(chosen) - len(groups)} others", rest, {"color": _GREY, "marker": "."})
         )
     return groups
+
+
+def _percent(share: float, _: float) -> str:
+    """Matplotlib's own shows a tick that misses zero by rounding as -0%."""
+    return f"{round(100 * share, 10):zg}%"
 
 
 def _shown(label: object) -> str:

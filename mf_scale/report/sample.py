@@ -9,12 +9,17 @@ from scipy.stats import rankdata
 
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
-from mf_scale.fqi.policy import Decisions
+from mf_scale.fqi.policy import Decisions, GreedyPolicy, Recalled
 from mf_scale.report.traits import Trait, traits_of
-from mf_scale.runtime.sampling import pick_rows
+from mf_scale.runtime.sampling import distinct, pick_rows
 
 _MOST_POPULATIONS = 2000
 _CANDIDATES, _NEIGHBOURS = 8, 8
+_MOST_RECALLED = 64  # Steps of history.
+
+
+def sampled_rows(data: EvaluationData) -> np.ndarray:
+    return pick_rows(len(data.steps), _MOST_POPULATIONS, data.seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +42,13 @@ class ReportSample:
 
     @classmethod
     def of(cls, policy: LearnedPolicy, data: EvaluationData) -> "ReportSample":
-        rows, greedy = pick_rows(len(data.steps), _MOST_POPULATIONS, data.seed), policy.greedy
+        rows, greedy = sampled_rows(data), policy.greedy
         numbers, device = data.steps.state[rows], greedy.function.coefficients.device
         embeddings, context = data.summaries.read(numbers, device)
         moments, _ = data.summaries.read(numbers, device, moments=True)
-        allowed = data.allowed_of(greedy.labels, numbers)
-        decisions, actions = greedy.decide_from(embeddings, moments, context, allowed), data.actions
+        allowed, actions = data.allowed_of(greedy.labels, numbers), data.actions
+        recalled = _recalled(greedy, data, rows)
+        decisions = greedy.decide_from(embeddings, moments, context, allowed, recalled=recalled)
         known, logged = greedy.labels, actions.region_labels[actions.regions]
         if actions.levers:
             named = np.append(logged, "another setting")
@@ -67,8 +73,7 @@ class ReportSample:
             ranks = _ranks(trait)
             return sum(gets.sum() * ranks[gets].mean() ** 2 for gets in groups) / (ranks @ ranks)
 
-        varying = [t for t in self.traits if np.ptp(t.values) > 1e-9 * np.abs(t.values).max()]
-        return sorted(varying, key=explained, reverse=True)
+        return sorted((each for each in self.traits if each.varies), key=explained, reverse=True)
 
     def axes(self) -> tuple[Trait, Trait]:
         """The two traits in which neighbouring populations most often get the same action."""
@@ -83,6 +88,23 @@ class ReportSample:
             ).mean()
 
         return max(combinations(traits, 2), key=agreement)
+
+
+def _recalled(greedy: GreedyPolicy, data: EvaluationData, rows: np.ndarray) -> Recalled | None:
+    """What a model with memory believes at those rows, after the logged steps that led to them."""
+    if (memory := greedy.memory) is None:
+        return None
+    order, follows, _ = data.timeline
+    wanted = order.argsort()[rows]
+    places = distinct((wanted[:, None] - np.arange(_MOST_RECALLED)).clip(min=0).ravel())
+    goes_on = follows[places] & (np.diff(places, prepend=-2) == 1)
+    previous = np.where(goes_on, np.arange(len(places)) - 1, -1)
+    numbers, logged = data.steps.state[order[places]], data.action[order[places]]
+    seen = greedy.function.spec.view.read(data.summaries, numbers, data.budget)
+    sizes, taken = data.summaries.sizes[numbers], greedy.actions.places(data.labels)[logged]
+    beliefs = memory.beliefs(seen, seen.new_tensor(sizes), previous, taken)
+    own = places.searchsorted(wanted)
+    return Recalled(seen[own], beliefs[own], goes_on[own])
 
 
 def _ranks(trait: Trait) -> np.ndarray:

@@ -60,19 +60,41 @@ def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
     table.to_csv("log.csv")
     model.save("policy.mf")
     settings = dict(matplotlib.rcParams)
-    assert main(["evaluate", "policy.mf", "log.csv"]) == 0
+    assert main(["evaluate", "policy.mf", "log.csv", "--save-rule", "rule.mf"]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith("Deploy the learned policy.\nThe learned policy beats the logging")
     assert "It beats every constant action." in printed
+    assert "\nthe simple rule " in printed
+    assert "This rule clearly beats the logging policy, by " in printed
+    words = str(mf.load("rule.mf")).splitlines()
+    assert words[0].startswith(f"If the mean of {COLUMN} is ")
+    assert all(line in printed for line in words)
+    assert main(["predict", "rule.mf", "log.csv", "--out", "done.csv", "--json"]) == 0
+    levels = table.groupby(["run", "t"])[COLUMN].mean()
+    actions = json.loads(capsys.readouterr().out)["actions"]
+    assert np.mean(actions == np.where(levels > 0, UP, DOWN)) > 0.97
+    assert pd.read_csv("done.csv").action.tolist() == actions
+    assert main(["evaluate", "policy.mf", "log.csv", "--save-rule", "policy.mf"]) == 2
+    assert "--save-rule policy.mf would overwrite an input" in capsys.readouterr().err
+    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
+        assert main(["evaluate", "rule.mf", "log.csv"]) == 0
+    assert (printed := capsys.readouterr().out).startswith(words[0])
+    assert "was made from this log, which may flatter it" in printed
     assert main(["report", "policy.mf", "log.csv", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["low"] < 100 < result["high"]  # The mean of |level|, over 1 - gamma.
     assert (len(result["comparisons"]), result["decision"]) == (3, "deploy")
     assert dict(matplotlib.rcParams) == settings
+    rule = result["rule"]
+    assert rule["text"].splitlines() == words
+    assert rule["gain"]["policy"]["low"] < 100 < rule["gain"]["policy"]["high"]
+    assert abs(rule["gain_over_rule"]["value"]) < 2
 
     page = Page(tmp_path / "report.html")
     assert not page.tags & {"script", "i", "link"}
     assert all(text in page.text for text in (result["verdict"], UP, DOWN, f"mean of {COLUMN}"))
+    assert all(text in page.text for text in (*words, rule["verdict"]))
+    assert "skewness" not in page.text
     assert [link.partition(",")[0] for link in page.links] == ["data:image/svg+xml;base64"] * 5
     pictures = [
         ElementTree.fromstring(base64.b64decode(link.partition(",")[2])) for link in page.links
@@ -104,11 +126,15 @@ def test_the_plots_show_the_data(table, model):
 
 
 def test_bad_news_is_told(table, model):
-    assert "is worse than" in mf.assess(model, read(table.assign(gain=-table.gain))).verdict
+    found = mf.assess(model, read(table.assign(gain=-table.gain)))
+    assert "is worse than" in found.verdict
+    assert "This rule is worse than" in found.rule_verdict
     wrong_way = table.assign(
         act=np.where(table.groupby(["run", "t"])[COLUMN].transform("mean") > 0, DOWN, UP)
     )
-    assert "cannot tell" in mf.assess(model, read(wrong_way)).verdict
+    found = mf.assess(model, read(wrong_way))
+    assert "cannot tell" in found.verdict
+    assert "cannot tell what this rule is worth" in found.rule_verdict
 
 
 def test_a_log_in_which_nothing_varies(tmp_path):
@@ -117,7 +143,9 @@ def test_a_log_in_which_nothing_varies(tmp_path):
     found = mf.assess(mf.MFFQI(0.5).fit(batch), batch)
     assert found.learned.value == pytest.approx(2)
     found.save(tmp_path / "report.html")
-    assert "not clearly better" in Page(tmp_path / "report.html").text
+    assert "not clearly better" in (text := Page(tmp_path / "report.html").text)
+    assert found.rule is None
+    assert "give the log itself to get one" in text
 
 
 @pytest.mark.parametrize("prepare", [lambda data: data, mf.embed], ids=["log", "batch"])
@@ -130,6 +158,9 @@ def test_a_column_of_zeros_and_ones_is_shown_as_a_share(table, prepare, tmp_path
         share.values, log.states.means("other")[found.sample.rows], atol=1e-5
     )
     assert (share.name, share.shown(0.05)) == ("share with other", "5%")
+    assert (share.shown(-0.0), found.sample.traits[-1].shown(-0.0)) == ("0%", "0")
+    (axes, *_) = mf.plots.coverage(found).axes
+    assert [*map(axes.xaxis.get_major_formatter(), [-1e-17, 0.025])] == ["0%", "2.5%"]
 
 
 def test_of_many_actions_the_best_is_compared_even_if_it_is_rare():

@@ -56,6 +56,8 @@ MODELS = {name: ("MFFQI", LOG | options, "arrays") for name, options in _ON_THE_
     "embedding": ("MeanEmbedding", {}, "arrays"),
     "embedding_table": ("MeanEmbedding", {"inner": "relu"}, "table"),
 }
+# The models that simple rules are made from, and their data.
+RULES = {name: MODELS[name][2] for name in ("table", "levers", "latent_context")}
 # The options of `mf.embed`, and its data.
 BATCHES = {
     "fourier": ({}, "arrays"),
@@ -153,6 +155,11 @@ def answers(folder, model, source):
         method = next(k for k in ("predict_proba", "predict", "transform") if hasattr(model, k))
         found = {"values": getattr(model, method)(probes)}
     return {name: np.asarray(column).tolist() for name, column in found.items()}
+
+
+def rule_answers(folder, rule, source):
+    probes = pd.read_csv(folder / "log.csv") if source == "table" else read(folder, source).states
+    return {"text": str(rule), "action": rule.predict(probes)[:20].tolist()}
 
 
 def controller_answers(controller, name, step):

@@ -138,13 +138,25 @@ def record_controllers(folder):
     return answers
 
 
+def record_rules(folder):
+    """Each is made from a saved model, so they can be added to a folder that exists."""
+    (folder / "rules").mkdir()
+    answers = {}
+    for name, source in cases.RULES.items():
+        model = mf.load(folder / "models" / f"{name}.mf")
+        rule = mf.assess(model, cases.read(folder, source)).rule
+        rule.save(folder / "rules" / f"{name}.mf")
+        answers[f"rules/{name}"] = cases.rule_answers(folder, rule, source)
+    return answers
+
+
 def record(folder):
     (folder / "models").mkdir(parents=True)
     (folder / "batches").mkdir()
     write_logs(folder)
     write_further_logs(folder)
     answers = {f"models/{name}": record_model(folder, name) for name in cases.MODELS}
-    answers |= record_controllers(folder)
+    answers |= record_controllers(folder) | record_rules(folder)
     for name in cases.BATCHES:
         record_batch(folder, name)
     for name, case in cases.BATCH_FITS.items():
