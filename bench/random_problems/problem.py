@@ -1,7 +1,8 @@
 """A system, a survey of it and an operator: the log, and the loss of any policy."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Tuple
@@ -13,7 +14,7 @@ from bench.random_problems.survey import Survey
 from bench.random_problems.system import GAMMA, NOTCHES, Optimum, State, System
 from bench.random_problems.traits import Traits
 
-RUNS, HORIZON = 64, 60
+RUNS, HORIZON, _LONG_HORIZON = 64, 60, 100
 _GRID, _ROUGH_GRID, _DRAWS = 41, 13, 12
 _LEAST_CONSTANT_LOSS, _REWARD_NOISE = 0.6, 0.05
 
@@ -25,9 +26,36 @@ class Problem:
         self.seed, self.traits = seed, Traits.draw(seed, **fixed)
         self.survey = Survey(self.traits, self._rng(1))
         self.action_space = Tuple([Box(0, 1, (1,)), Discrete(2)]) if self.traits.levers else None
+        self._starts, self._horizon = None, HORIZON
         self.system = self._draw_system()
         self.optimum = Optimum(self.system, _GRID)
-        self._chance = self._random_regret(1000)
+        self.scale = self._random_regret(1000)  # The return that a loss of 1 stands for.
+
+    def as_evaluated(self, rows: dict[str, Any]) -> Self:
+        """The same problem, with runs that begin where `mf.evaluate` begins them on this log."""
+        first = np.unique(rows["episodes"], return_index=True)[1]
+        problem = copy.copy(self)
+        problem._starts = rows["hidden"].take(first if len(first) > 1 else slice(-1))
+        problem._horizon = _LONG_HORIZON
+        return problem
+
+    def best_value(self, runs: int = 4096) -> float:
+        """The optimal policy's return. Any other's is this, less its loss times `scale`."""
+        system, rng = self.system, self._rng(10)
+        state, weight, total = self._start(runs, rng), 1.0, 0.0
+        owed = system.harm(state.point)[:, None].repeat(self.traits.late, 1)
+        for _ in range(2 * _LONG_HORIZON):
+            actions = self.optimum.scores(state).argmax(1)
+            after = system.advance(state, actions, rng)
+            lasts = system.survival(after.point)
+            rewards, owed = system.settle(state, actions, after, owed, 1 - lasts)
+            state, weight, total = after, weight * GAMMA * lasts, total + weight * rewards
+        return float(total.mean())
+
+    def _start(self, runs: int, rng: Generator) -> State:
+        if self._starts is None:
+            return self.system.start(runs, rng)
+        return self._starts.take(np.resize(rng.permutation(len(self._starts.point)), runs))
 
     def _rng(self, *purpose: int) -> Generator:
         return np.random.default_rng([self.seed, *purpose])
@@ -52,8 +80,8 @@ class Problem:
         but count by their chance of having lasted.
         """
         rng, rows = self._rng(3, seed), np.arange(runs * copies)
-        state, weight, total = self.system.start(runs, rng).take(rows % runs), 1.0, 0.0
-        for _ in range(HORIZON):
+        state, weight, total = self._start(runs, rng).take(rows % runs), 1.0, 0.0
+        for _ in range(self._horizon):
             scores, actions = self.optimum.scores(state), choose(state)
             total = total + weight * (scores.max(1) - scores[rows, actions])
             state = self.system.advance(state, actions, rng, copies)
@@ -66,7 +94,7 @@ class Problem:
 
     def hidden_loss(self, choose: Callable, runs: int = RUNS) -> float:
         """The loss of `choose(state)`, which sees the hidden state and gives the actions' numbers."""
-        return float(self._regret(choose, runs)[0] / self._chance)
+        return float(self._regret(choose, runs)[0] / self.scale)
 
     def _surveyed_loss(self, choose: Callable, runs: int) -> float:
         rng, means = self._rng(5), None
@@ -90,6 +118,9 @@ class Problem:
 
         return self._surveyed_loss(choose, runs)
 
+    def constant_loss(self, action: Any, runs: int = RUNS) -> float:
+        return self.hidden_loss(lambda _: self._numbers([action]).repeat(runs), runs)
+
     def operator_loss(self, runs: int = RUNS) -> float:
         """With its exploration."""
         return self._loss_of(_Operator(self, self.traits, self._rng(6)), runs)
@@ -105,7 +136,7 @@ class Problem:
         return self._surveyed_loss(lambda agents, state: rule(agents, state.context), runs)
 
     def _loss_of(self, operator: "_Operator", runs: int) -> float:
-        is_new = iter(np.arange(HORIZON) == 0)
+        is_new = iter(np.arange(self._horizon) == 0)
 
         def choose(agents: np.ndarray, state: State) -> np.ndarray:
             return operator.act(agents, state, np.full(runs, next(is_new)))
@@ -133,15 +164,17 @@ class Problem:
         dial = dial + rng.uniform(-0.49, 0.49, len(dial)) / (NOTCHES - 1)
         return np.c_[dial.clip(0, 1), switch]
 
-    def rows(self, seed: int = 0) -> dict[str, np.ndarray | None]:
+    def rows(self, seed: int = 0, **changes: Any) -> dict[str, Any]:
         """The log as arrays with a row for each step, in the order of runs and then of time.
 
-        The keys are agents, context, actions, rewards, terminals, episodes and, for diagnosis, the
-        hidden point. The last row of an episode that was cut off only shows where it had got to.
+        The keys are agents, context, actions, propensities, rewards, terminals, episodes and the
+        hidden states. The last row of an episode that was cut off only shows where it had got to.
+        `changes` are to the traits of the log, such as its shape.
         """
-        (runs, steps), system, survey = self.traits.shape, self.system, self.survey
+        traits, system, survey = self.traits._replace(**changes), self.system, self.survey
+        runs, steps = traits.shape
         rng, sampling = self._rng(7, seed), self._rng(8, seed)
-        operator = _Operator(self, self.traits, self._rng(9, seed))
+        operator = _Operator(self, traits, self._rng(9, seed))
         agents = np.empty((runs, steps + 1, survey.agents, survey.columns), "f")
         state, is_new, means, rows = system.start(runs, rng), np.ones(runs, bool), None, []
         owed = np.zeros((runs, self.traits.late))
@@ -154,7 +187,7 @@ class Problem:
             ends = (rng.random(runs) > system.survival(after.point)) & (step < steps)
             rewards, owed = system.settle(state, actions, after, owed, ends)
             rewards += _REWARD_NOISE * rng.standard_normal(runs)
-            rows.append((state.point, state.context, actions, rewards, ends, is_new))
+            rows.append((*state, actions, operator.chances, rewards, ends, is_new))
             for part, fresh in zip(after, system.start(runs, rng), strict=True):
                 part[ends] = fresh[ends]
             state, is_new = after, ends
@@ -162,26 +195,30 @@ class Problem:
         columns = [np.stack(each, 1) for each in zip(*rows, strict=True)]
         is_kept = np.ones((runs, steps + 1), bool)
         is_kept[:, -1] = ~columns[-1][:, -1]  # An episode that starts there has no transition.
-        point, context, actions, rewards, ends, is_new = (each[is_kept] for each in columns)
+        *hidden, actions, chances, rewards, ends, is_new = (each[is_kept] for each in columns)
         return {
             "agents": agents.reshape(-1, *agents.shape[2:]) if is_kept.all() else agents[is_kept],
-            "context": self._shown(context),
+            "context": self._shown(State(*hidden).context),
             "actions": self._written(actions, rng),
+            "propensities": chances,
             "rewards": rewards,
             "terminals": ends,
             "episodes": is_new.cumsum() - 1,
-            "point": point,
+            "hidden": State(*hidden),
         }
 
     def log(self, seed: int = 0) -> mf.Transitions:
         """The operator's log, in whole episodes."""
-        rows = self.rows(seed)
+        return self.as_log(self.rows(seed))
+
+    def as_log(self, rows: dict[str, Any], **more: Any) -> mf.Transitions:
         return mf.Transitions.from_trajectories(
             mf.Populations(rows["agents"], context=rows["context"]),
             rows["actions"],
             rows["rewards"],
             episodes=rows["episodes"],
             terminals=rows["terminals"] if self.traits.endings else None,
+            **more,
         )
 
 
@@ -202,6 +239,8 @@ class _Operator:
         scores = self.optimum.scores(believed) + self.bias
         at_random = self.rng.integers(scores.shape[1], size=len(scores))
         actions = np.where(self.rng.random(len(scores)) < self.explore, at_random, scores.argmax(1))
+        is_meant = actions == scores.argmax(1)
+        self.chances = self.explore / scores.shape[1] + (1 - self.explore) * is_meant
         if self.tracker:
             self.tracker.advance(state, actions)
         return actions

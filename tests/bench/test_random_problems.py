@@ -55,7 +55,7 @@ def test_a_loss_is_the_share_of_return_that_a_policy_gives_up(traits):
 @pytest.mark.parametrize("delay", [0, 1, 2])
 def test_the_log_shows_an_action_working_after_its_delay(delay):
     rows = Problem(1, **PLAIN | {"delay": delay, "operator": "random", "agents": 2}).rows()
-    level, acted = rows["point"][:, 0].reshape(40, -1), rows["actions"].reshape(40, -1) == 1
+    level, acted = rows["hidden"].point[:, 0].reshape(40, -1), rows["actions"].reshape(40, -1) == 1
     change = np.diff(level)[:, 3:].ravel()
     effects = [np.corrcoef(change, acted[:, 3 - lag : -1 - lag].ravel())[0, 1] for lag in range(4)]
     assert np.argmin(effects) == delay
@@ -67,7 +67,7 @@ def test_the_log_charges_for_harm_as_late_as_it_says(late):
     problem = Problem(1, **PLAIN | {"late": late, "operator": "random", "agents": 2})
     rows = problem.rows()
     paid = (rows["rewards"] + problem.system.costs[rows["actions"]]).reshape(40, -1)[:, 4:]
-    harm = problem.system.harm(rows["point"]).reshape(40, -1)
+    harm = problem.system.harm(rows["hidden"].point).reshape(40, -1)
     fits = [
         np.corrcoef(paid.ravel(), np.roll(harm, lag, 1)[:, 4:].ravel())[0, 1] for lag in range(5)
     ]
