@@ -9,10 +9,12 @@ from mf_scale.coverage.softmax import CURVATURE, Softmax
 from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.observed import Layout, Observed
 from mf_scale.embedding.views.polynomials import monomials
+from mf_scale.storage.records import stored
 
 _SHIFT = 1e-4
 
 
+@stored()
 @dataclass(frozen=True, eq=False)
 class LoggingPolicy:
     """A softmax over the actions' regions.

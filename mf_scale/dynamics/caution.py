@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.softmax import log_odds
-from mf_scale.dynamics.algebra import residuals
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.behaviour import LoggingPolicy
+from mf_scale.dynamics.clues import Clues
 from mf_scale.dynamics.observed import Observed
-from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.dynamics.quota import NEGLIGIBLE, Quota
 
 # Per unit of pessimism: the lean in deviations of the gap between actions, and the further lean
 # outside the log in deviations of the reward.
@@ -19,8 +19,9 @@ _LEAN, _LEAN_OUTSIDE = 1 / 3, 0.1
 _LEAVING_COST, _LEAVING_DELIBERATE = 0.1, 0.15  # Likewise, in deviations of the reward.
 _MOST_DOUBT = 3  # In typical gaps between actions.
 _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
-_STANDARD_ERRORS, _MUCH, _BISECTIONS = 3, 0.1, 5
-_KEPT_SHARE, _SLACK = 0.75, 0.02
+_BISECTIONS = 5
+_PRICE = 8 / 3  # Of a debt, per unit of pessimism and in typical gaps between actions.
+_KEPT_SHARE = 0.75
 _SAVED = 0.1  # A saving is harmless if it makes up no more than this share of the gain.
 _PULLS, _BOOST = (0.01, 0.033, 0.1, 0.33, 0.33), 2.5  # Pulls are in typical gaps between actions.
 
@@ -63,22 +64,30 @@ class Habits:
         """The cost of leaving the log. A deliberate operator may have had reason to stay there."""
         return _LEAVING_COST + _LEAVING_DELIBERATE * self._deliberation
 
-    def upheld(self, rewards: Tensor, q: Tensor, pessimism: float) -> tuple[Tensor, Tensor]:
-        """Rewards whose policy keeps up most of what a deliberate operator paid for, and their Q.
+    def quota(self, q: Tensor, clues: Clues, trust: float, pessimism: float) -> Quota:
+        """The less the model sees an action do, and the better the operator, the more is owed."""
+        regions = self.sample.design.regions
+        now, whole = (self._by_region(each) for each in (self.problem.rewards, q))
+        costs, later = now.max() - now, whole - now
+        unseen = (1 - (later - later[now.argmax()]).abs() / costs.clamp_min(1e-9)).relu()
+        of_meant = unseen.clamp_min(max(trust ** (1 / _TRUST_POWER), clues.blindness))
+        of_meant *= max(clues.is_deliberate, self._deliberation)
+        shares = (each * (costs > 0) for each in (clues.blindness * unseen, of_meant))
+        return Quota(self.operator, *shares, regions, pessimism * _PRICE * float(self._gap(q)))
 
-        A model that misses a slow benefit, or a harm that the operator always headed off, sees only
-        the cost of an action. The log cannot tell it from the true model until the action is stopped.
-        """
+    def upheld(
+        self, rewards: Tensor, q: Tensor, quota: Quota, pessimism: float
+    ) -> tuple[Tensor, Tensor]:
+        """Rewards whose policy meets most of the quota in the model without counting, and their Q."""
         problem, regions = self.problem, self.sample.design.regions
-        usual, deliberation = self._habits()
-        best = problem.rewards.amax(1, keepdim=True)
-        costs = self._logged @ (best - problem.rewards) @ (regions / regions.sum(0))
-        wanted = _KEPT_SHARE * deliberation * usual - _SLACK
+        usual = quota.owed(self.sample.before).mean(0)
+        costs = self._by_region(problem.rewards.amax(1, keepdim=True) - problem.rewards)
+        wanted = _KEPT_SHARE * usual - NEGLIGIBLE
         gap, chances, pulled = self._gap(q), self.chances, rewards
         q = problem.optimal_q(rewards, q)
         habit = regions[:, self.chances.argmax(1)].T
         gain = self._logged @ (q.amax(1) - q.masked_fill(habit == 0, -torch.inf).amax(1))
-        enough = max(_SLACK * (usual @ costs), _SAVED * gain)
+        enough = max(NEGLIGIBLE * (usual @ costs), _SAVED * gain)
         for pull in _PULLS if pessimism and (wanted > 0).any() else ():
             missing = (wanted - self._shares(problem.greedy(q))).relu()
             if missing @ costs <= enough:
@@ -106,26 +115,10 @@ class Habits:
         eased = problem.rewards.lerp(rewards, share)
         return eased, problem.optimal_q(eased, q)
 
-    def _habits(self) -> tuple[Tensor, float]:
-        """Each region's share of the actions that were meant, and how surely any were."""
-        shares, deliberation = self.sample.region.mean(0), self._deliberation
-        exploration = self.operator.softmax.exploration
-        by_chance = _STANDARD_ERRORS * (2 * shares.median() / len(self.sample)).sqrt()
-        has_several = ((shares - shares.min()) > by_chance).sum() > 1
-        # Such an operator is neither constant nor random, and may see the cause that the log hides.
-        if has_several and deliberation < 1 and self._hides_much:
-            exploration, deliberation = float(shares.min()) * len(shares), 1.0
-        return (shares - exploration / len(shares)).relu() / (1 - exploration), deliberation
-
-    @property
-    def _hides_much(self) -> bool:
-        """Whether a cause is hidden, and what is visible says little about the reward."""
-        rows, rewards = self.sample, self.sample.rewards[:, None]
-        if not rows.layout.hidden:
-            return False
-        visible = squashed_polynomial(rows.layout.visible(rows.before), 2)
-        left = residuals(torch.cat([visible, rows.taken], dim=1), rewards).var()
-        return bool(left > _MUCH * rewards.var())
+    def _by_region(self, table: Tensor) -> Tensor:
+        """(R,) the means of an (M, A) table over the logged states."""
+        regions = self.sample.design.regions
+        return self._logged @ table @ (regions / regions.sum(0))
 
     @cached_property
     def _logged(self) -> Tensor:

@@ -40,6 +40,11 @@ class Coordinates(NamedTuple):
     basis: Tensor
     curves: Tensor
 
+    @classmethod
+    def first_of(cls, log: Observed) -> "Coordinates":
+        basis = _standardised(log.before, identity(log.noise)[:, :1])
+        return cls(basis, _curves(log.onto(basis)))
+
     def apply(self, log: Observed) -> Observed:
         log = log.onto(self.basis)
         probes = log.before[:_PROBES]

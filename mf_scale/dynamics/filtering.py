@@ -11,6 +11,7 @@ from mf_scale.dynamics.features import Surface
 from mf_scale.dynamics.geometry import Metric
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.observed import Layout
+from mf_scale.dynamics.quota import Quota
 from mf_scale.dynamics.scatter import Scatter
 from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.runtime.devices import moved_to
@@ -23,7 +24,7 @@ _MOST_SURPRISE = 3  # In deviations. Beyond it the state has jumped, and the age
 @stored()
 @dataclass(frozen=True, eq=False)
 class Filter:
-    """A belief is [1, the state, its moving columns' covariance]. Zeros stand for a new episode.
+    """A belief is [1, the state, its moving columns' covariance, any debts]. Zeros begin an episode.
 
     Attributes:
         whitening: that of the typical noise.
@@ -42,6 +43,7 @@ class Filter:
     effects: Tensor
     metric: Metric
     columns: int
+    quota: Quota | None = None
 
     @classmethod
     def of(cls, model: StateSpace, metric: Metric) -> "Filter":
@@ -61,6 +63,10 @@ class Filter:
 
     @property
     def width(self) -> int:
+        return self._tracked + (len(self.quota.of_all) if self.quota else 0)
+
+    @property
+    def _tracked(self) -> int:
         return 1 + self.columns + self.layout.moving**2
 
     def __call__(self, beliefs: Tensor, seen: Tensor, sizes: Tensor, taken: Tensor) -> Tensor:
@@ -80,25 +86,33 @@ class Filter:
         deviations = self.noise.deviations(expected, sizes)
         means, covariances = self._corrected(means, covariances, seen[:, :k], deviations)
         past = has_begun * self.layout.next_past(states, action * (taken[:, None] >= 0))
-        parts = torch.ones_like(has_begun), means, seen[:, k:], past, covariances.flatten(1)
+        states = torch.cat([means, seen[:, k:], past], dim=1)
+        parts = [torch.ones_like(has_begun), states, covariances.flatten(1)]
+        if self.quota:
+            paid = torch.where(has_begun[:, 0] > 0, taken, -1)
+            parts.append(self.quota.debts(beliefs[:, self._tracked :], paid, states))
         return torch.cat(parts, dim=1)
 
     def states(self, beliefs: Tensor) -> Tensor:
         return beliefs[:, 1 : 1 + self.columns]
 
     def covariances(self, beliefs: Tensor) -> Tensor:
-        return beliefs[:, 1 + self.columns :].unflatten(1, self.spread.shape)
+        return beliefs[:, 1 + self.columns : self._tracked].unflatten(1, self.spread.shape)
 
     def points(self, beliefs: Tensor) -> Tensor:
         """The input of the kernel on which Q was fitted."""
         return self.metric(self.states(beliefs))
+
+    def bonuses(self, beliefs: Tensor) -> Tensor | float:
+        """What the debts add to each action's Q."""
+        return self.quota.bonuses(beliefs[:, self._tracked :]) if self.quota else 0.0
 
     def to(self, device: torch.device) -> "Filter":
         parts = {
             name: moved_to(getattr(self, name), device)
             for name in ("steps", "scatter", "noise", "metric")
         }
-        return replace(moved_to(self, device), **parts)
+        return replace(moved_to(self, device), quota=self.quota and self.quota.to(device), **parts)
 
     def _predicted(
         self, states: Tensor, covariances: Tensor, action: Tensor

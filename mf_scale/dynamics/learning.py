@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.dynamics.chains import Chains
+from mf_scale.dynamics.clues import Clues
 from mf_scale.dynamics.em import Fit
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.independent import corrected, shrunk
@@ -32,9 +33,10 @@ class Learned(NamedTuple):
     model: StateSpace
     log: Observed
     scores: Tensor
+    clues: Clues
 
     def take(self, rows: Tensor) -> "Learned":
-        return Learned(self.model, self.log.take(rows), self.scores[rows])
+        return self._replace(log=self.log.take(rows), scores=self.scores[rows])
 
 
 def learn(chains: Chains, noise: LocalNoise, seed: int, device: torch.device = CPU) -> Learned:
@@ -83,7 +85,7 @@ def _as_seen(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
         for rows, weights in logs
     ]
     log = shrunk(model, Observed.joined([rows for rows, _ in logs]))
-    return Learned(model, log, torch.cat(scores))
+    return Learned(model, log, torch.cat(scores), Clues.of(parts[0]))
 
 
 def _on_all_rows(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
@@ -105,4 +107,4 @@ def _on_all_rows(fit: Fit, parts: list[Chains], device: torch.device) -> Learned
     revealed = replace(sums, grams=grams).revealed(model)
     model = replace(model, dynamics=replace(model.dynamics, posteriors=revealed))
     log = replace(Observed.joined(logs), noise=path.covariances.mean(0))
-    return Learned(model, log, torch.cat(scores))
+    return Learned(model, log, torch.cat(scores), Clues.of(parts[0]))

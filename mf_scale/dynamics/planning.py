@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.pessimism import remoteness
+from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.caution import Habits
 from mf_scale.dynamics.check import Backups
 from mf_scale.dynamics.filtering import Filter
 from mf_scale.dynamics.forgetting import averaging
+from mf_scale.dynamics.learning import Learned
 from mf_scale.dynamics.loss import Forecast, Worlds
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
-from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.storage.records import stored
 
 _DRAWS, _PROBES = 32, slice(1024)
@@ -55,9 +56,10 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    log: Observed, model: StateSpace, starts: Tensor, gamma: float, pessimism: float, seed: int
+    learned: Learned, starts: Tensor, gamma: float, pessimism: float, is_endless: bool, seed: int
 ) -> Plan:
     """`starts` are the states from which the loss is counted. The rows are in random order."""
+    model, log, _, clues = learned
     dynamics, operator = model.dynamics, model.operator
     assert operator is not None
     sample, problem = log.take(SAMPLE), AnchorProblem.of(log, dynamics, gamma, model.has_narrow_log)
@@ -77,20 +79,26 @@ def make_plan(
     deviations = step_errors.square().mean(2).sqrt()
     unusual = (deviations - deviations.amin(1).quantile(0.5)).clamp_min(0)
     rewards = leaned - pessimism * (_UNCERTAINTY_COST * unusual + habits.wariness * leaves)
-    rewards, learned = habits.upheld(rewards, leaned_q, pessimism)
+    quota = habits.quota(q, clues, trust, pessimism)
+    rewards, cautious_q = habits.upheld(rewards, leaned_q, quota, pessimism)
 
     worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
     tracker, tracking = Filter.of(model, problem.metric), None
     noise, layout = model.noise.covariance.clone(), dynamics.layout
     if (is_partial := layout.lags or layout.hidden) or model.has_runs:
         noise = _settled_noise(tracker, sample)
+    # Near a deadline, slow benefits no longer count.
+    if model.has_runs and is_endless and quota.binds(sample.before):
+        tracker = replace(tracker, quota=quota)
     if is_partial or (model.noise.covariance - noise).trace() > _LEAST_GAIN:
-        weights = averaging(problem, learned, model, starts, seed)
+        weights = averaging(problem, cautious_q, model, starts, seed)
         tracking = Tracking(tracker, sample.before, weights)
+    elif tracker.quota:
+        tracking = Tracking(tracker, sample.before, identity(q.T))
     # The filter trusts the model, so only half of what it takes off the noise is counted.
     seen = slice(layout.seen)
     noise[seen, seen] = (noise[seen, seen] + model.noise.covariance) / 2
-    forecast = worlds.forecast(learned, noise, habits.chances, trust)
+    forecast = worlds.forecast(cautious_q, noise, habits.chances, trust)
     scatter = float(Backups.of(log.take(_PROBES), dynamics, problem, q).errors.std())
     return Plan(
         replace(problem, rewards=rewards),

@@ -1,5 +1,6 @@
 """Looks for a latent view whose fitted dynamics agree with the log."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from mf_scale.dynamics.algebra import by_action, contrasts
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.check import Verdict, check
 from mf_scale.dynamics.context import are_steered, fit_effects
-from mf_scale.dynamics.coordinates import find_coordinates
+from mf_scale.dynamics.coordinates import Coordinates, find_coordinates
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import fit_local_noise
 from mf_scale.dynamics.model import Dynamics
@@ -40,11 +41,14 @@ class Found(NamedTuple):
     view: LatentView
     verdict: Verdict
     sample: Observed
+    has_runs: bool
 
     @property
     def is_tolerable(self) -> bool:
-        """On an operator's log the logged transitions mislead too, so more may be missed."""
+        """The logged transitions mislead too after an operator, and have no memory to use runs."""
         lenient = self.verdict._replace(missed=self.verdict.missed / 2)
+        if self.has_runs:
+            return lenient._replace(followed=0, bias=0).is_tolerable
         return self.verdict.is_tolerable or (lenient.is_tolerable and self.has_operator())
 
     def has_operator(self) -> bool:
@@ -91,11 +95,17 @@ def search(
             space(relevant, False).log, contexts[0], contexts[1], earlier, actions
         ).to(steered)
     spaces = [space(relevant, False), space(~drifts, True)]
-    tried = []
-    for view, clear, roughness in spaces:
-        coordinates = find_coordinates(clear, roughness, gamma) if clear.width else None
-        if coordinates is None:
-            continue
+    has_runs, tried = bool((around.populations[:, 0] >= 0).mean() > 0.5), list[Found]()
+
+    def candidates() -> Iterator[tuple[_Space, Coordinates]]:
+        for each in spaces:
+            if found := find_coordinates(each.log, each.roughness, gamma):
+                yield each, found
+        if has_runs and not tried:
+            # The state is then a hidden cause, and the clearest direction is the best look at it.
+            yield spaces[0], Coordinates.first_of(spaces[0].log)
+
+    for (view, clear, _), coordinates in candidates():
         coordinates = coordinates._replace(curves=coordinates.curves[:, :rank].contiguous())
         sample = coordinates.apply(clear)
         basis, errors = view.basis @ coordinates.basis, square_root(sample.noise).contiguous()
@@ -113,7 +123,8 @@ def search(
                 prompt, before=before, after=after, layout=Layout(seen, context=view.width - seen)
             )
         dynamics = Dynamics.rough(prompt, Features.fit(prompt, len(prompt)))
-        tried.append(Found(view, check(prompt, dynamics, spaces[-1].log.before, gamma), prompt))
+        verdict = check(prompt, dynamics, spaces[-1].log.before, gamma)
+        tried.append(Found(view, verdict, prompt, has_runs))
         if tried[-1].verdict.fault is None:
             break
     return min(tried, key=lambda each: each.verdict.excess, default=None)
@@ -189,7 +200,7 @@ class _Space(NamedTuple):
         )
         directions = found.new_zeros(len(scales), len(found)).index_put_((used,), found)
         most = min(max(len(states) // _ROWS_PER_CLEAR, _FEWEST_CLEAR), _MOST_CLEAR)
-        clear = slice(int((signal[:most] > 0.01).cumprod(0).sum()))
+        clear = slice(max(int((signal[:most] > 0.01).cumprod(0).sum()), 1))
         directions = directions[:, clear] * variances[clear].rsqrt()
         basis = scales[:, None] * directions
         before = table @ directions + shift[width:] @ basis[width:]

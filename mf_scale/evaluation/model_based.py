@@ -83,7 +83,7 @@ class ModelEvaluation:
             view.read(data.summaries, each, data.budget) for each in (steps.state, steps.reached())
         ]
         sizes, timeline = data.summaries.sizes, Timeline.of(data.summaries, steps, self._rows)
-        model, self._log, self._scores = fit_dynamics(
+        model, self._log, self._scores, _ = fit_dynamics(
             data.problem, view, seen[0], seen[1], sizes, self._rows, timeline, data.seed
         )
         places = np.zeros(len(steps), np.int64)

@@ -155,7 +155,8 @@ class _Graph(torch.nn.Module):
             is_valid = is_valid & (known == taken)[0] & state.sum().isfinite()
             known = torch.where(state.abs().sum() > 0, known, -1)
             beliefs = memory.filter(state[None], seen, is_agent.sum().view(1), known)
-            q, shown = self._q(memory.function, memory.filter.points(beliefs), steps_left)
+            points, bonuses = memory.filter.points(beliefs), memory.filter.bonuses(beliefs)
+            q, shown = self._q(memory.function, points, steps_left, bonuses)
         else:
             q, shown = self._q(function, function.spec.points(seen), steps_left)
         if allowed is not None and self._needs is not None:
@@ -168,12 +169,16 @@ class _Graph(torch.nn.Module):
         return answer if state is None else (*answer, torch.where(is_valid, beliefs[0], state))
 
     def _q(
-        self, function: KernelFunction, points: Tensor, steps_left: Tensor | None
+        self,
+        function: KernelFunction,
+        points: Tensor,
+        steps_left: Tensor | None,
+        bonuses: Tensor | float = 0.0,
     ) -> tuple[Tensor, Tensor]:
         """Before and after truncation."""
         bounds = self._policy.stage_bounds
         if steps_left is None or bounds is None:
-            return (q := function.at(points)[0]), q.clamp(*self._policy.bounds)
+            return (q := (function.at(points) + bonuses)[0]), q.clamp(*self._policy.bounds)
         stage = (steps_left - 1).clamp(0, len(bounds) - 1)
         q = next(function.in_stages(points, [stage]))[0]
         return q, q.maximum(bounds[stage][0, 0]).minimum(bounds[stage][0, 1])

@@ -102,13 +102,14 @@ def prepare_backup(
             Timeline.of(summaries, steps, rows),
         )
         sizes, first = summaries.sizes, steps.first_rows(timeline.order)
-        model, log, _ = fit_dynamics(
+        learned = fit_dynamics(
             problem, view.to(CPU), before.cpu(), after.cpu(), sizes, rows, timeline, seed
         )
-        starts = log.before[
+        starts = learned.log.before[
             np.flatnonzero(np.isin(originals[rows], originals[first]))[:MOST_SAMPLED]
         ]
-        return make_plan(log, model, starts, problem.options.gamma, pessimism, seed)
+        options = problem.options
+        return make_plan(learned, starts, options.gamma, pessimism, not options.horizon, seed)
 
     planned = from_tree(Plan, ranks.broadcast(lambda: to_tree(plan_on_leader())))
     anchored, device = moved_to(planned.problem, before.device), before.device
@@ -156,7 +157,11 @@ def split_memory(fitted: FittedQ, summaries: Summaries) -> tuple[FittedQ, Memory
     if not (isinstance(system, AnchorSystem) and system.lone and system.tracking):
         return fitted, None
     function, device = fitted.function(summaries), system.queries.device
-    memory = Memory(system.tracking.filter.to(device), function, system.uncertainty(fitted.fit))
+    tracker = system.tracking.filter.to(device)
+    if quota := tracker.quota:
+        price = quota.price * reward_units(system.problem).scale
+        tracker = replace(tracker, quota=replace(quota, price=price))
+    memory = Memory(tracker, function, system.uncertainty(fitted.fit))
     tables: Iterable[Tensor] = [fitted.next_q]
     if stages := fitted.stages:
         each_stage = (slice(each, each + 1) for each in range(len(stages.intercepts)))

@@ -29,6 +29,10 @@ class Memory:
         uncertainty = self.uncertainty.to(function.spec.kernel, device)
         return Memory(self.filter.to(device), function, uncertainty)
 
+    def values(self, beliefs: Tensor, stage: np.ndarray | None = None) -> Tensor:
+        """(m, A) values of Q."""
+        return self.function.at(self.filter.points(beliefs), stage) + self.filter.bonuses(beliefs)
+
     def beliefs(
         self, seen: Tensor, sizes: Tensor, previous: np.ndarray, actions: np.ndarray
     ) -> Tensor:

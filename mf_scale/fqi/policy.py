@@ -179,7 +179,7 @@ class GreedyPolicy:
 
     def _recalled_values(self, recalled: Recalled, stage: np.ndarray | None) -> Tensor:
         assert self.memory
-        values = self.memory.function.at(self.memory.filter.points(recalled.beliefs), stage)
+        values = self.memory.values(recalled.beliefs, stage)
         if recalled.is_used.all():
             return values
         points = self.function.spec.points(recalled.seen)

@@ -40,7 +40,7 @@ def by_hand(model, steps, taken):
     for agents, done in zip(steps, [np.full(len(beliefs), -1), *taken], strict=True):
         seen, sizes = policy.observed([mf.Populations(agents)], "auto")
         beliefs = memory.filter(beliefs, seen, sizes, torch.as_tensor(done))
-    return memory.function.at(memory.filter.points(beliefs)).numpy()
+    return memory.values(beliefs).numpy()
 
 
 def gaps(q):
