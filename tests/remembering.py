@@ -73,6 +73,9 @@ class Fading:
     def points(self, beliefs):
         return beliefs / 2
 
+    def bonuses(self, beliefs):
+        return 0.0
+
     def to(self, device):
         return replace(self, pushes=self.pushes.to(device))
 

@@ -160,10 +160,13 @@ class AnchorProblem:
         slopes = [continues * (later(each) - later(-each)) / 0.4 for each in shifts]
         return [*slopes, torch.ones_like(here), -here]
 
+    def nearest(self, points: Tensor) -> Tensor:
+        """The number of the anchor that is nearest to each."""
+        return torch.cdist(self.metric(points), self.metric(self.anchors)).argmin(1)
+
     def shares(self, points: Tensor) -> Tensor:
         """(M,) the share of `points` that each anchor is nearest to."""
-        nearest = torch.cdist(self.metric(points), self.metric(self.anchors)).argmin(1)
-        return nearest.bincount(minlength=len(self.anchors)).to(points) / len(points)
+        return self.nearest(points).bincount(minlength=len(self.anchors)).to(points) / len(points)
 
     def later(self, values: Tensor) -> Tensor:
         """(M, A, c) what (M, c) values at the next state add to Q."""

@@ -64,15 +64,20 @@ class Habits:
         """The cost of leaving the log. A deliberate operator may have had reason to stay there."""
         return _LEAVING_COST + _LEAVING_DELIBERATE * self._deliberation
 
+    def unseen(self, q: Tensor) -> Tensor:
+        """(R,) 1 for a costly action that does nothing in the model, and 0 if it does its cost's worth."""
+        now = self._by_region(self.problem.rewards)
+        costs, later = now.max() - now, self._by_region(q) - now
+        effects = (later - later[now.argmax()]).abs()
+        return (1 - effects / costs).nan_to_num().relu()
+
     def quota(self, q: Tensor, clues: Clues, trust: float, pessimism: float) -> Quota:
         """The less the model sees an action do, and the better the operator, the more is owed."""
-        regions = self.sample.design.regions
-        now, whole = (self._by_region(each) for each in (self.problem.rewards, q))
-        costs, later = now.max() - now, whole - now
-        unseen = (1 - (later - later[now.argmax()]).abs() / costs.clamp_min(1e-9)).relu()
-        of_meant = unseen.clamp_min(max(trust ** (1 / _TRUST_POWER), clues.blindness))
-        of_meant *= max(clues.is_deliberate, self._deliberation)
-        shares = (each * (costs > 0) for each in (clues.blindness * unseen, of_meant))
+        regions, unseen = self.sample.design.regions, self.unseen(q)
+        now = self._by_region(self.problem.rewards)
+        least = max(trust ** (1 / _TRUST_POWER), clues.knows_more, clues.blindness)
+        of_meant = unseen.clamp_min(least) * max(clues.is_deliberate, self._deliberation)
+        shares = clues.blindness * unseen, of_meant * (now < now.max())
         return Quota(self.operator, *shares, regions, pessimism * _PRICE * float(self._gap(q)))
 
     def upheld(

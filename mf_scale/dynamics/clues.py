@@ -1,4 +1,4 @@
-"""Signs, in the order of a log's rows, that its coordinates are not the whole state."""
+"""Signs, in the order of a log's rows, that a model's state is not the whole state."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.dynamics.algebra import by_action, residuals
+from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import MOST_LAGS, Chains
+from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 
 _FADING = 0.3, 0.9  # Of the earlier actions' weights, with each step.
@@ -16,30 +18,44 @@ _HARMLESS, _BLINDING = 0.05, 0.2  # Shares of the reward's variance within an ac
 
 
 class Clues(NamedTuple):
-    """Both need no fitted dynamics, so they hold where those are wrong.
+    """An operator who relieves a need has no cause to do so again at once, which betrays the need.
 
     Attributes:
-        is_deliberate: whether the operator's actions follow the state or its own earlier ones.
+        is_deliberate: whether the operator's actions follow the coordinates or its earlier actions.
+        knows_more: whether they follow its earlier actions even where the state is given.
         blindness: from 0 to 1, how much of the reward follows something lasting that is not seen.
     """
 
     is_deliberate: bool
+    knows_more: bool
     blindness: float
 
     @classmethod
-    def of(cls, chains: Chains) -> "Clues":
-        return cls(_is_deliberate(chains), _blindness(chains))
+    def of(cls, chains: Chains, states: Observed) -> "Clues":
+        """`states` are the model's, for the same rows."""
+        region, chances = states.region, LoggingPolicy.fit(states).chances(states.before)
+        shares = region.mean(0).clamp_min(1e-12)
+        causes = torch.cat([chains.log.before, _traces(chains, region - shares)], dim=1)
+        is_deliberate = _follows(region, shares, causes)
+        knows_more = _follows(region, chances, _traces(chains, region - chances))
+        return cls(is_deliberate, is_deliberate and knows_more, _blindness(chains))
 
 
-def _is_deliberate(chains: Chains) -> bool:
-    """A score test. One who relieves an unseen need has no cause to do so again at once."""
-    log, lags = chains.log, chains.log.rewards.new_tensor(range(MOST_LAGS))[:, None]
-    past = pad(log.design.lasting, (0, 0, 0, 1))[chains.past]
-    causes = torch.cat([log.before, *((past * each**lags).sum(1) for each in _FADING)], dim=1)
-    shares = log.region.mean(0)
-    choices: Tensor = ((log.region - shares) / shares.sqrt())[:, shares > 0]
-    explained = choices.square().sum() - residuals(causes - causes.mean(0), choices).square().sum()
-    freedom = torch.linalg.matrix_rank(causes - causes.mean(0)) * (choices.shape[1] - 1)
+def _traces(chains: Chains, table: Tensor) -> Tensor:
+    """For each row, fading sums of the entries of the rows before it in its chain."""
+    rows = chains.at.new_tensor(range(len(chains)))
+    lags = chains.at.new_tensor(range(MOST_LAGS))
+    earlier = rows[:, None] - 1 - lags
+    is_known = earlier >= (rows * chains.is_first).cummax(0).values[:, None]
+    past = pad(table, (0, 0, 0, 1))[earlier.where(is_known, -1)]
+    return torch.cat([(past * each ** lags[:, None]).sum(1) for each in _FADING], dim=1)
+
+
+def _follows(region: Tensor, chances: Tensor, causes: Tensor) -> bool:
+    """A score test of whether the causes predict the actions better than these chances do."""
+    errors, causes = (region - chances) / chances.sqrt(), causes - causes.mean(0)
+    explained = errors.square().sum() - residuals(causes, errors).square().sum()
+    freedom = torch.linalg.matrix_rank(causes) * (int(region.any(0).sum()) - 1)
     return bool(explained - freedom > _STANDARD_ERRORS * (2 * freedom).sqrt())
 
 

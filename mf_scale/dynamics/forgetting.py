@@ -1,5 +1,7 @@
 """What Q is worth to someone who sees only one population, and nothing of what came before."""
 
+from itertools import islice
+
 import numpy as np
 import torch
 from scipy.spatial import KDTree
@@ -8,6 +10,7 @@ from torch.nn.functional import pad
 
 from mf_scale.dynamics.algebra import least_squares
 from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.dynamics.simulation import simulate
 from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.embedding.noise import square_root
 
@@ -19,14 +22,13 @@ def averaging(
 ) -> Tensor:
     """(M, M) weights for the mean over the states that look like each anchor, where the policy goes."""
     dynamics, layout, rng = model.dynamics, model.dynamics.layout, np.random.default_rng([seed, 15])
-    states, visited = starts[rng.integers(len(starts), size=_RUNS)], []
-    low, high = problem.anchors.aminmax(dim=0)
-    for _ in range(_STEPS):
-        visited.append(states)
-        best = problem.interpolation(q, states).argmax(1)
-        draws = dynamics(states, dynamics.sample.design.effects[best]).draws
-        states = draws[rng.integers(len(draws), size=_RUNS), range(_RUNS)].clamp(low, high)
-    states = torch.cat(visited)
+
+    def best(states: Tensor) -> Tensor:
+        return problem.interpolation(q, states).argmax(1)
+
+    first = starts[rng.integers(len(starts), size=_RUNS)]
+    steps = simulate(dynamics, first, best, rng, problem.anchors.aminmax(dim=0))
+    states = torch.cat([each.states for each in islice(steps, _STEPS)])
     errors = states.new_tensor(rng.standard_normal((len(states), layout.seen)))
     errors = pad(errors @ square_root(model.noise.covariance), (0, layout.context))
     seen, wanted = layout.visible(states) + errors, layout.visible(problem.anchors)

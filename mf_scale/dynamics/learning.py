@@ -1,5 +1,6 @@
 """Fits the state-space model: its shape on a sample, and then its weights on all rows."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.smoothing import smooth
 from mf_scale.dynamics.state_space import StateSpace
-from mf_scale.dynamics.structure import find_structure
+from mf_scale.dynamics.structure import structures
 from mf_scale.dynamics.updates import Residuals, Sums, weighted_grams, with_weights
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.ridge.evidence import LEAST_VARIANCE
@@ -39,8 +40,13 @@ class Learned(NamedTuple):
         return self._replace(log=self.log.take(rows), scores=self.scores[rows])
 
 
-def learn(chains: Chains, noise: LocalNoise, seed: int, device: torch.device = CPU) -> Learned:
-    """Only the last pass's Gram matrices are summed on `device`."""
+def learn(
+    chains: Chains, noise: LocalNoise, seed: int, device: torch.device = CPU
+) -> Iterator[Learned]:
+    """The best model, and then its rivals, which are fitted on demand.
+
+    Only the last pass's Gram matrices are summed on `device`.
+    """
     rng, rows = np.random.default_rng([seed, 14]), chains.at.argsort()
     if is_long := len(chains) > MOST_SAMPLED:
         order = rng.permutation(len(chains) // _STRETCH + 1)
@@ -58,12 +64,15 @@ def learn(chains: Chains, noise: LocalNoise, seed: int, device: torch.device = C
             states.before[:, : spread.shape[1]] = spread
         return fit.with_features(fit.layout, Features.fit(states, len(chains))).improved(_ROUNDS)
 
-    fit = find_structure(parts[0], noise, refine)
-    last_pass = _as_seen if fit.is_independent else _on_all_rows
-    return last_pass(fit, parts, device).take(rows.argsort())
+    for fit in structures(parts[0], noise, refine):
+        last_pass = _as_seen if fit.is_independent else _on_all_rows
+        clues = Clues.of(parts[0], fit.states(fit.layout))
+        yield Learned(*last_pass(fit, parts, device), clues).take(rows.argsort())
 
 
-def _as_seen(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
+def _as_seen(
+    fit: Fit, parts: list[Chains], device: torch.device
+) -> tuple[StateSpace, Observed, Tensor]:
     """Plain regressions on the logged coordinates, with targets that are corrected for their noise."""
     model, features, logs = fit.model, fit.model.dynamics.features, []
     grams = moments = squares = fit.path.means.new_zeros(())
@@ -85,10 +94,12 @@ def _as_seen(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
         for rows, weights in logs
     ]
     log = shrunk(model, Observed.joined([rows for rows, _ in logs]))
-    return Learned(model, log, torch.cat(scores), Clues.of(parts[0]))
+    return model, log, torch.cat(scores)
 
 
-def _on_all_rows(fit: Fit, parts: list[Chains], device: torch.device) -> Learned:
+def _on_all_rows(
+    fit: Fit, parts: list[Chains], device: torch.device
+) -> tuple[StateSpace, Observed, Tensor]:
     """One pass. Each part adds its normal equations, which are solved whenever the rows have doubled."""
     model, hidden, logs, scores = fit.model, fit.layout.hidden, list[Observed](), []
     grams = information = moments = fit.path.means.new_zeros(())
@@ -107,4 +118,4 @@ def _on_all_rows(fit: Fit, parts: list[Chains], device: torch.device) -> Learned
     revealed = replace(sums, grams=grams).revealed(model)
     model = replace(model, dynamics=replace(model.dynamics, posteriors=revealed))
     log = replace(Observed.joined(logs), noise=path.covariances.mean(0))
-    return Learned(model, log, torch.cat(scores), Clues.of(parts[0]))
+    return model, log, torch.cat(scores)

@@ -80,12 +80,16 @@ class Dynamics:
         """The mean and the deviation of the next change."""
         if not self.layout.context:
             return context, context
+        tree, changes = self._context_changes
+        count = min(max(len(changes) // _ROWS_PER_NEIGHBOUR, _FEWEST_NEIGHBOURS), len(changes))
+        changes = changes[tree.query(context.numpy(), range(1, count + 1))[1]]
+        return changes.mean(1), changes.std(1, correction=0)
+
+    @cached_property
+    def _context_changes(self) -> tuple[KDTree, Tensor]:
         going = self.sample.take(self.sample.continues > 0)
         own = slice(self.layout.moving, self.layout.present)
-        count = min(max(len(going) // _ROWS_PER_NEIGHBOUR, _FEWEST_NEIGHBOURS), len(going))
-        near = KDTree(going.before[:, own].numpy()).query(context.numpy(), range(1, count + 1))[1]
-        changes = (going.after - going.before)[:, own][near]
-        return changes.mean(1), changes.std(1, correction=0)
+        return KDTree(going.before[:, own].numpy()), (going.after - going.before)[:, own]
 
 
 def _targets(log: Observed, mean_reward: float, can_end: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """Lets the log's likelihood decide how many earlier actions count, and whether a cause is hidden."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from scipy.ndimage import gaussian_filter1d
@@ -22,11 +22,15 @@ _COST, _LAG_COST_PER_ROW, _HIDDEN_COST_PER_ROW = 4.0, 0.003, 0.01
 _HEED = 0.4
 _NEGLIGIBLE = 0.02  # Of the steps' variance. With less left over, no cause of any weight is hidden.
 _STRONG = 0.3  # Of the variance of an action's largest effect.
+_RULED_OUT = 10  # In log odds against the best shape.
 _RUNNING = 2.0  # The width of a running mean, in steps.
 
 
-def find_structure(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fit]) -> Fit:
-    """Coarse features find the candidates. `refine` adds the fine ones, as misfit can pass for memory."""
+def structures(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fit]) -> Iterator[Fit]:
+    """The best fit, and then those of other shapes that the log does not rule out.
+
+    Coarse features find the candidates. `refine` adds the fine ones, as misfit can pass for memory.
+    """
     known = int(((chains.past >= 0).double().mean(0) > _LEAST_KNOWN).sum())
     each_lag = chains.log.design.lasting.shape[1] * (1 + chains.log.layout.seen)
     most = min(known, _MOST_PAST_FEATURES // each_lag)
@@ -39,21 +43,32 @@ def find_structure(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fi
     dynamics = fit.model.dynamics
     unexplained = dynamics.scatter.covariance.diagonal() / dynamics.targets(dynamics.sample).var(0)
     if known < 2 or unexplained[: fit.layout.seen].max() < _NEGLIGIBLE:
-        return fit
+        yield fit
+        return
     assert fit.model.operator is not None
     heed = _HEED * fit.model.operator.deliberation(dynamics.sample)
     cost = _COST + _HIDDEN_COST_PER_ROW * len(chains)
     coarse_goal, goal = (each.evidence + heed * each.of_actions + cost for each in (coarse, fit))
     # A hidden cause takes over the faint effects that follow the delay.
     delay = min(_delay(longest), coarse.layout.lags)
-    rival = Fit.first(chains, delay, noise, _lasting_errors(longest, delay))
-    rival = rival.improved(_HIDDEN_ROUNDS, coarse_goal, heed)
-    if rival.evidence <= coarse_goal:
-        return fit
-    rival = refine(rival)
-    if rival.evidence + heed * rival.of_actions <= goal:
-        return fit
-    return rival.improved(_HIDDEN_ROUNDS // 2)
+    hidden = Fit.first(chains, delay, noise, _lasting_errors(longest, delay))
+    hidden = hidden.improved(_HIDDEN_ROUNDS, coarse_goal, heed)
+    shapes, best = [coarse, hidden, longest], fit
+    if hidden.evidence > coarse_goal:
+        refined = refine(hidden)
+        if refined.evidence + heed * refined.of_actions > goal:
+            best = refined.improved(_HIDDEN_ROUNDS // 2)
+    yield best
+
+    # Only `hidden` has the actions in its evidence.
+    odds = {
+        each.layout: each.evidence + heed * each.of_actions * (each is not hidden)
+        for each in shapes
+    }
+    least = odds[hidden.layout if best.layout.hidden else coarse.layout] - _RULED_OUT
+    for each in {each.layout: each for each in shapes}.values():
+        if each.layout != best.layout and odds[each.layout] > least:
+            yield fit if each is coarse else refine(each)
 
 
 def _shortened(fit: Fit) -> Fit:

@@ -30,6 +30,7 @@ _PERTURBED_ROWS, _LEAST_BLOCK = 4096, 1024
 # The tuned ridge is multiplied by one of these. Without that, errors of extrapolation can grow
 # from step to step.
 RIDGE_FACTORS = 3, 10, 30, 100
+_RARE = -np.log(0.025) / 1.96  # No event in n tries allows a rate of 3.7 / n, or 1.96 deviations.
 
 
 class _Solution(NamedTuple):
@@ -174,6 +175,7 @@ class FittedQEvaluation:
             # A whole system has no such bias, and large noise can double it. The interval spans both.
             parts = values[place] * data.start_weights + weights[place] * errors[place] - bias / 2
             allowances = {self._name: missed, NOISE: bias.sum(keepdims=True)}
+            allowances["rare rewards"] = _unseen_rarities(weights[place], errors[place])
             terms.append(Terms(parts, allowances, weights[place]))
         return terms
 
@@ -242,6 +244,15 @@ class FittedQEvaluation:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, device=self._before.device)
+
+
+def _unseen_rarities(weights: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Resampling cannot show an event that the weighted rows happen to lack, though others have it."""
+    if not weights.any():
+        return weights
+    least = _RARE * np.abs(errors).max() * (weights @ weights) / np.abs(weights).sum()
+    lacking = max(least**2 - np.square(weights * errors).sum(), 0) ** 0.5
+    return lacking * weights / np.linalg.norm(weights)
 
 
 def _with_ones(block: Tensor) -> Tensor:

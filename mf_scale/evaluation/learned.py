@@ -12,6 +12,7 @@ from mf_scale.data.arrays import to_numpy
 from mf_scale.dynamics.chains import are_first
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
+from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, GetLabels, Policy, Table
 from mf_scale.fqi.fitted_backup import prepare_backup, split_memory
@@ -33,7 +34,7 @@ from mf_scale.storage import Tree
 _HARMLESS_OVERLAP = 0.02
 _PROBES, _LEAST_AGREEMENT = 1024, 0.6
 _STRETCH = 128
-_TUNED = ("view", "outer", "rank", "ridge")
+_TUNED = ("backup", "view", "outer", "rank", "ridge")
 
 
 class LearnedPolicy(Policy):
@@ -61,6 +62,15 @@ class LearnedPolicy(Policy):
                 f"{data.actions.region_labels.tolist()}; give a log with the same labels."
             )
         summaries = data.summaries_for(self.encoding)
+        choices = self._on_logged_histories(summaries, data)
+        if greedy.memory is None:
+            return choices
+        seen = greedy.function.spec.view.to(CPU).read(summaries, data.steps.state, data.budget)
+        own = Remembering(greedy.memory.to(CPU), seen, data.same_actions(greedy.labels))
+        return replace(choices, controller=own)
+
+    def _on_logged_histories(self, summaries: Summaries, data: EvaluationData) -> Choices:
+        greedy = self.greedy
         steps = self.levers.snapped(data.logged, None)[0] if self.levers else data.logged
         found, rewards = greedy.coverage.fingerprint.recognise(summaries, steps)
         overlap = found * self.summary["data"]["transitions"] / len(data.steps)

@@ -1,8 +1,9 @@
 """A policy's value in fitted dynamics, and each transition's influence on it."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +13,18 @@ from torch.nn.functional import pad
 
 from mf_scale.dynamics.algebra import cubature, identity
 from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.dynamics.learning import Learned
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.planning import leaving
+from mf_scale.dynamics.simulation import simulate
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.latent import LatentView
+from mf_scale.evaluation.closed_loop import Remembering, SimulatedController
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, Table
 from mf_scale.evaluation.probes import Probes, Sight, nearest
+from mf_scale.evaluation.refutation import Refutation
 from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
 from mf_scale.fqi.fitted_backup import fit_dynamics
@@ -30,13 +35,10 @@ MOST_GAMMA = 0.998  # Past this, the backups would take too long.
 ANCHORS = "anchors"  # The allowance for their being too few.
 _LEFT_OUT = 1e-4
 _ROWS_AT_ONCE, _ROWS_PER_NEIGHBOUR = 4096, 128
-# The correction for sampling noise is of first order, and has been off by about this share of itself.
-_ERROR_OF_CORRECTION = 0.4
-_ERROR_OUTSIDE = 0.5  # Of a step outside the log, in deviations of the reward.
 _MOST_OUTSIDE = 0.4
-_MOST_COMPARED = 512
+_MOST_COMPARED, _MOST_TESTED = 512, 2**14
 _WALKS, _MOST_STEPS, _FADED = 128, 48, 0.1
-_FAR = 100  # A walk stops there, so that it cannot overflow.
+_NEAREST_VISITS = 8
 
 
 class _Stage(NamedTuple):
@@ -59,39 +61,70 @@ class _Run(NamedTuple):
     Attributes:
         parts: (n,) they add up to the value.
         visits, later: (M, stages) the discounted time at each anchor, with and without the first step.
-        weights: (features, targets) they turn a row's features into the influence of its residuals.
     """
 
     stages: list[_Stage]
     parts: np.ndarray
     visits: Tensor
     later: Tensor
-    weights: Tensor
 
     @property
     def values(self) -> Tensor:
         return torch.cat([stage.values for stage in self.stages], dim=1)
 
 
+class _Walks(NamedTuple):
+    """Simulated runs, by step and then by run. The `weights` add up to a run's discounted length."""
+
+    states: Tensor
+    actions: Tensor
+    weights: Tensor
+    reached: Tensor
+
+
+class _Followed(NamedTuple):
+    """A policy at the anchors, what it gains `between` them, and its walks if it had to be run."""
+
+    run: _Run
+    between: float
+    walks: _Walks | None
+
+    @property
+    def value(self) -> float:
+        return self.run.parts.sum() + self.between
+
+
 class ModelEvaluation:
     """The value is found at the anchors, where a policy acts as it does at nearby logged states."""
 
-    def __init__(self, data: EvaluationData, view: LatentView) -> None:
-        steps, view, self._data = data.steps, view.to(CPU), data
-        self._rows = distinct_rows(data.originals, len(steps), data.seed)
-        seen = [
+    @classmethod
+    def of(cls, data: EvaluationData, view: LatentView) -> "ModelEvaluation":
+        """In the best model, with its rivals."""
+        steps, view = data.steps, view.to(CPU)
+        rows = distinct_rows(data.originals, len(steps), data.seed)
+        before, after = (
             view.read(data.summaries, each, data.budget) for each in (steps.state, steps.reached())
-        ]
-        sizes, timeline = data.summaries.sizes, Timeline.of(data.summaries, steps, self._rows)
-        model, self._log, self._scores, _ = fit_dynamics(
-            data.problem, view, seen[0], seen[1], sizes, self._rows, timeline, data.seed
         )
+        sizes, timeline = data.summaries.sizes, Timeline.of(data.summaries, steps, rows)
+        found = fit_dynamics(data.problem, view, before, after, sizes, rows, timeline, data.seed)
+        best, *rivals = (cls(data, each, rows, [before, after]) for each in found)
+        best._rivals = rivals
+        return best
+
+    def __init__(
+        self, data: EvaluationData, learned: Learned, rows: np.ndarray, seen: list[Tensor]
+    ) -> None:
+        """`learned` has the distinct `rows`, and `seen` all rows' coordinates before and after."""
+        steps, self._data, self._rows, self._seen = data.steps, data, rows, seen
+        model, self._log, self._scores, _ = self.learned = learned
         places = np.zeros(len(steps), np.int64)
         places[data.originals[self._rows]] = np.arange(len(self._rows))
         self._points = [
             each[places[data.originals]] for each in (self._log.before, self._log.after)
         ]
-        self._dynamics = model.dynamics
+        self._dynamics, self.has_runs = model.dynamics, model.has_runs
+        self._rivals, self._runs = list[ModelEvaluation](), dict[Choices, _Followed]()
+        self._places = places[data.originals]
         self._problem = AnchorProblem.of(
             self._log, self._dynamics, data.gamma, model.has_narrow_log
         )
@@ -128,10 +161,37 @@ class ModelEvaluation:
             ),
         }
 
-    def needs_history(self, policy: Choices) -> bool:
-        """Whether a method that takes one population for the state would misjudge the policy."""
-        layout = self._log.layout
-        return bool(policy.tables and (layout.lags or (layout.hidden and policy.own.has_memory)))
+    def doubts(self, name: str, policy: Choices) -> list[str]:
+        """They hold whichever method gives its value."""
+        if not (policy.tables and self.has_runs):
+            return []
+        layout, labels = self._log.layout, self._data.actions.region_labels
+        doubts = self._refutation.doubts(name, self._counts(policy), labels)
+        if (layout.lags or layout.hidden) and not self.can_follow(policy):
+            doubts.append(
+                f"Earlier steps matter in this log, but the estimate for {name} could not allow for them."
+            )
+        return doubts
+
+    def missed(self, policy: Choices) -> np.ndarray:
+        """Each transition's part of what the model's errors say that it misses of the value."""
+        data, stages = self._data, self._followed(policy).run.stages
+        found = self._refutation.missed(stages[len(stages) // 2].ahead, self._counts(policy))
+        return data.units.scale * np.bincount(
+            data.timeline.order[: len(found)], found, len(data.steps)
+        )
+
+    def _counts(self, policy: Choices) -> Tensor:
+        """Its discounted steps in each region of actions."""
+        run = self._followed(policy).run
+        chances = torch.stack([each.chances for each in run.stages], 2)
+        return (run.visits[:, None] * chances).sum((0, 2)) @ self._log.design.regions
+
+    @cached_property
+    def _refutation(self) -> Refutation:
+        order, follows = (each[:_MOST_TESTED] for each in self._data.timeline[:2])
+        in_time = self.learned.take(torch.from_numpy(self._places[order]))
+        return Refutation(in_time, self._problem, torch.from_numpy(follows))
 
     @cached_property
     def _strays(self) -> bool:
@@ -147,26 +207,75 @@ class ModelEvaluation:
         if self._strays:
             return False
         regions = self._data.actions.in_region
-        return not policy.tables or self._sights[policy.own.has_memory].explains(
-            policy.own, regions
-        )
+        if policy.controller or not policy.tables:
+            return True
+        return self._sights[False].explains(policy.own, regions)
+
+    def _followed(self, policy: Choices) -> _Followed:
+        if policy not in self._runs:
+            self._runs[policy] = self._follow_whole(policy)
+        return self._runs[policy]
+
+    def _follow_whole(self, policy: Choices) -> _Followed:
+        if not policy.tables:
+            return _Followed(self._follow_log(), 0.0, None)
+        if policy.controller:
+            return self._in_closed_loop(policy.controller)
+        tables = [each.own for each in policy.in_time(self._data.horizon or 1)]
+        run = self._follow(tables)
+        return _Followed(run, self._between_anchors(tables, run), None)
+
+    def _in_closed_loop(self, policy: Remembering) -> _Followed:
+        """A policy without memory that acts alike at the same states has the same value."""
+        data, problem = self._data, self._problem
+        rng, model = np.random.default_rng([data.seed, 16]), self.learned.model
+        starts = self._points[0][np.resize(rng.permutation(data.starts), _WALKS)]
+        choose = SimulatedController(policy, model, problem, self._seen[0], data.horizon, rng)
+        walks = self._walks(starts, choose, data.horizon or _MOST_STEPS, rng)
+        stages = walks if data.horizon else [each.flatten(0, 1)[None] for each in walks]
+        chances, every = [], identity(problem.rewards)
+        for states, actions, *_ in zip(*stages, strict=True):
+            near = nearest(problem.metric(problem.anchors), problem.metric(states), _NEAREST_VISITS)
+            chances.append(every[actions[near]].mean(1))
+        run, between = self._run(chances, np.zeros(len(data.steps))), 0.0
+        for stage, states, actions, weights, _ in zip(run.stages, *stages, strict=True):
+            advantages = problem.interpolation(stage.q - stage.values, states)
+            between += float(weights @ advantages.gather(1, actions[:, None]))
+        return _Followed(run, between, walks)
+
+    def _walks(
+        self,
+        starts: Tensor,
+        choose: Callable[[Tensor], Tensor],
+        most: int,
+        rng: np.random.Generator,
+    ) -> _Walks:
+        data, rows, alive = self._data, [], starts.new_full((len(starts),), 1 / len(starts))
+        for states, actions, (draws, _, continues) in islice(
+            simulate(self._dynamics, starts, choose, rng), most
+        ):
+            rows.append((states, actions, alive, draws.mean(0), continues))
+            alive = data.gamma * alive * continues
+            if alive.sum() < _FADED and not data.horizon:
+                break
+        states, actions, weights, reached, continues = map(torch.stack, zip(*rows, strict=True))
+        if len(rows) != data.horizon:  # The later half stands for the steps that were not walked.
+            later = slice(len(rows) // 2, None)
+            kept = (
+                data.endless_gamma
+                * (weights * continues)[later].sum()
+                / weights[later].sum().clamp_min(1e-300)
+            )
+            weights[later] += alive / (1 - kept) / len(weights[later])
+        return _Walks(states, actions, weights, reached)
 
     def solve(self, policy: Choices) -> Terms:
         data, scale = self._data, self._data.units.scale
+        run, between, walks = followed = self._followed(policy)
         in_time = policy.in_time(data.horizon or 1)
-        if policy.tables:
-            folds = (
-                zip(*(each.tables for each in in_time), strict=True)
-                if len(policy.tables) > 1
-                else ()
-            )
-            runs = [self._follow(list(each)) for each in ([each.own for each in in_time], *folds)]
-        else:
-            runs = [self._follow_log()]
-        run, influences = runs[0], self._influences(runs)
-        between = (
-            self._between_anchors([each.own for each in in_time], run) if policy.tables else 0.0
-        )
+        folds = zip(*(each.tables for each in in_time), strict=True)
+        runs = [run, *(self._follow(list(each)) for each in folds if len(policy.tables) > 1)]
+        influences = self._influences(weights := self._weights(runs))
         parts = run.parts + between * data.start_weights
         # Fitting has shrunk the residuals.
         used = max(fit.freedom for fit in self._dynamics.posteriors) / len(self._log)
@@ -176,20 +285,16 @@ class ModelEvaluation:
             held_out = np.take_along_axis(influences[1:], data.fold[None, self._rows], axis=0)[0]
             parts[self._rows] += held_out - influences[1:].mean(0)
 
-        # Without the correction for noise, the influences would add up to the prior's pull.
-        means = torch.column_stack([fit.mean for fit in self._dynamics.posteriors])
-        correction = float((run.weights * means / self._priors).sum()) - influences[0].sum()
-        unlearned = run.weights / self._priors.sqrt()
-        outside = self._outside(run)
-        guessed = _ERROR_OUTSIDE * outside / (1 - data.endless_gamma)
         left_out = (run.visits * self._problem.interpolation.left_out_errors(run.values)).sum(1)
-        noise = [_ERROR_OF_CORRECTION * correction, self._curvature(run)]
+        rivals = [each._followed(policy).value - followed.value for each in self._rivals]
         allowances = {
             # For the logging policy, this would count the luck of its actions a second time.
-            ANCHORS: scale * bool(policy.tables) * np.append(left_out.numpy(), between / 2),
-            "dynamics": scale * np.append(unlearned.numpy(), guessed),
-            f"{NOISE} in the dynamics": scale * np.array(noise),
+            ANCHORS: scale * bool(policy.tables) * left_out.numpy(),
+            "dynamics": scale * (weights[0] / self._priors.sqrt()).numpy().ravel(),
+            "rivals": scale * np.array(rivals),
+            f"{NOISE} in the dynamics": scale * np.array([self._curvature(run)]),
         }
+        outside = self._outside(walks or self._walks_of(run))
         cells = self._cells[1]
         visits = run.visits.sum(1).numpy()[cells] / np.bincount(cells)[cells]
         return Terms(scale * parts, allowances, visits, outside * (outside > _MOST_OUTSIDE))
@@ -211,32 +316,27 @@ class ModelEvaluation:
         weights = run.later.numpy()[cells] / np.bincount(cells)[cells, None]
         return first[:, 0].mean() + (later * weights).sum()
 
-    def _outside(self, run: _Run) -> float:
-        """The share of the steps that end outside the log. The anchors would hold a run inside."""
-        data, metric, anchors = self._data, self._problem.metric, self._problem.anchors
+    def _walks_of(self, run: _Run) -> _Walks:
+        """Without the anchors, which would hold a run inside the log."""
+        data, problem = self._data, self._problem
         sources, rng = (run.visits - run.later)[:, 0].relu(), np.random.default_rng([data.seed, 15])
+        stages = cycle(run.stages)
 
         def drawn(chances: Tensor) -> Tensor:
             below = chances.cumsum(1)
             return (below < below[:, -1:] * torch.from_numpy(rng.random((_WALKS, 1)))).sum(1)
 
-        states, points = anchors[drawn(sources.expand(_WALKS, -1))], metric(anchors)
-        alive, weights, reached = sources.sum().expand(_WALKS), [], []
-        for step in range(min(data.horizon or _MOST_STEPS, _MOST_STEPS)):
-            chances = run.stages[step if data.horizon else 0].chances
-            action = drawn(chances[nearest(metric(states), points)[:, 0]])
-            draws, _, continues = self._dynamics(states, self._log.design.effects[action])
-            weights.append(alive := alive * continues)
-            reached.append(draws.mean(0))
-            states = draws[rng.integers(len(draws), size=_WALKS), np.arange(_WALKS)]
-            states, alive = states.clamp(-_FAR, _FAR), data.gamma * alive
-            if alive.mean() < _FADED:
-                break
-        leaves = leaving(torch.cat(reached), self._sample, data.seed).view(-1, _WALKS)
-        share = (torch.stack(weights) * leaves).sum(0) * (1 - data.endless_gamma)
-        # The last step stands for those that were not walked.
-        rest = alive * leaves[-1] * (len(leaves) != data.horizon)
-        return min(float((share + rest).mean()), 1.0)
+        def choose(states: Tensor) -> Tensor:
+            return drawn(next(stages).chances[problem.nearest(states)])
+
+        starts = problem.anchors[drawn(sources.expand(_WALKS, -1))]
+        walks = self._walks(starts, choose, min(data.horizon or _MOST_STEPS, _MOST_STEPS), rng)
+        return walks._replace(weights=walks.weights * sources.sum())
+
+    def _outside(self, walks: _Walks) -> float:
+        """The share of the steps that end outside the log."""
+        leaves = leaving(walks.reached.flatten(0, 1), self._sample, self._data.seed)
+        return min(float(walks.weights.flatten() @ leaves) * (1 - self._data.endless_gamma), 1.0)
 
     def _curvature(self, run: _Run) -> float:
         """What sampling noise does to the value at second order, which is not corrected."""
@@ -290,21 +390,27 @@ class ModelEvaluation:
                 parts[rows] += weights[rows] * found
                 sources += np.bincount(cells, weights, len(values))
         visits = self._visits(stages, torch.from_numpy(sources))
-        pairs = (visits[:, None] * torch.stack(chances, 2)).flatten(0, 1)
-        slopes = problem.slopes(
-            torch.cat([each.ahead for each in stages], 1), self._reached, self._log.layout.moving
-        )
-        weights = [
-            torch.cholesky_solve(self._design.T @ (pairs * slope).sum(1, keepdim=True), fit.lower)
-            for slope, fit in zip(slopes, self._dynamics.posteriors, strict=False)
-        ]
         later = visits.clone()
         later[:, 0] -= torch.from_numpy(sources)
-        return _Run(stages, parts, visits, later, torch.cat(weights, dim=1))
+        return _Run(stages, parts, visits, later)
 
-    def _influences(self, runs: list[_Run]) -> np.ndarray:
+    def _weights(self, runs: list[_Run]) -> Tensor:
+        """(runs, features, targets) they turn a row's features into the influence of its residuals."""
+        stages = [stage for run in runs for stage in run.stages]
+        visits = torch.cat([run.visits for run in runs], dim=1)
+        pairs = (visits[:, None] * torch.stack([each.chances for each in stages], 2)).flatten(0, 1)
+        aheads = torch.cat([each.ahead for each in stages], dim=1)
+        slopes = self._problem.slopes(aheads, self._reached, self._log.layout.moving)
+        sums = ((pairs * slope).unflatten(1, (len(runs), -1)).sum(2) for slope in slopes)
+        weights = [
+            torch.cholesky_solve(self._design.T @ each, fit.lower).T
+            for each, fit in zip(sums, self._dynamics.posteriors, strict=False)
+        ]
+        return torch.stack(weights, dim=2)
+
+    def _influences(self, weights: Tensor) -> np.ndarray:
         """(runs, distinct rows) how far each row's residuals have moved each value."""
-        weights, blocks = torch.stack([run.weights for run in runs]), []
+        blocks = []
         for span in spans(len(self._log), _ROWS_AT_ONCE):
             rows = self._log.take(span)
             design = self._dynamics.features(rows.before, rows.taken)

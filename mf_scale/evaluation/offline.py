@@ -1,8 +1,10 @@
 """Estimates of several policies from one log."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.balancing import BalancingFeatures
@@ -34,86 +36,123 @@ def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[E
         chosen = {policy: policy.choices(data) for policy in dict.fromkeys(policies)}
     with progress.stage("evaluate"):
         # The summaries were made with the first model's maps, so only its tuning can apply.
-        tuned, view = _tune(data, next((chosen[k].tuned for k in policies if k.encoding), None))
-        terms, support = _q_evaluation(list(chosen.values()), data, tuned)
-        model = ModelEvaluation(data, view) if view else None
-        found = {
-            policy: _judge(policy.name, choices, own, model, support, data)
-            for (policy, choices), own in zip(chosen.items(), terms, strict=True)
-        }
-        return [found[each] for each in policies]
+        methods = Methods(data, next((chosen[k].tuned for k in policies if k.encoding), None))
+        found = methods.estimates([(policy.name, own) for policy, own in chosen.items()])
+        by_policy = dict(zip(chosen, found, strict=True))
+        return [by_policy[each] for each in policies]
 
 
-def _tune(
-    data: EvaluationData, known: Hyperparameters | None
-) -> tuple[Hyperparameters, LatentView | None]:
-    """The kernel for fitted Q-evaluation, and a view whose dynamics agree with the log, if any does."""
-    plan = plan_without_rows(data.config)
-    given = data.problem, data.summaries, data.originals, data.config.model, plan, data.seed
-    known = known or choose_model(*given).hyperparameters
-    if not isinstance(view := known.spec.view, LatentView):
-        return known, None
-    return tune_q(*given).hyperparameters, view if data.endless_gamma <= MOST_GAMMA else None
+class Methods:
+    """Fitted dynamics and fitted Q-evaluation for one log. `known` spares a new tuning.
 
+    Attributes:
+        model: None unless some dynamics agree with the log.
+    """
 
-def _q_evaluation(
-    policies: list[Choices], data: EvaluationData, tuned: Hyperparameters
-) -> tuple[list[Terms], Support]:
-    numbers, balancing = (data.steps.state, data.steps.next_state), BalancingFeatures(data)
-    before, after = (tuned.spec.read(data.summaries, each, data.budget) for each in numbers)
-    terms: dict[Choices, Terms] = {}
-    for by_action in (True, False):
-        if alike := [each for each in policies if bool(each.tables) == by_action]:
-            method = FiniteEvaluation if data.horizon else FittedQEvaluation
-            fqe = method(data, tuned, balancing, before, after, by_action)
-            for span in spans(len(alike), _POLICIES_AT_ONCE):
-                terms.update(zip(alike[span], fqe.solve(alike[span]), strict=True))
-    return [terms[each] for each in policies], Support(data, balancing, before, after)
-
-
-def _judge(
-    name: str,
-    policy: Choices,
-    terms: Terms,
-    model: ModelEvaluation | None,
-    support: Support,
-    data: EvaluationData,
-) -> Estimate:
-    """The fitted dynamics are usually sharper. Fitted Q-evaluation assumes less, and checks them."""
-    estimate = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
-    doubts = _few_transitions(name, terms)
-    if data.horizon and not policy.tables and (counted := return_weights(data)).any():
-        terms, doubts = Terms(counted * data.rewards, {}, counted, outside=0.0), []
-        estimate = _estimate(name, "the logged returns", terms, data)
-    elif model and model.can_follow(policy):
-        found = model.solve(policy)
-        modelled = _estimate(name, "fitted dynamics" + policy.note, found, data)
-        # A policy can have finer detail than the anchors resolve.
-        is_resolved = np.linalg.norm(found.allowances[ANCHORS]) <= estimate.deviation
-        is_sharp = modelled.deviation <= _MOST_WIDER * estimate.deviation
-        # Only the dynamics correct for sampling noise.
-        is_noisy = np.linalg.norm(estimate.allowances.get(NOISE, 0.0)) > _NOISY * estimate.deviation
-        if model.needs_history(policy):
-            terms, estimate, doubts = found, modelled, []
-        elif is_resolved and (is_sharp or is_noisy):
-            terms, (estimate, doubts) = found, _reconciled(modelled, estimate)
-    elif model and model.needs_history(policy):
-        doubts.append(
-            f"Earlier steps matter in this log, but the estimate for {name} could not allow for them."
+    def __init__(self, data: EvaluationData, known: Hyperparameters | None) -> None:
+        plan = plan_without_rows(data.config)
+        self._given = (
+            data.problem,
+            data.summaries,
+            data.originals,
+            data.config.model,
+            plan,
+            data.seed,
         )
-    doubts = [*data.doubts, *policy.doubts, *support.doubts(name, policy, terms), *doubts]
-    if len(data.starts) < _ENOUGH_STARTS:
-        doubts.append(
-            f"The value is over the first states of only {len(data.starts)} episodes, and may not "
-            "hold for others."
-        )
-    low, high = estimate.bounds
-    value = float(np.clip(estimate.value, low, high))
-    if abs(value - estimate.value) > 0.01 * (high - low) + estimate.rounding:
-        doubts.append(
-            f"The estimate for {name} was beyond what the logged rewards could add up to."
-        )
-    return estimate._replace(value=value, doubts=doubts)
+        self._data, self._chosen = data, known or choose_model(*self._given).hyperparameters
+        self.balancing, self.model = BalancingFeatures(data), None
+        if (
+            isinstance(view := self._chosen.spec.view, LatentView)
+            and data.endless_gamma <= MOST_GAMMA
+        ):
+            self.model = ModelEvaluation.of(data, view)
+
+    def estimates(self, policies: Sequence[tuple[str, Choices]]) -> list[Estimate]:
+        """Of policies with these names."""
+        direct = self._q_evaluation([each for _, each in policies if not self._is_tested(each)])
+        return [self._judge(name, each, direct.get(each)) for name, each in policies]
+
+    def _is_tested(self, policy: Choices) -> bool:
+        """Successive steps can refute the dynamics. Fitted Q-evaluation would ignore their order."""
+        return bool(self.model and self.model.has_runs and self.model.can_follow(policy))
+
+    @cached_property
+    def _tuned(self) -> Hyperparameters:
+        """The kernel for fitted Q-evaluation."""
+        is_latent = isinstance(self._chosen.spec.view, LatentView)
+        return tune_q(*self._given).hyperparameters if is_latent else self._chosen
+
+    @cached_property
+    def _points(self) -> list[Tensor]:
+        """That kernel's input, before and after each step."""
+        return self._read(self._tuned)
+
+    @cached_property
+    def _support(self) -> Support:
+        has_runs = self.model and self.model.has_runs
+        points = self._read(self._chosen) if has_runs else self._points
+        return Support(self._data, self.balancing, *points)
+
+    def _read(self, tuned: Hyperparameters) -> list[Tensor]:
+        data = self._data
+        numbers = data.steps.state, data.steps.next_state
+        return [tuned.spec.read(data.summaries, each, data.budget) for each in numbers]
+
+    def _q_evaluation(self, policies: list[Choices]) -> dict[Choices, Terms]:
+        data, terms = self._data, dict[Choices, Terms]()
+        for by_action in (True, False):
+            if alike := [each for each in policies if bool(each.tables) == by_action]:
+                method, (before, after) = (
+                    FiniteEvaluation if data.horizon else FittedQEvaluation,
+                    self._points,
+                )
+                fqe = method(data, self._tuned, self.balancing, before, after, by_action)
+                for span in spans(len(alike), _POLICIES_AT_ONCE):
+                    terms.update(zip(alike[span], fqe.solve(alike[span]), strict=True))
+        return terms
+
+    def _judge(self, name: str, policy: Choices, direct: Terms | None) -> Estimate:
+        data = self._data
+        terms, estimate = self._best(name, policy, direct)
+        doubts = [*data.doubts, *policy.doubts, *self._support.doubts(name, policy, terms)]
+        doubts += estimate.doubts + (self.model.doubts(name, policy) if self.model else [])
+        if len(data.starts) < _ENOUGH_STARTS:
+            doubts.append(
+                f"The value is over the first states of only {len(data.starts)} episodes, and may not "
+                "hold for others."
+            )
+        low, high = estimate.bounds
+        value = float(np.clip(estimate.value, low, high))
+        if abs(value - estimate.value) > 0.01 * (high - low) + estimate.rounding:
+            doubts.append(
+                f"The estimate for {name} was beyond what the logged rewards could add up to."
+            )
+        return estimate._replace(value=value, doubts=doubts)
+
+    def _best(self, name: str, policy: Choices, terms: Terms | None) -> tuple[Terms, Estimate]:
+        """The fitted dynamics are usually sharper. Fitted Q-evaluation gave any `terms`."""
+        data, model, method = self._data, self.model, "fitted dynamics" + policy.note
+        if data.horizon and not policy.tables and (counted := return_weights(data)).any():
+            terms = Terms(counted * data.rewards, {}, counted, outside=0.0)
+            return terms, _estimate(name, "the logged returns", terms, data)
+        if terms is None:
+            assert model
+            found = model.solve(policy)
+            modelled, missed = _estimate(name, method, found, data), model.missed(policy)
+            check = Estimate(name, missed.sum(), np.bincount(data.run, missed), {}, "", [], "")
+            return found, _checked(modelled, check, "their errors after each action suggest")
+        direct = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
+        direct = direct._replace(doubts=_few_transitions(name, terms))
+        if model and model.can_follow(policy):
+            modelled = _estimate(name, method, found := model.solve(policy), data)
+            # A policy can have finer detail than the anchors resolve.
+            is_resolved = np.linalg.norm(found.allowances[ANCHORS]) <= direct.deviation
+            is_sharp = modelled.deviation <= _MOST_WIDER * direct.deviation
+            # Only the dynamics correct for sampling noise.
+            is_noisy = np.linalg.norm(direct.allowances.get(NOISE, 0.0)) > _NOISY * direct.deviation
+            if is_resolved and (is_sharp or is_noisy):
+                return found, _checked(modelled, direct.less(modelled), "fitted Q-evaluation gives")
+        return terms, direct
 
 
 def _estimate(name: str, method: str, terms: Terms, data: EvaluationData) -> Estimate:
@@ -127,15 +166,14 @@ def _estimate(name: str, method: str, terms: Terms, data: EvaluationData) -> Est
     )
 
 
-def _reconciled(modelled: Estimate, direct: Estimate) -> tuple[Estimate, list[str]]:
-    """The first, widened by any disagreement that chance does not explain, and a doubt if it is clear."""
-    gap = direct.less(modelled)
+def _checked(modelled: Estimate, gap: Estimate, source: str) -> Estimate:
+    """Widened by a second estimate's `gap` beyond chance, and doubted if that is clear and large."""
     doubt = (
         f"Two methods disagree about {modelled.name}: the fitted dynamics give {modelled.value:.4g}, "
-        f"and fitted Q-evaluation gives {direct.value:.4g}."
+        f"and {source} {modelled.value + gap.value:.4g}."
     )
-    is_clear = abs(gap.value) > _CLEARLY * gap.deviation
-    return modelled._replace(check=gap), [doubt] * is_clear
+    is_clear = abs(gap.value) > max(_CLEARLY * gap.deviation, modelled.deviation)
+    return modelled._replace(check=gap, doubts=[doubt] if is_clear else [])
 
 
 def _few_transitions(name: str, terms: Terms) -> list[str]:
@@ -144,4 +182,4 @@ def _few_transitions(name: str, terms: Terms) -> list[str]:
         f"The log is so short, or so unlike what {name} does, that it counts as about "
         f"{max(effective, 1):.0f} transitions."
     )
-    return [doubt] * bool(exceeds(_ENOUGH_TRANSITIONS, effective))
+    return [doubt] if exceeds(_ENOUGH_TRANSITIONS, effective) else []

@@ -15,6 +15,7 @@ from mf_scale.data.populations import Populations
 from mf_scale.data.spaces import to_row
 from mf_scale.data.store import Store
 from mf_scale.errors import InputError
+from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.fqi.policy import Decisions
 from mf_scale.model.encoding import Encoding
@@ -54,6 +55,7 @@ class Choices:
         note: added to the name of the method.
         whole: the table of a cross-fitted policy's own fit, on all the folds.
         tuned: hyperparameters that suit this log, if the policy has some. They spare a new tuning.
+        controller: the policy itself, if it has a memory and so must be run.
         later: its choices at the steps after the first, if they depend on the steps that are left.
     """
 
@@ -62,6 +64,7 @@ class Choices:
     doubts: list[str] = field(default_factory=list)
     tuned: Hyperparameters | None = None
     whole: Table | None = None
+    controller: Remembering | None = None
     later: list["Choices"] = field(default_factory=list)
 
     def in_time(self, steps: int) -> list["Choices"]:

@@ -53,9 +53,9 @@ class Evaluation:
     def figures(self) -> str:
         """The value and its interval, to the digits that the interval's width makes meaningful."""
         if self.high - self.low <= 1e-13 * abs(self.value):
-            return f"{self.value:,.6g} (no spread)"
+            return f"{self.value:z,.6g} (no spread)"
         digits = int(np.clip(1 - np.floor(np.log10(self.high - self.low)), 0, 300))
-        form = f",.{digits}f" if digits < 8 and abs(self.value) < 1e15 else ".3g"
+        form = f"z,.{digits}f" if digits < 8 and abs(self.value) < 1e15 else "z.3g"
         return f"{self.value:{form}} ({self.low:{form}} to {self.high:{form}})"
 
     def __str__(self) -> str:

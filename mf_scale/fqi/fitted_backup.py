@@ -1,7 +1,7 @@
 """Sets up Q-iteration on anchor populations, with a backup through fitted dynamics."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -102,9 +102,8 @@ def prepare_backup(
             Timeline.of(summaries, steps, rows),
         )
         sizes, first = summaries.sizes, steps.first_rows(timeline.order)
-        learned = fit_dynamics(
-            problem, view.to(CPU), before.cpu(), after.cpu(), sizes, rows, timeline, seed
-        )
+        seen = view.to(CPU), before.cpu(), after.cpu()
+        learned = next(fit_dynamics(problem, *seen, sizes, rows, timeline, seed))
         starts = learned.log.before[
             np.flatnonzero(np.isin(originals[rows], originals[first]))[:MOST_SAMPLED]
         ]
@@ -205,8 +204,8 @@ def fit_dynamics(
     rows: np.ndarray,
     timeline: Timeline,
     seed: int,
-) -> Learned:
-    """`before` and `after` are all transitions' coordinates. The result has the distinct `rows`."""
+) -> Iterator[Learned]:
+    """`before` and `after` are all transitions' coordinates. Each model has the distinct `rows`."""
     steps, places = problem.steps, np.full(len(problem.steps), -1)
     places[rows] = np.arange(len(rows))
     is_kept = places[timeline.order] >= 0
@@ -223,8 +222,8 @@ def fit_dynamics(
     chains = Chains.of(
         log, are_first(log.before, log.after, steps.terminal[order]) | is_cut, agents
     )
-    learned = learn(chains, noise, seed, problem.actions.device)
-    return learned.take(torch.from_numpy(places[order].argsort()))
+    for learned in learn(chains, noise, seed, problem.actions.device):
+        yield learned.take(torch.from_numpy(places[order].argsort()))
 
 
 def _bellman(anchored: AnchorProblem, units: Units, bounds: tuple[float, float]) -> Bellman:

@@ -1,49 +1,38 @@
 """What to do with a learned policy, and why, from its gains over simpler ones."""
 
-import math
-from typing import NamedTuple
-
 from mf_scale.evaluation.results import Evaluation
+from mf_scale.report.experiment import Experiment
 
 DEPLOY, DO_NOT_DEPLOY, LOG_MORE = "deploy", "do not deploy", "log more"
-_FOR_POWER = 2  # An interval must shrink by the root of this to exclude zero four times in five.
-_MOST_GROWTH = 20
 
 
-class Advice(NamedTuple):
-    decision: str
-    text: str
-
-
-def advise(comparisons: list[Evaluation], transitions: int, noise_share: float) -> Advice:
-    """`noise_share` is the part of the first gain's variance that more transitions would leave."""
-    gain, *constants = comparisons
+def decide(comparisons: list[Evaluation]) -> str:
+    gain = comparisons[0]
     if gain.doubts:
-        return Advice(
-            LOG_MORE,
-            "Log more before you decide. Let the learned policy act in some new episodes, mixed with "
-            "random actions, and assess it on those.",
+        return LOG_MORE
+    if gain.high < 0 or _winners(comparisons):
+        return DO_NOT_DEPLOY
+    return DEPLOY if gain.low > 0 else LOG_MORE
+
+
+def advise(comparisons: list[Evaluation], experiment: Experiment | None, noise_share: float) -> str:
+    """`noise_share` is the part of the first gain's variance that more transitions would leave."""
+    if experiment:
+        is_noisy = noise_share * experiment.growth >= 1
+        remedy = (
+            " Observe more agents in each population too, as their sampling noise hides any gain."
         )
-    if gain.high < 0:
-        return Advice(DO_NOT_DEPLOY, "Do not deploy the learned policy. Keep the present one.")
-    if winners := [each for each in constants if each.trusted and each.high < 0]:
-        name = _name(_best(winners))
-        return Advice(DO_NOT_DEPLOY, f"Do not deploy the learned policy: {name} does better.")
-    if gain.low > 0:
-        return Advice(DEPLOY, "Deploy the learned policy.")
-    return Advice(
-        LOG_MORE, f"Log more before you decide. {_remedy(gain, transitions, noise_share)}"
-    )
+        return f"Log more before you decide. {experiment}" + (remedy if is_noisy else "")
+    if comparisons[0].high < 0:
+        return "Do not deploy the learned policy. Keep the present one."
+    if winners := _winners(comparisons):
+        return f"Do not deploy the learned policy: {_name(_best(winners))} does better."
+    return "Deploy the learned policy."
 
 
-def _remedy(gain: Evaluation, transitions: int, noise_share: float) -> str:
-    growth = _FOR_POWER * (1 - gain.low / gain.value) ** 2 if gain.value > 0 else math.inf
-    if growth > _MOST_GROWTH:
-        return "No gain is in sight, so log more episodes with some random actions, and fit again."
-    if noise_share * growth >= 1:
-        return "Observe more agents in each population, as their sampling noise hides any gain."
-    needed = int(float(f"{growth * transitions:.2g}"))
-    return f"If the gain is as estimated, about {needed:,} transitions in all would show it."
+def _winners(comparisons: list[Evaluation]) -> list[Evaluation]:
+    """The constant actions that clearly beat the model."""
+    return [each for each in comparisons[1:] if each.trusted and each.high < 0]
 
 
 def verdict(comparisons: list[Evaluation], actions: int) -> str:

@@ -1,8 +1,7 @@
 """`assess`: a model beside the logging policy, every constant action and a simple rule, with a verdict."""
 
-from copy import copy
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from textwrap import indent
 from typing import Any
 
@@ -16,14 +15,15 @@ from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.errors import InputError
 from mf_scale.estimators.mffqi import MFFQI
-from mf_scale.estimators.rule import Rule, RulePolicy
+from mf_scale.estimators.rule import Rule
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
-from mf_scale.evaluation.offline import estimate_offline
-from mf_scale.evaluation.policies import LOGGED, Policy, as_policy
+from mf_scale.evaluation.offline import Methods
+from mf_scale.evaluation.policies import LOGGED, Choices, Table, as_policy
 from mf_scale.evaluation.results import Evaluation
-from mf_scale.report.advice import Advice, advise, verdict
+from mf_scale.report.advice import LOG_MORE, advise, decide, verdict
 from mf_scale.report.distilling import distil
+from mf_scale.report.experiment import Experiment
 from mf_scale.report.sample import ReportSample
 from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.sampling import pick_rows
@@ -44,13 +44,15 @@ class Assessment:
         rule: the best simple rule. It is None for an embedded batch, as are the next two.
         rule_gain: the rule less the logging policy. Its `policy` is the rule's own value.
         gain_over_rule: the model less the rule.
-        policy, data, noise_share, sample: what the advice and the page come from. They are internal.
+        policy, choices, data, fitted, noise_share, sample: what the advice and the page come from. They are internal.
     """
 
     learned: Evaluation
     comparisons: list[Evaluation]
     policy: LearnedPolicy
+    choices: Choices
     data: EvaluationData
+    fitted: Methods
     noise_share: float = 0.0
     rule: Rule | None = None
     rule_gain: Evaluation | None = None
@@ -59,12 +61,12 @@ class Assessment:
     @property
     def decision(self) -> str:
         """One of "deploy", "do not deploy" and "log more"."""
-        return self._advice.decision
+        return decide(self.comparisons)
 
     @property
     def advice(self) -> str:
         """The decision in words, with what to log next."""
-        return self._advice.text
+        return advise(self.comparisons, self.experiment, self.noise_share)
 
     @property
     def verdict(self) -> str:
@@ -90,9 +92,20 @@ class Assessment:
         rest = f" The learned policy's gain over it is {over.figures()}." * over.trusted
         return f"This rule {said}.{rest}"
 
-    @property
-    def _advice(self) -> Advice:
-        return advise(self.comparisons, len(self.data.steps), self.noise_share)
+    @cached_property
+    def experiment(self) -> Experiment | None:
+        """With "log more": the `episodes`, their `steps`, the `exploration` and its `cost` in reward."""
+        if self.decision != LOG_MORE:
+            return None
+        gain, data = self.comparisons[0], self.data
+
+        def loss_at_random() -> float:
+            allowed = np.ones((1, len(data.labels))) if data.allowed is None else data.allowed
+            picked = np.arange(len(data.summaries.sizes)) % len(allowed)
+            table = Table(picked, allowed / allowed.sum(axis=1, keepdims=True).clip(min=1))
+            return self.values[1].value - self.fitted.estimates([("", Choices([table]))])[0].value
+
+        return Experiment.of(gain, data, self.fitted.balancing.shares[0], loss_at_random)
 
     @property
     def outlook(self) -> str:
@@ -137,6 +150,7 @@ class Assessment:
             "decision": self.decision,
             "advice": self.advice,
             "verdict": self.verdict,
+            "experiment": self.experiment and self.experiment._asdict(),
             "gamma": self.data.gamma,
             **({"steps": self.data.horizon} if self.data.horizon else {}),
             **self.learned.to_dict(),
@@ -205,27 +219,29 @@ def assess(
     options["horizon"] = policy.horizon if horizon is None else horizon
     options["outliers"] = policy.outliers if outliers is None else outliers
     log = EvaluationData.of(data, Config.parse(options), policy.encoding, policy.levers)
-    rivals = map(as_policy, [LOGGED, *map(Constant, _constants(policy, log).tolist())])
-    own, rule = _with_rule(policy, log)
-    learned, *others = estimate_offline([own, *rivals, *filter(None, [rule])], log)
+    rivals = list(map(as_policy, [LOGGED, *map(Constant, _constants(policy, log).tolist())]))
+    stages = Progress(log.config.progress)
+    with stages.stage("decide"):
+        choices = policy.choices(log)
+    with stages.stage("simplify"):
+        rule = distil(policy, choices, log) if isinstance(log.source, Store) else None
+    with stages.stage("evaluate"):
+        methods = Methods(log, choices.tuned)
+        named = [(each.name, each.choices(log)) for each in [*rivals, *filter(None, [rule])]]
+        learned, logged, *others = methods.estimates([(policy.name, choices), *named])
     simple = others.pop() if rule else None
-    comparisons = [learned.against(other, log.seed) for other in others]
-    noise_share = learned.less(others[0]).noise_share
-    found = learned.evaluation(log.seed), comparisons, policy, log, noise_share
-    if rule is None or simple is None:
-        return Assessment(*found)
-    gains = simple.against(others[0], log.seed), learned.against(simple, log.seed)
-    return Assessment(*found, rule.rule, *gains)
-
-
-def _with_rule(policy: LearnedPolicy, log: EvaluationData) -> tuple[Policy, RulePolicy | None]:
-    """The model's policy and its rule. Both need the model's refits, which are made only once."""
-    if not isinstance(log.source, Store):
-        return policy, None
-    own = copy(policy)
-    own.choices = cache(policy.choices)  # type: ignore[method-assign]
-    with Progress(log.config.progress).stage("simplify"):
-        return own, distil(policy, own.choices(log), log)
+    return Assessment(
+        learned=learned.evaluation(log.seed),
+        comparisons=[learned.against(other, log.seed) for other in (logged, *others)],
+        policy=policy,
+        choices=choices,
+        data=log,
+        fitted=methods,
+        noise_share=learned.less(logged).noise_share,
+        rule=rule.rule if rule else None,
+        rule_gain=simple.against(logged, log.seed) if simple else None,
+        gain_over_rule=learned.against(simple, log.seed) if simple else None,
+    )
 
 
 def _constants(policy: LearnedPolicy, log: EvaluationData) -> np.ndarray:

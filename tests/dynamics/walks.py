@@ -68,4 +68,4 @@ def even_noise(covariance):
 def learned(log):
     is_first = are_first(log.before, log.after, (log.continues == 0).numpy())
     chains = Chains.of(log, is_first, torch.ones(len(log), 2).double())
-    return learn(chains, even_noise(log.noise), seed=0)
+    return next(learn(chains, even_noise(log.noise), seed=0))

@@ -1,0 +1,90 @@
+"""Tries to refute fitted dynamics, by what the order of the logged steps shows."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from mf_scale.dynamics.algebra import residuals
+from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.dynamics.caution import Habits
+from mf_scale.dynamics.learning import Learned
+from mf_scale.dynamics.observed import SAMPLE
+from mf_scale.dynamics.quota import NEGLIGIBLE
+from mf_scale.embedding.views.polynomials import squashed_polynomial
+
+_LAGS, _FADING = 24, 0.9  # Late errors are mostly noise, so they count for less.
+_BLIND, _LEAST_KEPT = 0.5, 1 / 3
+
+
+class Refutation:
+    """In a right model, no action predicts the errors that follow it, or the operator's next choice.
+
+    Args:
+        learned: with its rows in time order.
+        follows: flags for the rows that follow the one before them.
+    """
+
+    def __init__(self, learned: Learned, problem: AnchorProblem, follows: Tensor) -> None:
+        self._log, self._problem, self._follows = learned.log, problem, follows
+        log, operator = learned.log, learned.model.operator
+        assert operator is not None
+        self._clues, self._habits = learned.clues, Habits(problem, operator, log.take(SAMPLE))
+        self._expected = learned.model.dynamics(log.before, log.taken)
+        known = squashed_polynomial(log.layout.visible(log.before), 2), operator.chances(log.before)
+        surprises = residuals(torch.cat(known, dim=1), log.region)
+        self._contrasts = surprises @ torch.linalg.pinv(surprises.T @ surprises, rtol=1e-4)
+
+    def missed(self, values: Tensor, counts: Tensor) -> np.ndarray:
+        """Each row's part of what actions go on to add to a policy's value, beyond the dynamics.
+
+        Args:
+            values: (M, 1) the policy's, at the anchors.
+            counts: (R,) its discounted steps in each region of actions.
+        """
+        changes = counts - counts.sum() * self._log.region.mean(0)
+        return (self._contrasts @ changes * self._later(self._errors(values))).numpy()
+
+    def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
+        """About a policy with these discounted steps in each region of actions."""
+        clues, doubts = self._clues, []
+        if clues.knows_more or (clues.is_deliberate and clues.blindness > _BLIND):
+            doubts.append(
+                "The logged actions seem to follow something that the populations do not show. No "
+                "model of this log can tell what another policy loses by not seeing it."
+            )
+        if (is_dropped := counts / counts.sum() < _LEAST_KEPT * self._owed - NEGLIGIBLE / 2).any():
+            label = labels[is_dropped.numpy()].tolist()[0]
+            doubts.append(
+                f"The log shows the cost of action {label!r} but not its use, and {name} nearly stops "
+                "it. It may have headed off a harm that the log never saw."
+            )
+        return doubts
+
+    @cached_property
+    def _owed(self) -> Tensor:
+        """(R,) the shares of the actions whose use the model may have missed."""
+        problem, habits, clues = self._problem, self._habits, self._clues
+        unseen = habits.unseen(q := problem.optimal_q(problem.rewards))
+        if (unseen > _BLIND).sum() == len(unseen) - 1:  # The model sees no action do anything.
+            clues = clues._replace(blindness=1.0)
+        return habits.quota(q, clues, 0, 0).owed(habits.sample.before).mean(0) * (unseen > _BLIND)
+
+    def _errors(self, values: Tensor) -> Tensor:
+        """Those of the Bellman targets."""
+        log, (draws, rewards, continues) = self._log, self._expected
+        found, expected = (
+            self._problem.interpolation(values, each)[:, 0] for each in (log.after, draws.mean(0))
+        )
+        later = log.continues * found - continues * expected
+        errors = log.rewards - rewards + self._problem.gamma * later
+        return errors - errors.mean()
+
+    def _later(self, errors: Tensor) -> Tensor:
+        """For each row, the discounted sum of the errors of the rows that follow it."""
+        sums, rates = torch.zeros_like(errors), _FADING * self._problem.gamma * self._follows[1:]
+        for _ in range(_LAGS):
+            sums = pad(rates * (errors + sums)[1:], (0, 1))
+        return sums

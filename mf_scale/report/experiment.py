@@ -1,0 +1,98 @@
+"""The further logging that would probably settle a comparison, and what it would cost."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.results import Evaluation
+
+_FOR_POWER = 2  # An interval must shrink by the root of this to exclude zero four times in five.
+_LEAST_GROWTH, _MOST_GROWTH = 2, 10
+_ENOUGH_EXPLORATION, _RAISED = 0.15, 0.25
+_FEWEST_EPISODES = 5
+
+
+class Experiment(NamedTuple):
+    """More of the logging policy, with some actions taken at random.
+
+    Attributes:
+        episodes, steps: how many new episodes, and how long each is.
+        exploration: the share of the actions to take at random.
+        cost: the total reward that this gives up, against logging as before.
+        handicap: by how much it lowers the logging policy's value, once the logs are joined.
+        growth: how many times as much the joined log would tell.
+    """
+
+    episodes: int
+    steps: int
+    exploration: float
+    cost: float
+    handicap: float
+    growth: float
+
+    @classmethod
+    def of(
+        cls,
+        gain: Evaluation,
+        data: EvaluationData,
+        chances: np.ndarray,
+        loss_at_random: Callable[[], float],
+    ) -> "Experiment":
+        """`chances` are the logging policy's, and `loss_at_random` gives its value less a random one's."""
+        rows, (_, count) = len(data.steps), chances.shape
+        explored = min(float(count * chances.min(axis=1).mean()), 1.0)
+        exploration = explored if explored >= _ENOUGH_EXPLORATION else _RAISED
+        # What a doubted gain is worth is unknown, and the doubt needs a much better model.
+        reach = (
+            (gain.high - gain.low) / 2 / abs(gain.value)
+            if gain.value and gain.trusted
+            else math.inf
+        )
+        growth = float(np.clip(_FOR_POWER * reach**2, _LEAST_GROWTH, _MOST_GROWTH))
+        worth = _information(max(explored, exploration / 2), count) / _information(
+            exploration, count
+        )
+        episodes, steps = _shape((growth - 1) * rows * worth, data)
+        added = (exploration - explored) / max(1 - explored, 1e-9)
+        lowered = added and added * max(loss_at_random(), 0.0)
+        more = episodes * steps
+        cost = lowered * (1 - data.endless_gamma) * more
+        return cls(
+            episodes, steps, round(exploration, 2), cost, lowered * more / (rows + more), growth
+        )
+
+    def __str__(self) -> str:
+        size = f"{self.episodes:,} more " + (
+            "transitions" if self.steps == 1 else f"episodes of {self.steps:,} steps"
+        )
+        said = f"Log about {size}, with {self.exploration:.0%} of the actions taken at random, and fit again."
+        if not self.cost:
+            return f"{said} That should cost no more reward than the present policy does."
+        return (
+            f"{said} The added random actions would cost about {_rounded(self.cost):,g} in total reward. "
+            f"They also make the logging policy look worse, so take {_rounded(self.handicap):,g} off "
+            "the next gain."
+        )
+
+
+def _information(exploration: float, actions: int) -> float:
+    """What one step tells of the gap between the usual action and another."""
+    other = exploration / actions
+    return 1 / (1 / other + 1 / (1 - exploration + other))
+
+
+def _shape(rows: float, data: EvaluationData) -> tuple[int, int]:
+    """So many rows as episodes like the log's, and their length. Independent rows have a length of 1."""
+    episode = data.steps.episode
+    logged = (
+        np.count_nonzero(~data.timeline.follows) if episode is None else len(np.unique(episode))
+    )
+    steps = max(round(min(len(data.steps) / logged, rows / _FEWEST_EPISODES)), 1)
+    return math.ceil(_rounded(rows / steps)), steps
+
+
+def _rounded(figure: float) -> float:
+    return float(f"{figure:.2g}")
