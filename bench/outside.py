@@ -55,18 +55,23 @@ def compare(simulator: type[Simulator], release: str) -> None:
         return cached(key, sources, partial(work, simulator, *arguments))
 
     rules = {"habit": simulator.HABIT, "tuned": kept(tune, TUNING)}
-    tuned, rows = kept(follow, rules["tuned"], TESTING).returns, []
+    tuned, rows, verdicts = kept(follow, rules["tuned"], TESTING).returns, [], []
     for name, seeds in LOGGING.items():
         settings = rules[name]
         log = as_log(kept(follow, settings, seeds, _EXPLORE))
-        operator = kept(follow, settings, TESTING, _EXPLORE).returns
+        operator = kept(follow, settings, TESTING, _EXPLORE)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", mf.DataWarning)
             start = time.perf_counter()
             model = mf.MFFQI(progress=False).fit(log)
             seconds = time.perf_counter() - start
         with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
-            fitted = run(simulator, model.controller().step, TESTING).returns
+            fitted = run(simulator, model.controller().step, TESTING)
+            found = mf.assess(model, log)
+        gains = (fitted.rewards - operator.rewards) @ model.gamma ** np.arange(STEPS)
+        gain = found.comparisons[0]
+        verdicts.append([name, found.decision, gain.figures(), gain.trusted, with_error(gains)])
+        operator, fitted = operator.returns, fitted.returns
         figures = map(with_error, (operator, tuned, fitted, fitted - operator, fitted - tuned))
         texts = [str(each.message) for each in caught if issubclass(each.category, mf.DataWarning)]
         warned = "; ".join(textwrap.shorten(text, 60) for text in texts) or "no"
@@ -77,6 +82,7 @@ def compare(simulator: type[Simulator], release: str) -> None:
     )
     header = ["The operator's rule", "Operator", "Tuned rule", "Controller"]
     print_table([*header, "Less the operator", "Less the tuned rule", "Fit, s", "Warned"], rows)
+    print_table(["The log", "Decision", "Discounted gain", "Trusted", "The truth"], verdicts)
 
 
 def report(package: str) -> None:

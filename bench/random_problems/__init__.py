@@ -7,8 +7,8 @@
 A loss is 0 for the best policy that sees the hidden state, and 1 for random actions.
 """
 
-from bench.random_problems.problem import Problem
+from bench.random_problems.problem import HORIZON, Problem
 from bench.random_problems.system import GAMMA
 from bench.random_problems.traits import KINDS, PLAIN, Traits
 
-__all__ = ["GAMMA", "KINDS", "PLAIN", "Problem", "Traits"]
+__all__ = ["GAMMA", "HORIZON", "KINDS", "PLAIN", "Problem", "Traits"]

@@ -14,7 +14,7 @@ from bench.random_problems.survey import Survey
 from bench.random_problems.system import GAMMA, NOTCHES, Optimum, State, System
 from bench.random_problems.traits import Traits
 
-RUNS, HORIZON, _LONG_HORIZON = 64, 60, 100
+RUNS, HORIZON = 64, 60
 _GRID, _ROUGH_GRID, _DRAWS = 41, 13, 12
 _LEAST_CONSTANT_LOSS, _REWARD_NOISE = 0.6, 0.05
 
@@ -26,31 +26,18 @@ class Problem:
         self.seed, self.traits = seed, Traits.draw(seed, **fixed)
         self.survey = Survey(self.traits, self._rng(1))
         self.action_space = Tuple([Box(0, 1, (1,)), Discrete(2)]) if self.traits.levers else None
-        self._starts, self._horizon = None, HORIZON
+        self._starts = None
         self.system = self._draw_system()
         self.optimum = Optimum(self.system, _GRID)
         self.scale = self._random_regret(1000)  # The return that a loss of 1 stands for.
 
     def as_evaluated(self, rows: dict[str, Any]) -> Self:
-        """The same problem, with runs that begin where `mf.evaluate` begins them on this log."""
-        first = np.unique(rows["episodes"], return_index=True)[1]
+        """For a log of one episode, `mf.evaluate` begins its runs at all the logged states."""
+        if rows["episodes"].any():
+            return self
         problem = copy.copy(self)
-        problem._starts = rows["hidden"].take(first if len(first) > 1 else slice(-1))
-        problem._horizon = _LONG_HORIZON
+        problem._starts = rows["hidden"]
         return problem
-
-    def best_value(self, runs: int = 4096) -> float:
-        """The optimal policy's return. Any other's is this, less its loss times `scale`."""
-        system, rng = self.system, self._rng(10)
-        state, weight, total = self._start(runs, rng), 1.0, 0.0
-        owed = system.harm(state.point)[:, None].repeat(self.traits.late, 1)
-        for _ in range(2 * _LONG_HORIZON):
-            actions = self.optimum.scores(state).argmax(1)
-            after = system.advance(state, actions, rng)
-            lasts = system.survival(after.point)
-            rewards, owed = system.settle(state, actions, after, owed, 1 - lasts)
-            state, weight, total = after, weight * GAMMA * lasts, total + weight * rewards
-        return float(total.mean())
 
     def _start(self, runs: int, rng: Generator) -> State:
         if self._starts is None:
@@ -81,7 +68,7 @@ class Problem:
         """
         rng, rows = self._rng(3, seed), np.arange(runs * copies)
         state, weight, total = self._start(runs, rng).take(rows % runs), 1.0, 0.0
-        for _ in range(self._horizon):
+        for _ in range(HORIZON):
             scores, actions = self.optimum.scores(state), choose(state)
             total = total + weight * (scores.max(1) - scores[rows, actions])
             state = self.system.advance(state, actions, rng, copies)
@@ -136,7 +123,7 @@ class Problem:
         return self._surveyed_loss(lambda agents, state: rule(agents, state.context), runs)
 
     def _loss_of(self, operator: "_Operator", runs: int) -> float:
-        is_new = iter(np.arange(self._horizon) == 0)
+        is_new = iter(np.arange(HORIZON) == 0)
 
         def choose(agents: np.ndarray, state: State) -> np.ndarray:
             return operator.act(agents, state, np.full(runs, next(is_new)))

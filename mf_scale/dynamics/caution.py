@@ -78,7 +78,9 @@ class Habits:
         least = max(trust ** (1 / _TRUST_POWER), clues.knows_more, clues.blindness)
         of_meant = unseen.clamp_min(least) * max(clues.is_deliberate, self._deliberation)
         shares = clues.blindness * unseen, of_meant * (now < now.max())
-        return Quota(self.operator, *shares, regions, pessimism * _PRICE * float(self._gap(q)))
+        # The model's own operator leans on earlier steps, and without them its shares would be off.
+        operator = LoggingPolicy.fit(self.sample)
+        return Quota(operator, *shares, regions, pessimism * _PRICE * float(self._gap(q)))
 
     def upheld(
         self, rewards: Tensor, q: Tensor, quota: Quota, pessimism: float

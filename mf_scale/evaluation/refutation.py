@@ -53,7 +53,7 @@ class Refutation:
         if clues.knows_more or (clues.is_deliberate and clues.blindness > _BLIND):
             doubts.append(
                 "The logged actions seem to follow something that the populations do not show. No "
-                "model of this log can tell what another policy loses by not seeing it."
+                "model of this log can tell what another policy loses by not seeing it, so log that too."
             )
         if (is_dropped := counts / counts.sum() < _LEAST_KEPT * self._owed - NEGLIGIBLE / 2).any():
             label = labels[is_dropped.numpy()].tolist()[0]

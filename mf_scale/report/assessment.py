@@ -44,7 +44,7 @@ class Assessment:
         rule: the best simple rule. It is None for an embedded batch, as are the next two.
         rule_gain: the rule less the logging policy. Its `policy` is the rule's own value.
         gain_over_rule: the model less the rule.
-        policy, choices, data, fitted, noise_share, sample: what the advice and the page come from. They are internal.
+        policy, choices, data, fitted, noise_share, sample: internal, for the advice and the page.
     """
 
     learned: Evaluation

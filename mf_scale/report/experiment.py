@@ -11,7 +11,7 @@ from mf_scale.evaluation.results import Evaluation
 
 _FOR_POWER = 2  # An interval must shrink by the root of this to exclude zero four times in five.
 _LEAST_GROWTH, _MOST_GROWTH = 2, 10
-_ENOUGH_EXPLORATION, _RAISED = 0.15, 0.25
+_ENOUGH_EXPLORATION, _ADDED = 0.15, 0.15
 _FEWEST_EPISODES = 5
 
 
@@ -20,7 +20,7 @@ class Experiment(NamedTuple):
 
     Attributes:
         episodes, steps: how many new episodes, and how long each is.
-        exploration: the share of the actions to take at random.
+        exploration: the share of its actions to replace by random ones. It is 0 if it explores enough.
         cost: the total reward that this gives up, against logging as before.
         handicap: by how much it lowers the logging policy's value, once the logs are joined.
         growth: how many times as much the joined log would tell.
@@ -44,7 +44,8 @@ class Experiment(NamedTuple):
         """`chances` are the logging policy's, and `loss_at_random` gives its value less a random one's."""
         rows, (_, count) = len(data.steps), chances.shape
         explored = min(float(count * chances.min(axis=1).mean()), 1.0)
-        exploration = explored if explored >= _ENOUGH_EXPLORATION else _RAISED
+        added = _ADDED if explored < _ENOUGH_EXPLORATION else 0.0
+        raised = explored + added * (1 - explored)
         # What a doubted gain is worth is unknown, and the doubt needs a much better model.
         reach = (
             (gain.high - gain.low) / 2 / abs(gain.value)
@@ -52,29 +53,26 @@ class Experiment(NamedTuple):
             else math.inf
         )
         growth = float(np.clip(_FOR_POWER * reach**2, _LEAST_GROWTH, _MOST_GROWTH))
-        worth = _information(max(explored, exploration / 2), count) / _information(
-            exploration, count
-        )
+        # Exploring sharpens only a part of the estimate.
+        worth = _information(max(explored, raised / 2), count) / _information(raised, count)
         episodes, steps = _shape((growth - 1) * rows * worth, data)
-        added = (exploration - explored) / max(1 - explored, 1e-9)
-        lowered = added and added * max(loss_at_random(), 0.0)
-        more = episodes * steps
+        lowered, more = added and added * max(loss_at_random(), 0.0), episodes * steps
         cost = lowered * (1 - data.endless_gamma) * more
-        return cls(
-            episodes, steps, round(exploration, 2), cost, lowered * more / (rows + more), growth
-        )
+        return cls(episodes, steps, added, cost, lowered * more / (rows + more), growth)
 
     def __str__(self) -> str:
-        size = f"{self.episodes:,} more " + (
-            "transitions" if self.steps == 1 else f"episodes of {self.steps:,} steps"
+        unit = "transitions" if self.steps == 1 else f"episodes of {self.steps:,} steps"
+        how = f"with {self.exploration:.0%} of the actions replaced by random ones"
+        said = (
+            f"Log about {self.episodes:,} more {unit}, {how if self.exploration else 'as before'}, "
+            "and fit again."
         )
-        said = f"Log about {size}, with {self.exploration:.0%} of the actions taken at random, and fit again."
         if not self.cost:
-            return f"{said} That should cost no more reward than the present policy does."
+            return f"{said} That should earn as much as the present policy does."
         return (
-            f"{said} The added random actions would cost about {_rounded(self.cost):,g} in total reward. "
-            f"They also make the logging policy look worse, so take {_rounded(self.handicap):,g} off "
-            "the next gain."
+            f"{said} The random actions would cost about {_rounded(self.cost):,g} in total reward. They "
+            f"also make the logging policy look worse, so take {_rounded(self.handicap):,g} off the "
+            "next gain."
         )
 
 

@@ -7,15 +7,13 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from mf_scale.data.actions import ActionSet
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.behaviour import LoggingPolicy
-from mf_scale.dynamics.caution import Habits
 from mf_scale.dynamics.check import check
 from mf_scale.dynamics.coordinates import find_coordinates
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Design, Layout
+from mf_scale.dynamics.observed import Layout
 from tests.dynamics.walks import PUSH, SHOCK, learned, observed, runs, walk
 
 
@@ -220,21 +218,3 @@ def test_a_surface_is_the_features_times_their_weights():
     design = features(states, log.taken)
     weights = torch.tensor(rng.normal(size=(design.shape[1], 3)))
     assert_allclose(features.surface(weights)(states, log.taken), design @ weights, atol=1e-8)
-
-
-@pytest.mark.parametrize(
-    ("shares", "hidden", "kept"),
-    [
-        ([0.3, 0.6, 0.1], 1, [2 / 7, 5 / 7, 0]),
-        ([0.3, 0.6, 0.1], 0, [0, 0, 0]),
-        ([0.1, 0.8, 0.1], 1, [0, 0, 0]),
-        ([0.33, 0.34, 0.33], 1, [0, 0, 0]),
-    ],
-)
-def test_only_a_mix_of_actions_beside_a_hidden_cause_counts_as_deliberate(shares, hidden, kept):
-    actions = np.repeat(range(3), np.multiply(shares, 1000).round().astype(int))
-    points = np.random.default_rng(0).normal(size=(1000, 2))
-    log = observed(points, points, actions, points[:, 1], 0.1)
-    log = replace(log, layout=Layout(2 - hidden, hidden), design=Design.of(ActionSet(np.arange(3))))
-    usual, deliberation = Habits(None, LoggingPolicy.fit(log), log)._habits()
-    assert_allclose(deliberation * usual, kept, atol=0.01)

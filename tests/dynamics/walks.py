@@ -65,7 +65,10 @@ def even_noise(covariance):
     return LocalNoise(covariance, weights, 1.0)
 
 
-def learned(log):
+def chains_of(log):
     is_first = are_first(log.before, log.after, (log.continues == 0).numpy())
-    chains = Chains.of(log, is_first, torch.ones(len(log), 2).double())
-    return next(learn(chains, even_noise(log.noise), seed=0))
+    return Chains.of(log, is_first, torch.ones(len(log), 2).double())
+
+
+def learned(log):
+    return next(learn(chains_of(log), even_noise(log.noise), seed=0))

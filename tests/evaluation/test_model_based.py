@@ -112,15 +112,15 @@ def test_a_second_estimate_widens_the_first_and_then_casts_doubt(gap, deviation,
         Estimate("it", value, np.zeros(9), {str(error): np.array([error])}, "", [], "")
         for value, error in ((0, 0.6), (gap, 0.8))
     )
-    found, said = offline._reconciled(modelled, direct)
-    assert (found.value, len(said)) == (0, doubts)
+    found = offline._checked(modelled, direct.less(modelled), "")
+    assert (found.value, len(found.doubts)) == (0, doubts)
     assert found.deviation == pytest.approx(deviation, abs=1e-3)
 
 
 def test_a_disagreement_that_two_policies_share_leaves_their_gain_alone():
     def checked(gap):
         modelled = Estimate("it", 0, np.zeros(9), {}, "", [], "")
-        return offline._reconciled(modelled, modelled._replace(value=gap))[0]
+        return offline._checked(modelled, modelled._replace(value=gap), "")
 
     assert checked(3).less(checked(3)).deviation == 0
     assert checked(3).less(checked(-1)).deviation == 4

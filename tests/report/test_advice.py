@@ -1,14 +1,28 @@
 """The decision and the verdict that follow from some gains."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from mf_scale.evaluation.results import Evaluation
-from mf_scale.report.advice import advise, verdict
+from mf_scale.report.advice import advise, decide, verdict
+from mf_scale.report.experiment import Experiment
 
 
 def gain(value, reach, name="the logging policy", doubts=()):
     baseline = Evaluation(name, -value, -value, -value, "")
     return Evaluation("", value, value - reach, value + reach, "", list(doubts), baseline=baseline)
+
+
+class Steps(list):
+    episode = np.arange(20).repeat(50)
+
+
+def experiment(gain, explored=0.6):
+    """For 20 episodes of 50 steps, where random actions are worth 8 less than the operator's."""
+    data = SimpleNamespace(steps=Steps(range(1000)), endless_gamma=0.9)
+    return Experiment.of(gain, data, np.array([[1 - explored / 2, explored / 2]]), lambda: 8)
 
 
 @pytest.mark.parametrize(
@@ -18,16 +32,26 @@ def gain(value, reach, name="the logging policy", doubts=()):
         ([gain(2, 1), gain(-2, 1, "always 0")], 0, "do not deploy", "always 0 does better"),
         ([gain(2, 1), gain(-2, 1, "always 0", ["far"])], 0, "deploy", "Deploy"),
         ([gain(-2, 1)], 0, "do not deploy", "Keep the present"),
-        ([gain(2, 1, doubts=["far"])], 0, "log more", "new episodes"),
-        ([gain(1, 2)], 0, "log more", "about 8,000 transitions"),  # (2 * 2.8 / 1.96) ** 2 is 8.2.
+        ([gain(2, 1, doubts=["far"])], 0, "log more", "180 more episodes"),
+        # (2 * 2.8 / 1.96) ** 2 is 8.2, so the log must grow by seven times its size.
+        ([gain(1, 2)], 0, "log more", "140 more episodes of 50 steps, as before"),
+        ([gain(-1, 2)], 0, "log more", "140 more episodes"),
         ([gain(1, 2)], 0.5, "log more", "more agents"),
-        ([gain(-1, 2)], 0.5, "log more", "fit again"),
     ],
 )
 def test_the_decision(gains, noise, decision, words):
-    found = advise(gains, 1000, noise)
-    assert found.decision == decision
-    assert words in found.text
+    assert decide(gains) == decision
+    assert words in advise(gains, experiment(gains[0]) if decision == "log more" else None, noise)
+
+
+def test_a_narrow_log_needs_random_actions_and_they_have_a_price():
+    found = experiment(gain(1, 2), explored=0.04)
+    assert found.exploration == 0.15
+    assert found.episodes < experiment(gain(1, 2)).episodes
+    steps = found.episodes * 50
+    assert found.cost == pytest.approx(0.15 * steps * 0.8)  # A random step loses a tenth of 8.
+    assert found.handicap == pytest.approx(0.15 * 8 * steps / (1000 + steps))
+    assert "15% of the actions" in str(found)
 
 
 def test_the_verdict_compares_with_the_best_constant_and_not_the_least_certain():

@@ -1,0 +1,33 @@
+"""Errors of fitted dynamics that the evaluation must notice, and of a sample that lacks an event."""
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import mf_scale as mf
+from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.evaluation.refutation import Refutation
+from tests.dynamics.walks import chains_of, learned, runs
+
+
+@pytest.mark.parametrize("size", [0, 0.5])
+def test_a_late_reward_that_the_model_lacks_is_found_at_its_size(size):
+    log = runs(0.05, keep=0.5)
+    found, follows = learned(log), ~chains_of(log).is_first
+    problem = AnchorProblem.of(found.log, found.model.dynamics, 0.9)
+    is_known = follows.unfold(0, 3, 1).all(1)
+    found.log.rewards[3:] += size * log.action[:-3] * is_known[1:]
+    test, values = Refutation(found, problem, follows), torch.zeros_like(problem.anchors[:, :1])
+    # Always taking action 1 takes it five more times than the log does, in ten steps.
+    missed = test.missed(values, values.new_tensor([0, 10])).sum()
+    assert missed == pytest.approx(5 * size * 0.81**3, abs=0.25)
+
+
+def test_no_event_in_a_few_hundred_tries_allows_the_exact_bound():
+    rng, count = np.random.default_rng(2), 1500
+    users, items = rng.normal(size=(count, 5, 1)), rng.integers(5, size=count)
+    clicks = (rng.random(count) < 0.005) * (items > 0) * 1.0
+    log = mf.Transitions(users, items, clicks, users, np.ones(count, bool))
+    exact = stats.binomtest(0, int((items == 0).sum())).proportion_ci().high
+    assert mf.evaluate(mf.Constant(0), log, gamma=0.0).high == pytest.approx(exact, rel=0.25)
