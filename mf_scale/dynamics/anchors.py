@@ -16,6 +16,7 @@ from mf_scale.storage.records import stored
 
 _NEIGHBOURS_PER_COORDINATE, _MASKS = 3, 16
 _RIDGE = 3e-4
+_IN_CACHE = 128  # Rows of a table that has a column for each anchor.
 _MOST_STEPS, _MOST_EVALUATION_STEPS = 3000, 100
 
 
@@ -40,7 +41,8 @@ class Interpolation:
 
     def weights(self, draws: Tensor) -> Tensor:
         """(m, anchors) that give the mean over (s, m, k) draws."""
-        weights = reduce(torch.add, map(self._kernel, draws)) @ self._inverse
+        sums = [reduce(torch.add, map(self._kernel, rows)) for rows in draws.split(_IN_CACHE, 1)]
+        weights = torch.cat(sums) @ self._inverse
         return weights / weights.sum(1, keepdim=True)
 
     def _kernel(self, points: Tensor) -> Tensor:
@@ -112,15 +114,14 @@ class AnchorProblem:
 
         Some weights are negative, so without the limits a value could feed on itself at an edge.
         """
-        around = values.index_select(0, self._by_neighbour).view(
-            -1, len(self.neighbours), values.shape[1]
-        )
-        return (self.transitions @ values).clamp(around.amin(0), around.amax(0))
+        around = values.T.contiguous().gather(1, self._by_neighbour.expand(values.shape[1], -1))
+        around = around.unflatten(1, (self.neighbours.shape[1], -1))
+        return self._means(values).clamp(around.amin(1).T, around.amax(1).T)
 
     def moves(self, values: Tensor, policy: Tensor) -> Tensor:
         """(M, M) the discounted weights that a backup gives to these (M, 1) values, with its limits."""
         limited, shares = self.expected(values), self.gamma * self.continues * policy
-        is_free = (limited == self.transitions @ values).view_as(shares)
+        is_free = (limited == self._means(values)).view_as(shares)
         place = (values[self.neighbours, 0] - limited).abs().argmin(1, keepdim=True)
         free = (shares * is_free)[:, None] @ self.transitions.view(*shares.shape, -1)
         at_limit = self.neighbours.gather(1, place).view_as(shares)
@@ -173,9 +174,15 @@ class AnchorProblem:
         expected = self.expected(values).view(*self.rewards.shape, -1)
         return self.gamma * self.continues[:, :, None] * expected
 
+    def _means(self, values: Tensor) -> Tensor:
+        return (values.T @ self.transitions.T).T  # Faster this way round, for a few columns.
+
     def _masked(self, q: Tensor) -> Tensor:
         return torch.where(self.allowed, q[:, None], -torch.inf)
 
 
 def _nearest(points: Tensor, among: Tensor, count: int) -> Tensor:
-    return torch.cdist(points, among).topk(min(count, len(among)), largest=False).indices
+    # The squared distances, less each point's own square, have the same order.
+    squares, count = among.square().sum(1), min(count, len(among))
+    tables = (squares.addmm(rows, among.T, alpha=-2) for rows in points.split(_IN_CACHE))
+    return torch.cat([each.topk(count, largest=False).indices for each in tables])

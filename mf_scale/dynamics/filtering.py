@@ -119,15 +119,13 @@ class Filter:
     ) -> tuple[Tensor, Tensor]:
         d = self.layout.moving
         every = torch.eye(d, states.shape[1], dtype=states.dtype, device=states.device)
-        moves = [
-            self.steps(states + each, action) - self.steps(states - each, action)
-            for each in _SHIFT * every
-        ]
-        transitions = every[:, :d] + torch.stack(moves, dim=2) / (2 * _SHIFT)
+        shifts = _SHIFT * torch.cat([0 * every[:1], every, -every])
+        steps = self.steps((states + shifts[:, None]).flatten(0, 1), action.repeat(len(shifts), 1))
+        here, up, down = steps.unflatten(0, (len(shifts), -1)).split([1, d, d])
+        transitions = every[:, :d] + (up - down).permute(1, 2, 0) / (2 * _SHIFT)
         scales = self.scatter.ratios(states, action)[:, :d].sqrt()
         shocks = self.scatter.covariance[:d, :d] * scales[:, None] * scales[:, :, None]
-        means = states[:, :d] + self.steps(states, action)
-        return means, transitions @ covariances @ transitions.mT + shocks
+        return states[:, :d] + here[0], transitions @ covariances @ transitions.mT + shocks
 
     def _corrected(
         self, means: Tensor, covariances: Tensor, seen: Tensor, deviations: Tensor

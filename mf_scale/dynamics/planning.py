@@ -38,7 +38,7 @@ class Tracking(NamedTuple):
 
     filter: Filter
     logged: Tensor
-    averaging: Tensor
+    averaging: Tensor | None
 
 
 @stored()
@@ -49,16 +49,21 @@ class Plan(NamedTuple):
     """
 
     problem: AnchorProblem
-    forecast: Forecast
+    forecast: Forecast | None
     scatter: float
     tracking: Tracking | None
     noise: float
 
 
 def make_plan(
-    learned: Learned, starts: Tensor, gamma: float, pessimism: float, is_endless: bool, seed: int
+    learned: Learned,
+    starts: Tensor | None,
+    gamma: float,
+    pessimism: float,
+    is_endless: bool,
+    seed: int,
 ) -> Plan:
-    """`starts` are the states from which the loss is counted. The rows are in random order."""
+    """The rows are in random order. The forecast and the averaging need `starts`, where runs begin."""
     model, log, _, clues = learned
     dynamics, operator = model.dynamics, model.operator
     assert operator is not None
@@ -82,8 +87,7 @@ def make_plan(
     quota = habits.quota(q, clues, trust, pessimism)
     rewards, cautious_q = habits.upheld(rewards, leaned_q, quota, pessimism)
 
-    worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
-    tracker, tracking = Filter.of(model, problem.metric), None
+    tracker, tracking, forecast = Filter.of(model, problem.metric), None, None
     noise, layout = model.noise.covariance.clone(), dynamics.layout
     if (is_partial := layout.lags or layout.hidden) or model.has_runs:
         noise = _settled_noise(tracker, sample)
@@ -91,14 +95,16 @@ def make_plan(
     if model.has_runs and is_endless and quota.binds(sample.before):
         tracker = replace(tracker, quota=quota)
     if is_partial or (model.noise.covariance - noise).trace() > _LEAST_GAIN:
-        weights = averaging(problem, cautious_q, model, starts, seed)
+        weights = None if starts is None else averaging(problem, cautious_q, model, starts, seed)
         tracking = Tracking(tracker, sample.before, weights)
     elif tracker.quota:
-        tracking = Tracking(tracker, sample.before, identity(q.T))
+        tracking = Tracking(tracker, sample.before, None if starts is None else identity(q.T))
     # The filter trusts the model, so only half of what it takes off the noise is counted.
     seen = slice(layout.seen)
     noise[seen, seen] = (noise[seen, seen] + model.noise.covariance) / 2
-    forecast = worlds.forecast(cautious_q, noise, habits.chances, trust)
+    if starts is not None:
+        worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
+        forecast = worlds.forecast(cautious_q, noise, habits.chances, trust)
     scatter = float(Backups.of(log.take(_PROBES), dynamics, problem, q).errors.std())
     return Plan(
         replace(problem, rewards=rewards),

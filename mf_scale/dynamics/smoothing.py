@@ -40,9 +40,9 @@ def _curvature_pull(model: StateSpace, near: Linearised, covariances: Tensor) ->
     roots = near.weights[:, d, None].sqrt()
     steps = roots * (covariances * near.loadings[:, None]).sum(2)
     moved = states + pad(steps, (0, states.shape[1] - d))
+    reward = replace(model.dynamics.surface, table=model.dynamics.surface.table[:, :, d, None])
     value, *shifted = (
-        model.dynamics.surface(moved + each, near.rows.taken)[:, d]
-        for each in (0.0, *SHIFT * identity(states)[:d])
+        reward(moved + each, near.rows.taken)[:, 0] for each in (0.0, *SHIFT * identity(states)[:d])
     )
     return roots * (near.slopes - (torch.stack(shifted, dim=1) - value[:, None]) / SHIFT)
 

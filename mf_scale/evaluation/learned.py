@@ -10,14 +10,16 @@ from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.data.arrays import to_numpy
 from mf_scale.dynamics.chains import are_first
+from mf_scale.dynamics.filtering import Filter
 from mf_scale.embedding.summaries import Summaries
+from mf_scale.embedding.views.base import View
 from mf_scale.errors import InputError
 from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, GetLabels, Policy, Table
-from mf_scale.fqi.fitted_backup import prepare_backup, split_memory
+from mf_scale.fqi.fitted_backup import AnchorSystem, prepare_backup
 from mf_scale.fqi.iteration import Stop
-from mf_scale.fqi.memory import Memory
+from mf_scale.fqi.memory import beliefs_along
 from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.two_level import fit_in_two_levels
@@ -77,10 +79,7 @@ class LearnedPolicy(Policy):
         if overlap > _HARMLESS_OVERLAP and rewards is not None:
             choices = self._cross_fitted(summaries, rewards, data)
             return replace(choices, tuned=self._tuned_for(data) if overlap > 0.9 else None)
-        first, *later = (
-            Choices([t])
-            for t in _greedy(greedy.function, greedy.memory, greedy.labels, summaries, data)
-        )
+        first, *later = (Choices([table]) for table in self._tables(summaries, data))
         if overlap <= _HARMLESS_OVERLAP:
             return replace(first, note=" on held-out data", later=later)
         doubt = (
@@ -88,6 +87,11 @@ class LearnedPolicy(Policy):
             "this log may flatter it; evaluate it on data that it has not seen."
         )
         return replace(first, doubts=[doubt], later=later)
+
+    def _tables(self, summaries: Summaries, data: EvaluationData) -> list[Table]:
+        greedy, memory = self.greedy, self.greedy.memory
+        function = (memory or greedy).function
+        return _greedy(function, memory.filter if memory else None, greedy.labels, summaries, data)
 
     def _tuned_for(self, data: EvaluationData) -> Hyperparameters | None:
         """The model's hyperparameters, if the defaults tuned them on this very log.
@@ -123,20 +127,21 @@ class LearnedPolicy(Policy):
             chosen = Hyperparameters(own, ridge)
             plan = plan_solver(config.solver, problem.size(spec.view.width))
             originals, pessimism = data.originals[rows], config.model.pessimism
-            fitted = fit_in_two_levels(
-                prepare_backup(problem, summaries, originals, chosen, pessimism, plan)
+            system = prepare_backup(
+                problem, summaries, originals, chosen, pessimism, plan, only_decides=True
             )
-            lone, memory = split_memory(fitted, summaries)
-            return _greedy(
-                lone.function(summaries), memory, problem.labels, summaries, data
-            ), fitted.stop
+            fitted = fit_in_two_levels(system)
+            tracking = system.tracking if isinstance(system, AnchorSystem) else None
+            tracker = tracking.filter.to(device) if tracking else None
+            function = fitted.function(summaries)
+            return _greedy(function, tracker, problem.labels, summaries, data), fitted.stop
 
         tables, stops = map(list, zip(*map(refit, range(FOLDS)), strict=True))
         failures = [stop for stop in stops if stop in (Stop.DIVERGED, Stop.SOLVER_FAILED)]
         doubts = [f"A refit on part of the log broke down ({stop})." for stop in failures[-1:]]
         rows = pick_rows(len(data.steps), _PROBES, data.seed)
         numbers = data.steps.state[rows]
-        wholes = _greedy(greedy.function, greedy.memory, greedy.labels, summaries, data)
+        wholes = self._tables(summaries, data)
         first, *later = (
             Choices(by_fold, whole=w) for w, *by_fold in zip(wholes, *tables, strict=True)
         )
@@ -167,35 +172,37 @@ class LearnedPolicy(Policy):
 
 def _greedy(
     function: KernelFunction,
-    memory: Memory | None,
+    tracker: Filter | None,
     labels: np.ndarray,
     summaries: Summaries,
     data: EvaluationData,
 ) -> list[Table]:
     """One table or, for a function with stages, one for each step of the evaluation."""
     stages, used, is_same = [], data.steps.used(), data.same_actions(labels)
-    if memory:
-        function, beliefs = memory.function, _beliefs(memory, is_same, summaries, data)
+    if tracker:
+        beliefs = _beliefs(tracker, function.spec.view, is_same, summaries, data)
     if function.stages and data.horizon:
         left = np.minimum(np.arange(data.horizon, 0, -1), len(function.stages.intercepts))
         stages = [slice(each - 1, each) for each in left.tolist()]
     picked = np.zeros((len(stages) or 1, len(summaries.sizes)), np.uint8)
     for rows in spans(len(used), 2**14):
         numbers = used[rows]
-        points = beliefs[numbers] if memory else function.spec.read(summaries, numbers, data.budget)
+        points = (
+            beliefs[numbers] if tracker else function.spec.read(summaries, numbers, data.budget)
+        )
         allowed = data.allowed_of(labels, numbers)
         found = function.in_stages(points, stages) if stages else [function.at(points)]
         for own, values in zip(picked, found, strict=True):
             ranked = np.where(True if allowed is None else allowed, to_numpy(values), -np.inf)
             own[numbers] = ranked.argmax(axis=1)
-    return [Table(each, is_same, memory is not None) for each in picked]
+    return [Table(each, is_same, tracker is not None) for each in picked]
 
 
 def _beliefs(
-    memory: Memory, is_same: np.ndarray, summaries: Summaries, data: EvaluationData
+    tracker: Filter, view: View, is_same: np.ndarray, summaries: Summaries, data: EvaluationData
 ) -> Tensor:
-    """The memory's kernel input at each population, after the logged steps that led to it."""
-    steps, view = data.steps.take(data.timeline.order), memory.function.spec.view
+    """The filter's kernel input at each population, after the logged steps that led to it."""
+    steps = data.steps.take(data.timeline.order)
     numbers, rows = np.concatenate([steps.state, steps.next_state]), np.arange(len(steps))
     seen = view.read(summaries, numbers, data.budget)
     # Stretches can be filtered side by side.
@@ -204,10 +211,10 @@ def _beliefs(
     previous = np.concatenate([np.where(is_first, -1, rows - 1), rows])
     logged = data.action[data.timeline.order]
     taken = np.where(is_same.any(axis=0), is_same.argmax(axis=0), -1)[logged]
-    beliefs = memory.beliefs(
-        seen, seen.new_tensor(summaries.sizes[numbers]), previous, np.tile(taken, 2)
+    beliefs = beliefs_along(
+        tracker, seen, seen.new_tensor(summaries.sizes[numbers]), previous, np.tile(taken, 2)
     )
-    points = seen.new_zeros(len(summaries.sizes), memory.filter.metric.width)
+    points = seen.new_zeros(len(summaries.sizes), tracker.metric.width)
     for own, part in zip((steps.state, steps.next_state), beliefs.chunk(2), strict=True):
-        points[own] = memory.filter.points(part)
+        points[own] = tracker.points(part)
     return points

@@ -85,8 +85,12 @@ def prepare_backup(
     pessimism: float,
     plan: SolverPlan,
     ranks: Ranks = SOLO,
+    only_decides: bool = False,
 ) -> QSystem:
-    """Like `prepare_q`. With a latent view the leader fits the dynamics, and no rows are shared."""
+    """Like `prepare_q`. With a latent view the leader fits the dynamics, and no rows are shared.
+
+    A system that `only_decides` has no forecast, and no Q for a lone population.
+    """
     spec, steps, seed = hyperparameters.spec, problem.steps, summaries.embedder.seed
     if not isinstance(view := spec.view, LatentView):
         system = prepare_q(problem, summaries, hyperparameters, pessimism, plan, ranks)
@@ -104,9 +108,8 @@ def prepare_backup(
         sizes, first = summaries.sizes, steps.first_rows(timeline.order)
         seen = view.to(CPU), before.cpu(), after.cpu()
         learned = next(fit_dynamics(problem, *seen, sizes, rows, timeline, seed))
-        starts = learned.log.before[
-            np.flatnonzero(np.isin(originals[rows], originals[first]))[:MOST_SAMPLED]
-        ]
+        places = np.flatnonzero(np.isin(originals[rows], originals[first]))[:MOST_SAMPLED]
+        starts = None if only_decides else learned.log.before[places]
         options = problem.options
         return make_plan(learned, starts, options.gamma, pessimism, not options.horizon, seed)
 
@@ -142,7 +145,8 @@ def prepare_backup(
 
     if not (tracking := planned.tracking):
         return on(spec.points(anchored.anchors), sample)
-    lone = on(spec.points(tracking.filter.layout.visible(anchored.anchors)), sample)
+    visible = tracking.filter.layout.visible(anchored.anchors)
+    lone = None if only_decides else on(spec.points(visible), sample)
     metric = planned.problem.metric
     sample = sample._replace(points=metric(tracking.logged).to(device))
     return replace(
@@ -165,6 +169,7 @@ def split_memory(fitted: FittedQ, summaries: Summaries) -> tuple[FittedQ, Memory
     if stages := fitted.stages:
         each_stage = (slice(each, each + 1) for each in range(len(stages.intercepts)))
         tables = function.in_stages(system.queries, each_stage)
+    assert system.tracking.averaging is not None
     averaging, coefficients, figures = system.tracking.averaging.to(device), [], []
     for table in tables:
         fit = system.lone.ridge.fit((averaging @ table).flatten())

@@ -14,6 +14,8 @@ from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.storage import Tree
 from mf_scale.storage.records import Codec, from_tree, stored, to_tree
 
+_ROWS_AT_ONCE = 1024
+
 
 @stored()
 @dataclass(frozen=True, eq=False)
@@ -36,28 +38,33 @@ class Memory:
     def beliefs(
         self, seen: Tensor, sizes: Tensor, previous: np.ndarray, actions: np.ndarray
     ) -> Tensor:
-        """(m, width) the belief at each row of a log, with all its episodes filtered side by side.
+        return beliefs_along(self.filter, seen, sizes, previous, actions)
 
-        Args:
-            seen, sizes: as `Filter` takes them.
-            previous: the row of each row's previous step, or -1 where an episode starts.
-            actions: the number of the action that was taken at each row, or -1 if it is unknown.
-        """
-        beliefs = seen.new_zeros(len(seen) + 1, self.filter.width)  # Row -1 stays zero.
-        taken = torch.as_tensor(np.append(actions, -1)[previous], device=seen.device)
-        # Sorted by their predecessors, the rows that follow any one row are a run.
-        order = previous.argsort(kind="stable")
-        starts = np.searchsorted(previous[order], np.arange(-1, len(seen) + 1))
-        rows = order[: starts[1]]
-        while len(rows):
-            beliefs[rows] = self.filter(
-                beliefs[previous[rows]], seen[rows], sizes[rows], taken[rows]
-            )
-            counts = starts[rows + 2] - starts[rows + 1]
-            rows = order[
-                np.repeat(starts[rows + 2] - counts.cumsum(), counts) + np.arange(counts.sum())
-            ]
-        return beliefs[:-1]
+
+def beliefs_along(
+    tracker: Filter, seen: Tensor, sizes: Tensor, previous: np.ndarray, actions: np.ndarray
+) -> Tensor:
+    """(m, width) the belief at each row of a log, with all its episodes filtered side by side.
+
+    Args:
+        seen, sizes: as `Filter` takes them.
+        previous: the row of each row's previous step, or -1 where an episode starts.
+        actions: the number of the action that was taken at each row, or -1 if it is unknown.
+    """
+    beliefs = seen.new_zeros(len(seen) + 1, tracker.width)  # Row -1 stays zero.
+    taken = torch.as_tensor(np.append(actions, -1)[previous], device=seen.device)
+    # Sorted by their predecessors, the rows that follow any one row are a run.
+    order = previous.argsort(kind="stable")
+    starts = np.searchsorted(previous[order], np.arange(-1, len(seen) + 1))
+    rows = order[: starts[1]]
+    while len(rows):
+        for own in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
+            beliefs[own] = tracker(beliefs[previous[own]], seen[own], sizes[own], taken[own])
+        counts = starts[rows + 2] - starts[rows + 1]
+        rows = order[
+            np.repeat(starts[rows + 2] - counts.cumsum(), counts) + np.arange(counts.sum())
+        ]
+    return beliefs[:-1]
 
 
 def _load(tree: Tree) -> Memory:
