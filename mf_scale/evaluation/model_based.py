@@ -161,6 +161,20 @@ class ModelEvaluation:
             ),
         }
 
+    @property
+    def problem(self) -> AnchorProblem:
+        return self._problem
+
+    @property
+    def seen(self) -> Tensor:
+        """Each transition's coordinates, as its agents show them."""
+        return self._seen[0]
+
+    @property
+    def states(self) -> Tensor:
+        """Each transition's smoothed state."""
+        return self._points[0]
+
     def doubts(self, name: str, policy: Choices) -> list[str]:
         """They hold whichever method gives its value."""
         if not (policy.tables and self.has_runs):

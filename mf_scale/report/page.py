@@ -12,6 +12,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from mf_scale import __version__
+from mf_scale.errors import InputError
 from mf_scale.report import plots
 from mf_scale.report.advice import DEPLOY, DO_NOT_DEPLOY, LOG_MORE
 from mf_scale.report.assessment import Assessment
@@ -27,7 +28,12 @@ def write_page(assessment: Assessment, path: PathLike) -> None:
     sample, data = assessment.sample, assessment.data
     source = files(__package__).joinpath("page.html").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    chosen = sample.chosen()
+    chosen, pictures, missing = sample.chosen(), {}, {}
+    for name in plots.__all__:
+        try:
+            pictures[name] = _picture(getattr(plots, name)(assessment))
+        except InputError as error:
+            missing[name] = str(error)
     page = template.render(
         assessment=assessment,
         tone=_TONES[assessment.decision],
@@ -43,7 +49,8 @@ def write_page(assessment: Assessment, path: PathLike) -> None:
             (trait.name, [trait.shown(np.median(trait.values[gets])) for _, gets in chosen])
             for trait in sample.telling_traits()
         ],
-        pictures={name: _picture(getattr(plots, name)(assessment)) for name in plots.__all__},
+        pictures=pictures,
+        missing=missing,
         version=__version__,
     )
     with replacing(path) as (file,):

@@ -1,19 +1,23 @@
 """The pictures of an assessment, as matplotlib figures that pyplot does not know of."""
 
 from itertools import cycle
+from textwrap import fill
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from mf_scale.errors import InputError
 from mf_scale.report.assessment import Assessment
+from mf_scale.report.course import Course
+from mf_scale.report.lags import effects_by_lag
 from mf_scale.runtime.text import on_one_line
 
-__all__ = ["columns", "convergence", "coverage", "populations", "values"]
+__all__ = ["columns", "convergence", "coverage", "effects", "episodes", "populations", "values"]
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -23,6 +27,7 @@ _DOTS: Any = {"s": 14, "alpha": 0.75, "linewidths": 0}
 _LEGEND: Any = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1), "markerscale": 1.8}
 _LITERAL: Any = {"parse_math": False, "usetex": False}  # A user's $ must not start a formula.
 _WIDTH, _MOST_ACTIONS, _MOST_TRAITS, _LONGEST_LABEL = 8, 12, 9, 36
+_FEWEST_RUNS = 10  # A forecast stops when fewer are left.
 
 
 def values(assessment: Assessment) -> Figure:
@@ -123,6 +128,125 @@ def columns(assessment: Assessment) -> Figure:
     return figure
 
 
+def episodes(assessment: Assessment) -> Figure:
+    """Logged episodes, beside what the fitted dynamics expect of the logged actions and the policy."""
+    course = Course.of(_checked(assessment))
+    strips = {"logged\nactions": course.regions[:, :, None]}
+    if course.steered:
+        strips["the policy's\nactions"] = course.steered.regions
+    heights = [1.5] * len(course.series) + [0.22, 0.5][: len(strips)]
+    figure, panels = _figure(
+        1.5 + sum(heights),
+        len(heights),
+        len(course.rows),
+        sharex="col",
+        sharey="row",
+        height_ratios=heights,
+    )
+    grid = np.reshape(np.array(panels), (len(heights), -1))
+    steps = course.ages[:, None] + np.arange(course.rows.shape[1])
+    forecasts = (
+        ("predicted for the logged actions", course.predicted, _COLOURS[1]),
+        ("predicted for the policy", course.steered, _COLOURS[0]),
+    )
+    for place, (row, trait) in enumerate(zip(grid, course.series, strict=False)):
+        for episode, (axes, own) in enumerate(zip(row, steps, strict=True)):
+            axes.plot(
+                own, trait.values[episode], ".-", color=_INK, lw=0.7, ms=4, zorder=3, label="logged"
+            )
+            for label, forecast, colour in forecasts:
+                if forecast:
+                    _band(axes, own, forecast.values[place, episode], colour, label)
+        # A run that blows up must not squeeze the log into a line.
+        (bottom, top), ends = row[0].get_ylim(), np.nanquantile(trait.values, [0, 1])
+        room = 3 * np.ptp(ends) or np.inf
+        row[0].set_ylim(max(bottom, ends[0] - room), min(top, ends[1] + room))
+        row[0].set_ylabel(fill(_shown(trait.name), 20), **_LITERAL)
+        if trait.is_share:
+            row[0].yaxis.set_major_formatter(_percent)
+    labels = assessment.data.actions.region_labels.tolist()
+    patches = _strips(grid[len(course.series) :], steps, strips, labels)
+    for axes in grid[-1]:
+        axes.set_xlabel("Step")
+        axes.xaxis.set_major_locator(
+            MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+        )
+    figure.align_ylabels(grid[: len(course.series), 0])
+    figure.legend(handles=panels[0].lines, loc="outside upper center", ncols=3, frameon=False)
+    names = [str(each.get_label()) for each in patches]
+    across = min(len(names), max(110 // (max(map(len, names)) + 8), 1))
+    legend = figure.legend(
+        patches, names, loc="outside lower center", ncols=across, frameon=False, fontsize=9
+    )
+    figure.set_figheight(figure.get_figheight() + 0.2 * -(-len(names) // across))
+    for text in legend.get_texts():
+        text.set(**_LITERAL)
+    return figure
+
+
+def effects(assessment: Assessment) -> Figure:
+    """Each action's effect on the reward by lag, by the fitted dynamics and by the log alone."""
+    found = effects_by_lag(_checked(assessment))
+    across = 2 if len(found) == 4 else min(len(found), 3)
+    down = -(-len(found) // across)
+    figure, panels = _figure(1.2 + 2 * down, down, across, sharey=True)
+    for axes, effect in zip(panels, found, strict=False):
+        lags = np.arange(len(effect.logged))
+        label = "the log alone, with its 95% interval"
+        style: Any = {"color": _INK, "ms": 4, "elinewidth": 1, "zorder": 3, "label": label}
+        axes.errorbar(lags, effect.logged, effect.margins, fmt="o", **style)
+        if effect.modelled is not None:
+            style = {"color": _COLOURS[1], "lw": 2, "label": "the fitted dynamics"}
+            axes.plot(lags, effect.modelled, "o-", ms=3, **style)
+        axes.axhline(0, color=_GREY, lw=0.8, zorder=0)
+        axes.set_xlim(-0.5, len(lags) - 0.5)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.set_title(fill(_action(effect.action), 90 // across), size=9, **_LITERAL)
+    for unused in panels[len(found) :]:
+        unused.remove()
+    label = f"Steps after it was taken instead of {_action(found[0].reference)}"
+    figure.supxlabel(fill(label, 90), size="medium", **_LITERAL)
+    figure.supylabel("Change in the reward", size="medium")
+    entries = panels[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def _band(axes: Axes, steps: np.ndarray, runs: np.ndarray, colour: str, label: str) -> None:
+    """The mean of the runs that go on, and the range of nine in ten."""
+    kept = np.isfinite(runs).sum(1) >= _FEWEST_RUNS
+    low, high = np.nanquantile(runs[kept], [0.05, 0.95], axis=1)
+    axes.fill_between(steps[kept], low, high, color=colour, alpha=0.2, lw=0)
+    axes.plot(steps[kept], np.nanmean(runs[kept], axis=1), color=colour, lw=1.8, label=label)
+
+
+def _strips(
+    grid: np.ndarray, steps: np.ndarray, strips: dict[str, np.ndarray], labels: list[object]
+) -> list[Patch]:
+    """Stacks the actions' shares of (episodes, steps, runs) regions, and gives the legend's keys."""
+    shares = np.array(
+        [[(each == k).mean(2) for each in strips.values()] for k in range(len(labels))]
+    )
+    totals = shares.sum((1, 2, 3))
+    common = np.sort(np.argsort(-totals, kind="stable")[: min(_MOST_ACTIONS, (totals > 0).sum())])
+    # The forecasts have the first two colours.
+    colours: Any = _COLOURS[2:] if len(common) < 5 else map(colormaps["Set3"], range(12))
+    layers = [(_action(labels[k]), shares[k], c) for k, c in zip(common, colours, strict=False)]
+    if rest := (totals > 0).sum() - len(common):
+        layers.append((f"{rest} others", np.delete(shares, common, axis=0).sum(0), _INK))
+    for place, (row, name) in enumerate(zip(grid, strips, strict=True)):
+        for episode, (axes, own) in enumerate(zip(row, steps, strict=True)):
+            edges, below = np.append(own, own[-1] + 1) - 0.5, np.zeros(len(own))
+            for _, share, colour in layers:
+                above = below + share[place, episode]
+                axes.stairs(above, edges, baseline=below, fill=True, color=colour, lw=0)
+                below = above
+            axes.set(xlim=edges[[0, -1]], ylim=(0, 1), yticks=[])
+            axes.spines[["left", "bottom"]].set_visible(False)
+        row[0].set_ylabel(name, rotation=0, ha="right", va="center", size=9)
+    return [Patch(color=colour, label=name) for name, _, colour in layers]
+
+
 def _checked(assessment: Any) -> Assessment:
     if not isinstance(assessment, Assessment):
         raise InputError(
@@ -131,9 +255,11 @@ def _checked(assessment: Any) -> Assessment:
     return assessment
 
 
-def _figure(height: float, down: int = 1, across: int = 1) -> tuple[Figure, list[Axes]]:
+def _figure(
+    height: float, down: int = 1, across: int = 1, **grid: Any
+) -> tuple[Figure, list[Axes]]:
     figure = Figure((_WIDTH, height), layout="constrained")
-    panels = list(figure.subplots(down, across, squeeze=False).flat)
+    panels = list(figure.subplots(down, across, squeeze=False, **grid).flat)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels
@@ -165,6 +291,11 @@ def _percent(share: float, _: float) -> str:
     return f"{round(100 * share, 10):zg}%"
 
 
-def _shown(label: object) -> str:
+def _action(label: object) -> str:
+    """With room for the ranges of several levers."""
+    return _shown(label, 2 * _LONGEST_LABEL) if isinstance(label, str) else f"action {label}"
+
+
+def _shown(label: object, longest: int = _LONGEST_LABEL) -> str:
     text = on_one_line(label)
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "\u2026"
+    return text if len(text) <= longest else text[: longest - 1] + "\u2026"
