@@ -34,7 +34,8 @@ class SamplingErrors(NamedTuple):
         cls, model: StateSpace, chains: Chains, near: Linearised, rows: Tensor | slice
     ) -> "SamplingErrors":
         (mean, spread), features, k = model.start, model.dynamics.features, chains.seen.shape[1]
-        points, taken = near.causes[rows], near.rows.taken[rows]
+        # Weights have already removed what the action reveals.
+        points, taken = near.causes[rows], near.rows.taken[rows] * (not chains.log.is_weighted)
         shifts = SHIFT * identity(points)[:k]
         design, *moved = (features(points + each, taken) for each in (0.0, *shifts))
         scales = near.deviations[chains.at[rows]]

@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.clues import Clues
+from mf_scale.dynamics.confounding import is_confounded, restarted, reweighted, unheeded, weighted
 from mf_scale.dynamics.em import Fit
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.independent import corrected, shrunk
@@ -51,23 +52,36 @@ def learn(
     if is_long := len(chains) > MOST_SAMPLED:
         order = rng.permutation(len(chains) // _STRETCH + 1)
         rows = rows.new_tensor(order)[rows // _STRETCH].argsort(stable=True)
-    parts = [chains.take(each) for each in rows.tensor_split(-(-len(rows) // MOST_SAMPLED))]
+    split = rows.tensor_split(-(-len(rows) // MOST_SAMPLED))
+    parts = [chains.take(each) for each in split]
     spread = chains.log.before[
         rng.integers(len(chains), size=len(parts[0])), : chains.log.layout.seen
     ]
 
-    def refine(fit: Fit) -> Fit:
+    def finer(fit: Fit) -> Fit:
         states = fit.states(fit.layout)
         if fit.is_independent:
             states = replace(states, noise=noise.covariance)
         if is_long:  # Rows from all over the log give better centres than a few runs do.
             states.before[:, : spread.shape[1]] = spread
-        return fit.with_features(fit.layout, Features.fit(states, len(chains))).improved(_ROUNDS)
+        return fit.with_features(fit.layout, Features.fit(states, len(chains)))
 
-    for fit in structures(parts[0], noise, refine):
+    is_foreseen = False if chains.log.weights is None else None  # The best model decides.
+    for fit in structures(parts[0], noise, lambda fit: finer(fit).improved(_ROUNDS)):
         last_pass = _as_seen if fit.is_independent else _on_all_rows
         clues = Clues.of(parts[0], fit.states(fit.layout))
-        yield Learned(*last_pass(fit, parts, device), clues).take(rows.argsort())
+        model, log, scores = last_pass(fit, parts, device)
+        if is_foreseen is None:
+            is_foreseen = is_confounded(model, parts, log)
+        if is_foreseen:
+            heavy = list(map(weighted(chains).take, split))
+            if fit.layout.hidden:  # Without one, a lasting cause would still bias the fit.
+                fit = finer(reweighted(restarted(fit, heavy[0]), heavy[0]))
+                clues = clues._replace(knows_more=False, blindness=0.0)
+            fit = reweighted(fit, heavy[0])
+            model, log, scores = last_pass(fit._replace(model=unheeded(fit.model)), heavy, device)
+            model = replace(model, operator=fit.model.operator)
+        yield Learned(model, log, scores, clues).take(rows.argsort())
 
 
 def _as_seen(
@@ -78,10 +92,12 @@ def _as_seen(
     grams = moments = squares = fit.path.means.new_zeros(())
     for chains in parts:
         near, biases = corrected(model, chains)
-        weights, design = near.weights, features(near.rows.before, near.rows.taken)
+        weights = chains.log.weighed(near.weights)
+        design = features(near.rows.before, near.rows.taken)
         grams = grams + weighted_grams(design.to(device), weights)
         moments = moments + (weights * (model.dynamics.targets(near.rows) - biases)).T @ design
-        squares = squares + torch.stack([(weights * near.errors**2).sum(0), (weights > 0).sum(0)])
+        counts = chains.log.weighed((weights > 0).to(weights))
+        squares = squares + torch.stack([(weights * near.errors**2).sum(0), counts.sum(0)])
         logs.append((near.rows, weights))
     precisions = 1 / (squares[0] / squares[1] + LEAST_VARIANCE)
     for _ in range(_ROUNDS):
@@ -114,7 +130,7 @@ def _on_all_rows(
         if count == len(parts) or count.bit_count() == 1:
             model = with_weights(model, information, moments)
         logs.append(found.near.rows)
-        scores.append(found.near.errors * found.near.weights)
+        scores.append(chains.log.weighed(found.near.errors * found.near.weights))
     revealed = replace(sums, grams=grams).revealed(model)
     model = replace(model, dynamics=replace(model.dynamics, posteriors=revealed))
     log = replace(Observed.joined(logs), noise=path.covariances.mean(0))

@@ -13,7 +13,7 @@ from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.storage.records import stored
 
 SAMPLE = slice(MOST_SAMPLED)
-_COLUMNS = "before", "after", "action", "rewards", "continues", "allowed"
+_COLUMNS = "before", "after", "action", "rewards", "continues", "allowed", "weights"
 _DECAY = 0.3  # Of a term's size with each degree, so that a wavy effect needs strong evidence.
 
 
@@ -99,6 +99,8 @@ class Observed:
         continues: (n,) ones where the episode goes on.
         allowed: (n, A) flags for the actions that are allowed after each transition.
         noise: the covariance of a typical row's error, in the columns that have any.
+        weights: (n,) stabilised inverse-propensity weights, if the chances were logged.
+        is_weighted: whether regressions use them.
     """
 
     before: Tensor
@@ -110,6 +112,8 @@ class Observed:
     noise: Tensor
     design: Design
     layout: Layout = field(default_factory=Layout)
+    weights: Tensor | None = None
+    is_weighted: bool = False
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -138,13 +142,25 @@ class Observed:
         masks = self.allowed.to(self.rewards).unique(dim=1)
         return (masks - masks.mean(0))[:, masks.std(0) > 0]
 
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in _COLUMNS if getattr(self, name) is not None]
+
+    def weighed(self, table: Tensor) -> Tensor:
+        """An (n, any) table, with each row counting as it does in regressions."""
+        return (
+            table * self.weights[:, None]
+            if self.is_weighted and self.weights is not None
+            else table
+        )
+
     def take(self, rows: slice | Tensor) -> "Observed":
-        return replace(self, **{name: getattr(self, name)[rows] for name in _COLUMNS})
+        return replace(self, **{name: getattr(self, name)[rows] for name in self.columns})
 
     @staticmethod
     def joined(parts: list["Observed"]) -> "Observed":
         columns: dict[str, Any] = {
-            name: torch.cat([getattr(each, name) for each in parts]) for name in _COLUMNS
+            name: torch.cat([getattr(each, name) for each in parts]) for name in parts[0].columns
         }
         return replace(parts[0], **columns)
 

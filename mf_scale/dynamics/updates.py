@@ -82,6 +82,7 @@ class Sums:
     ) -> "Sums":
         """Only the Gram matrices are summed on `device`."""
         near, features, d = found.near, model.dynamics.features, model.dynamics.layout.moving
+        near = near._replace(weights=chains.log.weighed(near.weights))
         rows, (raw, *moved) = near.rows, near.raws
         own = factors(rows.before, rows.taken, features.quadratics)[:, :, None]
         # A feature's product with an error has the mean of the two, plus their covariance.
@@ -92,7 +93,7 @@ class Sums:
         table = (features.whitening.T @ table).unflatten(1, (own.shape[1], -1))
         resolved = (found.resolved * near.weights).sum(0) / near.weights.sum(0)
         # What the sample explains of a reward is still noise in its mean.
-        explained = (near.surprises @ model.on_sample).square() * near.weights[:, d]
+        explained = (near.surprises @ model.on_sample).square() * found.near.weights[:, d]
         certain = resolved.clone()
         certain[d] /= 1 + explained.mean()
         grams = _grams(features, raw, own[:, :, 0], near.weights, device)

@@ -27,9 +27,9 @@ class FiniteEvaluation(FittedQEvaluation):
         assert data.horizon
         whitening = torch.block_diag(self._whitening, torch.ones_like(ridges[shared:]).diag())
         grams = whitening.new_zeros(FOLDS, *whitening.shape)
-        for fold, _, logged in self._logged_blocks():
+        for fold, rows, logged in self._logged_blocks():
             whitened = logged @ whitening
-            grams[fold].addmm_(whitened.T, whitened)
+            grams[fold].addmm_((self._row_weights[rows, None] * whitened).T, whitened)
         whole = grams.sum(0) + ridges.diag()
         with_all, without = (torch.linalg.inv(each) for each in (whole, whole - grams))
 
@@ -65,9 +65,8 @@ class FiniteEvaluation(FittedQEvaluation):
             ahead = self._at(rows, is_next=True)
             for place, other in product(range(len(policies)), {*range(FOLDS)} - {fold}):
                 values = ahead.values(policies[place], other, q[place, other])
-                sides[place, other] += (
-                    self._rewards[rows] + self._discounts[rows] * values
-                ) @ logged
+                targets = self._rewards[rows] + self._discounts[rows] * values
+                sides[place, other] += (self._row_weights[rows] * targets) @ logged
         return sides
 
     def _start(self, policies: Sequence[Choices], q: Tensor, parts: np.ndarray) -> Tensor:
@@ -98,7 +97,7 @@ class FiniteEvaluation(FittedQEvaluation):
         for fold, rows, logged in self._logged_blocks():
             ahead, discounts = self._at(rows, is_next=True), self._discounts[rows]
             for place, policy in enumerate(policies):
-                weights = coefficients[place] @ logged.T
+                weights = coefficients[place] @ logged.T * self._row_weights[rows]
                 later = ahead.values(policy, fold, q[1][place, fold])
                 errors = self._rewards[rows] + discounts * later - logged @ q[0][place, fold]
                 squares[place] += errors @ errors

@@ -4,6 +4,7 @@ With F the logged pairs' features and F' the next states' under the policy, the 
 (F.T (F - gamma F') + n ridge I) w = F.T r. The transposed system, with the starts' mean features
 on the right, gives each transition's importance weight: how often the policy would make it,
 relative to the log. The features are the kernel's, a constant, and `BalancingFeatures`, in that order.
+Logged propensities weigh the rows in these sums, except for the logging policy itself.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.behaviour import FOLDS
+from mf_scale.coverage.habit import Habit
+from mf_scale.coverage.weights import weights_of_pairs
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
@@ -67,9 +70,11 @@ class FittedQEvaluation:
         self._rewards, self._discounts = self._tensor(data.rewards), self._tensor(data.discounts)
         self._counted = 0 * self._rewards if by_action else self._tensor(return_weights(data))
         self._name = "pairs" if by_action else "states"
-        basis = Basis.choose(
-            self._kernel, Pairs(before, self._actions), _CENTRES, self._ridge, data.seed
-        )
+        pairs, self._row_weights = Pairs(before, self._actions), torch.ones_like(self._rewards)
+        if by_action and (chances := data.steps.propensity) is not None:
+            habit = Habit.fit(pairs, data.actions.in_region, data.seed)
+            self._row_weights = weights_of_pairs(pairs, chances, data.actions, habit, data.seed)
+        basis = Basis.choose(self._kernel, pairs, _CENTRES, self._ridge, data.seed)
         self._columns = Columns(self._kernel, basis.centres)
         (factors,) = self._kernel.factors(basis.centres)
         shared = self._spec.share * self._kernel.variance
@@ -90,11 +95,13 @@ class FittedQEvaluation:
         covered = torch.zeros_like(sides[:, 0])
         for fold, rows in self._blocks(np.arange(len(data.steps))):
             whitened, counted = self._logged(rows) @ self._whitening, self._counted[rows]
-            grams[fold].addmm_(whitened.T, whitened)
+            row_weights = self._row_weights[rows, None]
+            grams[fold].addmm_((row_weights * whitened).T, whitened)
             block, numbers = self._uncoupled(self._after[rows]), data.steps.next_state[rows]
             for place, policy in enumerate(policies):
-                features = self._beside(whitened, self._balancing.logged(policy, rows))
-                borders[place, fold].addmm_(features.T, features[:, shared:])
+                logged = self._beside(whitened, self._balancing.logged(policy, rows))
+                features = row_weights * logged
+                borders[place, fold].addmm_(features.T, logged[:, shared:])
                 sides[place, fold] += self._rewards[rows] @ features
                 covered[place] += counted @ features
                 features *= self._discounts[rows, None]
@@ -161,7 +168,8 @@ class FittedQEvaluation:
                 ahead = self._beside(chosen, self._balancing.after(policy, rows)) @ q
                 error = self._rewards[rows] + self._discounts[rows] * ahead - logged @ q
                 errors[place, rows] = error.numpy(force=True)
-                weights[place, rows] = (logged @ visits + self._counted[rows]).numpy(force=True)
+                weight = self._row_weights[rows] * (logged @ visits) + self._counted[rows]
+                weights[place, rows] = weight.numpy(force=True)
         for fold, rows in self._blocks(data.starts):
             block = self._uncoupled(self._before[rows])
             for place, policy in enumerate(policies):
@@ -196,7 +204,7 @@ class FittedQEvaluation:
             logged = self._coupled(change, np.eye(len(data.labels))[self._actions[rows].cpu()])
             for bias, policy, (q, weights) in zip(biases, policies, solutions, strict=True):
                 moves = self._under(policy, 0, change, data.steps.state[rows]) @ q
-                bias[rows] = -(logged @ weights * moves).numpy(force=True)
+                bias[rows] = -(logged @ weights * self._row_weights[rows] * moves).numpy(force=True)
         return biases * len(data.steps) / len(picked)
 
     def _mean_starts(self, policies: Sequence[Choices]) -> Tensor:

@@ -218,7 +218,8 @@ class ModelEvaluation:
         return bool(modelled - logged > _MOST_OUTSIDE / 2)
 
     def can_follow(self, policy: Choices) -> bool:
-        if self._strays:
+        # Weights take out what the operator knew, and the logging policy earned by knowing it.
+        if self._strays or (self._log.is_weighted and not policy.tables):
             return False
         regions = self._data.actions.in_region
         if policy.controller or not policy.tables:

@@ -34,8 +34,9 @@ class Refutation:
         self._clues, self._habits = learned.clues, Habits(problem, operator, log.take(SAMPLE))
         self._expected = learned.model.dynamics(log.before, log.taken)
         known = squashed_polynomial(log.layout.visible(log.before), 2), operator.chances(log.before)
-        surprises = residuals(torch.cat(known, dim=1), log.region)
-        self._contrasts = surprises @ torch.linalg.pinv(surprises.T @ surprises, rtol=1e-4)
+        roots = 1.0 if log.weights is None else log.weights.sqrt()[:, None]
+        surprises = residuals(roots * torch.cat(known, dim=1), roots * log.region)
+        self._contrasts = roots * surprises @ torch.linalg.pinv(surprises.T @ surprises, rtol=1e-4)
 
     def missed(self, values: Tensor, counts: Tensor) -> np.ndarray:
         """Each row's part of what actions go on to add to a policy's value, beyond the dynamics.

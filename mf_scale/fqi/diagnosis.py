@@ -93,7 +93,7 @@ def diagnose(
     if problem.next_allowed is not None:
         data["has_masks"] = True
     if steps.propensity is not None:
-        data["uses_propensities"] = system.ridge.regression.weights is not None
+        data["uses_propensities"] = system.spec.is_centred
     if actions.levers:
         data["levers"] = actions.levers.names
     iteration = IterationReport(

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.coverage.habit import Habit
+from mf_scale.coverage.weights import weights_of_pairs
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.chains import Chains, are_first
 from mf_scale.dynamics.learning import Learned, learn
@@ -224,6 +226,11 @@ def fit_dynamics(
         noise=noise.covariance,
         layout=Layout(seen, context=view.width - seen),
     )
+    if steps.propensity is not None:
+        pairs, actions = Pairs(log.before, log.action), problem.action_set
+        habit = Habit.fit(pairs, actions.in_region, seed)
+        weights = weights_of_pairs(pairs, steps.propensity[order], actions, habit, seed)
+        log = replace(log, weights=weights)
     chains = Chains.of(
         log, are_first(log.before, log.after, steps.terminal[order]) | is_cut, agents
     )
