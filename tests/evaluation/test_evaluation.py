@@ -346,9 +346,9 @@ def test_a_wrapper_that_forwards_attributes_is_evaluated_as_the_function_it_is(m
 def test_cross_fitting_holds_one_refit_at_a_time(model, data, monkeypatch):
     prepare, alive, counts = learned.prepare_backup, weakref.WeakSet(), []
 
-    def counting(*arguments):
+    def counting(*arguments, **options):
         counts.append(len(alive))
-        alive.add(system := prepare(*arguments))
+        alive.add(system := prepare(*arguments, **options))
         return system
 
     monkeypatch.setattr(learned, "prepare_backup", counting)
