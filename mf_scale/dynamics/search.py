@@ -99,9 +99,9 @@ def search(
 
     def candidates() -> Iterator[tuple[_Space, Coordinates]]:
         for each in spaces:
-            if found := find_coordinates(each.log, each.roughness, gamma):
+            if each.log.width and (found := find_coordinates(each.log, each.roughness, gamma)):
                 yield each, found
-        if has_runs and not tried:
+        if has_runs and not tried and spaces[0].log.width:
             # The state is then a hidden cause, and the clearest direction is the best look at it.
             yield spaces[0], Coordinates.first_of(spaces[0].log)
 
@@ -151,7 +151,7 @@ def _are_flags(moments: Tensor) -> Tensor:
 
 
 class _Space(NamedTuple):
-    """The directions whose variance sampling noise cannot explain, and the log in them."""
+    """The directions whose variance sampling noise cannot explain, or else the clearest one."""
 
     view: LatentView
     log: Observed
@@ -200,7 +200,7 @@ class _Space(NamedTuple):
         )
         directions = found.new_zeros(len(scales), len(found)).index_put_((used,), found)
         most = min(max(len(states) // _ROWS_PER_CLEAR, _FEWEST_CLEAR), _MOST_CLEAR)
-        clear = slice(max(int((signal[:most] > 0.01).cumprod(0).sum()), 1))
+        clear = slice(max(int((signal[:most] > 0.01).cumprod(0).sum()), int(variances[0] > 0.5)))
         directions = directions[:, clear] * variances[clear].rsqrt()
         basis = scales[:, None] * directions
         before = table @ directions + shift[width:] @ basis[width:]

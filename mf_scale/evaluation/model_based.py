@@ -205,7 +205,9 @@ class ModelEvaluation:
     def _refutation(self) -> Refutation:
         order, follows = (each[:_MOST_TESTED] for each in self._data.timeline[:2])
         in_time = self.learned.take(torch.from_numpy(self._places[order]))
-        return Refutation(in_time, self._problem, torch.from_numpy(follows))
+        return Refutation(
+            in_time, self._problem, torch.from_numpy(follows), self._data.endless_gamma
+        )
 
     @cached_property
     def _strays(self) -> bool:

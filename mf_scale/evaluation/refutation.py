@@ -1,5 +1,6 @@
 """Tries to refute fitted dynamics, by what the order of the logged steps shows."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +17,7 @@ from mf_scale.dynamics.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 
 _LAGS, _FADING = 24, 0.9  # Late errors are mostly noise, so they count for less.
-_BLIND, _LEAST_KEPT = 0.5, 1 / 3
+_BLIND, _LEAST_KEPT, _LEAST_EXPLAINED = 0.5, 1 / 3, 0.1
 
 
 class Refutation:
@@ -27,11 +28,13 @@ class Refutation:
         follows: flags for the rows that follow the one before them.
     """
 
-    def __init__(self, learned: Learned, problem: AnchorProblem, follows: Tensor) -> None:
+    def __init__(
+        self, learned: Learned, problem: AnchorProblem, follows: Tensor, endless_gamma: float
+    ) -> None:
         self._log, self._problem, self._follows = learned.log, problem, follows
         log, operator = learned.log, learned.model.operator
         assert operator is not None
-        self._clues, self._habits = learned.clues, Habits(problem, operator, log.take(SAMPLE))
+        self._clues, self._operator, self._endless_gamma = learned.clues, operator, endless_gamma
         self._expected = learned.model.dynamics(log.before, log.taken)
         known = squashed_polynomial(log.layout.visible(log.before), 2), operator.chances(log.before)
         roots = 1.0 if log.weights is None else log.weights.sqrt()[:, None]
@@ -67,9 +70,18 @@ class Refutation:
     @cached_property
     def _owed(self) -> Tensor:
         """(R,) the shares of the actions whose use the model may have missed."""
-        problem, habits, clues = self._problem, self._habits, self._clues
+        # With a deadline, the problem may have no discount.
+        problem, log, clues = (
+            replace(self._problem, gamma=self._endless_gamma),
+            self._log,
+            self._clues,
+        )
+        habits = Habits(problem, self._operator, log.take(SAMPLE))
         unseen = habits.unseen(q := problem.optimal_q(problem.rewards))
-        if (unseen > _BLIND).sum() == len(unseen) - 1:  # The model sees no action do anything.
+        modelled, logged = residuals(
+            log.taken, torch.stack([self._expected.rewards, log.rewards], 1)
+        ).var(0)
+        if modelled < _LEAST_EXPLAINED * logged:  # Then the whole state may be unseen.
             clues = clues._replace(blindness=1.0)
         return habits.quota(q, clues, 0, 0).owed(habits.sample.before).mean(0) * (unseen > _BLIND)
 

@@ -8,6 +8,7 @@ from scipy import stats
 import mf_scale as mf
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.evaluation.refutation import Refutation
+from tests import needs
 from tests.dynamics.walks import chains_of, learned, runs
 
 
@@ -18,10 +19,19 @@ def test_a_late_reward_that_the_model_lacks_is_found_at_its_size(size):
     problem = AnchorProblem.of(found.log, found.model.dynamics, 0.9)
     is_known = follows.unfold(0, 3, 1).all(1)
     found.log.rewards[3:] += size * log.action[:-3] * is_known[1:]
-    test, values = Refutation(found, problem, follows), torch.zeros_like(problem.anchors[:, :1])
+    test, values = (
+        Refutation(found, problem, follows, 0.9),
+        torch.zeros_like(problem.anchors[:, :1]),
+    )
     # Always taking action 1 takes it five more times than the log does, in ten steps.
     missed = test.missed(values, values.new_tensor([0, 10])).sum()
     assert missed == pytest.approx(5 * size * 0.81**3, abs=0.25)
+
+
+def test_a_deadline_without_a_discount():
+    found = mf.evaluate(mf.Constant(1), needs.log(False), gamma=1, horizon=4)
+    first = needs.log(False).states[:10].means("column 0").mean()
+    assert found.value == pytest.approx(0.3 * first * (1 - 0.8**4) / 0.2 - 4 * 0.3, abs=0.4)
 
 
 def test_no_event_in_a_few_hundred_tries_allows_the_exact_bound():

@@ -208,8 +208,14 @@ def test_ranks_agree_on_a_log_that_is_longer_than_their_shared_sample():
         assert_allclose(found, expected, atol=1e-4)
 
 
+def test_successive_steps_keep_dynamics_that_miss_a_part():
+    with pytest.warns(mf.DataWarning, match="The fitted dynamics miss"):
+        model = fit(HERDING.sample_trajectories(1000, 30, seed=11))
+    assert regret(HERDING, model, agents=30) < 0.04  # On the logged transitions it is 0.044.
+
+
 def test_an_operators_log_that_no_model_fits_is_reported():
-    data = HERDING.sample_trajectories(1000, 30, seed=11)
+    data = HERDING.sample_trajectories(1000, 30, seed=11)[::2]
     with pytest.warns(mf.DataWarning, match="loss cannot be estimated, as fitted dynamics miss"):
         summary = mf.MFFQI(0.9).fit(data).summary()
     assert summary["why"]["backup"].startswith("on the logged transitions")

@@ -95,7 +95,7 @@ def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
     assert all(text in page.text for text in (result["verdict"], UP, DOWN, f"mean of {COLUMN}"))
     assert all(text in page.text for text in (*words, rule["verdict"]))
     assert "skewness" not in page.text
-    assert [link.partition(",")[0] for link in page.links] == ["data:image/svg+xml;base64"] * 5
+    assert [link.partition(",")[0] for link in page.links] == ["data:image/svg+xml;base64"] * 7
     pictures = [
         ElementTree.fromstring(base64.b64decode(link.partition(",")[2])) for link in page.links
     ]
