@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from mf_scale.coverage.habit import Habit
@@ -17,6 +18,7 @@ _USUAL_QUANTILE = 0.75
 _ROWS = 4096  # The quantiles are taken over this many rows.
 _RARE_ACTION_SHARE = 1 / 3
 _REFERENCES, _NEIGHBOURS, _LEAST_DISTANCE = 2048, 5, 0.05
+_FEW_COLUMNS = 8  # With more, a tree is slower than a table of all distances.
 
 
 @stored()
@@ -84,8 +86,11 @@ def remoteness(points: Tensor, logged: Tensor, quantile: float, seed: int) -> Te
     references = logged[pick_rows(len(logged), _REFERENCES, seed)]
 
     def distances(queries: Tensor, neighbours: int) -> Tensor:
-        tables = (torch.cdist(rows, references) for rows in queries.split(512))
         count = min(neighbours, len(references))
+        if queries.is_cpu and queries.shape[1] <= _FEW_COLUMNS:
+            tree = KDTree(references.numpy())
+            return queries.new_tensor(tree.query(queries.numpy(), [count])[0][:, 0])
+        tables = (torch.cdist(rows, references) for rows in queries.split(512))
         return torch.cat([each.topk(count, largest=False).values[:, -1] for each in tables])
 
     usual = distances(references, _NEIGHBOURS + 1).quantile(quantile).clamp_min(_LEAST_DISTANCE)

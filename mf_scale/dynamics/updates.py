@@ -14,6 +14,7 @@ from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import Features, factors
 from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
 from mf_scale.ridge.evidence import Posterior, precision_factor, weights_of
+from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU, moved_to
 
 _LEAST_RESOLVED = 0.55  # With less, a step of the weights could overshoot by more than its length.
@@ -153,7 +154,11 @@ def _grams(
 
 def weighted_grams(design: Tensor, weights: Tensor) -> Tensor:
     """One for each column of `weights`. They are summed on the design's device, and given on the CPU."""
-    return torch.stack([(design.T * each) @ design for each in weights.T.to(design.device)]).cpu()
+    weights, width = weights.T.to(design.device).contiguous()[:, None], design.shape[1]
+    lower = design.new_zeros(len(weights), width, width)
+    for rows in spans(width, 32):  # One triangle is half the work.
+        lower[:, rows, : rows.stop] = (design.T[rows] * weights) @ design[:, : rows.stop]
+    return (lower.tril() + lower.tril(-1).mT).cpu()
 
 
 def with_weights(model: StateSpace, information: Tensor, moments: Tensor) -> StateSpace:

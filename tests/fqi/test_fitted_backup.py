@@ -215,7 +215,7 @@ def test_successive_steps_keep_dynamics_that_miss_a_part():
 
 
 def test_an_operators_log_that_no_model_fits_is_reported():
-    data = HERDING.sample_trajectories(1000, 30, seed=11)[::2]
+    data = HERDING.sample_trajectories(2000, 30, seed=11)[::2]
     with pytest.warns(mf.DataWarning, match="loss cannot be estimated, as fitted dynamics miss"):
         summary = mf.MFFQI(0.9).fit(data).summary()
     assert summary["why"]["backup"].startswith("on the logged transitions")
