@@ -22,13 +22,18 @@ def run(choose, episodes, steps, seed=0, stake=3):
     return [np.stack(each) for each in zip(*rows, strict=True)]
 
 
-def log(is_deliberate=True):
-    """The operator sees the need, or else acts at random where the need does no harm."""
-    rng = np.random.default_rng(1)
+def log(is_deliberate=True, hold=1):
+    """The operator sees the need, or else acts at random where the need does no harm.
+
+    It keeps each action for `hold` steps.
+    """
+    rng, taken = np.random.default_rng(1), []
 
     def operator(agents, need):
         is_random = rng.random(len(need)) < (0.2 if is_deliberate else 1)
-        return np.where(is_random, rng.integers(2, size=len(need)), need > 0.3)
+        fresh = np.where(is_random, rng.integers(2, size=len(need)), need > 0.3)
+        taken.append(taken[-1] if len(taken) % hold else fresh)
+        return taken[-1]
 
     agents, actions, rewards = (
         np.concatenate(each) for each in run(operator, 10, 61, stake=3 * is_deliberate)

@@ -62,6 +62,7 @@ class Fading:
 
     pushes: torch.Tensor
     rate: float
+    quota = None
 
     @property
     def width(self):

@@ -76,7 +76,7 @@ class Habits:
         regions, unseen = self.sample.design.regions, self.unseen(q)
         now = self._by_region(self.problem.rewards)
         least = max(trust ** (1 / _TRUST_POWER), clues.knows_more, clues.blindness)
-        of_meant = unseen.clamp_min(least) * max(clues.is_deliberate, self._deliberation)
+        of_meant = unseen.clamp_min(least) * clues.is_deliberate
         shares = clues.blindness * unseen, of_meant * (now < now.max())
         # The model's own operator leans on earlier steps, and without them its shares would be off.
         operator = LoggingPolicy.fit(self.sample)

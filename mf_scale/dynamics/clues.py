@@ -33,12 +33,19 @@ class Clues(NamedTuple):
     @classmethod
     def of(cls, chains: Chains, states: Observed) -> "Clues":
         """`states` are the model's, for the same rows."""
-        region, chances = states.region, LoggingPolicy.fit(states).chances(states.before)
-        shares = region.mean(0).clamp_min(1e-12)
-        causes = torch.cat([chains.log.before, _traces(chains, region - shares)], dim=1)
-        is_deliberate = _follows(region, shares, causes)
-        knows_more = _follows(region, chances, _traces(chains, region - chances))
-        return cls(is_deliberate, is_deliberate and knows_more, _blindness(chains))
+        operator, is_logged = LoggingPolicy.fit(states), states.region.any(0)
+        region, chances = states.region[:, is_logged], operator.chances(states.before)[:, is_logged]
+        shares, seen = region.mean(0), chains.log.before
+        unusual, unexpected = ((region - each) / each.sqrt() for each in (shares, chances))
+        earlier, freedom = _traces(chains, unusual), len(shares) - 1
+        repeats = (earlier * unusual.repeat(1, len(_FADING))).sum(0)
+        if (repeats > 0).all():  # As in a trial that holds each action for a while.
+            is_deliberate = _follows(residuals(earlier, unusual), residuals(earlier, seen), freedom)
+            return cls(is_deliberate, False, _blindness(chains))
+        follows = _follows(unusual, torch.cat([seen, earlier], dim=1), freedom)
+        knows_more = follows and _follows(unexpected, _traces(chains, region - chances), freedom)
+        is_deliberate = follows or operator.deliberation(states) > 0.5  # It may follow a curve.
+        return cls(is_deliberate, knows_more, _blindness(chains))
 
 
 def _traces(chains: Chains, table: Tensor) -> Tensor:
@@ -51,12 +58,12 @@ def _traces(chains: Chains, table: Tensor) -> Tensor:
     return torch.cat([(past * each ** lags[:, None]).sum(1) for each in _FADING], dim=1)
 
 
-def _follows(region: Tensor, chances: Tensor, causes: Tensor) -> bool:
-    """A score test of whether the causes predict the actions better than these chances do."""
-    errors, causes = (region - chances) / chances.sqrt(), causes - causes.mean(0)
+def _follows(errors: Tensor, causes: Tensor, freedom: int) -> bool:
+    """A score test of whether the causes predict errors that have `freedom` units of variance."""
+    causes = causes - causes.mean(0)
     explained = errors.square().sum() - residuals(causes, errors).square().sum()
-    freedom = torch.linalg.matrix_rank(causes) * (int(region.any(0).sum()) - 1)
-    return bool(explained - freedom > _STANDARD_ERRORS * (2 * freedom).sqrt())
+    freedom *= int(torch.linalg.matrix_rank(causes))
+    return bool(explained - freedom > _STANDARD_ERRORS * (2 * freedom) ** 0.5)
 
 
 def _blindness(chains: Chains) -> float:

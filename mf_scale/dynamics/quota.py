@@ -15,6 +15,7 @@ from mf_scale.runtime.devices import moved_to
 from mf_scale.storage.records import stored
 
 _MOST_CREDIT, _GRACE, _MOST_DEBT = 1.0, 0.5, 2.0  # In actions.
+_DUE = 0.75  # Such a debt usually makes its action the best.
 NEGLIGIBLE = 0.02  # A share of the steps.
 
 
@@ -45,9 +46,11 @@ class Quota:
         return bool(self.price and self.owed(states).mean(0).max() > NEGLIGIBLE)
 
     def debts(self, earlier: Tensor, taken: Tensor, states: Tensor) -> Tensor:
-        """After the actions numbered `taken` have led to these states. An unknown one, -1, clears them."""
-        left = (earlier - self.regions[taken.clamp_min(0)]) * (taken[:, None] >= 0)
-        return (left.clamp_min(-_MOST_CREDIT) + self.owed(states)).clamp_max(_MOST_DEBT)
+        """After the actions numbered `taken` have led here. An unknown one, -1, pays any that was due."""
+        paid = self.regions[taken.clamp_min(0)].where(
+            taken[:, None] >= 0, (earlier > _DUE).to(earlier)
+        )
+        return ((earlier - paid).clamp_min(-_MOST_CREDIT) + self.owed(states)).clamp_max(_MOST_DEBT)
 
     def bonuses(self, debts: Tensor) -> Tensor:
         """(m, A) what the debts add to Q."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.balancing import BalancingFeatures
+from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData, plan_without_rows
 from mf_scale.evaluation.finite import FiniteEvaluation
 from mf_scale.evaluation.fqe import FittedQEvaluation
@@ -116,6 +117,8 @@ class Methods:
         terms, estimate = self._best(name, policy, direct)
         doubts = [*data.doubts, *policy.doubts, *self._support.doubts(name, policy, terms)]
         doubts += estimate.doubts + (self.model.doubts(name, policy) if self.model else [])
+        if policy.controller and policy.controller.memory.filter.quota:
+            doubts += _quota_doubts(name, policy.controller, is_run=direct is None)
         if len(data.starts) < _ENOUGH_STARTS:
             doubts.append(
                 f"The value is over the first states of only {len(data.starts)} episodes, and may not "
@@ -174,6 +177,18 @@ def _checked(modelled: Estimate, gap: Estimate, source: str) -> Estimate:
     )
     is_clear = abs(gap.value) > max(_CLEARLY * gap.deviation, modelled.deviation)
     return modelled._replace(check=gap, doubts=[doubt] if is_clear else [])
+
+
+def _quota_doubts(name: str, policy: Remembering, is_run: bool) -> list[str]:
+    """A quota shows only in a policy's own runs, and not in what it would do after logged steps."""
+    quota = policy.memory.filter.quota
+    assert quota
+    is_logged = policy.is_same.any(axis=1) @ quota.regions.numpy() > 0
+    if is_run and not (quota.of_all + quota.of_meant).numpy()[~is_logged].any():
+        return []
+    return [
+        f"The estimate leaves out the costly actions that {name} keeps up, as this log cannot show them."
+    ]
 
 
 def _few_transitions(name: str, terms: Terms) -> list[str]:

@@ -17,7 +17,8 @@ from mf_scale.dynamics.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 
 _LAGS, _FADING = 24, 0.9  # Late errors are mostly noise, so they count for less.
-_BLIND, _LEAST_KEPT, _LEAST_EXPLAINED = 0.5, 1 / 3, 0.1
+_MOST_BLIND, _LEAST_EXPLAINED = 0.5, 0.1
+_UNSEEN, _LEAST_KEPT = 0.5, 1 / 3
 
 
 class Refutation:
@@ -54,7 +55,7 @@ class Refutation:
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
         """About a policy with these discounted steps in each region of actions."""
         clues, doubts = self._clues, []
-        if clues.knows_more or (clues.is_deliberate and clues.blindness > _BLIND):
+        if clues.knows_more or (clues.is_deliberate and clues.blindness > _MOST_BLIND):
             doubts.append(
                 "The logged actions seem to follow something that the populations do not show. No "
                 "model of this log can tell what another policy loses by not seeing it, so log that too."
@@ -63,7 +64,7 @@ class Refutation:
             label = labels[is_dropped.numpy()].tolist()[0]
             doubts.append(
                 f"The log shows the cost of action {label!r} but not its use, and {name} nearly stops "
-                "it. It may have headed off a harm that the log never saw."
+                "it. It may be useless, or head off a harm, so try some episodes without it."
             )
         return doubts
 
@@ -83,7 +84,7 @@ class Refutation:
         ).var(0)
         if modelled < _LEAST_EXPLAINED * logged:  # Then the whole state may be unseen.
             clues = clues._replace(blindness=1.0)
-        return habits.quota(q, clues, 0, 0).owed(habits.sample.before).mean(0) * (unseen > _BLIND)
+        return habits.quota(q, clues, 0, 0).owed(habits.sample.before).mean(0) * (unseen > _UNSEEN)
 
     def _errors(self, values: Tensor) -> Tensor:
         """Those of the Bellman targets."""

@@ -18,11 +18,12 @@ def decide(comparisons: list[Evaluation]) -> str:
 def advise(comparisons: list[Evaluation], experiment: Experiment | None, noise_share: float) -> str:
     """`noise_share` is the part of the first gain's variance that more transitions would leave."""
     if experiment:
-        is_noisy = noise_share * experiment.growth >= 1
-        remedy = (
-            " Observe more agents in each population too, as their sampling noise hides any gain."
-        )
-        return f"Log more before you decide. {experiment}" + (remedy if is_noisy else "")
+        said = f"Log more before you decide. {experiment}"
+        if comparisons[0].doubts:
+            return f"{said} More rows alone may not lift the doubts, so do what they ask too."
+        if noise_share * experiment.growth >= 1:
+            return f"{said} Observe more agents too, as their sampling noise hides any gain."
+        return said
     if comparisons[0].high < 0:
         return "Do not deploy the learned policy. Keep the present one."
     if winners := _winners(comparisons):

@@ -21,7 +21,7 @@ from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import Methods
 from mf_scale.evaluation.policies import LOGGED, Choices, Table, as_policy
 from mf_scale.evaluation.results import Evaluation
-from mf_scale.report.advice import LOG_MORE, advise, decide, verdict
+from mf_scale.report.advice import DEPLOY, LOG_MORE, advise, decide, verdict
 from mf_scale.report.distilling import distil
 from mf_scale.report.experiment import Experiment
 from mf_scale.report.sample import ReportSample
@@ -66,7 +66,10 @@ class Assessment:
     @property
     def advice(self) -> str:
         """The decision in words, with what to log next."""
-        return advise(self.comparisons, self.experiment, self.noise_share)
+        said = advise(self.comparisons, self.experiment, self.noise_share)
+        if self.decision == DEPLOY and self.choices.controller:
+            return f"{said} Run it as a controller, since the gain counts on its memory."
+        return said
 
     @property
     def verdict(self) -> str:
@@ -123,7 +126,7 @@ class Assessment:
         """The learned policy's, and any other that a rival needed."""
         own = self.learned.method
         others = {each.method for each, _ in self.rows if not own.startswith(each.method)}
-        return "; some rivals by ".join([own, *others])
+        return "; some rivals by ".join([own, *sorted(others)])
 
     @property
     def values(self) -> list[Evaluation]:

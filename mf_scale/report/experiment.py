@@ -44,7 +44,8 @@ class Experiment(NamedTuple):
         """`chances` are the logging policy's, and `loss_at_random` gives its value less a random one's."""
         rows, (_, count) = len(data.steps), chances.shape
         explored = min(float(count * chances.min(axis=1).mean()), 1.0)
-        added = _ADDED if explored < _ENOUGH_EXPLORATION else 0.0
+        # Sampling noise can pass for exploration, and a doubt suggests that it has.
+        added = _ADDED if explored < _ENOUGH_EXPLORATION or not gain.trusted else 0.0
         raised = explored + added * (1 - explored)
         # What a doubted gain is worth is unknown, and the doubt needs a much better model.
         reach = (

@@ -18,9 +18,12 @@ def model():
     return mf.MFFQI(needs.GAMMA, features=32).fit(needs.log())
 
 
-def test_a_controller_keeps_up_an_action_that_heads_off_an_unseen_harm(model):
+@pytest.mark.parametrize("taken", [None, [None] * 50], ids=["followed", "unknown"])
+def test_a_controller_keeps_up_an_action_that_heads_off_an_unseen_harm(model, taken):
     controller = model.controller()
-    _, actions, rewards = needs.run(lambda agents, _: controller.step(agents), 50, 40, seed=2)
+    _, actions, rewards = needs.run(
+        lambda agents, _: controller.step(agents, taken=taken), 50, 40, seed=2
+    )
     never = needs.run(lambda _, need: 0 * need, 50, 40, seed=2)[2]
     assert 0.15 < actions.mean() < 0.4  # The operator's share is 0.3.
     assert rewards.mean() > -0.2 > -1.5 > never.mean()
@@ -32,8 +35,9 @@ def test_an_action_that_was_not_taken_is_still_owed(model):
     assert advice[-1].tolist() == [1, 0]
 
 
-def test_what_a_random_operator_wastes_is_not_kept_up():
-    controller = mf.MFFQI(needs.GAMMA, features=32).fit(needs.log(False)).controller()
+@pytest.mark.parametrize("hold", [1, 2, 100])
+def test_what_a_random_operator_wastes_is_not_kept_up(hold):
+    controller = mf.MFFQI(needs.GAMMA, features=32).fit(needs.log(False, hold)).controller()
     assert needs.run(lambda agents, _: controller.step(agents), 50, 10)[1].mean() < 0.02
 
 
@@ -41,6 +45,11 @@ def test_the_saving_from_stopping_it_is_not_trusted():
     with pytest.warns(mf.DataWarning, match="cost of action 1 but not its use, and always 0"):
         gain = mf.evaluate(mf.Constant(0), needs.log(), gamma=needs.GAMMA, baseline=mf.LOGGED)
     assert "follow something that the populations do not show" in gain.doubts[0]
+
+
+def test_a_value_that_leaves_out_the_quota_is_not_trusted(model):
+    with pytest.warns(mf.DataWarning, match="leaves out the costly actions"):
+        mf.evaluate(model, needs.log(False)[:200], gamma=0.999)
 
 
 def test_a_debt_pays_out_the_share_that_is_owed(model):

@@ -32,7 +32,7 @@ def experiment(gain, explored=0.6):
         ([gain(2, 1), gain(-2, 1, "always 0")], 0, "do not deploy", "always 0 does better"),
         ([gain(2, 1), gain(-2, 1, "always 0", ["far"])], 0, "deploy", "Deploy"),
         ([gain(-2, 1)], 0, "do not deploy", "Keep the present"),
-        ([gain(2, 1, doubts=["far"])], 0, "log more", "180 more episodes"),
+        ([gain(2, 1, doubts=["far"])], 0, "log more", "15% of the actions replaced"),
         # (2 * 2.8 / 1.96) ** 2 is 8.2, so the log must grow by seven times its size.
         ([gain(1, 2)], 0, "log more", "140 more episodes of 50 steps, as before"),
         ([gain(-1, 2)], 0, "log more", "140 more episodes"),
