@@ -1,9 +1,8 @@
 """A policy's value in fitted dynamics, and each transition's influence on it."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property
-from itertools import accumulate, cycle, islice
+from itertools import accumulate, cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.learning import Learned
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.planning import leaving
-from mf_scale.dynamics.simulation import simulate
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.latent import LatentView
@@ -27,6 +25,7 @@ from mf_scale.evaluation.probes import Probes, Sight, nearest
 from mf_scale.evaluation.refutation import Refutation
 from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
+from mf_scale.evaluation.walks import MOST_STEPS, WALKS, Walks
 from mf_scale.fqi.fitted_backup import fit_dynamics
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
@@ -37,7 +36,6 @@ _LEFT_OUT = 1e-4
 _ROWS_AT_ONCE, _ROWS_PER_NEIGHBOUR = 4096, 128
 _MOST_OUTSIDE = 0.4
 _MOST_COMPARED, _MOST_TESTED = 512, 2**14
-_WALKS, _MOST_STEPS, _FADED = 128, 48, 0.1
 _NEAREST_VISITS = 8
 
 
@@ -73,21 +71,12 @@ class _Run(NamedTuple):
         return torch.cat([stage.values for stage in self.stages], dim=1)
 
 
-class _Walks(NamedTuple):
-    """Simulated runs, by step and then by run. The `weights` add up to a run's discounted length."""
-
-    states: Tensor
-    actions: Tensor
-    weights: Tensor
-    reached: Tensor
-
-
 class _Followed(NamedTuple):
     """A policy at the anchors, what it gains `between` them, and its walks if it had to be run."""
 
     run: _Run
     between: float
-    walks: _Walks | None
+    walks: Walks | None
 
     @property
     def value(self) -> float:
@@ -119,20 +108,16 @@ class ModelEvaluation:
         model, self._log, self._scores, _ = self.learned = learned
         places = np.zeros(len(steps), np.int64)
         places[data.originals[self._rows]] = np.arange(len(self._rows))
-        self._points = [
-            each[places[data.originals]] for each in (self._log.before, self._log.after)
-        ]
+        self._places = places[data.originals]
+        self._points = [each[self._places] for each in (self._log.before, self._log.after)]
         self._dynamics, self.has_runs = model.dynamics, model.has_runs
         self._rivals, self._runs = list[ModelEvaluation](), dict[Choices, _Followed]()
-        self._places = places[data.originals]
-        self._problem = AnchorProblem.of(
-            self._log, self._dynamics, data.gamma, model.has_narrow_log
-        )
-        anchors, self._sample = self._problem.anchors, self._log.take(SAMPLE)
+        self.problem = AnchorProblem.of(self._log, self._dynamics, data.gamma, model.has_narrow_log)
+        anchors, self._sample = self.problem.anchors, self._log.take(SAMPLE)
         pairs = self._log.design.at_each(anchors)
         self._design = self._dynamics.features(*pairs)
         self._reached = self._dynamics(*pairs).draws.mean(0)
-        metric, layout = self._problem.metric, self._log.layout
+        metric, layout = self.problem.metric, self._log.layout
         self._cells = [nearest(metric(each), metric(anchors))[:, 0] for each in self._points]
         blocks = self._dynamics.features.numbers
         self._priors = torch.column_stack([fit.priors[blocks] for fit in self._dynamics.posteriors])
@@ -160,10 +145,6 @@ class ModelEvaluation:
                 [metric(each) for each in (anchors, self._probe_points)],
             ),
         }
-
-    @property
-    def problem(self) -> AnchorProblem:
-        return self._problem
 
     @property
     def seen(self) -> Tensor:
@@ -206,7 +187,7 @@ class ModelEvaluation:
         order, follows = (each[:_MOST_TESTED] for each in self._data.timeline[:2])
         in_time = self.learned.take(torch.from_numpy(self._places[order]))
         return Refutation(
-            in_time, self._problem, torch.from_numpy(follows), self._data.endless_gamma
+            in_time, self.problem, torch.from_numpy(follows), self._data.endless_gamma
         )
 
     @cached_property
@@ -244,11 +225,11 @@ class ModelEvaluation:
 
     def _in_closed_loop(self, policy: Remembering) -> _Followed:
         """A policy without memory that acts alike at the same states has the same value."""
-        data, problem = self._data, self._problem
+        data, problem = self._data, self.problem
         rng, model = np.random.default_rng([data.seed, 16]), self.learned.model
-        starts = self._points[0][np.resize(rng.permutation(data.starts), _WALKS)]
+        starts = self._points[0][np.resize(rng.permutation(data.starts), WALKS)]
         choose = SimulatedController(policy, model, problem, self._seen[0], data.horizon, rng)
-        walks = self._walks(starts, choose, data.horizon or _MOST_STEPS, rng)
+        walks = Walks.of(self._dynamics, starts, choose, data.horizon or MOST_STEPS, data, rng)
         stages = walks if data.horizon else [each.flatten(0, 1)[None] for each in walks]
         chances, every = [], identity(problem.rewards)
         for states, actions, *_ in zip(*stages, strict=True):
@@ -259,32 +240,6 @@ class ModelEvaluation:
             advantages = problem.interpolation(stage.q - stage.values, states)
             between += float(weights @ advantages.gather(1, actions[:, None]))
         return _Followed(run, between, walks)
-
-    def _walks(
-        self,
-        starts: Tensor,
-        choose: Callable[[Tensor], Tensor],
-        most: int,
-        rng: np.random.Generator,
-    ) -> _Walks:
-        data, rows, alive = self._data, [], starts.new_full((len(starts),), 1 / len(starts))
-        for states, actions, (draws, _, continues) in islice(
-            simulate(self._dynamics, starts, choose, rng), most
-        ):
-            rows.append((states, actions, alive, draws.mean(0), continues))
-            alive = data.gamma * alive * continues
-            if alive.sum() < _FADED and not data.horizon:
-                break
-        states, actions, weights, reached, continues = map(torch.stack, zip(*rows, strict=True))
-        if len(rows) != data.horizon:  # The later half stands for the steps that were not walked.
-            later = slice(len(rows) // 2, None)
-            kept = (
-                data.endless_gamma
-                * (weights * continues)[later].sum()
-                / weights[later].sum().clamp_min(1e-300)
-            )
-            weights[later] += alive / (1 - kept) / len(weights[later])
-        return _Walks(states, actions, weights, reached)
 
     def solve(self, policy: Choices) -> Terms:
         data, scale = self._data, self._data.units.scale
@@ -302,7 +257,7 @@ class ModelEvaluation:
             held_out = np.take_along_axis(influences[1:], data.fold[None, self._rows], axis=0)[0]
             parts[self._rows] += held_out - influences[1:].mean(0)
 
-        left_out = (run.visits * self._problem.interpolation.left_out_errors(run.values)).sum(1)
+        left_out = (run.visits * self.problem.interpolation.left_out_errors(run.values)).sum(1)
         rivals = [each._followed(policy).value - followed.value for each in self._rivals]
         allowances = {
             # For the logging policy, this would count the luck of its actions a second time.
@@ -324,7 +279,7 @@ class ModelEvaluation:
         """What the policy gains from its own choices there, over those that the anchors suggest."""
         probes, gains = self._probes, []
         for table, stage in zip(tables, run.stages, strict=True):
-            both = self._problem.interpolation(
+            both = self.problem.interpolation(
                 torch.cat([stage.values, stage.q], 1), self._probe_points
             )
             gains.append((self._chances(table, 1) * both[:, 1:]).sum(1) - both[:, 0])
@@ -333,31 +288,32 @@ class ModelEvaluation:
         weights = run.later.numpy()[cells] / np.bincount(cells)[cells, None]
         return first[:, 0].mean() + (later * weights).sum()
 
-    def _walks_of(self, run: _Run) -> _Walks:
+    def _walks_of(self, run: _Run) -> Walks:
         """Without the anchors, which would hold a run inside the log."""
-        data, problem = self._data, self._problem
+        data, problem = self._data, self.problem
         sources, rng = (run.visits - run.later)[:, 0].relu(), np.random.default_rng([data.seed, 15])
         stages = cycle(run.stages)
 
         def drawn(chances: Tensor) -> Tensor:
             below = chances.cumsum(1)
-            return (below < below[:, -1:] * torch.from_numpy(rng.random((_WALKS, 1)))).sum(1)
+            return (below < below[:, -1:] * torch.from_numpy(rng.random((WALKS, 1)))).sum(1)
 
         def choose(states: Tensor) -> Tensor:
             return drawn(next(stages).chances[problem.nearest(states)])
 
-        starts = problem.anchors[drawn(sources.expand(_WALKS, -1))]
-        walks = self._walks(starts, choose, min(data.horizon or _MOST_STEPS, _MOST_STEPS), rng)
+        starts = problem.anchors[drawn(sources.expand(WALKS, -1))]
+        most = min(data.horizon or MOST_STEPS, MOST_STEPS)
+        walks = Walks.of(self._dynamics, starts, choose, most, data, rng)
         return walks._replace(weights=walks.weights * sources.sum())
 
-    def _outside(self, walks: _Walks) -> float:
+    def _outside(self, walks: Walks) -> float:
         """The share of the steps that end outside the log."""
         leaves = leaving(walks.reached.flatten(0, 1), self._sample, self._data.seed)
         return min(float(walks.weights.flatten() @ leaves) * (1 - self._data.endless_gamma), 1.0)
 
     def _curvature(self, run: _Run) -> float:
         """What sampling noise does to the value at second order, which is not corrected."""
-        anchors, interpolation = self._problem.anchors, self._problem.interpolation
+        anchors, interpolation = self.problem.anchors, self.problem.interpolation
         errors = pad(cubature(self._log.noise), (0, anchors.shape[1] - len(self._log.noise)))
         blurred = [interpolation(run.values, anchors + each) for each in errors]
         changes = torch.stack(blurred).mean(0) - interpolation(run.values, anchors)
@@ -366,9 +322,9 @@ class ModelEvaluation:
     def _follow_log(self) -> _Run:
         """The logging policy is estimated from the actions near each anchor, which adds their luck."""
         sample, count = self._sample, max(len(self._sample) // _ROWS_PER_NEIGHBOUR, 4)
-        metric = self._problem.metric
-        near = nearest(metric(self._problem.anchors), metric(sample.before), count)
-        taken = identity(self._problem.rewards)[sample.action[near]]
+        metric = self.problem.metric
+        near = nearest(metric(self.problem.anchors), metric(sample.before), count)
+        taken = identity(self.problem.rewards)[sample.action[near]]
         chances = taken.mean(1)
         run = self._run([chances] * (self._data.horizon or 1), return_weights(self._data))
         weighted = (torch.stack([each.q for each in run.stages], 2) * run.visits[:, None]).sum(2)
@@ -377,7 +333,7 @@ class ModelEvaluation:
         return run
 
     def _stages(self, chances: list[Tensor]) -> list[_Stage]:
-        problem, stages = self._problem, list[_Stage]()
+        problem, stages = self.problem, list[_Stage]()
         if not self._data.horizon:
             steps = math.ceil(math.log(_LEFT_OUT) / math.log(problem.gamma))
             q = problem.policy_q(chances[0], problem.rewards[:, :, None], steps)[:, :, 0]
@@ -390,14 +346,14 @@ class ModelEvaluation:
         return stages
 
     def _visits(self, stages: list[_Stage], sources: Tensor) -> Tensor:
-        moves = (self._problem.moves(each.ahead, each.chances) for each in stages)
+        moves = (self.problem.moves(each.ahead, each.chances) for each in stages)
         if self._data.horizon:
             return torch.column_stack([*accumulate(moves, torch.matmul, initial=sources)][:-1])
         return torch.linalg.solve((identity(sources) - next(moves)).T, sources)[:, None]
 
     def _run(self, chances: list[Tensor], counted: np.ndarray) -> _Run:
         """`counted` are the weights of the logged rewards. Values make up for the rest."""
-        data, problem, stages = self._data, self._problem, self._stages(chances)
+        data, problem, stages = self._data, self.problem, self._stages(chances)
         values = stages[0].values
         parts, sources = counted * data.rewards / data.units.scale, np.zeros(len(values))
         ends = data.start_weights - counted, counted * data.discounts
@@ -417,7 +373,7 @@ class ModelEvaluation:
         visits = torch.cat([run.visits for run in runs], dim=1)
         pairs = (visits[:, None] * torch.stack([each.chances for each in stages], 2)).flatten(0, 1)
         aheads = torch.cat([each.ahead for each in stages], dim=1)
-        slopes = self._problem.slopes(aheads, self._reached, self._log.layout.moving)
+        slopes = self.problem.slopes(aheads, self._reached, self._log.layout.moving)
         sums = ((pairs * slope).unflatten(1, (len(runs), -1)).sum(2) for slope in slopes)
         weights = [
             torch.cholesky_solve(self._design.T @ each, fit.lower).T
