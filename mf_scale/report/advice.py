@@ -40,13 +40,15 @@ def verdict(comparisons: list[Evaluation], actions: int) -> str:
     gain, *constants = comparisons
     if gain.doubts:
         return " ".join(["The log cannot tell what the learned policy is worth.", *gain.doubts])
+    return f"The learned policy {against_the_log(gain)}. {_about_constants(constants, actions)}"
+
+
+def against_the_log(gain: Evaluation) -> str:
+    """What a policy with this gain does, in words."""
     if gain.low > 0:
-        said = f"beats the logging policy, by {gain.figures()}"
-    elif gain.high < 0:
-        said = f"is worse than the logging policy: it gains {gain.figures()}"
-    else:
-        said = f"is not clearly better or worse than the logging policy: it gains {gain.figures()}"
-    return f"The learned policy {said}. {_about_constants(constants, actions)}"
+        return f"beats the logging policy, by {gain.figures()}"
+    said = "is worse" if gain.high < 0 else "is not clearly better or worse"
+    return f"{said} than the logging policy: it gains {gain.figures()}"
 
 
 def _about_constants(constants: list[Evaluation], actions: int) -> str:

@@ -21,7 +21,7 @@ from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import Methods
 from mf_scale.evaluation.policies import LOGGED, Choices, Table, as_policy
 from mf_scale.evaluation.results import Evaluation
-from mf_scale.report.advice import DEPLOY, LOG_MORE, advise, decide, verdict
+from mf_scale.report.advice import DEPLOY, LOG_MORE, advise, against_the_log, decide, verdict
 from mf_scale.report.distilling import distil
 from mf_scale.report.experiment import Experiment
 from mf_scale.report.sample import ReportSample
@@ -86,14 +86,8 @@ class Assessment:
             )
         if gain.doubts:
             return " ".join(["The log cannot tell what this rule is worth.", *gain.doubts])
-        if gain.low > 0:
-            said = f"clearly beats the logging policy, by {gain.figures()}"
-        elif gain.high < 0:
-            said = f"is worse than the logging policy: it gains {gain.figures()}"
-        else:
-            said = f"does not clearly beat the logging policy: it gains {gain.figures()}"
         rest = f" The learned policy's gain over it is {over.figures()}." * over.trusted
-        return f"This rule {said}.{rest}"
+        return f"This rule {against_the_log(gain)}.{rest}"
 
     @cached_property
     def experiment(self) -> Experiment | None:

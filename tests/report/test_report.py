@@ -65,7 +65,7 @@ def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
     assert printed.startswith("Deploy the learned policy.\nThe learned policy beats the logging")
     assert "It beats every constant action." in printed
     assert "\nthe simple rule " in printed
-    assert "This rule clearly beats the logging policy, by " in printed
+    assert "This rule beats the logging policy, by " in printed
     words = str(mf.load("rule.mf")).splitlines()
     assert words[0].startswith(f"If the mean of {COLUMN} is ")
     assert all(line in printed for line in words)
