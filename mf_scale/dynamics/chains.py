@@ -21,6 +21,13 @@ def are_first(before: Tensor, after: Tensor, terminal: np.ndarray) -> Tensor:
     return pad(differs | differs.new_tensor(terminal[:-1]), (1, 0), value=True)
 
 
+def earlier_rows(is_first: Tensor) -> Tensor:
+    """(n, MOST_LAGS) the rows before each in its chain, latest first, or -1."""
+    rows = is_first.new_ones(len(is_first)).cumsum(0) - 1
+    earlier = rows[:, None] - 1 - rows.new_tensor(range(MOST_LAGS))
+    return earlier.where(earlier >= (rows * is_first).cummax(0).values[:, None], -1)
+
+
 @dataclass(frozen=True, eq=False)
 class Chains:
     """Each row begins with the population that the row before it ends with, unless it `is_first`.
@@ -40,10 +47,8 @@ class Chains:
 
     @classmethod
     def of(cls, log: Observed, is_first: Tensor, sizes: Tensor) -> "Chains":
-        rows = is_first.new_ones(len(log)).cumsum(0) - 1
-        earlier = rows[:, None] - 1 - rows.new_tensor(range(MOST_LAGS))
-        is_known = earlier >= (rows * is_first).cummax(0).values[:, None]
-        return cls(log, is_first, torch.where(is_known, log.action[earlier.relu()], -1), sizes)
+        earlier = earlier_rows(is_first)
+        return cls(log, is_first, torch.where(earlier >= 0, log.action[earlier], -1), sizes)
 
     def __len__(self) -> int:
         return len(self.log)

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from mf_scale.dynamics.algebra import by_action, residuals
 from mf_scale.dynamics.behaviour import LoggingPolicy
-from mf_scale.dynamics.chains import MOST_LAGS, Chains
+from mf_scale.dynamics.chains import MOST_LAGS, Chains, earlier_rows
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 
@@ -50,11 +50,8 @@ class Clues(NamedTuple):
 
 def _traces(chains: Chains, table: Tensor) -> Tensor:
     """For each row, fading sums of the entries of the rows before it in its chain."""
-    rows = chains.at.new_tensor(range(len(chains)))
     lags = chains.at.new_tensor(range(MOST_LAGS))
-    earlier = rows[:, None] - 1 - lags
-    is_known = earlier >= (rows * chains.is_first).cummax(0).values[:, None]
-    past = pad(table, (0, 0, 0, 1))[earlier.where(is_known, -1)]
+    past = pad(table, (0, 0, 0, 1))[earlier_rows(chains.is_first)]
     return torch.cat([(past * each ** lags[:, None]).sum(1) for each in _FADING], dim=1)
 
 

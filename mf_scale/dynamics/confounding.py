@@ -6,24 +6,23 @@ Weights cost precision, so a fit takes them only if they would change it by more
 from dataclasses import replace
 
 import torch
-from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtri
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import by_action, least_squares, residuals, second_moments
+from mf_scale.dynamics.algebra import by_action, least_squares, residuals
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.em import Fit
 from mf_scale.dynamics.independent import corrected
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.smoothing import smooth
 from mf_scale.dynamics.state_space import Linearised, StateSpace
+from mf_scale.dynamics.structure import leading_cause, running_mean
 from mf_scale.dynamics.updates import Residuals, Sums, with_weights
 from mf_scale.dynamics.variances import with_noise
 
 _FALSE_ALARMS = 0.02
 _ROUNDS = 4
-_RUNNING = 2.0  # The width of a running mean, in steps.
 
 
 def weighted(chains: Chains) -> Chains:
@@ -65,9 +64,7 @@ def restarted(fit: Fit, chains: Chains) -> Fit:
     errors = errors / errors.std(0).clamp_min(1e-12)
     rest = residuals(by_action(pad(1 / weights, (1, 0), value=1.0), log.region), errors)
     foretold, rest = (chains.at_nodes(each, each) for each in (errors - rest, rest))
-    guess = foretold + torch.from_numpy(gaussian_filter1d(rest.numpy(), _RUNNING, axis=0))
-    guess = guess @ torch.linalg.eigh(second_moments(guess))[1][:, -1:]
-    guess = guess / guess.std().clamp_min(1e-12).copysign(guess[0])
+    guess = leading_cause(foretold + running_mean(rest))
     first = Fit.first(chains, fit.layout.lags, fit.model.noise, guess)
     model = replace(first.model, on_sample=fit.model.on_sample)
     return first._replace(model=smooth(model, chains, first.path.means).model)

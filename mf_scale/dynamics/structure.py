@@ -107,7 +107,14 @@ def _lasting_errors(fit: Fit, lags: int) -> Tensor:
     errors = dynamics.targets(rows) - dynamics.surface(rows.before, rows.taken)
     errors = errors[:, : fit.layout.seen + 1]
     errors = (errors - errors.mean(0)) / errors.std(0).clamp_min(1e-12)
-    at_nodes = fit.chains.at_nodes(errors, errors).numpy()
-    running = torch.from_numpy(gaussian_filter1d(at_nodes, _RUNNING, axis=0))
-    guess = running @ torch.linalg.eigh(second_moments(running))[1][:, -1:]
+    return leading_cause(running_mean(fit.chains.at_nodes(errors, errors)))
+
+
+def running_mean(table: Tensor) -> Tensor:
+    return torch.from_numpy(gaussian_filter1d(table.numpy(), _RUNNING, axis=0))
+
+
+def leading_cause(errors: Tensor) -> Tensor:
+    """(nodes, 1) their first principal component, with a variance of one."""
+    guess = errors @ torch.linalg.eigh(second_moments(errors))[1][:, -1:]
     return guess / guess.std().clamp_min(1e-12).copysign(guess[0])
