@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 import mf_scale as mf
-from mf_scale.fqi.memory import Memory
+from mf_scale.dynamics.memory import Memory
 from mf_scale.storage.records import stored
 from tests import sample_table
 

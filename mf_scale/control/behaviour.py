@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.sums import StepSums
-from mf_scale.dynamics.algebra import identity, largest_ratios, least_squares, second_moments
+from mf_scale.ridge.algebra import identity, largest_ratios, least_squares, second_moments
 from mf_scale.storage.records import stored
 from mf_scale.tuning.lbfgs import descend
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.control.sums import StepSums
-from mf_scale.dynamics.algebra import identity, largest_ratios, second_moments
+from mf_scale.ridge.algebra import identity, largest_ratios, second_moments
 from mf_scale.storage.records import stored
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.regression import JointDesign, fit_effects, fit_sparse, normal_equations
 from mf_scale.control.sums import StepSums
-from mf_scale.dynamics.algebra import identity, least_squares, whitening
+from mf_scale.ridge.algebra import identity, least_squares, whitening
 from mf_scale.storage.records import stored
 
 _MOST_INDICES, _MOST_DIRECTIONS, _ROUNDS = 4, 24, 4

@@ -16,7 +16,7 @@ from mf_scale.control.regression import normal_equations
 from mf_scale.control.sums import StepSums
 from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
-from mf_scale.dynamics.algebra import identity, least_squares, residuals
+from mf_scale.ridge.algebra import identity, least_squares, residuals
 from mf_scale.storage.records import stored
 
 _WIDTHS = 0.14, 0.22, 0.35, 0.55, 0.9  # In deviations of a column.

@@ -8,7 +8,7 @@ from mf_scale.control.features import AgentFeatures
 from mf_scale.control.stages import Planned
 from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
-from mf_scale.dynamics.algebra import by_action
+from mf_scale.ridge.algebra import by_action
 from mf_scale.ridge.evidence import BlockRidge
 
 _MOST_UNCONFIRMED, _MOST_EXPLAINED_LEAVING, _LEAST_LOGGED, _FEWEST_AGENTS = 0.3, 0.02, 100, 50

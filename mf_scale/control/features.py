@@ -10,8 +10,8 @@ from mf_scale.backends.sums.moments_torch import squash
 from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
 from mf_scale.data.outliers import without_remote
-from mf_scale.dynamics.algebra import by_action, identity, least_squares, second_moments
-from mf_scale.embedding.pilot import column_scales
+from mf_scale.embedding.agent_sample import column_scales
+from mf_scale.ridge.algebra import by_action, identity, least_squares, second_moments
 from mf_scale.ridge.pivoting import farthest_points
 from mf_scale.storage.records import stored
 

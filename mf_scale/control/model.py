@@ -16,7 +16,7 @@ from mf_scale.control.regression import (
     normal_equations,
 )
 from mf_scale.control.sums import StepSums
-from mf_scale.dynamics.algebra import identity
+from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
 
 _DIRECTIONS = 6

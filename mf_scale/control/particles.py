@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mf_scale.control.features import AgentFeatures
 from mf_scale.data.arrays import to_floats
-from mf_scale.dynamics.algebra import identity
+from mf_scale.ridge.algebra import identity
 
 _ROWS, _PARTICLES = 2**14, 512
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity
+from mf_scale.ridge.algebra import identity
 from mf_scale.ridge.evidence import Posterior
 
 RIDGE, _FIRST_RIDGE = 1.0, 50.0  # In agents.

@@ -10,7 +10,7 @@ from torch import Tensor
 from mf_scale.control.features import AgentFeatures
 from mf_scale.data.agents import AgentRows, AgentTransitions
 from mf_scale.data.arrays import to_floats, to_numpy
-from mf_scale.dynamics.algebra import by_action
+from mf_scale.ridge.algebra import by_action
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products.products_torch import torch_product
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.geometry import Metric, anchors_and_metric
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
 from mf_scale.kernels.stationary import Matern32
+from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
 
 _NEIGHBOURS_PER_COORDINATE, _MASKS = 3, 16

@@ -7,7 +7,7 @@ from scipy.linalg import cho_solve_banded, cholesky_banded
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import identity
+from mf_scale.ridge.algebra import identity
 
 _DOUBLINGS, _NEGLIGIBLE = 10, 1e-3
 

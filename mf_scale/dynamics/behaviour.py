@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.softmax import CURVATURE, Softmax
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.observed import Layout, Observed
 from mf_scale.embedding.views.polynomials import monomials
+from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
 
 _SHIFT = 1e-4

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import by_action, residuals
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.polynomials import squashed
+from mf_scale.ridge.algebra import by_action, residuals
 from mf_scale.ridge.evidence import LEAST_VARIANCE, BlockRidge
 
 _CLEAREST = 16

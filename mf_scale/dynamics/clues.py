@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import by_action, residuals
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import MOST_LAGS, Chains, earlier_rows
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.ridge.algebra import by_action, residuals
 
 _FADING = 0.3, 0.9  # Of the earlier actions' weights, with each step.
 _STANDARD_ERRORS = 3.5

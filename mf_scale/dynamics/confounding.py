@@ -10,7 +10,6 @@ from scipy.special import ndtri
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import by_action, least_squares, residuals
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.em import Fit
 from mf_scale.dynamics.independent import corrected
@@ -20,6 +19,7 @@ from mf_scale.dynamics.state_space import Linearised, StateSpace
 from mf_scale.dynamics.structure import leading_cause, running_mean
 from mf_scale.dynamics.updates import Residuals, Sums, with_weights
 from mf_scale.dynamics.variances import with_noise
+from mf_scale.ridge.algebra import by_action, least_squares, residuals
 
 _FALSE_ALARMS = 0.02
 _ROUNDS = 4

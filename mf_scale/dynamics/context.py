@@ -10,17 +10,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import (
+from mf_scale.dynamics.features import bumps
+from mf_scale.dynamics.observed import Observed
+from mf_scale.embedding.views.bumps import with_bumps
+from mf_scale.embedding.views.polynomials import squashed, squashed_polynomial
+from mf_scale.ridge.algebra import (
     by_action,
     contrasts,
     identity,
     least_squares,
     second_moments,
 )
-from mf_scale.dynamics.features import bumps
-from mf_scale.dynamics.observed import Observed
-from mf_scale.embedding.views.bumps import with_bumps
-from mf_scale.embedding.views.polynomials import squashed, squashed_polynomial
 from mf_scale.ridge.evidence import BlockRidge, weights_of
 
 _LENGTHSCALES = 1.2, 0.35, 0.04  # The last one tells the hours of a day apart.

@@ -6,15 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import (
-    by_action,
-    identity,
-    largest_ratios,
-    least_squares,
-    residuals,
-    second_moments,
-    whitening,
-)
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.noise import square_root
 from mf_scale.embedding.views.latent import (
@@ -24,6 +15,15 @@ from mf_scale.embedding.views.latent import (
     straightened_error,
 )
 from mf_scale.embedding.views.polynomials import monomials, polynomial
+from mf_scale.ridge.algebra import (
+    by_action,
+    identity,
+    largest_ratios,
+    least_squares,
+    residuals,
+    second_moments,
+    whitening,
+)
 from mf_scale.ridge.evidence import BlockRidge, weights_of
 
 _MOST_PREDICTIVE = 24

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import capped, identity
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import Features
@@ -20,6 +19,7 @@ from mf_scale.dynamics.smoothing import smooth
 from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.dynamics.updates import Residuals, Sums, with_weights
 from mf_scale.dynamics.variances import start_of, with_noise
+from mf_scale.ridge.algebra import capped, identity
 from mf_scale.ridge.evidence import Posterior
 
 # Fresh noise enters a step twice, so it is half of a step's variance at most. If it seems to be

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.bumps import with_bumps
 from mf_scale.kernels.stationary import RBF
+from mf_scale.ridge.algebra import identity
 from mf_scale.ridge.basis import Basis
 from mf_scale.ridge.evidence import block_numbers
 from mf_scale.ridge.pairs import PairKernel, Pairs

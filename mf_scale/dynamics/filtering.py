@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import whitening
 from mf_scale.dynamics.features import Surface
 from mf_scale.dynamics.geometry import Metric
 from mf_scale.dynamics.local_noise import LocalNoise
@@ -14,6 +13,7 @@ from mf_scale.dynamics.observed import Layout
 from mf_scale.dynamics.quota import Quota
 from mf_scale.dynamics.scatter import Scatter
 from mf_scale.dynamics.state_space import StateSpace
+from mf_scale.ridge.algebra import whitening
 from mf_scale.runtime.devices import moved_to
 from mf_scale.storage.records import stored
 

@@ -8,11 +8,11 @@ from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import least_squares
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.simulation import simulate
 from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.embedding.noise import square_root
+from mf_scale.ridge.algebra import least_squares
 
 _RUNS, _STEPS, _NEIGHBOURS = 128, 24, 12
 

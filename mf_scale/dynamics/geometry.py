@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import by_action, identity, least_squares, second_moments
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Layout, Observed
 from mf_scale.embedding.views.polynomials import squashed
+from mf_scale.ridge.algebra import by_action, identity, least_squares, second_moments
 from mf_scale.ridge.pivoting import farthest_points
 from mf_scale.storage.records import stored
 

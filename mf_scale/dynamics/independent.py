@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
+from mf_scale.ridge.algebra import identity
 
 # Luck in the bends would pass for shocks. Only an operator or much noise calls for sharp ones.
 _RIDGE, _MUCH_NOISE = 3.0, 0.1

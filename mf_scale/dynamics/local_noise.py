@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity, least_squares
 from mf_scale.embedding.maps.moments import means_and_spreads
 from mf_scale.embedding.noise import square_root
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.latent import LatentView, straightened, straightened_error
 from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.ridge.algebra import identity, least_squares
 from mf_scale.runtime.devices import CPU
 from mf_scale.storage.records import stored
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.coverage.softmax import is_uneven
-from mf_scale.dynamics.algebra import cubature
 from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.ridge.algebra import cubature
 from mf_scale.storage.records import stored
 
 AGENTS, EXPLORATION, TRANSITIONS = (

@@ -9,10 +9,10 @@ from scipy.spatial import KDTree
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import cubature, identity
 from mf_scale.dynamics.features import Features, Surface
 from mf_scale.dynamics.observed import Layout, Observed
 from mf_scale.dynamics.scatter import Scatter
+from mf_scale.ridge.algebra import cubature, identity
 from mf_scale.ridge.evidence import BlockRidge, Posterior, weights_of
 
 _ROWS_PER_NEIGHBOUR, _FEWEST_NEIGHBOURS = 128, 4

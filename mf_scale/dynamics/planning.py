@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.pessimism import remoteness
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.caution import Habits
 from mf_scale.dynamics.check import Backups
@@ -18,6 +17,7 @@ from mf_scale.dynamics.learning import Learned
 from mf_scale.dynamics.loss import Forecast, Worlds
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
+from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
 
 _DRAWS, _PROBES = 32, slice(1024)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity, second_moments
 from mf_scale.dynamics.observed import Layout
 from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.ridge.algebra import identity, second_moments
 from mf_scale.ridge.evidence import LEAST_VARIANCE
 from mf_scale.storage.records import stored
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import by_action, contrasts, residuals
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.polynomials import squashed
+from mf_scale.ridge.algebra import by_action, contrasts, residuals
 
 _MARGIN = 0.5  # In standard errors, above the largest score that chance would give.
 _MOST_ROUNDS, _MOST_CONTRASTS, _MOST_LEADING = 12, 3, 8

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import by_action, contrasts
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.check import Verdict, check
 from mf_scale.dynamics.context import are_steered, fit_effects
@@ -26,6 +25,7 @@ from mf_scale.embedding.views.base import RESOLUTION, context_scaling
 from mf_scale.embedding.views.directions import clearest_of
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.ridge.algebra import by_action, contrasts
 from mf_scale.ridge.evidence import BlockRidge, weights_of
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU

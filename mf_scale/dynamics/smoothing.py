@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.independent import SamplingErrors
 from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
+from mf_scale.ridge.algebra import identity
 
 
 class Smoothed(NamedTuple):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from mf_scale.coverage.softmax import is_uneven
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import factors
@@ -15,6 +14,7 @@ from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import Observed
 from mf_scale.embedding.views.bumps import with_bumps
+from mf_scale.ridge.algebra import identity
 
 SHIFT = 1e-4  # For derivatives by finite differences.
 _LEAST_REWARD_NOISE = 0.1  # Of the variance that sampling noise gives it. Slopes are never exact.

@@ -6,11 +6,11 @@ import torch
 from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import second_moments
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.em import Fit
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import LocalNoise
+from mf_scale.ridge.algebra import second_moments
 from mf_scale.ridge.evidence import weights_of
 
 _ROUNDS, _HIDDEN_ROUNDS = 5, 20

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import Features, factors
 from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
+from mf_scale.ridge.algebra import identity
 from mf_scale.ridge.evidence import Posterior, precision_factor, weights_of
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU, moved_to

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import identity, second_moments
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.dynamics.updates import DAMPING, Residuals
+from mf_scale.ridge.algebra import identity, second_moments
 from mf_scale.ridge.evidence import LEAST_VARIANCE
 
 _NOISE_PRIOR_ROWS = 10

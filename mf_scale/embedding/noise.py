@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.moments import Moments
-from mf_scale.embedding.pilot import Pilot
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import float32_products_are_safe
 from mf_scale.runtime.transfers import send
@@ -44,7 +44,7 @@ class SamplingNoise:
 
     @classmethod
     def measure(
-        cls, pilot: Pilot, embedder: Embedder, moments: Moments, device: torch.device
+        cls, pilot: AgentSample, embedder: Embedder, moments: Moments, device: torch.device
     ) -> "SamplingNoise":
         count = draw_count(len(pilot.sizes), embedder.features)
         count = min(count, _MOST_EXACT_DRAWS) if embedder.needs_whole_populations else count
@@ -129,20 +129,20 @@ class _Draws(NamedTuple):
     picks: np.ndarray
     weights: np.ndarray
 
-    def errors(self, pilot: Pilot, embedder: Embedder, device: torch.device) -> Tensor:
+    def errors(self, pilot: AgentSample, embedder: Embedder, device: torch.device) -> Tensor:
         values = pilot.agents[self.owners, self.picks].reshape(self.picks.size, -1)
         offsets = np.arange(0, len(values) + 1, _AGENTS_PER_DRAW)
         weights = send(self.weights.ravel(), device)
         return embedder.sums(send(values, device), offsets, weights).to(embedder.dtype)
 
-    def moment_errors(self, pilot: Pilot, moments: Moments, levels: Tensor) -> Tensor:
+    def moment_errors(self, pilot: AgentSample, moments: Moments, levels: Tensor) -> Tensor:
         """`levels` are the means and spreads of the pilot's populations."""
         agents = pilot.agents[self.owners, self.picks]
         influences = moments.influences(agents, levels[self.owners[:, 0]])
         return (torch.from_numpy(self.weights)[:, :, None] * influences).sum(1)
 
 
-def _draws(pilot: Pilot, count: int, seed: int) -> Iterator[_Draws]:
+def _draws(pilot: AgentSample, count: int, seed: int) -> Iterator[_Draws]:
     populations, kept, _ = pilot.agents.shape
     owners = np.arange(count) % populations
     picks = np.random.default_rng([seed, 3]).integers(kept, size=(count, _AGENTS_PER_DRAW))

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 
 from mf_scale.data.store import Store
+from mf_scale.embedding.agent_sample import AgentSample, pilot_bytes
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.exact import ExactEmbedder, require_small
 from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.gated import GatedEmbedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise, noise_bytes
-from mf_scale.embedding.pilot import Pilot, pilot_bytes
 from mf_scale.kernels.base import Kernel, ReLU
 from mf_scale.runtime.devices import dtype_name
 from mf_scale.runtime.memory import Budget, counted
@@ -76,7 +76,7 @@ class EmbeddingOptions:
         return {"features": features, "inner": inner, "seed": self.seed, "dtype": dtype}
 
 
-def fit_embedder(pilot: Pilot, store: Store, options: EmbeddingOptions) -> Embedder:
+def fit_embedder(pilot: AgentSample, store: Store, options: EmbeddingOptions) -> Embedder:
     kernel, dtype, seed = options.inner, options.dtype, options.seed
     if kernel.lengthscale is None:
         kernel = kernel.with_lengthscale(pilot.lengthscales(seed))

@@ -6,7 +6,7 @@ A copy repeats its original's noise, which would pass for a signal if the two co
 import numpy as np
 
 from mf_scale.data.steps import ENOUGH_RUNS, Steps
-from mf_scale.embedding.pilot import column_scales
+from mf_scale.embedding.agent_sample import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU

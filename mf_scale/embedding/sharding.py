@@ -12,9 +12,9 @@ import torch
 from mf_scale.data.arrays import Array, to_numpy
 from mf_scale.data.shards import Shard, own_shards
 from mf_scale.data.store import Part, Store, checksum
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.buffer import RowBuffer
 from mf_scale.embedding.options import EmbeddingOptions, FeatureMaps
-from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.parallel.job import Job
 from mf_scale.parallel.ranks import Ranks
@@ -72,14 +72,14 @@ class ShardedPass:
 
     def agree_on_maps(
         self,
-        draw_pilot: Callable[[np.ndarray | None], Pilot],
-        fit_maps: Callable[[Pilot], FeatureMaps],
+        draw_pilot: Callable[[np.ndarray | None], AgentSample],
+        fit_maps: Callable[[AgentSample], FeatureMaps],
     ) -> SavedMaps:
         """The saved maps, or else those that the leader fits to all ranks' parts of the pilot."""
         job = self._job
         own = draw_pilot(self.own())
         parts = map(torch.from_numpy, (own.agents, own.sizes))
-        pilot = Pilot(*(job.ranks.reduce(part).numpy() for part in parts))
+        pilot = AgentSample(*(job.ranks.reduce(part).numpy() for part in parts))
         source = None if job.is_plain else self._source_checksum(pilot)
         if saved := job.recall(self._checkpoint, _MAPS, SavedMaps):
             self._are_maps_stale = saved.source not in (None, source)
@@ -121,7 +121,7 @@ class ShardedPass:
         whole[own] = rows
         return self._job.ranks.reduce(torch.from_numpy(whole))
 
-    def _source_checksum(self, pilot: Pilot) -> str:
+    def _source_checksum(self, pilot: AgentSample) -> str:
         parts = self._store.parts if self._is_exact else ()
         everyone = [checksum(part, slice(0, len(part.values))) for _, part in parts]
         return digest(

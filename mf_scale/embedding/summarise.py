@@ -12,13 +12,13 @@ from torch import Tensor
 from mf_scale.data.populations import take_rows
 from mf_scale.data.shards import Shard
 from mf_scale.data.store import Part, Store
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.buffer import RowBuffer
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.options import EmbeddingOptions, FeatureMaps, fit_embedder
-from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.sharding import SAMPLED, WHOLE, ShardedPass
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import View, with_sizes
@@ -49,7 +49,7 @@ def summarise(
     """
     budget = options.budget
 
-    def fit_maps(pilot: Pilot) -> FeatureMaps:
+    def fit_maps(pilot: AgentSample) -> FeatureMaps:
         maps = given or (fit_embedder(pilot, store, options), Moments.fit(pilot, options.dtype))
         return FeatureMaps(*maps, SamplingNoise.measure(pilot, *maps, budget.device))
 
@@ -65,7 +65,7 @@ def summarise(
     sharded = ShardedPass(store, options, job, WHOLE if sample is None else SAMPLED)
     held = sharded.own(sample)
     with job.stage("embed", sharded.agents) as advance:
-        draw_pilot = partial(Pilot.draw, store, states, options.seed)
+        draw_pilot = partial(AgentSample.draw, store, states, options.seed)
         maps, checksum, _ = sharded.agree_on_maps(draw_pilot, fit_maps)
         count = sharded.populations
         shapes = (

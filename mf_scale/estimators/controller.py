@@ -8,10 +8,10 @@ import torch
 
 from mf_scale.data.history import Places
 from mf_scale.data.populations import Populations
-from mf_scale.fqi.episodes import Episodes, joined_places
-from mf_scale.fqi.policy import Decisions, GreedyPolicy, Recalled
 from mf_scale.model.inputs import as_batches
 from mf_scale.model.spec import ModelSpec
+from mf_scale.policy.episodes import Episodes, joined_places
+from mf_scale.policy.greedy import Decisions, GreedyPolicy, Recalled
 from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree

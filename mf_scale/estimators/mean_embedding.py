@@ -17,11 +17,11 @@ from mf_scale.data.names import UNNAMED, ColumnNames
 from mf_scale.data.populations import as_populations
 from mf_scale.data.schema import Schema
 from mf_scale.data.store import Store
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.averages import averages
 from mf_scale.embedding.gradients import with_gradients
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.options import fit_embedder
-from mf_scale.embedding.pilot import Pilot
 from mf_scale.estimators.base import Estimator, for_populations
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
@@ -67,7 +67,7 @@ class MeanEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator
         store = Store([("populations", given)])
         options = options.on(store)
         options.require_memory(store)
-        pilot = Pilot.draw(store, np.arange(len(store)), options.seed)
+        pilot = AgentSample.draw(store, np.arange(len(store)), options.seed)
         schema = store.schema and store.schema.of_agents()
         names = ColumnNames(store.names.state)
         self._keep(FittedEmbedding(fit_embedder(pilot, store, options), schema, names))

@@ -11,6 +11,8 @@ from mf_scale.data.actions import levers_for
 from mf_scale.data.arrays import Array, require_squarable
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
+from mf_scale.dynamics.backup import prepare_backup, split_memory
+from mf_scale.dynamics.latent import choose_model
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.embedding.repeats import original_steps
 from mf_scale.errors import DataWarning, InputError
@@ -20,15 +22,13 @@ from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_o
 from mf_scale.evaluation.evaluate import evaluate
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.policies import stands_for_its_model
-from mf_scale.fqi.diagnosis import diagnose
-from mf_scale.fqi.explanation import Explanation, explain
-from mf_scale.fqi.fitted_backup import prepare_backup, split_memory
-from mf_scale.fqi.latent import choose_model
-from mf_scale.fqi.policy import Decisions, GreedyPolicy
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.two_level import fit_in_two_levels
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.parallel.job import Job
+from mf_scale.policy.diagnosis import diagnose
+from mf_scale.policy.explanation import Explanation, explain
+from mf_scale.policy.greedy import Decisions, GreedyPolicy
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.files import PathLike
 
@@ -208,7 +208,7 @@ class MFFQI(KernelModel):
     @explaining_exhaustion()
     def export(self, path: PathLike) -> None:
         """Write the policy as an ONNX graph, which needs neither torch nor this library to run."""
-        from mf_scale.fqi.export import export_policy  # It needs packages that are optional.
+        from mf_scale.policy.export import export_policy  # It needs packages that are optional.
 
         self._require_fitted()
         export_policy(self.fitted_, "has_masks" in self._summary["data"], path)

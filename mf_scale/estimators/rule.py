@@ -18,9 +18,9 @@ from mf_scale.data.store import Store
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, GetLabels, Policy, Table, stands_for_its_model
-from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.model.inputs import as_batches
 from mf_scale.model.statistics import column_statistics
+from mf_scale.policy.greedy import GreedyPolicy
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.runtime.text import on_one_line
 from mf_scale.storage.archive import write_archive

@@ -15,8 +15,8 @@ from mf_scale.data.containers import require_same_order
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.store import Store
 from mf_scale.data.targets import Targets
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.maps.exact import MOST_POPULATIONS
-from mf_scale.embedding.pilot import Pilot
 from mf_scale.embedding.views.moments import MomentsView
 from mf_scale.embedding.views.raw import RawView
 from mf_scale.errors import InputError
@@ -179,7 +179,7 @@ def _suited(config: Config, store: Store) -> Config:
     is_open = not config.variant.is_literal and all(is_auto(given[name]) for name in _SHAPING)
     if not (is_open and is_small and _WIDE < store.width <= _MOST_WORK / agents**2):
         return config
-    pilot = Pilot.draw(store, np.arange(len(store)), config.seed)
+    pilot = AgentSample.draw(store, np.arange(len(store)), config.seed)
     inner = {"name": "rbf", "lengthscale": pilot.lengthscales(config.seed, pilot.wide_scales()) / 2}
     exact = Config.parse(config.given | {"features": "exact", "inner": inner})
     model = replace(config.model, views=(MomentsView, RawView), rank=None)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import least_squares
 from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.dynamics.memory import Memory
 from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.embedding.noise import square_root
-from mf_scale.fqi.memory import Memory
+from mf_scale.ridge.algebra import least_squares
 
 
 class Remembering(NamedTuple):

@@ -14,6 +14,7 @@ from mf_scale.data.labels import MAX_ACTIONS
 from mf_scale.data.levers import Levers
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
+from mf_scale.dynamics.backup import Units, reward_units
 from mf_scale.embedding.embedded import Source, unpack
 from mf_scale.embedding.repeats import independent_runs, original_steps
 from mf_scale.embedding.summaries import Summaries
@@ -21,11 +22,10 @@ from mf_scale.embedding.summarise import summarise
 from mf_scale.embedding.timeline import Timeline
 from mf_scale.errors import InputError
 from mf_scale.evaluation.starts import find_starts
-from mf_scale.fqi.clocks import deadline_doubts
-from mf_scale.fqi.fitted_backup import Units, reward_units
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.encoding import Encoding
 from mf_scale.parallel.job import Job
+from mf_scale.policy.clocks import deadline_doubts
 from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import distinct

@@ -9,23 +9,23 @@ from torch import Tensor
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.data.arrays import to_numpy
+from mf_scale.dynamics.backup import AnchorSystem, prepare_backup
 from mf_scale.dynamics.chains import are_first
 from mf_scale.dynamics.filtering import Filter
+from mf_scale.dynamics.memory import beliefs_along
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import View
 from mf_scale.errors import InputError
 from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, GetLabels, Policy, Table
-from mf_scale.fqi.fitted_backup import AnchorSystem, prepare_backup
 from mf_scale.fqi.iteration import Stop
-from mf_scale.fqi.memory import beliefs_along
-from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.two_level import fit_in_two_levels
 from mf_scale.model.encoding import Encoding
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.spec import Hyperparameters
+from mf_scale.policy.greedy import GreedyPolicy
 from mf_scale.ridge.plan import plan_solver
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import cubature, identity
 from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.dynamics.backup import fit_dynamics
 from mf_scale.dynamics.learning import Learned
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.planning import leaving
@@ -26,7 +26,7 @@ from mf_scale.evaluation.refutation import Refutation
 from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
 from mf_scale.evaluation.walks import MOST_STEPS, WALKS, Walks
-from mf_scale.fqi.fitted_backup import fit_dynamics
+from mf_scale.ridge.algebra import cubature, identity
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from mf_scale.dynamics.latent import choose_model
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.closed_loop import Remembering
@@ -18,7 +19,6 @@ from mf_scale.evaluation.results import NOISE, Estimate, Terms, exceeds
 from mf_scale.evaluation.returns import horizon_on, return_weights
 from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
-from mf_scale.fqi.latent import choose_model
 from mf_scale.fqi.tune import tune_q
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.runtime.blocks import spans

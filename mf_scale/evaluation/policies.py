@@ -17,9 +17,9 @@ from mf_scale.data.store import Store
 from mf_scale.errors import InputError
 from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.fqi.policy import Decisions
 from mf_scale.model.encoding import Encoding
 from mf_scale.model.spec import Hyperparameters
+from mf_scale.policy.greedy import Decisions
 from mf_scale.runtime.blocks import clip_offsets
 from mf_scale.runtime.sampling import distinct
 

@@ -5,10 +5,10 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from mf_scale.dynamics.algebra import cubature, identity, whitening
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Table
+from mf_scale.ridge.algebra import cubature, identity, whitening
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_STARTS = 1024

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import residuals
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.caution import Habits
 from mf_scale.dynamics.learning import Learned
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.ridge.algebra import residuals
 
 _LAGS, _FADING = 24, 0.9  # Late errors are mostly noise, so they count for less.
 _MOST_BLIND, _LEAST_EXPLAINED = 0.5, 0.1

@@ -1,1 +1,1 @@
-"""Fitted Q-iteration, and the policy that it leads to."""
+"""Fitted Q-iteration: the Bellman steps."""

@@ -12,7 +12,6 @@ from torch import Tensor
 from mf_scale.coverage.habit import Habit
 from mf_scale.coverage.pessimism import Pessimism, remoteness
 from mf_scale.coverage.weights import weights_of_pairs
-from mf_scale.dynamics.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.anderson import HISTORY, Anderson
 from mf_scale.fqi.bellman import Bellman
@@ -52,8 +51,6 @@ class QSystem:
     Attributes:
         queries, penalties: the kernel's input for the next states, and the pessimism there.
         logged: the kernel's input for the log's populations and actions.
-        forecast: what the policy may lose, if that is known.
-        fresh_noise: the share of the sampling noise that is real. None is, in a whole system.
     """
 
     problem: Problem
@@ -64,8 +61,6 @@ class QSystem:
     queries: Tensor
     penalties: Tensor
     logged: Pairs
-    forecast: Forecast | None = None
-    fresh_noise: float = 1.0
 
     def uncertainty(self, fit: RidgeFit) -> Uncertainty:
         return self.ridge.solver.uncertainty()

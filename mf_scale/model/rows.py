@@ -9,7 +9,7 @@ from torch import Tensor
 from mf_scale.backends.products.choose import checked
 from mf_scale.data.arrays import Array, to_floats
 from mf_scale.data.outliers import reined
-from mf_scale.embedding.pilot import column_scales
+from mf_scale.embedding.agent_sample import column_scales
 from mf_scale.kernels.base import Kernel, Linear
 from mf_scale.kernels.stationary import Radial
 from mf_scale.ridge.operator import Evaluator

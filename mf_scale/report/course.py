@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.algebra import least_squares
 from mf_scale.dynamics.filtering import Filter
 from mf_scale.dynamics.simulation import Step, simulate
 from mf_scale.dynamics.state_space import StateSpace
@@ -23,6 +22,7 @@ from mf_scale.evaluation.policies import Choices
 from mf_scale.evaluation.probes import nearest
 from mf_scale.report.assessment import Assessment
 from mf_scale.report.traits import Trait, traits_of
+from mf_scale.ridge.algebra import least_squares
 
 _EPISODES, _TRAITS, _RUNS = 3, 2, 200
 _SHORT, _STEPS = 8, (20, 60)

@@ -9,7 +9,7 @@ from scipy.stats import rankdata
 
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
-from mf_scale.fqi.policy import Decisions, GreedyPolicy, Recalled
+from mf_scale.policy.greedy import Decisions, GreedyPolicy, Recalled
 from mf_scale.report.traits import Trait, traits_of
 from mf_scale.runtime.sampling import distinct, pick_rows
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mf_scale.data.outliers import reined
 from mf_scale.data.targets import Targets
-from mf_scale.embedding.pilot import Pilot
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.views.base import ScaledView, View
 from mf_scale.kernels.base import Kernel
 from mf_scale.kernels.stationary import Matern
@@ -101,7 +101,7 @@ def tune_rows(
     noise = None if ridge is None else ridge * sample.total
     trial = partial(_trial, sample, noise, is_centred, seed)
     if is_open:
-        pilot = Pilot(sample.rows[None].numpy(force=True), np.ones(1))
+        pilot = AgentSample(sample.rows[None].numpy(force=True), np.ones(1))
         medians = sample.rows.new_tensor(pilot.lengthscales(seed))
         best = trial(_likeliest(sample, kernels, medians, noise))
         if (sample.weights != sample.weights[0]).any():

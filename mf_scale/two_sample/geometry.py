@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.pilot import Pilot, column_scales
+from mf_scale.embedding.agent_sample import AgentSample, column_scales
 from mf_scale.two_sample.cells import MISSING
 
 FAR = 6  # In scales from the centre.
@@ -51,10 +51,10 @@ class Geometry:
             parts += [flags.double(), (is_label[:, k] & ~flags.any(1))[:, None].double()]
         return torch.cat(parts, dim=1)
 
-    def pilot(self, cells: np.ndarray) -> Pilot:
-        return Pilot(self.points(torch.from_numpy(cells)).numpy()[None], np.ones(1))
+    def pilot(self, cells: np.ndarray) -> AgentSample:
+        return AgentSample(self.points(torch.from_numpy(cells)).numpy()[None], np.ones(1))
 
-    def lengthscales(self, pilot: Pilot, seed: int) -> np.ndarray:
+    def lengthscales(self, pilot: AgentSample, seed: int) -> np.ndarray:
         return pilot.lengthscales(seed, self.with_flags(self.scales))
 
 

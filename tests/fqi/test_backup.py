@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import mf_scale as mf
 from mf_scale.dynamics.check import Verdict
-from tests.fqi.test_fitted_backup import at, crowds
+from tests.dynamics.test_backup import at, crowds
 
 ROWS, PROBES = 300, at(-1, -0.3, 0.3, 1)
 ONLY_FOR_THE_LOG = {

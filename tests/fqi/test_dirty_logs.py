@@ -9,7 +9,7 @@ import mf_scale as mf
 from mf_scale.data.outliers import far_rewards
 from mf_scale.embedding.embedded import unpack
 from mf_scale.embedding.repeats import original_steps
-from mf_scale.fqi.clocks import clock_warnings
+from mf_scale.policy.clocks import clock_warnings
 from tests import alarms, samples
 
 ROWS = np.arange(200)

@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
-from mf_scale.embedding.pilot import Pilot
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.estimators import mffqi
 from mf_scale.ridge import plan
 from mf_scale.runtime.host import free_host_bytes
@@ -85,7 +85,7 @@ def test_the_remedy_of_a_refusal_works(memory, remedy):
 
 
 def test_refusals_come_before_any_embedding(data, monkeypatch, tmp_path):
-    monkeypatch.delattr(Pilot, "draw")
+    monkeypatch.delattr(AgentSample, "draw")
     model = mf.MFFQI()
     model.set_params(memory=least_budget(model, data))
     with pytest.raises(mf.InputError, match=r"180 embeddings needs .* out=\.\.\."):
@@ -123,7 +123,7 @@ for data, features in (log(200), 512), (log(2), 2**17):
 
 
 def test_a_wide_embedding_is_refused_at_once(tmp_path, monkeypatch):
-    monkeypatch.delattr(Pilot, "draw")
+    monkeypatch.delattr(AgentSample, "draw")
     states = samples.gaussians(30, 2, width=1000)
     data = mf.Transitions(states, [0, 1] * 15, range(30), states)
     for call in (

@@ -13,7 +13,7 @@ from mf_scale.data.arrays import to_floats
 from mf_scale.data.outliers import reined
 from mf_scale.data.populations import read_agents
 from mf_scale.data.store import Store
-from mf_scale.embedding.pilot import Pilot
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.errors import InputError
 from mf_scale.kernels.base import Kernel
 from mf_scale.runtime.devices import CPU
@@ -65,7 +65,7 @@ class ExactEmbedder:
     def fit(
         cls,
         store: Store,
-        pilot: Pilot,
+        pilot: AgentSample,
         kernel: Kernel,
         dtype: torch.dtype,
         seed: int,

@@ -11,7 +11,7 @@ from scipy.stats import qmc
 from torch import Tensor
 
 from mf_scale.backends.sums.choose import choose_sums
-from mf_scale.embedding.pilot import Pilot
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.kernels.base import Kernel
 from mf_scale.kernels.stationary import Stationary
 from mf_scale.runtime.transfers import send
@@ -35,7 +35,7 @@ class FourierEmbedder:
 
     @classmethod
     def fit(
-        cls, pilot: Pilot, kernel: Kernel, features: int, dtype: torch.dtype, seed: int
+        cls, pilot: AgentSample, kernel: Kernel, features: int, dtype: torch.dtype, seed: int
     ) -> "FourierEmbedder":
         assert isinstance(kernel, Stationary)
         centre = pilot.centre()

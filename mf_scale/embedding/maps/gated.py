@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.embedding.pilot import Pilot
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.errors import InputError
 from mf_scale.kernels.base import Kernel
 from mf_scale.runtime.blocks import spans
@@ -40,7 +40,7 @@ class GatedEmbedder:
     @classmethod
     def fit(
         cls,
-        pilot: Pilot,
+        pilot: AgentSample,
         kernel: Kernel,
         features: int,
         actions: int,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mf_scale.backends.sums import moments_torch
 from mf_scale.backends.sums.choose import choose_sums
-from mf_scale.embedding.pilot import Pilot
+from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import stored
 
@@ -27,7 +27,7 @@ class Moments:
     needs_whole_populations: ClassVar[bool] = False
 
     @classmethod
-    def fit(cls, pilot: Pilot, dtype: torch.dtype) -> "Moments":
+    def fit(cls, pilot: AgentSample, dtype: torch.dtype) -> "Moments":
         return cls(torch.from_numpy(pilot.centre()), torch.from_numpy(pilot.scales()), dtype)
 
     @property
@@ -38,7 +38,7 @@ class Moments:
         scaling = (send(each, values.device) for each in (self.centre, self.scales))
         return choose_sums(values, weights, self.dtype).moments(values, offsets, weights, *scaling)
 
-    def sampling_variances(self, pilot: Pilot) -> Tensor:
+    def sampling_variances(self, pilot: AgentSample) -> Tensor:
         """(2 d,) the variance of `means_and_spreads` that comes from having N agents only."""
         degrees = torch.from_numpy(pilot.sizes - 1).clamp_min(1)[:, None]
         result = self.centre.new_empty(2, len(self.centre))
@@ -51,7 +51,7 @@ class Moments:
             result[:, columns] = (torch.stack([variances, of_spreads]) / degrees).mean(1)
         return result.flatten()
 
-    def levels(self, pilot: Pilot) -> Tensor:
+    def levels(self, pilot: AgentSample) -> Tensor:
         """(p, 2, d) the means and the spreads of the pilot's populations."""
         result = self.centre.new_empty(len(pilot.agents), 2, len(self.centre))
         for columns in pilot.column_blocks():

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.embedding.agent_sample import column_scales
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.joint import Joint
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise, draw_count, is_joint
-from mf_scale.embedding.pilot import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.kernels.base import Kernel
 from mf_scale.ridge.pairs import PairKernel

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.steps import Steps
+from mf_scale.dynamics.backup import AnchorSystem
 from mf_scale.dynamics.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import ConvergenceWarning, DataWarning, InputError
-from mf_scale.fqi.clocks import clock_warnings, deadline_doubts
 from mf_scale.fqi.iteration import FittedQ, Stop
 from mf_scale.model.function import KernelFunction
+from mf_scale.policy.clocks import clock_warnings, deadline_doubts
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.tuning.result import Tuned
@@ -78,7 +79,9 @@ def diagnose(
     logged, counts = system.logged.points, problem.actions.bincount().tolist()
     actions, noise = problem.action_set, _noise_share(function, logged, summaries, seed)
     names: Any = schema and {"state": schema.state_features, "context": schema.context_features}
-    forecast, sizes = system.forecast, summaries.sizes[steps.state]
+    forecast, fresh_noise, sizes = None, noise, summaries.sizes[steps.state]
+    if isinstance(system, AnchorSystem):
+        forecast, fresh_noise = system.forecast, noise * system.fresh_noise
     data: DataReport = {
         "transitions": len(steps),
         "agent_states": int(summaries.sizes[steps.used()].sum()),
@@ -113,7 +116,7 @@ def diagnose(
         *map(DataWarning, deadline_doubts(summaries, steps, options.horizon, seed)),
         *_signal_warnings(tuned.explained),
         *map(DataWarning, filter(None, [tuned.doubt])),
-        *(_loss_warnings(forecast) or _agent_warnings(noise * system.fresh_noise, sizes)),
+        *(_loss_warnings(forecast) or _agent_warnings(fresh_noise, sizes)),
         *_lone_agent_warnings(summaries, steps, seed),
         *_action_warnings(actions.region_labels, (counts @ actions.in_region).astype(int)),
     ]

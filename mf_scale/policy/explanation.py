@@ -18,7 +18,7 @@ from mf_scale.data.populations import Populations, read_agents
 from mf_scale.data.schema import Column
 from mf_scale.embedding.maps.moments import LEAST_VARIANCE
 from mf_scale.errors import InputError
-from mf_scale.fqi.policy import GreedyPolicy
+from mf_scale.policy.greedy import GreedyPolicy
 from mf_scale.runtime.text import on_one_line
 
 _SHOWN, _LEAST_SHOWN = 5, 0.05  # The latter is a share of the largest effect.

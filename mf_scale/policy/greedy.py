@@ -17,11 +17,11 @@ from mf_scale.data.levers import Levers
 from mf_scale.data.names import column_names
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Schema
+from mf_scale.dynamics.memory import StoredMemory
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
 from mf_scale.fqi.induction import stage_bounds
 from mf_scale.fqi.iteration import FittedQ
-from mf_scale.fqi.memory import StoredMemory
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.inputs import as_allowed
 from mf_scale.ridge.pairs import Pairs

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from bench import control, hard_cases, problems
-from mf_scale.fqi import latent
+from mf_scale.dynamics import latent
 from tests import alarms
 from tests.parallel.ranks import run
 from tests.saved.record import stop_fit

@@ -15,6 +15,8 @@ from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.chains import Chains, are_first
 from mf_scale.dynamics.learning import Learned, learn
 from mf_scale.dynamics.local_noise import LocalNoise
+from mf_scale.dynamics.loss import Forecast
+from mf_scale.dynamics.memory import Memory
 from mf_scale.dynamics.observed import Design, Layout, Observed
 from mf_scale.dynamics.planning import Plan, Tracking, make_plan
 from mf_scale.embedding.repeats import distinct_rows
@@ -24,7 +26,6 @@ from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.fqi.bellman import Bellman
 from mf_scale.fqi.iteration import FittedQ, QSystem, keep_to_log, prepare_q
-from mf_scale.fqi.memory import Memory
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.function import Stages
 from mf_scale.model.spec import Hyperparameters, project
@@ -54,11 +55,15 @@ class AnchorSystem(QSystem):
     """Q-iteration on the anchors.
 
     Attributes:
+        forecast: what the policy may lose, if that is known.
+        fresh_noise: the share of the sampling noise that is real. None is, in a whole system.
         sample: some of the log's distinct `rows`, as the kernel's input.
         scatter: the deviation of their targets.
         tracking, lone: for a policy with memory, its filter and the system for a lone population.
     """
 
+    forecast: Forecast | None
+    fresh_noise: float
     sample: Pairs
     rows: int
     scatter: float
@@ -138,8 +143,8 @@ def prepare_backup(
             queries,
             queries.new_zeros(()),
             logged,
-            planned.forecast,
-            min(planned.noise / (float(view.errors.square().sum()) + 1e-300), 1.0),
+            forecast=planned.forecast,
+            fresh_noise=min(planned.noise / (float(view.errors.square().sum()) + 1e-300), 1.0),
             sample=sample,
             rows=len(rows),
             scatter=max(units.scale * planned.scatter, 1e-300),

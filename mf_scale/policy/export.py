@@ -16,8 +16,8 @@ from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.joint import Joint
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.errors import InputError
-from mf_scale.fqi.policy import GreedyPolicy
 from mf_scale.model.function import KernelFunction
+from mf_scale.policy.greedy import GreedyPolicy
 from mf_scale.runtime.devices import CPU
 from mf_scale.storage.files import PathLike, replacing, require_writable
 

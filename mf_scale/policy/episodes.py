@@ -13,7 +13,7 @@ from mf_scale.data.history import UNSAID, Places
 from mf_scale.data.labels import warn_of_spellings
 from mf_scale.data.populations import Populations
 from mf_scale.errors import DataWarning, InputError, warn
-from mf_scale.fqi.policy import GreedyPolicy
+from mf_scale.policy.greedy import GreedyPolicy
 from mf_scale.storage.records import stored
 
 

@@ -22,7 +22,7 @@ _COLUMNS_AT_ONCE = 4  # A wide pilot is large, so no step copies it whole.
 
 
 @dataclass(frozen=True, eq=False)
-class Pilot:
+class AgentSample:
     """`agents` is (p, k, d), equally weighted. `sizes` is each population's effective size."""
 
     agents: np.ndarray
@@ -31,7 +31,7 @@ class Pilot:
     @classmethod
     def draw(
         cls, store: Store, candidates: np.ndarray, seed: int, held: np.ndarray | None = None
-    ) -> "Pilot":
+    ) -> "AgentSample":
         """Sample from the store's populations numbered `candidates`.
 
         Populations that are not among `held` stay zero, for other ranks to fill in.

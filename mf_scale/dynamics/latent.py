@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from mf_scale.dynamics.backup import Units, observed, reward_units
 from mf_scale.dynamics.chains import MOST_LAGS
 from mf_scale.dynamics.geometry import lengthscale
 from mf_scale.dynamics.screening import Surroundings
@@ -14,7 +15,6 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.errors import InputError
-from mf_scale.fqi.fitted_backup import Units, observed, reward_units
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.tune import tune_q
 from mf_scale.model.spec import ModelSpec

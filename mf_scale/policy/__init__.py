@@ -1,0 +1,1 @@
+"""The policy of a fitted Q: deciding, explaining, exporting and diagnosing."""
