@@ -1,33 +1,24 @@
 """Sets up Q-iteration on anchor populations, with a backup through fitted dynamics."""
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.coverage.habit import Habit
-from mf_scale.coverage.weights import weights_of_pairs
 from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.chains import Chains, are_first
-from mf_scale.dynamics.learning import Learned, learn
-from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.loss import Forecast
-from mf_scale.dynamics.memory import Memory
-from mf_scale.dynamics.observed import Design, Layout, Observed
 from mf_scale.dynamics.planning import Plan, Tracking, make_plan
+from mf_scale.dynamics.reading import Units, fit_dynamics, reward_units
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.fqi.bellman import Bellman
-from mf_scale.fqi.iteration import FittedQ, QSystem, keep_to_log, prepare_q
+from mf_scale.fqi.iteration import QSystem, keep_to_log, prepare_q
 from mf_scale.fqi.problem import Problem
-from mf_scale.model.function import Stages
 from mf_scale.model.spec import Hyperparameters, project
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.parallel.ranks import SOLO, Ranks
@@ -41,13 +32,6 @@ from mf_scale.runtime.memory import Budget
 from mf_scale.storage.records import from_tree, to_tree
 
 _CENTRES_PER_COORDINATE = 128
-
-
-class Units(NamedTuple):
-    """A reward is origin + scale times the one that the dynamics are fitted to."""
-
-    origin: float
-    scale: float
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -159,88 +143,6 @@ def prepare_backup(
     return replace(
         on(metric(planned.problem.anchors).to(device), sample), tracking=tracking, lone=lone
     )
-
-
-def split_memory(fitted: FittedQ, summaries: Summaries) -> tuple[FittedQ, Memory | None]:
-    """Q of a lone population, and the memory if the fit was on more than that."""
-    system = fitted.system
-    if not (isinstance(system, AnchorSystem) and system.lone and system.tracking):
-        return fitted, None
-    function, device = fitted.function(summaries), system.queries.device
-    tracker = system.tracking.filter.to(device)
-    if quota := tracker.quota:
-        price = quota.price * reward_units(system.problem).scale
-        tracker = replace(tracker, quota=replace(quota, price=price))
-    memory = Memory(tracker, function, system.uncertainty(fitted.fit))
-    tables: Iterable[Tensor] = [fitted.next_q]
-    if stages := fitted.stages:
-        each_stage = (slice(each, each + 1) for each in range(len(stages.intercepts)))
-        tables = function.in_stages(system.queries, each_stage)
-    assert system.tracking.averaging is not None
-    averaging, coefficients, figures = system.tracking.averaging.to(device), [], []
-    for table in tables:
-        fit = system.lone.ridge.fit((averaging @ table).flatten())
-        coefficients.append(fit.solution.coefficients.clone())
-        figures.append([fit.intercept, fit.amplitude])
-    stages = stages and Stages(
-        torch.stack(coefficients), *averaging.new_tensor(figures).T.contiguous()
-    )
-    return replace(fitted, system=system.lone, fit=fit, stages=stages), memory
-
-
-def reward_units(problem: Problem) -> Units:
-    rewards = problem.steps.reward
-    # If episodes can end, a shift of the rewards changes the best policy.
-    origin = 0.0 if problem.steps.terminal.any() else float(rewards.mean())
-    return Units(origin, float(np.sqrt(np.square(rewards - origin).mean())) or 1.0)
-
-
-def observed(problem: Problem, rows: np.ndarray, units: Units) -> Observed:
-    """Those rows, still without any coordinates."""
-    steps, design = problem.steps.take(rows), Design.of(problem.action_set)
-    rewards = torch.from_numpy((steps.reward - units.origin) / units.scale)
-    action, ends = problem.actions.cpu()[rows], torch.from_numpy(steps.terminal)
-    allowed = ends.new_ones(len(rows), len(problem.labels))
-    if problem.next_allowed is not None:
-        allowed = problem.next_allowed.cpu()[rows] | ends[:, None]
-    none = rewards.new_empty(len(rows), 0)
-    return Observed(none, none, action, rewards, (~ends).to(rewards), allowed, none[:0], design)
-
-
-def fit_dynamics(
-    problem: Problem,
-    view: LatentView,
-    before: Tensor,
-    after: Tensor,
-    sizes: np.ndarray,
-    rows: np.ndarray,
-    timeline: Timeline,
-    seed: int,
-) -> Iterator[Learned]:
-    """`before` and `after` are all transitions' coordinates. Each model has the distinct `rows`."""
-    steps, places = problem.steps, np.full(len(problem.steps), -1)
-    places[rows] = np.arange(len(rows))
-    is_kept = places[timeline.order] >= 0
-    order, is_cut = timeline.order[is_kept], torch.from_numpy(timeline.is_cut[is_kept])
-    agents = before.new_tensor(sizes[np.column_stack([steps.state, steps.reached()])[order]])
-    noise, seen = LocalNoise.of(view, agents), len(view.errors)
-    log = replace(
-        observed(problem, order, reward_units(problem)),
-        before=before[order],
-        after=after[order],
-        noise=noise.covariance,
-        layout=Layout(seen, context=view.width - seen),
-    )
-    if steps.propensity is not None:
-        pairs, actions = Pairs(log.before, log.action), problem.action_set
-        habit = Habit.fit(pairs, actions.in_region, seed)
-        weights = weights_of_pairs(pairs, steps.propensity[order], actions, habit, seed)
-        log = replace(log, weights=weights)
-    chains = Chains.of(
-        log, are_first(log.before, log.after, steps.terminal[order]) | is_cut, agents
-    )
-    for learned in learn(chains, noise, seed, problem.actions.device):
-        yield learned.take(torch.from_numpy(places[order].argsort()))
 
 
 def _bellman(anchored: AnchorProblem, units: Units, bounds: tuple[float, float]) -> Bellman:

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from mf_scale.dynamics.backup import Units, observed, reward_units
 from mf_scale.dynamics.chains import MOST_LAGS
 from mf_scale.dynamics.geometry import lengthscale
+from mf_scale.dynamics.reading import Units, observed, reward_units
 from mf_scale.dynamics.screening import Surroundings
 from mf_scale.dynamics.search import Found, search
 from mf_scale.embedding.repeats import distinct_rows

@@ -1,14 +1,19 @@
 """What a policy needs in order to act on an episode's history."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.dynamics.backup import AnchorSystem
 from mf_scale.dynamics.filtering import Filter
-from mf_scale.model.function import KernelFunction
+from mf_scale.dynamics.reading import reward_units
+from mf_scale.embedding.summaries import Summaries
+from mf_scale.fqi.iteration import FittedQ
+from mf_scale.model.function import KernelFunction, Stages
 from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.storage import Tree
@@ -73,3 +78,30 @@ def _load(tree: Tree) -> Memory:
 
 
 StoredMemory = Annotated[Memory, Codec(to_tree, _load)]
+
+
+def split_memory(fitted: FittedQ, summaries: Summaries) -> tuple[FittedQ, Memory | None]:
+    """Q of a lone population, and the memory if the fit was on more than that."""
+    system = fitted.system
+    if not (isinstance(system, AnchorSystem) and system.lone and system.tracking):
+        return fitted, None
+    function, device = fitted.function(summaries), system.queries.device
+    tracker = system.tracking.filter.to(device)
+    if quota := tracker.quota:
+        price = quota.price * reward_units(system.problem).scale
+        tracker = replace(tracker, quota=replace(quota, price=price))
+    memory = Memory(tracker, function, system.uncertainty(fitted.fit))
+    tables: Iterable[Tensor] = [fitted.next_q]
+    if stages := fitted.stages:
+        each_stage = (slice(each, each + 1) for each in range(len(stages.intercepts)))
+        tables = function.in_stages(system.queries, each_stage)
+    assert system.tracking.averaging is not None
+    averaging, coefficients, figures = system.tracking.averaging.to(device), [], []
+    for table in tables:
+        fit = system.lone.ridge.fit((averaging @ table).flatten())
+        coefficients.append(fit.solution.coefficients.clone())
+        figures.append([fit.intercept, fit.amplitude])
+    stages = stages and Stages(
+        torch.stack(coefficients), *averaging.new_tensor(figures).T.contiguous()
+    )
+    return replace(fitted, system=system.lone, fit=fit, stages=stages), memory

@@ -11,8 +11,9 @@ from mf_scale.data.actions import levers_for
 from mf_scale.data.arrays import Array, require_squarable
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
-from mf_scale.dynamics.backup import prepare_backup, split_memory
+from mf_scale.dynamics.backup import prepare_backup
 from mf_scale.dynamics.latent import choose_model
+from mf_scale.dynamics.memory import split_memory
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.embedding.repeats import original_steps
 from mf_scale.errors import DataWarning, InputError

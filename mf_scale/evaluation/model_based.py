@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.backup import fit_dynamics
 from mf_scale.dynamics.learning import Learned
 from mf_scale.dynamics.observed import SAMPLE
 from mf_scale.dynamics.planning import leaving
+from mf_scale.dynamics.reading import fit_dynamics
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.latent import LatentView
