@@ -13,7 +13,7 @@ from mf_scale.errors import InputError
 @contextmanager
 def launched(device: str, checkpoint: Path | None) -> Iterator[bool]:
     """Run the block as one job across all ranks. Yields whether this rank writes and prints."""
-    from mf_scale.parallel.ranks import together
+    from mf_scale.parallel.distributed import together
 
     is_leader = True
     try:

@@ -16,7 +16,7 @@ from mf_scale.data.propensities import are_densities, require_plausible
 from mf_scale.data.readers import log_of_arrays, naming, read_log
 from mf_scale.data.report import Report
 from mf_scale.errors import InputError
-from mf_scale.parallel.ranks import together
+from mf_scale.parallel.distributed import together
 from mf_scale.runtime.options import one_of
 from mf_scale.storage.files import PathLike
 

@@ -28,8 +28,9 @@ from mf_scale.kernels.general import General, is_gpytorch
 from mf_scale.kernels.parse import parse_row_kernel
 from mf_scale.kernels.stationary import RBF, Matern32, Radial
 from mf_scale.model.rows import RowFunction, Scaling, row_kernel
+from mf_scale.parallel.distributed import together
 from mf_scale.parallel.job import Job
-from mf_scale.parallel.ranks import alone, together
+from mf_scale.parallel.ranks import alone
 from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
 from mf_scale.ridge.fit import fit_targets
 from mf_scale.ridge.pairs import PairKernel, Pairs

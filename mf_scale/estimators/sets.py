@@ -25,8 +25,9 @@ from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_o
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.model.spec import project
+from mf_scale.parallel.distributed import together
 from mf_scale.parallel.job import Job
-from mf_scale.parallel.ranks import alone, together
+from mf_scale.parallel.ranks import alone
 from mf_scale.ridge.fit import Fit, fit_targets
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.plan import Size

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mf_scale.parallel.heartbeat import Heartbeat, timeout_seconds
-from mf_scale.parallel.ranks import Ranks, Reduction
+from mf_scale.parallel.ranks import SOLO, Ranks, Reduction, chosen_ranks, using
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import from_bytes, to_bytes
 
@@ -73,7 +73,19 @@ class Distributed(Ranks):
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
+def together() -> Iterator[Ranks]:
+    """All ranks of torch's default process group, if there is one. If one fails, all do."""
+    if (ranks := chosen_ranks.get()) is not None:
+        yield ranks
+    elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        with _joined() as ranks, using(ranks):
+            yield ranks
+    else:
+        yield SOLO
+
+
+@contextmanager
+def _joined() -> Iterator[Ranks]:
     """Join the ranks in a new process group, so that a failure leaves the user's group usable."""
     rank, seconds = dist.get_rank(), timeout_seconds()
     heartbeat = Heartbeat(_own_store(rank), rank, dist.get_world_size(), seconds)
@@ -100,7 +112,7 @@ def joined() -> Iterator[Ranks]:
             dist.destroy_process_group(group)
 
 
-def _own_store(rank: int) -> dist.Store:
+def _own_store(rank: int) -> "dist.Store":
     """A store with keys that no earlier job has used, on a connection that nothing else blocks."""
     world: Any = dist.group.WORLD
     store = world.get_group_store().clone()

@@ -8,7 +8,8 @@ from typing import Protocol, TypeVar
 
 import torch
 
-from mf_scale.parallel.ranks import SOLO, Ranks, together
+from mf_scale.parallel.distributed import together
+from mf_scale.parallel.ranks import SOLO, Ranks
 from mf_scale.parallel.signals import Signals
 from mf_scale.runtime.progress import Advance, Progress
 from mf_scale.storage import Tree

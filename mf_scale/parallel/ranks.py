@@ -1,4 +1,4 @@
-"""The processes that share a job, and how a call finds out whether there are others."""
+"""The processes that share a job, and which ones the current call works with."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,42 +62,26 @@ class Ranks:
 
 
 SOLO = Ranks()
-_current: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
-
-
-@contextmanager
-def together() -> Iterator[Ranks]:
-    """All ranks of torch's default process group, if there is one. If one fails, all do."""
-    import torch.distributed as dist
-
-    if (ranks := _current.get()) is not None:
-        yield ranks
-    elif not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        yield SOLO
-    else:
-        from mf_scale.parallel.distributed import joined
-
-        with joined() as ranks, _using(ranks):
-            yield ranks
+chosen_ranks: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
 
 
 @contextmanager
 def alone() -> Iterator[None]:
     """Within this block, calls run in this process only, even inside a process group."""
-    with _using(SOLO):
+    with using(SOLO):
         yield
 
 
 def current_ranks() -> Ranks:
     """The ranks of the enclosing `together` block, or this process alone."""
-    return _current.get() or SOLO
+    return chosen_ranks.get() or SOLO
 
 
 @contextmanager
-def _using(ranks: Ranks) -> Iterator[None]:
-    token, sharers = _current.set(ranks), processes_on_host.set(ranks.on_this_host)
+def using(ranks: Ranks) -> Iterator[None]:
+    token, sharers = chosen_ranks.set(ranks), processes_on_host.set(ranks.on_this_host)
     try:
         yield
     finally:
-        _current.reset(token)
+        chosen_ranks.reset(token)
         processes_on_host.reset(sharers)
