@@ -15,7 +15,7 @@ from mf_scale.data.logs import Log, independent, trajectories
 from mf_scale.data.numpy_files import read_arrays
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.errors import InputError, warn
-from mf_scale.storage.files import PathLike, in_natural_order, size_on_disk
+from mf_scale.storage.files import PathLike, in_natural_order
 
 _POPULATION_KEYS = ("states", "next_states", "populations")
 _DETAILS = ("offsets", "weights", "context", "allowed")
@@ -32,7 +32,7 @@ _USUAL_MISNAMINGS |= {detail: f"states_{detail}" for detail in _DETAILS}
 def read_log(path: PathLike) -> Log:
     """Read the batch at `path`, or join the shards in that folder."""
     if shards := _shards(Path(path)):
-        return join(partial(_shard_readers, shards), [size_on_disk(shard) for shard in shards])
+        return join(partial(_shard_readers, shards), [_size(shard) for shard in shards])
     return _log(path, _read_arrays(path))
 
 
@@ -93,6 +93,10 @@ def _shards(path: Path) -> list[Path]:
     if shards and (loose := next(path.glob("[!.]*.npy"), None)):
         warn(f"{loose} is ignored, since each shard must hold all of its own arrays.", UserWarning)
     return shards
+
+
+def _size(shard: Path) -> int:
+    return sum(file.stat().st_size for file in (shard, *shard.glob("*")) if file.is_file())
 
 
 def _shard_readers(shards: list[Path]) -> Iterator[tuple[str, Callable[[], Log]]]:

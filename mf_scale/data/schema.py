@@ -24,7 +24,7 @@ class Column:
         return own + [f"{self.name} is missing"] * self.has_missing
 
 
-@stored(if_set=("propensity",))
+@stored()
 @dataclass(frozen=True)
 class Layout:
     """The arguments of `read_table` that describe a table.

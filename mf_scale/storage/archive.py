@@ -33,7 +33,12 @@ def read_archive(path: PathLike, is_fresh: bool = False) -> tuple[str, Tree]:
     """The kind and tree of a saved file. With `is_fresh`, its checksum is not verified."""
     if not Path(path).is_file():
         raise InputError(f"{path} is not a file; give the path of a saved mf_scale file.")
-    _require_safetensors(path)
+    if Path(path).stat().st_size < 10:
+        raise InputError(f"{path} is empty or truncated; copy or save it again.")
+    if not is_archive(path):
+        raise InputError(
+            f"{path} is not an mf_scale file; give one written by save() or fit --out."
+        )
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
@@ -68,15 +73,6 @@ def is_archive(path: PathLike) -> bool:
         return False
     with Path(path).open("rb") as file:
         return file.read(10)[8:] == b'{"'
-
-
-def _require_safetensors(path: PathLike) -> None:
-    if Path(path).stat().st_size < 10:
-        raise InputError(f"{path} is empty or truncated; copy or save it again.")
-    if not is_archive(path):
-        raise InputError(
-            f"{path} is not an mf_scale file; give one written by save() or fit --out."
-        )
 
 
 def _known_version(path: PathLike, version: str | None) -> int:

@@ -28,9 +28,7 @@ class Checkpoint:
         """None if it was never saved, or is damaged or outdated."""
         if self.folder is None or not (path := self.folder / f"{name}.mf").exists():
             return None
-        try:
-            saved = self._read(path)
-        except _DamagedError:
+        if (saved := self._read(path)) is None:
             warn(f"{path} is damaged, so that work is done again.", FallbackWarning)
             return None
         if work := saved.get("outdated"):
@@ -58,41 +56,32 @@ class Checkpoint:
         """Refuse another job's folder before any work, and clear away half-written files."""
         assert self.folder is not None
         for path in sorted(self.folder.glob("*.mf"), key=lambda path: path.stat().st_size):
-            try:
-                self._read(path)
+            if self._read(path) is not None:
                 break
-            except _DamagedError:
-                continue
-        remove_scratch(self.folder, is_idle=True)
+        remove_scratch(self.folder)
         return {}
 
-    def _read(self, path: Path) -> Tree:
+    def _read(self, path: Path) -> Tree | None:
+        """None if the file is damaged. One from another job is refused."""
         try:
             kind, saved = read_archive(path)
         except NewerFileError:
             raise
         except InputError:
-            raise _DamagedError from None
+            return None
         if kind != "checkpoint":
             raise InputError(f"{path} is not part of a checkpoint; move it, or name another one.")
-        if "outdated" not in saved:
-            self.unchecked.update(saved.get("unchecked", ()))
-            checked = {
-                k: v for k, v in self.identity.items() if k not in saved.get("unchecked", ())
-            }
-            if difference := first_difference(
-                {k: saved["identity"].get(k) for k in checked}, checked
-            ):
+        if "identity" in saved:
+            self.unchecked.update(unchecked := saved.get("unchecked", ()))
+            ours = {key: value for key, value in self.identity.items() if key not in unchecked}
+            theirs = {key: saved["identity"].get(key) for key in ours}
+            if difference := first_difference(theirs, ours):
                 raise self.refusal(difference)
         return saved
 
 
 def is_saved(folder: PathLike, stage: str, name: str) -> bool:
     return (_checked(folder) / stage / f"{name}.mf").exists()
-
-
-class _DamagedError(Exception):
-    pass
 
 
 def _checked(folder: PathLike) -> Path:

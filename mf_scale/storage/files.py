@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from filelock import FileLock
+
 from mf_scale.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -49,9 +51,8 @@ def replacing(*paths: PathLike) -> Iterator[list[BinaryIO]]:
             for file in files:
                 file.flush()
                 os.fsync(file.fileno())
+                file.close()  # Windows cannot rename an open file.
             for file, target in zip(files, targets, strict=True):
-                if os.name == "nt":  # Windows cannot rename an open file.
-                    file.close()
                 if target.exists():
                     shutil.copymode(target, file.name)
                 Path(file.name).replace(target)
@@ -60,45 +61,26 @@ def replacing(*paths: PathLike) -> Iterator[list[BinaryIO]]:
         raise OSError(f"could not write {name}, which is unchanged: {error}") from error
 
 
-def remove_scratch(folder: Path, is_idle: bool = False) -> None:
-    """Remove what `replacing` left when its process was killed.
-
-    A live writer holds a lock on its file. `is_idle` says that there is no such writer.
-    """
+def remove_scratch(folder: Path) -> None:
+    """Remove what `replacing` left when its process was killed. A live writer holds a lock."""
     for path in folder.glob(f".{'[0-9a-f]' * 16}.part"):
-        with suppress(OSError):  # It may be gone already, or be another user's.
-            if is_idle:
-                path.unlink()
-                continue
-            with path.open("rb+") as file:
-                if _lock(file, waits=False):
-                    path.unlink()
+        # It may be in use, be another user's, or be on a file system without locks.
+        with suppress(OSError, NotImplementedError):
+            with FileLock(f"{path}.lock", timeout=0):
+                path.unlink(missing_ok=True)
+            Path(f"{path}.lock").unlink()
 
 
 @contextmanager
 def _scratch(folder: Path) -> Iterator[BinaryIO]:
     path = folder / f".{secrets.token_hex(8)}.part"
+    lock = FileLock(f"{path}.lock")
     try:
-        while True:
-            with path.open("xb") as file:
-                _lock(file, waits=True)
-                if path.exists():  # Until it was locked, it looked abandoned.
-                    yield file
-                    return
+        with suppress(OSError, NotImplementedError):  # Not every file system has locks.
+            lock.acquire()
+        with path.open("xb") as file:
+            yield file
     finally:
         path.unlink(missing_ok=True)
-
-
-def _lock(file: BinaryIO, waits: bool) -> bool:
-    """Lock the file until it is closed. False if another has it, or if the system has no locks."""
-    with suppress(ImportError, OSError):
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
-        return True
-    return False
-
-
-def size_on_disk(path: Path) -> int:
-    files = path.iterdir() if path.is_dir() else [path]
-    return sum(file.stat().st_size for file in files if file.is_file())
+        lock.release()
+        Path(lock.lock_file).unlink(missing_ok=True)

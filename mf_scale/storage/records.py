@@ -22,7 +22,6 @@ Class = TypeVar("Class", bound=type)
 class _Schema(NamedTuple):
     tags: dict[str, str]
     fields: list[str]
-    if_set: tuple[str, ...]
 
 
 class Codec(NamedTuple):
@@ -40,17 +39,12 @@ _CODECS: dict[type, Codec] = {
 _annotations: Callable[[type], dict[str, Any]] = cache(partial(get_type_hints, include_extras=True))
 
 
-def stored(
-    *, without: tuple[str, ...] = (), if_set: tuple[str, ...] = (), **tags: str
-) -> Callable[[Class], Class]:
-    """Let a class be saved, `without` some fields. `tags` tell the subclasses of one base apart.
-
-    The fields `if_set` get no key while they are None, so adding one changes no older checksum.
-    """
+def stored(*, without: tuple[str, ...] = (), **tags: str) -> Callable[[Class], Class]:
+    """Let a class be saved, `without` some fields. `tags` tell the subclasses of one base apart."""
 
     def declare(kind: Class) -> Class:
         fields = [name for name in signature(kind).parameters if name not in without]
-        _SCHEMAS[kind] = _Schema(tags, fields, if_set)
+        _SCHEMAS[kind] = _Schema(tags, fields)
         return kind
 
     return declare
@@ -65,8 +59,8 @@ def to_tree(value: Any, annotation: Any = None) -> Any:
         return value.to_tree()
     if schema := _SCHEMAS.get(type(value)):
         annotations = _annotations(type(value))
-        keys = [k for k in schema.fields if k not in schema.if_set or getattr(value, k) is not None]
-        return schema.tags | {k: to_tree(getattr(value, k), annotations[k]) for k in keys}
+        fields = {name: to_tree(getattr(value, name), annotations[name]) for name in schema.fields}
+        return schema.tags | fields
     return [to_tree(item) for item in value] if isinstance(value, list | tuple) else value
 
 

@@ -57,7 +57,8 @@ def test_the_next_command_removes_a_killed_writers_file_but_not_a_live_ones(run,
     Path(".0123456789abcdef.part").write_text("half")
     with replacing("other") as (live,):
         run(line)
-        assert [path.name for path in Path().glob(".*")] == [Path(live.name).name]
+        assert [path.name for path in Path().glob(".*.part")] == [Path(live.name).name]
+    assert not list(Path().glob(".*"))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import pickle
 import resource
 
@@ -137,6 +139,18 @@ def test_a_failed_save_leaves_the_old_file_whole(path, model):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.filterwarnings("ignore:flock not supported")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_can_be_saved_to(model, tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    model.save(tmp_path / "policy.mf")
+    assert mf.load(tmp_path / "policy.mf").settings_ == model.settings_
+    assert [file.name for file in tmp_path.iterdir()] == ["policy.mf"]
 
 
 def test_saving_keeps_links_and_permissions(path, model):
