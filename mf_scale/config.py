@@ -4,16 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from mf_scale.backends.products.choose import BACKEND_NAMES
 from mf_scale.data.arrays import as_numbers, to_numpy
-from mf_scale.data.labels import plain_action
 from mf_scale.data.outliers import keeps_outliers
-from mf_scale.data.spaces import describe_space, ranges_of, rebuild_space
+from mf_scale.data.spaces import ranges_of
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.views.base import Rank, View
 from mf_scale.embedding.views.denoised import PRUNED, DenoisedView
@@ -24,12 +23,11 @@ from mf_scale.errors import InputError
 from mf_scale.fqi.bellman import Horizon
 from mf_scale.fqi.problem import IterationOptions
 from mf_scale.kernels.base import Kernel, Linear, ReLU
-from mf_scale.kernels.description import describe, rebuild
-from mf_scale.kernels.general import is_gpytorch
 from mf_scale.kernels.parse import INNER_KERNELS, OUTER_KERNELS, parse_kernel
 from mf_scale.kernels.stationary import RBF, Matern32, Multiscale, Radial
-from mf_scale.ridge.plan import Method, SolverOptions
-from mf_scale.runtime.devices import dtype_name, resolve_device, resolve_dtype
+from mf_scale.ridge.plan import SolverOptions
+from mf_scale.ridge.solvers.base import Method
+from mf_scale.runtime.devices import resolve_device, resolve_dtype
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.options import (
     checked_flag,
@@ -42,8 +40,6 @@ from mf_scale.runtime.options import (
     positive_number,
     whole_number,
 )
-from mf_scale.storage import Tree
-from mf_scale.tuning.options import Backup, LatentOptions, ModelOptions
 
 # Every option.
 DEFAULTS: dict[str, Any] = {
@@ -55,12 +51,14 @@ DEFAULTS: dict[str, Any] = {
     **{"kernel": None, "fit_intercept": True, "calibrate": "auto", "by": None},
     **{"outliers": "refuse", "class_weight": None, "use_size": False},
 }
-_BY_LABEL = "costs", "class_weight"
 _MOST_FEATURES, _MOST_CENTRES = 2**20, 2**15
 
 
 class Variant(NamedTuple):
-    """A preset of options. A literal one follows the paper: no centring, acceleration or pessimism."""
+    """A preset of options. A literal one follows the paper: no centring, acceleration or pessimism.
+
+    The last of its `views` is the embedding as it is.
+    """
 
     name: str
     inner: type[Kernel]
@@ -68,26 +66,32 @@ class Variant(NamedTuple):
     views: tuple[type[View], ...]
     rank: Rank
     is_literal: bool = True
-    why_pessimism: str = "the paper has none"
 
 
 _VIEWS = MomentsView, DenoisedView, RawView
-_VIEW_NAMES = *(view.name for view in _VIEWS), PRUNED
-_WHY = "keeps the policy to actions that the log covers"
-DEFAULT = Variant("default", Multiscale, Matern32, _VIEWS, "auto", False, _WHY)
+DEFAULT = Variant("default", Multiscale, Matern32, _VIEWS, "auto", is_literal=False)
 PAPER = Variant("paper", Multiscale, RBF, (RawView,), rank=None)
 DEEP_SETS = Variant("deep_sets", ReLU, Linear, (GatedView,), rank=16)
 _VARIANTS = {"auto": DEFAULT} | {each.name: each for each in (DEFAULT, PAPER, DEEP_SETS)}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Config:
-    """All options, checked before any agent is read. `given` holds them as the user wrote them."""
+    """All options, checked before any agent is read. `given` holds them as the user wrote them.
+
+    A `ridge` or `uses_size` of None is left to tuning.
+    """
 
     given: dict[str, Any]
     variant: Variant
     embedding: EmbeddingOptions
-    model: ModelOptions
+    backup: str
+    view: str
+    outer: Kernel
+    rank: Rank
+    ridge: float | None
+    pessimism: float
+    uses_size: bool | None
     solver: SolverOptions
     iteration: IterationOptions
     progress: bool
@@ -103,55 +107,38 @@ class Config:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Config":
-        options = DEFAULTS | dict(given)
+        options, is_for_q = DEFAULTS | dict(given), "gamma" in given
 
         def parsed(name: str, parse: Any, auto: Any = None, **limits: Any) -> Any:
             return auto if is_auto(options[name]) else parse(name, options[name], **limits)
 
-        variant, inner, outer = _kernels(options)
+        variant, inner, outer = parse_kernels(options)
         budget = Budget.parse(options["memory"], resolve_device(options["device"]))
         dtype, tol = resolve_dtype(options["dtype"]), parsed("tol", positive_number)
         backend = one_of("backend", options["backend"], BACKEND_NAMES)
-        is_exact, seed = is_word(options["features"], "exact"), checked_seed(options["seed"])
-        if is_exact and not isinstance(inner, Radial):
-            raise InputError(
-                f"features='exact' has no formula for inner={inner.name!r}; use 'rbf' or a Matern."
-            )
-        if variant is DEEP_SETS and not isinstance(inner, ReLU):
-            raise InputError("variant='deep_sets' has inner='relu'; leave inner out.")
-        features = 0 if is_exact else parsed("features", _features, 512)
+        is_exact = is_word(options["features"], "exact")
         embedding = EmbeddingOptions(
-            features, is_exact, inner, seed, dtype or torch.float32, budget, backend
+            features=0 if is_exact else parsed("features", _features, 512),
+            is_exact=is_exact,
+            inner=inner,
+            seed=checked_seed(options["seed"]),
+            dtype=dtype or torch.float32,
+            budget=budget,
+            backend=backend,
         )
 
-        pessimism = parsed("pessimism", _pessimism, 0.0 if variant.is_literal else 3.0)
-        if variant.is_literal and pessimism:
-            raise InputError(
-                "the paper has no pessimism; leave it out, or use the default variant."
-            )
-        rank = None if options["rank"] is None else parsed("rank", whole_number, "auto")
-        ridge, initial_q = parsed("ridge", positive_number), parsed("initial_q", _initial_q)
-        backup, why_log = _backup(options, variant, outer, initial_q, "gamma" in given)
-        names_latent = variant is DEFAULT and "gamma" in given and _names_latent(options)
-        limit = rank if isinstance(rank, int) else None
-        latent = LatentOptions(outer, limit, ridge, names_latent)
-        if names_latent or backup == "dynamics":  # Their values mean nothing on another view.
-            outer = outer.unscaled() if isinstance(outer, Linear) else variant.outer()
-            views, rank, ridge = variant.views, variant.rank, None
-        else:
-            views, rank = _views_and_rank(options, variant, outer, rank)
-        model = ModelOptions(
-            views,
-            outer,
-            rank,
-            ridge,
-            is_centred=not variant.is_literal,
-            pessimism=pessimism,
-            backup=backup,
-            latent=latent,
-            why_log=why_log,
-            prunes=options["view"] != DenoisedView.name,
-            uses_size=parsed("use_size", checked_flag),
+        gamma, horizon = _discounting(options)
+        iterations = parsed("iterations", whole_number)
+        iteration = IterationOptions(
+            gamma=gamma,
+            iterations=iterations,
+            tol=tol or 1e-3,
+            initial_q=parsed("initial_q", _initial_q),
+            q_bounds=parsed("q_bounds", _bounds),
+            is_plain=variant.is_literal or iterations is not None,
+            has_floor=not variant.is_literal,
+            horizon=horizon,
+            ranges=None if options["action_space"] is None else ranges_of(options["action_space"]),
         )
 
         name = one_of("solver", options["solver"], ("auto", *map(str, Method)))
@@ -159,67 +146,25 @@ class Config:
         centres = parsed("centers", whole_number, most=_MOST_CENTRES)
         solver = SolverOptions(budget, method, centres, backend, dtype, tolerance=tol or 1e-6)
 
-        iterations = parsed("iterations", whole_number)
-        gamma, horizon = _discounting(options)
-        iteration = IterationOptions(
-            gamma,
-            iterations,
-            tol or 1e-3,
-            initial_q,
-            parsed("q_bounds", _bounds),
-            is_plain=variant.is_literal or iterations is not None,
-            has_floor=not variant.is_literal,
-            guards_survival=is_auto(options["pessimism"]) and variant is DEFAULT and not iterations,
-            horizon=horizon,
-            ranges=None if options["action_space"] is None else ranges_of(options["action_space"]),
+        config = cls(
+            given=dict(given),
+            variant=variant,
+            embedding=embedding,
+            backup=one_of("backup", options["backup"], ("auto", "dynamics", "log")),
+            view=_view(options["view"], has_dynamics=is_for_q),
+            outer=outer,
+            rank=None if options["rank"] is None else parsed("rank", whole_number, "auto"),
+            ridge=parsed("ridge", positive_number),
+            pessimism=parsed("pessimism", _pessimism, 0.0 if variant.is_literal else 3.0),
+            uses_size=parsed("use_size", checked_flag),
+            # For Q, `tol` is the error in the answer, from which the solver's goal follows.
+            solver=iteration.for_solver(solver) if is_for_q else solver,
+            iteration=iteration,
+            progress=options["progress"],
+            keeps_outliers=keeps_outliers(options["outliers"]),
         )
-        if "gamma" in given:  # Then `tol` is the error in Q, from which the solver's goal follows.
-            solver = iteration.for_solver(solver)
-        flags = options["progress"], keeps_outliers(options["outliers"])
-        return cls(dict(given), variant, embedding, model, solver, iteration, *flags)
-
-
-def options_to_tree(given: Mapping[str, Any]) -> Tree:
-    """Options as JSON values and tensors that mean the same."""
-
-    def plain(name: str, value: Any) -> Any:
-        if value is None or isinstance(value, str):
-            return value
-        if name in ("inner", "outer"):
-            _, inner, outer = _kernels(DEFAULTS | dict(given))
-            return (inner if name == "inner" else outer).to_tree()
-        if name == "kernel":
-            return (
-                describe(value)
-                if is_gpytorch(value)
-                else parse_kernel(name, value, OUTER_KERNELS, RBF).to_tree()
-            )
-        if name == "action_space":
-            return describe_space(value)
-        if name in _BY_LABEL:  # JSON's keys are text, and labels need not be.
-            return [[np.asarray(plain_action(k)).item(), float(each)] for k, each in value.items()]
-        if name == "dtype":
-            return dtype_name(value)
-        if name == "device":
-            return str(torch.device(value))
-        if name == "q_bounds":
-            return [None if end is None or np.isinf(end) else float(end) for end in value]
-        array = to_numpy(as_numbers(name, value))
-        return array.item() if array.ndim == 0 else torch.from_numpy(array.astype(np.float64))
-
-    return {name: plain(name, value) for name, value in given.items()}
-
-
-def options_from_tree(tree: Tree) -> dict[str, Any]:
-    options = {k: v.numpy() if isinstance(v, torch.Tensor) else v for k, v in tree.items()}
-    if isinstance(options.get("q_bounds"), list):
-        options["q_bounds"] = tuple(options["q_bounds"])
-    if isinstance(kernel := options.get("kernel"), dict) and "class" in kernel:
-        options["kernel"] = rebuild(kernel)
-    options |= {name: dict(tree[name]) for name in _BY_LABEL if isinstance(tree.get(name), list)}
-    if tree.get("action_space") is not None:
-        options["action_space"] = rebuild_space(tree["action_space"])
-    return options
+        _refuse_clashes(config)
+        return config
 
 
 def _discounting(options: dict[str, Any]) -> tuple[float, Horizon | None]:
@@ -234,7 +179,9 @@ def _discounting(options: dict[str, Any]) -> tuple[float, Horizon | None]:
     return (horizon := Horizon(steps, gamma)).endless_gamma, horizon
 
 
-def _kernels(options: dict[str, Any]) -> tuple[Variant, Kernel, Kernel]:
+def parse_kernels(given: Mapping[str, Any]) -> tuple[Variant, Kernel, Kernel]:
+    """The variant, and the inner and outer kernels."""
+    options = DEFAULTS | dict(given)
     variant = _VARIANTS[one_of("variant", options["variant"], _VARIANTS)]
     # The multiscale kernel has no formula for the exact sum to use.
     needs_formula = is_word(options["features"], "exact") and variant.inner is Multiscale
@@ -243,79 +190,43 @@ def _kernels(options: dict[str, Any]) -> tuple[Variant, Kernel, Kernel]:
     return variant, inner, parse_kernel("outer", options["outer"], OUTER_KERNELS, variant.outer)
 
 
-def _names_latent(options: dict[str, Any]) -> bool:
-    return is_word(options["view"], LatentView.name)
+def _view(given: Any, has_dynamics: bool) -> str:
+    names = "auto", *(view.name for view in DEFAULT.views), PRUNED
+    name = one_of("view", given, (*names, LatentView.name) if has_dynamics else names)
+    return DenoisedView.name if name == PRUNED else name
 
 
-def _backup(
-    options: dict[str, Any],
-    variant: Variant,
-    outer: Kernel,
-    initial_q: np.ndarray | None,
-    has_backup: bool,
-) -> tuple[Backup, str]:
-    """The backup as far as the options settle it, and the reason if that is the log."""
-    if not has_backup:
-        return "log", "a regression has no dynamics"
-    backup = cast(Backup, one_of("backup", options["backup"], get_args(Backup)))
-    view = one_of("view", options["view"], ("auto", LatentView.name, *_VIEW_NAMES))
-    is_latent = view == LatentView.name
-    if backup == "log":
-        if is_latent:
-            raise InputError(
-                "view='latent' is found by fitting the dynamics, which backup='log' does not do; "
-                "leave view out, or use backup='dynamics'."
-            )
-        return backup, "backup='log' was given"
-    # With view="latent", the rank and the lengthscales refer to that view's own coordinates.
-    only_for_the_log = {
-        f"variant={variant.name!r}": variant.is_literal,
-        f"view={view!r}": view in _VIEW_NAMES,
-        f"outer={outer.name!r}": not isinstance(outer, Radial),
-        "rank=None": options["rank"] is None and not is_latent,
-        "an outer lengthscale for each direction": (
-            len(outer.lengthscale or ()) > 1 and not is_latent
+def _refuse_clashes(config: Config) -> None:
+    variant, embedding, view, rank = config.variant, config.embedding, config.view, config.rank
+    inner, has_rank = embedding.inner, isinstance(rank, int)
+    is_gated = isinstance(config.outer, Linear) and view in ("auto", "raw") and rank is not None
+    clashes = {
+        f"features='exact' has no formula for inner={inner.name!r}; use 'rbf' or a Matern.": (
+            embedding.is_exact and not isinstance(inner, Radial)
         ),
-        "an initial_q for each row": initial_q is not None and initial_q.ndim == 2,
+        "variant='deep_sets' has inner='relu'; leave inner out.": (
+            variant is DEEP_SETS and not isinstance(inner, ReLU)
+        ),
+        "variant='deep_sets' is linear in its gated features; leave outer and view out, and give "
+        "rank as a number or not at all.": variant is DEEP_SETS and not is_gated,
+        "variant='paper' has no projection; leave rank and view out.": (
+            variant is PAPER and (view not in ("auto", "raw") or has_rank)
+        ),
+        "the paper has no pessimism; leave it out, or use the default variant.": (
+            variant.is_literal and config.pessimism > 0
+        ),
+        "view='moments' keeps every column's mean and spread; leave rank out.": (
+            view == "moments" and has_rank
+        ),
+        "view='denoised' needs a rank; leave rank out, or give a number.": (
+            view == "denoised" and rank is None
+        ),
+        "view='latent' is found by fitting the dynamics, which backup='log' does not do; leave "
+        "view out, or use backup='dynamics'.": view == "latent" and config.backup == "log",
     }
-    option = next((option for option, is_given in only_for_the_log.items() if is_given), None)
-    if option is None:
-        return backup, ""
-    if backup == "dynamics":
-        raise InputError(
-            f"{option} cannot apply in fitted dynamics, where Q is fitted on anchors in the latent "
-            "view with a stationary kernel; leave it out, or use backup='log'."
-        )
-    return "log", f"{option} cannot apply in fitted dynamics"
-
-
-def _views_and_rank(
-    options: dict[str, Any], variant: Variant, outer: Kernel, rank: Rank
-) -> tuple[tuple[type[View], ...], Rank]:
-    """The views that suit the other options. If there are several, tuning picks one."""
-    name = one_of("view", options["view"], ("auto", *_VIEW_NAMES))
-    name = DenoisedView.name if name == PRUNED else name
-    views = tuple(view for view in variant.views if name in ("auto", view.name))
-    if variant is DEEP_SETS and not (views and isinstance(outer, Linear) and rank is not None):
-        raise InputError(
-            "variant='deep_sets' is linear in its gated features; leave outer and view out, and "
-            "give rank as a number or not at all."
-        )
-    if variant is PAPER and (not views or isinstance(rank, int)):
-        raise InputError("variant='paper' has no projection; leave rank and view out.")
-    if name == "moments" and isinstance(rank, int):
-        raise InputError("view='moments' keeps every column's mean and spread; leave rank out.")
-    if name == "denoised" and rank is None:
-        raise InputError("view='denoised' needs a rank; leave rank out, or give a number.")
-    if len(views) > 1:
-        is_exact = is_word(options["features"], "exact")
-        if rank != "auto" or outer.lengthscale is not None:
-            views = (RawView,)  # A given rank or lengthscale refers to the embedding as it is.
-        elif is_exact or not is_auto(options["inner"]) or isinstance(outer, Linear):
-            views = DenoisedView, RawView  # These options would mean nothing to the moments.
-    if rank == "auto":
-        rank = None if views == (RawView,) and outer.lengthscale is not None else variant.rank
-    return views, rank
+    for message, holds in clashes.items():
+        if holds:
+            raise InputError(message)
 
 
 def _features(name: str, given: Any) -> int:

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 import mf_scale as mf
-from mf_scale.estimators import stages
-from mf_scale.fqi import two_level
+from mf_scale import route
+from mf_scale.embedding import pruning
+from mf_scale.fqi import warm_start
 from mf_scale.ridge import plan
-from mf_scale.tuning import pruning
 from tests import samples
 
 PROBES = samples.gaussians(20, 20, seed=99)
@@ -35,8 +35,8 @@ def fit(source, checkpoint=None, **options):
 
 def shorten_long_logs(monkeypatch):
     """A log of a thousand rows is then pruned, and solved in two levels."""
-    monkeypatch.setattr(stages, "_LONG", 1000)
+    monkeypatch.setattr(route, "LONG", 1000)
     monkeypatch.setattr(pruning, "_HELD_OUT", 200)
     monkeypatch.setattr(plan, "LONG", 1000)
-    monkeypatch.setattr(two_level, "LONG", 1000)
-    monkeypatch.setattr(two_level, "_SAMPLED", 300)
+    monkeypatch.setattr(warm_start, "LONG", 1000)
+    monkeypatch.setattr(warm_start, "_SAMPLED", 300)

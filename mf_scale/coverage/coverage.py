@@ -19,7 +19,6 @@ from mf_scale.embedding.repeats import independent_runs
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.devices import CPU
-from mf_scale.runtime.memory import counted
 from mf_scale.runtime.sampling import pick_evenly, pick_rows
 from mf_scale.storage.records import stored
 
@@ -131,9 +130,7 @@ class Coverage:
 
 def coverage_bytes(rows: int, features: int, columns: int) -> int:
     """The memory for `Coverage.of`, which makes several float64 copies of its samples."""
-    return counted(
-        8 * max(4 * features * min(rows, _EMBEDDED), 16 * columns * min(rows, _MOST_ROWS))
-    )
+    return 8 * max(4 * features * min(rows, _EMBEDDED), 16 * columns * min(rows, _MOST_ROWS))
 
 
 def _references(width: int) -> int:

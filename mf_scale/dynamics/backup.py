@@ -17,7 +17,7 @@ from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.fqi.bellman import Bellman
-from mf_scale.fqi.iteration import QSystem, keep_to_log, prepare_q
+from mf_scale.fqi.iteration import QSystem, prepare_q
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.spec import Hyperparameters, project
 from mf_scale.parallel.partition import UNSHARED
@@ -84,8 +84,7 @@ def prepare_backup(
     """
     spec, steps, seed = hyperparameters.spec, problem.steps, summaries.embedder.seed
     if not isinstance(view := spec.view, LatentView):
-        system = prepare_q(problem, summaries, hyperparameters, pessimism, plan, ranks)
-        return keep_to_log(system) if problem.keeps_to_log else system
+        return prepare_q(problem, summaries, hyperparameters, pessimism, plan, ranks)
     unscaled = replace(spec, outer=spec.outer.with_lengthscale([1.0]))
     points = project(unscaled, summaries, [steps.state, steps.next_state], plan.budget, ranks)
     before = points(steps.state)[:, : view.width]

@@ -18,7 +18,7 @@ _FEWEST_POPULATIONS = 16
 _AGENTS_READ = 2**22  # Past the fewest populations, no more agents than this are read.
 _AGENTS_KEPT = 2**15
 _NUMBERS_AT_ONCE, _IN_CACHE = 2**22, 2**14
-_COLUMNS_AT_ONCE = 4  # A wide pilot is large, so no step copies it whole.
+_COLUMNS_AT_ONCE = 4  # A wide sample is large, so no step copies it whole.
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,8 +83,8 @@ class AgentSample:
         return scales * (np.median(distances) if len(distances) else 1.0)
 
 
-def pilot_bytes(columns: int) -> int:
-    """The pilot, and the blocks that are copied from it."""
+def agent_sample_bytes(columns: int) -> int:
+    """The sample, and the blocks that are copied from it."""
     return 10 * _AGENTS_KEPT * columns
 
 

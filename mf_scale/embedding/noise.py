@@ -44,28 +44,28 @@ class SamplingNoise:
 
     @classmethod
     def measure(
-        cls, pilot: AgentSample, embedder: Embedder, moments: Moments, device: torch.device
+        cls, sample: AgentSample, embedder: Embedder, moments: Moments, device: torch.device
     ) -> "SamplingNoise":
-        count = draw_count(len(pilot.sizes), embedder.features)
+        count = draw_count(len(sample.sizes), embedder.features)
         count = min(count, _MOST_EXACT_DRAWS) if embedder.needs_whole_populations else count
         is_fourier = isinstance(embedder, FourierEmbedder)
         has_joint = is_fourier and is_joint(embedder.features, len(moments.centre))
-        levels = moments.levels(pilot)
+        levels = moments.levels(sample)
         blocks, zero = [], torch.zeros((), dtype=torch.float64, device=device)
         covariance = joint = zero
-        for draws in _draws(pilot, count, embedder.seed):
-            errors = draws.errors(pilot, embedder, device)
+        for draws in _draws(sample, count, embedder.seed):
+            errors = draws.errors(sample, embedder, device)
             if count > embedder.features:
                 block = errors if float32_products_are_safe(device) else errors.double()
                 covariance = covariance + (block.T @ block).double()
             else:
                 blocks.append(errors)
             if has_joint:
-                own = send(draws.moment_errors(pilot, moments, levels), device)
+                own = send(draws.moment_errors(sample, moments, levels), device)
                 joint = joint + torch.cat([own.T @ own, own.T @ errors.double()], dim=1) / count
         factor = torch.cat(blocks) if blocks else square_root(covariance)
         factor = (factor * count**-0.5).float().contiguous()
-        return cls(factor, count, moments.sampling_variances(pilot), joint if has_joint else None)
+        return cls(factor, count, moments.sampling_variances(sample), joint if has_joint else None)
 
     @classmethod
     def mixed(cls, parts: list["SamplingNoise"], counts: list[int]) -> "SamplingNoise":
@@ -129,24 +129,24 @@ class _Draws(NamedTuple):
     picks: np.ndarray
     weights: np.ndarray
 
-    def errors(self, pilot: AgentSample, embedder: Embedder, device: torch.device) -> Tensor:
-        values = pilot.agents[self.owners, self.picks].reshape(self.picks.size, -1)
+    def errors(self, sample: AgentSample, embedder: Embedder, device: torch.device) -> Tensor:
+        values = sample.agents[self.owners, self.picks].reshape(self.picks.size, -1)
         offsets = np.arange(0, len(values) + 1, _AGENTS_PER_DRAW)
         weights = send(self.weights.ravel(), device)
         return embedder.sums(send(values, device), offsets, weights).to(embedder.dtype)
 
-    def moment_errors(self, pilot: AgentSample, moments: Moments, levels: Tensor) -> Tensor:
-        """`levels` are the means and spreads of the pilot's populations."""
-        agents = pilot.agents[self.owners, self.picks]
+    def moment_errors(self, sample: AgentSample, moments: Moments, levels: Tensor) -> Tensor:
+        """`levels` are the means and spreads of the sample's populations."""
+        agents = sample.agents[self.owners, self.picks]
         influences = moments.influences(agents, levels[self.owners[:, 0]])
         return (torch.from_numpy(self.weights)[:, :, None] * influences).sum(1)
 
 
-def _draws(pilot: AgentSample, count: int, seed: int) -> Iterator[_Draws]:
-    populations, kept, _ = pilot.agents.shape
+def _draws(sample: AgentSample, count: int, seed: int) -> Iterator[_Draws]:
+    populations, kept, _ = sample.agents.shape
     owners = np.arange(count) % populations
     picks = np.random.default_rng([seed, 3]).integers(kept, size=(count, _AGENTS_PER_DRAW))
-    size = (_AGENTS_PER_DRAW * np.maximum(pilot.sizes[owners] - 1, 1)) ** -0.5
+    size = (_AGENTS_PER_DRAW * np.maximum(sample.sizes[owners] - 1, 1)) ** -0.5
     signed = np.outer(size, np.resize([1, -1], _AGENTS_PER_DRAW))
     for rows in spans(count, _DRAWS_AT_ONCE):
         yield _Draws(owners[rows, None], picks[rows], signed[rows])

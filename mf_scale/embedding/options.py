@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from mf_scale.data.store import Store
-from mf_scale.embedding.agent_sample import AgentSample, pilot_bytes
+from mf_scale.embedding.agent_sample import AgentSample, agent_sample_bytes
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.exact import ExactEmbedder, require_small
 from mf_scale.embedding.maps.fourier import FourierEmbedder
@@ -15,7 +15,7 @@ from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise, noise_bytes
 from mf_scale.kernels.base import Kernel, ReLU
 from mf_scale.runtime.devices import dtype_name
-from mf_scale.runtime.memory import Budget, counted
+from mf_scale.runtime.memory import Budget
 from mf_scale.storage import Tree
 from mf_scale.storage.records import stored
 
@@ -48,12 +48,16 @@ class EmbeddingOptions:
         features = len(store) + 1 if self.is_exact else self.features
         return replace(self, features=features, actions=actions)
 
+    def like(self, embedder: Embedder) -> "EmbeddingOptions":
+        """The options for a pass over the agents with that embedder."""
+        return replace(self, features=embedder.features, dtype=embedder.dtype)
+
     def result_bytes(self, store: Store) -> int:
         """The size of the store's embeddings and moments."""
         return len(store) * (self.features + 2 * store.width) * self.dtype.itemsize
 
-    def lean_bytes(self, store: Store, coordinates: int) -> int:
-        """The size of its moments and of so many coordinates, which a lean fit keeps instead."""
+    def sampled_bytes(self, store: Store, coordinates: int) -> int:
+        """The size of its moments and of so many coordinates, which a sampled pass keeps instead."""
         return len(store) * (2 * store.width * self.dtype.itemsize + 8 * coordinates)
 
     def setup_bytes(self, store: Store) -> int:
@@ -61,9 +65,7 @@ class EmbeddingOptions:
         parameters = 20 * store.width * self.features
         if isinstance(self.inner, ReLU):
             parameters = 16 * (self.actions + store.width) * self.features**2 // self.actions
-        return counted(
-            pilot_bytes(store.width) + parameters + noise_bytes(len(store), self.features)
-        )
+        return agent_sample_bytes(store.width) + parameters + noise_bytes(len(store), self.features)
 
     def require_memory(self, store: Store) -> None:
         purpose = f"Embedding {store.width:,} columns in {self.features:,} features"
@@ -76,13 +78,13 @@ class EmbeddingOptions:
         return {"features": features, "inner": inner, "seed": self.seed, "dtype": dtype}
 
 
-def fit_embedder(pilot: AgentSample, store: Store, options: EmbeddingOptions) -> Embedder:
+def fit_embedder(sample: AgentSample, store: Store, options: EmbeddingOptions) -> Embedder:
     kernel, dtype, seed = options.inner, options.dtype, options.seed
     if kernel.lengthscale is None:
-        kernel = kernel.with_lengthscale(pilot.lengthscales(seed))
+        kernel = kernel.with_lengthscale(sample.lengthscales(seed))
     if options.is_exact:
         where = options.backend, options.budget.device
-        return ExactEmbedder.fit(store, pilot, kernel, dtype, seed, *where)
+        return ExactEmbedder.fit(store, sample, kernel, dtype, seed, *where)
     if isinstance(kernel, ReLU):
-        return GatedEmbedder.fit(pilot, kernel, options.features, options.actions, dtype, seed)
-    return FourierEmbedder.fit(pilot, kernel, options.features, dtype, seed)
+        return GatedEmbedder.fit(sample, kernel, options.features, options.actions, dtype, seed)
+    return FourierEmbedder.fit(sample, kernel, options.features, dtype, seed)

@@ -72,21 +72,21 @@ class ShardedPass:
 
     def agree_on_maps(
         self,
-        draw_pilot: Callable[[np.ndarray | None], AgentSample],
+        draw_sample: Callable[[np.ndarray | None], AgentSample],
         fit_maps: Callable[[AgentSample], FeatureMaps],
     ) -> SavedMaps:
-        """The saved maps, or else those that the leader fits to all ranks' parts of the pilot."""
+        """The saved maps, or else those that the leader fits to all ranks' parts of the sample."""
         job = self._job
-        own = draw_pilot(self.own())
+        own = draw_sample(self.own())
         parts = map(torch.from_numpy, (own.agents, own.sizes))
-        pilot = AgentSample(*(job.ranks.reduce(part).numpy() for part in parts))
-        source = None if job.is_plain else self._source_checksum(pilot)
+        sample = AgentSample(*(job.ranks.reduce(part).numpy() for part in parts))
+        source = None if job.is_plain else self._source_checksum(sample)
         if saved := job.recall(self._checkpoint, _MAPS, SavedMaps):
             self._are_maps_stale = saved.source not in (None, source)
             return saved
 
         def fit() -> SavedMaps:
-            return SavedMaps(maps := fit_maps(pilot), self.checksum(maps), source)
+            return SavedMaps(maps := fit_maps(sample), self.checksum(maps), source)
 
         return job.share(self._checkpoint, _MAPS, SavedMaps, fit)
 
@@ -121,11 +121,11 @@ class ShardedPass:
         whole[own] = rows
         return self._job.ranks.reduce(torch.from_numpy(whole))
 
-    def _source_checksum(self, pilot: AgentSample) -> str:
+    def _source_checksum(self, sample: AgentSample) -> str:
         parts = self._store.parts if self._is_exact else ()
         everyone = [checksum(part, slice(0, len(part.values))) for _, part in parts]
         return digest(
-            {"pilot": pilot.agents, "sizes": pilot.sizes.astype(np.float32), "everyone": everyone}
+            {"pilot": sample.agents, "sizes": sample.sizes.astype(np.float32), "everyone": everyone}
         )
 
     def _resume(self, shard: Shard, part: Part, maps_digest: str, advance: Advance) -> Tree | None:

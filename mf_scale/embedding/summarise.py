@@ -37,7 +37,7 @@ def summarise(
     job: Job,
     scratch: Path | None = None,
     given: tuple[Embedder, Moments] | None = None,
-    sample: np.ndarray | None = None,
+    only: np.ndarray | None = None,
 ) -> Summaries:
     """Summarise every population of `store`. Each rank keeps only the embeddings that it made.
 
@@ -45,28 +45,28 @@ def summarise(
         states: the numbers of the populations that the maps are scaled for.
         scratch: a folder for the results to be mapped from, if they do not fit in memory.
         given: a fitted model's maps, to use in place of new ones.
-        sample: the sorted numbers of the only populations to embed. The others get just moments.
+        only: the sorted numbers of the only populations to embed. The others get just moments.
     """
     budget = options.budget
 
-    def fit_maps(pilot: AgentSample) -> FeatureMaps:
-        maps = given or (fit_embedder(pilot, store, options), Moments.fit(pilot, options.dtype))
-        return FeatureMaps(*maps, SamplingNoise.measure(pilot, *maps, budget.device))
+    def fit_maps(sample: AgentSample) -> FeatureMaps:
+        maps = given or (fit_embedder(sample, store, options), Moments.fit(sample, options.dtype))
+        return FeatureMaps(*maps, SamplingNoise.measure(sample, *maps, budget.device))
 
     def means(part: Part, shard: Shard, advance: Advance) -> Tree:
-        if sample is None:
+        if only is None:
             embeddings, moments = _joined(averages(maps[:2], [part], budget, advance, shard.rows))
             return {"embeddings": embeddings, "moments": moments}
         (moments,) = _joined(averages(maps[1:2], [part], budget, advance, shard.rows))
-        blocks = averages(maps[:1], _taken(part, shard.rows_of(sample), budget), budget)
+        blocks = averages(maps[:1], _taken(part, shard.rows_of(only), budget), budget)
         (embeddings,) = _joined(blocks) or [moments.new_empty(0, options.features)]
         return {"embeddings": embeddings, "moments": moments}
 
-    sharded = ShardedPass(store, options, job, WHOLE if sample is None else SAMPLED)
-    held = sharded.own(sample)
+    sharded = ShardedPass(store, options, job, WHOLE if only is None else SAMPLED)
+    held = sharded.own(only)
     with job.stage("embed", sharded.agents) as advance:
-        draw_pilot = partial(AgentSample.draw, store, states, options.seed)
-        maps, checksum, _ = sharded.agree_on_maps(draw_pilot, fit_maps)
+        draw_sample = partial(AgentSample.draw, store, states, options.seed)
+        maps, checksum, _ = sharded.agree_on_maps(draw_sample, fit_maps)
         count = sharded.populations
         shapes = (
             (count if held is None else len(held), 1, options.features),

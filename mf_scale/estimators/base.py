@@ -11,11 +11,11 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils import Tags
 
 from mf_scale.backends.sums.choose import name_sums
-from mf_scale.config import DEFAULTS, options_from_tree, options_to_tree
+from mf_scale.config import DEFAULTS
 from mf_scale.data.arrays import to_numpy
 from mf_scale.embedding.maps import Embedder, features_option
-from mf_scale.embedding.views.latent import LatentView
 from mf_scale.errors import InputError, warn
+from mf_scale.estimators.saved_options import options_from_tree, options_to_tree
 from mf_scale.estimators.stages import FitPlan
 from mf_scale.estimators.summary import Summary
 from mf_scale.model.spec import ModelSpec
@@ -23,7 +23,6 @@ from mf_scale.parallel.job import Job
 from mf_scale.ridge.pairs import PairKernel
 from mf_scale.ridge.prepare import PreparedRidge
 from mf_scale.runtime.devices import is_named_by, resolve_device
-from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree
 from mf_scale.storage.archive import write_archive
@@ -173,17 +172,15 @@ class KernelModel(RidgeModel):
         embedder: Embedder,
         tuned: Tuned,
         ridge: PreparedRidge,
+        own_choices: Tree,
         sections: Tree,
         warnings: Sequence[Warning] = (),
-        pessimism: float | str | None = None,
-        more: Tree | None = None,
     ) -> None:
         """Set `settings_`, and `_report` the fit.
 
-        `sections` and `warnings` are those that only the subclass knows. One section is "data".
-        `more` are the choices for its own options.
+        The last three arguments are what only the subclass knows. One section is "data".
         """
-        config, why, view = plan.config, tuned.why, tuned.spec.view
+        config, why, view = plan.config, {"pass": plan.route.why_pass} | tuned.why, tuned.spec.view
         chosen = {
             "variant": config.variant.name,
             "features": features_option(embedder),
@@ -193,12 +190,7 @@ class KernelModel(RidgeModel):
             "rank": view.rank,
             "ridge": tuned.ridge,
             "seed": embedder.seed,
-        } | (more or {})
-        if "backup" in config.given:
-            chosen["backup"] = "dynamics" if isinstance(view, LatentView) else "log"
-        if pessimism is not None:
-            reason = config.variant.why_pessimism if is_auto(config.given["pessimism"]) else "given"
-            chosen["pessimism"], why = pessimism, why | {"pessimism": reason}
+        } | own_choices
         self.settings_ = options_from_tree(options_to_tree(config.given | chosen))
         engine = {"embedding": name_sums(config.budget.device, embedder.dtype), **ridge.report()}
         first = {"data": sections["data"], "model": chosen, "why": why, "engine": engine}

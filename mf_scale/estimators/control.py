@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from mf_scale.config import options_from_tree, options_to_tree
 from mf_scale.control.diagnosis import doubts
 from mf_scale.control.policy import AgentPolicy
 from mf_scale.control.rule import Cap
@@ -20,6 +19,7 @@ from mf_scale.data.outliers import keeps_outliers
 from mf_scale.data.populations import Populations
 from mf_scale.errors import DataWarning, InputError
 from mf_scale.estimators.base import ReportingModel
+from mf_scale.estimators.saved_options import options_from_tree, options_to_tree
 from mf_scale.evaluation.agents import AgentsPolicy
 from mf_scale.model.inputs import as_batches
 from mf_scale.parallel.job import Job

@@ -17,7 +17,7 @@ from mf_scale.errors import InputError
 from mf_scale.estimators.sets import Query, SetModel
 from mf_scale.model.function import KernelFunction
 from mf_scale.ridge.error_bars import DeferredBars
-from mf_scale.ridge.fit import Fit
+from mf_scale.ridge.fit import FittedTargets
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.probabilities import platt_scaling
 from mf_scale.runtime.options import is_word, positive_number
@@ -82,7 +82,7 @@ class DistributionClassifier(ClassifierMixin, SetModel):
 
     def _targets(
         self, y: Any, sample_weight: Any, count: int
-    ) -> tuple[Targets, Callable[[KernelFunction, Fit], FittedClassifier]]:
+    ) -> tuple[Targets, Callable[[KernelFunction, FittedTargets], FittedClassifier]]:
         classes, codes = encode("y", as_labels("y", y))
         is_continuous = classes.dtype.kind == "f" and (classes % 1).any()
         if is_continuous or not 2 <= len(classes) <= _MOST_CLASSES:
@@ -114,7 +114,7 @@ class DistributionClassifier(ClassifierMixin, SetModel):
         factors: np.ndarray,
         targets: Targets,
         function: KernelFunction,
-        fit: Fit,
+        fit: FittedTargets,
     ) -> FittedClassifier:
         left_out = fit.left_out
         if isinstance(fit.bars, DeferredBars):

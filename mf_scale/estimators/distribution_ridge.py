@@ -13,7 +13,7 @@ from mf_scale.estimators.base import Regressor
 from mf_scale.estimators.sets import SetModel
 from mf_scale.model.function import KernelFunction
 from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
-from mf_scale.ridge.fit import Fit
+from mf_scale.ridge.fit import FittedTargets
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.blocks import joined
 from mf_scale.runtime.shrinking import explaining_exhaustion
@@ -69,7 +69,7 @@ class DistributionRidge(MultiOutputMixin, Regressor, SetModel):
 
     def _targets(
         self, y: Any, sample_weight: Any, count: int
-    ) -> tuple[Targets, Callable[[KernelFunction, Fit], FittedRidge]]:
+    ) -> tuple[Targets, Callable[[KernelFunction, FittedTargets], FittedRidge]]:
         targets = Targets.of(y, sample_weight, count, "population")
         # A single column has always been predicted as a vector.
         targets = targets._replace(is_flat=targets.values.shape[1] == 1)

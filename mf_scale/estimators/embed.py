@@ -63,7 +63,7 @@ def embed(
         config = Config.parse(given | {"device": device, "memory": memory})
         options = config.embedding.on(store, len(steps.labels))
         if encoding:
-            store, options = encoding.matched(store), encoding.adopted(options)
+            store, options = encoding.matched(store), options.like(encoding.maps[0])
             encoding.require_context(store)
         ranks.require_same({"having out=": out is not None})
         scratch = _make_room(store, options, out, ranks.size)

@@ -33,9 +33,11 @@ from mf_scale.parallel.job import Job
 from mf_scale.parallel.ranks import alone
 from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
 from mf_scale.ridge.fit import fit_targets
+from mf_scale.ridge.footprint import Size
 from mf_scale.ridge.pairs import PairKernel, Pairs
-from mf_scale.ridge.plan import Method, Size, plan_solver
+from mf_scale.ridge.plan import plan_solver
 from mf_scale.ridge.prepare import Regression
+from mf_scale.ridge.solvers.base import Method
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import joined, spans
 from mf_scale.runtime.devices import CPU
@@ -138,16 +140,14 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             used = rows if count == len(rows) else mapped.gather(rows, targets.rows)
             refuse_far_values(used, "value", lambda row, k: f"X[{targets.rows[row]}, {k}]")
         kernels = [kernel, RBF()] if self.kernel is None else [kernel]
-        is_given = kernel.lengthscale is not None and config.model.ridge is not None
+        is_given = kernel.lengthscale is not None and config.ridge is not None
         size = Size(
             count, width, targets=columns, setup=0 if is_given else tuning_bytes(count, width)
         )
         plan = plan_solver(config.solver, size, job.ranks.size)
         checkpoint = fit_checkpoint(config, job)
 
-        tune = partial(
-            tune_rows, sample, kernels, config.model.ridge, self.fit_intercept, config.seed
-        )
+        tune = partial(tune_rows, sample, kernels, config.ridge, self.fit_intercept, config.seed)
         with job.stage("tune"):
             tuned = job.recall(checkpoint, "setting", TunedRows)
             tuned = tuned or job.share(checkpoint, "setting", TunedRows, tune)

@@ -67,10 +67,10 @@ class MeanEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator
         store = Store([("populations", given)])
         options = options.on(store)
         options.require_memory(store)
-        pilot = AgentSample.draw(store, np.arange(len(store)), options.seed)
+        sample = AgentSample.draw(store, np.arange(len(store)), options.seed)
         schema = store.schema and store.schema.of_agents()
         names = ColumnNames(store.names.state)
-        self._keep(FittedEmbedding(fit_embedder(pilot, store, options), schema, names))
+        self._keep(FittedEmbedding(fit_embedder(sample, store, options), schema, names))
         return self
 
     def fit_transform(self, X: Any, y: object = None) -> Array:

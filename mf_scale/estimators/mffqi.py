@@ -12,10 +12,10 @@ from mf_scale.data.arrays import Array, require_squarable
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
 from mf_scale.dynamics.backup import prepare_backup
-from mf_scale.dynamics.latent import choose_model
 from mf_scale.dynamics.memory import split_memory
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
 from mf_scale.embedding.repeats import original_steps
+from mf_scale.embedding.views.latent import LatentView
 from mf_scale.errors import DataWarning, InputError
 from mf_scale.estimators.base import KernelModel
 from mf_scale.estimators.controller import Controller
@@ -23,13 +23,15 @@ from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_o
 from mf_scale.evaluation.evaluate import evaluate
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.policies import stands_for_its_model
+from mf_scale.fqi.iteration import fit_q
 from mf_scale.fqi.problem import Problem
-from mf_scale.fqi.two_level import fit_in_two_levels
+from mf_scale.fqi.warm_start import newton_targets
 from mf_scale.model.inputs import as_answer, as_batches
 from mf_scale.parallel.job import Job
 from mf_scale.policy.diagnosis import diagnose
 from mf_scale.policy.explanation import Explanation, explain
 from mf_scale.policy.greedy import Decisions, GreedyPolicy
+from mf_scale.route import choose_model
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage.files import PathLike
 
@@ -107,19 +109,19 @@ class MFFQI(KernelModel):
             problem = Problem.of(
                 steps, source.allowed, config.iteration, config.budget.device, levers
             )
-            plan = plan_fit(source, problem.size(), config, job)
+            plan = plan_fit(config, source, problem.size(), job, problem)
 
             own, sample = summaries_of(source, [steps.state, steps.next_state], plan)
             originals = original_steps(sample, problem.steps)
-            tune = partial(choose_model, problem, sample, originals)
+            tune = partial(choose_model, config, plan.route, problem, sample, originals)
             tuned = tune_once(tune, sample, steps.state, plan)
             own = completed(source, own, tuned.spec.view, plan)
             with job.stage("prepare"):
-                chosen, pessimism = tuned.hyperparameters, config.model.pessimism
+                chosen, solver = tuned.hyperparameters, plan.route.solver
                 system = prepare_backup(
-                    problem, own, originals, chosen, pessimism, plan.solver, job.ranks
+                    problem, own, originals, chosen, config.pessimism, solver, job.ranks
                 )
-            fitted = fit_in_two_levels(system, partial(job.looping, plan.checkpoint))
+            fitted = fit_q(system, partial(job.looping, plan.checkpoint), newton_targets)
             fitted, memory = split_memory(fitted, sample)
             function = fitted.function(sample)
             sections, warnings = diagnose(fitted, function, sample, tuned, config.seed)
@@ -127,11 +129,9 @@ class MFFQI(KernelModel):
 
             policy = GreedyPolicy.of(fitted, function, sample, originals, config.seed)
             self._keep(replace(policy, memory=memory))
-            # No number stands for the penalty on a task of survival.
-            setting = "auto" if problem.keeps_to_log else pessimism
-            self._describe(
-                plan, own.embedder, tuned, system.ridge, dict(sections), warnings, setting
-            )
+            backup = "dynamics" if isinstance(tuned.spec.view, LatentView) else "log"
+            choices = {"backup": backup, "pessimism": config.pessimism}
+            self._describe(plan, own.embedder, tuned, system.ridge, choices, sections, warnings)
         return self
 
     @explaining_exhaustion()

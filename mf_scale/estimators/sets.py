@@ -10,15 +10,11 @@ import numpy as np
 from sklearn.utils import Tags
 from torch import Tensor
 
-from mf_scale.config import DEFAULTS, Config
+from mf_scale.config import Config
 from mf_scale.data.containers import require_same_order
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.store import Store
 from mf_scale.data.targets import Targets
-from mf_scale.embedding.agent_sample import AgentSample
-from mf_scale.embedding.maps.exact import MOST_POPULATIONS
-from mf_scale.embedding.views.moments import MomentsView
-from mf_scale.embedding.views.raw import RawView
 from mf_scale.errors import InputError
 from mf_scale.estimators.base import KernelModel, for_populations
 from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
@@ -28,19 +24,14 @@ from mf_scale.model.spec import project
 from mf_scale.parallel.distributed import together
 from mf_scale.parallel.job import Job
 from mf_scale.parallel.ranks import alone
-from mf_scale.ridge.fit import Fit, fit_targets
+from mf_scale.ridge.fit import FittedTargets, fit_targets
+from mf_scale.ridge.footprint import Size
 from mf_scale.ridge.pairs import Pairs
-from mf_scale.ridge.plan import Size
-from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree
 from mf_scale.storage.files import PathLike
 from mf_scale.tuning.result import tune_regression
 from mf_scale.tuning.specimens import find_set_specimens
-
-# Random features approximate a kernel on more columns poorly, so small data gets the kernel itself.
-_WIDE, _MOST_AGENTS, _MOST_WORK = 16, 2**15, 2**35
-_SHAPING = "features", "inner", "view", "outer", "rank"
 
 
 class Query(NamedTuple):
@@ -97,7 +88,7 @@ class SetModel(KernelModel):
             if not config.keeps_outliers:
                 targets.screen(given.locate or "population {}".format, self._has_labels)
             with Job.open(partial(_fingerprint, store, targets), checkpoint, self.progress) as job:
-                self._fit(store, targets, finish, _suited(config, store), job)
+                self._fit(store, targets, finish, config, job)
         return self
 
     def __sklearn_tags__(self) -> Tags:
@@ -105,25 +96,25 @@ class SetModel(KernelModel):
 
     def _targets(
         self, y: Any, sample_weight: Any, count: int
-    ) -> tuple[Targets, Callable[[KernelFunction, Fit], Any]]:
+    ) -> tuple[Targets, Callable[[KernelFunction, FittedTargets], Any]]:
         """What to regress on, and a function that makes the model's record from the result."""
         raise NotImplementedError
 
     def _fit(self, store: Store, targets: Targets, finish: Any, config: Config, job: Job) -> None:
         numbers, budget, count = targets.rows, config.budget, targets.values.shape[1]
-        plan = plan_fit(store, Size(len(numbers), width=1, targets=count), config, job)
+        plan = plan_fit(config, store, Size(len(numbers), targets=count), job)
         own, sample = summaries_of(store, [numbers], plan)
         specimens = find_set_specimens(sample, numbers, config.seed)
-        tuned = tune_once(
-            partial(tune_regression, sample, targets, specimens), sample, numbers, plan
-        )
+        options, solver = plan.route.model, plan.route.solver
+        tune = partial(tune_regression, sample, targets, specimens, options, budget, config.seed)
+        tuned = tune_once(tune, sample, numbers, plan)
         own = completed(store, own, tuned.spec.view, plan)
         points = project(tuned.spec, own, [numbers], budget, job.ranks)(numbers)
         values, weights = targets.on(budget.device)
         regression = replace(
             tuned.hyperparameters.regression(Pairs.of(points), own), weights=weights
         )
-        ridge, fit = fit_targets(regression, values, plan.solver, job, plan.checkpoint, specimens)
+        ridge, fit = fit_targets(regression, values, solver, job, plan.checkpoint, specimens)
 
         intercept = float(fit.intercepts[0]) if targets.is_flat else fit.intercepts
         function = KernelFunction.of(own, tuned.spec, ridge, fit.coefficients, intercept)
@@ -135,7 +126,7 @@ class SetModel(KernelModel):
         }
         self._keep(finish(function, fit))
         chosen = {"use_size": tuned.spec.view.uses_size}
-        self._describe(plan, own.embedder, tuned, ridge, {"data": data}, more=chosen)
+        self._describe(plan, own.embedder, tuned, ridge, chosen, {"data": data})
 
     def _labelled(self, given: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
         """The populations, with one entry of `y` and `weights` for each."""
@@ -171,20 +162,6 @@ def _require_folder(checkpoint: Any, store: Store) -> None:
             "the third argument of fit is checkpoint, the path of a folder; give weights by name, "
             "as in fit(populations, y, sample_weight=w)."
         )
-
-
-def _suited(config: Config, store: Store) -> Config:
-    """With the exact inner kernel, if the data is small and wide and the options leave that open."""
-    agents, given = int(store.sizes.sum()), DEFAULTS | config.given
-    is_small = len(store) <= MOST_POPULATIONS and agents <= _MOST_AGENTS
-    is_open = not config.variant.is_literal and all(is_auto(given[name]) for name in _SHAPING)
-    if not (is_open and is_small and _WIDE < store.width <= _MOST_WORK / agents**2):
-        return config
-    pilot = AgentSample.draw(store, np.arange(len(store)), config.seed)
-    inner = {"name": "rbf", "lengthscale": pilot.lengthscales(config.seed, pilot.wide_scales()) / 2}
-    exact = Config.parse(config.given | {"features": "exact", "inner": inner})
-    model = replace(config.model, views=(MomentsView, RawView), rank=None)
-    return replace(config, embedding=exact.embedding, model=model)
 
 
 def _fingerprint(store: Store, targets: Targets) -> Tree:

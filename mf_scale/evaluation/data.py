@@ -26,7 +26,8 @@ from mf_scale.fqi.problem import Problem
 from mf_scale.model.encoding import Encoding
 from mf_scale.parallel.job import Job
 from mf_scale.policy.clocks import deadline_doubts
-from mf_scale.ridge.plan import Size, SolverPlan, plan_solver
+from mf_scale.ridge.footprint import Size
+from mf_scale.ridge.plan import SolverPlan, plan_solver
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import distinct
 
@@ -172,7 +173,7 @@ def _summarised(
     source: Source, steps: Steps, config: Config, encoding: Encoding | None
 ) -> Summaries:
     if isinstance(source, Store):
-        options = encoding.adopted(config.embedding) if encoding else config.embedding
+        options = config.embedding.like(encoding.maps[0]) if encoding else config.embedding
         options.require_memory(source)
         size = Size(len(steps), 32, len(steps.labels), has_queries=True)
         plan = plan_without_rows(config).holding(options.result_bytes(source), size)

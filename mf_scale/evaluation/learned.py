@@ -19,9 +19,9 @@ from mf_scale.errors import InputError
 from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices, GetLabels, Policy, Table
-from mf_scale.fqi.iteration import Stop
+from mf_scale.fqi.iteration import Stop, fit_q
 from mf_scale.fqi.problem import Problem
-from mf_scale.fqi.two_level import fit_in_two_levels
+from mf_scale.fqi.warm_start import newton_targets
 from mf_scale.model.encoding import Encoding
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.spec import Hyperparameters
@@ -126,11 +126,11 @@ class LearnedPolicy(Policy):
             own = replace(spec, actions=len(problem.labels), loadings=problem.loadings)
             chosen = Hyperparameters(own, ridge)
             plan = plan_solver(config.solver, problem.size(spec.view.width))
-            originals, pessimism = data.originals[rows], config.model.pessimism
+            originals, pessimism = data.originals[rows], config.pessimism
             system = prepare_backup(
                 problem, summaries, originals, chosen, pessimism, plan, only_decides=True
             )
-            fitted = fit_in_two_levels(system)
+            fitted = fit_q(system, warm_start=newton_targets)
             tracking = system.tracking if isinstance(system, AnchorSystem) else None
             tracker = tracking.filter.to(device) if tracking else None
             function = fitted.function(summaries)

@@ -6,11 +6,10 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from mf_scale.dynamics.latent import choose_model
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.evaluation.balancing import BalancingFeatures
 from mf_scale.evaluation.closed_loop import Remembering
-from mf_scale.evaluation.data import EvaluationData, plan_without_rows
+from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.finite import FiniteEvaluation
 from mf_scale.evaluation.fqe import FittedQEvaluation
 from mf_scale.evaluation.model_based import ANCHORS, MOST_GAMMA, ModelEvaluation
@@ -21,6 +20,9 @@ from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
 from mf_scale.fqi.tune import tune_q
 from mf_scale.model.spec import Hyperparameters
+from mf_scale.parallel.job import Job
+from mf_scale.ridge.footprint import Size
+from mf_scale.route import choose_model, choose_route
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.progress import Progress
 
@@ -51,16 +53,12 @@ class Methods:
     """
 
     def __init__(self, data: EvaluationData, known: Hyperparameters | None) -> None:
-        plan = plan_without_rows(data.config)
-        self._given = (
-            data.problem,
-            data.summaries,
-            data.originals,
-            data.config.model,
-            plan,
-            data.seed,
-        )
-        self._data, self._chosen = data, known or choose_model(*self._given).hyperparameters
+        given = data.problem, data.summaries, data.originals
+        # An evaluation never solves on the whole log at once, so no log is refused for its size.
+        route = choose_route(data.config, data.summaries, Size(rows=1), Job(), data.problem)
+        self._given = *given, route.model, route.solver, data.seed
+        self._data = data
+        self._chosen = known or choose_model(data.config, route, *given).hyperparameters
         self.balancing, self.model = BalancingFeatures(data), None
         if (
             isinstance(view := self._chosen.spec.view, LatentView)

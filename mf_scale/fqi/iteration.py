@@ -14,7 +14,7 @@ from mf_scale.coverage.pessimism import Pessimism, remoteness
 from mf_scale.coverage.weights import weights_of_pairs
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.anderson import HISTORY, Anderson
-from mf_scale.fqi.bellman import Bellman
+from mf_scale.fqi.bellman import Bellman, Horizon
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.function import KernelFunction, Stages
 from mf_scale.model.spec import Hyperparameters, ModelSpec, project
@@ -28,7 +28,7 @@ from mf_scale.storage import Tree
 from mf_scale.storage.records import from_tree, stored, to_tree
 
 _CENTRAL_QUANTILE = 0.7
-USELESS_RESIDUAL = 0.01
+_USELESS_RESIDUAL = 0.01
 _ROUNDING = 1e-15  # A change below this share of the targets says nothing.
 _SLACK = 0.03  # While the targets still move, a solve may be off by this share of their change.
 
@@ -68,12 +68,11 @@ class QSystem:
 
 @dataclass(frozen=True, eq=False)
 class FittedQ:
-    """The last step's fit, its Q at this rank's next states, and the targets that follow from it."""
+    """The last step's fit, its Q at this rank's next states, and the `errors` of all steps."""
 
     system: QSystem
     fit: RidgeFit
     next_q: Tensor
-    targets: Tensor
     errors: list[float]
     stop: Stop
     stages: Stages | None = None
@@ -98,6 +97,7 @@ class State:
         slack: the relative residual that is good enough for the next solve.
         errors: after each step, the estimated distance to the fixed point over the targets' spread.
         lowest_at: the place in `errors` of the last clear improvement.
+        coefficients, figures: with a horizon, each stage's fit, and its intercept and amplitude.
     """
 
     targets: Tensor
@@ -105,6 +105,8 @@ class State:
     slack: float = 0.0
     errors: list[float] = field(default_factory=list)
     lowest_at: int = 0
+    coefficients: list[Tensor] = field(default_factory=list)
+    figures: list[list[float]] = field(default_factory=list)
 
     def map_rows(self, change: Callable[[Tensor], Tensor]) -> "State":
         """Apply `change` to each tensor that has a row for every transition."""
@@ -113,24 +115,41 @@ class State:
 
 
 class QIteration:
-    """The loop of Algorithm 1. It is a `Loop`, so a job can save and resume it between steps."""
+    """The loop of Algorithm 1. It is a `Loop`, so a job can save and resume it between steps.
 
-    def __init__(self, system: QSystem, state: State) -> None:
-        self._system, self._state, self._partition = system, state, system.bellman.partition
-        self.ranks, self.total = self._partition.ranks, system.problem.options.iterations
+    It takes `total` steps or, with None, goes on until the error is at most `tol`. With a
+    `horizon` it is backward induction, and each step's fit is kept as a stage.
+    """
 
-    def run(
-        self, steps: int | None, tol: float, before_step: Callable[[], None] = lambda: None
-    ) -> FittedQ:
-        """Take `steps` steps or, with None, go on until the error is at most `tol`."""
+    def __init__(
+        self, system: QSystem, state: State, total: int | None, horizon: Horizon | None = None
+    ) -> None:
+        self._system, self._state, self._horizon = system, state, horizon
+        self._partition = system.bellman.partition
+        self.ranks, self.total = self._partition.ranks, total
+
+    def run(self, before_step: Callable[[], None] = lambda: None) -> FittedQ:
         system, state, stop = self._system, self._state, None
         while stop is None:
             before_step()
             fit = system.ridge.fit(state.targets, state.slack)
             next_q = system.ridge.at_queries(fit).sub_(system.penalties, alpha=fit.amplitude)
-            self._back_up(next_q)
-            stop = self._reason_to_stop(fit, steps, tol)
-        return FittedQ(system, fit, next_q, state.targets, state.errors, stop)
+            if self._horizon:
+                self._add_stage(fit, next_q, self._horizon.gamma)
+            else:
+                self._back_up(next_q)
+            stop = self._reason_to_stop(fit)
+        stages = Stages.of(state.coefficients, state.figures, next_q) if self._horizon else None
+        return FittedQ(system, fit, next_q, state.errors, stop, stages)
+
+    def _add_stage(self, fit: RidgeFit, next_q: Tensor, gamma: float) -> None:
+        state, bounds = self._state, self._system.problem.stage_bounds(self.steps_taken + 1)
+        state.targets = replace(self._system.bellman, gamma=gamma).targets(next_q.clamp(*bounds))
+        state.coefficients.append(fit.solution.coefficients.clone())
+        state.figures.append([fit.intercept, fit.amplitude])
+        # The solves make the only error.
+        error = max([fit.solution.residual, *state.errors[-1:]])
+        state.errors.append(error if math.isfinite(fit.intercept + fit.amplitude) else math.inf)
 
     def _back_up(self, next_q: Tensor) -> None:
         bellman, state, partition = self._system.bellman, self._state, self._partition
@@ -147,16 +166,16 @@ class QIteration:
             targets = state.anderson.next_point(state.targets, targets, slopes, partition)
         state.targets = targets
 
-    def _reason_to_stop(self, fit: RidgeFit, steps: int | None, tol: float) -> Stop | None:
+    def _reason_to_stop(self, fit: RidgeFit) -> Stop | None:
         state, solution, taken = self._state, fit.solution, self.steps_taken
         error, horizon = state.errors[-1], 1 / (1 - self._system.bellman.gamma)
         if not math.isfinite(error):
             return Stop.DIVERGED
-        if not solution.converged and solution.residual > USELESS_RESIDUAL:
+        if not solution.converged and solution.residual > _USELESS_RESIDUAL:
             return Stop.SOLVER_FAILED
-        if steps is not None:
-            return Stop.STEPS_DONE if taken >= steps else None
-        if error <= tol:
+        if self.total is not None:
+            return Stop.STEPS_DONE if taken >= self.total else None
+        if error <= self._system.problem.options.tol:
             tolerance = self._system.ridge.solver.system.tolerance
             if not solution.converged or solution.residual <= tolerance:
                 return Stop.CONVERGED
@@ -200,11 +219,11 @@ def prepare_q(
     pessimism: float,
     plan: SolverPlan,
     ranks: Ranks = SOLO,
-    leans: bool = True,
+    is_final: bool = True,
 ) -> QSystem:
     """Set up the regression from the logged pairs to Q at the next states.
 
-    If it `leans`, the pessimism favours what a deliberate operator usually does.
+    Only in the final fit does pessimism favour the operator's habits, or guard a task of survival.
     Logged propensities weigh the rows, except in the paper's variants.
     """
     steps, spec = problem.steps, hyperparameters.spec
@@ -215,7 +234,7 @@ def prepare_q(
     regression = hyperparameters.regression(pairs, summaries)
     actions, seed, is_wary = problem.action_set, regression.seed, pessimism and spec.actions > 1
     chances, habit = steps.propensity if spec.is_centred else None, None
-    if (is_wary and leans) or chances is not None:
+    if (is_wary and is_final) or chances is not None:
         habit = Habit.fit(pairs, actions.in_region, seed)
     if chances is not None:
         weights = weights_of_pairs(pairs, chances, actions, habit, seed)
@@ -224,41 +243,34 @@ def prepare_q(
     penalty, penalties = None, queries.new_zeros(())
     if is_wary:
         penalty = Pessimism.fit(pessimism, ridge.solver.uncertainty(), pairs, seed)
-        penalty = replace(penalty, habit=habit if leans else None)
+        penalty = replace(penalty, habit=habit if is_final else None)
         penalties = penalty(queries)
-    return QSystem(
-        problem, spec, ridge, problem.bellman(partition), penalty, queries, penalties, pairs
-    )
-
-
-def keep_to_log(system: QSystem) -> QSystem:
-    """Withhold the reward of steps that lead to the log's outskirts.
-
-    In a task of pure survival all safe actions tie. The policy would then drift, far beyond the
-    log, toward dangers that the log never met.
-    """
-    bellman, seed = system.bellman, system.ridge.regression.seed
-    remote = remoteness(system.queries, system.logged.points, _CENTRAL_QUANTILE, seed)
-    rewards = bellman.rewards * (1 - bellman.continues * remote)
-    return replace(system, bellman=replace(bellman, rewards=rewards))
+    bellman = problem.bellman(partition)
+    if pessimism and is_final and problem.is_survival:
+        # All safe actions tie, so the policy would drift toward dangers that the log never met.
+        leaves = bellman.continues * remoteness(queries, pairs.points, _CENTRAL_QUANTILE, seed)
+        bellman = replace(bellman, rewards=bellman.rewards * (1 - leaves))
+    return QSystem(problem, spec, ridge, bellman, penalty, queries, penalties, pairs)
 
 
 def fit_q(
     system: QSystem,
     supervise: Supervisor = unsupervised,
-    first_targets: Callable[[], Tensor] | None = None,
+    warm_start: Callable[[QSystem], Tensor | None] = lambda _: None,
 ) -> FittedQ:
-    """Iterate from Q_0, as the problem's options say, or else from nearly final `first_targets`."""
+    """Iterate as the problem's options say. If they leave Q_0 open, `warm_start` may give targets."""
     options, bellman = system.problem.options, system.bellman
+    horizon, is_plain = options.horizon, options.is_plain or options.horizon
     if options.initial_q is None:
-        targets = bellman.constant_targets(0.0 if options.is_plain else None)
+        targets = bellman.constant_targets(0.0 if is_plain else None)
     else:
         initial_q = torch.tensor(options.initial_q, device=bellman.rewards.device)
         own = initial_q[bellman.partition.own] if initial_q.ndim == 2 else initial_q
         targets = bellman.targets(own.expand(len(system.queries), system.spec.actions))
-    state = State(targets) if options.is_plain else State(targets, Anderson(), slack=1e-3)
-    iteration = QIteration(system, state)
+    state = State(targets) if is_plain else State(targets, Anderson(), slack=1e-3)
+    iteration = QIteration(system, state, horizon.steps if horizon else options.iterations, horizon)
     with supervise(iteration) as before_step:
-        if first_targets and not iteration.steps_taken:
-            state.targets, state.slack = first_targets(), 0.0
-        return iteration.run(options.iterations, options.tol, before_step)
+        is_open = not is_plain and options.initial_q is None and not iteration.steps_taken
+        if is_open and (nearly_final := warm_start(system)) is not None:
+            state.targets, state.slack = nearly_final, 0.0
+        return iteration.run(before_step)

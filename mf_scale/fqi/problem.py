@@ -15,7 +15,8 @@ from mf_scale.errors import InputError
 from mf_scale.fqi.anderson import HISTORY
 from mf_scale.fqi.bellman import Bellman, Horizon, greedy, natural_bounds
 from mf_scale.parallel.partition import RowPartition
-from mf_scale.ridge.plan import Size, SolverOptions
+from mf_scale.ridge.footprint import Size
+from mf_scale.ridge.plan import SolverOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,6 @@ class IterationOptions:
         ranges: those of the levers in `action_space`.
         is_plain: take the plain steps of Algorithm 1 from Q_0 = 0, without acceleration.
         has_floor: whether the automatic bounds truncate Q from below as well as from above.
-        guards_survival: whether a task of pure survival gets the penalty of `keep_to_log`.
     """
 
     gamma: float
@@ -37,7 +37,6 @@ class IterationOptions:
     q_bounds: tuple[float, float] | None
     is_plain: bool
     has_floor: bool
-    guards_survival: bool = False
     horizon: Horizon | None = None
     ranges: list[Range] | None = None
 
@@ -52,8 +51,7 @@ class IterationOptions:
     def for_solver(self, options: SolverOptions) -> SolverOptions:
         # A solve's error is magnified by 1 / (1 - gamma), and may then take a tenth of `tol`.
         tolerance = min(max(0.1 * self.tol * (1 - self.gamma), 1e-11), 1e-4)
-        recycles = self.iterations is not None
-        return replace(options, tolerance=tolerance, accuracy=self.tol, recycles=recycles)
+        return replace(options, tolerance=tolerance, accuracy=self.tol)
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,11 +115,16 @@ class Problem:
         return replace(self, steps=steps, actions=self.actions[rows], next_allowed=allowed)
 
     @property
-    def keeps_to_log(self) -> bool:
-        """Whether the task is a guarded one of survival: all steps earn the same, until one ends."""
+    def is_survival(self) -> bool:
+        """Whether all steps earn the same, until one ends."""
         rewards = self.steps.reward
-        is_survival = self.steps.terminal.any() and 0 < rewards.min() == rewards.max()
-        return self.options.guards_survival and bool(is_survival)
+        return bool(self.steps.terminal.any() and 0 < rewards.min() == rewards.max())
+
+    def stage_bounds(self, steps_left: int) -> tuple[float, float]:
+        """The range of Q so many steps before the deadline."""
+        assert self.options.horizon
+        shorter = self.options.horizon._replace(steps=steps_left)
+        return self.options.bounds(self.steps, shorter.endless_gamma)
 
     def size(self, width: int = 1) -> Size:
         return Size(len(self.steps), width, len(self.labels), has_queries=True, history=HISTORY)

@@ -51,8 +51,8 @@ def tune_q(
         spec, ridge = tuner.hyperparameters
         scaled = Hyperparameters(spec, ridge * (tuner.distinct / rows))  # This keeps n * ridge.
         small = plan.for_sample(rows)
-        system = prepare_q(sample, summaries, scaled, options.pessimism, small, leans=False)
-        if (fitted := QIteration(system, State(targets)).run(count, tol=0)).stop is Stop.STEPS_DONE:
-            targets = fitted.targets
+        system = prepare_q(sample, summaries, scaled, options.pessimism, small, is_final=False)
+        if QIteration(system, state := State(targets), count).run().stop is Stop.STEPS_DONE:
+            targets = state.targets
         tuner.improve(targets[: len(tuner.rows)])
     return Tuned.of(tuner)

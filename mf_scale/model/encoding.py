@@ -1,7 +1,7 @@
 """Reading another log as a model or an embedded batch read its own."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, cast
 
 from mf_scale.data.names import ColumnNames
@@ -10,7 +10,6 @@ from mf_scale.data.store import Part, Store
 from mf_scale.embedding.embedded import Source
 from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
-from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.summaries import Summaries, checksum_of_maps
 from mf_scale.errors import InputError
 from mf_scale.model.inputs import as_batches
@@ -28,10 +27,6 @@ class Encoding(NamedTuple):
 
     def made(self, summaries: Summaries) -> bool:
         return checksum_of_maps(self.maps) == checksum_of_maps(summaries.maps)
-
-    def adopted(self, options: EmbeddingOptions) -> EmbeddingOptions:
-        """The options for a pass over the agents with these maps."""
-        return replace(options, features=self.maps[0].features, dtype=self.maps[0].dtype)
 
     def require_context(self, source: Source) -> None:
         if source.context.shape[1] != self.context:

@@ -40,6 +40,12 @@ class Stages:
     intercepts: Tensor
     amplitudes: Tensor
 
+    @classmethod
+    def of(cls, coefficients: list[Tensor], figures: list[list[float]], like: Tensor) -> "Stages":
+        """`figures` are each stage's intercept and amplitude."""
+        stacked = torch.stack([each.to(like.device) for each in coefficients])
+        return cls(stacked, *like.new_tensor(figures).T.contiguous())
+
 
 @stored(without=("backend",))
 @dataclass(frozen=True, eq=False)

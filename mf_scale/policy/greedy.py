@@ -20,7 +20,6 @@ from mf_scale.data.schema import Schema
 from mf_scale.dynamics.memory import StoredMemory
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
-from mf_scale.fqi.induction import stage_bounds
 from mf_scale.fqi.iteration import FittedQ
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.inputs import as_allowed
@@ -111,6 +110,8 @@ class GreedyPolicy:
         system, problem = fitted.system, fitted.system.problem
         regions = problem.actions.new_tensor(problem.action_set.regions)[system.logged.classes]
         logged = system.logged._replace(classes=regions)
+        stages = problem.options.horizon.steps if problem.options.horizon else 0
+        bounds = [problem.stage_bounds(left + 1) for left in range(stages)]
         return cls(
             function,
             problem.labels,
@@ -119,7 +120,7 @@ class GreedyPolicy:
             Coverage.of(summaries, problem.steps, originals, logged, seed),
             None if system.pessimism else system.uncertainty(fitted.fit),
             problem.action_set.levers,
-            torch.from_numpy(np.array(stage_bounds(problem))) if fitted.stages else None,
+            torch.from_numpy(np.array(bounds)) if bounds else None,
         )
 
     @cached_property

@@ -18,12 +18,11 @@ from mf_scale.storage import Tree
 from mf_scale.storage.checkpoint import Checkpoint
 
 
-class Fit(NamedTuple):
+class FittedTargets(NamedTuple):
     """f = intercepts + K(., support) @ coefficients. Deferred bars have no `left_out` yet."""
 
     intercepts: Tensor
     coefficients: Tensor
-    amplitudes: Tensor
     bars: ErrorBars | DeferredBars
     left_out: LeftOut | None
 
@@ -35,7 +34,7 @@ def fit_targets(
     job: Job,
     checkpoint: Checkpoint,
     specimens: np.ndarray | None = None,
-) -> tuple[PreparedRidge, Fit]:
+) -> tuple[PreparedRidge, FittedTargets]:
     """`targets` are (n, c), and everyone's. Rows with the same number in `specimens` share their noise."""
     twins = None if specimens is None else torch.from_numpy(specimens)
     weights, partition = regression.weights, plan.partition(job.ranks, len(targets))
@@ -54,10 +53,12 @@ def fit_targets(
                 descent.steps_taken += 1
     with job.stage("solve"):
         solution = ridge.solve(own)
-        found = intercepts, solution.coefficients, solution.amplitude
+        bars: ErrorBars | DeferredBars
         if isinstance(solver, Nystrom):
-            return ridge, Fit(*found, *error_bars(solver, targets, solution.coefficients, twins))
-    return ridge, Fit(*found, DeferredBars(regression.ridge, weights, regression.seed, twins), None)
+            bars, left_out = error_bars(solver, targets, solution.coefficients, twins)
+        else:
+            bars, left_out = DeferredBars(regression.ridge, weights, regression.seed, twins), None
+    return ridge, FittedTargets(intercepts, solution.coefficients, bars, left_out)
 
 
 @dataclass

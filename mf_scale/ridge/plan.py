@@ -1,10 +1,9 @@
-"""Choosing the solver from the problem's size and the type of device, and planning its memory."""
+"""Choosing the solver from the problem's size and the type of device, and what it may store."""
 
 import math
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,13 +14,11 @@ from mf_scale.errors import InputError
 from mf_scale.kernels.base import Kernel
 from mf_scale.parallel.partition import UNSHARED, RowPartition
 from mf_scale.parallel.ranks import Ranks
-from mf_scale.ridge.basis import Centres, candidate_count
-from mf_scale.ridge.pivoting import most_pivots
-from mf_scale.ridge.solvers import recycling
-from mf_scale.ridge.solvers.base import RidgeSystem, Solver
+from mf_scale.ridge.basis import Centres
+from mf_scale.ridge.footprint import Size, needed_bytes, require_memory
+from mf_scale.ridge.solvers.base import Method, RidgeSystem, Solver
 from mf_scale.ridge.solvers.cg import ConjugateGradients
 from mf_scale.ridge.solvers.direct import Direct
-from mf_scale.ridge.solvers.krylov import REMEMBERED
 from mf_scale.ridge.solvers.nystrom import IterativeNystrom, Nystrom
 from mf_scale.ridge.uncertainty import MOST_CENTRES
 from mf_scale.runtime.devices import CPU, float32_products_are_safe
@@ -41,12 +38,6 @@ _FLOAT32_ACCURACY, _FLOAT32_TOLERANCE, _FLOAT32_RIDGE = 1e-3, 5e-7, 5e-7
 _FLOAT32_RIDGE_ONCE = 1e-9  # A single fit has no iteration to magnify its rounding errors.
 
 
-class Method(StrEnum):
-    DIRECT = "direct"
-    NYSTROM = "nystrom"
-    CG = "cg"
-
-
 @dataclass(frozen=True)
 class SolverOptions:
     """None stands for "auto".
@@ -55,7 +46,6 @@ class SolverOptions:
         budget: the device, and the memory of one rank.
         tolerance: the relative residual that each solve must reach.
         accuracy: the relative error that the caller accepts in its final answer.
-        recycles: whether later targets will nearly repeat earlier ones, so solves can be reused.
     """
 
     budget: Budget
@@ -65,27 +55,6 @@ class SolverOptions:
     dtype: torch.dtype | None = None
     tolerance: float = 1e-6
     accuracy: float = 1e-3
-    recycles: bool = False
-
-
-class Size(NamedTuple):
-    """What a regression's memory depends on.
-
-    Attributes:
-        width: the number of coordinates in the kernel's input.
-        history: how many numbers the caller keeps for each row between solves.
-        setup: bytes that the caller needs before the solver starts, and then frees.
-        besides: bytes that the caller needs while the solver holds its own.
-    """
-
-    rows: int
-    width: int
-    classes: int = 1
-    has_queries: bool = False
-    history: int = 0
-    setup: int = 0
-    besides: int = 0
-    targets: int = 1
 
 
 class Storage(NamedTuple):
@@ -119,10 +88,6 @@ class SolverPlan:
     def budget(self) -> Budget:
         return self.options.budget
 
-    @property
-    def recycles(self) -> bool:
-        return self.options.recycles and self.method is Method.NYSTROM
-
     def partition(self, ranks: Ranks, rows: int) -> RowPartition:
         return RowPartition(ranks, rows) if self.ranks > 1 else UNSHARED
 
@@ -141,12 +106,11 @@ class SolverPlan:
         """A quick plan for a small sample, whatever solver the whole fit will use."""
         method = Method.DIRECT if rows <= 2 * MOST_CENTRES else Method.NYSTROM
         centres = Centres(MOST_CENTRES, MOST_CENTRES)  # The uncertainty needs this many anyway.
-        options = replace(self.options, recycles=False)
-        return SolverPlan(options, method, centres, "torch", torch.float64, held=self.held)
+        return SolverPlan(self.options, method, centres, "torch", torch.float64, held=self.held)
 
     def needs(self, size: Size) -> int:
         """The bytes that a fit cannot do without."""
-        return self._row_bytes(size) + max(self._solver_bytes(size.rows) + size.besides, size.setup)
+        return needed_bytes(size, self.method, self.centres.most, self.ranks)
 
     def fused(self, size: Size, relative_ridge: float, kernel: Kernel) -> "SolverPlan":
         """The plan with float32 products that store nothing, if they suit the tuned regression.
@@ -179,7 +143,7 @@ class SolverPlan:
         if self.method is Method.CG:
             return ConjugateGradients(system, warns=self.options.dtype is not None)
         kind = IterativeNystrom if self._iterates else Nystrom
-        return kind(system, self.centres, storage, self.recycles)
+        return kind(system, self.centres, storage)
 
     @property
     def _is_lazy(self) -> bool:
@@ -201,26 +165,6 @@ class SolverPlan:
             and relative_ridge >= (_FLOAT32_RIDGE if size.has_queries else _FLOAT32_RIDGE_ONCE)
             and size.rows * columns >= _FLOAT32_FROM
         )
-
-    def _row_bytes(self, size: Size) -> int:
-        # The points are held twice, because a backend makes its own copy.
-        numbers = (
-            2 * size.width + 6 + 10 * size.targets + 4 * REMEMBERED * (self.method is Method.CG)
-        )
-        if size.has_queries:
-            recycled = (recycling.LENGTH + 2) * (size.classes + 1)
-            history = recycled if self.recycles else size.history
-            numbers += size.width + 7 * size.classes + history + 8
-        # Each rank also holds every row's labels and points, and its history while that is saved.
-        shared = 17 + 3 * size.width + size.history if self.ranks > 1 else 0
-        return 8 * size.rows * numbers // self.ranks + 8 * size.rows * shared
-
-    def _solver_bytes(self, rows: int) -> int:
-        if self.method is Method.NYSTROM:
-            most = self.centres.most
-            return 8 * most * max(candidate_count(rows, most), 5 * most)
-        columns = rows if self.method is Method.DIRECT else most_pivots(rows)
-        return 8 * rows * columns // self.ranks
 
 
 def plan_solver(options: SolverOptions, size: Size, ranks: int = 1) -> SolverPlan:
@@ -245,19 +189,5 @@ def plan_solver(options: SolverOptions, size: Size, ranks: int = 1) -> SolverPla
     centres = _CENTRES_ON_CPU if on_cpu else _CENTRES_ON_GPU
     centres = Centres(*(min(options.centres or count, rows) for count in centres))
     ranks = 1 if method is Method.DIRECT or rows < ranks else ranks
-    plan = SolverPlan(options, method, centres, backend, dtype or torch.float32, ranks)
-    _require_memory(plan, size)
-    return plan
-
-
-def _require_memory(plan: SolverPlan, size: Size) -> None:
-    nystrom, count = replace(plan, method=Method.NYSTROM), min(256, size.rows)
-    few = replace(nystrom, centres=Centres(count, count))
-    cheaper = {
-        "solver='nystrom'": nystrom.needs(size),
-        "solver='nystrom' and centers=256": few.needs(size),
-        "solver='nystrom', centers=256 and rank=16": few.needs(size._replace(width=16)),
-    }
-    fitting = (name for name, needs in cheaper.items() if needs <= plan.budget.plannable)
-    purpose = f"solver='{plan.method}' on {size.rows:,} rows of up to {size.width:,} coordinates"
-    plan.budget.require(plan.needs(size), purpose, "use " + next(fitting, "fewer rows or features"))
+    require_memory(options.budget, size, method, centres.most, ranks)
+    return SolverPlan(options, method, centres, backend, dtype or torch.float32, ranks)

@@ -14,7 +14,6 @@ from mf_scale.runtime.options import is_auto, positive_number
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _PLANNED_SHARE = 0.75
-_OVERHEAD = 2**25
 _CACHE_LINE = 64
 _LARGEST_BLOCK = {"cpu": 2**24}  # Larger temporaries cost more in page faults than they save.
 
@@ -62,11 +61,6 @@ class Budget:
         """How many rows of that size one temporary block may hold."""
         block = min(self.size / 16, _LARGEST_BLOCK.get(self.device.type, 2**29))
         return max(1, int(block // row_bytes))
-
-
-def counted(size: int) -> int:
-    """The bytes that a fixed-size sample takes from the budget. A small one counts as overhead."""
-    return size if size > _OVERHEAD else 0
 
 
 def large_empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

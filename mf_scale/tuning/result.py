@@ -12,7 +12,7 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.raw import GatedView
 from mf_scale.kernels.base import Linear
 from mf_scale.model.spec import Hyperparameters, ModelSpec
-from mf_scale.ridge.plan import SolverPlan
+from mf_scale.runtime.memory import Budget
 from mf_scale.storage.records import stored
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.search import Search, standardised
@@ -49,7 +49,7 @@ def tune_regression(
     targets: Targets,
     specimens: np.ndarray | None,
     options: ModelOptions,
-    plan: SolverPlan,
+    budget: Budget,
     seed: int,
 ) -> Tuned:
     """Tune for fixed targets. Each specimen counts once, with its mean targets."""
@@ -59,12 +59,12 @@ def tune_regression(
         originals, groups = specimens, np.unique(specimens, return_inverse=True)[1]
         means = group_means(targets.values, groups, targets.weights)
         targets = targets._replace(values=means[groups])
-    (values, weights), numbers = targets.on(plan.budget.device), targets.rows
+    (values, weights), numbers = targets.on(budget.device), targets.rows
     one_action = torch.zeros_like(values[:, 0], dtype=torch.int64)
 
     def tuned(options: ModelOptions, weights: Tensor | None) -> Tuner:
         tuner = Tuner(
-            options, summaries, numbers, one_action, originals, plan.budget, seed, None, weights
+            options, summaries, numbers, one_action, originals, budget, seed, None, weights
         )
         for _ in range(tuner.rounds):
             tuner.improve(values[tuner.rows])

@@ -16,10 +16,10 @@ from mf_scale.backends.products.choose import BACKENDS, Shape, checked, choose_b
 from mf_scale.backends.sums import choose as features
 from mf_scale.cli import main
 from mf_scale.errors import report_fallback
-from mf_scale.estimators import stages
 from mf_scale.kernels.base import KERNELS
 from mf_scale.parallel import job
 from mf_scale.parallel.partition import UNSHARED
+from mf_scale.ridge.plan import SolverPlan
 from mf_scale.ridge.solvers.krylov import Krylov
 from mf_scale.runtime.transfers import send
 from tests import alarms, oracle, samples
@@ -208,7 +208,7 @@ def test_the_command_predicts_on_the_device_that_is_named(tmp_path, capsys, wait
 @alarms.poor_policy
 def test_a_long_log_gives_the_cpus_answer(monkeypatch, options):
     shorten_long_logs(monkeypatch)
-    monkeypatch.setattr(stages, "_is_lean", lambda *_: True)  # As if the GPU were short of memory.
+    monkeypatch.setattr(SolverPlan, "can_hold", lambda _, size, __: size < 10**6)  # A small GPU.
     data = mf.envs.make("polarisation").sample(1200, 100, seed=11)
     model, other = (
         mf.MFFQI(0.5, features=128, device=each, **options).fit(data) for each in ("cuda", "cpu")

@@ -18,7 +18,7 @@ from mf_scale.ridge.solvers import nystrom
 from tests import samples
 from tests.coverage.test_habit import at
 from tests.data.test_propensities import with_chances
-from tests.fqi import test_two_level as two_level
+from tests.fqi import test_warm_start as long_log
 from tests.parallel.ranks import run as on_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
@@ -89,12 +89,12 @@ def test_no_row_outweighs_the_root_of_the_count():
 
 def fit_a_long_log(**options):
     arrays, chances = foreseen(4000)
-    model = two_level.fit(mf.Transitions(*arrays, propensities=chances), pessimism=0, **options)
+    model = long_log.fit(mf.Transitions(*arrays, propensities=chances), pessimism=0, **options)
     return model.q_values(at(MEANS)), model.summary()["iteration"]["steps"]
 
 
 def fit_in_two_levels():
-    two_level.shorten(patch := pytest.MonkeyPatch())
+    long_log.shorten(patch := pytest.MonkeyPatch())
     patch.setattr(nystrom, "_LEAST_SAMPLE", 3000)  # Its sampling error is then near a real one's.
     return fit_a_long_log()
 
@@ -105,7 +105,7 @@ def test_ranks_and_newtons_steps_keep_the_weights():
     (first, steps), (second, _) = on_ranks(2, fit_in_two_levels)
     assert steps <= 3
     assert_array_equal(first, second)
-    two_level.assert_close(first, expected, 0.01)
+    long_log.assert_close(first, expected, 0.01)
 
 
 def test_only_the_fit_needs_a_tables_column_of_chances(run):

@@ -222,11 +222,11 @@ def test_an_operators_log_that_no_model_fits_is_reported():
     assert summary["policy"]["expected_loss"] is None
 
 
-def test_survival_keeps_to_the_log_unless_pessimism_is_given():
+def test_survival_keeps_to_the_log_unless_pessimism_is_off():
     task = control.CartPole()
     model = mf.MFFQI(task.gamma).fit(batch := mf.embed(task.play_at_random(8000, seed=12)))
     again, drifting = (
-        mf.MFFQI(**model.settings_ | given).fit(batch) for given in ({}, {"pessimism": 3})
+        mf.MFFQI(**model.settings_ | given).fit(batch) for given in ({}, {"pessimism": 0})
     )
     steps = [
         task.mean_return(each.predict, seed=0, episodes=8) for each in (model, again, drifting)

@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
+from mf_scale.embedding import pruning
 from mf_scale.embedding.maps.fourier import FourierEmbedder
-from mf_scale.tuning import pruning
 from tests import alarms
 from tests.parallel.ranks import run
 
@@ -94,9 +94,7 @@ def test_a_view_that_few_features_cannot_reproduce_stays_whole(whole, batch, mon
         errors.std()
         < 0.3 * unpruned.summary()["data"]["sampling_noise"] ** 0.5 * model.q_values(PROBES).std()
     )
-    if options:  # Its settings say view="denoised", which turns pruning off.
-        monkeypatch.undo()
-        assert_same(mf.MFFQI(**unpruned.settings_).fit(batch), unpruned)
+    assert_same(mf.MFFQI(**unpruned.settings_).fit(batch), unpruned)
 
 
 @pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")

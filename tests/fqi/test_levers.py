@@ -55,7 +55,7 @@ def model(request):
 
 def test_it_finds_the_continuous_optimum(model):
     found = model.predict(crowd(CENTRES, 2000))
-    assert_allclose(found[:, 0], 5 + 4 * CENTRES, atol=1)
+    assert_allclose(found[:, 0], 5 + 4 * CENTRES, atol=0.8)
     assert np.abs(found[:, 0] - 5 - 4 * CENTRES).mean() < 0.5
     assert_array_equal(found[:, 1], CENTRES > 0)
     assert_array_equal(found, model.actions_[model.q_values(crowd(CENTRES, 2000)).argmax(1)])
@@ -87,7 +87,7 @@ def test_it_is_saved_and_its_settings_repeat_it(model, tmp_path):
 def test_it_keeps_to_the_logged_range():
     model = mf.MFFQI(0, action_space=SPACE, features=32).fit(mf.Transitions(**log(200, 3, 6)))
     dial = model.predict(crowd(CENTRES))[:, 0]
-    assert 3 <= dial.min() < 3.6 < 5.6 < dial.max() <= 6
+    assert 3 <= dial.min() < 3.4 < 5.6 < dial.max() <= 6
 
 
 def test_a_discrete_levers_values_need_no_order():

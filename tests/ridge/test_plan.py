@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from mf_scale.ridge.plan import Size, SolverOptions, plan_solver
+from mf_scale.ridge.footprint import Size
+from mf_scale.ridge.plan import SolverOptions, plan_solver
 from mf_scale.runtime.memory import Budget
 
 

@@ -36,7 +36,7 @@ def least_budget(model, data):
 )
 def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, options, rounds):
     monkeypatch.setattr(plan, "_FLOAT32_FROM", 0)
-    data = mf.Transitions(**samples.log(5000))
+    data = mf.Transitions(**samples.log(8000))
     model = mf.MFFQI(0.5, centers=300, **samples.FIXED | options)
     expected, ample = model.fit(data).q_values(probes), model.summary()
     model.set_params(memory=least_budget(model, data)).fit(data)

@@ -9,8 +9,8 @@ from gpytorch.kernels import LinearKernel, RQKernel
 from gymnasium.spaces import Box, Discrete, Tuple
 
 import mf_scale as mf
-from mf_scale.estimators import stages
-from mf_scale.tuning import pruning
+from mf_scale import route
+from mf_scale.embedding import pruning
 
 SMALL = {"features": 8, "device": "cpu"}
 LOG, DYNAMICS = {"backup": "log"}, {"backup": "dynamics"}
@@ -114,7 +114,7 @@ def sized_for(name):
     """A context in which the log of a case whose name begins with "long" counts as long."""
     stack = ExitStack()
     if name.startswith("long"):
-        stack.enter_context(patch.object(stages, "_LONG", 20))
+        stack.enter_context(patch.object(route, "LONG", 20))
         stack.enter_context(patch.object(pruning, "_HELD_OUT", 50))
     return stack
 

@@ -111,7 +111,7 @@ def test_each_view_is_respected_repeated_saved_and_fits_other_data(view, data, p
     assert settings["view"] == view
     again = mf.MFFQI(**settings).fit(data)
     assert_allclose(again.q_values(probes), model.q_values(probes), atol=1e-9)
-    assert {again.summary()["why"][name] for name in ("outer", "ridge", "pessimism")} == {"given"}
+    assert {again.summary()["why"][name] for name in ("outer", "ridge")} == {"given"}
     model.save(tmp_path / "policy.mf")
     assert_array_equal(mf.load(tmp_path / "policy.mf").q_values(probes), model.q_values(probes))
     with pytest.warns(mf.DataWarning, match="Barely logged"):

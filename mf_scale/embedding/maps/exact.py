@@ -65,7 +65,7 @@ class ExactEmbedder:
     def fit(
         cls,
         store: Store,
-        pilot: AgentSample,
+        sample: AgentSample,
         kernel: Kernel,
         dtype: torch.dtype,
         seed: int,
@@ -73,7 +73,7 @@ class ExactEmbedder:
         device: torch.device,
     ) -> "ExactEmbedder":
         states, weights = _everyone(store)
-        centre, offsets = torch.from_numpy(pilot.centre()), np.r_[0, store.sizes.cumsum()]
+        centre, offsets = torch.from_numpy(sample.centre()), np.r_[0, store.sizes.cumsum()]
         agents = _scaled(states, centre, kernel)
         shares = weights / np.add.reduceat(weights, offsets[:-1]).repeat(store.sizes)
         owners = np.arange(len(store)).repeat(store.sizes)

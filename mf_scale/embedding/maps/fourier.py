@@ -35,10 +35,10 @@ class FourierEmbedder:
 
     @classmethod
     def fit(
-        cls, pilot: AgentSample, kernel: Kernel, features: int, dtype: torch.dtype, seed: int
+        cls, sample: AgentSample, kernel: Kernel, features: int, dtype: torch.dtype, seed: int
     ) -> "FourierEmbedder":
         assert isinstance(kernel, Stationary)
-        centre = pilot.centre()
+        centre = sample.centre()
         angular = draw_frequencies(kernel, len(centre), features // 2, seed)
         turns = angular / (2 * math.pi * kernel.lengthscales(len(centre), "inner"))
         frequencies = torch.from_numpy(turns.T.copy()).clone()  # Aligned, as when it is loaded.

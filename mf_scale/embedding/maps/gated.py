@@ -40,14 +40,14 @@ class GatedEmbedder:
     @classmethod
     def fit(
         cls,
-        pilot: AgentSample,
+        sample: AgentSample,
         kernel: Kernel,
         features: int,
         actions: int,
         dtype: torch.dtype,
         seed: int,
     ) -> "GatedEmbedder":
-        centre, length = pilot.centre(), features // actions
+        centre, length = sample.centre(), features // actions
         shape = actions + len(centre), features, length
         if not 0 < math.prod(shape) <= _MOST_NUMBERS:
             raise InputError(

@@ -27,8 +27,8 @@ class Moments:
     needs_whole_populations: ClassVar[bool] = False
 
     @classmethod
-    def fit(cls, pilot: AgentSample, dtype: torch.dtype) -> "Moments":
-        return cls(torch.from_numpy(pilot.centre()), torch.from_numpy(pilot.scales()), dtype)
+    def fit(cls, sample: AgentSample, dtype: torch.dtype) -> "Moments":
+        return cls(torch.from_numpy(sample.centre()), torch.from_numpy(sample.scales()), dtype)
 
     @property
     def features(self) -> int:
@@ -38,12 +38,12 @@ class Moments:
         scaling = (send(each, values.device) for each in (self.centre, self.scales))
         return choose_sums(values, weights, self.dtype).moments(values, offsets, weights, *scaling)
 
-    def sampling_variances(self, pilot: AgentSample) -> Tensor:
+    def sampling_variances(self, sample: AgentSample) -> Tensor:
         """(2 d,) the variance of `means_and_spreads` that comes from having N agents only."""
-        degrees = torch.from_numpy(pilot.sizes - 1).clamp_min(1)[:, None]
+        degrees = torch.from_numpy(sample.sizes - 1).clamp_min(1)[:, None]
         result = self.centre.new_empty(2, len(self.centre))
-        for columns in pilot.column_blocks():
-            centred = torch.from_numpy(pilot.agents[..., columns]) - self.centre[columns]
+        for columns in sample.column_blocks():
+            centred = torch.from_numpy(sample.agents[..., columns]) - self.centre[columns]
             squashed = moments_torch.squash(centred / self.scales[columns])
             squares = (squashed - squashed.mean(1, keepdim=True)).square()
             variances = squares.mean(1)
@@ -51,11 +51,11 @@ class Moments:
             result[:, columns] = (torch.stack([variances, of_spreads]) / degrees).mean(1)
         return result.flatten()
 
-    def levels(self, pilot: AgentSample) -> Tensor:
-        """(p, 2, d) the means and the spreads of the pilot's populations."""
-        result = self.centre.new_empty(len(pilot.agents), 2, len(self.centre))
-        for columns in pilot.column_blocks():
-            centred = torch.from_numpy(pilot.agents[..., columns]) - self.centre[columns]
+    def levels(self, sample: AgentSample) -> Tensor:
+        """(p, 2, d) the means and the spreads of the sample's populations."""
+        result = self.centre.new_empty(len(sample.agents), 2, len(self.centre))
+        for columns in sample.column_blocks():
+            centred = torch.from_numpy(sample.agents[..., columns]) - self.centre[columns]
             variances, means = torch.var_mean(
                 moments_torch.squash(centred / self.scales[columns]), 1, correction=0
             )

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property, partial
 
 import torch
@@ -20,6 +21,12 @@ UNFACTORABLE = (
 )
 
 
+class Method(StrEnum):
+    DIRECT = "direct"
+    NYSTROM = "nystrom"
+    CG = "cg"
+
+
 @dataclass(frozen=True, eq=False)
 class Solution:
     """The result of one solve.
@@ -29,7 +36,6 @@ class Solution:
         amplitude: (c,) the likeliest scale of the matching Gaussian process, in the targets' units.
         residual: the system's relative residual, in the worst column.
         steps: conjugate-gradient steps taken.
-        mix: if no product was needed, where this lies in the `RecycledSubspace` of earlier solutions.
     """
 
     coefficients: Tensor
@@ -37,7 +43,6 @@ class Solution:
     residual: float
     converged: bool
     steps: int = 0
-    mix: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

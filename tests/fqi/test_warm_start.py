@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
-from mf_scale.fqi import two_level
+from mf_scale.fqi import warm_start
 from mf_scale.ridge import plan
 from mf_scale.ridge.solvers import nystrom
 from tests import samples
@@ -81,13 +81,13 @@ def test_centres_that_nearly_repeat_do_not_magnify_float32s_rounding(
 @pytest.mark.parametrize("factor", [-1, 1e-3, 0])
 def test_a_useless_jacobian_costs_only_time(monkeypatch, factor):
     shorten(monkeypatch)
-    expected, linearised = fit(log()).q_values(PROBES), two_level._Newton._linearised
+    expected, linearised = fit(log()).q_values(PROBES), warm_start._Newton._linearised
 
     def spoiled(*given):
         jacobian, position = linearised(*given)
         return factor * jacobian, position
 
-    monkeypatch.setattr(two_level._Newton, "_linearised", spoiled)
+    monkeypatch.setattr(warm_start._Newton, "_linearised", spoiled)
     assert_close(fit(log()).q_values(PROBES), expected)
 
 

@@ -1,13 +1,19 @@
-"""`backup` chooses where Q's targets come from, and no other option does."""
+"""Which route a fit takes, and why."""
 
 import json
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
+from bench.control import CartPole
+from mf_scale.config import Config
 from mf_scale.dynamics.check import Verdict
+from mf_scale.embedding.embedded import unpack
+from mf_scale.fqi.problem import Problem
+from mf_scale.parallel.job import Job
+from mf_scale.route import choose_route
 from tests.dynamics.test_backup import at, crowds
 
 ROWS, PROBES = 300, at(-1, -0.3, 0.3, 1)
@@ -24,7 +30,64 @@ ONLY_FOR_THE_LOG = {
     "an initial_q for each row": {"initial_q": np.zeros((ROWS, 2))},
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+ALL, NO_MOMENTS = "moments denoised raw", "denoised raw"
+# Options and a log's shape; then the pass, the backup that is tried, and the log's views and solver.
+ROUTES = [
+    ({}, {}, ("whole", "dynamics", ALL, "direct")),
+    ({}, {"rows": 5000}, ("whole", "dynamics", ALL, "nystrom")),
+    ({}, {"rows": 9000}, ("sampled", "dynamics", ALL, "nystrom")),
+    ({}, {"columns": 500, "actions": 200}, ("whole", "dynamics", ALL, "direct")),
+    ({}, {"columns": 600}, ("whole", "log", ALL, "direct")),
+    ({}, {"actions": 1}, ("whole", "log", ALL, "direct")),
+    ({}, {"ending": 0.6}, ("whole", "log", ALL, "direct")),
+    ({}, {"reward": 1}, ("whole", "log", ALL, "direct")),
+    ({}, {"reward": 1, "ending": 0.1}, ("whole", "dynamics", ALL, "direct")),
+    ({}, {"reward": 1, "ending": 0.1, "agents": 1}, ("whole", "log", ALL, "direct")),
+    ({"gamma": 0}, {}, ("whole", "log", ALL, "direct")),
+    ({"horizon": 5}, {}, ("whole", "dynamics", ALL, "direct")),
+    ({"backup": "log"}, {"rows": 9000}, ("sampled", "log", ALL, "nystrom")),
+    ({"backend": "torch"}, {}, ("whole", "dynamics", ALL, "cg")),
+    ({"centers": 64}, {}, ("whole", "dynamics", ALL, "nystrom")),
+    ({"inner": "multiscale", "outer": "matern32"}, {}, ("whole", "dynamics", ALL, "direct")),
+    ({"inner": "rbf"}, {}, ("whole", "dynamics", NO_MOMENTS, "direct")),
+    ({"rank": 3}, {}, ("whole", "dynamics", "raw", "direct")),
+    ({"rank": None}, {"rows": 9000}, ("whole", "log", "raw", "nystrom")),
+    ({"view": "pruned"}, {"rows": 9000}, ("sampled", "log", "denoised", "nystrom")),
+    ({"features": "exact"}, {}, ("whole", "log", NO_MOMENTS, "direct")),
+    ({"features": 2048}, {}, ("whole", "log", ALL, "direct")),
+    ({"variant": "paper"}, {"rows": 9000}, ("whole", "log", "raw", "nystrom")),
+]
+OWN_DEFAULTS = {"features": 512, "inner": "multiscale", "outer": "matern32", "pessimism": 3}
+OWN_DEFAULTS |= {"tol": 0.001, "solver": "direct", "variant": "default", "outliers": "refuse"}
+
+
+def shaped(rows=400, agents=2, columns=1, actions=2, ending=0, reward=None):
+    states, count = np.zeros((rows, agents, columns), "f"), np.arange(rows)
+    rewards = count if reward is None else np.full(rows, reward)
+    return mf.Transitions(states, count % actions, rewards, states + 1, count < ending * rows)
+
+
+@pytest.mark.parametrize(("options", "shape", "expected"), ROUTES, ids=str)
+def test_inputs_and_their_routes(options, shape, expected):
+    config = Config.parse({"gamma": 0.9, "device": "cpu"} | options)
+    source, steps = unpack(shaped(**shape))
+    problem = Problem.of(steps, None, config.iteration, config.budget.device)
+    route = choose_route(config, source, problem.size(), Job(), problem)
+    assert expected == (
+        "sampled" if route.is_sampled else "whole",
+        "log" if route.obstacle else "dynamics",
+        " ".join(view.name for view in route.model.views),
+        route.solver.method,
+    )
+
+
+@pytest.mark.parametrize("task", ["steering", "survival"])
+def test_naming_the_defaults_changes_nothing(log, task):
+    data = log if task == "steering" else CartPole().play_at_random(200, seed=0)
+    plain, named = (mf.MFFQI(0.8, device="cpu", **each).fit(data) for each in ({}, OWN_DEFAULTS))
+    assert_array_equal(named.q_values(data.states[:20]), plain.q_values(data.states[:20]))
+    assert named.summary()["why"] == plain.summary()["why"]
+    assert plain.summary()["why"]["pass"] == "whole, as the log is short"
 
 
 @pytest.fixture(scope="module")

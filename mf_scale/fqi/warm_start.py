@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.fqi.anderson import HISTORY
-from mf_scale.fqi.induction import fit_to_horizon
-from mf_scale.fqi.iteration import FittedQ, QSystem, Supervisor, fit_q, unsupervised
+from mf_scale.fqi.iteration import QSystem, fit_q
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import Columns, Pairs
@@ -28,16 +27,12 @@ _COARSE_TOL = 0.1
 _MOST_PASSES, _WORST_GROWTH = 20, 2.0
 
 
-def fit_in_two_levels(system: QSystem, supervise: Supervisor = unsupervised) -> FittedQ:
-    """`fit_q`, which for a long log only has to confirm the result of Newton's steps."""
-    solver, options = system.ridge.solver, system.problem.options
-    if options.horizon:
-        return fit_to_horizon(system, options.horizon, supervise)
-    is_long = len(system.ridge.regression.pairs.points) >= LONG
-    is_free = not options.is_plain and options.initial_q is None
-    if not (is_long and is_free and isinstance(solver, IterativeNystrom)):
-        return fit_q(system, supervise)
-    return fit_q(system, supervise, lambda: _Newton(system, solver).run(*_coarse_q(system)))
+def newton_targets(system: QSystem) -> Tensor | None:
+    """Targets that the iteration only has to confirm, if its passes are long and iterative."""
+    solver = system.ridge.solver
+    if len(system.ridge.regression.pairs.points) < LONG or not isinstance(solver, IterativeNystrom):
+        return None
+    return _Newton(system, solver).run(*_coarse_q(system))
 
 
 def _coarse_q(system: QSystem) -> tuple[Tensor, float]:

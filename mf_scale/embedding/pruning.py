@@ -1,6 +1,6 @@
 """Replaces a view by one that needs only a few frequencies, so that the agents cost less to read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -12,10 +12,8 @@ from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.repeats import find_originals
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED, View
-from mf_scale.model.spec import ModelSpec
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
-from mf_scale.tuning.result import Tuned
 
 _COUNTS, _MOST_FEATURES = (32, 64, 128), 1024
 _HELD_OUT = 512
@@ -23,44 +21,49 @@ _MOST_ERROR = 0.3  # In deviations of the sampling noise.
 _RIDGE = 0.01  # Times a feature's sampling variance.
 
 
-def pruned(tuned: Tuned, summaries: Summaries, states: np.ndarray) -> Tuned:
-    """With the fewest frequencies that reproduce the view on held-out populations, if any do."""
-    spec, embedder = tuned.spec.to(CPU), summaries.embedder
+def pruned(
+    view: View, scaled: Callable[[Tensor], Tensor], summaries: Summaries, states: np.ndarray
+) -> tuple[View, str]:
+    """With the fewest frequencies that reproduce the view on held-out populations, and the reason.
+
+    `scaled` turns the view's coordinates into the kernel's input.
+    """
+    embedder, whole = summaries.embedder, (view, "all, as fewer would not reproduce the view")
     is_possible = isinstance(embedder, FourierEmbedder) and embedder.features <= _MOST_FEATURES
-    if not (is_possible and spec.view.may_be_pruned and spec.view.uses_embedding):
-        return tuned
+    if not (is_possible and view.may_be_pruned and view.uses_embedding):
+        return view, "the view cannot be pruned"
     numbers = states[pick_rows(len(states), MOST_SAMPLED, embedder.seed)]
     # A copy of a fitted population would pass the check whatever the features.
     numbers = numbers[np.unique(find_originals(summaries, [numbers], np.zeros(len(numbers))))]
     if len(numbers) < 4 * _HELD_OUT:
-        return tuned
+        return whole
     held_out, others = np.split(numbers, [_HELD_OUT])
 
     def points(view: View) -> Tensor:
-        return spec.points(view(*view.averages(summaries, held_out, CPU)))
+        return scaled(view(*view.averages(summaries, held_out, CPU)))
 
-    noise = spec.draw_errors(summaries, _HELD_OUT, embedder.seed).square().mean(0)
+    errors = view.draw_errors(summaries.noise, _HELD_OUT, embedder.seed)
+    noise = (scaled(errors) - scaled(0 * errors)).square().mean(0)
     # An error in a clean coordinate is harmless if it is small beside the others' noise.
-    expected, noise = points(spec.view), noise.clamp_min(noise.mean() / 4)
-    why = "all, as fewer would not reproduce the view"
-    for view in _candidates(spec, summaries, others):
-        error = float(((points(view) - expected).square().mean(0) / noise).max().sqrt())
+    expected, noise = points(view), noise.clamp_min(noise.mean() / 4)
+    for each in _candidates(view, scaled, summaries, others):
+        error = float(((points(each) - expected).square().mean(0) / noise).max().sqrt())
         if error <= _MOST_ERROR:
-            assert view.kept is not None
-            why = f"{len(view.kept)} reproduce the view to {error:.0%} of its sampling noise"
-            spec = replace(spec, view=view)
-            break
-    return replace(tuned, spec=spec, why=tuned.why | {"features": why})
+            assert each.kept is not None
+            return each, f"{len(each.kept)} reproduce the view to {error:.0%} of its sampling noise"
+    return whole
 
 
-def _candidates(spec: ModelSpec, summaries: Summaries, numbers: np.ndarray) -> Iterator[View]:
+def _candidates(
+    view: View, scaled: Callable[[Tensor], Tensor], summaries: Summaries, numbers: np.ndarray
+) -> Iterator[View]:
     """Views with more and more frequencies, each fitted to the whole one by least squares."""
-    view, frequencies = spec.view, summaries.embedder.features // 2
+    frequencies = summaries.embedder.features // 2
     assert view.basis is not None
     averages, context = view.averages(summaries, numbers, CPU)
     table, width = view.centred(averages, context), len(view.mean)
     # This weighs each direction by its effect on the kernel's input.
-    effects = torch.linalg.pinv(table @ view.basis) @ spec.points(view(averages, context))
+    effects = torch.linalg.pinv(table @ view.basis) @ scaled(view(averages, context))
     gram = table[:, :width].T @ table[:, :width] / len(table)
     cross, moments = gram @ view.basis[:width], width - 2 * frequencies
     variance = summaries.noise.factor.square().sum().item() / (2 * frequencies)
