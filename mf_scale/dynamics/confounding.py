@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.dynamics.chains import Chains
-from mf_scale.dynamics.em import Fit
+from mf_scale.dynamics.em import ChainFit
 from mf_scale.dynamics.independent import corrected
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.smoothing import smooth
@@ -51,7 +51,7 @@ def is_confounded(model: StateSpace, parts: list[Chains], states: Observed) -> b
     return bool((sums[0].abs() > limit * sums[1].sqrt()).any())
 
 
-def restarted(fit: Fit, chains: Chains) -> Fit:
+def restarted(fit: ChainFit, chains: Chains) -> ChainFit:
     """With a new guess at the hidden cause, which rounds would not take back from the actions.
 
     The guess is what the chances foretell of the weighted errors, and a running mean of the rest.
@@ -65,12 +65,12 @@ def restarted(fit: Fit, chains: Chains) -> Fit:
     rest = residuals(by_action(pad(1 / weights, (1, 0), value=1.0), log.region), errors)
     foretold, rest = (chains.at_nodes(each, each) for each in (errors - rest, rest))
     guess = leading_cause(foretold + running_mean(rest))
-    first = Fit.first(chains, fit.layout.lags, fit.model.noise, guess)
+    first = ChainFit.first(chains, fit.layout.lags, fit.model.noise, guess)
     model = replace(first.model, on_sample=fit.model.on_sample)
     return first._replace(model=smooth(model, chains, first.path.means).model)
 
 
-def reweighted(fit: Fit, chains: Chains) -> Fit:
+def reweighted(fit: ChainFit, chains: Chains) -> ChainFit:
     """More rounds, on the fit's chains with their weights. The operator is left as it was."""
     model, path = unheeded(fit.model), fit.path
     for _ in range(_ROUNDS):
@@ -80,7 +80,7 @@ def reweighted(fit: Fit, chains: Chains) -> Fit:
         if not fit.layout.hidden:  # Only its variance pins a hidden cause's scale.
             model = with_noise(model, chains, path, found)
         model = with_weights(model, *equations)
-    return Fit(chains, replace(model, operator=fit.model.operator), path)
+    return ChainFit(chains, replace(model, operator=fit.model.operator), path)
 
 
 def unheeded(model: StateSpace) -> StateSpace:

@@ -29,7 +29,7 @@ _UNDECIDED = 1e-9  # A reward's share on the sample. One of zero is final.
 _SETTLED, _COLLAPSE = 6e-4, 0.2  # Changes in log likelihood, per row and round.
 
 
-class Fit(NamedTuple):
+class ChainFit(NamedTuple):
     """A model, and the states that it gives some chains.
 
     Attributes:
@@ -46,17 +46,17 @@ class Fit(NamedTuple):
     revealed: tuple[Posterior, ...] = ()
 
     @classmethod
-    def first(cls, chains: Chains, lags: int, noise: LocalNoise, hidden: Tensor) -> "Fit":
+    def first(cls, chains: Chains, lags: int, noise: LocalNoise, hidden: Tensor) -> "ChainFit":
         """Plain regressions, on a guess at each node's `hidden` columns."""
         layout = chains.log.layout._replace(hidden=hidden.shape[1], lags=lags)
         k, means = layout.seen, torch.cat([chains.seen, hidden], dim=1)
         states = chains.states(layout, means)
         dynamics = Dynamics.rough(states, Features.fit(states, len(states), is_coarse=True))
-        covariance = dynamics.scatter.covariance.clone()
+        covariance = dynamics.variance.covariance.clone()
         fresh = capped(noise.covariance, _MOST_NOISE * covariance[:k, :k])
         covariance[:k, :k] -= _NOISE_IN_STEP * fresh
         covariance[k:, :k] = covariance[:k, k:] = 0
-        dynamics = replace(dynamics, scatter=replace(dynamics.scatter, covariance=covariance))
+        dynamics = replace(dynamics, variance=replace(dynamics.variance, covariance=covariance))
         noise = replace(noise, covariance=fresh + 1e-8 * identity(fresh))
         none = means.new_zeros(len(means), layout.moving, layout.moving)
         path = ChainPosterior(means, none, none, 0.0)
@@ -77,7 +77,7 @@ class Fit(NamedTuple):
         states = self.chains.states(layout, self.path.means)
         return replace(states, noise=self.path.covariances.mean(0))
 
-    def improved(self, rounds: int, goal: float = -inf, heed: float = 0.0) -> "Fit":
+    def improved(self, rounds: int, goal: float = -inf, heed: float = 0.0) -> "ChainFit":
         """It stops early if the rounds gain little, or too little to bring the evidence to `goal`.
 
         The logged actions count in the evidence with the weight `heed`.
@@ -100,22 +100,22 @@ class Fit(NamedTuple):
                         break
         return fit
 
-    def _next(self, heed: float) -> "Fit":
+    def _next(self, heed: float) -> "ChainFit":
         path, likelihood, of_actions, model = smooth(self.model, self.chains, self.path.means)
         found = Residuals.of(model, self.chains, path)
         sums = Sums.of(model, self.chains, found)
         revealed = tuple(sums.revealed(model))
         cost = sum(each.cost(model.dynamics.features.numbers) for each in revealed)
         model = with_weights(with_noise(model, self.chains, path, found), *sums.equations(model))
-        return Fit(
+        return ChainFit(
             self.chains, model, path, likelihood + heed * of_actions - cost, of_actions, revealed
         )
 
-    def with_features(self, layout: Layout, features: Features) -> "Fit":
+    def with_features(self, layout: Layout, features: Features) -> "ChainFit":
         """The same functions in other features, as far as those can show them."""
         old, rows = self.model.dynamics, self.states(layout)
         values = old.surface(self.states(old.layout).before, rows.taken)
-        design, noises = features(rows.before, rows.taken), old.scatter.covariance.diagonal()
+        design, noises = features(rows.before, rows.taken), old.variance.covariance.diagonal()
         gram, fits = design.T @ design, []
         for moment, noise, variance in zip(
             values.T @ design, noises, old.targets(rows).var(0), strict=True

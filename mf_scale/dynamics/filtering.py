@@ -11,7 +11,7 @@ from mf_scale.dynamics.geometry import Metric
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.observed import Layout
 from mf_scale.dynamics.quota import Quota
-from mf_scale.dynamics.scatter import Scatter
+from mf_scale.dynamics.residual_variance import ResidualVariance
 from mf_scale.dynamics.state_space import StateSpace
 from mf_scale.ridge.algebra import whitening
 from mf_scale.runtime.devices import moved_to
@@ -35,7 +35,7 @@ class Filter:
 
     layout: Layout
     steps: Surface
-    scatter: Scatter
+    variance: ResidualVariance
     noise: LocalNoise
     whitening: Tensor
     start: Tensor
@@ -52,7 +52,7 @@ class Filter:
         return cls(
             dynamics.layout,
             replace(dynamics.surface, table=table),
-            dynamics.scatter,
+            dynamics.variance,
             model.noise,
             whitening(model.noise.covariance),
             *model.start,
@@ -110,7 +110,7 @@ class Filter:
     def to(self, device: torch.device) -> "Filter":
         parts = {
             name: moved_to(getattr(self, name), device)
-            for name in ("steps", "scatter", "noise", "metric")
+            for name in ("steps", "variance", "noise", "metric")
         }
         return replace(moved_to(self, device), quota=self.quota and self.quota.to(device), **parts)
 
@@ -123,8 +123,8 @@ class Filter:
         steps = self.steps((states + shifts[:, None]).flatten(0, 1), action.repeat(len(shifts), 1))
         here, up, down = steps.unflatten(0, (len(shifts), -1)).split([1, d, d])
         transitions = every[:, :d] + (up - down).permute(1, 2, 0) / (2 * _SHIFT)
-        scales = self.scatter.ratios(states, action)[:, :d].sqrt()
-        shocks = self.scatter.covariance[:d, :d] * scales[:, None] * scales[:, :, None]
+        scales = self.variance.ratios(states, action)[:, :d].sqrt()
+        shocks = self.variance.covariance[:d, :d] * scales[:, None] * scales[:, :, None]
         return states[:, :d] + here[0], transitions @ covariances @ transitions.mT + shocks
 
     def _corrected(

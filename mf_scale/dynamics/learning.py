@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.clues import Clues
 from mf_scale.dynamics.confounding import is_confounded, restarted, reweighted, unheeded, weighted
-from mf_scale.dynamics.em import Fit
+from mf_scale.dynamics.em import ChainFit
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.independent import corrected, shrunk
 from mf_scale.dynamics.local_noise import LocalNoise
@@ -58,7 +58,7 @@ def learn(
         rng.integers(len(chains), size=len(parts[0])), : chains.log.layout.seen
     ]
 
-    def finer(fit: Fit) -> Fit:
+    def finer(fit: ChainFit) -> ChainFit:
         states = fit.states(fit.layout)
         if fit.is_independent:
             states = replace(states, noise=noise.covariance)
@@ -85,7 +85,7 @@ def learn(
 
 
 def _as_seen(
-    fit: Fit, parts: list[Chains], device: torch.device
+    fit: ChainFit, parts: list[Chains], device: torch.device
 ) -> tuple[StateSpace, Observed, Tensor]:
     """Plain regressions on the logged coordinates, with targets that are corrected for their noise."""
     model, features, logs = fit.model, fit.model.dynamics.features, []
@@ -114,7 +114,7 @@ def _as_seen(
 
 
 def _on_all_rows(
-    fit: Fit, parts: list[Chains], device: torch.device
+    fit: ChainFit, parts: list[Chains], device: torch.device
 ) -> tuple[StateSpace, Observed, Tensor]:
     """One pass. Each part adds its normal equations, which are solved whenever the rows have doubled."""
     model, hidden, logs, scores = fit.model, fit.layout.hidden, list[Observed](), []

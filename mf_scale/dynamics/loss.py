@@ -29,7 +29,7 @@ class Forecast(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Worlds:
+class PosteriorDraws:
     """The problems that the log leaves plausible.
 
     Attributes:

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from mf_scale.dynamics.features import Features, Surface
 from mf_scale.dynamics.observed import Layout, Observed
-from mf_scale.dynamics.scatter import Scatter
+from mf_scale.dynamics.residual_variance import ResidualVariance
 from mf_scale.ridge.algebra import cubature, identity
 from mf_scale.ridge.evidence import BlockRidge, Posterior, weights_of
 
@@ -38,7 +38,7 @@ class Dynamics:
     layout: Layout
     features: Features
     posteriors: list[Posterior]
-    scatter: Scatter
+    variance: ResidualVariance
     mean_reward: float
     sample: Observed
 
@@ -50,8 +50,8 @@ class Dynamics:
         fit = BlockRidge.fit(features.blocks(sample.before, sample.taken), targets)
         errors = fit.residuals * fit.inflation.sqrt()
         errors[:, :moving] *= (sample.continues / sample.continues.mean().sqrt())[:, None]
-        scatter = Scatter.fit(sample.layout, sample.before, sample.taken, errors)
-        return cls(sample.layout, features, fit.posteriors, scatter, mean_reward, sample)
+        variance = ResidualVariance.fit(sample.layout, sample.before, sample.taken, errors)
+        return cls(sample.layout, features, fit.posteriors, variance, mean_reward, sample)
 
     @cached_property
     def surface(self) -> Surface:
@@ -60,7 +60,7 @@ class Dynamics:
     @property
     def shocks(self) -> Tensor:
         """The covariance of a typical step."""
-        return self.scatter.covariance[: self.layout.moving, : self.layout.moving]
+        return self.variance.covariance[: self.layout.moving, : self.layout.moving]
 
     def targets(self, rows: Observed) -> Tensor:
         return _targets(rows, self.mean_reward, len(self.posteriors) > self.layout.moving + 1)
@@ -71,7 +71,7 @@ class Dynamics:
         drifts, spreads = self._context_steps(states[:, moving : layout.present])
         means = states[:, : layout.present] + torch.cat([steps, drifts], dim=1)
         means = torch.cat([means, layout.next_past(states, taken)], dim=1)
-        scales = torch.cat([self.scatter.ratios(states, taken)[:, :moving].sqrt(), spreads], dim=1)
+        scales = torch.cat([self.variance.ratios(states, taken)[:, :moving].sqrt(), spreads], dim=1)
         shocks = cubature(torch.block_diag(self.shocks, identity(spreads)))[:, None] * scales
         draws = means + pad(shocks, (0, states.shape[1] - layout.present))
         return Outcomes(draws, self.mean_reward + rewards[:, 0], (1 - ends.sum(1)).clamp(0, 1))

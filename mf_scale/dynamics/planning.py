@@ -14,7 +14,7 @@ from mf_scale.dynamics.check import Backups
 from mf_scale.dynamics.filtering import Filter
 from mf_scale.dynamics.forgetting import averaging
 from mf_scale.dynamics.learning import Learned
-from mf_scale.dynamics.loss import Forecast, Worlds
+from mf_scale.dynamics.loss import Forecast, PosteriorDraws
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
 from mf_scale.ridge.algebra import identity
@@ -103,7 +103,7 @@ def make_plan(
     seen = slice(layout.seen)
     noise[seen, seen] = (noise[seen, seen] + model.noise.covariance) / 2
     if starts is not None:
-        worlds = Worlds(problem, leaned_q, errors, leaves, problem.shares(starts))
+        worlds = PosteriorDraws(problem, leaned_q, errors, leaves, problem.shares(starts))
         forecast = worlds.forecast(cautious_q, noise, habits.chances, trust)
     scatter = float(Backups.of(log.take(_PROBES), dynamics, problem, q).errors.std())
     return Plan(

@@ -95,14 +95,22 @@ class Linearised(NamedTuple):
         causes = torch.cat([chains.seen[at], states[:, k:]], dim=1)
         expected = chains.seen.index_copy(0, at + 1, causes[:, :k] + values[:, :k])
         deviations = model.noise.deviations(expected, chains.at_nodes(*chains.sizes.T))
-        variances = dynamics.scatter.variances(causes, taken)
+        variances = dynamics.variance.at(causes, taken)
         scaled = deviations[at] * of_reward[:, :k]
         blur = ((scaled @ model.noise.covariance) * scaled).sum(1)
         variances[:, d].clamp_min_(_LEAST_REWARD_NOISE * blur)
         weights = 1 / variances
         weights[:, :d] *= rows.continues[:, None]
-        transitions = slopes[:, :d] + identity(means)
-        scatter = errors, variances, weights
         return cls(
-            rows, causes, raws, *scatter, transitions, of_reward, surprises, loadings, deviations
+            rows=rows,
+            causes=causes,
+            raws=raws,
+            errors=errors,
+            variances=variances,
+            weights=weights,
+            transitions=slopes[:, :d] + identity(means),
+            slopes=of_reward,
+            surprises=surprises,
+            loadings=loadings,
+            deviations=deviations,
         )

@@ -7,7 +7,7 @@ from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
 from mf_scale.dynamics.chains import Chains
-from mf_scale.dynamics.em import Fit
+from mf_scale.dynamics.em import ChainFit
 from mf_scale.dynamics.features import Features
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.ridge.algebra import second_moments
@@ -26,7 +26,9 @@ _RULED_OUT = 10  # In log odds against the best shape.
 _RUNNING = 2.0  # The width of a running mean, in steps.
 
 
-def structures(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fit]) -> Iterator[Fit]:
+def structures(
+    chains: Chains, noise: LocalNoise, refine: Callable[[ChainFit], ChainFit]
+) -> Iterator[ChainFit]:
     """The best fit, and then those of other shapes that the log does not rule out.
 
     Coarse features find the candidates. `refine` adds the fine ones, as misfit can pass for memory.
@@ -34,14 +36,14 @@ def structures(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fit]) 
     known = int(((chains.past >= 0).double().mean(0) > _LEAST_KNOWN).sum())
     each_lag = chains.log.design.lasting.shape[1] * (1 + chains.log.layout.seen)
     most = min(known, _MOST_PAST_FEATURES // each_lag)
-    longest = Fit.first(chains, most, noise, chains.seen[:, :0]).improved(_ROUNDS)
+    longest = ChainFit.first(chains, most, noise, chains.seen[:, :0]).improved(_ROUNDS)
     coarse = _shortened(longest)
     coarse = coarse if coarse is longest else coarse.improved(_ROUNDS)
     fit = refine(coarse)
     if (shorter := _shortened(fit)).layout != fit.layout:
         fit = refine(shorter)
     dynamics = fit.model.dynamics
-    unexplained = dynamics.scatter.covariance.diagonal() / dynamics.targets(dynamics.sample).var(0)
+    unexplained = dynamics.variance.covariance.diagonal() / dynamics.targets(dynamics.sample).var(0)
     if known < 2 or unexplained[: fit.layout.seen].max() < _NEGLIGIBLE:
         yield fit
         return
@@ -51,7 +53,7 @@ def structures(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fit]) 
     coarse_goal, goal = (each.evidence + heed * each.of_actions + cost for each in (coarse, fit))
     # A hidden cause takes over the faint effects that follow the delay.
     delay = min(_delay(longest), coarse.layout.lags)
-    hidden = Fit.first(chains, delay, noise, _lasting_errors(longest, delay))
+    hidden = ChainFit.first(chains, delay, noise, _lasting_errors(longest, delay))
     hidden = hidden.improved(_HIDDEN_ROUNDS, coarse_goal, heed)
     shapes, best = [coarse, hidden, longest], fit
     if hidden.evidence > coarse_goal:
@@ -71,7 +73,7 @@ def structures(chains: Chains, noise: LocalNoise, refine: Callable[[Fit], Fit]) 
             yield fit if each is coarse else refine(each)
 
 
-def _shortened(fit: Fit) -> Fit:
+def _shortened(fit: ChainFit) -> ChainFit:
     """Without the earliest actions, as far as they have no effect."""
     cost = _COST + _LAG_COST_PER_ROW * len(fit.chains)
     acting = (lag for lag in range(1, 1 + fit.layout.lags) if _log_odds(fit, lag) > cost)
@@ -83,13 +85,13 @@ def _shortened(fit: Fit) -> Fit:
     )
 
 
-def _log_odds(fit: Fit, lag: int) -> float:
+def _log_odds(fit: ChainFit, lag: int) -> float:
     """That the action so many steps ago has an effect, for the target that shows it best."""
     features = fit.model.dynamics.features
     return max(each.log_odds(features.numbers, features.lags == lag) for each in fit.revealed)
 
 
-def _delay(fit: Fit) -> int:
+def _delay(fit: ChainFit) -> int:
     """The last lag at which an action has a strong effect on the population."""
     dynamics, rows = fit.model.dynamics, fit.model.dynamics.sample
     design = dynamics.features(rows.before, rows.taken)
@@ -99,7 +101,7 @@ def _delay(fit: Fit) -> int:
     return int((sizes >= _STRONG * sizes.max()).nonzero().max())
 
 
-def _lasting_errors(fit: Fit, lags: int) -> Tensor:
+def _lasting_errors(fit: ChainFit, lags: int) -> Tensor:
     """(nodes, 1) a guess at a hidden cause: the running mean of what so many lags leave unexplained."""
     dynamics, rows = fit.model.dynamics, fit.states(fit.layout)
     later = rows.before[:, fit.layout.present + lags * rows.design.lasting.shape[1] :]

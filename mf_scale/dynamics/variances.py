@@ -28,12 +28,12 @@ def with_noise(
     used = near.errors.new_tensor([each.freedom for each in dynamics.posteriors]) / len(rows)
     errors, counts = near.errors / (1 - used.clamp_max(0.5)).sqrt(), near.weights > 0
     misfits = (errors.square() + LEAST_VARIANCE) * near.weights
-    scatter = dynamics.scatter.updated(near.causes, rows.taken, misfits, found.resolved * counts)
+    variance = dynamics.variance.updated(near.causes, rows.taken, misfits, found.resolved * counts)
     scales = near.weights.sqrt()[:, :, None] * near.weights.sqrt()[:, None]
     moments = ((errors[:, :, None] * errors[:, None] + found.unresolved) * scales).mean(0)
     moments += 1e-3 * identity(moments)
-    scales = (scatter.covariance.diagonal() / moments.diagonal()).sqrt()
-    scatter = replace(scatter, covariance=moments * scales.outer(scales))
+    scales = (variance.covariance.diagonal() / moments.diagonal()).sqrt()
+    variance = replace(variance, covariance=moments * scales.outer(scales))
 
     # The reward is compared with the states that the other looks give, as it has pulled these to it.
     own = (path.covariances[chains.at] * near.loadings[:, None]).sum(2)
@@ -57,7 +57,7 @@ def with_noise(
     scales **= (1 - (shares - model.on_sample).abs().sum()).relu()
     noise = replace(noise, covariance=noise.covariance * scales * scales[:, None])
 
-    dynamics = replace(dynamics, scatter=scatter, sample=rows)
+    dynamics = replace(dynamics, variance=variance, sample=rows)
     return replace(
         model, dynamics=dynamics, noise=noise, start=start_of(chains, path), on_sample=shares
     )

@@ -217,7 +217,7 @@ def _noisy_rewards(model: StateSpace, step: Step, rng: np.random.Generator) -> T
     shifts = pad(shifts, (0, states.shape[1] - layout.seen))
     change = dynamics.surface(states + shifts, taken) - dynamics.surface(states - shifts, taken)
     normal = torch.from_numpy(rng.standard_normal((count, 1)))
-    noise = change / 2 + normal * dynamics.scatter.variances(states, taken).sqrt()
+    noise = change / 2 + normal * dynamics.variance.at(states, taken).sqrt()
     return step.outcomes.rewards + noise[:, layout.moving]
 
 

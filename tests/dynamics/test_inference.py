@@ -96,7 +96,7 @@ def true_model():
     dynamics = replace(
         rough,
         posteriors=[fit._replace(mean=mean) for fit, mean in fits],
-        scatter=replace(rough.scatter, covariance=covariance, slopes=0 * rough.scatter.slopes),
+        variance=replace(rough.variance, covariance=covariance, slopes=0 * rough.variance.slopes),
         mean_reward=0.0,
     )
     start = tuple(map(torch.tensor, START))

@@ -16,7 +16,7 @@ _PRIOR_ROWS, _MOST_RATIO, _MOST_MISFIT = 20, 10, 20
 
 @stored()
 @dataclass(frozen=True, eq=False)
-class Scatter:
+class ResidualVariance:
     """A typical `covariance`, and log variances that are quadratic in what is visible of the state."""
 
     covariance: Tensor
@@ -24,7 +24,9 @@ class Scatter:
     layout: Layout
 
     @classmethod
-    def fit(cls, layout: Layout, points: Tensor, taken: Tensor, errors: Tensor) -> "Scatter":
+    def fit(
+        cls, layout: Layout, points: Tensor, taken: Tensor, errors: Tensor
+    ) -> "ResidualVariance":
         covariance = second_moments(errors) + LEAST_VARIANCE * identity(errors)
         slopes = errors.new_zeros(
             _design(layout.visible(points[:1]), taken[:1]).shape[1], errors.shape[1]
@@ -32,13 +34,13 @@ class Scatter:
         found, squares = cls(covariance, slopes, layout), errors.square() + LEAST_VARIANCE
         for _ in range(4):
             found = found.updated(
-                points, taken, squares / found.variances(points, taken), torch.ones_like(errors)
+                points, taken, squares / found.at(points, taken), torch.ones_like(errors)
             )
         return found
 
     def updated(
         self, states: Tensor, taken: Tensor, misfits: Tensor, expected: Tensor
-    ) -> "Scatter":
+    ) -> "ResidualVariance":
         """One step of a gamma regression, toward squared errors over variances that are as `expected`."""
         design, misfits = (
             _design(self.layout.visible(states), taken),
@@ -49,14 +51,14 @@ class Scatter:
         weights = (expected + misfits / levels).T[:, None] / 2
         information = (design.T * weights) @ design + _PRIOR_ROWS * identity(design)
         slopes = self.slopes + torch.linalg.solve(information, scores).T
-        return Scatter(self.covariance * levels.outer(levels).sqrt(), slopes, self.layout)
+        return ResidualVariance(self.covariance * levels.outer(levels).sqrt(), slopes, self.layout)
 
     def ratios(self, states: Tensor, taken: Tensor) -> Tensor:
         """Each outcome's variance there, over its typical one."""
         exponents = _design(self.layout.visible(states), taken) @ self.slopes
         return exponents.exp().clamp(1 / _MOST_RATIO, _MOST_RATIO)
 
-    def variances(self, states: Tensor, taken: Tensor) -> Tensor:
+    def at(self, states: Tensor, taken: Tensor) -> Tensor:
         return self.ratios(states, taken) * self.covariance.diagonal()
 
 
