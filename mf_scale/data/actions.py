@@ -122,7 +122,8 @@ class ActionSet:
         if not self.levers:
             return np.arange(len(self))
         counts = np.array([len(lever.levels) for lever in self.levers.each])
-        wanted = np.where(self._are_dials, np.minimum(counts, _PARTS_OF_DIAL), counts)
+        are_dials = [lever.is_dial for lever in self.levers.each]
+        wanted = np.where(are_dials, np.minimum(counts, _PARTS_OF_DIAL), counts)
         parts = np.maximum(shared_out(wanted, _MOST_REGIONS), 2)
         return np.unique(self._cells * parts // counts, axis=0, return_inverse=True)[1]
 
@@ -139,7 +140,10 @@ class ActionSet:
         def described(rows: np.ndarray) -> str:
             assert self.levers
             ends = zip(self.levers.names, rows.min(axis=0), rows.max(axis=0), strict=True)
-            return ", ".join(f"{k}={a:g}" + f" to {b:g}" * int(a < b) for k, a, b in ends)
+            return ", ".join(
+                f"{name}={low:g} to {high:g}" if low < high else f"{name}={low:g}"
+                for name, low, high in ends
+            )
 
         return np.array([described(as_rows(self.labels[has > 0])) for has in self.in_region.T])
 
@@ -148,9 +152,7 @@ class ActionSet:
         """(A, A) flags for the actions that differ clearly. A margin is over one of those."""
         if not self.levers:
             return ~np.eye(len(self), dtype=bool)
-        least = (
-            self._are_dials * _CLEARLY_APART * [len(each.levels) - 1 for each in self.levers.each]
-        )
+        least = [_CLEARLY_APART * (len(e.levels) - 1) if e.is_dial else 0 for e in self.levers.each]
         return (np.abs(self._cells[:, None] - self._cells) > least).any(axis=2)
 
     @cached_property
@@ -191,11 +193,6 @@ class ActionSet:
     def _cells(self) -> np.ndarray:
         assert self.levers
         return self.levers.cells(self.labels)
-
-    @property
-    def _are_dials(self) -> np.ndarray:
-        assert self.levers
-        return np.array([lever.is_dial for lever in self.levers.each])
 
 
 def levers_for(steps: Steps, ranges: Sequence[Range] | None) -> Levers | None:

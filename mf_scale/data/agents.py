@@ -1,17 +1,16 @@
 """A log in which every agent has its own action."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mf_scale.data.arrays import as_numbers, one_per_row, require_finite, to_numpy
-from mf_scale.data.coded import Coded
-from mf_scale.data.labels import as_labels, encode, warn_of_spellings
+from mf_scale.data.arrays import as_numbers, require_finite, to_numpy
+from mf_scale.data.labels import as_episodes, encode, warn_of_spellings
 from mf_scale.data.outliers import far_rewards, screen_rewards
-from mf_scale.data.populations import Populations, as_populations
+from mf_scale.data.populations import Populations, as_populations, read_agents
 from mf_scale.data.report import Report
-from mf_scale.data.scattered import Scattered
+from mf_scale.data.weights import per_agent, shape_of
 from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
@@ -68,17 +67,16 @@ class AgentTransitions:
         _require_paired(before, after)
         before.require_finite_in_memory("states")
         self._mean_weights = before.mean_weights()
-        self.actions = _by_agent("actions", actions, before)
+        self.actions = per_agent("actions", actions, before.sizes)
         self.labels = _labels_of(self.actions)
-        is_by_step = len(before) < len(before.values) and _shape(rewards) == (len(before),)
-        numbers = rewards if is_by_step else _by_agent("rewards", rewards, before)
-        self.rewards = as_numbers("rewards", to_numpy(numbers) if is_by_step else numbers)
+        if shape_of(rewards) != (len(before),):
+            rewards = per_agent("rewards", rewards, before.sizes)
+        self.rewards = to_numpy(as_numbers("rewards", rewards))
         require_finite("rewards", self.rewards)
         self.episodes = None
         if episodes is not None:
-            given = as_labels("episodes", episodes)
-            self.episodes = one_per_row("episodes", given, len(before), "transition")
-            encode("episodes", self.episodes)
+            labels, codes = as_episodes(episodes, len(before), "transition")
+            self.episodes = labels[codes]
 
     def __len__(self) -> int:
         return len(self.states)
@@ -98,10 +96,10 @@ class AgentTransitions:
         weights = weights / self._mean_weights[steps]
         if not np.isfinite(states).all():
             self.states.require_finite("states")
-        actions = _taken(self.actions, rows).astype(self.labels.dtype)
-        rewards = (
-            _taken(self.rewards, rows) if self.has_agent_rewards else np.full(len(steps), np.nan)
-        )
+        labels = mapped.read(self.actions, rows).astype(self.labels.dtype)
+        rewards = np.full(len(steps), np.nan)
+        if self.has_agent_rewards:
+            rewards = mapped.read(self.rewards, rows)
         after = read_states(self.next_states, rows)[1]
         if not np.isfinite(own := after[:, : self.states.width]).all():
             is_wrong = ~np.isfinite(own).all(axis=1) & ~np.isnan(own).all(axis=1)
@@ -110,9 +108,8 @@ class AgentTransitions:
                     f"next_states[{steps[is_wrong.argmax()]}] has an agent with some cells NaN or "
                     "infinite; fill them in, or make the whole row NaN if the agent left."
                 )
-        return AgentRows(
-            steps, states, np.searchsorted(self.labels, actions), rewards, after, weights
-        )
+        actions = np.searchsorted(self.labels, labels)
+        return AgentRows(steps, states, actions, rewards, after, weights)
 
     def fingerprint(self) -> Tree:
         """What tells one log from another. The keys are worded for error messages."""
@@ -137,10 +134,11 @@ def read_states(populations: Populations, rows: slice | np.ndarray) -> tuple[np.
     """Some agents' populations, their states followed by any context, and their weights."""
     numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
     owners = np.searchsorted(populations.offsets, numbers, "right") - 1
-    states, weights = _taken(populations.values, rows), populations.weights
+    agents, weights = read_agents(populations, rows)
+    states = to_numpy(agents)
     if populations.context is not None:
         states = np.column_stack([states, populations.context[owners]])
-    return owners, states, np.ones(len(owners)) if weights is None else _taken(weights, rows)
+    return owners, states, np.ones(len(owners)) if weights is None else weights
 
 
 def screen_agents(log: AgentTransitions) -> list[str]:
@@ -155,16 +153,6 @@ def screen_agents(log: AgentTransitions) -> list[str]:
     return screen_rewards(far_rewards(log.rewards), locate)
 
 
-def _taken(table: Any, rows: slice | np.ndarray) -> np.ndarray:
-    if isinstance(rows, slice):
-        return to_numpy(mapped.read(table, rows))
-    if isinstance(table, Coded):
-        return table.gather(rows)
-    if isinstance(table, Scattered):
-        return np.concatenate([to_numpy(table[row : row + 1]) for row in rows.tolist()])
-    return to_numpy(mapped.gather(table, rows))
-
-
 def _require_paired(before: Populations, after: Populations) -> None:
     if not np.array_equal(before.offsets, after.offsets) or before.width != after.width:
         raise InputError(
@@ -177,31 +165,6 @@ def _require_paired(before: Populations, after: Populations) -> None:
         raise InputError(
             "masks apply only to an action for the whole population; leave allowed out."
         )
-
-
-def _shape(given: Any) -> tuple[int, ...]:
-    if isinstance(given, Sequence) and len(given):
-        return (len(given), *np.shape(given[0]))
-    return np.shape(given)
-
-
-def _by_agent(name: str, given: Any, populations: Populations) -> np.ndarray:
-    """One flat array, which for a memory map is a view."""
-    sizes, count = populations.sizes, len(populations.values)
-    given = list(given) if getattr(given, "dtype", None) == np.dtype(object) else given
-    if isinstance(given, list | tuple) and len(shape := _shape(given)) > 1:
-        fits = list(map(len, given)) == sizes.tolist()
-        flat = np.concatenate([as_labels(name, each) for each in given])
-    else:
-        array = given if isinstance(given, np.memmap) else to_numpy(given)
-        flat, shape = array.reshape(-1), array.shape
-        fits = shape == (count,) or (shape[:2] == (len(sizes), sizes[0]) and not np.ptp(sizes))
-    if not fits or len(flat) != count:
-        raise InputError(
-            f"{name} has shape {shape}, but states has {len(sizes):,} populations with {count:,} "
-            "agents in all; give one entry for each agent."
-        )
-    return flat
 
 
 def _labels_of(actions: np.ndarray) -> np.ndarray:

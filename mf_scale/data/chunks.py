@@ -1,9 +1,9 @@
 """Joining chunks into one log, whose agents are read again on each pass instead of being kept."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from itertools import count
+from itertools import count, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,6 @@ from mf_scale.data.store import Outline, Part, Store
 from mf_scale.errors import DataWarning, EmptyError, InputError, warn
 from mf_scale.parallel.ranks import Ranks, alone, current_ranks
 from mf_scale.runtime.blocks import balance
-from mf_scale.storage import Tree
 from mf_scale.storage.records import from_tree, stored, to_tree
 from mf_scale.storage.trees import digest
 
@@ -54,38 +53,37 @@ class _ChunkedStore(Store):
         costs: Sequence[int] | None,
         actions: np.ndarray,
     ) -> None:
-        self._chunks, self._records, self._names, self._costs = chunks, records, names, costs
-        self._record_of_part = [record for record in records for _ in record.outlines]
+        self._chunks, self._names, self._costs = chunks, names, costs
+        self._fingerprints = {record.number: record.fingerprint for record in records}
+        self._chunk_of_part = [record.number for record in records for _ in record.outlines]
         super().__init__(self, [each for record in records for each in record.outlines], actions)
 
     def __iter__(self) -> Iterator[Part]:
-        return (part for _, part in self.select(range(len(self._record_of_part))))
+        return (part for _, part in self.select(range(len(self.outlines))))
 
     def select(self, places: Collection[int]) -> Iterator[tuple[int, Part]]:
-        wanted = {self._record_of_part[place].number for place in places}
-        records, first, seen = {record.number: record for record in self._records}, 0, 0
-        wanted |= set(range(len(self._names))) - records.keys()  # Empty chunks must stay empty.
-        for seen, (name, log) in enumerate(_read(self._chunks, wanted.__contains__), 1):
-            record = records.get(seen - 1)
-            if seen > len(self._names) or (record is None and log is not None):
+        # The chunks that were empty are read too, as they must stay so.
+        skipped = self._fingerprints.keys() - {self._chunk_of_part[place] for place in places}
+        entries = _read(self._chunks, lambda number: number not in skipped)
+        for number, (known, entry) in enumerate(zip_longest(self._names, entries)):
+            if known is None or entry is None:
+                raise _changed(known or entry[0])
+            name, log = entry
+            found = None if log is None else _fingerprint(log)
+            if number not in skipped and found != self._fingerprints.get(number):
                 raise _changed(name)
-            if record is not None and record.number in wanted:
-                if log is None or record.fingerprint != _fingerprint(log):
-                    raise _changed(name)
-                inside = [k for k in range(len(record.outlines)) if first + k in places]
+            if log is not None:
+                first = bisect_left(self._chunk_of_part, number)
+                inside = [k for k in range(len(log.store.outlines)) if first + k in places]
                 for k, (_, populations) in log.store.select(inside):
-                    name = record.outlines[k].name
+                    name = self.outlines[first + k].name
                     yield first + k, (name, populations.aligned(self.names, name))
-            first += len(record.outlines) if record else 0
-        if seen < len(self._names):
-            raise _changed(self._names[seen])
 
     def readers(self, ranks: int) -> list[int]:
-        reader = _reader(self._costs, ranks)
-        return [reader(record.number) for record in self._record_of_part]
+        return list(map(_reader(self._costs, ranks), self._chunk_of_part))
 
     def fingerprint(self) -> str:
-        return digest({"chunks": [record.fingerprint for record in self._records]})
+        return digest({"chunks": list(self._fingerprints.values())})
 
 
 def join(chunks: Chunks, costs: Sequence[int] | None = None) -> Log:
@@ -132,25 +130,31 @@ def joined_steps(named: dict[str, Steps], firsts: np.ndarray, episode: np.ndarra
         if (each.propensity is None) != (steps[0].propensity is None):
             lacking = name if each.propensity is None else first
             raise InputError(f"{lacking} has no propensities; give them in every part or in none.")
-    chances = [each.propensity for each in steps if each.propensity is not None]
     shifts = firsts.repeat(list(map(len, steps)))
-    state, reward, next_state, terminal = (
-        np.concatenate([getattr(each, column) for each in steps])
-        for column in ("state", "reward", "next_state", "terminal")
-    )
+
+    def column(name: str) -> Any:
+        parts = [getattr(each, name) for each in steps]
+        return None if parts[0] is None else np.concatenate(parts)
+
     tables = [each.labels for each in steps]
     labels, places = encode_actions(np.concatenate(tables))
-    action = _recoded(places, tables, [each.action for each in steps])
-    joined = Steps(labels, state + shifts, action, reward, next_state + shifts, terminal, episode)
-    return replace(joined, propensity=np.concatenate(chances)) if chances else joined
+    return Steps(
+        labels=labels,
+        state=column("state") + shifts,
+        action=_recoded(places, tables, [each.action for each in steps]),
+        reward=column("reward"),
+        next_state=column("next_state") + shifts,
+        terminal=column("terminal"),
+        episode=episode,
+        propensity=column("propensity"),
+    )
 
 
 def _record(
     chunks: Chunks, costs: Sequence[int] | None, ranks: Ranks
 ) -> tuple[list[_Record], list[str]]:
     """Make the first pass. Returns the records of the non-empty chunks, and the names of all."""
-    reader, records, names = _reader(costs, ranks.size), [], []
-    source: Tree = {}
+    reader, records, names, first = _reader(costs, ranks.size), [], [], None
 
     def is_read(number: int) -> bool:
         # Chunks from a function have no file names, so the ranks compare the first chunk.
@@ -163,12 +167,14 @@ def _record(
             continue
         record = _Record.of(number, name, log)
         if number == 0 and costs is None:
-            source["their first chunk"] = record.fingerprint
+            first = record.fingerprint
         if reader(number) == ranks.rank:
             records.append(record)
     if ranks.size > 1:
         listed = digest({"names": names, "costs": costs})
-        ranks.require_same({"the number of chunks": len(names), "their files": listed} | source)
+        ranks.require_same(
+            {"the number of chunks": len(names), "their files": listed, "their first chunk": first}
+        )
         found = ranks.gathered({"records": to_tree(records)})
         records = [from_tree(_Record, tree) for each in found for tree in each["records"]]
     return sorted(records, key=lambda record: record.number), names
@@ -205,7 +211,7 @@ def _episodes(records: list[_Record]) -> tuple[np.ndarray | None, np.ndarray | N
     tables = [record.episodes for record in records if record.episodes is not None]
     if not tables:
         return None, None
-    if lacking := [r.name for r in records if r.episodes is None or r.steps.episode is None]:
+    if lacking := [r.name for r in records if r.episodes is None]:
         raise InputError(f"{lacking[0]} has no episodes; give them in every chunk or in none.")
     episodes, places = np.unique(np.concatenate(tables), return_inverse=True)
     is_run = np.repeat([record.is_trajectories for record in records], list(map(len, tables)))

@@ -54,14 +54,11 @@ class Coded:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
         return self._expand(mapped.read(self._cells, rows))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
-
-    def gather(self, rows: np.ndarray) -> np.ndarray:
-        return self._expand(mapped.gather(self._cells, rows))
 
     def _expand(self, cells: np.ndarray) -> np.ndarray:
         if self._is_plain:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import numpy as np
 import torch
 
-from mf_scale.data.arrays import to_numpy
+from mf_scale.data.arrays import one_per_row, to_numpy
 from mf_scale.data.names import Names, are_default, names_of, without_index
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.runtime.text import folded
@@ -67,6 +67,11 @@ def is_dial(values: np.ndarray) -> bool:
     return bool((values % 1).any()) or len(np.unique(values)) > _MOST_DISCRETE
 
 
+def are_levers(labels: np.ndarray) -> bool:
+    """Whether these actions are levers, whatever a fit's `action_space` says."""
+    return bool(labels.dtype.names) or len(labels) > MAX_ACTIONS
+
+
 def lever_names(labels: np.ndarray) -> list[str]:
     return list(labels.dtype.names or ["action"])
 
@@ -85,28 +90,25 @@ def masked_levels(labels: np.ndarray) -> tuple[tuple[int, float], ...]:
     found = []
     for lever, column in enumerate(as_rows(labels).T):
         values = np.unique(column)
-        is_plain = not labels.dtype.names and len(values) <= MAX_ACTIONS
-        if is_plain or (len(values) <= _MOST_MASKED and not (values % 1).any()):
+        if not are_levers(labels) or (len(values) <= _MOST_MASKED and not (values % 1).any()):
             found += [(lever, value) for value in values.tolist()]
     return tuple(found)
 
 
 def mask_labels(names: Sequence[str], masked: Sequence[Sequence[float]]) -> np.ndarray:
     """Such as "testing=1". A lone lever's are its values."""
-    texts = [f"{names[int(k)]}=" * (len(names) > 1) + f"{value:.15g}" for k, value in masked]
-    return np.array(texts, str)
+    form = "{name}={value:.15g}" if len(names) > 1 else "{value:.15g}"
+    return np.array([form.format(name=names[int(k)], value=value) for k, value in masked], str)
 
 
 def mask_columns(labels: np.ndarray) -> np.ndarray:
     """What the columns of a log's masks are about."""
-    if labels.dtype.names or len(labels) > MAX_ACTIONS:
-        return mask_labels(lever_names(labels), masked_levels(labels))
-    return labels
+    return mask_labels(lever_names(labels), masked_levels(labels)) if are_levers(labels) else labels
 
 
 def columns_needed(labels: np.ndarray) -> np.ndarray:
     """(labels, any) the columns of a mask that must all allow each action."""
-    if not labels.dtype.names and len(labels) <= MAX_ACTIONS:
+    if not are_levers(labels):
         return np.arange(len(labels))[:, None]
     rows, masked = as_rows(labels), np.array(masked_levels(labels)).reshape(-1, 2)
     levers, firsts = np.unique(masked[:, 0].astype(int), return_index=True)
@@ -204,6 +206,11 @@ def _unboxed(name: str, objects: list[Any], rows: np.ndarray) -> np.ndarray:
     if labels.tolist() != items:
         raise InputError(f"{name} has labels that NumPy would alter; give them as plain strings.")
     return labels
+
+
+def as_episodes(given: Any, rows: int, unit: str) -> tuple[np.ndarray, np.ndarray]:
+    """`encode` for one label in each of `rows`, which errors call a `unit`."""
+    return encode("episodes", one_per_row("episodes", as_labels("episodes", given), rows, unit))
 
 
 def encode_actions(

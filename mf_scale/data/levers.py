@@ -56,10 +56,8 @@ class Lever:
 
     def stands_for(self, value: float) -> np.ndarray:
         """A flag for each level. None is set if the fitted rows never came near the value."""
-        distances = np.abs(np.array(self.levels) - value)
-        return (np.arange(len(distances)) == self.nearest(np.array(value))) & (
-            distances <= self.reach
-        )
+        is_nearest = np.arange(len(self.levels)) == self.nearest(np.array(value))
+        return is_nearest & (np.abs(np.array(self.levels) - value) <= self.reach)
 
 
 @stored()

@@ -1,22 +1,13 @@
 """Building a log from the arrays of independent transitions or of trajectories."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mf_scale.data.arrays import as_column, as_flags, one_per_row, require_finite
-from mf_scale.data.labels import (
-    as_actions,
-    as_labels,
-    encode,
-    encode_actions,
-    is_missing,
-    mask_columns,
-)
-from mf_scale.data.names import UNNAMED
+from mf_scale.data.labels import as_actions, as_episodes, encode_actions, is_missing, mask_columns
 from mf_scale.data.populations import Populations, as_populations
-from mf_scale.data.propensities import as_propensities
+from mf_scale.data.propensities import with_propensities
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.errors import EmptyError, InputError
@@ -59,10 +50,10 @@ def independent(
     terminal = _terminals(terminals, count, "transition")
     episode = None
     if episodes is not None:
-        episodes, episode = encode("episodes", _labels("episodes", episodes, count, "transition"))
+        episodes, episode = as_episodes(episodes, count, "transition")
     state = np.arange(count)
     steps = Steps(labels, state, action, reward, count + state, terminal, episode)
-    steps = _with_propensities(steps, propensities, state, count, "transition")
+    steps = with_propensities(steps, propensities, state, count, "transition")
     return Log(_checked_store(labels, states=before, next_states=after), steps, episodes)
 
 
@@ -76,8 +67,7 @@ def trajectories(
 ) -> Log:
     """See `Transitions.from_trajectories`."""
     visited = as_populations("populations", populations)
-    episodes = _labels("episodes", episodes, len(visited), "population")
-    episodes, episode = encode("episodes", episodes)
+    episodes, episode = as_episodes(episodes, len(visited), "population")
     successor = _successors(episode)
     is_last = successor == np.arange(len(visited))
     taken = as_actions(actions)
@@ -109,25 +99,14 @@ def trajectories(
     state = logged[rows]
     after = successor[state]
     steps = Steps(labels, state, action, reward[rows], after, terminal[rows], episode[state])
-    steps = _with_propensities(steps, propensities, rows, len(logged), "action")
+    steps = with_propensities(steps, propensities, rows, len(logged), "action")
     return Log(_checked_store(labels, populations=visited), steps, episodes, is_trajectories=True)
-
-
-def _with_propensities(steps: Steps, given: Any, rows: np.ndarray, count: int, unit: str) -> Steps:
-    if given is None:
-        return steps
-    return replace(steps, propensity=as_propensities(given, steps, rows, count, unit))
 
 
 def _checked_store(labels: np.ndarray, **parts: Populations) -> Store:
     for name, part in parts.items():
         part.require_finite_in_memory(name)
-    wanted = UNNAMED.with_actions(mask_columns(labels))
-    return Store([(name, part.aligned(wanted, name)) for name, part in parts.items()])
-
-
-def _labels(name: str, given: Any, rows: int, unit: str) -> np.ndarray:
-    return one_per_row(name, as_labels(name, given), rows, unit)
+    return Store(list(parts.items()), labels=mask_columns(labels))
 
 
 def _terminals(given: Any, rows: int, unit: str) -> np.ndarray:

@@ -22,21 +22,19 @@ class ColumnNames(NamedTuple):
     context: Names = None
     allowed: Names = None
 
-    @classmethod
-    def first_of(cls, several: Iterable["ColumnNames"]) -> "ColumnNames":
-        """For each field, the first names that are known."""
-        return cls(*map(first_names, zip(*several, strict=True)))
-
     def arranged(
         self, wanted: "ColumnNames", where: str, context: Any, allowed: Any
-    ) -> tuple[Any, Any]:
-        """The context and masks that have these names, with their columns in the `wanted` order."""
+    ) -> tuple["ColumnNames", Any, Any]:
+        """The context and masks that have these names, in the `wanted` order, and their new names."""
         if order := order_of(self.context, wanted.context, f"the context of {where}"):
             context = None if context is None else context[:, order]
         order = order_of(*spelt_alike(self.allowed, wanted.allowed), f"allowed of {where}")
-        if order and len(order) == len(self.allowed or ()):  # Another chunk may log the rest.
-            allowed = None if allowed is None else allowed[:, order]
-        return context, allowed
+        if len(self.allowed or ()) != len(wanted.allowed or ()):  # Another chunk may log the rest.
+            wanted = wanted._replace(allowed=None)
+        elif order and allowed is not None:
+            allowed = allowed[:, order]
+        names = (own and (other or own) for own, other in zip(self, wanted, strict=True))
+        return ColumnNames(*names), context, allowed
 
     def with_actions(self, labels: np.ndarray | None) -> "ColumnNames":
         return self._replace(allowed=None if labels is None else tuple(map(str, labels.tolist())))

@@ -1,6 +1,5 @@
 """Named arrays in one .npz file, or in a folder with one .npy file for each."""
 
-import shutil
 import tempfile
 import zipfile
 import zlib
@@ -81,10 +80,7 @@ def _unpack(archive: Any, key: str) -> np.ndarray:
     if name not in zipped.namelist() or zipped.getinfo(name).file_size <= _LARGEST_UNPACKED:
         return archive[key]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = Path(folder, "array.npy")
-        with zipped.open(name) as packed, path.open("wb") as file:
-            shutil.copyfileobj(packed, file, 2**22)
-        return np.lib.format.open_memmap(path, mode="r")
+        return np.lib.format.open_memmap(zipped.extract(name, folder), mode="r")
 
 
 def _map_array(path: Path) -> np.ndarray:
@@ -96,8 +92,6 @@ def _map_array(path: Path) -> np.ndarray:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except InputError:
-        raise
     except (ValueError, EOFError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         if "object" in str(error).lower():
             raise InputError(

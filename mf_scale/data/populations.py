@@ -82,9 +82,17 @@ class Populations:
         values = without_keys(values) if offsets is None else values
         is_list = offsets is None and isinstance(values, list)
         tables = [without_index(each, fitted) for each in (values if is_list else [values])]
-        values = tables if is_list else tables[0]
         self.names = ColumnNames(first_names(map(names_of, tables)))
-        self.values, self.offsets = _flatten(name, values, offsets, self.names.state)
+        if is_list:
+            self.values, self.offsets = _join(name, tables, self.names.state)
+        elif offsets is None:
+            self.values, self.offsets = _flatten(name, tables[0])
+        else:
+            self.values = as_numbers(name, tables[0])
+            self.offsets = _checked_offsets(offsets, tuple(self.values.shape))
+        _require_agents(name, self.sizes)
+        if self.width == 0:
+            raise InputError(f"{name} has no columns; give each agent at least one number.")
         self.weights = self.context = self.allowed = None
         if isinstance(self.values, torch.Tensor) and any(each.requires_grad for each in tables):
             self.tracked = torch.cat(
@@ -103,14 +111,12 @@ class Populations:
 
     def aligned(self, wanted: ColumnNames, where: str) -> "Populations":
         """These populations, with their named columns in the order of `wanted`."""
-        found, result = self.names, copy(self)
-        if order := order_of(found.state, wanted.state, where):
+        result = copy(self)
+        if order := order_of(self.names.state, wanted.state, where):
             result.values = to_numpy(self.values)[:, order]
-        result.context, result.allowed = found.arranged(wanted, where, self.context, self.allowed)
-        if len(found.allowed or ()) != len(wanted.allowed or ()):
-            wanted = wanted._replace(allowed=None)  # Such masks were left as they are.
-        pairs = zip(found, wanted, strict=True)
-        result.names = ColumnNames(*(own and (other or own) for own, other in pairs))
+        result.names, result.context, result.allowed = self.names.arranged(
+            wanted, where, self.context, self.allowed
+        )
         return result
 
     def __len__(self) -> int:
@@ -197,52 +203,15 @@ def as_populations(
 
 
 def take_rows(populations: Populations, rows: np.ndarray) -> Populations:
-    chosen = copy(populations)
-    sizes = populations.offsets[rows + 1] - populations.offsets[rows]
-    chosen.offsets = np.concatenate([[0], np.cumsum(sizes)])
-    agents = np.repeat(populations.offsets[rows] - chosen.offsets[:-1], sizes) + np.arange(
-        sizes.sum()
-    )
-    if isinstance(populations.values, Scattered):
-        chosen.values = np.concatenate(
-            [populations.values[span_of(populations, row)] for row in rows]
-        )
-    elif isinstance(populations.values, Coded):
-        chosen.values = populations.values.gather(agents)
-    else:
-        chosen.values = mapped.gather(populations.values, agents)
+    starts, chosen = populations.offsets[rows], copy(populations)
+    sizes = populations.offsets[rows + 1] - starts
+    chosen.offsets = np.r_[0, sizes.cumsum()]
+    agents = np.arange(sizes.sum()) + np.repeat(starts - chosen.offsets[:-1], sizes)
+    chosen.values, chosen.weights = read_agents(populations, agents)
     chosen.tracked = None if populations.tracked is None else populations.tracked[agents]
-    chosen.weights = (
-        None if populations.weights is None else mapped.gather(populations.weights, agents)
-    )
     chosen.context = None if populations.context is None else populations.context[rows]
     chosen.allowed = None if populations.allowed is None else populations.allowed[rows]
     return chosen
-
-
-def joined_populations(parts: list[Populations]) -> Populations:
-    """One batch from several with the same columns. It is a copy, unless there is only one."""
-    if len(parts) == 1:
-        return parts[0]
-
-    def column(name: str, fill: Callable[[Populations, Any], np.ndarray]) -> Any:
-        tables = [getattr(each, name) for each in parts]
-        if (given := next((each for each in tables if each is not None), None)) is None:
-            return None
-        pairs = zip(parts, tables, strict=True)
-        return np.concatenate([fill(part, given) if own is None else own for part, own in pairs])
-
-    result = Populations(
-        np.concatenate([to_numpy(each.values[:]) for each in parts]),
-        np.r_[0, np.concatenate([each.sizes for each in parts]).cumsum()],
-        weights=column("weights", lambda part, _: np.ones(len(part.values))),
-        context=None
-        if parts[0].context is None
-        else np.concatenate([each.context for each in parts]),
-        allowed=column("allowed", lambda part, given: np.ones((len(part), given.shape[1]), bool)),
-    )
-    result.schema, result.names = parts[0].schema, parts[0].names
-    return result
 
 
 def span_of(populations: Populations, row: int) -> slice:
@@ -250,8 +219,10 @@ def span_of(populations: Populations, row: int) -> slice:
     return slice(int(populations.offsets[row]), int(populations.offsets[row + 1]))
 
 
-def read_agents(populations: Populations, agents: slice) -> tuple[Array, np.ndarray | None]:
-    """The states and float64 weights of some consecutive agents."""
+def read_agents(
+    populations: Populations, agents: slice | np.ndarray
+) -> tuple[Array, np.ndarray | None]:
+    """The states and float64 weights of some agents."""
     values, weights = mapped.read(populations.values, agents), populations.weights
     if weights is None:
         return values, None
@@ -262,50 +233,37 @@ def as_masks(allowed: Any, populations: int) -> np.ndarray:
     return as_flags("allowed", _table("allowed", allowed, populations))
 
 
-def _flatten(
-    name: str, values: Any, offsets: Any, columns: Names
-) -> tuple[Array | Scattered, np.ndarray]:
-    table: Array | Scattered
-    if offsets is not None:
-        table = as_numbers(name, values)
-        if table.ndim != 2:
-            raise InputError(
-                f"{name} has shape {tuple(table.shape)}; with offsets, give (agents, d)."
-            )
-        offsets = _checked_offsets(offsets, len(table))
-    elif isinstance(values, list):
-        table, offsets = _join(name, values, columns)
-    elif hasattr(values, "columns"):
+def _flatten(name: str, values: Any) -> tuple[Array | Scattered, np.ndarray]:
+    """The agents of an (m, N, d) array as one table, and their offsets."""
+    if hasattr(values, "columns"):
         raise InputError(
             f"{name} is a table, which only a model fitted on mf.read_table can match by name; give "
             "an (m, N, d) array, or one table for each population, as from groupby. If each row is a "
             f"population of one agent, give {name}.to_numpy()[:, None]."
         )
-    elif not hasattr(values, "__array__"):
+    if not hasattr(values, "__array__"):
         raise InputError(
             f"{name} is of type {type(values).__name__}; give an array, a tensor, a list of them, "
             "or mf.Populations, such as data.states."
         )
-    else:
-        dense = as_numbers(name, values)
-        if dense.ndim != 3:
-            raise InputError(_wrong_shape(name, tuple(dense.shape)))
-        count, size, width = dense.shape
-        offsets = np.arange(count + 1) * size
-        is_strided = isinstance(dense, np.ndarray) and not dense.flags.c_contiguous
-        if is_strided and mapped.is_mapped(dense):  # Reshaping would copy the whole file.
-            table = Scattered(to_numpy(dense), offsets)
-        else:
-            table = dense.reshape(count * size, width)
-    if len(offsets) < 2:
+    dense = as_numbers(name, values)
+    if dense.ndim != 3:
+        raise InputError(_wrong_shape(name, tuple(dense.shape)))
+    count, size, width = dense.shape
+    offsets = np.arange(count + 1) * size
+    is_strided = isinstance(dense, np.ndarray) and not dense.flags.c_contiguous
+    if is_strided and mapped.is_mapped(dense):  # Reshaping would copy the whole file.
+        return Scattered(to_numpy(dense), offsets), offsets
+    return dense.reshape(count * size, width), offsets
+
+
+def _require_agents(name: str, sizes: np.ndarray) -> None:
+    if not len(sizes):
         raise EmptyError(f"{name} is empty; give at least one population.")
-    if not (sizes := offsets[1:] - offsets[:-1]).all():
+    if not sizes.all():
         raise InputError(
             f"{name}: population {sizes.argmin()} is empty; each needs an agent or more."
         )
-    if table.shape[1] == 0:
-        raise InputError(f"{name} has no columns; give each agent at least one number.")
-    return table, offsets
 
 
 def _wrong_shape(name: str, shape: tuple[int, ...]) -> str:
@@ -326,11 +284,8 @@ def _join(name: str, items: list[Any], columns: Names) -> tuple[Array | Scattere
             f"{name} is a list of Populations; select several at once, as in batch[[0, 1]]."
         )
     parts = [as_numbers(f"{name}[{row}]", item) for row, item in enumerate(items)]
-    if not parts:
-        raise EmptyError(f"{name} is empty; give at least one population.")
+    _require_agents(name, sizes := np.array([len(part) if part.ndim else 1 for part in parts]))
     for row, part in enumerate(parts):
-        if part.shape[:1] == (0,):
-            raise InputError(f"{name}: population {row} is empty; each needs an agent or more.")
         if part.ndim != 2:
             raise InputError(
                 f"{name}[{row}] has shape {tuple(part.shape)}; give each population as (agents, d), "
@@ -343,7 +298,7 @@ def _join(name: str, items: list[Any], columns: Names) -> tuple[Array | Scattere
             )
         if order := order_of(names_of(items[row]), columns, f"{name}[{row}]"):
             parts[row] = part[:, order]
-    offsets = np.cumsum([0] + [len(part) for part in parts])
+    offsets = np.r_[0, sizes.cumsum()]
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
     if len(tensors) == len(parts):
         return torch.cat([tensor.to(tensors[0].device) for tensor in tensors]), offsets
@@ -353,8 +308,10 @@ def _join(name: str, items: list[Any], columns: Names) -> tuple[Array | Scattere
     return np.concatenate(arrays), offsets
 
 
-def _checked_offsets(given: Any, agents: int) -> np.ndarray:
-    offsets = to_numpy(as_numbers("offsets", given))
+def _checked_offsets(given: Any, shape: tuple[int, ...]) -> np.ndarray:
+    if len(shape) != 2:
+        raise InputError(f"values has shape {shape}; with offsets, give (agents, d).")
+    offsets, agents = to_numpy(as_numbers("offsets", given)), shape[0]
     if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or len(offsets) < 2:
         raise InputError("offsets must be m + 1 integers for m populations, such as [0, 40, 100].")
     offsets = offsets.astype(np.int64)

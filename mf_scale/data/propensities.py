@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mf_scale.data.arrays import as_numbers, one_per_row, to_numpy
-from mf_scale.data.labels import MAX_ACTIONS, as_rows, is_dial
+from mf_scale.data.labels import are_levers, as_rows, is_dial
 from mf_scale.data.names import UNNAMED, names_of, order_of, spelt_alike, without_index
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError
@@ -18,10 +19,10 @@ _FALSE_ALARM = 1e-6
 _STAKES = 0.01, 0.05, 0.2, 0.5, 0.9
 
 
-def as_propensities(
-    given: Any, steps: Steps, rows: np.ndarray, count: int, unit: str
-) -> np.ndarray:
-    """One for each of the `steps`, which are those `rows` of the `count` that are given."""
+def with_propensities(steps: Steps, given: Any, rows: np.ndarray, count: int, unit: str) -> Steps:
+    """The `steps` are those `rows` of the `count` for which chances are given, if any are."""
+    if given is None:
+        return steps
     given = without_index(given)
     table = to_numpy(as_numbers("propensities", given)).astype(np.float64)
     if table.ndim == 2 and len(table) == count and table.shape[1] > 1:
@@ -29,7 +30,7 @@ def as_propensities(
     else:
         chances = one_per_row("propensities", table, count, unit)[rows]
     require_in_range(chances, are_densities(steps.labels), lambda k: f"propensities[{rows[k]}]")
-    return chances
+    return replace(steps, propensity=chances)
 
 
 def are_densities(labels: np.ndarray) -> bool:
@@ -67,9 +68,8 @@ def require_plausible(steps: Steps) -> None:
     limit = math.log((count + 1) * len(_STAKES) / _FALSE_ALARM) * len(steps) / streaks
     inverses = 1 / (_SLACK * (chances + _LAST_DIGIT))
     # What a likely action leaves to the others must show up as rows with small chances.
-    left = np.where(chances > 0.55, (1 - chances) * inverses - 2 * _LAST_DIGIT, 0) + (
-        chances >= 0.5
-    )
+    left = np.where(chances > 0.55, (1 - chances) * inverses - 2 * _LAST_DIGIT, 0)
+    left[chances >= 0.5] += 1
     if (evidence := _log_evidence(inverses, actions, count)).max() > limit:
         own = actions == evidence.argmax()
         problem = (
@@ -102,7 +102,7 @@ def _log_evidence(scores: np.ndarray, groups: np.ndarray, count: int) -> np.ndar
 
 def _columns(names: tuple[str, ...] | None, width: int, labels: np.ndarray) -> np.ndarray:
     """The column of each label in a table of all actions' chances."""
-    if labels.dtype.names or len(labels) > MAX_ACTIONS:
+    if are_levers(labels):
         raise InputError(
             f"propensities has {width} columns; for levers give one number per transition, the "
             "joint density or chance of their logged values."

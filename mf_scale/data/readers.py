@@ -1,7 +1,7 @@
 """Batches stored as NumPy arrays: an .npz file, a folder of .npy files, or a folder of either."""
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,8 @@ from mf_scale.errors import InputError, warn
 from mf_scale.storage.files import PathLike, in_natural_order
 
 _POPULATION_KEYS = ("states", "next_states", "populations")
+_TRANSITION = ("states", "actions", "rewards", "next_states")
+_TRAJECTORY = ("populations", "actions", "rewards", "episodes")
 _DETAILS = ("offsets", "weights", "context", "allowed")
 _KNOWN_KEYS = (
     *_POPULATION_KEYS,
@@ -32,38 +34,39 @@ _USUAL_MISNAMINGS |= {detail: f"states_{detail}" for detail in _DETAILS}
 def read_log(path: PathLike) -> Log:
     """Read the batch at `path`, or join the shards in that folder."""
     if shards := _shards(Path(path)):
-        return join(partial(_shard_readers, shards), [_size(shard) for shard in shards])
-    return _log(path, _read_arrays(path))
+        readers = [(str(shard), partial(_read_batch, shard)) for shard in shards]
+        return join(partial(iter, readers), [_size(shard) for shard in shards])
+    return _read_batch(path)
 
 
 def read_agent_transitions(path: PathLike) -> AgentTransitions:
     """Read one batch in which `actions` has an entry for each agent."""
     arrays = _read_arrays(path)
-    _require_keys(path, arrays, "states", "actions", "rewards", "next_states")
     if np.any(arrays.get("terminals", False)):
         raise InputError(f"{path} has terminals; with per-agent actions, leave them out.")
     if "propensities" in arrays:
         warn(f"{path}: with per-agent actions, the array 'propensities' is ignored.", UserWarning)
-    before, after = _populations("states", arrays), _populations("next_states", arrays)
-    return AgentTransitions(
-        before, arrays["actions"], arrays["rewards"], after, episodes=arrays.get("episodes")
-    )
+    with naming(path):
+        return AgentTransitions(*_required(arrays, *_TRANSITION), episodes=arrays.get("episodes"))
 
 
-def log_of_arrays(name: str, arrays: Mapping[str, Any]) -> Log:
+def log_of_arrays(name: object, arrays: Mapping[str, Any]) -> Log:
     """Build a log from arrays that have the same names as in an .npz file."""
-    known = {key: arrays[key] for key in arrays if _is_known(name, str(key))}
+    arrays = {key: arrays[key] for key in arrays if _is_known(name, str(key))}
+    optional = {key: arrays.get(key) for key in ("terminals", "propensities")}
     with naming(name):
-        return _log("it", known)
+        if _holds_trajectories(arrays):
+            return trajectories(*_required(arrays, *_TRAJECTORY), **optional)
+        episodes = arrays.get("episodes")
+        return independent(*_required(arrays, *_TRANSITION), episodes=episodes, **optional)
 
 
 def read_populations(path: PathLike) -> Iterator[Populations]:
     """The `states` or `populations` of a batch or of each of its shards, or a single .npy array."""
     for each in _shards(Path(path)) or [Path(path)]:
         arrays = _read_arrays(each)
-        name = "populations" if _holds_trajectories(arrays) else "states"
-        _require_keys(each, arrays, name)
-        yield _populations(name, arrays)
+        with naming(each):
+            yield from _required(arrays, "populations" if _holds_trajectories(arrays) else "states")
 
 
 @contextmanager
@@ -84,8 +87,10 @@ def _shards(path: Path) -> list[Path]:
             continue
         if not entry.exists():
             raise InputError(f"{entry} is a link to nothing; restore its target or remove it.")
-        is_shard = entry.suffix.lower() == ".npz" or any(entry.glob("*.npy"))
-        shards += _shards(entry) or [entry] * is_shard
+        if inside := _shards(entry):
+            shards += inside
+        elif entry.suffix.lower() == ".npz" or any(entry.glob("*.npy")):
+            shards.append(entry)
     if shards and any((path / f"{key}.npy").exists() for key in _POPULATION_KEYS):
         ignored = f"{shards[0]} and any other shards in it"
         warn(f"{path} holds a batch, so {ignored} are ignored.", UserWarning)
@@ -99,29 +104,12 @@ def _size(shard: Path) -> int:
     return sum(file.stat().st_size for file in (shard, *shard.glob("*")) if file.is_file())
 
 
-def _shard_readers(shards: list[Path]) -> Iterator[tuple[str, Callable[[], Log]]]:
-    return ((str(shard), partial(_read_shard, shard)) for shard in shards)
+def _read_batch(path: PathLike) -> Log:
+    return log_of_arrays(path, _read_arrays(path))
 
 
-def _read_shard(path: Path) -> Log:
-    arrays = _read_arrays(path)
-    with naming(path):
-        return _log("it", arrays)
-
-
-def _holds_trajectories(arrays: dict[str, Any]) -> bool:
+def _holds_trajectories(arrays: Mapping[str, Any]) -> bool:
     return "populations" in arrays and "states" not in arrays
-
-
-def _log(where: object, arrays: dict[str, Any]) -> Log:
-    optional = {key: arrays.get(key) for key in ("terminals", "episodes", "propensities")}
-    if _holds_trajectories(arrays):
-        _require_keys(where, arrays, "actions", "rewards", "episodes")
-        visited = _populations("populations", arrays)
-        return trajectories(visited, arrays["actions"], arrays["rewards"], **optional)
-    _require_keys(where, arrays, "states", "actions", "rewards", "next_states")
-    before, after = _populations("states", arrays), _populations("next_states", arrays)
-    return independent(before, arrays["actions"], arrays["rewards"], after, **optional)
 
 
 def _read_arrays(path: PathLike) -> dict[str, np.ndarray]:
@@ -139,14 +127,16 @@ def _is_known(path: object, key: str) -> bool:
     return False
 
 
-def _require_keys(path: object, arrays: dict[str, np.ndarray], *keys: str) -> None:
+def _required(arrays: Mapping[str, Any], *keys: str) -> list[Any]:
+    """Those arrays, with each batch of populations joined to its details."""
     if missing := [key for key in keys if key not in arrays]:
         raise InputError(
-            f"{path} has no array named {' or '.join(missing)}; it needs {', '.join(keys)}."
+            f"there is no array named {' or '.join(missing)}; it needs {', '.join(keys)}."
         )
+    return [_populations(key, arrays) if key in _POPULATION_KEYS else arrays[key] for key in keys]
 
 
-def _populations(name: str, arrays: dict[str, np.ndarray]) -> Populations:
+def _populations(name: str, arrays: Mapping[str, Any]) -> Populations:
     details = {key: arrays[f"{name}_{key}"] for key in _DETAILS if f"{name}_{key}" in arrays}
     if not details:
         return as_populations(name, arrays[name])

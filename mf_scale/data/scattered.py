@@ -20,7 +20,10 @@ class Scattered:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        if not isinstance(rows, slice):
+            runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+            return np.concatenate([self[run[0] : run[-1] + 1] for run in runs])
         first, ends = clip_offsets(self._offsets, slice(*rows.indices(len(self))))
         numbers = np.arange(first, first + len(ends) - 1)
         if isinstance(self._parts, np.ndarray) and len(numbers) > 2:

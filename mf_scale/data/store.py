@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.names import ColumnNames
-from mf_scale.data.populations import Populations, joined_populations, read_agents
+from mf_scale.data.names import ColumnNames, first_names
+from mf_scale.data.populations import Populations, read_agents
 from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
 from mf_scale.storage.records import stored, to_tree
@@ -38,8 +38,8 @@ class Outline(NamedTuple):
         )
 
     def aligned(self, wanted: ColumnNames) -> "Outline":
-        context, allowed = self.names.arranged(wanted, self.name, self.context, self.allowed)
-        return self._replace(context=context, allowed=allowed)
+        names, context, allowed = self.names.arranged(wanted, self.name, self.context, self.allowed)
+        return self._replace(names=names, context=context, allowed=allowed)
 
 
 class Store:
@@ -61,8 +61,8 @@ class Store:
         """Named masks are put in the order of the actions' `labels`."""
         outlines = outlines or [Outline.of(*part) for part in parts]
         self.schema = _common_schema((each.name, each.schema) for each in outlines)
-        tables_first = sorted(outlines, key=lambda each: each.schema is None)
-        self.names = ColumnNames.first_of(each.names for each in tables_first)
+        tables_first = [each.names for each in sorted(outlines, key=lambda o: o.schema is None)]
+        self.names = ColumnNames(*map(first_names, zip(*tables_first, strict=True)))
         if labels is not None and self.names.allowed:
             self.names = self.names.with_actions(labels)
         if isinstance(parts, list):
@@ -71,24 +71,10 @@ class Store:
         else:
             outlines = [each.aligned(self.names) for each in outlines]
         self.parts, self.outlines = parts, outlines
-        names, widths, sizes, contexts, masks, *_ = zip(*self.outlines, strict=True)
-        self.firsts = np.cumsum([0, *map(len, sizes)])
-        self.width = _common("columns", zip(names, widths, strict=True))
-        self.sizes = np.concatenate(sizes)
-        tables = [
-            np.empty((len(each), 0)) if table is None else table
-            for each, table in zip(sizes, contexts, strict=True)
-        ]
-        _common("context columns", zip(names, (table.shape[1] for table in tables), strict=True))
-        self.context = np.concatenate(tables)
-        self.allowed = None
-        given = [(name, m.shape[1]) for name, m in zip(names, masks, strict=True) if m is not None]
-        if given:
-            actions = _common("allowed columns", given)
-            self.allowed = np.ones((len(self), actions), dtype=bool)
-            for first, mask in zip(self.firsts, masks, strict=False):
-                if mask is not None:
-                    self.allowed[first : first + len(mask)] = mask
+        self.firsts = np.cumsum([0] + [len(each.sizes) for each in outlines])
+        self.sizes = np.concatenate([each.sizes for each in outlines])
+        self.width = _common("columns", [(each.name, each.width) for each in outlines])
+        self.context, self.allowed = _joined_context(outlines), _joined_masks(outlines)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -115,12 +101,15 @@ class Store:
         for place, (_, part) in self.select(set(places.tolist())):
             rows = numbers[places == place] - self.firsts[place]
             pieces.append(part if np.array_equal(rows, np.arange(len(part))) else part[rows])
-        whole = joined_populations(pieces)
-        return (
-            whole
-            if (np.diff(places) >= 0).all()
-            else whole[places.argsort(kind="stable").argsort()]
-        )
+        if len(pieces) == 1:
+            return pieces[0]
+        whole = _joined_agents(pieces)
+        if (np.diff(places) < 0).any():
+            whole = whole[places.argsort(kind="stable").argsort()]
+        whole.schema, whole.names = self.schema, self.names
+        whole.context = self.context[numbers] if self.context.size else None
+        whole.allowed = None if self.allowed is None else self.allowed[numbers]
+        return whole
 
     def fingerprint(self) -> str:
         """A hash of the sizes, context, masks and schema. For speed, it reads only a few agents."""
@@ -138,6 +127,32 @@ def checksum(part: Populations, agents: slice, crc: int = 0) -> int:
         if array is not None:
             crc = zlib.crc32(np.ascontiguousarray(to_numpy(array)).data, crc)
     return crc
+
+
+def _joined_agents(parts: list[Populations]) -> Populations:
+    values = np.concatenate([to_numpy(each.values[:]) for each in parts])
+    offsets = np.r_[0, np.concatenate([each.sizes for each in parts]).cumsum()]
+    if all(each.weights is None for each in parts):
+        return Populations(values, offsets)
+    weights = [np.ones(len(p.values)) if p.weights is None else p.weights for p in parts]
+    return Populations(values, offsets, weights=np.concatenate(weights))
+
+
+def _joined_context(outlines: list[Outline]) -> np.ndarray:
+    tables = [np.empty((len(o.sizes), 0)) if o.context is None else o.context for o in outlines]
+    widths = [(each.name, table.shape[1]) for each, table in zip(outlines, tables, strict=True)]
+    _common("context columns", widths)
+    return np.concatenate(tables)
+
+
+def _joined_masks(outlines: list[Outline]) -> np.ndarray | None:
+    """A part without masks allows every action."""
+    if not (widths := [(o.name, o.allowed.shape[1]) for o in outlines if o.allowed is not None]):
+        return None
+    count = _common("allowed columns", widths)
+    return np.concatenate(
+        [np.ones((len(o.sizes), count), bool) if o.allowed is None else o.allowed for o in outlines]
+    )
 
 
 def _common(what: str, counts: Iterable[tuple[str, int]]) -> int:

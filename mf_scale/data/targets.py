@@ -56,9 +56,8 @@ class Targets(NamedTuple):
         """Refuse glitches. `locate` names an input by its number."""
 
         def locate_target(row: int, column: int) -> str:
-            return locate(self.rows[row]) + f", in column {column} of y," * (
-                self.values.shape[1] > 1
-            )
+            where = locate(self.rows[row])
+            return f"{where}, in column {column} of y," if self.values.shape[1] > 1 else where
 
         if not are_labels:
             refuse_far_values(self.values, "target", locate_target)

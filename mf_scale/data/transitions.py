@@ -10,7 +10,7 @@ import numpy as np
 from mf_scale.data import logs
 from mf_scale.data.batch import Batch
 from mf_scale.data.chunks import join
-from mf_scale.data.labels import MAX_ACTIONS, lever_names, warn_of_spellings
+from mf_scale.data.labels import are_levers, lever_names, warn_of_spellings
 from mf_scale.data.populations import Populations
 from mf_scale.data.propensities import are_densities, require_plausible
 from mf_scale.data.readers import log_of_arrays, naming, read_log
@@ -97,14 +97,10 @@ class Transitions(Batch):
         """
         with together():
             if isinstance(make_iterator, str | os.PathLike):
-                return transitions_of(read_log(make_iterator), allowed_binds, cls)
-            if not callable(make_iterator):
-                raise InputError(
-                    f"make_iterator is a {type(make_iterator).__name__}, but the chunks are read "
-                    "more than once; give a function that starts them anew, such as "
-                    "lambda: chunks(path)."
-                )
-            return transitions_of(join(partial(_chunks, make_iterator)), allowed_binds, cls)
+                log = read_log(make_iterator)
+            else:
+                log = join(partial(_chunks, make_iterator))
+        return transitions_of(log, allowed_binds, cls)
 
     def _set_log(self, log: logs.Log, allowed_binds: str) -> None:
         log.steps.require_consistent(log.store.allowed, checked_binds(allowed_binds) == "log")
@@ -117,8 +113,9 @@ class Transitions(Batch):
     def __repr__(self) -> str:
         agents = self._store.sizes[self._steps.used()].sum()
         labels = self._steps.labels
-        are_levers = labels.dtype.names or len(labels) > MAX_ACTIONS
-        actions = f"levers={lever_names(labels)}" if are_levers else f"actions={labels.tolist()}"
+        actions = (
+            f"levers={lever_names(labels)}" if are_levers(labels) else f"actions={labels.tolist()}"
+        )
         return (
             f"Transitions({len(self):,} transitions, {agents:,} agent states, "
             f"d={self._store.width}, {actions})"
@@ -156,22 +153,25 @@ def log_of(data: Transitions) -> logs.Log:
     return logs.Log(data._store, data._steps, data._episodes, data._is_trajectories)
 
 
-def _chunks(
-    make_iterator: Callable[[], Iterable[Any]],
-) -> Iterator[tuple[str, Callable[[], logs.Log]]]:
+def _chunks(make_iterator: Any) -> Iterator[tuple[str, Callable[[], logs.Log]]]:
+    if not callable(make_iterator):
+        raise InputError(
+            f"make_iterator is a {type(make_iterator).__name__}, but the chunks are read more than "
+            "once; give a function that starts them anew, such as lambda: chunks(path)."
+        )
     chunks = make_iterator()
     if not isinstance(chunks, Iterable):
         raise InputError(f"make_iterator gave a {type(chunks).__name__}; make it yield chunks.")
     for number, chunk in enumerate(chunks):
-        name = f"chunk {number}" + (f" ({chunk})" if isinstance(chunk, str | os.PathLike) else "")
-        yield name, partial(_as_log, name, chunk)
+        if isinstance(chunk, str | os.PathLike):
+            yield f"chunk {number} ({chunk})", partial(read_log, chunk)
+        else:
+            yield f"chunk {number}", partial(_as_log, f"chunk {number}", chunk)
 
 
 def _as_log(name: str, chunk: Any) -> logs.Log:
     if isinstance(chunk, Transitions):
         return log_of(chunk)
-    if isinstance(chunk, str | os.PathLike):
-        return read_log(chunk)
     if isinstance(chunk, Mapping):
         return log_of_arrays(name, chunk)
     if isinstance(chunk, tuple | list) and len(chunk) in (4, 5):

@@ -1,10 +1,11 @@
-"""Checking the agents' weights. Mapped weights stay mapped, since there is one for each agent."""
+"""Weights, and other values that come one for each agent. Mapped ones stay mapped."""
 
 from typing import Any
 
 import numpy as np
 
 from mf_scale.data.arrays import as_numbers, require_finite, to_numpy
+from mf_scale.data.labels import as_labels
 from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import clip_offsets, spans
@@ -12,25 +13,36 @@ from mf_scale.runtime.blocks import clip_offsets, spans
 _BLOCK = 2**20
 
 
+def per_agent(name: str, given: Any, sizes: np.ndarray) -> np.ndarray:
+    """One flat array, from a flat one, one shaped like the agents, or one for each population."""
+    given = list(given) if getattr(given, "dtype", None) == np.dtype(object) else given
+    count, shape = sizes.sum(), shape_of(given)
+    if isinstance(given, list | tuple) and len(shape) > 1:
+        flat = np.concatenate([as_labels(name, each) for each in given])
+        fits = list(map(len, given)) == sizes.tolist()
+    else:
+        flat = to_numpy(given).reshape(-1)
+        fits = shape[:2] == (len(sizes), sizes[0]) and not np.ptp(sizes)
+    if len(flat) != count or not (fits or shape[:1] == (count,)):
+        raise InputError(
+            f"{name} has shape {shape}, but there are {len(sizes):,} populations with {count:,} "
+            "agents in all; give one entry for each agent."
+        )
+    return flat
+
+
+def shape_of(given: Any) -> tuple[int, ...]:
+    """A ragged list is taken to be like its first item."""
+    if isinstance(given, list | tuple) and given:
+        return (len(given), *np.shape(given[0]))
+    return tuple(np.shape(given))
+
+
 def checked_weights(given: Any, offsets: np.ndarray) -> np.ndarray:
-    """(M,) weights from a flat array, one shaped like the agents, or one array per population."""
-    sizes, agents = np.diff(offsets), offsets[-1]
-    if isinstance(given, list | tuple) and given and np.ndim(given[0]) == 1:
-        parts = [to_numpy(as_numbers("weights", part)) for part in given]
-        if [part.shape for part in parts] != [(size,) for size in sizes]:
-            raise InputError("weights do not match the sizes; give one weight per agent.")
-        given = np.concatenate(parts)
-    weights = to_numpy(as_numbers("weights", given))
+    weights = to_numpy(as_numbers("weights", per_agent("weights", given, np.diff(offsets))))
     if not mapped.is_mapped(weights):
         weights = weights.astype(np.float64)
-    is_dense = weights.shape == (len(sizes), sizes[0]) and (sizes == sizes[0]).all()
-    if weights.shape not in ((agents,), (agents, 1)) and not is_dense:
-        raise InputError(
-            f"weights has shape {weights.shape}, but there are {agents:,} agents; "
-            "give one weight per agent."
-        )
     require_finite("weights", weights)
-    weights = weights.reshape(-1)
     if (totals := total_weights(weights, offsets)).min() == 0:
         raise InputError(
             f"weights are all zero in population {totals.argmin()}, which leaves it empty; "

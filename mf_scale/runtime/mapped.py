@@ -29,8 +29,10 @@ def is_mapped(array: Any) -> bool:
     return _whole_map(array) is not None
 
 
-def read(array: Any, rows: slice) -> Any:
+def read(array: Any, rows: slice | np.ndarray) -> Any:
     """array[rows], as a copy if it is mapped."""
+    if not isinstance(rows, slice):
+        return gather(array, rows)
     block = array[rows]
     if not is_mapped(block):
         return block
