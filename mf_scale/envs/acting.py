@@ -1,5 +1,6 @@
-"""Choosing an action in an environment: by a label, or by a number for each of its levers."""
+"""Choosing an action in an environment. A discrete action counts as the value of a single lever."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +9,11 @@ from gymnasium import spaces
 from mf_scale.control.policy import AgentPolicy
 from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.labels import plain_action
-from mf_scale.data.spaces import ranges_of, to_action, to_row
+from mf_scale.data.spaces import Range, ranges_of, to_action, to_row
 from mf_scale.errors import InputError
+
+# For each lever and discrete value, whether it is allowed. It is empty if the environment gave none.
+Mask = dict[tuple[int, int], bool]
 
 
 class Visit(NamedTuple):
@@ -19,11 +23,15 @@ class Visit(NamedTuple):
     agents: np.ndarray
     context: np.ndarray | None
     context_names: tuple[str, ...]
-    mask: np.ndarray | None
+    mask: Mask
     age: int
     action: Any = None
     reward: float = np.nan
     terminated: bool = False
+
+    def allows(self, levels: Iterable[Any]) -> np.ndarray:
+        """A flag for each pair of a lever and a value."""
+        return np.array([self.mask.get(tuple(each), True) for each in levels], bool)
 
 
 def has_levers(env: Any) -> bool:
@@ -31,34 +39,31 @@ def has_levers(env: Any) -> bool:
     return isinstance(space, spaces.Box | spaces.MultiDiscrete | spaces.Tuple)
 
 
-def as_mask(given: Any, env: Any) -> np.ndarray | None:
+def actions_of(env: Any) -> np.ndarray:
+    space = getattr(env, "action_space", None)
+    if space is None and hasattr(env, "action_names"):
+        return np.arange(len(env.action_names))
+    if space is None or not hasattr(space, "n") or getattr(space, "shape", None):
+        raise InputError(
+            f"the action space is {space}; wrap the environment so that it is Discrete."
+        )
+    return getattr(space, "start", 0) + np.arange(space.n)
+
+
+def as_mask(given: Any, env: Any) -> Mask:
     if given is None:
-        return None
+        return {}
     if isinstance(given, tuple):  # As Gymnasium has it, with None for a Box.
         given = to_row([each for each in given if each is not None])
-    mask = to_numpy(as_numbers('info["action_mask"]', given)).reshape(-1) != 0
-    if len(mask) != (count := len(_masked_levels(env))):
+    flags = to_numpy(as_numbers('info["action_mask"]', given)).reshape(-1) != 0
+    levels = [(k, value) for k, each in enumerate(_ranges(env)) for value in _values(each)]
+    if len(flags) != len(levels):
         kind = "values of the discrete levers" if has_levers(env) else "actions"
         raise InputError(
-            f'info["action_mask"] has {len(mask)} flags; give one for each of the {count} {kind}.'
+            f'info["action_mask"] has {len(flags)} flags; give one for each of the {len(levels)} '
+            f"{kind}."
         )
-    return mask
-
-
-def flags_for(wanted: Any, mask: np.ndarray, env: Any) -> np.ndarray:
-    """The mask's flags for some pairs of a lever and a value."""
-    flags = dict(zip(_masked_levels(env), mask, strict=True))
-    return np.array([flags.get(tuple(each), True) for each in wanted])
-
-
-def _masked_levels(env: Any) -> list[tuple[int, int]]:
-    if not has_levers(env):
-        return [(0, action) for action in actions_of(env).tolist()]
-    return [
-        (lever, value)
-        for lever, (low, high, is_dial) in enumerate(ranges_of(env.action_space))
-        for value in (() if is_dial else range(int(low), int(high) + 1))
-    ]
+    return dict(zip(levels, flags.tolist(), strict=True))
 
 
 def stepper(policy: Any) -> Any:
@@ -75,22 +80,27 @@ def act(
 
     `step` is the policy's `stepper` for this episode, and `left` counts down to a deadline.
     """
-    if visit.mask is not None and not visit.mask.any():
+    if visit.mask and not any(visit.mask.values()):
         raise InputError('info["action_mask"] forbids every action; allow one, or terminate.')
     if acts_per_agent(policy):
         return (actions := _for_each_agent(policy, visit, env, rng)), actions
     if policy is None:
-        action = _at_random(visit.mask, env, rng)
+        action = _at_random(visit, env, rng)
     elif hasattr(policy, "actions_"):
         action = _predict(policy, step, visit, env, left)
     else:
         action = plain_action(policy(visit.agents.copy()) if callable(policy) else policy)
-    if has_levers(env):
-        row = _checked_row(action, visit, env)
-        return row.tolist(), to_action(env.action_space, row)
-    if (action := to_numpy(action)).size != 1 or action.dtype == object:
-        raise InputError(f"policy gave {action!r}; give one action, or a model that is fitted.")
-    return (action := _checked_action(action.item(), visit, env)), action
+    row = _checked_row(action, env) if has_levers(env) else [_number_of(action, env)]
+    if not (is_allowed := visit.allows(enumerate(row))).all():
+        lever = int(is_allowed.argmin())
+        others = [value for (k, value), flag in visit.mask.items() if k == lever and flag]
+        raise InputError(
+            f'policy chose {action!r}, which info["action_mask"] forbids there; choose among '
+            f"{others} in place of {row[lever]:g}, or give a fitted model, which honours the mask."
+        )
+    return (
+        (row, to_action(env.action_space, np.array(row))) if has_levers(env) else (row[0], row[0])
+    )
 
 
 def acts_per_agent(policy: Any) -> bool:
@@ -99,7 +109,7 @@ def acts_per_agent(policy: Any) -> bool:
 
 def _for_each_agent(model: Any, visit: Visit, env: Any, rng: np.random.Generator) -> np.ndarray:
     """Labels that are among the environment's `action_names` become their numbers."""
-    if isinstance(getattr(env, "action_space", None), spaces.Discrete) or visit.mask is not None:
+    if isinstance(getattr(env, "action_space", None), spaces.Discrete) or visit.mask:
         raise InputError(
             "this policy gives each agent its own action; give an environment whose action space is "
             "MultiDiscrete, without masks."
@@ -122,17 +132,14 @@ def _for_each_agent(model: Any, visit: Visit, env: Any, rng: np.random.Generator
     return actions
 
 
-def _at_random(mask: np.ndarray | None, env: Any, rng: np.random.Generator) -> Any:
-    if not has_levers(env):
-        return int(rng.choice(actions_of(env) if mask is None else actions_of(env)[mask]))
-    levels, row = np.reshape(_masked_levels(env), (-1, 2)), []
-    levels = levels if mask is None else levels[mask]
-    for lever, (low, high, is_dial) in enumerate(ranges_of(env.action_space)):
-        allowed = levels[levels[:, 0] == lever, 1]
-        if not (np.isfinite(high - low) and (is_dial or len(allowed))):
+def _at_random(visit: Visit, env: Any, rng: np.random.Generator) -> Any:
+    row = []
+    for lever, span in enumerate(_ranges(env)):
+        allowed = [value for value in _values(span) if visit.mask.get((lever, value), True)]
+        if not (np.isfinite(span.high - span.low) and (span.is_dial or allowed)):
             raise InputError(f"lever {lever} is unbounded or wholly masked; give a policy.")
-        row.append(rng.uniform(low, high) if is_dial else rng.choice(allowed))
-    return to_action(env.action_space, np.array(row))
+        row.append(rng.uniform(span.low, span.high) if span.is_dial else rng.choice(allowed))
+    return to_action(env.action_space, np.array(row)) if has_levers(env) else row[0]
 
 
 def _context(model: Any, visit: Visit) -> Any:
@@ -145,19 +152,18 @@ def _context(model: Any, visit: Visit) -> Any:
 
 
 def _predict(model: Any, step: Any, visit: Visit, env: Any, left: int | None) -> Any:
-    context, allowed, fitted = _context(model, visit), visit.mask, getattr(model, "fitted_", None)
-    if allowed is not None and (levers := getattr(fitted, "levers", None)):
-        allowed = flags_for(levers.masked, allowed, env)
-    elif allowed is not None and not has_levers(env):
-        allowed = allowed[[_action_index(label, env) for label in model.actions_.tolist()]]
+    fitted, masks = getattr(model, "fitted_", None), None
+    if visit.mask and (levers := getattr(fitted, "levers", None)):
+        masks = visit.allows(levers.masked)[None]
+    elif visit.mask:
+        masks = visit.allows((0, _number_of(each, env)) for each in model.actions_.tolist())[None]
     deadline = {}
     if horizon := getattr(fitted, "horizon", None):
         deadline["steps_left"] = np.clip(left or horizon - visit.age, 1, horizon)
-    masks = None if allowed is None else allowed[None]
-    return step(visit.agents[None], context, masks, **deadline)[0]
+    return step(visit.agents[None], _context(model, visit), masks, **deadline)[0]
 
 
-def _checked_row(action: Any, visit: Visit, env: Any) -> np.ndarray:
+def _checked_row(action: Any, env: Any) -> list[float]:
     low, high, is_dial = np.transpose(ranges_of(env.action_space))
     try:
         is_for_all = isinstance(env.action_space, spaces.MultiDiscrete) and np.size(action) == 1
@@ -170,35 +176,21 @@ def _checked_row(action: Any, visit: Visit, env: Any) -> np.ndarray:
         or not ((low - rounding <= row) & (row <= high + rounding) & (row % 1 <= is_dial)).all()
     ):
         raise InputError(f"policy gave {action!r}; give an action in {env.action_space}.")
-    if visit.mask is not None and not flags_for(enumerate(row), visit.mask, env).all():
-        raise InputError(
-            f'policy chose {action!r}, which info["action_mask"] forbids there; keep to the mask, '
-            "or give a fitted model, which honours it."
-        )
-    return row
+    return row.tolist()
 
 
-def _checked_action(action: Any, visit: Visit, env: Any) -> Any:
-    """Check the action against the space and the mask, and turn a name into its number."""
-    if not hasattr(getattr(env, "action_space", None), "n") and visit.mask is None:
+def _number_of(given: Any, env: Any) -> Any:
+    """The action that is given by its number or by one of `env.action_names`."""
+    if (array := to_numpy(given)).size != 1 or array.dtype == object:
+        raise InputError(f"policy gave {given!r}; give one action, or a model that is fitted.")
+    action, names = array.item(), _action_names(env)
+    if not hasattr(getattr(env, "action_space", None), "n"):
         return action
-    index = _action_index(action, env)
-    if visit.mask is not None and not visit.mask[index]:
-        raise InputError(
-            f'policy chose {action!r}, which info["action_mask"] forbids there; choose among '
-            f"{actions_of(env)[visit.mask].tolist()}, or give a fitted model, which honours the mask."
-        )
-    return int(actions_of(env)[index])
-
-
-def _action_index(action: Any, env: Any) -> int:
-    """The index of an action that is given by its number or by one of `env.action_names`."""
     actions = actions_of(env).tolist()
-    names = _action_names(env)
     if action in actions:
-        return actions.index(action)
+        return int(action)
     if action in names and len(names) == len(actions):
-        return names.index(action)
+        return actions[names.index(action)]
     is_word = isinstance(action, str)
     remedy = ", or list its actions' names in the environment's action_names" if is_word else ""
     raise InputError(
@@ -210,12 +202,11 @@ def _action_names(env: Any) -> list[Any]:
     return list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
 
 
-def actions_of(env: Any) -> np.ndarray:
-    space = getattr(env, "action_space", None)
-    if space is None and hasattr(env, "action_names"):
-        return np.arange(len(env.action_names))
-    if space is None or not hasattr(space, "n") or getattr(space, "shape", None):
-        raise InputError(
-            f"the action space is {space}; wrap the environment so that it is Discrete."
-        )
-    return getattr(space, "start", 0) + np.arange(space.n)
+def _ranges(env: Any) -> list[Range]:
+    if has_levers(env):
+        return ranges_of(env.action_space)
+    return [Range(*actions_of(env)[[0, -1]], is_dial=False)]
+
+
+def _values(span: Range) -> range:
+    return range(0) if span.is_dial else range(int(span.low), int(span.high) + 1)

@@ -10,7 +10,7 @@ from mf_scale.data.arrays import as_numbers, to_numpy
 from mf_scale.data.labels import as_actions, as_records, encode_actions, masked_levels
 from mf_scale.data.populations import Populations
 from mf_scale.data.transitions import Transitions
-from mf_scale.envs.acting import Visit, act, acts_per_agent, as_mask, flags_for, stepper
+from mf_scale.envs.acting import Visit, act, acts_per_agent, as_mask, stepper
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import checked_seed, whole_number
 
@@ -54,12 +54,9 @@ def collect(
             'info["context"] is missing at some steps, or changes its size or keys; give it alike at all.'
         )
     allowed = None
-    if any(visit.mask is not None for visit in visits):
+    if any(visit.mask for visit in visits):
         logged = masked_levels(encode_actions(as_actions(actions))[0])
-        allowed = [
-            np.ones(len(logged)) if v.mask is None else flags_for(logged, v.mask, env)
-            for v in visits
-        ]
+        allowed = [visit.allows(logged) for visit in visits]
     context = None if contexts[0] is None else contexts
     populations = Populations([visit.agents for visit in visits], context=context, allowed=allowed)
     rewards, terminals = [step.reward for step in steps], [step.terminated for step in steps]
@@ -96,9 +93,8 @@ def discounted_returns(
     for visit in run(env, policy, None, episodes, length, seed, horizon):
         if visit.action is not None:
             rewards[visit.episode].append(visit.reward)
-            left_out[visit.episode] = weight_after(visit.age + 1, gamma, horizon) * (
-                not visit.terminated
-            )
+            weight = 0 if visit.terminated else weight_after(visit.age + 1, gamma, horizon)
+            left_out[visit.episode] = weight
     return np.array([each @ gamma ** np.arange(len(each)) for each in rewards]), left_out
 
 
