@@ -11,10 +11,9 @@ from mf_scale.cli.demo import demo
 from mf_scale.cli.doctor import doctor
 from mf_scale.cli.embed import concat, embed
 from mf_scale.cli.evaluate import evaluate, report
-from mf_scale.cli.export import export
 from mf_scale.cli.fit import fit
 from mf_scale.cli.flags import with_groups
-from mf_scale.cli.predict import predict
+from mf_scale.cli.predict import export, predict
 from mf_scale.cli.simulate import simulate
 from mf_scale.errors import InputError
 from mf_scale.parallel.signals import Signals

@@ -1,5 +1,6 @@
 """`mf-scale demo`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -35,11 +36,8 @@ def demo(
     options: Any = {"backup": backup, "solver": solver, "backend": backend, "device": device}
     model = mf.MFFQI(env.gamma, **options, seed=seed, progress=stages.show)
     with stages.stage("simulate"):
-        data = (
-            _from_table(env, n, agents, seed)
-            if has_operator
-            else env.sample(n, agents, seed, device)
-        )
+        sample = partial(_from_table, env) if has_operator else partial(env.sample, device=device)
+        data = sample(n, agents, seed)
     summary = model.fit(data).summary()
     stages.seconds |= summary["seconds"]
     with stages.stage("evaluate"):
@@ -74,13 +72,14 @@ def _from_table(env: Any, n: int, agents: int, seed: int) -> Any:
     steps = pd.DataFrame({"district": log.episodes, "action": log.actions, "comfort": log.rewards})
     steps["hour"] = steps.groupby("district").cumcount()
     table = steps.loc[steps.index.repeat(agents)].assign(temperature=log.states.values[:, 0])
-    roles: Any = {
-        "episode": "district",
-        "step": "hour",
-        "state": "temperature",
-        "reward": "comfort",
-    }
-    return mf.read_table(table, action="action", **roles)
+    return mf.read_table(
+        table,
+        episode="district",
+        step="hour",
+        state="temperature",
+        action="action",
+        reward="comfort",
+    )
 
 
 def _report(result: dict[str, Any]) -> str:

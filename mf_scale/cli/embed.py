@@ -1,4 +1,4 @@
-"""`mf-scale embed`."""
+"""`mf-scale embed` and `mf-scale concat`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,6 @@ import mf_scale as mf
 from mf_scale.cli import flags
 from mf_scale.cli.launch import launched
 from mf_scale.cli.table_flags import TableFlags, read_transitions
-from mf_scale.storage.files import require_writable
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,7 @@ def embed(
     from mf_scale.embedding.summaries import Summaries
 
     with launched(options.device, options.checkpoint) as is_leader:
-        require_writable(out)
-        flags.require_distinct(out, data, table.steps, like)
+        flags.require_new_file(out, data, table.steps, like)
         log = read_transitions(data, table, options.memory)
         batch = mf.embed(
             log, **vars(options), like=like and mf.load(like), out=out, progress=output.progress
@@ -61,8 +59,7 @@ def concat(
     out: Annotated[Path, Option(help="Where to save the joined batch.")],
 ) -> None:
     """Join embedded batches, and keep their episodes apart."""
-    require_writable(out)
-    flags.require_distinct(out, *batches)
+    flags.require_new_file(out, *batches)
     batch = mf.concat([mf.load(each) for each in batches])
     batch.save(out)
     print(f"Joined {len(batch):,} transitions into {out}.")

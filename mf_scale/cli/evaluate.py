@@ -2,18 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags
-from mf_scale.cli.predict import load_runnable
 from mf_scale.cli.table_flags import TableFlags, read_agent_log, read_batch
-from mf_scale.storage.files import require_writable
-
-if TYPE_CHECKING:
-    from mf_scale.report.assessment import Assessment
 
 Data = Annotated[
     Path, Argument(help="A log, as for fit. A table's columns default to the policy's.")
@@ -43,7 +38,7 @@ def evaluate(
 ) -> None:
     """Compare a policy with the logging policy, each constant action and a simple rule, on a log."""
     result: Any
-    policy = load_runnable(model)
+    policy = flags.load_policy(model)
     if save_rule is not None:
         _require_rule(save_rule, policy, model, data, table.steps)
     if isinstance(policy, mf.Rule):
@@ -55,7 +50,8 @@ def evaluate(
         agents = read_agent_log(data, table, options.memory, policy.fitted_.schema)
         result = mf.evaluate(policy, agents, baseline=mf.LOGGED, **vars(options))
     else:
-        result = _assess(policy, data, options, output, table)
+        log = read_batch(data, table, options.memory, policy.fitted_.schema)
+        result = mf.assess(policy, log, **vars(options), progress=output.progress)
     if save_rule is not None:
         result.rule.save(save_rule)
     output.show(result.to_dict(), result)
@@ -71,11 +67,7 @@ def _require_rule(out: Path, policy: Any, model: Path, data: Path, steps: Path |
         raise mf.InputError(
             f"--save-rule needs the data's own units, which {data} does not keep; give the log itself."
         )
-    require_writable(out)
-    try:
-        flags.require_distinct(out, model, data, steps)
-    except mf.InputError as error:
-        raise mf.InputError(str(error).replace("--out", "--save-rule", 1)) from None
+    flags.require_new_file(out, model, data, steps, flag="--save-rule")
 
 
 def report(
@@ -88,17 +80,11 @@ def report(
     table: TableFlags,
 ) -> None:
     """Write that comparison, with pictures of what the policy does, as one HTML page."""
-    require_writable(out)
-    flags.require_distinct(out, model, data, table.steps)
-    result = _assess(flags.load_policy(model), data, options, output, table)
+    flags.require_new_file(out, model, data, table.steps)
+    policy = flags.load_policy(model, only_mffqi=True)
+    log = read_batch(data, table, options.memory, policy.fitted_.schema)
+    result = mf.assess(policy, log, **vars(options), progress=output.progress)
     result.save(out)
     output.show(
         result.to_dict() | {"out": str(out)}, f"{result.advice}\n{result.verdict}\nWrote {out}."
     )
-
-
-def _assess(
-    policy: "mf.MFFQI", data: Path, options: _AssessFlags, output: flags.Output, table: TableFlags
-) -> "Assessment":
-    log = read_batch(data, table, options.memory, policy.fitted_.schema)
-    return mf.assess(policy, log, **vars(options), progress=output.progress)

@@ -12,7 +12,6 @@ from mf_scale.cli.flags import kernel, number, numbers
 from mf_scale.cli.launch import launched
 from mf_scale.cli.table_flags import TableFlags, read_agent_log, read_batch
 from mf_scale.runtime.options import checked_gamma
-from mf_scale.storage.files import require_writable
 
 _DATA = "A table, an .npz file, a folder of either or of .npy files, or an embedded batch."
 _SPACE = "For each lever, LOW:HIGH or a count of values from 0, such as 0:1,2."
@@ -59,23 +58,21 @@ class _ControlFlags:
     cost: Annotated[
         list[str] | None, Option(help="ACTION=COST, for each action that is not free.")
     ] = None
-    budget: Annotated[float | None, Option(help="The most that an agent may cost on average.")] = (
-        None
-    )
+    budget: Annotated[float | None, Option(help="The most that agents may cost on average.")] = None
 
     def costs(self, labels: list[object]) -> dict[object, float] | None:
         from mf_scale.tables.guessing.names import find_action
 
-        try:
-            given = {k: float(v) for k, _, v in (each.rpartition("=") for each in self.cost or ())}
-        except ValueError:
-            raise mf.InputError(
-                f"--cost is {self.cost}; give each as ACTION=COST, such as wait=1."
-            ) from None
-        places = {name: find_action(name, list(map(str, labels))) for name in given}
-        return {
-            name if (k := places[name]) is None else labels[k]: v for name, v in given.items()
-        } or None
+        costs = {}
+        for name, _, text in (each.rpartition("=") for each in self.cost or ()):
+            place = find_action(name, list(map(str, labels)))
+            try:
+                costs[name if place is None else labels[place]] = float(text)
+            except ValueError:
+                raise mf.InputError(
+                    f"--cost is {self.cost}; give each as ACTION=COST, such as wait=1."
+                ) from None
+        return costs or None
 
 
 def fit(
@@ -92,23 +89,21 @@ def fit(
     table: TableFlags,
 ) -> None:
     """Learn a policy from logged transitions and save it."""
-    gamma, given = checked_gamma(gamma, options.horizon), vars(options)
+    gamma, given = checked_gamma(gamma, options.horizon), dict(vars(options))
     model: mf.MFFQI | mf.MeanFieldControl
     if table.agent or control != _ControlFlags():
-        if changed := [
-            k for k in given if k not in _SHARED and given[k] != getattr(_ModelFlags, k)
-        ]:
-            raise mf.InputError(
-                f"--{changed[0].replace('_', '-')} is not for per-agent actions; leave it out."
-            )
-        model = mf.MeanFieldControl(gamma, None, control.budget, **{k: given[k] for k in _SHARED})
+        shared = {name: given.pop(name) for name in _SHARED}
+        for name, value in given.items():
+            if value != getattr(_ModelFlags, name):
+                flag = name.replace("_", "-")
+                raise mf.InputError(f"--{flag} is not for per-agent actions; leave it out.")
+        model = mf.MeanFieldControl(gamma, budget=control.budget, **shared)
     else:
         model = mf.MFFQI(gamma, **given)
     model.progress = output.progress
     with launched(options.device, checkpoint) as is_leader:
         if is_leader:
-            require_writable(out)
-            flags.require_distinct(out, data, table.steps)
+            flags.require_new_file(out, data, table.steps)
         if isinstance(model, mf.MeanFieldControl):
             log = read_agent_log(data, table, options.memory)
             model.set_params(costs=control.costs(log.labels.tolist())).fit(log, checkpoint)

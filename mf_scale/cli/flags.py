@@ -13,6 +13,7 @@ from typer import Argument, Option
 import mf_scale as mf
 from mf_scale.errors import InputError
 from mf_scale.runtime.text import printable
+from mf_scale.storage.files import require_writable
 
 
 def _value(text: str) -> Any:
@@ -115,22 +116,27 @@ def to_json(result: Any) -> str:
     return json.dumps(result, indent=2, allow_nan=False)
 
 
-def require_distinct(out: Path, *given: Path | None) -> None:
+def require_distinct(out: Path, *given: Path | None, flag: str = "--out") -> None:
     """Refuse an `out` that is one of the `given` inputs, or a data file inside one of them."""
     inputs = [path for path in given if path is not None]
     files = inputs + [file for path in inputs for file in path.rglob("*") if file.suffix != ".mf"]
     if out.exists() and any(path.exists() and out.samefile(path) for path in files):
-        raise InputError(f"--out {out} would overwrite an input; choose another name.")
+        raise InputError(f"{flag} {out} would overwrite an input; choose another name.")
 
 
-def load_policy(path: Path, may_be_per_agent: bool = False) -> Any:
+def require_new_file(out: Path, *given: Path | None, flag: str = "--out") -> None:
+    """Refuse a file that cannot be written, or that is an input, before any work is done."""
+    require_writable(out)
+    require_distinct(out, *given, flag=flag)
+
+
+def load_policy(path: Path, only_mffqi: bool = False) -> Any:
+    """A model for populations, one for agents, or a rule."""
     policy = mf.load(path)
-    if isinstance(policy, mf.MeanFieldControl) and not may_be_per_agent:
-        raise InputError(
-            f"{path} gives each agent its own action; use predict or evaluate with it."
-        )
-    if not isinstance(policy, mf.MFFQI | mf.MeanFieldControl):
+    if not isinstance(policy, mf.MFFQI | mf.MeanFieldControl | mf.Rule):
         raise InputError(
             f"{path} holds {type(policy).__name__}, not MFFQI; give a policy saved by fit."
         )
+    if only_mffqi and not isinstance(policy, mf.MFFQI):
+        raise InputError(f"{path} holds {type(policy).__name__}; use predict or evaluate with it.")
     return policy

@@ -1,23 +1,24 @@
-"""`mf-scale predict`."""
+"""`mf-scale predict` and `mf-scale export`."""
 
 from dataclasses import replace
 from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
 import mf_scale as mf
 from mf_scale.cli import flags, table_flags
+from mf_scale.cli.table_flags import TableFlags
 from mf_scale.runtime.progress import Advance, Progress
 from mf_scale.runtime.text import on_one_line
 from mf_scale.storage.files import replacing
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_PREFIXES = {"q_values": "q", "probabilities": "p"}  # Of a table's column for each action.
 
-Columns = list[tuple[str, list[object]]]
-# What names each row, the results as arrays, and the results as a table's columns.
-Results = tuple[dict[str, list[object]], dict[str, Any], Columns]
+Keys = dict[str, list[object]]  # What names each row.
 
 
 def predict(
@@ -46,20 +47,22 @@ def predict(
     if out is not None:
         require_destination(out, [*_DELIMITERS, ".npz"])
         flags.require_distinct(out, model, data, steps)
-    if not isinstance(policy := load_runnable(model), mf.Rule):
+    if not isinstance(policy := flags.load_policy(model), mf.Rule):
         policy.set_params(memory=memory, device=device)
-    table = table_flags.TableFlags(steps=steps, missing=missing, decimal=decimal)
+    table = TableFlags(steps=steps, missing=missing, decimal=decimal)
     with Progress(output.progress).stage("predict") as advance, explaining_exhaustion():
         if isinstance(policy, mf.MeanFieldControl):
             if steps_left is not None:
                 raise mf.InputError("this policy has no deadline; leave --steps-left out.")
-            keys, arrays, columns = _for_agents(policy, data, table, seed)
+            keys, arrays = _for_agents(policy, data, table, seed)
         elif isinstance(policy, mf.Rule):
-            keys, arrays, columns = _by_rule(policy, data, table, memory)
+            batches, keys = _read(policy, data, table, memory, policy.actions.mask_labels)
+            arrays = {"actions": np.concatenate([policy.choose([batch]) for batch in batches])}
         else:
-            keys, arrays, columns = _for_populations(policy, data, table, steps_left, advance)
+            keys, arrays = _for_populations(policy, data, table, steps_left, advance)
+    arrays["labels"] = policy.actions_
     if out is not None and out.suffix.lower() in _DELIMITERS:
-        _write_table(out, [*keys.items(), *columns])
+        _write_table(out, keys, arrays, getattr(policy.fitted_, "levers", None))
     elif out is not None:
         write_arrays(out, arrays)
     if output.as_json:
@@ -72,30 +75,18 @@ def predict(
         print("\n".join(",".join(map(on_one_line, row)) for row in rows))
 
 
-def load_runnable(path: Path) -> Any:
-    """A policy or a rule. Any other file is refused in the usual words."""
-    found = mf.load(path)
-    is_runnable = isinstance(found, mf.MFFQI | mf.MeanFieldControl | mf.Rule)
-    return found if is_runnable else flags.load_policy(path)
-
-
-def _by_rule(rule: "mf.Rule", data: Path, table: table_flags.TableFlags, memory: str) -> Results:
-    import numpy as np
-
-    batches, keys = _read(rule, data, table, memory, rule.actions.mask_labels)
-    actions = np.concatenate([rule.choose([batch]) for batch in batches])
-    return keys, {"actions": actions, "labels": rule.actions_}, _by_lever(rule.levers, actions)
+def export(
+    model: flags.Policy, out: Annotated[Path, Option(help="Where to write the graph.")]
+) -> None:
+    """Write a policy as an ONNX graph, which runs without torch."""
+    flags.require_distinct(out, model)
+    flags.load_policy(model, only_mffqi=True).export(out)
+    print(f"Wrote {out}.")
 
 
 def _for_populations(
-    policy: "mf.MFFQI",
-    data: Path,
-    table: table_flags.TableFlags,
-    steps_left: int | None,
-    advance: Advance,
-) -> Results:
-    import numpy as np
-
+    policy: "mf.MFFQI", data: Path, table: TableFlags, steps_left: int | None, advance: Advance
+) -> tuple[Keys, dict[str, Any]]:
     from mf_scale.runtime.devices import resolve_device
 
     greedy = policy.fitted_.to(resolve_device(policy.device))
@@ -105,52 +96,28 @@ def _for_populations(
         greedy.choose([batch], None, policy.memory, advance, steps_left) for batch in batches
     ]
     actions, q_values = map(np.concatenate, zip(*choices, strict=True))
-    columns = _by_lever(greedy.levers, actions)
-    if not greedy.levers:  # Their settings are too many for a column each.
-        columns += _by_label("q", policy.actions_, q_values)
-    return keys, {"actions": actions, "q_values": q_values, "labels": policy.actions_}, columns
+    return keys, {"actions": actions, "q_values": q_values}
 
 
 def _for_agents(
-    policy: "mf.MeanFieldControl", data: Path, table: table_flags.TableFlags, seed: int | None
-) -> Results:
-    import numpy as np
-
+    policy: "mf.MeanFieldControl", data: Path, table: TableFlags, seed: int | None
+) -> tuple[Keys, dict[str, Any]]:
     batches = list(_read(policy.fitted_, data, table, policy.memory, None)[0])
     chances = np.concatenate([policy.fitted_.chances(each, policy.device) for each in batches])
     actions = policy.fitted_.drawn(chances, batches, seed)
     sizes = np.concatenate([each.sizes for each in batches])
-    numbered = {
+    names = getattr(batches[0], "agents", None) or {
         "population": np.arange(len(sizes)).repeat(sizes),
-        "agent": np.concatenate([*map(np.arange, sizes)]),
+        "agent": np.concatenate([np.arange(size) for size in sizes]),
     }
-    keys = {
-        k: each.tolist() for k, each in (getattr(batches[0], "agents", None) or numbered).items()
-    }
-    columns = [("action", actions.tolist()), *_by_label("p", policy.actions_, chances)]
-    arrays = {"actions": actions, "probabilities": chances, "labels": policy.actions_}
-    return keys, arrays | {"agents": np.array([*keys.values()][-1])}, columns
-
-
-def _by_lever(levers: Any, actions: Any) -> Columns:
-    names = levers.names if levers else ["action"]
-    return [*zip(names, actions.reshape(len(actions), -1).T.tolist(), strict=True)]
-
-
-def _by_label(prefix: str, labels: Any, table: Any) -> Columns:
-    return [
-        (f"{prefix}_{k}", each) for k, each in zip(labels.tolist(), table.T.tolist(), strict=True)
-    ]
+    keys = {name: column.tolist() for name, column in names.items()}
+    *_, agents = keys.values()
+    return keys, {"actions": actions, "probabilities": chances, "agents": np.array(agents)}
 
 
 def _read(
-    fitted: Any,
-    data: Path,
-    table: table_flags.TableFlags,
-    memory: str | float,
-    labels: Any,
-    actions: Any = None,
-) -> tuple[Any, dict[str, list[object]]]:
+    fitted: Any, data: Path, table: TableFlags, memory: Any, labels: Any, actions: Any = None
+) -> tuple[Any, Keys]:
     """Read batches of populations and, from a table, each population's episode and step."""
     from mf_scale.data.readers import read_populations
     from mf_scale.model.inputs import as_batches
@@ -173,9 +140,16 @@ def _read(
     return [query.populations], query.keys()
 
 
-def _write_table(out: Path, columns: Columns) -> None:
+def _write_table(out: Path, keys: Keys, arrays: dict[str, Any], levers: Any) -> None:
     from mf_scale.tables.writing import write_csv
 
+    names, tables = levers.names if levers else ["action"], [arrays["actions"]]
+    for key in _PREFIXES.keys() & arrays.keys():
+        if not levers:  # Their settings are too many for a column each.
+            names += [f"{_PREFIXES[key]}_{label}" for label in arrays["labels"].tolist()]
+            tables.append(arrays[key])
+    cells = [column for each in tables for column in each.reshape(len(each), -1).T.tolist()]
+    columns = [*keys.items(), *zip(names, cells, strict=True)]
     write_csv(text := StringIO(), columns, _DELIMITERS[out.suffix.lower()])
     with replacing(out) as (file,):
         file.write(text.getvalue().encode())
