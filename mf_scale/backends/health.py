@@ -42,7 +42,9 @@ def examine(device: torch.device) -> Iterator[Finding]:
         fault = sums_fault(backend, device, 4, torch.float32, False)
         yield Finding(str(device), "embedding", backend, fault)
     dtypes = [torch.float64, torch.float32] if is_gpu else [torch.float64]
-    has_keops = sys.platform != "win32"  # It has no build for Windows.
-    for backend in ["keops"] * has_keops + ["triton"] * is_gpu + ["torch"]:
+    backends = ["keops", "triton", "torch"] if is_gpu else ["keops", "torch"]
+    if sys.platform == "win32":
+        backends.remove("keops")  # It has no build for Windows.
+    for backend in backends:
         faults = (product_fault(backend, Shape(Matern32(), 4, 3, each, device)) for each in dtypes)
         yield Finding(str(device), "products", backend, next(filter(None, faults), None))

@@ -99,9 +99,8 @@ def _unbiased(totals: Tensor, diagonals: Tensor, counts: tuple[int, int]) -> flo
 
 
 def _feature_sum(embedder: FourierEmbedder, blocks: Iterator[Tensor]) -> Tensor:
-    return torch.cat([embedder.sums(each, np.array([0, len(each)]), None) for each in blocks]).sum(
-        0
-    )
+    sums = [embedder.sums(each, np.array([0, len(each)]), None) for each in blocks]
+    return torch.cat(sums).sum(0)
 
 
 def _over_all_pairs(kernel: Kernel, x: Tensor, y: Tensor) -> float:

@@ -20,7 +20,7 @@ from mf_scale.data.arrays import to_numpy
 from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.kernels.stationary import RBF
 from mf_scale.runtime.devices import resolve_device
-from mf_scale.runtime.options import checked_seed, whole_number
+from mf_scale.runtime.options import checked_seed, is_auto, whole_number
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.two_sample.discrepancy import discrepancy, from_feature_sums
 from mf_scale.two_sample.geometry import Geometry
@@ -89,7 +89,7 @@ def mmd_test(
     small, large = sorted(given.both, key=len)
     lengths, rng = (len(small), len(large)), np.random.default_rng([seed, 21])
     width = len(given.columns)
-    if isinstance(block, str) and block == "auto":
+    if is_auto(block):
         series = Series.of(given, seed)
     else:
         block = whole_number("block", block, most=max(len(small) // 2, 1))
@@ -188,20 +188,17 @@ def _scores(
     below = map(Marks.below_quantiles, marks, counts)
     ranked = torch.column_stack([groups.squared_norms(each) for each in below])
     by_column, by_radius = ranked[:, :-1], ranked[:, -1]
-    rare = torch.maximum(
-        *(
-            _by_rare_events(groups, list(map(kind, marks[:-1], counts)))
-            for kind in (Marks.broken, Marks.repeats)
-        )
-    )
+    broken = _by_rare_events(groups, list(map(Marks.broken, marks[:-1], counts)))
+    rare = broken.maximum(_by_rare_events(groups, list(map(Marks.repeats, marks[:-1], counts))))
     # A change may be in one column or spread over many, so both the largest and the sum count.
     columns = _standardised(by_column)
     largest = columns.amax(1)
     largest = (largest - largest.mean()) / (largest.std() + _STILL)
     joint = _standardised(torch.column_stack([by_bandwidth, by_radius, by_column.sum(1)]))
-    scores = torch.column_stack([joint, largest, rare.amax(1)]), torch.cat([columns, rare], dim=1)
-    overall, both = map(_ranked, scores) if groups.are_consecutive else scores
-    return overall.amax(1), torch.maximum(*both.chunk(2, dim=1))
+    overall = torch.column_stack([joint, largest, rare.amax(1)])
+    if groups.are_consecutive:
+        overall, columns, rare = map(_ranked, (overall, columns, rare))
+    return overall.amax(1), columns.maximum(rare)
 
 
 def _ranked(scores: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -128,14 +128,8 @@ def _has_labels(rows: Array) -> np.ndarray:
     return ~to_numpy(sums.abs().amax(0) < MISSING)
 
 
-class _Table(NamedTuple):
-    cells: Array
-    names: Names
-    dtypes: list[str]
-
-
-def _table(name: str, given: Any, wanted: Names) -> _Table:
-    """The columns come in the `wanted` order."""
+def _table(name: str, given: Any, wanted: Names) -> tuple[Array, Names, list[str]]:
+    """The cells, and the names and dtypes of their columns, which come in the `wanted` order."""
     if isinstance(given := without_index(given), Iterator):
         return _spooled(name, given, wanted)
     (cells, dtypes), names = as_cells(name, given), names_of(given)
@@ -147,10 +141,10 @@ def _table(name: str, given: Any, wanted: Names) -> _Table:
                     "categories as one column of text, or give both samples the same columns."
                 )
         cells, dtypes = cells[:, order], [dtypes[k] for k in order]
-    return _Table(cells, wanted or names, dtypes)
+    return cells, wanted or names, dtypes
 
 
-def _spooled(name: str, chunks: Iterator[Any], wanted: Names) -> _Table:
+def _spooled(name: str, chunks: Iterator[Any], wanted: Names) -> tuple[Array, Names, list[str]]:
     """The scales and the groups depend on all rows, so chunks wait in a temporary file."""
     spool, width = None, 0
     for number, chunk in enumerate(chunks):
@@ -162,4 +156,4 @@ def _spooled(name: str, chunks: Iterator[Any], wanted: Names) -> _Table:
         spool.append(to_numpy(rows))
     if spool is None:
         raise InputError(f"{name} gave no chunks; give an iterator that has not been used up.")
-    return _Table(spool.finish(), wanted, dtypes)
+    return spool.finish(), wanted, dtypes

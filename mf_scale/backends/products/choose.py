@@ -69,9 +69,8 @@ class Shape(NamedTuple):
 
 def choose_backend(asked: str, shape: Shape) -> str:
     """The fastest backend that works. If the user named one that fails, this raises instead."""
-    if isinstance(kernel := shape.kernel, General) and asked not in (
-        ["auto", "torch"] + ["keops"] * kernel.has_formula
-    ):
+    kernel = shape.kernel
+    if isinstance(kernel, General) and asked not in ("auto", *_able(kernel)):
         raise _refusal(asked, "it has no formula for this kernel; leave backend out")
     ranking = _ranking(shape) if asked == "auto" else [asked]
     return _first_working(ranking, shape, is_named=asked != "auto")
@@ -143,13 +142,14 @@ def _ranking(shape: Shape) -> list[str]:
     # On a CPU, torch was faster than KeOps at every width measured (bench/solvers.py).
     if shape.device.type != "cuda":
         return ["torch"]
-    is_radial = isinstance(kernel := shape.kernel, Radial)
-    has_formula = is_radial or (isinstance(kernel, General) and kernel.has_formula)
-    return (
-        ["keops"] * (has_formula and shape.width <= _KEOPS_WIDEST)
-        + ["triton"] * is_radial
-        + ["torch"]
-    )
+    return [name for name in _able(shape.kernel) if name != "keops" or shape.width <= _KEOPS_WIDEST]
+
+
+def _able(kernel: Kernel) -> list[str]:
+    """The backends that have their own code for the kernel, the fastest on a GPU first."""
+    if isinstance(kernel, Radial):
+        return ["keops", "triton", "torch"]
+    return ["keops", "torch"] if isinstance(kernel, General) and kernel.has_formula else ["torch"]
 
 
 def _first_working(ranking: list[str], shape: Shape, is_named: bool) -> str:

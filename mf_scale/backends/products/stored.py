@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mf_scale.backends.products.products_torch import normalised
 from mf_scale.runtime.blocks import spans
 
 _RUN = 8192  # Terms summed in float32 before the sum moves to float64.
@@ -28,8 +29,7 @@ class StoredMatrix:
             since = vectors - self._last[0]
             if since.abs().max() < vectors.abs().max():
                 change, product = since, self._last[1]
-        sizes = change.abs().amax(0).clamp_min(1e-300)  # Brings any units into float32's range.
-        rounded = (change / sizes).float()
+        rounded, sizes = normalised(change, torch.float32)
         for run in spans(len(rounded), _RUN):
             product = product.addcmul(_times(self._matrix[:, run], rounded[run]), sizes)
         self._last = vectors.clone(), product

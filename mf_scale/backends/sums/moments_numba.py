@@ -57,10 +57,8 @@ def _sum_populations(
                 store(sums[0], column, firsts)
                 store(sums[1], column, seconds)
         for column in range(width):
-            out[population, column], out[population, width + column] = (
-                sums[0, column],
-                sums[1, column],
-            )
+            out[population, column] = sums[0, column]
+            out[population, width + column] = sums[1, column]
             sums[0, column] = sums[1, column] = 0
 
 
@@ -70,9 +68,7 @@ def moment_sums(
     """See `moments_torch.moment_sums`."""
     flat, width = values.numpy().reshape(-1), len(centre)
     weighting, agents = np.empty(0) if weights is None else weights.numpy(), max(_RUN // width, 1)
-    scaling = (
-        np.array([centre.numpy(), 1 / scales.numpy()])[:, None].repeat(agents, 1).reshape(2, -1)
-    )
+    scaling = np.tile([centre.numpy(), 1 / scales.numpy()], agents)
 
     def write(ends: np.ndarray, out: np.ndarray) -> None:
         # Vectors read past the end of a row. What they find there is never used.

@@ -33,10 +33,8 @@ def sum_powers(
     run, columns = program // groups, program % groups * COLUMNS + tl.arange(0, COLUMNS)
     is_column = columns < WIDTH
     middle, rate = tl.load(centre + columns, is_column, 0), tl.load(rates + columns, is_column, 0)
-    firsts, seconds = (
-        tl.zeros([AGENTS, COLUMNS], tl.float32),
-        tl.zeros([AGENTS, COLUMNS], tl.float32),
-    )
+    firsts = tl.zeros([AGENTS, COLUMNS], tl.float32)
+    seconds = tl.zeros([AGENTS, COLUMNS], tl.float32)
     start, end = tl.load(ends + run), tl.load(ends + run + 1)
     while start < end:
         agents = start + tl.arange(0, AGENTS)[:, None]
