@@ -98,8 +98,7 @@ def assert_same_q(model, other):
 
 def test_fitted_dynamics_give_the_cpus_answer():
     batch = mf.embed(mf.Transitions(**samples.log(300)), features=16, device="cpu")
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
-        model, other = (mf.MFFQI(0.5, device=each).fit(batch) for each in ("cuda", "cpu"))
+    model, other = (mf.MFFQI(0.5, device=each).fit(batch) for each in ("cuda", "cpu"))
     assert (model.settings_["view"], model.summary()["engine"]["backend"]) == ("latent", "keops")
     assert_same_q(model, other)
     assert_array_equal(model.decide(PROBES).action, other.predict(PROBES))

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
+from mf_scale.embedding.embedded import fingerprint
 from tests import alarms, samples
 from tests.fqi import test_levers as levers
 
@@ -53,16 +54,20 @@ def test_the_demo_through_keops(run):
     assert "embed:" in printed.err
 
 
-@pytest.mark.parametrize("name", ["log.npz", "folder"])
-def test_simulate_fit_predict(run, name):
-    run(f"simulate herding --n 150 --agents 40 --seed 2 --out {name}")
-    assert json.loads(run(f"fit {name} {FIT} --json").out)["data"]["transitions"] == 150
+def test_a_simulated_file_and_folder_hold_the_simulators_log(run):
+    expected = mf.envs.make("herding").sample(150, 40, seed=2)
+    for name in ("log.npz", "folder"):
+        run(f"simulate herding --n 150 --agents 40 --seed 2 --out {name}")
+        assert fingerprint(mf.Transitions.from_chunks(name)) == fingerprint(expected)
+
+
+def test_simulate_fit_predict(run):
+    run("simulate herding --n 150 --agents 40 --seed 2 --out log")
+    assert json.loads(run(f"fit log {FIT} --json").out)["data"]["transitions"] == 150
     data = mf.envs.make("herding").sample(150, 40, seed=2)
     expected = mf.MFFQI(0.9).fit(data)
-    assert run(f"predict policy.mf {name}").out.split() == list(
-        map(str, expected.predict(data.states))
-    )
-    found = json.loads(run(f"predict policy.mf {name} --json --out choices.npz").out)
+    assert run("predict policy.mf log").out.split() == list(map(str, expected.predict(data.states)))
+    found = json.loads(run("predict policy.mf log --json --out choices.npz").out)
     assert_allclose(found["q_values"], expected.q_values(data.states))
     assert np.load("choices.npz")["actions"].tolist() == found["actions"]
 
@@ -113,7 +118,7 @@ def test_labels_are_printed_as_logged_one_to_a_line(run):
         "log.npz", **LOG | {"actions": np.array(["=A1", "[red]two\nlines", "-up"])[LOG["actions"]]}
     )
     np.save("states.npy", LOG["states"])
-    run(f"fit log.npz {FIT}")
+    run(f"fit log.npz {FIT} --backup log")
     assert set(run("predict policy.mf states.npy").out.splitlines()) == {
         "=A1",
         "[red]two\\nlines",
@@ -146,7 +151,10 @@ def test_shards_are_embedded_fitted_and_predicted(run, data, probes):
 
 def test_a_misspelt_array_is_not_dropped_in_silence(run):
     np.savez("log.npz", **LOG, terminal=np.ones(90))
-    assert "'terminal' is ignored; if it is meant as 'terminals'" in run(f"fit log.npz {FIT}").err
+    assert (
+        "'terminal' is ignored; if it is meant as 'terminals'"
+        in run("embed log.npz --out b.mf").err
+    )
 
 
 @pytest.mark.parametrize(
@@ -211,7 +219,6 @@ def test_an_operators_log_and_the_view_and_pessimism_flags(run):
     )
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 def test_levers_and_a_deadline(run):
     frame = levers.table()
     frame.to_csv("log.csv")

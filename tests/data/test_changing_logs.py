@@ -7,15 +7,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mf_scale as mf
 from mf_scale.cli import main
 from mf_scale.embedding.embedded import unpack
-from tests import sample_table, samples
+from tests import alarms, sample_table, samples
 
 LOG = samples.log(count=120, agents=30) | {"episodes": np.array([*"abc"]).repeat(40)}
 PROBES = samples.gaussians(6, 30, seed=99)
 EMBEDDING = {"features": 16, "inner": {"name": "rbf", "lengthscale": 2.0}, "dtype": "float64"}
 # With these, Q does not depend on the scaling that an embedding takes from its log.
 FIXED = {"outer": {"name": "rbf", "lengthscale": 0.5}, "ridge": 1e-3, "pessimism": 0, "tol": 1e-6}
-
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 
 
 def part(rows, **changes):
@@ -75,6 +73,8 @@ def test_a_joined_batch_has_the_noise_of_its_parts():
     assert_allclose(noises[2], (noises[0] + 3 * noises[1]) / 4, atol=1e-6)
 
 
+@alarms.few_agents
+@alarms.rare_actions
 def test_a_new_table_is_embedded_by_the_models_names():
     frame = sample_table.frame()
     model = mf.MFFQI(0.5, **samples.FIXED).fit(mf.read_table(frame, **sample_table.COLUMNS))
@@ -116,6 +116,8 @@ def test_a_log_grows_from_the_command_line(tmp_path, monkeypatch):
     assert_array_equal(mf.load("both.mf").episodes, np.arange(240) // 40)
 
 
+@alarms.few_agents
+@alarms.rare_actions
 def test_a_table_may_break_a_rule_that_binds_only_the_policy():
     frame = sample_table.frame().assign(may=lambda table: table.t % 2)
     names = sample_table.COLUMNS | {"allowed": {"heat": "may"}}

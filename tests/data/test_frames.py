@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from mf_scale.data.actions import levers_for
+from mf_scale.embedding.embedded import unpack
 from tests import alarms, sample_table, samples
 
 LOG = samples.log()
@@ -143,6 +144,13 @@ def test_masks_that_name_other_actions_are_refused():
         mf.Transitions(
             **LOG | {"states": mf.Populations(STATES, allowed=allowed), "actions": actions}
         )
+
+
+def test_a_chunk_of_chunks_is_put_in_order_once():
+    inner = [transitions(rows=slice(45)), transitions(NAMES[::-1], NAMES[::-1], slice(45, None))]
+    data = mf.Transitions.from_chunks(lambda: [mf.Transitions.from_chunks(lambda: inner)])
+    store, steps = unpack(data)
+    assert_array_equal(store.context[steps.state], CONTEXT)
 
 
 def test_levers_are_matched_by_position_only_if_they_have_no_names():

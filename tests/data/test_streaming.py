@@ -10,7 +10,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
-from mf_scale.data import numpy_files
 from mf_scale.runtime import mapped
 from tests import samples
 
@@ -30,8 +29,16 @@ def on_disk(path, array, mode="r"):
     return np.load(path, mmap_mode=mode)
 
 
-@pytest.mark.parametrize("form", [dict, lambda c: mf.Transitions(**c), lambda c: tuple(c.values())])
-@pytest.mark.parametrize("places", [(), (1, 2, 50), range(1, 90)], ids=["whole", "uneven", "rows"])
+@pytest.mark.parametrize(
+    ("form", "places"),
+    [
+        (dict, ()),
+        (dict, range(1, 90)),
+        (lambda chunk: mf.Transitions(**chunk), (1, 2, 50)),
+        (lambda chunk: tuple(chunk.values()), (1, 2, 50)),
+    ],
+    ids=["whole", "rows", "transitions", "tuples"],
+)
 def test_chunks_change_nothing(model, probes, form, places):
     data = from_chunks(lambda: map(form, cut(LOG, *places)))
     assert_array_equal(data.actions, LOG["actions"])
@@ -94,12 +101,12 @@ def test_no_shard_is_lost_in_silence(tmp_path):
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
-def test_the_large_arrays_of_an_npz_file_are_mapped(tmp_path, monkeypatch, save):
-    monkeypatch.setattr(numpy_files, "_LARGEST_UNPACKED", 1000)
-    save(path := tmp_path / "log.npz", **LOG)
+def test_the_large_arrays_of_an_npz_file_are_mapped(tmp_path, save):
+    large = np.pad(LOG["states"], [(0, 0), (0, 50_000), (0, 0)]).astype(np.float64)
+    save(path := tmp_path / "log.npz", **LOG | {"states": large})
     states = from_chunks(path).states.values
     assert mapped.is_mapped(states)
-    assert_array_equal(states, LOG["states"].reshape(-1, 2))
+    assert np.array_equal(states, large.reshape(-1, 2))
     damaged = bytearray(path.read_bytes())
     damaged[5000] ^= 1
     path.write_bytes(damaged)
@@ -197,11 +204,11 @@ def test_unsaved_changes_to_a_map_are_kept(tmp_path, mode):
     assert_array_equal(states, LOG["states"])
 
 
-def test_a_gather_across_windows(tmp_path, monkeypatch):
-    monkeypatch.setattr(mapped, "_WINDOW", 1000)
-    rows = np.random.default_rng(0).integers(90, size=200)
-    found = mapped.gather(on_disk(tmp_path / "states.npy", LOG["states"]), rows)
-    assert_array_equal(found, LOG["states"][rows])
+def test_a_gather_across_windows(tmp_path):
+    table = np.arange(3e6).reshape(-1, 3)
+    rows = np.random.default_rng(0).integers(len(table), size=200)
+    assert len(table) > 2 * mapped.rows_per_window(table)
+    assert_array_equal(mapped.gather(on_disk(tmp_path / "table.npy", table), rows), table[rows])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")

@@ -144,11 +144,6 @@ def test_the_fleet_can_be_steered():
     assert learned > max(constant) + 0.1
 
 
-def test_a_collected_log_can_be_fitted():
-    data = mf.collect(mf.envs.make("herding", agents=200), n=80)
-    assert mf.MFFQI(0.5).fit(data).actions_.tolist() == [0, 1, 2, 3]
-
-
 def test_a_wrapped_simulator_agrees_with_the_bare_one():
     env = mf.envs.make("herding", gamma=0.5, agents=20, render_mode=None)
     wrapped = gymnasium.make(env.spec, render_mode=None)

@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -133,13 +134,17 @@ def test_ctrl_c_on_the_command_line(log, tmp_path, monkeypatch, capsys):
     assert len(mf.load(tmp_path / "b.mf")) == 300
 
 
+@pytest.fixture(scope="module")
+def saved_at_every_step(log, tmp_path_factory):
+    with patch.multiple(job, _LEAST_SECONDS=0, _WORK_PER_SAVE=0):
+        fit(log, folder := tmp_path_factory.mktemp("work"), **NYSTROM)
+    return folder
+
+
 @pytest.fixture
-def finished(log, tmp_path, monkeypatch):
+def finished(saved_at_every_step, tmp_path):
     """A checkpoint that holds the state before the last step."""
-    monkeypatch.setattr(job, "_LEAST_SECONDS", 0)
-    monkeypatch.setattr(job, "_WORK_PER_SAVE", 0)
-    fit(log, tmp_path / "work", **NYSTROM)
-    return tmp_path / "work"
+    return shutil.copytree(saved_at_every_step, tmp_path / "work")
 
 
 def contents(folder):

@@ -10,8 +10,7 @@ from safetensors.numpy import load_file
 import mf_scale as mf
 from mf_scale.control import planning
 from mf_scale.storage.archive import read_archive
-
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
+from tests import alarms
 
 RNG = np.random.default_rng(0)
 # Age and a heavy-tailed income. Everyone is seen, unchanged, at about half of the steps.
@@ -43,6 +42,7 @@ def holds_people(path):
     return False
 
 
+@pytest.mark.filterwarnings("ignore:The logging rule varied how many:mf_scale.DataWarning")
 def test_a_per_agent_policy_and_its_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "_EVALUATIONS", 2)
     actions = np.random.default_rng(1).random((60, 100)) < np.linspace(0.2, 0.8, 60)[:, None]
@@ -61,6 +61,7 @@ def test_saving_an_older_policy_again_drops_its_agents(tmp_path):
     assert "agents" not in read_archive(tmp_path / "again.mf")[1]["fitted"]["planned"]["planner"]
 
 
+@alarms.few_agents
 def test_every_other_kind_of_file(tmp_path):
     data = mf.Transitions(STATES, ACTIONS, Y * ACTIONS, STATES[::-1])
     model = mf.MFFQI(0.5, features=16, backup="log").fit(data, tmp_path / "policy")

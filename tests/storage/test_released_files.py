@@ -14,7 +14,7 @@ import mf_scale as mf
 from mf_scale.storage.archive import FORMAT_VERSION, read_archive
 from mf_scale.storage.migrate import migrate
 from mf_scale.storage.trees import digest
-from tests import samples
+from tests import alarms, samples
 from tests.control import roads
 from tests.saved import cases
 
@@ -22,7 +22,16 @@ SAVED = Path(cases.__file__).parent
 V1 = SAVED / "v1"
 
 # These logs are tiny, and are meant to be. The Q of "levers" ran to its bound when it was recorded.
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.DataWarning", "ignore:Q ran to its bound")
+pytestmark = [
+    alarms.few_agents,
+    alarms.rare_actions,
+    pytest.mark.filterwarnings(
+        "ignore:A clock among the columns",
+        "ignore:Most episodes are flagged terminal",
+        "ignore:populations has no column 'run'",
+        "ignore:Q ran to its bound",
+    ),
+]
 
 
 @pytest.fixture(params=sorted(SAVED.glob("v*")), ids=lambda folder: folder.name)
