@@ -150,26 +150,19 @@ def test_a_row_may_spell_the_header(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "notes",
+    "end",
     [
-        "\nSource: the grid, 2024\n* provisional\n",
-        'Notes,,,{0}\n"1. Loads, in kW",,,{0}\n,,,{0}\nSource:,grid,,{0}',
+        "3,5,0.1",
+        "3",
+        "A note\n3,5,1,1,,\n",
+        "Source: the grid, 2024\n* provisional\n",
+        'Notes,,,,,\n"1. Loads, in kW",,,,,\n',
         "-----\n(84 rows affected)\n",
-        "A note that is long enough to be cut in two by the end of a small block.\n" * 70,
     ],
-    ids=range(4),
 )
-def test_notes_below_the_table(tmp_path, notes):
-    (path := tmp_path / "log.csv").write_text(CLEAN + notes.format(",,"))
-    assert_same(read(path, memory="100kB"), EXPECTED)
-    path.write_text(BAGS.to_csv(index=False) + notes.format(""))
-    assert_allclose(sets_of(path).populations.values[:], sets_of(BAGS).populations.values[:])
-
-
-@pytest.mark.parametrize("end", ["3,5,0.1", "3", "north,5", "A note\n3,5,1,1,,\n"])
-def test_a_broken_row_is_no_note(tmp_path, end):
+def test_a_note_or_a_broken_row_is_named(tmp_path, end):
     (path := tmp_path / "log.csv").write_text(CLEAN + end)
-    with pytest.raises(mf.InputError, match=f"row {len(TABLE) + 2} has . cells"):
+    with pytest.raises(mf.InputError, match=rf"row {len(TABLE) + 2}\b.*remove"):
         read(path)
 
 

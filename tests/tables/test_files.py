@@ -53,7 +53,7 @@ VARIANTS = {
     "quoted decimal commas": TABLE.to_csv(index=False, decimal=","),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": GERMAN.encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "big-endian utf-16": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "gzipped utf-16": gzip.compress(CLEAN.encode("utf-16")),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -87,6 +87,15 @@ def test_accents(encoding, tmp_path):
     table = TABLE.replace({"heat": "chauffé €"}).rename(columns={"x": "Température"})
     path = saved(tmp_path, table.to_csv(index=False).encode(encoding))
     assert set(read(path, state=["température", "y"]).actions) == {"chauffé €", "idle"}
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
+def test_a_long_file_whose_last_rows_show_its_encoding(encoding, tmp_path):
+    rows = f"0,0,1,1,idle,1,{'a note ' * 99}\n\n,,\n" * 2000 + "0,1,1,1,é,1,\n0,2,1,1,,,\n"
+    text = f"{HEADER},note\n{rows}"
+    assert read(saved(tmp_path, text.encode(encoding))).actions.tolist() == ["idle", "é"]
+    with pytest.raises(mf.InputError, match="row 6004, column 't'"):
+        read(saved(tmp_path, f"{text}0,,1,1,,,".encode(encoding)))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -165,9 +174,12 @@ def test_an_index_that_parquet_keeps_aside(tmp_path):
         (gzip.compress(CLEAN.encode())[:-40], r"damaged or cut short"),
         (TABLE.to_parquet()[:-40], r"damaged or cut short"),
         (b"PK\x03\x04rest", r"workbook"),
-        (bytes(range(256)) * 9, r"not text|no column"),
+        (bytes(range(256)) * 9, r"not text"),
+        (CLEAN.encode("utf-16-be"), r"UTF-16 with a byte-order mark"),
+        (with_cell(9, "gain", '"0.5') + BODY * 2000, r"row 9 .*opens a quotation mark"),
+        (CLEAN.encode("utf-16")[:-1], r"damaged or cut short"),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_errors_say_where(content, message, tmp_path):
     with pytest.raises(mf.InputError, match=message):
@@ -197,6 +209,6 @@ def test_thousands_or_decimals(tmp_path):
 
 
 def test_an_identifier_is_refused_before_the_rest_is_read(tmp_path):
-    rows = "".join(f"0,0,meter-{k},1,a,1\n" for k in range(20_000))
+    rows = "".join(f"0,0,meter-{k},1,a,1\n" for k in range(200_000))
     with pytest.raises(mf.InputError, match=r"row 102, column 'x'.*limit of 100 distinct values"):
         read(saved(tmp_path, f"{HEADER}\n{rows}a broken row\n"), memory="10MB")

@@ -9,7 +9,7 @@ from mf_scale.errors import InputError
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.guessing.labels import MISSING, PADDED, as_seen, canonical, is_word
-from mf_scale.tables.guessing.numbers import is_fraction, with_point
+from mf_scale.tables.guessing.numbers import is_fraction
 from mf_scale.tables.names import quoted
 
 
@@ -45,7 +45,7 @@ class LabelEncoder:
         self._name, self._types, self._may_be_names = name, types, may_be_names
         self._limit, self._remedy = limit, remedy
         self._entries: dict[str, _Entry] = {}
-        self._seen: dict[tuple[bool, bool, str], dict[str, float]] = {}
+        self._seen: dict[tuple[bool, bool], dict[str, float]] = {}
         self._is_verbatim = name in types.verbatim
         self.holds_names = self._is_verbatim  # If so, "1" must not become a number.
 
@@ -63,14 +63,13 @@ class LabelEncoder:
 
     def __call__(self, cells: Cells) -> np.ndarray:
         self.holds_names |= cells.is_typed_text
-        texts, mark, rows = cells.distinct()
-        seen = self._seen.setdefault((cells.is_text, cells.is_typed_text, mark), {})
+        texts, rows = cells.distinct()
+        texts = [*map(cells.with_point, texts)]
+        seen = self._seen.setdefault((cells.is_text, cells.is_typed_text), {})
         for k, text in enumerate(texts):
             if text not in seen:
                 is_given = text and (cells.is_typed_text or text.lower() not in MISSING)
-                seen[text] = (
-                    self._code(with_point(text, mark), cells, rows, k) if is_given else np.nan
-                )
+                seen[text] = self._code(text, cells, rows, k) if is_given else np.nan
         return np.array([seen[text] for text in texts], np.float64).take(rows)
 
     def show(self, code: float) -> str:
@@ -120,11 +119,11 @@ class FittedLabelEncoder:
         return list(self._codes)
 
     def __call__(self, cells: Cells) -> np.ndarray:
-        texts, mark, rows = cells.distinct()
+        texts, rows = cells.distinct()
         codes = np.full(len(texts), np.nan)
         for k, text in enumerate(texts):
             if text in self._known or text.lower() not in MISSING:
-                text = text if text in self._known else with_point(text, mark)
+                text = text if text in self._known else cells.with_point(text)
                 text = text if cells.is_text else canonical(text)
                 label = self.fitted_label(text, cells.is_typed_text)
                 codes[k] = self._codes.setdefault(label, len(self._codes))

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from mf_scale.errors import InputError
 from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.guessing.labels import FLAGS, NO_NUMBER, NOT_A_NUMBER, TRUTHS, canonical
-from mf_scale.tables.guessing.numbers import is_number, to_floats, trimmed, with_point
+from mf_scale.tables.guessing.numbers import is_number, to_floats, trimmed
 
 SWITCH = FLAGS | {"on": 1, "off": 0}
 
@@ -50,7 +50,7 @@ def read_lever(cells: Cells) -> np.ndarray:
     """Numbers, or words for the two positions of a switch."""
     numbers, is_word, _ = parse_numbers(cells)
     if is_word.any():
-        texts, _, codes = cells.distinct()
+        texts, codes = cells.distinct()
         flags = np.array([SWITCH.get(canonical(text).lower(), np.nan) for text in texts])[codes]
         numbers = np.where(is_word, flags, numbers)
     remedy = ". Levers, and actions with many values, take numbers, or yes and no"
@@ -96,8 +96,8 @@ def require_numbers(
 
 
 def read_flags(cells: Cells) -> np.ndarray:
-    texts, mark, codes = cells.distinct()
-    words = [canonical(with_point(text, mark)).lower() for text in texts]
+    texts, codes = cells.distinct()
+    words = [canonical(cells.with_point(text)).lower() for text in texts]
     flags = np.array([np.nan if w in NO_NUMBER else FLAGS.get(w, -1) for w in words], float)[codes]
     if (is_wrong := flags < 0).any():
         raise cells.error(is_wrong.argmax(), "is no flag; write true or false, or 1 or 0.")

@@ -1,14 +1,13 @@
 """Reads the step column as numbers. Dates and times become seconds."""
 
-import re
 from collections.abc import Sequence
 from enum import Enum
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
+from itertools import compress
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from mf_scale.tables.columns.numbers import parse_numbers, require_numbers
 from mf_scale.tables.formats.cells import Cells
@@ -35,6 +34,7 @@ class TimeParser:
     def __init__(self, name: str, sources: Sequence[Source], every: float | None) -> None:
         self._name, self._sources, self._every = name, sources, every
         self._kind: _Kind | None = None
+        self._taken_apart = lru_cache(2**16)(dates.taken_apart)  # Blocks repeat their times.
         self._is_elapsed = False  # Durations, unlike times of day, do not restart at midnight.
 
     @property
@@ -98,39 +98,44 @@ class TimeParser:
         return np.where(np.asarray(values.is_null()), np.nan, seconds)
 
     def _written_times(self, cells: Cells) -> np.ndarray:
-        encoded = pc.dictionary_encode(pc.utf8_trim_whitespace(cells.values.fill_null("")))
-        texts = [*map(dates.standardised, encoded.dictionary.to_pylist())]
-        rows = encoded.indices.to_numpy()
+        texts, rows = cells.distinct()
         is_given = np.array([text.lower() not in MISSING for text in texts])
-        seconds = np.array([*map(dates.parse_undated, texts)])
-        is_undated = ~np.isnan(seconds)
-        self._is_elapsed |= bool((seconds >= dates.DAY).any()) or any(
-            map(dates.DURATION.match, texts)
+        date, whole, fraction, is_zoned = map(
+            np.array, zip(*map(self._taken_apart, texts), strict=True)
         )
-        if dated := [*np.array(texts, object)[~is_undated]]:
-            is_day_first = any(map(dates.DAY_AND_MONTH.search, dated)) and self._is_day_first
-            seconds[~is_undated] = dates.parse_dated(dated, is_day_first)
-        if (is_wrong := (is_given & np.isnan(seconds))[rows]).any():
+        is_dated, is_undated = is_given & (date != ""), is_given & (date == "")
+        self._is_elapsed |= bool((whole[is_undated] >= dates.DAY).any())
+        self._is_elapsed |= any(map(dates.DURATION.match, texts))
+        whole = np.where(is_given, whole, np.nan)
+        whole[is_dated] += self._midnights(date[is_dated])
+        if (is_wrong := (is_given & np.isnan(whole))[rows]).any():
             problem = "is not a step; write all steps as numbers, or all like 2024-03-01 14:30."
             raise cells.error(is_wrong.argmax(), problem)
-        is_zoned = np.array([bool(dates.ZONE.search(text)) for text in texts])
         self._require(_Kind.UNDATED, cells, is_undated[rows])
-        self._require(_Kind.LOCAL, cells, (is_given & ~is_zoned & ~is_undated)[rows])
-        self._require(_Kind.ZONED, cells, is_zoned[rows])
-        return seconds[rows]
+        self._require(_Kind.LOCAL, cells, (is_dated & ~is_zoned)[rows])
+        self._require(_Kind.ZONED, cells, (is_dated & is_zoned)[rows])
+        return dates.to_seconds(whole, fraction)[rows]
+
+    def _midnights(self, written: np.ndarray) -> np.ndarray:
+        distinct, codes = np.unique(written, return_inverse=True)
+        seconds = dates.parse_dates(distinct.tolist(), dates.FORMATS)
+        if (is_left := np.isnan(seconds)).any():
+            seconds[is_left] = dates.parse_dates(distinct[is_left].tolist(), [self._order])
+        return seconds[codes]
 
     @cached_property
-    def _is_day_first(self) -> bool:
+    def _order(self) -> str:
         """This reads the whole column, because a single date such as 03/04/2024 cannot tell."""
-        found: dict[str, re.Match[str]] = {}
-        columns = (
-            block[self._name] for each in self._sources for block in each.blocks([self._name])
-        )
-        for cells in columns:
-            for text in cells.values.unique().drop_null().to_pylist() if cells.is_text else ():
-                if date := dates.DAY_AND_MONTH.search(dates.standardised(text)):
-                    if not found:
-                        refuse = partial(cells.error, pc.index(cells.values, text).as_py())
-                    found[date[0]] = date
-        column = f"column {self._name!r} of {self._sources[0].name}"
-        return dates.guess_day_first([*found.values()], column, refuse)
+        found: dict[str, Cells] = {}
+        for block in (block for each in self._sources for block in each.blocks([self._name])):
+            if (cells := block[self._name]).is_text:
+                texts, rows = cells.distinct()
+                for text, row in zip(texts, np.unique(rows, return_index=True)[1], strict=True):
+                    if (
+                        text.lower() not in MISSING
+                        and (date := self._taken_apart(text).date) not in found
+                    ):
+                        found[date] = cells.take(row[None])
+        is_left = np.isnan(dates.parse_dates([*found], dates.FORMATS))
+        left = list(compress(found, is_left))
+        return dates.order_of(left, partial(found[left[0]].error, 0))

@@ -1,7 +1,6 @@
 """Reads Parquet files, and tables with Arrow's stream interface, such as those of Polars."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ class Parquet(TablePart):
 
     def __init__(self, path: Path) -> None:
         self.name, self.path = str(path), path
-        with self._open() as file:
+        with self.reading(), self._open() as file:
             schema = file.schema_arrow
         # pandas records a RangeIndex, and which columns are categorical, only in the metadata.
         metadata = schema.pandas_metadata or {}
@@ -38,7 +37,7 @@ class Parquet(TablePart):
     def read(self, columns: Sequence[int], rows: int) -> Iterator[RawBlock]:
         names, first = [self.header[k] for k in columns], 0
         stored = [name for name in names if name not in self._ranges]
-        with self._open() as file:
+        with self.reading(), self._open() as file:
             for batch in file.iter_batches(rows, columns=stored):
                 numbers = np.arange(first, first := first + len(batch))
                 yield numbers, [self._column(name, batch, numbers) for name in names]
@@ -48,20 +47,10 @@ class Parquet(TablePart):
             return pa.array(index["start"] + index["step"] * numbers)
         return batch[name].dictionary_encode() if name in self._categorical else batch[name]
 
-    @contextmanager
-    def _open(self) -> Iterator[pq.ParquetFile]:
-        try:
-            with pq.ParquetFile(
-                self.path,
-                buffer_size=_READ_AHEAD,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            ) as file:
-                yield file
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, UnicodeError) as error:
-            if getattr(error, "errno", None):
-                raise
-            raise self.damaged(error) from None
+    def _open(self) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            self.path, buffer_size=_READ_AHEAD, pre_buffer=False, page_checksum_verification=True
+        )
 
 
 class ArrowTable(TablePart):

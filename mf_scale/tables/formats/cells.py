@@ -15,6 +15,7 @@ from mf_scale.tables.guessing.numbers import (
     as_number,
     depends_on_mark,
     guess_decimal_mark,
+    is_number,
     to_floats,
     trimmed,
     with_point,
@@ -79,7 +80,7 @@ class Cells:
         values = self.values
         if not marks or pa.types.is_temporal(values.type):
             return self
-        numbers = [as_number(with_point(mark, ",")) for mark in marks]
+        numbers = [as_number(with_point(mark)) for mark in marks]
         codes = np.array([number for number in numbers if number is not None], float)
         if self.is_text:
             texts = trimmed(values)
@@ -97,7 +98,7 @@ class Cells:
         return replace(self, values=pc.if_else(is_marked, None, values))
 
     def is_given(self) -> np.ndarray:
-        texts, _, codes = self.distinct()
+        texts, codes = self.distinct()
         return np.array([text.lower() not in MISSING for text in texts], dtype=bool)[codes]
 
     def take(self, indices: np.ndarray) -> "Cells":
@@ -124,15 +125,19 @@ class Cells:
             differs = pc.coalesce(differs, pc.xor(values[1:].is_null(), values[:-1].is_null()))
         return np.asarray(differs)
 
-    def distinct(self) -> tuple[list[str], str, np.ndarray]:
-        """Return the distinct cells as text, their decimal mark, and each row's index among them."""
+    def distinct(self) -> tuple[list[str], np.ndarray]:
+        """Return the distinct cells as text, and each row's index among them."""
         encoded = pc.dictionary_encode(self.values, null_encoding="encode")
-        texts = encoded.dictionary.cast(pa.string())
-        mark = self.decimal_mark.get(texts) if self.is_text and not self.is_typed_text else "."
-        stripped = [(text or "").rstrip("\0").strip() for text in texts.to_pylist()]
+        texts = encoded.dictionary.cast(pa.string()).to_pylist()
+        texts = [(text or "").rstrip("\0").strip() for text in texts]
         if not self.is_typed_text:  # Some systems write an accent apart from its letter.
-            stripped = [unicodedata.normalize("NFC", text) for text in stripped]
-        return stripped, mark, encoded.indices.to_numpy()
+            texts = [unicodedata.normalize("NFC", text) for text in texts]
+        return texts, encoded.indices.to_numpy()
+
+    def with_point(self, text: str) -> str:
+        """Rewrite one of these cells if it is a number with a decimal comma."""
+        has_comma = "," in text and not self.is_typed_text and is_number(text)
+        return with_point(text) if has_comma and self.decimal_mark.get() == "," else text
 
 
 Block = dict[str, Cells]

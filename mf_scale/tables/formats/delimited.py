@@ -1,172 +1,153 @@
 """Reads CSV and TSV files. Cells stay text, and rows are numbered as in a spreadsheet."""
 
-import gzip
 import io
-import json
-import re
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any
 
+import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow import csv
 
 from mf_scale.errors import EmptyError, InputError
+from mf_scale.runtime.blocks import spans
 from mf_scale.tables.formats.part import RawBlock, TablePart
-from mf_scale.tables.guessing.text import column_names, guess_header, is_note, repeatable
+from mf_scale.tables.guessing.header import PADDING, bare, guess_header
 
-_LINES_SEARCHED = 100
-_LONGEST = 2**24  # No line or cell may have more characters.
-_END = "\x03"  # Each chunk ends in a row of these, which an unclosed quotation mark swallows.
-_NOT_UTF8 = re.compile("(?m)^.*[\udc80-\udcff].*")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # The first that fits is taken.
+_LINES_SEARCHED, _BLOCK_BYTES = 100, 2**20
+_UNCLOSED = "opens a quotation mark that is never closed; close or remove it."
 
 
 class Delimited(TablePart):
     path: Path
     delimiter: str
 
-    def __init__(self, path: Path, expected: Sequence[str]) -> None:
-        self.name, self.path = str(path), path
-        with self._open() as text:
-            lines = [self._read_lines(text).decode() for _ in range(_LINES_SEARCHED)]
+    def __init__(self, path: Path, expected: Sequence[str], compression: str | None) -> None:
+        self.name, self.path, self._compression = str(path), path, compression
+        with self.reading():
+            # To search a compressed file would take a quarter as long as to read it.
+            sample = _beyond_ascii(io.BufferedReader(self._open()), 1 if compression else None)
+            fits = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=np.inf)
+            self._encoding = min((f.encoding for f in fits), key=_ENCODINGS.index, default="utf_8")
+            text = io.TextIOWrapper(self._open(), self._encoding, "replace")
+            lines = [line.lstrip("\ufeff") for line in islice(text, _LINES_SEARCHED + 1)]
         if not "".join(lines).strip():
             raise EmptyError(f"{path} is empty; give a table with a header and rows.")
-        self._header = header = guess_header(lines, expected)
-        if "\0" in "".join(header.cells):
-            raise InputError(f"{path} is not text; give a CSV, TSV or Parquet file.")
-        self.delimiter, self.header = header.delimiter, column_names(header, lines)
-        self._repeatable = [text.encode() for text in repeatable(header, lines)]
+        self._header = guess_header(lines, expected)
+        self.delimiter, self.header = self._header.delimiter, self._header.names
+        if not fits or "\0" in "".join(self.header):
+            raise InputError(
+                f"{path} is not text in UTF-8, Windows-1252 or UTF-16 with a byte-order mark; save "
+                "the table as CSV in UTF-8, or as Parquet."
+            )
+        self._has_rows = len(lines) > self._header.stop
+        self._least_bytes = _BLOCK_BYTES + 8 * max(map(len, lines))  # A block holds whole rows.
 
     @property
     def header_location(self) -> str:
         return f"the header of {self.locate(self._header.start + 1)},"
 
     def read(self, columns: Sequence[int], rows: int) -> Iterator[RawBlock]:
-        first, pending = self._header.start + 2, b""
-        with self._open() as text:
-            for _ in range(self._header.stop):
-                self._read_lines(text)
-            while more := self._read_lines(text, 16 * rows + len(pending)):
-                pending += self._without_repeats(more)
-                chunk = pending[: self._end_of_rows(pending)]  # Notes wait, as rows may follow.
-                block, after, is_whole = self._parse(chunk, columns, first)
-                if is_whole:
-                    yield self._without_blank_rows(chunk, block, first)
-                    first, pending = after, pending[len(chunk) :]
-                elif len(pending) > _LONGEST + 32 * rows:
-                    break
-        if self._end_of_rows(pending):
-            raise InputError(
-                f"{self.locate(after)} opens a quotation mark that is never closed; close or "
-                "remove it."
-            )
+        # Without keys, only its other columns tell a row of missing values from a blank one.
+        last = len(self.header) - 1
+        parsed = sorted({*columns, last} if self.has_keys else range(last + 1))
+        blocks = self._full_rows(parsed, 16 * rows) if self._has_rows else ()
+        for (numbers, arrays), (_, following) in pairwise(chain(blocks, [(np.empty(0), [])])):
+            # After an unclosed quotation mark, pyarrow takes the rest of the file for one cell.
+            if not following and self._holds_a_row(arrays[-1][-1].as_py()):
+                raise InputError(f"{self.locate(numbers[-1])} {_UNCLOSED}")
+            found = dict(zip(parsed, arrays, strict=True))
+            is_row = ~np.any([_spell(found, cells) for cells in self._header.clutter], axis=0)
+            numbers, arrays = numbers[is_row], [_unquoted(found[k]) for k in columns]
+            arrays = arrays if is_row.all() else [array.filter(is_row) for array in arrays]
+            for span in spans(len(numbers), rows):
+                yield numbers[span], [array[span] for array in arrays]
 
-    @contextmanager
-    def _open(self) -> Iterator[io.TextIOWrapper]:
-        try:
-            with self.path.open("rb") as file:
-                stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-                encoding = json.detect_encoding(stream.read(4))
-                stream.seek(0)
-                with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
-                    yield text
-        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
-            raise self.damaged(error) from None
+    def _open(self) -> pa.NativeFile:
+        return pa.input_stream(self.path, self._compression)
 
-    def _read_lines(self, text: io.TextIOWrapper, characters: int = 0) -> bytes:
-        """Read that many characters and the rest of the line. Invalid lines are Windows-1252."""
-        start, rest = text.read(characters), text.readline(_LONGEST)
-        if len(rest) == _LONGEST:
-            raise InputError(
-                f"{self.name} has a line of over {_LONGEST:,} characters; give a table with one row "
-                "per line."
-            )
-        try:
-            return (start + rest).encode()
-        except UnicodeEncodeError:
-            return _NOT_UTF8.sub(_from_windows, start + rest).encode()
+    def _full_rows(self, columns: list[int], size: int) -> Iterator[RawBlock]:
+        """Yield blocks of about `size` bytes, of the rows that have as many cells as the header."""
+        header, names = self._header, [str(k) for k in range(len(self.header))]
+        first, done = header.start + 2, 0
+        skips: list[int] = []  # For each row that was skipped, the number of full rows before it.
+        errors: list[InputError] = []
 
-    def _without_repeats(self, chunk: bytes) -> bytes:
-        """Empty the lines that repeat the header, so that rows keep their numbers."""
-        for text in filter(chunk.__contains__, self._repeatable):
-            chunk = re.sub(rb"(?m)^(\xef\xbb\xbf)?%b$" % re.escape(text), b"", chunk)
-        return chunk
+        def skip(row: csv.InvalidRow) -> str:
+            place = row.number - header.stop - 1
+            if not errors and bare(row.text.split(self.delimiter)) not in header.clutter:
+                errors.append(self._ragged(first + place, row))
+            skips.append(place - len(skips))
+            return "error" if errors else "skip"
 
-    def _end_of_rows(self, chunk: bytes) -> int:
-        end = len(chunk)
-        for _ in range(_LINES_SEARCHED):
-            start = chunk.rfind(b"\n", 0, max(end - 1, 0)) + 1
-            line = chunk[start:end].decode().removesuffix("\n")
-            if not (end and is_note(line, self.delimiter, len(self.header), self.has_keys)):
-                break
-            end = start
-        return end
-
-    def _parse(
-        self, chunk: bytes, columns: Sequence[int], first: int
-    ) -> tuple[RawBlock, int, bool]:
-        """Return the rows, the next row's number, and whether every quotation mark was closed."""
-        names, ragged = [str(k) for k in range(len(self.header))], []
-        chunk = _without_spaces_before_quotes(chunk, self.delimiter)
-        chunk += b"\n" * (chunk[-1:] not in b"\n")
-        chunk += (self.delimiter.join(_END * len(names)) + "\n").encode()
-
-        def set_aside(row: Any) -> str:
-            ragged.append(row)
-            return "skip"
-
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(chunk),
-            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(chunk), column_names=names),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.string()),
-                include_columns=[names[k] for k in columns],
-            ),
+        reading = csv.ReadOptions(
+            use_threads=False,  # Otherwise rows have no numbers.
+            block_size=max(size, self._least_bytes),
+            skip_rows=header.stop,
+            column_names=names,
+            encoding=self._encoding,
         )
-        count = len(table) + len(ragged) - 1
-        is_whole = not any(row.number > count for row in ragged) and table[0][-1].as_py() == _END
-        for row in ragged:
-            if row.number <= count and row.text.replace(self.delimiter, "").strip('" \t\x1a\xa0'):
-                raise InputError(
-                    f"{self.locate(first + row.number - 1)} has {row.actual_columns} cells, but the "
-                    f"header has {len(names)}; mend or remove that row. A cell that holds "
-                    f"{self.delimiter!r}, be it a decimal mark, needs quotation marks."
-                )
-        numbers = first + np.delete(np.arange(count + 1), [row.number - 1 for row in ragged])[:-1]
-        arrays = [column.combine_chunks()[: len(numbers)] for column in table.columns]
-        return (numbers, arrays), first + count, is_whole
+        parsing = csv.ParseOptions(
+            delimiter=self.delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=skip,
+        )
+        converting = csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            include_columns=[names[k] for k in columns],
+        )
+        with self.reading():
+            try:
+                for batch in filter(len, csv.open_csv(self._open(), reading, parsing, converting)):
+                    places = np.arange(done, done := done + len(batch))
+                    yield first + places + np.searchsorted(skips, places, "right"), batch.columns
+            except pa.ArrowInvalid as error:
+                if "straddl" in str(error):
+                    where = self.locate(first + done + len(skips))
+                    raise InputError(
+                        f"{where} is far longer than the first rows, or {_UNCLOSED}"
+                    ) from None
+                raise errors[0] if errors else error from None
 
-    def _without_blank_rows(self, chunk: bytes, block: RawBlock, first: int) -> RawBlock:
-        numbers, arrays = block
-        if not all(_is_blank(array).any() for array in arrays):
-            return block
-        (_, whole), _, _ = self._parse(chunk, range(len(self.header)), first)
-        is_kept = ~np.all([*map(_is_blank, whole)], axis=0)
-        return numbers[is_kept], [array.filter(is_kept) for array in arrays]
+    def _ragged(self, number: int, row: csv.InvalidRow) -> InputError:
+        if row.text.count('"') % 2:
+            return InputError(f"{self.locate(number)} {_UNCLOSED}")
+        return InputError(
+            f"{self.locate(number)} has {row.actual_columns} cells, but the header has "
+            f"{row.expected_columns}; mend that row, or remove it if it is a note. A cell that holds "
+            f"{self.delimiter!r}, be it a decimal mark, needs quotation marks with no space before them."
+        )
+
+    def _holds_a_row(self, cell: str) -> bool:
+        widths = (line.count(self.delimiter) + 1 for line in cell.splitlines()[1:])
+        return len(self.header) in widths
 
 
-def _from_windows(line: re.Match[str]) -> str:
-    return line[0].encode(errors="surrogateescape").decode("cp1252", "backslashreplace")
+def _beyond_ascii(file: io.BufferedReader, most_blocks: int | None) -> bytes:
+    """The first block that shows the encoding, with whole characters even in UTF-16."""
+    for block in islice(iter(lambda: file.read(_BLOCK_BYTES), b""), most_blocks):
+        if not block.isascii():
+            block += file.readline()
+            return block + bytes(len(block) % 2)
+    return b""
 
 
-def _without_spaces_before_quotes(chunk: bytes, delimiter: str) -> bytes:
-    # pyarrow would read a quotation mark after a space as part of the cell.
-    if b' "' not in chunk:
-        return chunk
-    quoted_cell = rf'(?<![^\n{delimiter}]) *+("(?:[^"]++|"")*+"?)'
-    return re.sub(quoted_cell.encode(), rb"\1", chunk)
+def _spell(columns: dict[int, pa.Array], cells: tuple[str, ...]) -> np.ndarray:
+    """Flag the rows that have these cells, and otherwise only blank ones."""
+    is_same = np.array(True)
+    for k, column in columns.items():
+        if is_same.any():
+            cell = cells[k] if k < len(cells) else ""
+            is_same = is_same & np.asarray(pc.equal(pc.utf8_trim(column, PADDING), cell))
+    return is_same
 
 
-def _is_blank(cells: pa.Array) -> np.ndarray:
-    return np.asarray(pc.equal(pc.utf8_trim_whitespace(cells), ""))
+def _unquoted(cells: pa.Array) -> pa.Array:
+    """pyarrow keeps quotation marks that follow a space."""
+    if not pc.any(pc.starts_with(cells, " ")).as_py():
+        return cells
+    return pc.replace_substring_regex(cells, r'^ +"(.*)" *$', r"\1")

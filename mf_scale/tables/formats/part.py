@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,16 @@ class TablePart(ABC):
         return self.name
 
     def locate(self, row: int) -> str:
-        return f"{self.name}, row {row}" + " (counted from 0)" * (self.delimiter is None)
+        return f"{self.name}, row {row}{'' if self.delimiter else ' (counted from 0)'}"
 
-    def damaged(self, error: Exception) -> InputError:
-        return InputError(f"{self.name} is damaged or cut short ({error}); export it again.")
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Blame the file for pyarrow's errors, but not for those of the system."""
+        try:
+            yield
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError, UnicodeError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise InputError(
+                f"{self.name} is damaged or cut short ({error}); export it again, as UTF-8 if it is text."
+            ) from None

@@ -162,7 +162,7 @@ def _open_file(path: Path, expected: Sequence[str]) -> TablePart:
     for magic, kind in _UNSUPPORTED.items():
         if start.startswith(magic):
             raise InputError(f"{path} is {kind}; save the table as CSV, gzipped CSV or Parquet.")
-    return Delimited(path, expected)
+    return Delimited(path, expected, "gzip" if start.startswith(b"\x1f\x8b") else None)
 
 
 def _files(folder: Path) -> Iterator[Path]:

@@ -39,9 +39,9 @@ def as_number(label: str) -> int | float | None:
     return float(label) if np.isfinite(float(label)) else None
 
 
-def with_point(text: str, mark: str) -> str:
+def with_point(text: str) -> str:
     """Rewrite a number that has a decimal comma with a point. Other text is unchanged."""
-    if mark == "," and "," in text and NUMBER[","].match(text):
+    if "," in text and NUMBER[","].match(text):
         return re.sub(r"[^\d,eE+-]", "", text).replace(",", ".")
     return text
 
