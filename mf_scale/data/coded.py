@@ -1,6 +1,5 @@
 """Table cells, whose categories and gaps are expanded into features only when rows are read."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,16 @@ Columns = tuple[Column, ...]
 class Coded:
     """Acts as the (M, d) array of features that the `wanted` columns make of `cells`.
 
-    `cells` has one column for each `found` column. A cell is a number, the index of a category in
-    that column's levels, or NaN if missing. A category that is not wanted gives all zeros.
+    `found` describes the columns of `cells` at `positions`, by default all. A cell is a number, the
+    index of one of its column's levels, or NaN. A category that is not wanted gives all zeros.
     """
 
     def __init__(
         self, cells: np.ndarray, found: Columns, wanted: Columns, positions: list[int] | None = None
     ) -> None:
-        self._cells, self._found, self._wanted = cells, found, wanted
-        self._positions = list(range(len(found))) if positions is None else positions
-        self._is_plain = self._positions == list(range(len(found))) and all(
+        self.cells, self.found, self._wanted = cells, found, wanted
+        self.positions = list(range(len(found))) if positions is None else positions
+        self._is_plain = self.positions == list(range(cells.shape[1])) and all(
             column.levels is None and not column.has_missing for column in found + wanted
         )
         self.shape = len(cells), len(features(wanted))
@@ -39,23 +38,11 @@ class Coded:
             values[(own[:, -1] != 0) & column.has_missing] = np.nan
         return cls(cells, columns, columns)
 
-    def into(self, wanted: Columns, positions: list[int], names: list[dict[str, str]]) -> "Coded":
-        """The same cells as the features of `wanted`, taken from the columns at `positions`.
-
-        For each of those columns, `names` maps its categories to their names in `wanted`.
-        """
-        found = list(self._found)
-        for position, renamed in zip(positions, names, strict=True):
-            if (levels := found[position].levels) is not None:
-                levels = tuple(renamed.get(level, level) for level in levels)
-                found[position] = replace(found[position], levels=levels)
-        return Coded(self._cells, tuple(found), wanted, positions)
-
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        return self._expand(mapped.read(self._cells, rows))
+        return self._expand(mapped.read(self.cells, rows))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
@@ -64,9 +51,8 @@ class Coded:
         if self._is_plain:
             return cells
         result, first = np.zeros((len(cells), self.shape[1]), cells.dtype), 0
-        for position, wanted in zip(self._positions, self._wanted, strict=True):
-            values, found = cells[:, position], self._found[position]
-            own = result[:, first : first + len(wanted.features)]
+        for position, found, wanted in zip(self.positions, self.found, self._wanted, strict=True):
+            values, own = cells[:, position], result[:, first : first + len(wanted.features)]
             first += own.shape[1]
             is_missing = np.isnan(values)
             if wanted.has_missing:

@@ -21,7 +21,7 @@ class Column:
     def features(self) -> list[str]:
         """The names of the features that this column expands into."""
         own = [self.name] if self.levels is None else [f"{self.name}={v}" for v in self.levels]
-        return own + [f"{self.name} is missing"] * self.has_missing
+        return [*own, f"{self.name} is missing"] if self.has_missing else own
 
 
 @stored()
@@ -76,18 +76,9 @@ class Layout:
     @property
     def names(self) -> list[str]:
         """Every column that is read."""
-        keys, outcome = (*self.episode, self.step), (self.action, self.reward, self.terminal)
-        names = (
-            *keys,
-            *self.state,
-            self.weight,
-            self.agent,
-            *outcome,
-            *self.levers,
-            self.propensity,
-            *self.context,
-            *self.mask_columns,
-        )
+        agents = *self.state, self.weight, self.agent
+        outcomes = self.action, self.reward, self.terminal, *self.levers, self.propensity
+        names = *self.keys, *agents, *outcomes, *self.context, *self.mask_columns
         return [name for name in dict.fromkeys(names) if name]
 
 
@@ -112,7 +103,7 @@ class Schema:
 
     @property
     def context_features(self) -> list[str]:
-        return features(self.context) + ["log of the size"] * self.layout.size
+        return features(self.context) + (["log of the size"] if self.layout.size else [])
 
     @property
     def encoding(self) -> tuple[object, ...]:

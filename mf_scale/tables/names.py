@@ -46,7 +46,7 @@ def not_found(name: str, header: Sequence[str], where: str) -> InputError:
 
 def listed(items: Sequence[object]) -> str:
     shown = ", ".join(map(quoted, items[:_MOST_LISTED])) or "none"
-    return shown + f" and {len(items) - _MOST_LISTED:,} more" * (len(items) > _MOST_LISTED)
+    return f"{shown} and {len(items) - _MOST_LISTED:,} more" if items[_MOST_LISTED:] else shown
 
 
 def quoted(cell: object) -> str:

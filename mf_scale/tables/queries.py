@@ -1,6 +1,5 @@
 """Matches the populations that a fitted model is asked about to the columns it was fitted on."""
 
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,13 +17,11 @@ from mf_scale.tables.columns.encoders import FittedLabelEncoder
 from mf_scale.tables.columns.features import Features, FittedFeature, columns_of
 from mf_scale.tables.columns.retry import ColumnTypes, with_retries
 from mf_scale.tables.context import are_tables, as_table, is_array, is_table, unnamed_index
-from mf_scale.tables.formats.cells import row_count
 from mf_scale.tables.formats.frames import with_records_joined
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.names import listed, position_of
 from mf_scale.tables.steps.history import HistoryColumns, places_of
-from mf_scale.tables.steps.index import StepIndex
-from mf_scale.tables.steps.join import RowCursor, wrong_row_count
+from mf_scale.tables.steps.join import join_by_position, require_in_order
 from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
 from mf_scale.tables.steps.pairing import AgentNames
 from mf_scale.tables.steps.scan import Scan, context_column, with_size
@@ -41,9 +38,6 @@ class Query(NamedTuple):
         return self.scan.index.key_columns(self.scan.populated)
 
 
-_Scanned = tuple[Scan, MaskColumns | None, AgentNames | None, HistoryColumns | None]
-
-
 def matched(
     given: Any,
     schema: Schema,
@@ -57,21 +51,20 @@ def matched(
     With the masks' `labels`, read those too. With the model's `actions`, read a table's history.
     """
     layout = schema.layout
-    may_have_keys = not is_array(context)
-    context = None if context is None else as_table(context, layout)
+    table = None if context is None else as_table(context, layout)
     if are_tables(given) and is_table(joined := with_records_joined(given, layout)):
         # Without a step column, nothing says that a list of dicts is not one population each.
         given = joined if Source.of(joined, "populations", layout).has(layout.keys[-1]) else given
     if is_table(given) or (are_tables(given) and len(given) == 1):
-        tables = [open_tables(given, context, layout, None, ("populations", "context"))]
+        tables = [open_tables(given, table, layout, None, ("populations", "context"))]
     elif are_tables(given):
         agents = [Source.of(each, f"populations[{k}]", layout) for k, each in enumerate(given)]
-        steps = None if context is None else Source.of(context, "context", layout)
+        steps = None if table is None else Source.of(table, "context", layout)
         tables = [Tables(each, steps, layout) for each in agents]
     else:
-        return [_from_arrays(given, schema, context, labels)]
-    cursor = RowCursor(len(tables), unnamed_index(context), may_have_keys)
-    return [query.populations for query in _read(tables, schema, memory, labels, actions, cursor)]
+        return [_from_arrays(given, schema, table, labels)]
+    queries = _read(tables, schema, memory, labels, actions, None if is_array(context) else table)
+    return [query.populations for query in queries]
 
 
 def read_query(
@@ -85,7 +78,7 @@ def read_query(
 ) -> Query:
     """Read one population for each episode and step, using whichever of those columns exist."""
     tables = open_tables(table, steps, schema.layout, decimal)
-    return _read([tables], schema, memory, labels, actions, RowCursor(1))[0]
+    return _read([tables], schema, memory, labels, actions, steps)[0]
 
 
 def _read(
@@ -94,43 +87,67 @@ def _read(
     memory: str | float,
     labels: np.ndarray | None,
     actions: ActionSet | None,
-    start: RowCursor,
+    named: Any,
 ) -> list[Query]:
-    present = [_keys_in(each.agents, schema.layout) for each in tables]
+    """The tables share any context. `named` is that as it was given, unless it was an array."""
+    present, context = [_keys_in(each.agents, schema.layout) for each in tables], tables[0].steps
+    keys = [] if named is None else [k for k in present[0] if all(k in own for own in present)]
+    has_keys = context is not None and any(map(context.has, keys))
 
-    def scan_all(types: ColumnTypes) -> list[_Scanned]:
-        cursor, scans = copy(start), []
-        for each, keys in zip(tables, present, strict=True):
-            state, context = (
-                [*map(FittedFeature, part)] for part in (schema.state, schema.context)
-            )
-            index = StepIndex(each, keys, memory, types)
-            index.every = index.every or (schema.every if isinstance(schema.every, str) else None)
-            scan = Scan(index, state, context, schema.keeps_empty_rows)
+    def read(types: ColumnTypes) -> list[Query]:
+        parts = []
+        for each, own in zip(tables, present, strict=True):
+            scan = Scan(each, own, memory, types, schema)
             masks = None if labels is None else MaskColumns(each, types)
-            names = AgentNames(scan, types) if schema.layout.agent else None
+            names = AgentNames(scan) if schema.layout.agent else None
             taken = None if actions is None else HistoryColumns(scan, actions)
-            scan.run([column for part in (masks, taken) if part for column in part.columns], cursor)
-            scans.append((scan, masks, names, taken))
-        if (steps := tables[0].steps) and cursor.rows != cursor.taken:
-            raise wrong_row_count(steps.name, cursor.rows, cursor.taken)
-        return scans
+            scan.run([c for part in (masks, taken) if part for c in part.columns], joins=has_keys)
+            parts.append((scan, masks, names, taken))
+        if context is not None and not has_keys:
+            _join_by_position([scan for scan, *_ in parts], context, keys, unnamed_index(named))
+        return [query(*part) for part in parts]
 
-    queries = []
-    for scan, masks, names, taken in with_retries(scan_all):
-        scan.warn_of_empty_rows()
+    def query(
+        scan: Scan,
+        masks: MaskColumns | None,
+        names: AgentNames | None,
+        taken: HistoryColumns | None,
+    ) -> Query:
         cells = values_at(scan.context_columns, scan.populated)
-        context = _encoded(cells, scan.context, schema.context)
-        found = _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
-        populations = scan.populations(found, schema, context)
+        _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
+        populations = scan.populations(schema, _encoded(cells, scan.context, schema.context))
         populations.agents = names.columns() if names else None
         every = schema.every or schema.layout.every
         populations.history = taken.history(every) if taken else None
         populations.places = partial(places_of, scan, every, taken)
         if masks is not None and labels is not None:
             populations.set_masks(masks.at(scan.populated, labels), labels)
-        queries.append(Query(populations, scan))
-    return queries
+        return Query(populations, scan)
+
+    return with_retries(read)
+
+
+def _join_by_position(
+    scans: list[Scan], context: Source, keys: list[str], frame_index: np.ndarray | None
+) -> None:
+    """Refuse a context that seems to have the `keys` under another name, or as its index."""
+    for name in keys:
+        context.require_no_near_miss(name)
+    parts = [(scan.index.columns_in(context), scan.order) for scan in scans]
+    if join_by_position(context, parts) == 1 or (step := scans[0].index.step) not in keys:
+        return
+    times = np.concatenate([scan.index.times(scan.order) for scan in scans])
+    if (
+        frame_index is not None
+        and np.isin(times, frame_index).all()
+        and (frame_index != times).any()
+    ):
+        raise InputError(
+            f"the index of {context.name} holds the steps in another order; name it {step!r} to "
+            "match by it, or reset it to match by position."
+        )
+    if len(scans) == 1:
+        require_in_order(scans[0].index, context, scans[0].index.episodes(scans[0].order))
 
 
 def _keys_in(agents: Source, layout: Layout) -> list[str]:
@@ -150,7 +167,8 @@ def _keys_in(agents: Source, layout: Layout) -> list[str]:
 
 def _encoded(cells: np.ndarray, features: Features, fitted: Columns) -> np.ndarray:
     found = columns_of(features, np.isnan(cells).sum(axis=0))
-    return Coded(cells, _warn_of_unseen(found, fitted), fitted)[:]
+    _warn_of_unseen(found, fitted)
+    return Coded(cells, found, fitted)[:]
 
 
 def _from_arrays(
@@ -195,8 +213,7 @@ def _context_of(populations: Populations, schema: Schema, table: Source | None) 
         table = Source.of(as_table(given, layout), "context", layout)
     features = [*map(FittedFeature, schema.context)]
     columns = [context_column(each, table) for each in features]
-    rows = _record_rows(table, columns, count)
-    return _encoded(values_at(columns, rows), features, schema.context)
+    return _encoded(values_at(columns, _fill(columns, table, count)), features, schema.context)
 
 
 def _masks_of(
@@ -220,45 +237,38 @@ def _masks_of(
 
     def read(types: ColumnTypes) -> np.ndarray | None:
         masks = MaskColumns(Tables(table, None, layout), types)
-        named = masks.at(_record_rows(table, masks.columns, len(populations)), labels)
+        named = masks.at(_fill(masks.columns, table, len(populations)), labels)
         return None if named is None else named.of(labels, allowed)
 
     return with_retries(read)
 
 
-def _record_rows(table: Source, columns: list[StepColumn], populations: int) -> np.ndarray:
-    """Read a table with one row per population, or one for all. Return each population's row."""
-    rows = 0
-    for block in table.blocks([column.name for column in columns]):
-        own = np.arange(rows, rows := rows + row_count(block))
-        for column in columns:
-            column.grow(rows)
-            column.record(block[column.name], own)
-    if rows not in (1, populations):
-        raise wrong_row_count(table.name, rows, populations)
-    return np.arange(populations) % rows
+def _fill(columns: list[StepColumn], table: Source, populations: int) -> np.ndarray:
+    """Give each population a row of the table, and return their numbers."""
+    for column in columns:
+        column.grow(populations)
+    join_by_position(table, [(columns, numbers := np.arange(populations))])
+    return numbers
 
 
 def _recoded(values: Any, own: Columns, fitted: Columns) -> Coded:
-    header, positions, renamings, found = [column.name for column in own], [], [], []
-    for column in fitted:
-        position = position_of(column.name, header, "populations")
-        if ((levels := own[position].levels) is None) != (column.levels is None):
+    """Encode the features of another table as the fitted ones."""
+    coded = values if isinstance(values, Coded) else Coded.undoing(values, own)
+    header = [column.name for column in coded.found]
+    positions, found = [position_of(column.name, header, "populations") for column in fitted], []
+    for position, column in zip(positions, fitted, strict=True):
+        if ((theirs := coded.found[position]).levels is None) != (column.levels is None):
             raise InputError(
                 f"column {column.name!r} holds categories in one table and numbers in the other; "
                 "name it in categorical= for both."
             )
-        known = FittedLabelEncoder(column.levels or ())
-        renamed = {level: known.fitted_label(level, is_name=True) for level in levels or ()}
-        positions.append(position)
-        renamings.append(renamed)
-        found.append(replace(own[position], levels=levels and tuple(renamed.values())))
+        spell = partial(FittedLabelEncoder(column.levels or ()).fitted_label, is_name=True)
+        found.append(replace(theirs, levels=theirs.levels and tuple(map(spell, theirs.levels))))
     _warn_of_unseen(tuple(found), fitted)
-    coded = values if isinstance(values, Coded) else Coded.undoing(values, own)
-    return coded.into(fitted, positions, renamings)
+    return Coded(coded.cells, tuple(found), fitted, [coded.positions[k] for k in positions])
 
 
-def _warn_of_unseen(found: Columns, fitted: Columns) -> Columns:
+def _warn_of_unseen(found: Columns, fitted: Columns) -> None:
     for new, old in zip(found, fitted, strict=True):
         if unseen := sorted(set(new.levels or ()) - set(old.levels or ())):
             warn(
@@ -272,4 +282,3 @@ def _warn_of_unseen(found: Columns, fitted: Columns) -> Columns:
                 f"column {old.name!r} has missing cells, which the fit never saw. They count as {fill}.",
                 DataWarning,
             )
-    return found

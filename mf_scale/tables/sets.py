@@ -1,7 +1,6 @@
 """Reads a long table of labelled sets, in which a column names each row's set."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,14 +13,12 @@ from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import InputError
 from mf_scale.tables.columns.encoders import LabelEncoder
-from mf_scale.tables.columns.features import Feature
 from mf_scale.tables.columns.numbers import NumberReader
 from mf_scale.tables.columns.retry import ColumnTypes, with_retries
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.guessing.labels import as_values, canonical
+from mf_scale.tables.guessing.labels import canonical
 from mf_scale.tables.names import listed, position_of, quoted
-from mf_scale.tables.steps.index import StepIndex
-from mf_scale.tables.steps.scan import Scan, fitted_state
+from mf_scale.tables.steps.scan import Scan
 from mf_scale.tables.steps.tables import Tables, open_tables
 from mf_scale.tables.steps.values import StepColumn
 
@@ -53,7 +50,7 @@ def read_sets(table: Any, by: str, y: Any, weights: Any, are_labels: bool, memor
     others = (each.strip() for k, each in enumerate(source.header) if k not in taken)
     if not (state := tuple(name for name in others if name and name not in labels)):
         raise InputError(f"{source.name} has no column besides {listed(named)}; add some.")
-    layout = Layout("", state, "", "", episode=(by,))
+    layout = Layout(step="", state=state, action="", reward="", episode=(by,))
     tables = open_tables(table, None, layout, None)
     return with_retries(partial(_read, tables, table, y, weights, are_labels, memory))
 
@@ -76,11 +73,7 @@ def _read(
     memory: Any,
     types: ColumnTypes,
 ) -> Sets:
-    layout = tables.layout
-    if types.widths:
-        layout = replace(layout, widths=tuple(types.widths.get(name, 0) for name in layout.state))
-    features = [Feature(name, layout, types) for name in layout.state_columns]
-    scan = Scan(StepIndex(tables._replace(layout=layout), layout.keys, memory, types), features, [])
+    scan = Scan(tables, tables.layout.keys, memory, types)
     remedy = "a set has one target and one weight, so write the same on all its rows"
     encoders = {name: LabelEncoder(name, types) for name in _named(y) if are_labels}
     columns = {
@@ -90,9 +83,7 @@ def _read(
         for name in (*_named(y), *_named(weights))
     }
     scan.run(list(columns.values()))
-    for feature in features:
-        feature.check()
-    scan.warn_of_empty_rows()
+    schema = Schema(scan.layout, scan.fitted_state(), ())
 
     def column(name: str) -> np.ndarray:
         values = columns[name].values[scan.populated]
@@ -100,10 +91,7 @@ def _read(
             raise columns[name].error(
                 scan.populated[is_missing.argmax()], "is missing; fill it in."
             )
-        if (encoder := encoders.get(name)) is None:
-            return values
-        labels = encoder.labels if encoder.holds_names else as_values(encoder.labels)
-        return np.array(labels)[values.astype(np.int64)]
+        return np.array(encoders[name].values)[values.astype(int)] if name in encoders else values
 
     def per_set(argument: str, given: Any) -> Any:
         if isinstance(given, str):
@@ -112,10 +100,8 @@ def _read(
             return np.column_stack(list(map(column, names)))
         return None if given is None else _matched(argument, given, scan, table)
 
-    found, state = fitted_state(scan)
-    schema, context = Schema(layout, state, ()), np.empty((len(scan.populated), 0))
-    populations = scan.populations(found, schema, context)
-    populations.locate = lambda row: scan.index.describe(scan.populated[row])
+    populations = scan.populations(schema, np.empty((len(scan.populated), 0)))
+    populations.locate = scan.describe
     return Sets(populations, per_set("y", y), per_set("sample_weight", weights))
 
 

@@ -116,7 +116,7 @@ def test_neither_row_order_nor_budget_matters(seed, tmp_path):
     orders[seed].to_csv(tmp_path / "log.csv", index=False)
     for source in (orders[seed], tmp_path / "log.csv"):
         data = read(source, memory="1MB")
-        assert isinstance(data._store.parts[0][1].values._cells, np.memmap)
+        assert isinstance(data._store.parts[0][1].values.cells, np.memmap)
         assert_same(data, as_arrays(table))
 
 

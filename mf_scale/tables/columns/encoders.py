@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from mf_scale.errors import InputError
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.formats.cells import Cells
-from mf_scale.tables.guessing.labels import MISSING, PADDED, as_seen, canonical, is_word
+from mf_scale.tables.guessing.labels import MISSING, PADDED, as_seen, as_values, canonical, is_word
 from mf_scale.tables.guessing.numbers import is_fraction
 from mf_scale.tables.names import quoted
 
@@ -60,6 +61,11 @@ class LabelEncoder:
             return own[0] if len(own) == 1 else key
 
         return [label(*each) for each in self._entries.items()]
+
+    @property
+    def values(self) -> list[Any]:
+        """The labels, as numbers or booleans if they all are and no cell was typed as text."""
+        return self.labels if self.holds_names else as_values(self.labels)
 
     def __call__(self, cells: Cells) -> np.ndarray:
         self.holds_names |= cells.is_typed_text

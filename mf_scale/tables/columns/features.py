@@ -109,6 +109,9 @@ class FittedFeature:
     def levels(self) -> tuple[str, ...] | None:
         return None if self._encoder is None else tuple(self._encoder.labels)
 
+    def check(self, values: np.ndarray | None = None) -> None:
+        """The fit has decided what the column holds."""
+
 
 Features = Sequence[Feature | FittedFeature]
 

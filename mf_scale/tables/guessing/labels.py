@@ -50,7 +50,7 @@ def canonical(text: str) -> str:
         return str(int(number)) if number.is_integer() else repr(number)
     if ISO_DATE.match(text):
         with suppress(ValueError, OverflowError):
-            time = datetime.fromisoformat(text + "-01" * (len(text) == len("2024-03")))
+            time = datetime.fromisoformat(f"{text}-01" if len(text) == len("2024-03") else text)
             return str(time.astimezone(UTC) if time.tzinfo else time).removesuffix(" 00:00:00")
     if match := _WHOLE_SECONDS.fullmatch(text):
         return match[1]

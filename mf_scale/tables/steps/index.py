@@ -1,6 +1,7 @@
 """Assigns each row of a table to its episode and step."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +16,6 @@ from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.dates import DAY_AND_MONTH, ISO_DATE, are_dates
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
-from mf_scale.tables.steps.clock import Clock
 from mf_scale.tables.steps.numbering import Numbering
 from mf_scale.tables.steps.spacing import TOLERANCE, length_of
 from mf_scale.tables.steps.tables import Tables
@@ -37,10 +37,7 @@ class StepIndex:
         self.names, self.budget = keys, Budget.parse(memory, CPU).size
         self.step, self._types = layout.step if layout.step in keys else None, types
         self.encoders = {name: LabelEncoder(name, types) for name in layout.episode if name in keys}
-        self.every, self._timed = (
-            layout.every,
-            [agents, steps] if steps is not None and steps.has(layout.step) else [agents],
-        )
+        self._timed = [agents, steps] if steps is not None and steps.has(layout.step) else [agents]
         seconds = length_of(layout.every) if isinstance(layout.every, str) else None
         self.time_parser = TimeParser(layout.step, self._timed, seconds)
         self._numbering = Numbering(len(keys))
@@ -96,27 +93,25 @@ class StepIndex:
         times = self.time_parser(cells)
         return times if self._types.clock is None else self._types.clock(times)
 
-    def reconcile_clocks(self) -> None:
+    def reconcile_clocks(self, every: str | float | None) -> None:
         """Start again if one step's times differ, among the agents or between the two tables."""
-        if self._types.clock or self.step is None or not (self.every or self._timed[1:]):
+        if self._types.clock or self.step is None or not (every or self._timed[1:]):
             return
-        order, every = self.order(), self.every
+        order = self.order()
         blocks = (block for each in self._timed[1:] for block in each.blocks([self.step]))
         theirs = np.concatenate([[], *(self.time_parser(block[self.step]) for block in blocks)])
         own, theirs = self.times(order), np.unique(theirs[~np.isnan(theirs)])
-        both, distances = np.append(own, theirs), np.diff(own)[np.diff(self.episodes(order)) == 0]
-        is_known = isinstance(every, str) == self.time_parser.has_times
-        delay = TOLERANCE * length_of(every) if every and is_known else 0.0
-        is_delayed = (distances < delay).any() or (len(theirs) and not np.isin(own, theirs).all())
-        clock = Clock.of(both, delay) if delay and is_delayed else None
-        if clock is None or not np.isin(clock(both), clock.ticks).all():
-            distances = distances if len(distances) else np.diff(theirs)
-            if not (len(theirs) and len(distances) and (both % 1).any()):
-                return
-            clock = Clock.of(theirs, _ROUNDING * float(np.median(distances)))
-        if (clock(both) != both).any():
-            self._types.clock = clock
-            raise ReadAgain
+        distances = np.diff(own)[np.diff(self.episodes(order)) == 0]
+        if every and isinstance(every, str) == self.time_parser.has_times:
+            tolerance = TOLERANCE * length_of(every)
+        else:
+            usual = distances if len(distances) else np.diff(theirs)
+            tolerance = _ROUNDING * float(np.median(usual)) if len(usual) else 0.0
+        if (distances < tolerance).any() or (len(theirs) and not np.isin(own, theirs).all()):
+            times = np.union1d(own, theirs)
+            if ((ticks := _ticks(times, tolerance)) != times).any():
+                self._types.clock = partial(np.interp, xp=times, fp=ticks)
+                raise ReadAgain
 
     def add(self, keys: np.ndarray) -> np.ndarray:
         """Return the numbers of the steps with these keys, adding any that are new."""
@@ -176,6 +171,14 @@ class StepIndex:
     def describe(self, step: int | np.integer) -> str:
         columns = self.key_columns(np.array([step]))
         return ", ".join(f"{name} {quoted(key)}" for name, (key,) in columns.items()) or "the table"
+
+
+def _ticks(times: np.ndarray, tolerance: float) -> np.ndarray:
+    """Move each cluster of the sorted times to its first, unless it is wider than `tolerance`."""
+    starts = np.flatnonzero(np.diff(times, prepend=-np.inf) > tolerance)
+    counts = np.diff(starts, append=len(times))
+    first, last = times[starts].repeat(counts), times[starts + counts - 1].repeat(counts)
+    return np.where(last - first <= tolerance, first, times)
 
 
 def _required(cells: Cells, keys: np.ndarray) -> np.ndarray:

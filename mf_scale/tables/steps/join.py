@@ -1,247 +1,155 @@
 """Joins a second table, with one row per step, to the steps of the agents' table."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.errors import InputError
 from mf_scale.runtime.text import folded
-from mf_scale.tables.columns.numbers import parse_numbers, read_flags, require_numbers
-from mf_scale.tables.formats.cells import row_count
+from mf_scale.tables.columns.numbers import read_flags
+from mf_scale.tables.columns.times import TimeParser
+from mf_scale.tables.formats.cells import Block, row_count
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.guessing.dates import EPOCH, ISO_DATE
 from mf_scale.tables.guessing.names import contradicts_row_order
 from mf_scale.tables.names import not_found
 from mf_scale.tables.steps.index import StepIndex
 from mf_scale.tables.steps.tables import MESA_AGENT
+from mf_scale.tables.steps.values import StepColumn
 
 
-@dataclass
-class RowCursor:
-    """Hands out context rows without keys, in order, to the populations of one or more `tables`.
+def join_by_keys(index: StepIndex, table: Source, is_query: bool) -> bool:
+    """Record the table's columns at the index's steps. Return whether they were paired by order."""
+    keys, known = [name for name in index.names if table.has(name)], len(index)
+    is_mesa = index.step is not None and index.tables.agents.has(MESA_AGENT)
+    absent = [name for name in index.names if name not in keys]
+    lacking = [name for name in absent if not (is_mesa and name == index.step)]
+    for name in lacking:
+        table.require_no_near_miss(name)
+    if not absent:
+        firsts = [index.record(table, block)[0].min() for block in index.blocks(table, keys, [])]
+        if min(firsts, default=known) >= known:
+            raise _nothing_shared(index, table)
+        return False
+    if index.step in absent and lacking and not is_query:
+        raise not_found(lacking[-1], table.header, table.header_location)
 
-    `frame_index` is the context's unnamed index, which the user may have meant as the steps.
-    """
+    terminal = [*filter(table.has, filter(None, [index.tables.layout.terminal]))]
+    blocks = list(index.blocks(table, keys, terminal))
+    rows = np.concatenate([np.empty((0, len(keys))), *(index.keys_of(b, keys) for b in blocks)])
+    flags = [read_flags(block[name]) == 1 for block in blocks for name in terminal]
+    is_terminal = np.concatenate(flags) if flags else np.zeros(len(rows), bool)
+    places = [index.names.index(name) for name in keys]
+    is_per_episode = is_query and len(np.unique(rows, axis=0)) == len(rows)
+    is_by_order = absent == [index.step] and not is_per_episode
+    if is_by_order:
+        pairs = _paired_by_order(index, table, rows, is_terminal)
+    else:
+        if index.step in keys and is_terminal.any():
+            _add_terminal_states(index, rows, places[:-1], is_terminal)
+        pairs = _paired_by_keys(rows, index.keys[:, places])
+    if not len(pairs[0]):
+        raise _nothing_shared(index, table)
+    _record(blocks, index.columns_in(table), *pairs)
+    return is_by_order
 
-    tables: int
-    frame_index: np.ndarray | None = None
-    may_have_keys: bool = True
-    rows: int = 0
-    taken: int = 0
 
-
-def wrong_row_count(name: str, rows: int, populations: int) -> InputError:
-    return InputError(
-        f"{name} has {rows:,} rows, but there are {populations:,} populations; give one row for "
-        "each, or one for all."
-    )
-
-
-class StepTableJoin:
-    """Records the columns of `steps` in an index that already holds the agents' steps."""
-
-    def __init__(self, index: StepIndex, steps: Source) -> None:
-        self._index, self._steps = index, steps
-        self._agents, _, self._layout = index.tables
-        self._keys = [name for name in index.names if steps.has(name)]
-        # The table lacks these episode columns, so all their episodes share its rows.
-        self.shared_by = tuple(
-            n for n in self._layout.episode if n in index.names and not steps.has(n)
-        )
-        self.is_by_order = False
-
-    def run(self, cursor: RowCursor | None) -> None:
-        """Join by as many key columns as the table has. Only a prediction passes a `cursor`."""
-        if cursor and not cursor.may_have_keys:
-            self._keys = []
-        index, steps, keys = self._index, self._steps, self._keys
-        is_mesa = index.step is not None and self._agents.has(MESA_AGENT)
-        for name in index.names:
-            if name not in keys and not (is_mesa and name == index.step):
-                steps.require_no_near_miss(name)
-        if keys and keys == index.names:
-            return self._by_all_keys()
-        if cursor is None and index.step not in keys and (self.shared_by or not is_mesa):
-            absent = self.shared_by[0] if is_mesa else str(index.step)
-            raise not_found(absent, steps.header, steps.header_location)
-        outcomes = [name for name in (self._layout.terminal, self._layout.action) if name]
-        self._table = list(index.blocks(steps, keys, [*filter(steps.has, outcomes)]))
-        found = [index.keys_of(block, keys) for block in self._table]
-        rows = np.concatenate([np.empty((0, len(keys))), *found])
-        if index.step in keys or (cursor and len(np.unique(rows, axis=0)) == len(rows)):
-            return self._by_some_keys(rows)
-        if cursor and not keys and (self.shared_by or cursor.tables > 1 or not is_mesa):
-            return self._by_position(len(rows), cursor)
-        if self.shared_by or not index.step:
-            return self._by_some_keys(rows)
-        return self._by_order(rows)
-
-    def _by_all_keys(self) -> None:
-        index, known, is_shared = self._index, len(self._index), False
-        for block in index.blocks(self._steps, self._keys, []):
-            is_shared |= bool(index.record(self._steps, block)[0].min() < known)
-        if not is_shared:
-            raise self._nothing_shared()
-
-    def _by_some_keys(self, rows: np.ndarray) -> None:
-        """Give each row to every step that has the same keys."""
-        if self._index.step in self._keys:
-            self._add_terminal_states(rows)
-        known = self._index.keys[:, [self._index.names.index(name) for name in self._keys]]
-        groups = _groups(np.concatenate([rows, known]))
-        pairs = pd.merge(
-            pd.DataFrame({"group": groups[: len(rows)], "row": np.arange(len(rows))}),
-            pd.DataFrame({"group": groups[len(rows) :], "step": np.arange(len(known))}),
-        ).sort_values("row", kind="stable")
-        if pairs.empty:
-            raise self._nothing_shared()
-        self._record(pairs.row.to_numpy(), pairs.step.to_numpy())
-
-    def _add_terminal_states(self, rows: np.ndarray) -> None:
-        """Add a step without agents if the row after an episode's last agents is terminal."""
-        index, is_flagged = self._index, self._terminal_flags(len(rows))
-        if not is_flagged.any():
-            return
-        order = index.order()
-        shared = [index.names.index(name) for name in self._keys[:-1]]
-        for last in index.keys[order[np.diff(index.episodes(order), append=-1) != 0]]:
-            is_later = (rows[:, :-1] == last[shared]).all(axis=1) & (rows[:, -1] > last[-1])
-            time = rows[is_later, -1].min(initial=np.inf)
-            if is_flagged[is_later & (rows[:, -1] == time)].any():
-                index.add(np.append(last[:-1], time)[None])
-
-    def _by_position(self, rows: int, cursor: RowCursor) -> None:
-        index, order = self._index, self._index.order()
-        own = np.arange(cursor.taken, cursor.taken + len(order))
-        cursor.rows, cursor.taken = rows, cursor.taken + len(order)
-        if cursor.taken > rows:
-            return  # The caller reports this once it has counted all the populations.
-        if index.step is not None:
-            times, labels = index.times(order), cursor.frame_index
-            if labels is not None and np.isin(times, labels).all() and (labels[own] != times).any():
-                raise InputError(
-                    f"the index of {self._steps.name} holds the steps in another order; name it "
-                    f"{index.step!r} to match by it, or reset it to match by position."
-                )
-            if cursor.tables == 1 and cursor.may_have_keys:
-                self._require_in_order(index.episodes(order), np.full(rows, np.nan))
-        self._record(own, order)
-
-    def _by_order(self, rows: np.ndarray) -> None:
-        """Pair rows with steps in order, because Mesa's model variables have no step column."""
-        index, order = self._index, self._index.order()
-        groups = _groups(np.concatenate([rows, index.keys[order, :-1]]))
-        episodes, count = groups[: len(rows)], groups.max() + 1
-        is_flagged, steps = self._terminal_flags(len(rows)), np.full(len(rows), -1)
-        own_rows, own_steps = _members(episodes, count), _members(groups[len(rows) :], count)
-        is_unsure = False
-        for own, members in zip(own_rows, own_steps, strict=True):
-            known, times = order[members], index.times(order[members])
-            if len(own) != len(known):
-                every = self._require_died_out(own, times, is_flagged)
-                after = np.append(index.keys[known[-1], :-1], times[-1] + every)
-                known = np.append(known, index.add(after[None]))
-                is_unsure |= times[0] != 0
-            steps[own[: len(known)]] = known
-        times = np.where(steps >= 0, index.times(steps), np.nan)
-        self._require_in_order(episodes, times)
-        if is_unsure:
-            warn(
-                f"{self._steps.name} has more rows than the agents have steps, so they are taken to "
-                "have died out at the terminal flag. If instead the model began without agents, add "
-                f"a model reporter named {index.step!r}.",
-                DataWarning,
-            )
-        self.is_by_order = True
-        self._record(np.flatnonzero(steps >= 0), steps[steps >= 0])
-
-    def _require_in_order(self, episodes: np.ndarray, times: np.ndarray) -> None:
-        """Refuse to pair rows by order if one of their columns shows another order."""
-        table, layout = self._steps, self._layout
-        known = (*layout.episode, layout.action, *layout.levers, layout.reward)
-        known += (layout.terminal or layout.step, layout.propensity or layout.step)
-        for name in table.header:
-            values = None if folded(name) in map(folded, known) else _numbers_or_times(table, name)
-            if values is None or len(values) != len(episodes):
-                continue
-            if contradicts_row_order(name, values, layout.step, episodes, times):
-                raise InputError(
-                    f"{table.name} has no column {layout.step!r}, so its rows would be paired with the "
-                    f"steps in order, but column {name!r} counts them otherwise; rename it to "
-                    f"{layout.step!r} if it holds the steps, or else add that column."
-                )
-
-    def _require_died_out(self, own: np.ndarray, times: np.ndarray, flags: np.ndarray) -> float:
-        """Accept extra rows only if they follow the agents' last step. Return the step length."""
-        distances = np.diff(times) if len(times) > 1 else np.ones(1)
-        every = float(distances[0])
-        if (
-            0 < len(times) < len(own)
-            and flags[own[len(times) - 1 : len(times) + 1]].any()
-            and (distances == every).all()
-            # A first row without an action was collected before the first step.
-            and (times[0] == 0 or (times[0] == every and self._has_action()[own[0]]))
-        ):
-            return every
-        hint = " If the agents die out, flag that step in terminal=." * (len(own) > len(times))
+def join_by_position(table: Source, parts: Sequence[tuple[list[StepColumn], np.ndarray]]) -> int:
+    """Give each step of the parts the next row, or all of them the only row. Count the rows."""
+    blocks = list(table.blocks([column.name for column in parts[0][0]] or table.header[:1]))
+    rows, count, first = sum(map(row_count, blocks)), sum(len(steps) for _, steps in parts), 0
+    if rows not in (1, count):
         raise InputError(
-            f"{self._steps.name} has no column {self._index.step!r}, and its {len(own):,} rows do not "
-            f"pair off with the agents' {len(times):,} steps of that episode; add a model reporter for "
-            f"the step.{hint}"
+            f"{table.name} has {rows:,} rows, but there are {count:,} populations; give one row for "
+            "each, or one for all."
         )
-
-    def _terminal_flags(self, rows: int) -> np.ndarray:
-        name = self._layout.terminal
-        if name is None or not self._steps.has(name) or not rows:
-            return np.zeros(rows, dtype=bool)
-        return np.concatenate([read_flags(block[name]) == 1 for block in self._table])
-
-    def _has_action(self) -> np.ndarray:
-        layout = self._layout
-        name = layout.action if self._steps.has(layout.action) else str(layout.terminal)
-        return np.concatenate([block[name].is_given() for block in self._table])
-
-    def _record(self, rows: np.ndarray, steps: np.ndarray) -> None:
-        """Record each row at its step. `rows` are sorted, and count across all the blocks."""
-        first = 0
-        for block in self._table:
-            own = slice(*np.searchsorted(rows, [first, first + row_count(block)]))
-            for column in self._index.columns_in(self._steps) if own.stop > own.start else ():
-                column.record(block[column.name].take(rows[own] - first), steps[own])
-            first += row_count(block)
-
-    def _nothing_shared(self) -> InputError:
-        return InputError(
-            f"{self._steps.name} shares no step with {self._agents.name}, which has "
-            f"{self._index.describe(0)}; write episodes and steps alike in both."
-        )
+    for columns, steps in parts:
+        _record(blocks, columns, np.arange(first, first := first + len(steps)) % rows, steps)
+    return rows
 
 
-def _groups(keys: np.ndarray) -> np.ndarray:
-    """Give equal rows the same number."""
-    return np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
+def require_in_order(index: StepIndex, table: Source, episodes: np.ndarray) -> None:
+    """Refuse to pair rows by order if one of their columns shows another order."""
+    layout = index.tables.layout
+    outcomes = layout.action, *layout.levers, layout.reward, layout.terminal, layout.propensity
+    known = {folded(name) for name in (*layout.episode, *outcomes) if name}
+    for name in (name for name in table.header if folded(name) not in known):
+        read = TimeParser(name, [table], None)
+        try:
+            values = np.concatenate([read(block[name]) for block in table.blocks([name])])
+        except InputError:
+            continue
+        if len(values) == len(episodes) and contradicts_row_order(
+            name, values, layout.step, episodes
+        ):
+            raise InputError(
+                f"{table.name} has no column {layout.step!r}, so its rows would be paired with the "
+                f"steps in order, but column {name!r} counts them otherwise; rename it to "
+                f"{layout.step!r} if it holds the steps, or else add that column."
+            )
 
 
-def _members(groups: np.ndarray, count: int) -> list[np.ndarray]:
-    ends = np.cumsum(np.bincount(groups, minlength=count))
-    return np.split(np.argsort(groups, kind="stable"), ends[:-1])
+def _paired_by_keys(rows: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give each row to every step that has the same keys."""
+    own, theirs = (pd.DataFrame(keys).reset_index() for keys in (rows, steps))
+    pairs = own.merge(theirs, on=[*range(rows.shape[1])]).sort_values("index_x", kind="stable")
+    return pairs.index_x.to_numpy(), pairs.index_y.to_numpy()
 
 
-def _numbers_or_times(table: Source, name: str) -> np.ndarray | None:
-    parts = []
-    try:
-        for block in table.blocks([name]):
-            cells = block[name].take(np.flatnonzero(block[name].is_given()))
-            texts = cells.values.cast(pa.string()).to_pylist()
-            if texts and all(map(ISO_DATE.match, texts)):
-                times = pd.to_datetime(texts, format="ISO8601", utc=True)
-                parts.append((times - EPOCH).total_seconds().to_numpy())
-            else:
-                numbers, is_word, _ = parse_numbers(cells)
-                require_numbers(cells, numbers, is_word)
-                parts.append(numbers)
-    except ValueError:
-        return None
-    return np.concatenate(parts, dtype=np.float64) if parts else None
+def _add_terminal_states(
+    index: StepIndex, rows: np.ndarray, shared: list[int], is_terminal: np.ndarray
+) -> None:
+    """Add a step without agents if the row after an episode's last agents is terminal."""
+    order = index.order()
+    for last in index.keys[order[np.diff(index.episodes(order), append=-1) != 0]]:
+        is_later = (rows[:, :-1] == last[shared]).all(axis=1) & (rows[:, -1] > last[-1])
+        time = rows[is_later, -1].min(initial=np.inf)
+        if is_terminal[is_later & (rows[:, -1] == time)].any():
+            index.add(np.append(last[:-1], time)[None])
+
+
+def _paired_by_order(
+    index: StepIndex, table: Source, rows: np.ndarray, is_terminal: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pair each episode's rows with its steps, as Mesa's model variables have no step column."""
+    order, steps = index.order(), np.full(len(rows), -1)
+    keys = np.concatenate([rows, index.keys[order, :-1]])
+    episodes = np.unique(keys, axis=0, return_inverse=True)[1].reshape(-1)
+    for members in pd.Series(episodes).groupby(episodes).indices.values():
+        own, known = members[members < len(rows)], order[members[members >= len(rows)] - len(rows)]
+        if (count := len(known)) != len(own):
+            times = index.times(known)
+            # Otherwise the spare rows may be the first ones, from before there were agents.
+            is_from_start = count > 0 and times[0] == 0 and not np.diff(times, 2).any()
+            if not (
+                is_from_start and count < len(own) and is_terminal[own[count - 1 : count + 1]].any()
+            ):
+                raise InputError(
+                    f"{table.name} has no column {index.step!r}, and its {len(own):,} rows do not pair "
+                    f"off with the agents' {count:,} steps of that episode; add a model reporter for the "
+                    "step. If the agents die out, flag that step in terminal=, and log from step 0."
+                )
+            after = times[-1] + (times[1] if count > 1 else 1)
+            known = np.append(known, index.add(np.append(index.keys[known[-1], :-1], after)[None]))
+        steps[own[: len(known)]] = known
+    require_in_order(index, table, episodes[: len(rows)])
+    return np.flatnonzero(steps >= 0), steps[steps >= 0]
+
+
+def _record(
+    blocks: list[Block], columns: list[StepColumn], rows: np.ndarray, steps: np.ndarray
+) -> None:
+    """Record each row at its step. `rows` are sorted, and count across all the blocks."""
+    first = 0
+    for block in blocks:
+        own = slice(*np.searchsorted(rows, [first, first + row_count(block)]))
+        for column in columns if own.stop > own.start else ():
+            column.record(block[column.name].take(rows[own] - first), steps[own])
+        first += row_count(block)
+
+
+def _nothing_shared(index: StepIndex, table: Source) -> InputError:
+    return InputError(
+        f"{table.name} shares no step with {index.tables.agents.name}, which has "
+        f"{index.describe(0)}; write episodes and steps alike in both."
+    )

@@ -55,9 +55,7 @@ class TablePopulations(Populations):
 
     _labels: np.ndarray
     _masks: NamedMasks | None = None
-    agents: dict[str, np.ndarray] | None = (
-        None  # Each row's keys and agent, if the table names them.
-    )
+    agents: dict[str, np.ndarray] | None = None  # Each row's keys and agent, if it is named.
 
     def __init__(
         self,

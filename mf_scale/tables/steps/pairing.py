@@ -11,9 +11,7 @@ from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.numbers import NumberReader
-from mf_scale.tables.columns.retry import ColumnTypes
 from mf_scale.tables.formats.cells import Cells
-from mf_scale.tables.guessing.labels import as_values
 from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.index import as_written
 from mf_scale.tables.steps.masks import TablePopulations
@@ -25,10 +23,10 @@ from mf_scale.tables.steps.totals import require_no_total_among
 class AgentNames:
     """Has a scan carry the column that names the agents, as the first of `carried`."""
 
-    def __init__(self, scan: Scan, types: ColumnTypes) -> None:
+    def __init__(self, scan: Scan) -> None:
         assert scan.layout.agent
         self._scan, self._name = scan, scan.layout.agent
-        self.encoder, scan.carries[self._name] = LabelEncoder(self._name, types), self._read
+        self.encoder, scan.carries[self._name] = LabelEncoder(self._name, scan.types), self._read
 
     def columns(self) -> dict[str, np.ndarray]:
         """Each row's episode, step and agent."""
@@ -52,9 +50,9 @@ class AgentNames:
 class Pairing:
     """Has a scan carry each row's agent, action and reward, and then joins the steps by agent."""
 
-    def __init__(self, scan: Scan, actions: LabelEncoder, types: ColumnTypes) -> None:
-        self._scan, self._actions, self._names = scan, actions, AgentNames(scan, types).encoder
-        tables, layout = scan.index.tables, scan.layout
+    def __init__(self, scan: Scan, actions: LabelEncoder) -> None:
+        self._scan, self._actions, self._names = scan, actions, AgentNames(scan).encoder
+        tables, layout = scan.tables, scan.layout
         if (
             tables.with_column(layout.action) is not tables.agents
             or len({layout.agent, layout.action, layout.reward}) < 3
@@ -87,20 +85,14 @@ class Pairing:
             )
         warn_of_spellings(f"column {layout.agent!r}", self._names.labels)
         before, after, weights, codes, rewards = (each.finish() for each in arrays)
+        weights = None if populations.weights is None else weights
         offsets, sides = np.cumsum([0, *sizes]), []
         for values, numbers in ((before, steps.state), (after, steps.next_state)):
             assert populations.schema
-            side = TablePopulations(
-                values,
-                offsets,
-                None if populations.weights is None else weights,
-                populations.schema,
-            )
+            side = TablePopulations(values, offsets, weights, populations.schema)
             side.context = None if populations.context is None else populations.context[numbers]
             sides.append(side)
-        labels = np.array(
-            self._actions.labels if self._actions.holds_names else as_values(self._actions.labels)
-        )
+        labels = np.array(self._actions.values)
         rewards = rewards if varies else steps.reward
         log = AgentTransitions(
             sides[0], labels[codes], rewards, sides[1], episodes=episodes[steps.episode]
@@ -115,7 +107,7 @@ class Pairing:
     def _locate(self, populations: Populations, number: int, reward: float | None) -> str:
         """Name a step, and the agent who has that reward in it."""
         scan = self._scan
-        where = f"in {scan.agents.name}, {scan.index.describe(scan.populated[number])},"
+        where = f"in {scan.agents.name}, {scan.describe(number)},"
         if reward is None:
             return where
         names, *_, rewards = mapped.read(scan.carried, span_of(populations, number)).T
@@ -130,35 +122,22 @@ class Pairing:
         )
         for step, each in enumerate((names, next_names), number):
             found, counts = np.unique(each, return_counts=True)
-            self._refuse(
-                counts > 1,
-                found,
-                step,
-                "has several rows; keep one, or name the runs' column in episode=",
-            )
+            problem = "has several rows; keep one, or name the runs' column in episode="
+            self._refuse(counts > 1, found, step, problem)
         _, own, theirs = np.intersect1d(names, next_names, assume_unique=True, return_indices=True)
         after = np.full(before.shape, np.nan, np.asarray(before).dtype)
         after[own] = np.asarray(later)[theirs]
         # The row of an agent's final state may have no action.
         is_kept = np.isfinite(after[:, 0]) | ~np.isnan(outcomes[0])
-        self._refuse(
-            is_kept & np.isnan(outcomes).any(axis=0),
-            names,
-            number,
-            "lacks its action or reward; fill it in",
-        )
+        is_lacking = is_kept & np.isnan(outcomes).any(axis=0)
+        self._refuse(is_lacking, names, number, "lacks its action or reward; fill it in")
         weights = np.ones(len(names)) if weights is None else weights
-        blocks = (
-            np.asarray(before),
-            after,
-            weights,
-            np.nan_to_num(outcomes[0]).astype(np.int8),
-            outcomes[-1] * (len(outcomes) > 1),
-        )
-        return [each[is_kept] for each in blocks]
+        codes = np.nan_to_num(outcomes[0]).astype(np.int8)
+        rewards = outcomes[1] if len(outcomes) > 1 else np.zeros(len(names))
+        return [each[is_kept] for each in (np.asarray(before), after, weights, codes, rewards)]
 
     def _refuse(self, is_wrong: np.ndarray, names: np.ndarray, number: int, problem: str) -> None:
         if is_wrong.any():
             scan, name = self._scan, self._names.show(names[is_wrong.argmax()])
-            where = scan.index.describe(scan.populated[number])
+            where = scan.describe(number)
             raise InputError(f"in {scan.agents.name}, at {where}, agent {quoted(name)} {problem}.")

@@ -1,8 +1,9 @@
 """Reads a table's rows into one population per step, sorted by episode and time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 
@@ -16,12 +17,14 @@ from mf_scale.tables.columns.features import Feature, Features, FittedFeature, c
 from mf_scale.tables.columns.lists import as_agents, as_columns
 from mf_scale.tables.columns.median import median
 from mf_scale.tables.columns.numbers import NumberReader
-from mf_scale.tables.formats.cells import Block, Cells
+from mf_scale.tables.columns.retry import ColumnTypes
+from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.steps.index import StepIndex
-from mf_scale.tables.steps.join import RowCursor, StepTableJoin
+from mf_scale.tables.steps.join import join_by_keys
 from mf_scale.tables.steps.masks import TablePopulations
 from mf_scale.tables.steps.spill import SpillArray, sort_by_step
+from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.totals import require_no_totals
 from mf_scale.tables.steps.values import StepColumn, values_at
 
@@ -30,6 +33,8 @@ _MEDIAN_SAMPLE = 2**16
 
 class Scan:
     """Reads the features and any other step columns in one pass. `run` sets the attributes.
+
+    For a query, `fitted` is the model's schema, and `keys` are the key columns that the table has.
 
     Attributes:
         order: the index's steps, sorted. This includes steps that have no agents.
@@ -40,74 +45,81 @@ class Scan:
         empty_rows: the number of rows whose state cells are all missing. They are not agents.
     """
 
+    state: Features
+    context: Features
     is_paired_by_order = False
-    shared_by: tuple[str, ...] = ()
     empty_rows, _first_empty = 0, ""
 
     def __init__(
-        self, index: StepIndex, state: Features, context: Features, keeps_empty_rows: bool = False
+        self,
+        tables: Tables,
+        keys: list[str],
+        memory: str | float,
+        types: ColumnTypes,
+        fitted: Schema | None = None,
     ) -> None:
-        self.index, self.state, self.context = index, state, context
-        self._keeps_empty_rows = keeps_empty_rows
+        layout, self._fitted, self.types = tables.layout, fitted, types
+        if types.widths:
+            layout = replace(layout, widths=tuple(types.widths.get(k, 0) for k in layout.state))
+        self.agents, _, self.layout = self.tables = tables._replace(layout=layout)
+        self.index = StepIndex(self.tables, keys, memory, types)
+        if fitted is None:
+            self.state = [Feature(name, layout, types) for name in layout.state_columns]
+            self.context = [Feature(name, layout, types) for name in layout.context]
+        else:
+            self.state = [*map(FittedFeature, fitted.state)]
+            self.context = [*map(FittedFeature, fitted.context)]
+        self.context_columns = [context_column(c, tables.with_column(c.name)) for c in self.context]
         self.carries: dict[str, Callable[[Cells], np.ndarray]] = {}
-        self.agents, _, self.layout = tables = index.tables
-        self.context_columns = [context_column(c, tables.with_column(c.name)) for c in context]
 
-    def run(self, others: list[StepColumn], cursor: RowCursor | None = None) -> None:
-        self.index.columns = self.context_columns + others
-        index, budget, weight = self.index, self.index.budget / 8, self.layout.weight
-        cells, weights, groups = SpillArray(budget), SpillArray(budget / 2), SpillArray(budget / 2)
-        carried = SpillArray(budget / 2)
-        is_grouped, last, numbers = True, 0, NumberReader()
-        self.missing = np.zeros(len(self.state), np.int64)
-        for block in self._blocks():
-            columns = [each.read(block[each.name]) for each in self.state]
-            is_agent = self._are_agents(columns, block[self.state[0].name])
-            shares = None if weight is None else _weights(block[weight], numbers, is_agent)
-            steps, lengths = index.record(self.agents, block, shares)
-            if not is_agent.all():
-                lengths = np.add.reduceat(is_agent, np.cumsum(lengths) - lengths, dtype=np.int64)
-                columns = [column[is_agent] for column in columns]
-                shares = None if shares is None else shares[is_agent]
-            np.add.at(index.sizes, steps, lengths)
-            # Steps are numbered as they appear, so a number falls only if a step's rows are apart.
-            is_grouped &= bool((np.diff(steps, prepend=last) >= 0).all())
-            last = steps[-1]
-            self.missing += [np.count_nonzero(np.isnan(column)) for column in columns]
-            cells.append_columns(columns)
-            groups.append(steps.astype(np.int32).repeat(lengths))
-            if shares is not None:
-                weights.append(shares)
-            if self.carries:
-                carried.append_columns(
-                    [read(block[k])[is_agent] for k, read in self.carries.items()]
-                )
-        if not index.sizes.any():
-            lack = "no rows with a state" if len(index) else "no rows"
-            raise InputError(f"{self.agents.name} has {lack}; give one per agent and step.")
-        index.reconcile_clocks()
-        if index.tables.steps is not None:
-            join = StepTableJoin(index, index.tables.steps)
-            join.run(cursor)
-            self.is_paired_by_order, self.shared_by = join.is_by_order, join.shared_by
+    def run(self, others: list[StepColumn], joins: bool = True) -> None:
+        """Without `joins`, the columns in the table of steps are left for the caller to fill."""
+        index, fitted = self.index, self._fitted
+        index.columns = self.context_columns + others
+        groups, tables, is_grouped = self._read_agents()
+        logged = fitted.every if fitted and isinstance(fitted.every, str) else None
+        index.reconcile_clocks(self.layout.every or logged)
+        if joins and self.tables.steps is not None:
+            self.is_paired_by_order = join_by_keys(index, self.tables.steps, fitted is not None)
         index.require_dates_alike()
         self.order = index.order()
         self.populated = self.order[index.sizes[self.order] > 0]
-        tables = [cells.finish()] + ([] if weight is None else [weights.finish()])
-        tables += [carried.finish()] if self.carries else []
-        if not (is_grouped and np.array_equal(self.populated, np.arange(len(self.populated)))):
-            sizes = index.sizes[self.order]
-            tables = sort_by_step(tables, groups.finish(), np.argsort(self.order), sizes, budget)
-        self.cells, self.weights = tables[0], None if weight is None else tables[1]
-        self.carried = tables[-1] if self.carries else np.empty((0, 0))
         self.offsets = np.concatenate([[0], np.cumsum(index.sizes[self.populated])])
+        if not (is_grouped and np.array_equal(self.populated, np.arange(len(self.populated)))):
+            ranks, sizes = np.argsort(self.order), index.sizes[self.order]
+            tables = sort_by_step(tables, groups.finish(), ranks, sizes, index.budget / 8)
+        self.cells, self.weights = tables[0], tables[1] if self.layout.weight else None
+        self.carried = tables[-1] if self.carries else np.empty((0, 0))
         measured = {k: each.name for k, each in enumerate(self.state) if each.levels is None}
         require_no_totals(index, self.populated, self.cells, measured)
-        if weight is not None and not (totals := total_weights(tables[1], self.offsets)).all():
+        if self.layout.weight and not (totals := total_weights(tables[1], self.offsets)).all():
             raise InputError(
-                f"in {self.agents.name}, column {weight!r} is zero for every agent of "
-                f"{index.describe(self.populated[totals.argmin()])}; give one a positive weight."
+                f"in {self.agents.name}, column {self.layout.weight!r} is zero for every agent of "
+                f"{self.describe(totals.argmin())}; give one a positive weight."
             )
+
+    def describe(self, population: int | np.integer) -> str:
+        return self.index.describe(self.populated[population])
+
+    def fitted_state(self) -> Columns:
+        """Check the state columns, and return them as a model keeps them."""
+        for feature in self.state:
+            feature.check()
+        found = columns_of(self.state, self.missing)
+        return tuple(map(partial(fitted_column, weights=self.weights), found, self.cells.T))
+
+    def populations(self, schema: Schema, context: np.ndarray) -> TablePopulations:
+        """Return the populations. `context` must already be encoded as the schema says."""
+        if self.empty_rows:
+            warn(
+                f"Rows without a state are not counted as agents: {self.empty_rows:,} of them, such as "
+                f"{self._first_empty}. If they are agents, add a state column that is never empty.",
+                DataWarning,
+            )
+        values = Coded(self.cells, columns_of(self.state, self.missing), schema.state)
+        populations = TablePopulations(values, self.offsets, self.weights, schema)
+        populations.context = with_size(context, populations, schema.layout)
+        return populations
 
     def drop_idle_steps(self) -> bool:
         """Drop the steps without agents that add no action, reward or flag. Return whether any were."""
@@ -117,45 +129,53 @@ class Scan:
         self.order = self.order[~is_idle]
         return bool(is_idle.any())
 
-    def _blocks(self) -> Iterator[Block]:
-        layout = self.layout
+    def _read_agents(self) -> tuple[SpillArray, list[np.ndarray], bool]:
+        """Return each agent's step, its cells, weight and carried cells, and whether steps are whole."""
+        index, layout = self.index, self.layout
+        cells = SpillArray(index.budget / 8)
+        groups, weights, carried = (SpillArray(index.budget / 16) for _ in range(3))
+        is_grouped, last, numbers = True, 0, NumberReader()
+        self.missing = np.zeros(len(self.state), np.int64)
         wanted = [*layout.state, *filter(None, [layout.weight]), *self.carries]
-        for block in self.index.blocks(self.agents, self.index.names, wanted):
-            yield as_columns(
+        for block in index.blocks(self.agents, index.names, wanted):
+            block = as_columns(
                 as_agents(block, layout) if layout.lists == "agents" else block, layout
             )
+            columns = [each.read(block[each.name]) for each in self.state]
+            is_agent = self._are_agents(columns, block[self.state[0].name])
+            shares = _weights(block[layout.weight], numbers, is_agent) if layout.weight else None
+            steps, lengths = index.record(self.agents, block, shares)
+            if not is_agent.all():
+                lengths = np.add.reduceat(is_agent, np.cumsum(lengths) - lengths, dtype=np.int64)
+                columns = [column[is_agent] for column in columns]
+            np.add.at(index.sizes, steps, lengths)
+            # Steps are numbered as they appear, so a number falls only if a step's rows are apart.
+            is_grouped &= bool((np.diff(steps, prepend=last) >= 0).all())
+            last = steps[-1]
+            self.missing += [np.count_nonzero(np.isnan(column)) for column in columns]
+            cells.append_columns(columns)
+            groups.append(steps.astype(np.int32).repeat(lengths))
+            if shares is not None:
+                weights.append(shares[is_agent])
+            if self.carries:
+                carried.append_columns(
+                    [read(block[k])[is_agent] for k, read in self.carries.items()]
+                )
+        if not index.sizes.any():
+            lack = "no rows with a state" if len(index) else "no rows"
+            raise InputError(f"{self.agents.name} has {lack}; give one per agent and step.")
+        used = compress([cells, weights, carried], [True, layout.weight, self.carries])
+        return groups, [each.finish() for each in used], is_grouped
 
     def _are_agents(self, columns: list[np.ndarray], cells: Cells) -> np.ndarray:
-        is_empty = np.isnan(columns[0]) & (not self._keeps_empty_rows)
-        for column in columns[1:] if is_empty.any() else ():
-            is_empty &= np.isnan(column)
-        if count := int(is_empty.sum()):
-            self.empty_rows += count
-            self._first_empty = self._first_empty or cells.part.locate(
-                cells.rows[is_empty.argmax()]
-            )
+        is_empty = np.full(len(cells.rows), not (self._fitted and self._fitted.keeps_empty_rows))
+        for column in columns:
+            if is_empty.any():
+                is_empty &= np.isnan(column)
+        if is_empty.any() and not self.empty_rows:
+            self._first_empty = cells.part.locate(cells.rows[is_empty.argmax()])
+        self.empty_rows += int(np.count_nonzero(is_empty))
         return ~is_empty
-
-    def warn_of_empty_rows(self) -> None:
-        if self.empty_rows:
-            warn(
-                f"Rows without a state are not counted as agents: {self.empty_rows:,} of them, such as "
-                f"{self._first_empty}. If they are agents, add a state column that is never empty.",
-                DataWarning,
-            )
-
-    def populations(self, found: Columns, schema: Schema, context: np.ndarray) -> TablePopulations:
-        """Return the populations. `context` must already be encoded as the schema says."""
-        values = Coded(self.cells, found, schema.state)
-        populations = TablePopulations(values, self.offsets, self.weights, schema)
-        populations.context = with_size(context, populations, schema.layout)
-        return populations
-
-
-def fitted_state(scan: Scan) -> tuple[Columns, Columns]:
-    """Return the state columns as they were found, and as a model keeps them."""
-    found = columns_of(scan.state, scan.missing)
-    return found, tuple(map(partial(fitted_column, weights=scan.weights), found, scan.cells.T))
 
 
 def fitted_column(found: Column, cells: np.ndarray, weights: np.ndarray | None = None) -> Column:

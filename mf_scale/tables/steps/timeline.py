@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_scale.data.propensities import require_in_range
-from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
 from mf_scale.tables.guessing.dates import DAY
 from mf_scale.tables.steps.index import StepIndex
@@ -36,24 +35,27 @@ class Outcome(NamedTuple):
 class Timeline:
     """The steps of a scan in sorted order. `kept` lists those that begin a transition."""
 
-    def __init__(self, scan: Scan, outcomes: list[StepColumn]) -> None:
-        """`outcomes` are the columns of the action or its levers, the reward and any terminal flag."""
+    def __init__(
+        self, scan: Scan, levers: list[StepColumn], reward: StepColumn, terminal: StepColumn | None
+    ) -> None:
+        """`levers` are the action's columns, of which a plain action has one."""
         self._has_next, self.every = are_followed(scan, scan.layout.every)
         index, order = self._index, self._order = scan.index, scan.order
         self.episode, self.has_agents = index.episodes(order), index.sizes[order] > 0
         self._is_last = np.append(np.diff(self.episode) > 0, True)
-        found = [self._outcome(c, scan.layout) for c in outcomes]
-        count = len(scan.layout.levers) or 1
         if not (scan.layout.every or scan.layout.agent or (self._has_next | self._is_last).all()):
-            self._require_no_bursts(values_at(outcomes[:count], order))
-        self.levers, (self.reward, *flag), self.action = found[:count], found[count:], found[0]
-        is_final, self.terminal = self._ends(flag[0] if flag else None, scan.is_paired_by_order)
+            self._require_no_bursts(values_at(levers, order))
+        late = scan.layout.late
+        *self.levers, self.reward = (self._outcome(c, c.name in late) for c in (*levers, reward))
+        self.action = self.levers[0]
+        flag = self._outcome(terminal, terminal.name in late) if terminal else None
+        is_final, self.terminal = self._ends(flag, scan.is_paired_by_order)
         self.continues = self._of_next(self.has_agents, False)
         is_kept = self.has_agents & ~is_final & (self.continues | self.terminal)
         for lever in self.levers:
             self._require_given("action", lever, is_kept)
         self._require_given("reward", self.reward, is_kept)
-        self.kept = np.flatnonzero(is_kept)
+        self._is_kept, self.kept = is_kept, np.flatnonzero(is_kept)
         reasons = {
             LeftOut.TERMINAL_STATE: is_final,
             LeftOut.NO_AGENTS: ~self.has_agents,
@@ -72,10 +74,8 @@ class Timeline:
 
     def propensities(self, column: StepColumn, are_dense: bool) -> np.ndarray:
         """Those of the kept steps, from the rows of their actions."""
-        values, is_late = column.values[self._order], self.action.is_late
-        chances = Outcome(column, self._of_next(values, np.nan) if is_late else values, is_late)
-        self._require_given("propensity", chances, np.isin(np.arange(len(values)), self.kept))
-        steps = self._order[self.kept + is_late]
+        self._require_given("propensity", self._outcome(column, self.action.is_late), self._is_kept)
+        steps = self._order[self.kept + self.action.is_late]
         require_in_range(
             column.values[steps],
             are_dense,
@@ -88,10 +88,8 @@ class Timeline:
         distances = _distances(self._index, self._order)
         has_changed = (abs(np.roll(actions, -1, axis=0) - actions) > 0).any(axis=1)
         if period := period_of_bursts(distances, length_of(self.every), has_changed):
-            k, long = (
-                self._has_next.argmax(),
-                f"{period:f}s" if isinstance(self.every, str) else period,
-            )
+            k = self._has_next.argmax()
+            long = f"{period:f}s" if isinstance(self.every, str) else period
             raise InputError(
                 f"{self.describe(k)} and {self.describe(k + 1)} may be one step or two, as the steps "
                 f"come in bursts about {in_words(long)} apart; say with every= how far apart "
@@ -101,8 +99,8 @@ class Timeline:
     def _of_next(self, values: np.ndarray, otherwise: float) -> np.ndarray:
         return np.where(self._has_next, np.roll(values, -1), otherwise)
 
-    def _outcome(self, column: StepColumn, layout: Layout) -> Outcome:
-        values, is_late = column.values[self._order], column.name in layout.late
+    def _outcome(self, column: StepColumn, is_late: bool) -> Outcome:
+        values = column.values[self._order]
         return Outcome(column, self._of_next(values, np.nan) if is_late else values, is_late)
 
     def _ends(self, flag: Outcome | None, may_die_out: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -10,10 +10,10 @@ from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 from mf_scale.tables.steps.index import StepIndex
 
-_TOTAL = re.compile(r"(?i)\b((grand |sub-?)?totals?|sum|average|mean|all|overall)\b:?")
+_TOTAL = re.compile(r"(?i)\b((grand |sub-?)?totals?|sum|average|mean|all|overall|gesamt|summe)\b:?")
 _LOOKS_LIKE = "looks like a total; remove its rows, or rename it if it is none."
 _ROUNDING, _BLOCK = 1e-3, 2**16
-_FEWEST_TERMS, _FEWEST_POPULATIONS = 20, 10  # With fewer, a sum may match by chance.
+_FEWEST_POPULATIONS = 10  # With fewer, a sum may match by chance.
 
 
 def require_no_total_among(agents: list[str]) -> None:
@@ -30,34 +30,17 @@ def require_no_totals(
     for k, encoder in enumerate(index.encoders.values()):
         is_named |= _are_totals(encoder.labels)[index.keys[steps, k].astype(int)]
 
-    def numbers(rows: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(rows[:, [*measured]].astype(np.float64))
+    def numbers(rows: slice) -> np.ndarray:
+        return np.nan_to_num(mapped.read(cells, rows)[:, [*measured]].astype(np.float64))
 
     def rows_of(k: int | np.integer) -> np.ndarray:
-        return numbers(mapped.read(cells, slice(ends[k] - sizes[k], ends[k])))
+        return numbers(slice(ends[k] - sizes[k], ends[k]))
 
-    def error(where: str, column: int | np.integer) -> InputError:
-        name = [*measured.values()][column]
-        return InputError(f"in {table}, {where} is the total of the others' {name!r}; remove it.")
-
-    named, lone = np.flatnonzero(is_named), np.flatnonzero(sizes == 1)
-    if len(named) or len(lone):
-        whole, terms, mass = np.zeros((3, len(measured)))
-        for block in (numbers(mapped.read(cells, rows)) for rows in spans(len(cells), _BLOCK)):
-            whole, terms = whole + block.sum(axis=0), terms + np.count_nonzero(block, axis=0)
-            mass += abs(block).sum(axis=0)
-        if len(named) and (
-            sizes[named].max() == 1 < np.median(sizes)
-            or _is_half(np.sum([rows_of(k).sum(axis=0) for k in named], axis=0), whole).any()
-        ):
+    if len(named := np.flatnonzero(is_named)):
+        part = np.sum([rows_of(k).sum(axis=0) for k in named], axis=0)
+        whole = np.sum([numbers(rows).sum(axis=0) for rows in spans(len(cells), _BLOCK)], axis=0)
+        if sizes[named].max() == 1 < np.median(sizes) or _is_half(part, whole).any():
             raise InputError(f"in {table}, {index.describe(steps[named[0]])} {_LOOKS_LIKE}")
-        rows = numbers(mapped.gather(cells, ends[lone] - 1))
-        # Numbers that cancel, such as 1 and -1, may add up to an ordinary row by chance.
-        is_total = (
-            _is_half(rows, whole) & (2 * abs(rows) * terms**0.5 > mass) & (terms >= _FEWEST_TERMS)
-        )
-        for row, column in np.argwhere(is_total)[:1]:
-            raise error(f"the row of {index.describe(steps[lone[row]])}", column)
 
     # A total in each population may be named only in a column that is not read.
     usable = np.flatnonzero((sizes > 3) & (sizes <= _BLOCK))
@@ -69,8 +52,10 @@ def require_no_totals(
         if not has_total.any():
             return
     if sums and (has_total := has_total & (np.ptp(sums, axis=0) > 0)).any():
-        where = f"one row of each population, such as {index.describe(steps[sample[0]])},"
-        raise error(where, has_total.argmax())
+        raise InputError(
+            f"in {table}, one row of each population, such as {index.describe(steps[sample[0]])}, is "
+            f"the total of the others' {[*measured.values()][has_total.argmax()]!r}; remove it."
+        )
 
 
 def _is_half(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -1,12 +1,11 @@
 """Builds the transitions of a logged table, and the report on what was read."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mf_scale.data.agents import MOST_ACTIONS, AgentTransitions
-from mf_scale.data.coded import Coded
+from mf_scale.data.coded import Coded, Columns
 from mf_scale.data.labels import MAX_ACTIONS, as_records, encode_actions, mask_columns
 from mf_scale.data.logs import Log
 from mf_scale.data.outliers import far_rewards
@@ -18,64 +17,60 @@ from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.errors import DataWarning, EmptyError, warn
 from mf_scale.tables.columns.encoders import LabelEncoder, TooManyLabels
-from mf_scale.tables.columns.features import Feature, columns_of
+from mf_scale.tables.columns.features import columns_of
 from mf_scale.tables.columns.numbers import NumberReader, read_flags, read_lever
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.guessing.labels import as_values, canonical
 from mf_scale.tables.guessing.numbers import as_number
 from mf_scale.tables.names import quoted
-from mf_scale.tables.steps.index import StepIndex
-from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
+from mf_scale.tables.steps.masks import MaskColumns
 from mf_scale.tables.steps.pairing import Pairing
-from mf_scale.tables.steps.scan import Scan, fitted_column, fitted_state
+from mf_scale.tables.steps.scan import Scan, fitted_column
 from mf_scale.tables.steps.spacing import in_words
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.timeline import LeftOut, Timeline
-from mf_scale.tables.steps.values import FirstValue, MeanReward, StepColumn, values_at
+from mf_scale.tables.steps.values import MeanReward, StepColumn, values_at
 
-_FEWER_ACTIONS = "leave a continuous action out of categorical="
+_OTHER_RUNS = "if these rows are from different runs, name the column that says so in episode="
 _STRAY_SHARE = 0.05  # Among numbered actions, words rarer than this are taken for mistakes.
 
 
 def read_transitions(
     tables: Tables, memory: str | float, types: ColumnTypes
 ) -> Transitions | AgentTransitions:
-    layout = tables.layout
-    if types.widths:
-        layout = replace(layout, widths=tuple(types.widths.get(name, 0) for name in layout.state))
-    tables = tables._replace(layout=layout)
-    index = StepIndex(tables, layout.keys, memory, types)
-    state, context = (
-        [Feature(name, layout, types) for name in names]
-        for names in (layout.state_columns, layout.context)
-    )
-    scan = Scan(index, state, context)
-    masks = MaskColumns(tables, types)
-    may_be_names = layout.action in layout.categorical
-    actions = None
-    if layout.agent:
-        actions = LabelEncoder(
-            layout.action, types, MOST_ACTIONS, "round it to a few levels", may_be_names
+    scan = Scan(tables, tables.layout.keys, memory, types)
+    layout, masks = scan.layout, MaskColumns(scan.tables, types)
+    actions = _action_encoder(layout, types)
+    pairing = Pairing(scan, actions) if actions and layout.agent else None
+    levers, reward = _lever_columns(tables, actions), _reward_column(tables)
+    terminal = chance = None
+    if layout.terminal:
+        remedy = "the flag ends the episode for the whole population"
+        terminal = StepColumn(
+            layout.terminal, tables.with_column(layout.terminal), read_flags, remedy, bool
         )
-        pairing = Pairing(scan, actions, types)
-    elif not (layout.levers or types.has_dial):
-        actions = LabelEncoder(layout.action, types, MAX_ACTIONS, _FEWER_ACTIONS, may_be_names)
-    outcomes, chances = _outcome_columns(tables, actions), _propensity_columns(tables)
+    if layout.propensity:
+        read = NumberReader(". Write a chance as a plain number, such as 0.25 for 25%")
+        chance = StepColumn(
+            layout.propensity,
+            tables.with_column(layout.propensity),
+            read,
+            "a step's action has one chance",
+        )
     try:
-        scan.run(masks.columns + outcomes + chances)
+        scan.run([*masks.columns, *levers, *filter(None, [reward, terminal, chance])])
     except TooManyLabels:
-        if not actions or len(actions.labels) <= MAX_ACTIONS or may_be_names:
+        if not actions or len(actions.labels) <= MAX_ACTIONS or layout.action in layout.categorical:
             raise
         types.has_dial = True
         raise ReadAgain from None
-    for feature in state:
-        feature.check()
-    for feature, column in zip(context, scan.context_columns, strict=True):
+    state = scan.fitted_state()
+    for feature, column in zip(scan.context, scan.context_columns, strict=True):
         feature.check(column.values)
-    if isinstance(reward := outcomes[len(layout.levers) or 1], MeanReward):
+    if isinstance(reward, MeanReward):
         reward.take_means()
 
-    line = Timeline(scan, outcomes)
+    line = Timeline(scan, levers, reward, terminal)
     report, kept = _report(scan, line), line.kept
     if not len(kept):
         raise EmptyError(
@@ -84,21 +79,28 @@ def read_transitions(
         )
     labels, action = _action_labels(scan, line, actions) if actions else _lever_labels(line)
     _, firsts, episode = np.unique(line.episode[kept], return_index=True, return_inverse=True)
-    episodes = index.episode_labels(scan.order[kept[firsts]])
+    episodes = scan.index.episode_labels(scan.order[kept[firsts]])
     before = (np.cumsum(line.has_agents) - 1)[kept]
-    rewards, after = line.reward.values[kept], before + line.continues[kept]
-    steps = Steps(labels, before, action, rewards, after, line.terminal[kept], episode)
-    if chances:
-        steps = replace(steps, propensity=line.propensities(chances[0], are_densities(labels)))
+    steps = Steps(
+        labels=labels,
+        state=before,
+        action=action,
+        reward=line.reward.values[kept],
+        next_state=before + line.continues[kept],
+        terminal=line.terminal[kept],
+        episode=episode,
+        propensity=line.propensities(chance, are_densities(labels)) if chance else None,
+    )
 
     layout = masks.resolve(masked := mask_columns(labels))
     allowed = masks.at(scan.populated, masked, layout.allowed_for)
-    populations = _populations(scan, layout, steps, line.every)
+    context, encoded = _fitted_context(scan, steps)
+    populations = scan.populations(Schema(layout, state, context, every=line.every), encoded)
     populations.set_masks(allowed, masked)
     if populations.allowed is not None:
         masks.check(populations.allowed, steps, scan.populated)
     transitions: Transitions | AgentTransitions
-    if layout.agent:
+    if pairing:
         transitions = pairing.transitions(populations, steps, episodes)
     else:
         log = Log(Store([("populations", populations)]), steps, episodes, is_trajectories=True)
@@ -110,7 +112,6 @@ def read_transitions(
 
 
 def _warn_of_doubts(scan: Scan, line: Timeline) -> None:
-    scan.warn_of_empty_rows()
     for reason in (LeftOut.GAP, LeftOut.NO_AGENTS):
         if (left := line.left_out.get(reason)) is not None:
             warn(
@@ -138,35 +139,39 @@ def _far_reward(scan: Scan, line: Timeline, steps: Steps) -> dict[tuple[int, flo
     return {(int(steps.state[far.worst]), far.value): where}
 
 
-def _outcome_columns(tables: Tables, actions: LabelEncoder | None) -> list[StepColumn]:
-    action, reward, terminal = tables.layout.action, tables.layout.reward, tables.layout.terminal
-    runs = "; if these rows are from different runs, name the column that says so in episode="
-    remedy = (
-        f"a step has one action{runs}. If each agent has its own, name the agents' column in agent="
-    )
-    kind = FirstValue if tables.layout.agent else StepColumn
-    read, show = (actions, actions.show) if actions else (read_lever, float)
-    levers = tables.layout.levers or [action]
-    columns = [kind(name, tables.with_column(name), read, remedy, show) for name in levers]
-    if (table := tables.with_column(reward)) is tables.agents and not tables.layout.agent:
-        columns.append(MeanReward(reward, table))
+def _action_encoder(layout: Layout, types: ColumnTypes) -> LabelEncoder | None:
+    """Return None if the actions are numbers that need no labels."""
+    if layout.agent:
+        limit, remedy = MOST_ACTIONS, "round it to a few levels"
+    elif layout.levers or types.has_dial:
+        return None
     else:
-        columns.append(
-            (kind if table is tables.agents else StepColumn)(
-                reward, table, NumberReader(), f"a step has one reward{runs}"
+        limit, remedy = MAX_ACTIONS, "leave a continuous action out of categorical="
+    return LabelEncoder(layout.action, types, limit, remedy, layout.action in layout.categorical)
+
+
+def _lever_columns(tables: Tables, actions: LabelEncoder | None) -> list[StepColumn]:
+    layout, agents = tables.layout, "If each agent has its own, name the agents' column in agent="
+    remedy = None if layout.agent else f"a step has one action; {_OTHER_RUNS}. {agents}"
+    if actions:
+        return [
+            StepColumn(
+                layout.action, tables.with_column(layout.action), actions, remedy, actions.show
             )
-        )
-    if terminal is not None:
-        remedy = "the flag ends the episode for the whole population"
-        columns.append(StepColumn(terminal, tables.with_column(terminal), read_flags, remedy, bool))
-    return columns
+        ]
+    return [
+        StepColumn(name, tables.with_column(name), read_lever, remedy)
+        for name in layout.levers or [layout.action]
+    ]
 
 
-def _propensity_columns(tables: Tables) -> list[StepColumn]:
-    if (name := tables.layout.propensity) is None:
-        return []
-    read = NumberReader(". Write a chance as a plain number, such as 0.25 for 25%")
-    return [StepColumn(name, tables.with_column(name), read, "a step's action has one chance")]
+def _reward_column(tables: Tables) -> StepColumn:
+    name = tables.layout.reward
+    if (table := tables.with_column(name)) is not tables.agents:
+        return StepColumn(name, table, NumberReader(), f"a step has one reward; {_OTHER_RUNS}")
+    return (
+        StepColumn(name, table, NumberReader()) if tables.layout.agent else MeanReward(name, table)
+    )
 
 
 def _lever_labels(line: Timeline) -> tuple[np.ndarray, np.ndarray]:
@@ -195,16 +200,14 @@ def _action_labels(
     return table, positions[codes]
 
 
-def _populations(scan: Scan, layout: Layout, steps: Steps, every: str | float) -> TablePopulations:
-    found, state = fitted_state(scan)
+def _fitted_context(scan: Scan, steps: Steps) -> tuple[Columns, np.ndarray]:
+    """Return the context's columns as a model keeps them, and each population's features."""
     cells = values_at(scan.context_columns, scan.populated)
-    for name, values in zip(layout.context, cells.T, strict=True):
+    for name, values in zip(scan.layout.context, cells.T, strict=True):
         _fill_last_steps(name, values, steps)
-    seen = columns_of(scan.context, np.isnan(cells).sum(axis=0))
-    context = tuple(map(fitted_column, seen, cells.T))
-    return scan.populations(
-        found, Schema(layout, state, context, every=every), Coded(cells, seen, context)[:]
-    )
+    found = columns_of(scan.context, np.isnan(cells).sum(axis=0))
+    fitted = tuple(map(fitted_column, found, cells.T))
+    return fitted, Coded(cells, found, fitted)[:]
 
 
 def _fill_last_steps(name: str, values: np.ndarray, steps: Steps) -> None:
@@ -227,7 +230,7 @@ def _fill_last_steps(name: str, values: np.ndarray, steps: Steps) -> None:
 
 def _report(scan: Scan, line: Timeline) -> Report:
     context = values_at(scan.context_columns, scan.order[line.kept])
-    features = [*scan.state, *scan.context]
+    features, table = [*scan.state, *scan.context], scan.tables.steps
     counts = [*(scan.missing + scan.empty_rows), *np.isnan(context).sum(axis=0)]
     missing = {each.name: int(count) for each, count in zip(features, counts, strict=True)}
     return Report(
@@ -240,6 +243,6 @@ def _report(scan: Scan, line: Timeline) -> Report:
         missing={name: count for name, count in missing.items() if count},
         categories={each.name: len(each.levels) for each in features if each.levels},
         is_paired_by_order=scan.is_paired_by_order,
-        shared_by=scan.shared_by,
+        shared_by=tuple(k for k in scan.layout.episode if table and not table.has(k)),
         empty_rows=scan.empty_rows,
     )

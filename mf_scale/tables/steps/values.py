@@ -17,7 +17,8 @@ NO_ROW = -1
 class StepColumn:
     """Keeps each step's value, or NaN, and the id of the row of `source` that it came from.
 
-    Rows of one step that give different values raise an error that ends with `remedy`.
+    Rows of one step that give different values raise an error that ends with `remedy`. Without a
+    remedy they may differ, and the first is kept.
     """
 
     def __init__(
@@ -25,7 +26,7 @@ class StepColumn:
         name: str,
         source: Source,
         read: Callable[[Cells], np.ndarray],
-        remedy: str,
+        remedy: str | None = None,
         show: Callable[[float], Any] = float,
     ) -> None:
         self.name, self.source = name, source
@@ -37,7 +38,7 @@ class StepColumn:
         self.row_ids = padded(self.row_ids, steps, NO_ROW)
 
     def record(self, cells: Cells, steps: np.ndarray, weights: np.ndarray | float = 1.0) -> None:
-        if (differs := self._keep_first(self._read(cells), cells, steps)).any():
+        if (differs := self._keep_first(self._read(cells), cells, steps)).any() and self._remedy:
             step = steps[differs.argmax()]
             raise cells.error(
                 differs.argmax(),
@@ -63,18 +64,11 @@ class StepColumn:
         return is_given & (values != self.values[steps])
 
 
-class FirstValue(StepColumn):
-    """A column that may differ between a step's rows."""
-
-    def record(self, cells: Cells, steps: np.ndarray, weights: np.ndarray | float = 1.0) -> None:
-        self._keep_first(self._read(cells), cells, steps)
-
-
 class MeanReward(StepColumn):
     """A reward on the agents' rows. If they differ, the step gets their weighted mean."""
 
     def __init__(self, name: str, source: Source) -> None:
-        super().__init__(name, source, NumberReader(), "")
+        super().__init__(name, source, NumberReader())
         self._sums, self._weights, self._varies = np.empty(0), np.empty(0), np.empty(0, bool)
 
     def grow(self, steps: int) -> None:
