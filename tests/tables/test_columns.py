@@ -65,6 +65,11 @@ def model():
     return fit(read(TABLE, **RICH))
 
 
+@pytest.fixture(scope="module")
+def plain():
+    return fit(as_arrays(TABLE, by_hand(TABLE)))
+
+
 def test_features(tmp_path):
     TABLE.sample(frac=1, random_state=0).to_csv(tmp_path / "log.csv", sep=";", decimal=",")
     for source in (TABLE, tmp_path / "log.csv"):
@@ -73,16 +78,15 @@ def test_features(tmp_path):
         assert data.report.missing == {"x": TABLE.x.isna().sum(), "zone": TABLE.zone.isna().sum()}
 
 
-def test_later_tables_are_matched_by_name(model, tmp_path):
-    plain = fit(as_arrays(TABLE, by_hand(TABLE)))
+def test_later_tables_are_matched_by_name(model, plain, tmp_path):
     expected, choices = plain.q_values(by_hand(LATER)), plain.predict(by_hand(LATER))
     assert (choices != plain.actions_[expected.argmax(1)]).any()  # The masks matter.
     model.save(tmp_path / "policy.mf")
     LATER.to_csv(tmp_path / "later.csv")
     jumbled = LATER.sample(frac=1, random_state=0).iloc[:, ::-1].rename(columns=str.upper)
     apart = [group.drop(columns=["run", "t"]) for _, group in LATER.groupby(["run", "t"])]
+    loaded = mf.load(tmp_path / "policy.mf")
     for table in (jumbled.drop(columns=["ACT", "GAIN"]), tmp_path / "later.csv", apart):
-        loaded = mf.load(tmp_path / "policy.mf")
         np.testing.assert_allclose(loaded.q_values(table), expected, atol=1e-5)
         assert loaded.predict(table).tolist() == choices.tolist()
     bare, steps = LATER.drop(columns=RICH["context"]), steps_of(LATER)
@@ -106,12 +110,11 @@ def test_a_missing_column_is_an_error(model, column):
         model.predict(LATER.drop(columns=column))
 
 
-def test_what_the_fit_never_saw_is_a_warning(model):
+def test_what_the_fit_never_saw_is_a_warning(model, plain):
     with pytest.warns(mf.DataWarning, match="'zone' has categories that the fit never saw: 'east'"):
         unseen = model.q_values(LATER.replace({"north": "east"}))
     expected = by_hand(LATER)
     expected.values[:, 2] = 0
-    plain = fit(as_arrays(TABLE, by_hand(TABLE)))
     np.testing.assert_allclose(unseen, plain.q_values(expected), atol=1e-5)
     with pytest.warns(mf.DataWarning, match="'hour' has missing cells"):
         assert np.isfinite(model.q_values(LATER.assign(hour=None))).all()
@@ -156,9 +159,8 @@ def test_context_that_only_the_last_steps_lack():
 
 
 def test_chunks_with_other_categories_are_refused():
-    chunks = [
-        read(table, state=["y", "zone"]) for table in (TABLE, TABLE.replace({"north": "east"}))
-    ]
+    other = TABLE.replace({"north": "east"}).eval("run = run + 10")
+    chunks = [read(table, state=["y", "zone"]) for table in (TABLE, other)]
     with pytest.raises(mf.InputError, match="read them together"):
         mf.Transitions.from_chunks(lambda: chunks)
 

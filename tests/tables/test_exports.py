@@ -21,6 +21,12 @@ EXPECTED = as_arrays(TABLE)
 POSITIONS = list(zip(TABLE.x, TABLE.y, strict=True))
 
 
+@pytest.fixture(scope="module")
+def plain_q():
+    with pytest.warns(mf.DataWarning):
+        return fit(read(TABLE)).q_values(TABLE)
+
+
 def as_csv(table, folder, **options):
     table.to_csv(path := folder / "log.csv", index=False, **options)
     return path
@@ -137,6 +143,11 @@ def test_clocks_that_differ_by_rounding(every, clock):
         assert_same(read(agents.assign(t=own), steps=steps.assign(t=theirs), every=every), EXPECTED)
 
 
+def test_clocks_that_differ_by_under_two_percent_of_a_step():
+    steps = steps_of(TABLE).eval("t = 900 * t + 3")
+    assert_same(read(TABLE[["run", "t", "x", "y"]].eval("t = 900 * t"), steps=steps), EXPECTED)
+
+
 def test_clocks_that_really_differ_are_not_joined():
     with pytest.raises(mf.InputError, match="shares no step"):
         read(TABLE, steps=steps_of(TABLE).assign(t=lambda steps: steps.t + 0.05))
@@ -172,7 +183,7 @@ def test_marks_for_missing_cells(tmp_path, cell, mark):
     assert_allclose(model.q_values(path), model.q_values(gaps))
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
+@alarms.few_agents
 def test_the_flag_for_missing_cells(tmp_path, capsys):
     path = as_csv(TABLE.assign(x=TABLE.x.mask(TABLE.index == 3)), tmp_path, na_rep=".")
     policy = tmp_path / "policy.mf"
@@ -199,7 +210,7 @@ def test_the_flag_for_missing_cells(tmp_path, capsys):
         "(np.float64({}), np.float64({}))".format,
     ],
 )
-def test_a_position_in_one_cell(tmp_path, cell):
+def test_a_position_in_one_cell(tmp_path, cell, plain_q):
     table = TABLE.assign(pos=[cell(*each) for each in POSITIONS]).drop(columns=["x", "y"])
     table.to_parquet(tmp_path / "log.parquet")
     for source in (table, tmp_path / "log.parquet", as_csv(table, tmp_path, sep=";")):
@@ -207,7 +218,7 @@ def test_a_position_in_one_cell(tmp_path, cell):
     fit(data).save(tmp_path / "policy.mf")
     model = mf.load(tmp_path / "policy.mf")
     assert model.summary()["data"]["state"] == ["pos[0]", "pos[1]"]
-    assert_allclose(model.q_values(table), fit(read(TABLE)).q_values(TABLE), atol=1e-6)
+    assert_allclose(model.q_values(table), plain_q, atol=1e-6)
 
 
 def netlogo(items):
@@ -216,13 +227,13 @@ def netlogo(items):
 
 @pytest.mark.parametrize("cell", [list, netlogo])
 @pytest.mark.parametrize("state", [["x", "y"], "pos"])
-def test_all_agents_in_one_cell(cell, state):
+def test_all_agents_in_one_cell(cell, state, plain_q):
     groups = TABLE.assign(pos=[*map(cell, POSITIONS)]).groupby(["run", "t"])
     table = steps_of(TABLE).assign(
         **{name: groups[name].agg(cell).to_numpy() for name in ("x", "y", "pos")}
     )
     assert_same(data := read(table, state=state, lists="agents"), EXPECTED)
-    assert_allclose(fit(data).q_values(table), fit(read(TABLE)).q_values(TABLE), atol=1e-6)
+    assert_allclose(fit(data).q_values(table), plain_q, atol=1e-6)
     with pytest.raises(mf.InputError, match="lists='agents'"):
         read(table, state=state)
 

@@ -108,6 +108,7 @@ TIMES = pd.Timestamp("2024-03-12 23:30") + pd.to_timedelta([0, 15, 30, 60, 75], 
         (["14/01/24", "15/01/24", "16/01/24", "18/01/24", "19/01/24"], None),
         (TIMES.strftime("%d-%b-%y %H:%M"), None),
         (TIMES.strftime("%H:%M %A, %d %B %Y"), None),
+        (TIMES.strftime("%B %dth, %Y at %I:%M %p"), None),
         (TIMES.strftime("%Y%m%dT%H%M%SZ"), None),
         (["2023Q3", "2023Q4", "2024Q1", "2024Q3", "2024Q4"], None),
         (pd.to_datetime(["2024-01", "2024-02", "2024-03", "2024-05", "2024-06"]), None),
@@ -199,9 +200,9 @@ def test_mesa_agents_that_die_out(late, rewards):
     steps = REPORTED.assign(done=np.arange(6) >= 3)
     data = read(MESA[:3], steps=steps, episode=None, terminal="done", late=late)
     assert (data.rewards.tolist(), data.terminals.tolist()) == (rewards, [False, False, True])
-    for agents, terminal in ((MESA[:3], None), (MESA[2:5], "done"), (MESA[:2], "done")):
+    for start, stop, terminal in ((0, 3, None), (1, 4, "done"), (2, 5, "done"), (0, 2, "done")):
         with pytest.raises(mf.InputError, match="do not pair off"):
-            read(agents, steps=steps, episode=None, terminal=terminal)
+            read(MESA[start:stop], steps=steps, episode=None, terminal=terminal)
 
 
 @pytest.mark.parametrize("labels", [[2, 10], [-0.5, 1.5], [False, True], ["none", "some"]])

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from mf_scale.data.schema import Layout, places_in
 from mf_scale.tables.formats.cells import Block, Cells, DecimalMark
-from mf_scale.tables.guessing.labels import MISSING, OR_CATEGORICAL
+from mf_scale.tables.guessing.labels import OR_CATEGORICAL
 
 # The brackets may follow a type's name, as in Float64[1, 2]. (5) and (0, 5] are no lists.
 _LIST = r"(?s)^\s*(array|tensor|c|Any|Int\d+|Float\d+)?(\[.*\]|\(.*[\s,;].*\)|\{.*\})\s*$"
@@ -82,14 +82,14 @@ def as_agents(block: Block, layout: Layout) -> Block:
 def _are_lists(cells: Cells) -> bool:
     if not cells.is_text or cells.is_categorical:
         return False
-    return 2 * _matches(cells.values, _LIST).sum() > _is_given(cells.values).sum()
+    return 2 * _matches(cells.values, _LIST).sum() > cells.is_given().sum()
 
 
 def _split(cells: Cells) -> tuple[pa.Array, np.ndarray]:
     """Return all the items, and each cell's count of them. An inner list is one item."""
     texts = cells.values.cast(pa.string())
     is_list = _matches(texts, _LIST)
-    if (is_wrong := _is_given(texts) & ~is_list).any():
+    if (is_wrong := cells.is_given() & ~is_list).any():
         problem = f"is not a list, as the column's other cells are; correct it{OR_CATEGORICAL}."
         raise cells.error(is_wrong.argmax(), problem)
     inner = pc.if_else(is_list, texts, "")
@@ -108,11 +108,6 @@ def _split(cells: Cells) -> tuple[pa.Array, np.ndarray]:
 def _of_items(cells: Cells, items: pa.Array, layout: Layout) -> Cells:
     point = DecimalMark(cells.part, (), ".")  # Programs write these lists, in any language alike.
     return replace(cells, values=items, decimal_mark=point).without(layout.missing)
-
-
-def _is_given(texts: pa.Array) -> np.ndarray:
-    words = pc.utf8_lower(pc.utf8_trim_whitespace(texts.fill_null("")))
-    return ~np.asarray(pc.is_in(words, pa.array(MISSING)))
 
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:

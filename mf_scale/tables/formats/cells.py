@@ -98,8 +98,8 @@ class Cells:
         return replace(self, values=pc.if_else(is_marked, None, values))
 
     def is_given(self) -> np.ndarray:
-        texts, codes = self.distinct()
-        return np.array([text.lower() not in MISSING for text in texts], dtype=bool)[codes]
+        words = pc.utf8_lower(pc.utf8_trim_whitespace(self.values.cast(pa.string()).fill_null("")))
+        return ~np.asarray(pc.is_in(words, pa.array(MISSING)))
 
     def take(self, indices: np.ndarray) -> "Cells":
         return replace(self, values=self.values.take(indices), rows=self.rows[indices])

@@ -16,15 +16,15 @@ DAY_AND_MONTH = re.compile(r"\d{1,2}([./-])\d{1,2}\1(\d{4}|\d{2})(?!\d)")
 DURATION = re.compile(r"-?\d+ days?\b|P[\dT]")
 # pandas gets only the date, because it refuses 24:00 and inverts the sign of GMT+2.
 _CLOCK = re.compile(
-    r"(?P<hour>(?<=\dT)\d\d|\d+(?=:\d)):?(?P<minute>[0-5]\d)?:?(?P<second>[0-5]\d([.,]\d+)?)?"
+    r"(?P<hour>(?<=\dT)\d\d|(?<![+\d])\d+(?=:\d)):?(?P<minute>[0-5]\d)?:?(?P<second>[0-5]\d([.,]\d+)?)?"
     r"\s*(?P<half>[ap]m)?\s*(?P<zone>Z|UTC?|GMT)?\s*"
     r"((?P<sign>[+\u2212-])(?P<hours>\d\d??):?(?P<minutes>\d\d)?(?!\d))?( \(.*\)$)?",
     re.IGNORECASE,
 )
-_WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+(?=\w)", re.IGNORECASE)
+_SPARE_WORDS = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+(?=\w)|(?<=\d)(st|nd|rd|th)\b| at$"
 # No date fits two of these formats. A column's other dates must all fit one of the orders.
-FORMATS = "ISO8601", "%G-W%V-%u", "%d-%b-%Y", "%b-%d-%Y", "%Y-%b-%d", "%b-%Y", "%m-%Y"
-_ORDERS = "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%y", "%d-%m", "%m-%d"
+FORMATS = "ISO8601", "%G-W%V-%u", "%Y-%m-%d-%H", "%Y-%b-%d", "%d-%b-%Y", "%b-%d-%Y", "%b-%Y"
+_ORDERS = "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%y", "%d-%m", "%m-%d", "%m-%Y"
 
 
 class Written(NamedTuple):
@@ -101,7 +101,7 @@ def to_seconds(whole: Any, fraction: Any) -> Any:
 
 def _hyphenated(date: str) -> str:
     """Spell "Fri, 1 March 2024" as 1-Mar-2024. A week or a quarter becomes its first day."""
-    date = re.sub(r"(?i)W\d+$", r"\g<0>-1", _WEEKDAY.sub("", date))
+    date = re.sub(r"(?i)W\d+$", r"\g<0>-1", re.sub(_SPARE_WORDS, "", date))
     date = re.sub(r"Q([1-4])$", lambda quarter: f"-{3 * int(quarter[1]) - 2}", date)
     words = re.findall(r"(?i)W?\d+|(?<![a-z])[a-z]{1,3}", date)
     return "-".join(words) if any(map(str.isdigit, words)) else ""  # pandas would read "now".

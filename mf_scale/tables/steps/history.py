@@ -25,7 +25,7 @@ class HistoryColumns:
     def __init__(self, scan: Scan, actions: ActionSet) -> None:
         self._scan, self._actions = scan, actions
         self._labels = FittedLabelEncoder([] if actions.levers else as_texts(actions.labels))
-        tables, self._names = scan.index.tables, scan.layout.levers or (scan.layout.action,)
+        tables, self._names = scan.tables, scan.layout.levers or (scan.layout.action,)
         sources = [each for each in tables[:2] if each is not None]
 
         def has(name: str | None) -> bool:
@@ -104,17 +104,14 @@ class HistoryColumns:
         return numbers
 
     def _known(self, values: np.ndarray) -> np.ndarray:
-        numbers = np.full(len(values), -1)
-        if (is_given := ~np.isnan(values).any(axis=1)).any():
-            numbers[is_given] = self._places(values[is_given])
+        """The number of each row's action, or -1."""
+        numbers, is_given = np.full(len(values), -1), ~np.isnan(values).any(axis=1)
+        if self._actions.levers and is_given.any():
+            numbers[is_given] = self._actions.places(values[is_given])
+        for code, label in enumerate(self._labels.labels):
+            if (found := find_action(label, as_texts(self._actions.labels))) is not None:
+                numbers[values[:, 0] == code] = found
         return numbers
-
-    def _places(self, values: np.ndarray) -> np.ndarray:
-        if self._actions.levers:
-            return self._actions.places(values)
-        known = as_texts(self._actions.labels)
-        found = [find_action(label, known) for label in self._labels.labels]
-        return np.array([-1 if k is None else k for k in found])[values[:, 0].astype(int)]
 
 
 def _require_steps_as_logged(scan: Scan, every: str | float | None) -> None:
