@@ -43,6 +43,14 @@ def test_context_is_matched_by_step(model):
         np.testing.assert_allclose(found, expected[3:4], atol=1e-5)
 
 
+def test_context_without_steps_is_matched_by_episode(model):
+    agents, steps = TABLE.drop(columns="temp"), steps_of(TABLE)[["run", "temp"]]
+    reordered = steps.sort_values("run", ascending=False, kind="stable")
+    np.testing.assert_allclose(model.q_values(agents, reordered), model.q_values(TABLE), atol=1e-5)
+    found = model.q_values(agents, {"run": range(5, -1, -1), "temp": np.arange(5, -1, -1) / 6})
+    np.testing.assert_allclose(found, model.q_values(TABLE.eval("temp = run / 6")), atol=1e-5)
+
+
 def test_a_step_that_is_context_too():
     model = fit(read(TABLE, context=["temp", "t"]))
     np.testing.assert_allclose(model.q_values(AGENTS, STEPS[::-1]), model.q_values(RUN), atol=1e-5)

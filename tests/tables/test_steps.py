@@ -195,6 +195,16 @@ def test_rows_are_paired_by_order_unless_a_column_says_otherwise(name):
         )
 
 
+def test_mesa_runs_are_paired_one_by_one():
+    agents = pd.concat({"b": MESA[:3], "a": MESA}, names=["run"])
+    dying = REPORTED.assign(gain=REPORTED.gain + 100, done=np.arange(6) >= 3)
+    steps = pd.concat({"b": dying, "a": REPORTED.assign(done=False)}, names=["run"])
+    data = read(agents, steps=steps, terminal="done")
+    assert data.rewards.tolist() == [0, 1, 4, 9, 16, 100, 101, 104]
+    with pytest.raises(mf.InputError, match="6 rows do not pair off with the agents' 0 steps"):
+        read(agents.loc[["a"]], steps=steps, terminal="done")
+
+
 @pytest.mark.parametrize(("late", "rewards"), [((), [0, 1, 4]), (["act", "gain"], [1, 4, 9])])
 def test_mesa_agents_that_die_out(late, rewards):
     steps = REPORTED.assign(done=np.arange(6) >= 3)

@@ -28,7 +28,7 @@ class ColumnTypes:
     widths: dict[str, int] = field(default_factory=dict)
     # The actions are too many for labels, so they must be numbers.
     has_dial: bool = False
-    # This removes the rounding errors by which two tables' steps differ.
+    # This gives one time to the rows of a step, which may differ by rounding or by delays.
     clock: Callable[[np.ndarray], np.ndarray] | None = None
 
 

@@ -1,7 +1,6 @@
 """Assigns each row of a table to its episode and step."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 
@@ -110,7 +109,7 @@ class StepIndex:
         if (distances < tolerance).any() or (len(theirs) and not np.isin(own, theirs).all()):
             times = np.union1d(own, theirs)
             if ((ticks := _ticks(times, tolerance)) != times).any():
-                self._types.clock = partial(np.interp, xp=times, fp=ticks)
+                self._types.clock = lambda found: np.interp(found, times, ticks)
                 raise ReadAgain
 
     def add(self, keys: np.ndarray) -> np.ndarray:

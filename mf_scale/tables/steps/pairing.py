@@ -85,11 +85,11 @@ class Pairing:
             )
         warn_of_spellings(f"column {layout.agent!r}", self._names.labels)
         before, after, weights, codes, rewards = (each.finish() for each in arrays)
-        weights = None if populations.weights is None else weights
+        shares = None if populations.weights is None else weights
         offsets, sides = np.cumsum([0, *sizes]), []
         for values, numbers in ((before, steps.state), (after, steps.next_state)):
             assert populations.schema
-            side = TablePopulations(values, offsets, weights, populations.schema)
+            side = TablePopulations(values, offsets, shares, populations.schema)
             side.context = None if populations.context is None else populations.context[numbers]
             sides.append(side)
         labels = np.array(self._actions.values)
