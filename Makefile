@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs figures
 
 demo: $(VENV)/.ready
 	$(BIN)/mf-scale demo $(ARGS)
@@ -20,6 +20,20 @@ lint: $(VENV)/.ready
 
 bench: $(VENV)/.ready
 	$(BIN)/python -m bench $(ARGS)
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict $(ARGS)
+
+# Runs the worked example's own code, which prints its verdict and draws its plots.
+figures: $(VENV)/.ready
+	mkdir -p build/example
+	sed -n '/^```python/,/^```/{/^```/!p;}' docs/guide/steer/example.md > build/example/run.py
+	cd build/example && $(abspath $(BIN))/python run.py
+	cp build/example/*.png docs/images/
+
+$(VENV)/.docs: $(VENV)/.ready
+	$(BIN)/pip install --quiet --no-compile --editable '.[docs]'
+	touch $@
 
 # torch goes in first, so that no other package pulls a different build. Most modules are never
 # imported, so compiling them ahead would be wasted.

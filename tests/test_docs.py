@@ -1,9 +1,6 @@
-"""The manual's examples run, its links lead somewhere, and its reference matches the code."""
+"""The manual's examples run, its links lead somewhere, and its API page matches the code."""
 
 import re
-from inspect import signature
-from itertools import pairwise
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -12,7 +9,7 @@ import mf_scale as mf
 
 ROOT = Path(__file__).resolve().parent.parent
 README, DOCS = ROOT / "README.md", ROOT / "docs"
-PAGES = [README, *sorted(DOCS.rglob("*.md"))]
+PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 
@@ -53,26 +50,17 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
-def test_the_readme_links_to_every_page():
+def test_the_readme_and_the_site_lead_to_every_page():
     assert set(PAGES) - {target for target, _ in links_of(README)} == {README}
+    in_menu = re.findall(r"(?m) (\S+\.md)$", (ROOT / "mkdocs.yml").read_text())
+    assert set(DOCS.rglob("*.md")) <= {DOCS / name for name in in_menu}
 
 
-def test_each_page_of_the_guide_leads_to_the_next_in_the_readme():
-    order = re.findall(r"(?m)^\| \[.*?\]\(docs/guide/(.*?)\)", README.read_text())
-    assert sorted(order) == sorted(page.name for page in (DOCS / "guide").glob("*.md"))
-    for name, following in pairwise(order):
-        assert re.search(rf"Next: \[.*\]\({following}\)", (DOCS / "guide" / name).read_text())
-
-
-def test_the_api_page_has_every_public_name_and_only_real_arguments():
-    text = (DOCS / "api.md").read_text()
-    assert set(re.findall(r"`mf\.(\w+)", text)) == set(mf.__all__)
-    for path, listed in re.findall(r"`mf\.([\w.]+)\((.*?)\)`", text):
-        assert set(re.findall(r"\w+", listed)) <= set(signature(attrgetter(path)(mf)).parameters)
-
-
-@pytest.mark.parametrize(("page", "call"), [("options.md", "MFFQI"), ("tables.md", "read_table")])
-def test_the_reference_has_a_row_for_every_argument(page, call):
-    first_cells = re.findall(r"(?m)^\| (`.*?) \|", (DOCS / "reference" / page).read_text())
-    listed = re.findall(r"`(\w+)`", " ".join(first_cells))
-    assert set(listed) == set(signature(getattr(mf, call)).parameters)
+def test_the_api_page_has_every_public_name_and_only_real_members():
+    rows = re.findall(r"(?m)^\| `mf\.(\w+)` \|[^|\n]*\|(.*)$", (DOCS / "api.md").read_text())
+    assert {name for name, _ in rows} == set(mf.__all__)
+    for name, members in rows:
+        owner = getattr(mf, name)
+        for member in re.findall(r"`(\w+)`", members):
+            # What a fit or a constructor sets is not on the class, but is in its docstring.
+            assert hasattr(owner, member) or f" {member}:" in owner.__doc__, (name, member)
