@@ -1,12 +1,13 @@
-"""Logging from a process, and judging policies on it."""
+"""A process with a few actions: its optimal Q, its logs, and the values of policies."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from mf_scale.data.arrays import Array
@@ -14,6 +15,7 @@ from mf_scale.data.labels import plain_action
 from mf_scale.data.transitions import Transitions
 from mf_scale.envs.acting import stepper
 from mf_scale.envs.collecting import WEIGHT_LEFT_OUT
+from mf_scale.envs.grid import interpolation, normal_quadrature, solve_q
 from mf_scale.envs.process import Process
 from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU, resolve_device
@@ -37,6 +39,9 @@ class _Runs(NamedTuple):
 
 class Simulator(Process):
     """A process with infinitely many agents, of which a log or a policy sees only a sample."""
+
+    _axes: tuple[np.ndarray, ...]  # Of the grid, one for each parameter that moves.
+    _nodes = 5  # The number of quadrature points for each shock.
 
     def sample(
         self, n: int, agents: int, seed: int = 0, device: str | torch.device = "cpu"
@@ -84,6 +89,10 @@ class Simulator(Process):
             episodes=np.cumsum(~is_step) - ~is_step,
             terminals=terminals[is_step],
         )
+
+    def optimal_q(self, hidden: np.ndarray) -> np.ndarray:
+        """(m, A) values of Q* for (m, k) hidden parameters."""
+        return interpolation(self._axes, np.asarray(hidden)) @ _q_on_grid(type(self), self.gamma)
 
     def optimal_value(self) -> float:
         """The mean of V* over the starting distribution."""
@@ -193,6 +202,24 @@ class Simulator(Process):
             hidden = self._advance(hidden, actions, rng)
             weights *= self.gamma * ~self._ends(hidden)
         return lost
+
+    def _solve(self) -> np.ndarray:
+        grid = np.stack(np.meshgrid(*self._axes, indexing="ij"), -1).reshape(-1, len(self._axes))
+        rewards, moves = [], []
+        for action in range(len(self.action_names)):
+            actions, move = np.full(len(grid), action), csr_array((len(grid), len(grid)))
+            for shock, weight in normal_quadrature(self._shocks, self._nodes):
+                moved = self._move(grid, actions, np.tile(shock, (len(grid), 1)))
+                move += interpolation(self._axes, moved) * (weight * ~self._ends(moved))[:, None]
+            rewards.append(self._reward(grid, actions))
+            moves.append(move)
+        return solve_q(np.column_stack(rewards), moves, self.gamma)
+
+
+@lru_cache(maxsize=16)
+def _q_on_grid(kind: type[Process], gamma: float) -> np.ndarray:
+    """The optimal Q on the grid. Solving takes seconds, so all instances share the result."""
+    return kind(gamma)._solve()
 
 
 def _require_share(explore: float) -> None:
