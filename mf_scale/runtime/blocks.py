@@ -40,6 +40,6 @@ def balance(costs: Sequence[int], workers: int) -> list[int]:
     return owners
 
 
-def joined(blocks: Sequence[Tensor], dim: int = 0) -> Tensor:
+def joined(blocks: Sequence[Tensor]) -> Tensor:
     """`torch.cat`, without a copy if there is only one block."""
-    return blocks[0] if len(blocks) == 1 else torch.cat(list(blocks), dim)
+    return blocks[0] if len(blocks) == 1 else torch.cat(list(blocks))

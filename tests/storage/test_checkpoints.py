@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+from functools import cache, partial
 from itertools import count
 from unittest.mock import patch
 
@@ -31,8 +32,13 @@ def log(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def expected(log):
-    return fit(log, **NYSTROM)[0]
+def uninterrupted(log):
+    return cache(partial(fit, log))
+
+
+@pytest.fixture(scope="module")
+def expected(uninterrupted):
+    return uninterrupted(**NYSTROM)[0]
 
 
 def assert_same(found, expected):
@@ -76,7 +82,7 @@ def interrupted(log, folder, stage, how, victim, **options):
     ],
 )
 def test_killed_and_resumed_on_other_ranks(
-    log, tmp_path, stage, victim, options, before, after, step
+    log, uninterrupted, tmp_path, stage, victim, options, before, after, step
 ):
     outcomes = run(before, interrupted, log, tmp_path, stage, signal.SIGKILL, victim, **options)
     assert outcomes.pop(victim) == -signal.SIGKILL
@@ -86,7 +92,7 @@ def test_killed_and_resumed_on_other_ranks(
     assert bool(list(tmp_path.rglob(".*.part"))) == (stage == "save")
 
     values, summary = run(after, fit, log, tmp_path, **options)[0]
-    expected, whole = fit(log, **options)
+    expected, whole = uninterrupted(**options)
     assert_same(values, expected)
     assert summary["job"]["shards"] == {"embedded": SHARDS - finished, "resumed": finished}
     assert summary["job"]["resumed_at_step"] == step
