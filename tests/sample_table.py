@@ -32,7 +32,8 @@ def frame(runs=4, steps=6, seed=0):
 
 
 def populations(table, columns=("x", "y")):
-    return [group[list(columns)].to_numpy(float) for _, group in table.groupby(["run", "t"])]
+    cells, groups = table[list(columns)].to_numpy(float), table.groupby(["run", "t"]).indices
+    return [cells[groups[key]] for key in sorted(groups)]
 
 
 def steps_of(table):

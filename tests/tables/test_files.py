@@ -12,6 +12,7 @@ import mf_scale as mf
 from tests.sample_table import as_arrays, assert_same, fit, frame, populations, read
 
 TABLE = frame()
+EXPECTED = as_arrays(TABLE)
 CLEAN = TABLE.to_csv(index=False)
 GERMAN = TABLE.to_csv(index=False, sep=";", decimal=",")
 HEADER, BODY = CLEAN.split("\n", 1)
@@ -79,7 +80,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants(name, tmp_path):
-    assert_same(read(saved(tmp_path, VARIANTS[name])), as_arrays(TABLE))
+    assert_same(read(saved(tmp_path, VARIANTS[name])), EXPECTED)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16"])
@@ -137,7 +138,7 @@ def test_folders_lists_and_other_frames(tmp_path):
         pa.table(TABLE),
     ]
     for source in sources:
-        assert_same(read(source), as_arrays(TABLE))
+        assert_same(read(source), EXPECTED)
 
 
 def test_an_index_that_parquet_keeps_aside(tmp_path):

@@ -8,6 +8,7 @@ import mf_scale as mf
 from tests.sample_table import as_arrays, assert_same, frame, read, steps_of
 
 TABLE = frame()
+EXPECTED = as_arrays(TABLE)
 AGENTS, STEPS = TABLE[["run", "t", "x", "y"]], steps_of(TABLE)[["run", "t", "act", "gain"]]
 
 
@@ -24,7 +25,7 @@ def pairs(data):
 def test_a_second_table(tmp_path):
     STEPS.dropna()[::-1].to_csv(tmp_path / "steps.csv", sep=";", decimal=",")
     for steps in (STEPS, tmp_path / "steps.csv"):
-        assert_same(read(AGENTS, steps=steps), as_arrays(TABLE))
+        assert_same(read(AGENTS, steps=steps), EXPECTED)
     with pytest.raises(mf.InputError, match="steps has no row for run 0, t 2"):
         read(AGENTS, steps=STEPS.drop(2))
     with pytest.raises(mf.InputError, match="shares no step"):
@@ -37,8 +38,8 @@ def test_a_second_table(tmp_path):
 def test_late_columns(late):
     moved = [{"action": "act", "reward": "gain"}.get(name, name) for name in late]
     steps = STEPS.assign(**STEPS.groupby("run")[moved].shift())
-    assert_same(read(AGENTS, steps=steps, late=late), as_arrays(TABLE))
-    assert_same(read(AGENTS.merge(steps), late=late), as_arrays(TABLE))
+    assert_same(read(AGENTS, steps=steps, late=late), EXPECTED)
+    assert_same(read(AGENTS.merge(steps), late=late), EXPECTED)
     with pytest.raises(mf.InputError, match="late="):
         read(AGENTS, steps=steps)
 
