@@ -34,7 +34,7 @@ class DecimalMark:
             part, names = self._part, [self._part.header[k] for k in self._columns]
             blocks = (
                 (rows, [*map(_simplified, arrays)])
-                for rows, arrays in part.read(self._columns, 2**14)
+                for rows, arrays in part.read(self._columns, 2**12)
             )
             self._mark = guess_decimal_mark(blocks, names, part.delimiter, part.locate)
         return self._mark or "."
