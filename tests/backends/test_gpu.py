@@ -15,6 +15,7 @@ from mf_scale.backends.products import choose as products
 from mf_scale.backends.products.choose import BACKENDS, Shape, checked, choose_backend
 from mf_scale.backends.sums import choose as features
 from mf_scale.cli import main
+from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.errors import report_fallback
 from mf_scale.kernels.base import KERNELS
 from mf_scale.parallel import job
@@ -248,7 +249,9 @@ def test_tensors_stay_on_the_gpu_and_models_and_batches_leave_it(tmp_path):
 
 
 @pytest.mark.parametrize("to_file", [False, True])
-def test_blocks_and_chunks_stream_without_a_wait(gpu, waits, tmp_path, to_file):
+def test_blocks_and_chunks_stream_without_a_wait(gpu, waits, tmp_path, to_file, monkeypatch):
+    # The interpreter could not afford many blocks of a budget that also holds the sample of agents.
+    monkeypatch.setattr(EmbeddingOptions, "setup_bytes", lambda *_: 0)
     results = []
 
     def embed(memory, chunks):
@@ -297,7 +300,7 @@ def test_float32_gives_way_quietly_unless_it_was_named():
 def test_at_most_two_blocks_are_under_way(gpu):
     if gpu is None:
         pytest.skip("only the stand-in counts them")
-    mf.MeanEmbedding(4, memory="4kB", device="cuda").fit(PROBES).transform(LOG["states"])
+    mf.MeanEmbedding(4, device="cuda").fit(PROBES).set_params(memory="4kB").transform(LOG["states"])
     assert gpu.most_under_way == 2
 
 
@@ -306,7 +309,7 @@ def test_at_most_two_blocks_are_under_way(gpu):
 def test_a_bad_agent_is_named_though_the_verdict_comes_late(population, place):
     states = torch.tensor(LOG["states"], device=place)
     states[population, 3, 1] = torch.inf
-    embedding = mf.MeanEmbedding(4, memory="20kB", device="cuda").fit(PROBES)
+    embedding = mf.MeanEmbedding(4, device="cuda").fit(PROBES).set_params(memory="20kB")
     with pytest.raises(mf.InputError, match=f"population {population}, agent 3, column 1 is inf"):
         embedding.transform(states)
 

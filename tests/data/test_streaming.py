@@ -171,7 +171,10 @@ def test_what_cannot_be_read_again_is_refused():
 def test_every_kind_of_map_gives_the_features_of_an_array(tmp_path, memory, monkeypatch):
     monkeypatch.setattr(mapped, "_WINDOW", 300)
     dense, weights = samples.gaussians(12, 9), np.arange(108.0).reshape(12, 9)
-    embedding = mf.MeanEmbedding(4, memory=memory).fit(dense)
+
+    def embedded(given):
+        return mf.MeanEmbedding(4).fit(given).set_params(memory=memory).transform(given)
+
     for given in (
         on_disk(tmp_path / "pairs.npy", np.stack([dense + 1, dense], axis=1))[:, 1],
         on_disk(tmp_path / "reversed.npy", dense[::-1])[::-1],
@@ -179,12 +182,12 @@ def test_every_kind_of_map_gives_the_features_of_an_array(tmp_path, memory, monk
         on_disk(tmp_path / "fortran.npy", np.asfortranarray(dense)),
         [on_disk(tmp_path / f"{row}.npy", agents) for row, agents in enumerate(dense)],
     ):
-        assert_allclose(embedding.fit_transform(given), embedding.fit_transform(dense), atol=1e-6)
+        assert_allclose(embedded(given), embedded(dense), atol=1e-6)
         assert_array_equal(mf.Populations(given)[[7, 2]].values, dense[[7, 2]].reshape(-1, 2))
     weighted = [
         mf.Populations(dense, weights=w) for w in (weights, on_disk(tmp_path / "w.npy", weights))
     ]
-    assert_array_equal(*map(embedding.fit_transform, weighted))
+    assert_array_equal(*map(embedded, weighted))
 
 
 def test_a_bad_value_in_a_strided_map_is_named(tmp_path):

@@ -61,7 +61,7 @@ def test_the_other_estimators_come_back(tmp_path, probes):
 
 
 def test_a_batch_embedded_to_disk_fits_like_one_in_memory(data, model, probes, tmp_path):
-    on_disk = mf.embed(data, out=tmp_path / "batch.mf", memory="100kB")
+    on_disk = mf.embed(data, out=tmp_path / "batch.mf")
     assert [file.name for file in tmp_path.iterdir()] == ["batch.mf"]
     for batch in (on_disk, mf.load(tmp_path / "batch.mf")):
         assert_allclose(
