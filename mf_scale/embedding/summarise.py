@@ -76,9 +76,17 @@ def summarise(
         for found in sharded.run(means, checksum, advance):
             embeddings.append(found["embeddings"])
             moments.append(found["moments"])
-        tables = embeddings.finish(), sharded.everyones(moments.finish())
-    fields = *maps, *tables, store.context, store.sizes, store.allowed, store.schema, store.names
-    return Summaries(*fields, held)
+        return Summaries(
+            *maps,
+            embeddings=embeddings.finish(),
+            moments=sharded.everyones(moments.finish()),
+            context=store.context,
+            sizes=store.sizes,
+            allowed=store.allowed,
+            schema=store.schema,
+            names=store.names,
+            held=held,
+        )
 
 
 def projected(

@@ -127,9 +127,8 @@ class DistributionClassifier(ClassifierMixin, SetModel):
         slope, offsets = platt_scaling(
             indicators - errors, indicators.argmax(1), weights[rows], priors.clip(1e-9)
         )
-        offsets = offsets + np.log(
-            factors
-        )  # By Bayes' rule, a class's weight only moves its prior.
+        # By Bayes' rule, a class's weight only moves its prior.
+        offsets = offsets + np.log(factors)
         intercept = slope * fit.intercepts + fit.intercepts.new_tensor(offsets)
         logits = replace(function, coefficients=slope * fit.coefficients, intercept=intercept)
         return FittedClassifier(logits, classes)

@@ -71,6 +71,6 @@ class DistributionRidge(MultiOutputMixin, Regressor, SetModel):
         self, y: Any, sample_weight: Any, count: int
     ) -> tuple[Targets, Callable[[KernelFunction, FittedTargets], FittedRidge]]:
         targets = Targets.of(y, sample_weight, count, "population")
-        # A single column has always been predicted as a vector.
+        # A single column is predicted as a vector.
         targets = targets._replace(is_flat=targets.values.shape[1] == 1)
         return targets, lambda function, fit: FittedRidge(function, fit.bars)

@@ -30,7 +30,7 @@ from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree
 from mf_scale.storage.files import PathLike
-from mf_scale.tuning.result import tune_regression
+from mf_scale.tuning.sets import tune_regression
 from mf_scale.tuning.specimens import find_set_specimens
 
 

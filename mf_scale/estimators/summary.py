@@ -23,8 +23,7 @@ def _brief(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{key} {_brief(item)}" for key, item in value.items())
     if isinstance(value, list):
-        shown = [_brief(item) for item in value[:6]] + ["..."] * (len(value) > 6)
-        return f"[{', '.join(shown)}]"
+        return f"[{', '.join(map(_brief, value[:6]))}{', ...' if len(value) > 6 else ''}]"
     if isinstance(value, float):
         return f"{value:.3g}"
     return f"{value:,}" if type(value) is int else on_one_line(value)

@@ -78,12 +78,13 @@ class FittedQ:
     stages: Stages | None = None
 
     def function(self, summaries: Summaries) -> KernelFunction:
-        system = self.system
-        fitted = self.fit.solution.coefficients, self.fit.intercept, self.fit.amplitude
-        function = KernelFunction.of(
-            summaries, system.spec, system.ridge, *fitted, system.pessimism
+        system, fit = self.system, self.fit
+        mean = KernelFunction.of(
+            summaries, system.spec, system.ridge, fit.solution.coefficients, fit.intercept
         )
-        return replace(function, stages=self.stages)
+        return replace(
+            mean, amplitude=fit.amplitude, pessimism=system.pessimism, stages=self.stages
+        )
 
 
 @stored()

@@ -78,15 +78,20 @@ class KernelFunction:
         ridge: PreparedRidge,
         coefficients: Tensor,
         intercept: float | Tensor,
-        amplitude: float = 0.0,
-        pessimism: Pessimism | None = None,
     ) -> "KernelFunction":
-        feature_map = spec.view.feature_map(summaries)
-        fitted = coefficients, intercept, amplitude, pessimism
-        points, actions = ridge.solver.support
-        columns = summaries.schema, summaries.names
+        """Without a penalty."""
         return cls(
-            feature_map, spec, points, actions, *fitted, *columns, ridge.backend_for_predictions
+            feature_map=spec.view.feature_map(summaries),
+            spec=spec,
+            points=ridge.solver.support.points,
+            actions=ridge.solver.support.classes,
+            coefficients=coefficients,
+            intercept=intercept,
+            amplitude=0.0,
+            pessimism=None,
+            schema=summaries.schema,
+            names=summaries.names,
+            backend=ridge.backend_for_predictions,
         )
 
     def to(self, device: torch.device) -> "KernelFunction":

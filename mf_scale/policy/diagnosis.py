@@ -1,6 +1,6 @@
 """How a fit went, with plain-word warnings about the log and the iteration."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from mf_scale.model.function import KernelFunction
 from mf_scale.policy.clocks import clock_warnings, deadline_doubts
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
+from mf_scale.storage import Tree
 from mf_scale.tuning.result import Tuned
 from mf_scale.tuning.steering import linear_residuals
 
@@ -28,46 +29,13 @@ _LEAST_EXPLAINED = 0.05
 _MOST_LOSS = 0.1
 
 
-class DataReport(TypedDict):
-    transitions: int
-    agent_states: int
-    columns: int
-    state: NotRequired[list[str]]
-    context: NotRequired[list[str]]
-    embeddings_on_disk: bool
-    levers: NotRequired[list[str]]
-    actions: list[object]
-    action_counts: list[int]
-    has_masks: NotRequired[bool]
-    uses_propensities: NotRequired[bool]
-    sampling_noise: float
-    explained: float | None
-
-
-class IterationReport(TypedDict):
-    gamma: float
-    horizon: NotRequired[int]
-    steps: int
-    stopped: str
-    converged: bool
-    estimated_error: float
-    q_bounds: list[float | None]
-    ran_to_bound: bool
-
-
-class Diagnosis(TypedDict):
-    data: DataReport
-    iteration: IterationReport
-    policy: dict[str, Any]
-
-
 def diagnose(
     fitted: FittedQ,
     function: KernelFunction,
     summaries: Summaries,
     tuned: Tuned,
     seed: int,
-) -> tuple[Diagnosis, list[Warning]]:
+) -> tuple[Tree, list[Warning]]:
     """A Q that overflowed is refused."""
     system, problem, error = fitted.system, fitted.system.problem, fitted.errors[-1]
     if fitted.stop is Stop.DIVERGED:
@@ -82,7 +50,7 @@ def diagnose(
     forecast, fresh_noise, sizes = None, noise, summaries.sizes[steps.state]
     if isinstance(system, AnchorSystem):
         forecast, fresh_noise = system.forecast, noise * system.fresh_noise
-    data: DataReport = {
+    data: Tree = {
         "transitions": len(steps),
         "agent_states": int(summaries.sizes[steps.used()].sum()),
         "columns": summaries.width,
@@ -99,15 +67,15 @@ def diagnose(
         data["uses_propensities"] = system.spec.is_centred
     if actions.levers:
         data["levers"] = actions.levers.names
-    iteration = IterationReport(
-        gamma=(options.horizon or options).gamma,
-        steps=len(fitted.errors),
-        stopped=fitted.stop.value,
-        converged=error <= options.tol and fitted.fit.solution.converged,
-        estimated_error=error,
-        q_bounds=[end if np.isfinite(end) else None for end in problem.bounds],
-        ran_to_bound=system.bellman.ran_to_bound(fitted.next_q),
-    )
+    iteration: Tree = {
+        "gamma": (options.horizon or options).gamma,
+        "steps": len(fitted.errors),
+        "stopped": fitted.stop.value,
+        "converged": error <= options.tol and fitted.fit.solution.converged,
+        "estimated_error": error,
+        "q_bounds": [end if np.isfinite(end) else None for end in problem.bounds],
+        "ran_to_bound": system.bellman.ran_to_bound(fitted.next_q),
+    }
     if options.horizon:
         iteration["horizon"] = options.horizon.steps
     warnings = [
@@ -121,7 +89,7 @@ def diagnose(
         *_action_warnings(actions.region_labels, (counts @ actions.in_region).astype(int)),
     ]
     policy = forecast._asdict() if forecast else dict.fromkeys(Forecast._fields)
-    return Diagnosis(data=data, iteration=iteration, policy=policy), warnings
+    return {"data": data, "iteration": iteration, "policy": policy}, warnings
 
 
 def _noise_share(
@@ -204,7 +172,7 @@ def _action_warnings(labels: np.ndarray, counts: np.ndarray) -> list[Warning]:
         f"{label!r} ({count:,} of {counts.sum():,} transitions)"
         for label, count in zip(labels[is_rare].tolist(), counts[is_rare].tolist(), strict=True)
     ]
-    listed = ", ".join(named[:5]) + f" and {len(named) - 5} more" * (len(named) > 5)
+    listed = ", ".join(named[:5]) + (f" and {len(named) - 5} more" if len(named) > 5 else "")
     message = (
         f"Barely logged: action {listed}. Q is mostly a guess there, so the policy may pass over a "
         "good action or trust a bad one. Log it more often."

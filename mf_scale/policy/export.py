@@ -39,7 +39,7 @@ def export_policy(policy: GreedyPolicy, has_masks: bool, path: PathLike) -> None
             graph.eval(),
             kwargs=inputs,
             dynamic_shapes=shapes,
-            output_names=["q", "action", *["next_state"] * (policy.memory is not None)],
+            output_names=["q", "action", "next_state"] if policy.memory else ["q", "action"],
             verbose=False,
         )
     assert program is not None
@@ -189,8 +189,9 @@ def _filled(cells: Tensor, columns: Any) -> Tensor:
     features = [cells[:, :0]]
     for k, column in enumerate(columns):
         values = cells[:, k : k + 1]
-        features += [values.masked_fill(values.isnan(), column.fill)]
-        features += [values.isnan().double()] * column.has_missing
+        features.append(values.masked_fill(values.isnan(), column.fill))
+        if column.has_missing:
+            features.append(values.isnan().double())
     return torch.cat(features, dim=1)
 
 

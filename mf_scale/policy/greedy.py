@@ -113,14 +113,14 @@ class GreedyPolicy:
         stages = problem.options.horizon.steps if problem.options.horizon else 0
         bounds = [problem.stage_bounds(left + 1) for left in range(stages)]
         return cls(
-            function,
-            problem.labels,
-            problem.bounds,
-            tuple(fitted.errors),
-            Coverage.of(summaries, problem.steps, originals, logged, seed),
-            None if system.pessimism else system.uncertainty(fitted.fit),
-            problem.action_set.levers,
-            torch.from_numpy(np.array(bounds)) if bounds else None,
+            function=function,
+            labels=problem.labels,
+            bounds=problem.bounds,
+            errors=tuple(fitted.errors),
+            coverage=Coverage.of(summaries, problem.steps, originals, logged, seed),
+            uncertainty=None if system.pessimism else system.uncertainty(fitted.fit),
+            levers=problem.action_set.levers,
+            stage_bounds=torch.from_numpy(np.array(bounds)) if bounds else None,
         )
 
     @cached_property

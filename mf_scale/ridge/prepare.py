@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -47,23 +46,6 @@ class RidgeFit:
     intercept: float
     amplitude: float
     solution: Solution
-
-
-class SolverReport(TypedDict):
-    solver: str
-    centers: int | None
-    more_centers_may_help: bool | None
-    backend: str
-    device: str
-    dtype: str
-    switched_to_float64: bool
-    stored_blocks: list[str]
-    stored_rows: int
-    solves: int
-    unconverged_solves: int
-    last_residual: float
-    cg_steps: int
-    kernel_products: int
 
 
 class PreparedRidge:
@@ -147,26 +129,26 @@ class PreparedRidge:
         self.solver.restore(snapshot["solver"])
         self._solves, self._failures = snapshot["solves"], snapshot["failures"]
 
-    def report(self) -> SolverReport:
+    def report(self) -> Tree:
         nystrom = self.solver if isinstance(self.solver, Nystrom) else None
         dtype, kept = self._storage
         stored = [dtype if kept else None, nystrom.stored_dtype if nystrom else None]
-        return SolverReport(
-            solver=self.plan.method.value,
-            centers=len(nystrom.basis) if nystrom else None,
-            more_centers_may_help=not nystrom.basis.suffices if nystrom else None,
-            backend=self.backend,
-            device=str(self.plan.budget.device),
-            dtype=dtype_name(self._operator.dtype),
-            switched_to_float64=self._operator.dtype != self._first_dtype,
-            stored_blocks=[dtype_name(dtype) for dtype in stored if dtype is not None],
-            stored_rows=min(kept, len(self._operator)),
-            solves=self._solves,
-            unconverged_solves=len(self._failures),
-            last_residual=self._residual,
-            cg_steps=self._steps,
-            kernel_products=self._operator.products + self._evaluations,
-        )
+        return {
+            "solver": self.plan.method.value,
+            "centers": len(nystrom.basis) if nystrom else None,
+            "more_centers_may_help": not nystrom.basis.suffices if nystrom else None,
+            "backend": self.backend,
+            "device": str(self.plan.budget.device),
+            "dtype": dtype_name(self._operator.dtype),
+            "switched_to_float64": self._operator.dtype != self._first_dtype,
+            "stored_blocks": [dtype_name(dtype) for dtype in stored if dtype is not None],
+            "stored_rows": min(kept, len(self._operator)),
+            "solves": self._solves,
+            "unconverged_solves": len(self._failures),
+            "last_residual": self._residual,
+            "cg_steps": self._steps,
+            "kernel_products": self._operator.products + self._evaluations,
+        }
 
     def warnings(self) -> list[Warning]:
         if not self._failures:

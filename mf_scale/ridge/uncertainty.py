@@ -1,21 +1,20 @@
 """The predictive deviation of a ridge regression, at a cost per query that does not grow with n."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from mf_scale.ridge.basis import Basis
 from mf_scale.ridge.factored import FactoredKernel
-from mf_scale.ridge.pairs import Columns, Coupling, PairKernel, Pairs
+from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
 from mf_scale.runtime.blocks import joined, tile_rows
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.shrinking import Blocks
 from mf_scale.storage.records import stored
 
 MOST_CENTRES = 512
-_FEW_CLASSES = 16
 
 
 @stored(without=("kernel",))
@@ -68,18 +67,14 @@ class Uncertainty:
             blocks = [block for _, block in Blocks(128).map(unexplained, len(points))]
             return joined(blocks).relu().sqrt()
 
-        has_many = self.kernel.classes > _FEW_CLASSES
-
         def explained(rows: slice) -> Tensor:
             terms = zip(self._columns.uncoupled(points[rows]), self.kernel.couplings, strict=True)
-            if has_many:
-                return self._by_expansion(list(terms))
             first, *rest = (self._explained(block, *coupling) for block, coupling in terms)
             return torch.linalg.vector_norm(sum(rest, first), dim=2).square_().T
 
         any_class = Pairs(points, self.classes[:1].expand(len(points)))
         variances = self.kernel.diagonal(any_class)[:, None].repeat(1, self.kernel.classes)
-        height = max(2 * tile_rows(self.explains) // (4 if has_many else self.kernel.classes), 32)
+        height = max(2 * tile_rows(self.explains) // self.kernel.classes, 32)
         for rows, block in Blocks(height).map(explained, len(points)):
             variances[rows] -= block
         return variances.clamp_min_(0).sqrt_()
@@ -103,22 +98,6 @@ class Uncertainty:
         ):
             torch.mm(columns, explains, out=part)
         return torch.add(parts.sum(0).mul_(different), parts, alpha=same - different, out=parts)
-
-    def _by_expansion(self, terms: list[tuple[Tensor, Coupling]]) -> Tensor:
-        """(m, A) the square of a shared and a class's own part, without forming their sum."""
-        shared = (
-            reduce(torch.add, (block * each.different for block, each in terms)) @ self.explains
-        )
-        own = reduce(torch.add, (block * (each.same - each.different) for block, each in terms))
-        by_centre = 2 * own * (shared @ self.explains.T) + (own @ self._roots).square_()
-        squares = shared.square().sum(1, keepdim=True).repeat(1, self.kernel.classes)
-        return squares.index_add_(1, self.classes, by_centre)
-
-    @cached_property
-    def _roots(self) -> Tensor:
-        """For each class, a square matrix with the same row products as its part of `explains`."""
-        parts = self.explains.split(self._counts)
-        return torch.block_diag(*(torch.linalg.qr(each.T)[1].T for each in parts))
 
     @cached_property
     def _columns(self) -> Columns:

@@ -17,7 +17,6 @@ from mf_scale.data.targets import Targets
 from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.views.base import ScaledView, View
 from mf_scale.kernels.base import Kernel
-from mf_scale.kernels.stationary import Matern
 from mf_scale.model.rows import Scaling, column_reach, row_kernel
 from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.pairs import Pairs
@@ -25,16 +24,14 @@ from mf_scale.runtime import mapped
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import stored
 from mf_scale.tuning.options import ModelOptions
-from mf_scale.tuning.search import Search, best_validated, standardised
+from mf_scale.tuning.search import CLEARLY_BETTER, Search, best_validated, likeliest, standardised
 from mf_scale.tuning.specimens import as_bytes, find_specimens, group_means
 
 _LIKELIHOOD_ROWS = 256, 512, 1024
 _SAMPLE, _CENTRES = 2**14, 512
 _NOISES = np.logspace(-6, 3, 28)  # n * ridge, over the kernel's mean diagonal.
 _STARTS = 1, 1 / 8, 1 / 64  # From long lengthscales alone, a fast wave would pass for noise.
-_MATERN_BONUS = 0.03  # In log likelihood per row. An RBF kernel can extrapolate wildly.
-_STEP, _MOST_STEPS, _CLEARLY_BETTER = 0.5, 6, 0.99
-_BETTER_WEIGHTED = 0.9
+_STEP, _MOST_STEPS, _WORTH_A_STEP = 0.5, 6, 0.99
 _PLAIN = 2  # In median distances.
 
 
@@ -101,19 +98,19 @@ def tune_rows(
     noise = None if ridge is None else ridge * sample.total
     trial = partial(_trial, sample, noise, is_centred, seed)
     if is_open:
-        pilot = AgentSample(sample.rows[None].numpy(force=True), np.ones(1))
-        medians = sample.rows.new_tensor(pilot.lengthscales(seed))
+        as_agents = AgentSample(sample.rows[None].numpy(force=True), np.ones(1))
+        medians = sample.rows.new_tensor(as_agents.lengthscales(seed))
         best = trial(_likeliest(sample, kernels, medians, noise))
         if (sample.weights != sample.weights[0]).any():
             # A heavy row may be more precise, as the likelihood takes it, or only matter more.
             even = sample._replace(weights=torch.ones_like(sample.weights))
             other = trial(_likeliest(even, kernels, medians, noise))
-            best = best if best.error < _BETTER_WEIGHTED * other.error else other
+            best = best if best.error < CLEARLY_BETTER * other.error else other
         why["kernel"] = "the best marginal likelihood"
         if len(sample.rows) > _LIKELIHOOD_ROWS[-1]:
             # The small sample can mislead, as when the noise is uneven or many columns matter faintly.
             plain = kernels[-1].with_lengthscale(
-                _PLAIN * pilot.lengthscales(seed, pilot.wide_scales())
+                _PLAIN * as_agents.lengthscales(seed, as_agents.wide_scales())
             )
             best = _rescaled(min(best, trial(plain), key=lambda each: each.error), trial)
             why["kernel"] += f" on {_LIKELIHOOD_ROWS[-1]:,} rows, adjusted by leave-one-out errors"
@@ -138,7 +135,7 @@ def _rescaled(start: _Trial, trial: Callable[[Kernel], _Trial]) -> _Trial:
     for factor in (1 / _STEP, _STEP):
         for _ in range(_MOST_STEPS):
             moved = trial(best.kernel.with_lengthscale(factor * np.array(best.kernel.lengthscale)))
-            if not moved.error < _CLEARLY_BETTER * best.error:
+            if not moved.error < _WORTH_A_STEP * best.error:
                 break
             best = moved
         if best is not start:
@@ -158,18 +155,12 @@ def _likeliest(
         view = View(rows[0], None, rows[0, :0], rows[0, :0])
         scaled = ScaledView(view, factor * first, torch.arange(len(first), device=rows.device))
         options = ModelOptions((), kernel, None, noise, is_centred=True, pessimism=0)
-        return Search(scaled, options, Pairs.of(rows), 1, 1, weights)
+        return Search.start(scaled, options, Pairs.of(rows), weights)
 
     def best_on(count: int, searches: list[Search]) -> Search:
         if not (part := standardised(targets[:count], is_centred=False)).numel():
             return searches[0]
-        smaller = [each.on(slice(count)) for each in searches]
-        for each in smaller:
-            each.maximise(part)
-        bonuses = [isinstance(each.hyperparameters.spec.outer, Matern) for each in smaller]
-        scores = [each.score for each in smaller]
-        best = int(np.argmax(scores + _MATERN_BONUS * part.numel() * np.array(bonuses)))
-        return searches[best].at(smaller[best])
+        return likeliest([each.maximised(part, slice(count)) for each in searches], part)
 
     few, more, most = _LIKELIHOOD_ROWS
     leaders = [best_on(few, [start(kernel, factor) for factor in _STARTS]) for kernel in kernels]

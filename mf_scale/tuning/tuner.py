@@ -1,6 +1,5 @@
 """Choosing the view, rank, lengthscales and ridge that the user left open, on a sample of rows."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,13 +14,11 @@ from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.memory import Budget
 from mf_scale.tuning.options import ModelOptions
-from mf_scale.tuning.search import Search, best_validated, standardised
+from mf_scale.tuning.search import Search, best_validated, likeliest, standardised
 from mf_scale.tuning.steering import steered
 
 _ROUNDS, _ROWS = 2, 512
-# These two are in log likelihood per row.
-_MOMENTS_BONUS = 0.03  # Moments extrapolate best, so another view must win clearly.
-_HOPELESS = 0.3  # A view that is this far behind is not tuned again.
+_HOPELESS = 0.3  # A view that is this far behind, in log likelihood per row, is dropped.
 _RIDGE_FACTORS = 1, 20, 400  # Cross-validation tries the tuned ridge times each of these.
 _WEIGHTED_FACTORS = 1, 3, 10, 30, 100
 _CLEARLY_WORSE = 1.25
@@ -72,8 +69,8 @@ class Tuner:
                 # matter: a policy could push it beyond the logged range.
                 after = scaled.view.read(summaries, next_states[rows], budget)
                 scaled = scaled.tied(steered(*sample, after))
-            own = None if weights is None else weights[rows]
-            self.searches.append(Search(scaled, options, sample, count, self.distinct, own))
+            own = sample.points.new_ones(len(rows)) if weights is None else weights[rows]
+            self.searches.append(Search.start(scaled, options, sample, own, count, self.distinct))
         self.best = self.searches[0]
         self.was_overruled = False
         self.scores: dict[str, float] = {}
@@ -98,15 +95,9 @@ class Tuner:
         if not (centred := standardised(targets, self.options.is_centred)).numel():
             return
         cutoff = self.best.score - _HOPELESS * centred.numel()
-        for search in self.searches:
-            if search.score >= cutoff:
-                search.maximise(centred)
-            else:
-                search.score = -math.inf
-        bonus = _MOMENTS_BONUS * centred.numel()
-        self.best = max(self.searches, key=lambda each: each.score + bonus * each.view.uses_moments)
-        rivals = [search for search in self.searches if search.score > -math.inf]
-        self.scores |= {search.view.name: search.score - self.best.score for search in rivals}
+        self.searches = [each.maximised(centred) for each in self.searches if each.score >= cutoff]
+        self.best = likeliest(self.searches, centred)
+        self.scores |= {each.view.name: each.score - self.best.score for each in self.searches}
         error = self._cross_validate(centred)
         within = _variance_within(centred, self.best.sample.classes)
         self.explained = max(1 - error / within, 0) if within > 1e-12 else None
@@ -122,10 +113,8 @@ class Tuner:
 
     def reweigh(self, weights: Tensor, targets: Tensor) -> float:
         """Take the ridge with the least left-out error under these weights. Returns that error."""
-        centred, search = (
-            standardised(targets, self.options.is_centred),
-            self.best.weighted(weights),
-        )
+        centred = standardised(targets, self.options.is_centred)
+        search = replace(self.best, weights=weights)
         others = [search.with_ridge_times(factor) for factor in _WEIGHTED_FACTORS]
         errors = [each.left_out_error(centred) for each in others]
         self.best = others[int(np.argmin(errors))]

@@ -124,7 +124,6 @@ def test_the_gpu_command_names_real_test_files():
     assert [name for name in named if not (gpu_command.ROOT / name).is_file()] == []
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 def test_the_control_benchmarks_run(monkeypatch, capsys):
     monkeypatch.setattr(per_agent, "AGENTS", 5)
     monkeypatch.setattr(planning, "_EVALUATIONS", 2)

@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose
 import mf_scale as mf
 from tests import samples
 
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
-
 
 def fit(chance_of_one, gain, rows=600, **options):
     """Action 1 gains `gain`, in a noise of 1. Nothing carries over to the next step."""

@@ -21,8 +21,6 @@ from tests.data.test_propensities import with_chances
 from tests.fqi import test_warm_start as long_log
 from tests.parallel.ranks import run as on_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
-
 MEANS = np.array([-0.7, -0.4, 0.4, 0.7])
 
 

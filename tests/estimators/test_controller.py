@@ -239,7 +239,6 @@ def test_taken_is_matched_by_name(of_table, names):
             second(pd.Series(done), names[::-1])
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 def test_a_deadline_counts_skipped_steps_and_begins_anew_after_an_ending():
     frame = FRAME.assign(t=pd.Timestamp("2024-03-01") + FRAME.t * pd.Timedelta("7D"), over=False)
     data = sample_table.read(frame, terminal="over")
@@ -264,7 +263,6 @@ def test_the_command_line_reads_the_history(of_table, run):
     assert_allclose(np.load("advice.npz")["q_values"], of_table.q_values(FRAME), atol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 def test_levers_masks_and_a_deadline():
     frame, names = levers.table(), ["dial", "switch"]
     roles = {"step": "t", "state": "x", "reward": "gain", "action": names, "late": "action"}
@@ -288,7 +286,6 @@ def test_levers_masks_and_a_deadline():
     controller.step(frame[frame.t == 4])
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 def test_simulators_use_a_fresh_controller():
     env = mf.envs.make("heating", gamma=0.5, agents=30, length=4)
     model = with_memory(mf.MFFQI(0.5, **samples.FIXED).fit(env.sample(90, 30)))

@@ -97,7 +97,6 @@ def test_a_view_that_few_features_cannot_reproduce_stays_whole(whole, batch, mon
     assert_same(mf.MFFQI(**unpruned.settings_).fit(batch), unpruned)
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
 def test_copies_do_not_count_as_held_out_populations(batch):
     model = fit(batch[np.arange(ROWS) % 50], view="pruned", centers=64)
     assert model.settings_["view"] == "denoised"

@@ -153,7 +153,6 @@ def test_values_that_are_kept_count_in_full():
     assert_allclose(found, linear_model.Ridge(0.3).fit(X, y).predict(X))
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
 def test_every_form_of_a_log_is_screened_unless_the_model_keeps_its_outliers():
     log = LOG | {"rewards": glitched(LOG["rewards"], 7, -9999)}
     data = mf.Transitions(**log)

@@ -5,8 +5,6 @@ import pytest
 
 import mf_scale as mf
 
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
-
 
 def seen(rng, need, left):
     agents = need[:, None, None] + 0.3 * rng.normal(size=(len(need), 50, 1))

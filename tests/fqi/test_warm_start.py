@@ -56,7 +56,6 @@ def test_newtons_steps_leave_only_the_confirmation(monkeypatch, gamma, ends, pes
 
 @pytest.mark.parametrize("name", ["rbf", "matern32"])
 @pytest.mark.parametrize(("distinct", "jitter"), [(4000, 0), (40, 1e-6), (20, 1e-4)])
-@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
 def test_centres_that_nearly_repeat_do_not_magnify_float32s_rounding(
     monkeypatch, name, distinct, jitter
 ):

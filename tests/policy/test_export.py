@@ -13,8 +13,6 @@ from mf_scale.cli import main
 from tests import remembering, sample_table, samples
 from tests.fqi import test_levers as levers
 
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
-
 
 def new_episode(session):
     shape = next(each.shape for each in session.get_inputs() if each.name == "state")

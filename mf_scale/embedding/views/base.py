@@ -172,8 +172,10 @@ class View:
 
     def select(self, embeddings: Tensor, moments: Tensor) -> Tensor:
         """That map's averages."""
-        own = [self._own(embeddings)] if self.uses_embedding else []
-        return torch.cat([moments] * self.uses_moments + own, dim=1)
+        if not self.uses_embedding:
+            return moments
+        own = self._own(embeddings)
+        return torch.cat([moments, own], dim=1) if self.uses_moments else own
 
     def averages(
         self, summaries: Summaries, numbers: np.ndarray, device: torch.device
