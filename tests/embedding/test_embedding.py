@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 
 import mf_scale as mf
-from mf_scale.embedding import agent_sample as pilot
+from mf_scale.embedding import agent_sample
 from mf_scale.embedding.maps.moments import means_and_spreads
 from tests import oracle, samples
 
@@ -216,12 +216,12 @@ def test_in_a_pipeline():
 
 
 @pytest.mark.parametrize("is_weighted", [False, True])
-def test_a_pilot_in_runs_agrees_with_one_at_once(monkeypatch, is_weighted):
+def test_a_sample_in_runs_agrees_with_one_at_once(monkeypatch, is_weighted):
     states = np.sort(samples.gaussians(2, 150_000), axis=1)
     weights = (states[:, :, 0] - states[:, 40_000:40_001, 0]).clip(0) if is_weighted else None
     data = mf.Transitions(mf.Populations(states, weights=weights), [0, 0], [0, 0], states)
-    whole = pilot.AgentSample.draw(data._store, np.arange(2), seed=0)
-    monkeypatch.setattr(pilot, "_NUMBERS_AT_ONCE", 1)
-    in_runs = pilot.AgentSample.draw(data._store, np.arange(2), seed=0)
+    whole = agent_sample.AgentSample.draw(data._store, np.arange(2), seed=0)
+    monkeypatch.setattr(agent_sample, "_NUMBERS_AT_ONCE", 1)
+    in_runs = agent_sample.AgentSample.draw(data._store, np.arange(2), seed=0)
     assert_allclose(in_runs.sizes, whole.sizes)
     assert_allclose(in_runs.agents.mean(axis=1), whole.agents.mean(axis=1), atol=1e-3)

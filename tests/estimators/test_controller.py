@@ -9,8 +9,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
+from tests import alarms, sample_table, samples
 from tests import remembering as fits
-from tests import sample_table, samples
 from tests.fqi import test_levers as levers
 from tests.remembering import with_memory
 
@@ -24,7 +24,8 @@ def remembering():
 
 
 def fit_table(frame, **roles):
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):  # The log is tiny.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Too few agents|Barely logged", mf.DataWarning)
         return with_memory(sample_table.fit(sample_table.read(frame, **roles)))
 
 
@@ -239,6 +240,9 @@ def test_taken_is_matched_by_name(of_table, names):
             second(pd.Series(done), names[::-1])
 
 
+@alarms.few_agents
+@alarms.rare_actions
+@alarms.skipped_steps
 def test_a_deadline_counts_skipped_steps_and_begins_anew_after_an_ending():
     frame = FRAME.assign(t=pd.Timestamp("2024-03-01") + FRAME.t * pd.Timedelta("7D"), over=False)
     data = sample_table.read(frame, terminal="over")

@@ -11,7 +11,7 @@ import mf_scale as mf
 from mf_scale.control.features import AgentFeatures
 from mf_scale.data import outliers
 from mf_scale.data.outliers import far_rewards, refuse_far_values, refuse_far_weights
-from tests import samples
+from tests import alarms, samples
 from tests.control import roads
 
 RNG = np.random.default_rng(0)
@@ -153,6 +153,7 @@ def test_values_that_are_kept_count_in_full():
     assert_allclose(found, linear_model.Ridge(0.3).fit(X, y).predict(X))
 
 
+@alarms.unsteady_refits
 def test_every_form_of_a_log_is_screened_unless_the_model_keeps_its_outliers():
     log = LOG | {"rewards": glitched(LOG["rewards"], 7, -9999)}
     data = mf.Transitions(**log)

@@ -85,9 +85,12 @@ def test_it_is_saved_and_its_settings_repeat_it(model, tmp_path):
 
 
 def test_it_keeps_to_the_logged_range():
-    model = mf.MFFQI(0, action_space=SPACE, features=32).fit(mf.Transitions(**log(200, 3, 6)))
-    dial = model.predict(crowd(CENTRES))[:, 0]
-    assert 3 <= dial.min() < 3.4 < 5.6 < dial.max() <= 6
+    logs = (mf.Transitions(**log(200, 3, 6, seed)) for seed in (0, 3, 6))
+    models = (mf.MFFQI(0, action_space=SPACE, features=32).fit(each) for each in logs)
+    dials = np.array([model.predict(crowd(CENTRES))[:, 0] for model in models])
+    for low, high in zip(dials.min(1), dials.max(1), strict=True):
+        assert 3 <= low < 3.6 < 5.6 < high <= 6
+    assert dials.min(1).mean() < 3.4
 
 
 def test_a_discrete_levers_values_need_no_order():

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import mf_scale as mf
 from mf_scale.cli import main
-from tests import remembering, sample_table, samples
+from tests import alarms, remembering, sample_table, samples
 from tests.fqi import test_levers as levers
 
 
@@ -44,6 +44,8 @@ def test_the_graph_of_a_latent_view_takes_any_number_of_agents(tmp_path):
     assert b".py" not in (tmp_path / "policy.onnx").read_bytes()
 
 
+@alarms.few_agents
+@alarms.rare_actions
 def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
     frame = sample_table.frame()
     frame = frame.assign(
@@ -112,6 +114,9 @@ def test_the_graph_of_levers_takes_their_masks_and_the_steps_left(tmp_path):
     assert session.run(["action"], inputs | {"steps_left": np.array([4])}) == [-1]
 
 
+@alarms.few_agents
+@alarms.rare_actions
+@alarms.no_signal
 def test_what_cannot_be_exported_is_named(tmp_path):
     log, frame = mf.Transitions(**samples.log(count=20, agents=4)), sample_table.frame()
     table = mf.read_table(

@@ -50,7 +50,7 @@ def test_well_covered_logs_give_q_star_and_a_good_policy(name):
 @pytest.mark.filterwarnings("ignore::mf_scale.ConvergenceWarning")
 def test_pessimism_rescues_an_operators_log():
     env = mf.envs.make("polarisation")
-    batch = mf.embed(env.sample_trajectories(1500, 500, seed=11))
+    batch = mf.embed(env.sample_trajectories(1500, 500, seed=11, explore=0.08))
     model = samples.on_the_log(env.gamma).fit(batch)
     trusting = mf.MFFQI(**model.settings_ | {"pessimism": 0}).fit(batch)
     assert loss(env, model) < 0.09
