@@ -86,8 +86,10 @@ class Features:
         linear = shared[0], torch.cat(shared[1 : 1 + present])
         for group in design.groups:
             own = range(1 + group.start, 1 + group.stop)
-            bent = shared[broad][: _MOST_BY_ACTION // len(design.groups) // len(own)]
-            blocks += [(each, own, 0) for each in (*linear, bent)[: 3 - is_coarse]]
+            room = _MOST_BY_ACTION // len(design.groups) // len(own)
+            # A lone coordinate has few bumps, so the finer ones can be specific to an action too.
+            bent = [each[:room] for each in (shared[broad:] if present == 1 else [shared[broad]])]
+            blocks += [(each, own, 0) for each in (linear if is_coarse else (*linear, *bent))]
         terms, first = design.lasting.shape[1], 1 + design.effects.shape[1]
         cuts = range(first, first + (sample.layout.lags + 1) * terms, terms)
         for lag, cut in enumerate(pairwise(cuts), start=1):

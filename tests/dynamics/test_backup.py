@@ -105,11 +105,9 @@ def test_the_same_few_agents_in_each_episode_do_not_pass_for_a_state():
         after = crowd + 0.6 * up[:, None] - 0.3 + 0.05 * rng.normal(size=crowd.shape)
         rows.append((crowd[..., None], up, -abs(after.mean(1)), after[..., None]))
         crowd = after
-    model, means = (
-        fit(mf.Transitions(*map(np.concatenate, zip(*rows, strict=True)))),
-        np.r_[2:20] / 10,
-    )
-    assert_array_equal(model.predict(at(*-means, *means)), [1] * 18 + [0] * 18)
+    model = fit(mf.Transitions(*map(np.concatenate, zip(*rows, strict=True))))
+    means = np.r_[1:20] / 10
+    assert_array_equal(model.predict(at(*-means, *means)), [1] * 19 + [0] * 19)
 
 
 @alarms.poor_policy
@@ -166,7 +164,8 @@ def test_settings_files_and_solvers_give_the_same_answer(shapes, tmp_path):
     assert_array_equal(loaded.decide(probes).action, expected.argmax(1))
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning", "ignore:Q ran to its bound")
+@pytest.mark.filterwarnings("ignore:Q ran to its bound")
+@alarms.rare_actions
 def test_settings_fit_a_log_that_is_too_short_for_a_model(shapes):
     data, model, _ = shapes
     with pytest.warns(mf.DataWarning, match="view='latent' was not used, as the log has too few"):
@@ -261,9 +260,11 @@ def test_an_actions_effect_is_right_for_a_whole_system_and_for_samples_of_one(is
     assert gap == pytest.approx(0.2 * 0.2 / 0.8, rel=0.2)
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
+@alarms.rare_actions
 def test_a_fold_with_only_one_action_can_be_refitted():
     log = crowds(1200)
     rows = np.r_[np.flatnonzero(log["actions"] == 0), np.flatnonzero(log["actions"])[0]]
     data = mf.Transitions(**{name: column[rows] for name, column in log.items()})
-    assert not any("broke down" in doubt for doubt in mf.evaluate(fit(data), data).doubts)
+    with pytest.warns(mf.DataWarning, match="cannot be trusted.* almost never took"):
+        found = mf.evaluate(fit(data), data)
+    assert not any("broke down" in doubt for doubt in found.doubts)

@@ -26,8 +26,9 @@ def population(rng, load=500, spread=2, north=0.3, day="weekday", agents=150):
 def model():
     """Cutting gains (load - 500) / 100 + (spread - 2) / 2 + 2 (north - 0.3), and 1 on a holiday."""
     rng, steps = np.random.default_rng(0), []
-    for step in range(400):
-        load, spread, north = rng.uniform([400, 1, 0.1], [600, 3, 0.5])
+    # Even steps in a random order, so that the log's medians are 500, 2 and 0.3.
+    traits = rng.permuted(np.linspace([400, 1, 0.1], [600, 3, 0.5], 400), axis=0)
+    for step, (load, spread, north) in enumerate(traits):
         is_holiday, cuts = rng.random(2) < [0.2, 0.5]
         gain = (load - 500) / 100 + (spread - 2) / 2 + 2 * (north - 0.3) + is_holiday
         agents = population(rng, load, spread, north, "holiday" if is_holiday else "weekday")
@@ -51,7 +52,7 @@ def test_the_true_cause_comes_first(model, changes, action, driver, value, typic
     assert (found.action, first.column.partition("=")[0], first.trait) == (action, *driver)
     shares = (first.value, first.typical)
     shares = 1 - np.array(shares) if first.column == "zone=south" else shares
-    assert shares == pytest.approx((value, typical), rel=0.1, abs=0.04)
+    assert shares == pytest.approx((value, typical), rel=0.06, abs=0.04)
     assert first.effect == pytest.approx(effect, abs=0.15)
     assert first.column in str(found).splitlines()[1]
     assert all(abs(each.effect) < 0.05 for each in found.drivers if each.column == "noise")
