@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.coverage.softmax import CURVATURE, Softmax, log_odds
-from mf_scale.embedding.views.polynomials import squashed
+from mf_scale.coverage.softmax import Softmax, log_odds, quadratic_design
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.sampling import pick_rows
@@ -42,7 +41,7 @@ class Habit:
         _, spreads, directions = torch.linalg.svd((points - centre)[:_FEW], full_matrices=False)
         kept = slice(int((spreads[:_DIRECTIONS] > _NEGLIGIBLE * spreads[0]).sum()))
         whitening = directions[kept].T * min(len(points), _FEW) ** 0.5 / spreads[kept]
-        design = _design((points - centre) @ whitening)
+        design = quadratic_design((points - centre) @ whitening, _CURVED)
         policy = Softmax.fit(design, regions[logged.classes.cpu()])
         if (deliberation := policy.deliberation(design)) < _BY_CHANCE:
             return None
@@ -58,12 +57,4 @@ class Habit:
 
     def design(self, points: Tensor) -> Tensor:
         """The policy's inputs."""
-        return _design((points - self.centre) @ self.whitening)
-
-
-def _design(components: Tensor) -> Tensor:
-    main = squashed(components[:, :_CURVED])
-    squares = (main[:, :, None] * main[:, None]).flatten(1)
-    return torch.cat(
-        [components.new_ones(components.shape[0], 1), components, CURVATURE * squares], 1
-    )
+        return quadratic_design((points - self.centre) @ self.whitening, _CURVED)

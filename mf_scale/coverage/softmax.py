@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mf_scale.embedding.views.polynomials import monomials
 from mf_scale.storage.records import stored
 
 _PRIOR, CURVATURE = 5.0, 0.3  # The deviation of a weight, and the share of it for a square.
@@ -53,6 +54,12 @@ class Softmax:
         information = (chances * (chances / chances.mean(0)).log()).sum(1).mean()
         by_chance = self.weights.numel() / (2 * len(design))
         return float(((information - by_chance) / _DELIBERATE).clamp(0, 1))
+
+
+def quadratic_design(points: Tensor, curved: int) -> Tensor:
+    """A softmax's inputs: a constant, the columns, and the products of the first `curved` ones."""
+    products = CURVATURE * monomials(points[:, :curved], 2)
+    return torch.cat([points.new_ones(points.shape[0], 1), points, products], dim=1)
 
 
 def log_odds(chances: Tensor) -> Tensor:

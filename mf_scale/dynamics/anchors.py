@@ -150,6 +150,10 @@ class AnchorProblem:
             values = now.index_add(0, anchor, shares * taken.expected(values))
         return rewards + self.later(values)
 
+    def totals(self, policy: Tensor, rewards: Tensor, starts: Tensor) -> Tensor:
+        """(c,) the policy's discounted sums of (M, A, c) rewards, from (M,) shares of the anchors."""
+        return starts @ (policy[:, :, None] * self.policy_q(policy, rewards)).sum(1)
+
     def slopes(self, values: Tensor, reached: Tensor, moving: int) -> list[Tensor]:
         """(M A, c) how a backup of `values` changes with each step, the reward and the ending."""
 

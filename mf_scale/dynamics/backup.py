@@ -1,7 +1,9 @@
 """Sets up Q-iteration on anchor populations, with a backup through fitted dynamics."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -9,8 +11,8 @@ from torch import Tensor
 
 from mf_scale.dynamics.anchors import AnchorProblem
 from mf_scale.dynamics.loss import Forecast
-from mf_scale.dynamics.planning import Plan, Tracking, make_plan
-from mf_scale.dynamics.reading import Units, fit_dynamics, reward_units
+from mf_scale.dynamics.planning import Plan, Review, make_plan
+from mf_scale.dynamics.reading import fit_dynamics, reward_units
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.timeline import Timeline
@@ -39,25 +41,26 @@ class AnchorSystem(QSystem):
     """Q-iteration on the anchors.
 
     Attributes:
-        forecast: what the policy may lose, if that is known.
+        plan: all ranks have it on the CPU.
+        review: gives the leader's review of the plan. All ranks must call it together.
+        alone: gives the system for a lone population, if the policy has a memory.
         fresh_noise: the share of the sampling noise that is real. None is, in a whole system.
         sample: some of the log's distinct `rows`, as the kernel's input.
-        scatter: the deviation of their targets.
-        tracking, lone: for a policy with memory, its filter and the system for a lone population.
+        forecast: what the policy may lose, once the plan has been reviewed.
     """
 
-    forecast: Forecast | None
+    plan: Plan
+    review: Callable[[], Review]
     fresh_noise: float
     sample: Pairs
     rows: int
-    scatter: float
-    tracking: Tracking | None = None
-    lone: "AnchorSystem | None" = None
+    alone: Callable[[], "AnchorSystem"] | None = None
+    forecast: Forecast | None = None
 
     def uncertainty(self, fit: RidgeFit) -> Uncertainty:
         """That of a regression on the logged pairs. The anchors' targets would look certain."""
         sample, count = self.sample, len(self.sample.points)
-        precision = min(fit.amplitude / self.scatter, 1e4) ** 2 * self.rows / count
+        precision = min(fit.amplitude / self.plan.scatter, 1e4) ** 2 * self.rows / count
         centres = min(_CENTRES_PER_COORDINATE * sample.points.shape[1], MOST_CENTRES)
         if self.spec.loadings is None:
             basis = self.ridge.solver.system.basis(Centres(centres, centres))
@@ -76,34 +79,29 @@ def prepare_backup(
     pessimism: float,
     plan: SolverPlan,
     ranks: Ranks = SOLO,
-    only_decides: bool = False,
 ) -> QSystem:
-    """Like `prepare_q`. With a latent view the leader fits the dynamics, and no rows are shared.
-
-    A system that `only_decides` has no forecast, and no Q for a lone population.
-    """
+    """Like `prepare_q`. With a latent view the leader fits the dynamics, and no rows are shared."""
     spec, steps, seed = hyperparameters.spec, problem.steps, summaries.embedder.seed
     if not isinstance(view := spec.view, LatentView):
         return prepare_q(problem, summaries, hyperparameters, pessimism, plan, ranks)
     unscaled = replace(spec, outer=spec.outer.with_lengthscale([1.0]))
     points = project(unscaled, summaries, [steps.state, steps.next_state], plan.budget, ranks)
     before = points(steps.state)[:, : view.width]
-    rows, units = distinct_rows(originals, len(steps), seed), reward_units(problem)
+    rows = distinct_rows(originals, len(steps), seed)
 
-    def plan_on_leader() -> Plan:
-        after, timeline = (
-            points(steps.reached())[:, : view.width],
-            Timeline.of(summaries, steps, rows),
-        )
-        sizes, first = summaries.sizes, steps.first_rows(timeline.order)
-        seen = view.to(CPU), before.cpu(), after.cpu()
-        learned = next(fit_dynamics(problem, *seen, sizes, rows, timeline, seed))
-        places = np.flatnonzero(np.isin(originals[rows], originals[first]))[:MOST_SAMPLED]
-        starts = None if only_decides else learned.log.before[places]
-        options = problem.options
-        return make_plan(learned, starts, options.gamma, pessimism, not options.horizon, seed)
+    @cache
+    def on_leader() -> tuple[Plan, Callable[[], Review]]:
+        timeline = Timeline.of(summaries, steps, rows)
+        seen = view.to(CPU), before.cpu(), points(steps.reached())[:, : view.width].cpu()
+        learned = next(fit_dynamics(problem, *seen, summaries.sizes, rows, timeline, seed))
+        is_first = np.isin(originals[rows], originals[steps.first_rows(timeline.order)])
+        starts = learned.log.before[np.flatnonzero(is_first)[:MOST_SAMPLED]]
+        return make_plan(learned, starts, problem.options, pessimism, reward_units(problem), seed)
 
-    planned = from_tree(Plan, ranks.broadcast(lambda: to_tree(plan_on_leader())))
+    def review() -> Review:
+        return from_tree(Review, ranks.broadcast(lambda: to_tree(on_leader()[1]())))
+
+    planned = from_tree(Plan, ranks.broadcast(lambda: to_tree(on_leader()[0])))
     anchored, device = moved_to(planned.problem, before.device), before.device
     logged = Pairs(spec.points(before), problem.actions)
     sample = logged.take(problem.actions.new_tensor(rows[:MOST_SAMPLED]))
@@ -118,36 +116,32 @@ def prepare_backup(
         # Its size does not grow with the log, and it takes the place of the solver that was planned.
         solver = plan_solver(replace(plan.options, budget=Budget(math.inf, device)), size)
         return AnchorSystem(
-            problem,
-            spec,
-            prepare(regression, solver, UNSHARED, queries),
-            _bellman(anchored, units, problem.bounds),
-            None,
-            queries,
-            queries.new_zeros(()),
-            logged,
-            forecast=planned.forecast,
+            problem=problem,
+            spec=spec,
+            ridge=prepare(regression, solver, UNSHARED, queries),
+            bellman=_bellman(anchored, problem.bounds),
+            pessimism=None,
+            queries=queries,
+            penalties=queries.new_zeros(()),
+            logged=logged,
+            plan=planned,
+            review=review,
             fresh_noise=min(planned.noise / (float(view.errors.square().sum()) + 1e-300), 1.0),
             sample=sample,
             rows=len(rows),
-            scatter=max(units.scale * planned.scatter, 1e-300),
         )
 
-    if not (tracking := planned.tracking):
+    if planned.filter is None:
         return on(spec.points(anchored.anchors), sample)
-    visible = tracking.filter.layout.visible(anchored.anchors)
-    lone = None if only_decides else on(spec.points(visible), sample)
+    alone = partial(on, spec.points(planned.filter.layout.visible(anchored.anchors)), sample)
     metric = planned.problem.metric
-    sample = sample._replace(points=metric(tracking.logged).to(device))
-    return replace(
-        on(metric(planned.problem.anchors).to(device), sample), tracking=tracking, lone=lone
-    )
+    states = sample._replace(points=metric(planned.logged).to(device))
+    return replace(on(metric(planned.problem.anchors).to(device), states), alone=alone)
 
 
-def _bellman(anchored: AnchorProblem, units: Units, bounds: tuple[float, float]) -> Bellman:
+def _bellman(anchored: AnchorProblem, bounds: tuple[float, float]) -> Bellman:
     def backup(q: Tensor) -> Tensor:
         return anchored.expected(anchored.best(q)[:, None])[:, 0]
 
-    rewards = units.origin + units.scale * anchored.rewards.flatten()
-    continues = anchored.continues.flatten()
+    rewards, continues = anchored.rewards.flatten(), anchored.continues.flatten()
     return Bellman(rewards, continues, anchored.gamma, backup, bounds, is_penalised=True)

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mf_scale.coverage.softmax import CURVATURE, Softmax
-from mf_scale.dynamics.observed import Layout, Observed
-from mf_scale.embedding.views.polynomials import monomials
+from mf_scale.coverage.softmax import CURVATURE, Softmax, quadratic_design
+from mf_scale.dynamics.observed import SHIFT, Layout, Observed
 from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
-
-_SHIFT = 1e-4
 
 
 @stored()
@@ -43,19 +40,16 @@ class LoggingPolicy:
     def evidence(self, rows: Observed, looks: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of each logged action's log chance in the moving columns, and its information."""
         chances = self.chances(rows.before, looks)
-        shifts = _SHIFT * identity(rows.before)[: self.layout.moving]
+        shifts = SHIFT * identity(rows.before)[: self.layout.moving]
         moved = torch.stack([self.chances(rows.before + each, looks) for each in shifts], dim=2)
-        slopes = (moved / chances[:, :, None] - 1) / _SHIFT
+        slopes = (moved / chances[:, :, None] - 1) / SHIFT
         return (slopes * rows.region[:, :, None]).sum(1), slopes.mT @ (chances[:, :, None] * slopes)
 
 
 def _design(layout: Layout, states: Tensor, looks: Tensor | None) -> Tensor:
+    design = quadratic_design(states, layout.present)
+    if looks is None:
+        return design
+    shown, earlier = looks.tensor_split([2 * layout.seen], dim=1)
     own = states[:, : layout.seen].repeat(1, 2)
-    parts = [
-        torch.ones_like(own[:, :1]),
-        states,
-        CURVATURE * monomials(states[:, : layout.present], 2),
-    ]
-    if looks is not None:
-        parts += [looks[:, : own.shape[1]] - own, CURVATURE * looks[:, own.shape[1] :]]
-    return torch.cat(parts, dim=1)
+    return torch.cat([design, shown - own, CURVATURE * earlier], dim=1)

@@ -13,9 +13,7 @@ from mf_scale.dynamics.clues import Clues
 from mf_scale.dynamics.observed import Observed
 from mf_scale.dynamics.quota import NEGLIGIBLE, Quota
 
-# Per unit of pessimism: the lean in deviations of the gap between actions, and the further lean
-# outside the log in deviations of the reward.
-_LEAN, _LEAN_OUTSIDE = 1 / 3, 0.1
+_LEAN = 1 / 3  # Per unit of pessimism, in deviations of the gap between actions.
 _LEAVING_COST, _LEAVING_DELIBERATE = 0.1, 0.15  # Likewise, in deviations of the reward.
 _MOST_DOUBT = 3  # In typical gaps between actions.
 _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
@@ -49,20 +47,18 @@ class Habits:
         likeliest = min((likelihoods @ self._logged).argmax(), likelihoods.sum(1).argmax())
         return (int(likeliest) / 100) ** _TRUST_POWER
 
-    def lean(self, trust: float, q: Tensor, errors: Tensor, outside: Tensor) -> Tensor:
-        """(M, A) a cost for unusual actions, where the gaps are in doubt and `outside` the log."""
+    def lean(self, trust: float, q: Tensor, errors: Tensor) -> Tensor:
+        """(M, A) a cost for unusual actions, where the gaps are in doubt."""
         deviations = (2 * errors.square().mean(2).sum(1) / max(errors.shape[1] - 1, 1)).sqrt()
         # Far from the log they grow without limit, and such a cliff in Q would spoil it everywhere.
         deviations = deviations.clamp_max(_MOST_DOUBT * self._gap(q))
         mixed = trust * self.chances + (1 - trust) / self.chances.shape[1]
-        in_doubt = _LEAN * deviations[:, None] * self._log_odds(mixed)
-        unknown = _LEAN_OUTSIDE * self._deliberation * outside[:, None]
-        return in_doubt + unknown * self._log_odds(self.chances)
+        return _LEAN * deviations[:, None] * self._log_odds(mixed)
 
     @property
     def wariness(self) -> float:
         """The cost of leaving the log. A deliberate operator may have had reason to stay there."""
-        return _LEAVING_COST + _LEAVING_DELIBERATE * self._deliberation
+        return _LEAVING_COST + _LEAVING_DELIBERATE * self.operator.deliberation(self.sample)
 
     def unseen(self, q: Tensor) -> Tensor:
         """(R,) 1 for a costly action that does nothing in the model, and 0 if it does its cost's worth."""
@@ -71,16 +67,17 @@ class Habits:
         effects = (later - later[now.argmax()]).abs()
         return (1 - effects / costs).nan_to_num().relu()
 
-    def quota(self, q: Tensor, clues: Clues, trust: float, pessimism: float) -> Quota:
-        """The less the model sees an action do, and the better the operator, the more is owed."""
+    def quota(self, q: Tensor, clues: Clues, trust: float, urgency: float) -> Quota:
+        """The less the model sees an action do, and the better the operator, the more is owed.
+
+        `urgency` is the pessimism, times the scale of the rewards that the debts compete with.
+        """
         regions, unseen = self.sample.design.regions, self.unseen(q)
         now = self._by_region(self.problem.rewards)
-        least = max(trust ** (1 / _TRUST_POWER), clues.knows_more, clues.blindness)
-        of_meant = unseen.clamp_min(least) * clues.is_deliberate
+        least = 1.0 if clues.knows_more else max(trust ** (1 / _TRUST_POWER), clues.blindness)
+        of_meant = unseen.clamp_min(least) if clues.is_deliberate else torch.zeros_like(unseen)
         shares = clues.blindness * unseen, of_meant * (now < now.max())
-        # The model's own operator leans on earlier steps, and without them its shares would be off.
-        operator = LoggingPolicy.fit(self.sample)
-        return Quota(operator, *shares, regions, pessimism * _PRICE * float(self._gap(q)))
+        return Quota(clues.operator, *shares, regions, urgency * _PRICE * float(self._gap(q)))
 
     def upheld(
         self, rewards: Tensor, q: Tensor, quota: Quota, pessimism: float
@@ -109,8 +106,7 @@ class Habits:
         problem, regions = self.problem, self.sample.design.regions
 
         def worth(policy: Tensor) -> Tensor:
-            own = problem.policy_q(policy, problem.rewards[:, :, None])[:, :, 0]
-            return self._logged @ (policy * own).sum(1)
+            return problem.totals(policy, problem.rewards[:, :, None], self._logged)
 
         least = worth(self.chances @ (regions / regions.sum(0)).T)
         if worth(problem.greedy(q)) >= least:
@@ -131,10 +127,6 @@ class Habits:
     def _logged(self) -> Tensor:
         return self.problem.shares(self.sample.before)
 
-    @cached_property
-    def _deliberation(self) -> float:
-        return self.operator.deliberation(self.sample)
-
     def _gap(self, q: Tensor) -> Tensor:
         return self._logged @ (q.amax(1) - q.mean(1))
 
@@ -144,8 +136,6 @@ class Habits:
 
     def _shares(self, policy: Tensor) -> Tensor:
         """Of the time that a policy spends in each region, from the logged states on."""
-        counts = self.problem.policy_q(
-            policy, self.sample.design.regions.expand(len(policy), -1, -1)
-        )
-        counts = self._logged @ (policy[:, :, None] * counts).sum(1)
+        regions = self.sample.design.regions.expand(len(policy), -1, -1)
+        counts = self.problem.totals(policy, regions, self._logged)
         return counts / counts.sum()

@@ -24,11 +24,13 @@ class Clues(NamedTuple):
         is_deliberate: whether the operator's actions follow the coordinates or its earlier actions.
         knows_more: whether they follow its earlier actions even where the state is given.
         blindness: from 0 to 1, how much of the reward follows something lasting that is not seen.
+        operator: fitted to the state alone. The model's own leans on earlier steps too.
     """
 
     is_deliberate: bool
     knows_more: bool
     blindness: float
+    operator: LoggingPolicy
 
     @classmethod
     def of(cls, chains: Chains, states: Observed) -> "Clues":
@@ -41,11 +43,11 @@ class Clues(NamedTuple):
         repeats = (earlier * unusual.repeat(1, len(_FADING))).sum(0)
         if (repeats > 0).all():  # As in a trial that holds each action for a while.
             is_deliberate = _follows(residuals(earlier, unusual), residuals(earlier, seen), freedom)
-            return cls(is_deliberate, False, _blindness(chains))
+            return cls(is_deliberate, False, _blindness(chains), operator)
         follows = _follows(unusual, torch.cat([seen, earlier], dim=1), freedom)
         knows_more = follows and _follows(unexpected, _traces(chains, region - chances), freedom)
         is_deliberate = follows or operator.deliberation(states) > 0.5  # It may follow a curve.
-        return cls(is_deliberate, knows_more, _blindness(chains))
+        return cls(is_deliberate, knows_more, _blindness(chains), operator)
 
 
 def _traces(chains: Chains, table: Tensor) -> Tensor:

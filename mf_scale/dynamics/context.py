@@ -55,7 +55,8 @@ class _Basis(NamedTuple):
         count = min(max(most // len(every), 1), _MOST_BUMPS)
         scales = _LENGTHSCALES if count >= _FEWEST_SHARP else _LENGTHSCALES[:1]
         rates = [one / each for one in every for each in scales]
-        rates += [every.sum(0) / len(every) ** 0.5] * (len(every) > 1)
+        if len(every) > 1:
+            rates.append(every.sum(0) / len(every) ** 0.5)
         blocks = [bumps(context, each, count) for each in rates]
         quadratics, whitenings = zip(*blocks, strict=True)
         whitening = torch.block_diag(every[:1, :1], every, *whitenings)

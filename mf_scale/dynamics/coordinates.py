@@ -30,7 +30,7 @@ _MOST_PREDICTIVE = 24
 _CURVATURE_COST = 0.03  # For each unit of a direction's variance that earlier ones explain.
 # What a direction must have of its own, as shares of its signal and of its noise.
 _LEAST_OF_SIGNAL, _LEAST_OF_NOISE = 0.05, 0.2
-_LEAST_CORRELATION, _LEAST_RELEVANCE = 0.2, 0.01
+_LEAST_RELEVANCE = 0.01
 _PROBES = 512
 
 
@@ -119,12 +119,6 @@ def _independent(log: Observed, roughness: Tensor) -> Tensor:
         least = max(_LEAST_OF_SIGNAL * (1 - noisy), _LEAST_OF_NOISE * noisy)
         if count and best @ signal @ best < least:
             break
-        if count > 1:  # Its own part must last, or bear on the reward.
-            outcomes = roots * torch.column_stack([next_own @ best, log.rewards])
-            outcomes = residuals(roots * torch.column_stack([known, log.taken]), outcomes)
-            table = torch.column_stack([roots * own @ best, outcomes])
-            if table.T.corrcoef()[0, 1:].nan_to_num().abs().max() < _LEAST_CORRELATION:
-                break
         basis = torch.column_stack([basis, best])
     return basis
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Layout, Observed
-from mf_scale.embedding.views.polynomials import squashed
-from mf_scale.ridge.algebra import by_action, identity, least_squares, second_moments
+from mf_scale.dynamics.observed import Observed
+from mf_scale.ridge.algebra import identity, least_squares, second_moments
 from mf_scale.ridge.pivoting import farthest_points
 from mf_scale.storage.records import stored
 
@@ -31,21 +30,14 @@ def lengthscale(width: float) -> float:
 class Metric:
     """Maps states to the input of a kernel whose lengthscale is one."""
 
-    layout: Layout
     weights: Tensor
 
     def __call__(self, states: Tensor) -> Tensor:
-        return _lifted(self.layout, states) @ self.weights
+        return states @ self.weights
 
     @property
     def width(self) -> int:
         return self.weights.shape[1]
-
-
-def _lifted(layout: Layout, states: Tensor) -> Tensor:
-    """What an earlier action has yet to do may depend on the state."""
-    products = by_action(squashed(states[:, : layout.moving]), states[:, layout.present :])
-    return torch.cat([states, products], dim=1)
 
 
 def anchors_and_metric(
@@ -56,8 +48,8 @@ def anchors_and_metric(
     weights, width = identity(states), float(sample.width)
     if layout.lags or layout.hidden:
         weights = _by_futures(states[:_PROBES], sample, dynamics)
-        width = float(Metric(layout, weights)(states).var(0).sum())
-    metric = Metric(layout, weights / lengthscale(width))
+        width = float((states @ weights).var(0).sum())
+    metric = Metric(weights / lengthscale(width))
     count = min(_PER_COORDINATE * metric.width, max(_MOST_PAIRS // sample.actions, _FEWEST))
     around = states[:0]
     if is_narrow:
@@ -96,7 +88,6 @@ def _by_futures(states: Tensor, sample: Observed, dynamics: Dynamics) -> Tensor:
         draws, rewards, _ = dynamics(ahead, usual)
         futures += [ahead[:, : layout.seen], rewards]
         ahead = draws.mean(0)
-    states = _lifted(layout, states)
     table, centred = torch.column_stack(futures), states - states.mean(0)
     weights = least_squares(centred, table - table.mean(0), ridge=1e-3)
     context = identity(states)[:, layout.moving : layout.present]

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.dynamics.chains import Chains
-from mf_scale.dynamics.observed import Observed
-from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
+from mf_scale.dynamics.observed import SHIFT, Observed
+from mf_scale.dynamics.state_space import Linearised, StateSpace
 from mf_scale.ridge.algebra import identity
 
 # Luck in the bends would pass for shocks. Only an operator or much noise calls for sharp ones.
@@ -34,8 +34,9 @@ class SamplingErrors(NamedTuple):
         cls, model: StateSpace, chains: Chains, near: Linearised, rows: Tensor | slice
     ) -> "SamplingErrors":
         (mean, spread), features, k = model.start, model.dynamics.features, chains.seen.shape[1]
-        # Weights have already removed what the action reveals.
-        points, taken = near.causes[rows], near.rows.taken[rows] * (not chains.log.is_weighted)
+        points, taken = near.causes[rows], near.rows.taken[rows]
+        if chains.log.is_weighted:  # Weights have already removed what the action reveals.
+            taken = torch.zeros_like(taken)
         shifts = SHIFT * identity(points)[:k]
         design, *moved = (features(points + each, taken) for each in (0.0, *shifts))
         scales = near.deviations[chains.at[rows]]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -27,10 +28,14 @@ from mf_scale.runtime.devices import CPU
 
 _STRETCH = 32  # A long log is sampled in runs of so many rows.
 _ROUNDS = 3
+_Finished = tuple[StateSpace, Observed, Tensor]
 
 
 class Learned(NamedTuple):
-    """`log` has the rows' smoothed states, and `scores` their errors over the variances."""
+    """`log` has the rows' smoothed states, and `scores` their errors over the variances.
+
+    Rivals have the `clues` of the best model.
+    """
 
     model: StateSpace
     log: Observed
@@ -66,27 +71,35 @@ def learn(
             states.before[:, : spread.shape[1]] = spread
         return fit.with_features(fit.layout, Features.fit(states, len(chains)))
 
-    is_foreseen = False if chains.log.weights is None else None  # The best model decides.
-    for fit in structures(parts[0], noise, lambda fit: finer(fit).improved(_ROUNDS)):
-        last_pass = _as_seen if fit.is_independent else _on_all_rows
-        clues = Clues.of(parts[0], fit.states(fit.layout))
-        model, log, scores = last_pass(fit, parts, device)
-        if is_foreseen is None:
-            is_foreseen = is_confounded(model, parts, log)
-        if is_foreseen:
-            heavy = list(map(weighted(chains).take, split))
-            if fit.layout.hidden:  # Without one, a lasting cause would still bias the fit.
-                fit = finer(reweighted(restarted(fit, heavy[0]), heavy[0]))
-                clues = clues._replace(knows_more=False, blindness=0.0)
-            fit = reweighted(fit, heavy[0])
-            model, log, scores = last_pass(fit._replace(model=unheeded(fit.model)), heavy, device)
-            model = replace(model, operator=fit.model.operator)
-        yield Learned(model, log, scores, clues).take(rows.argsort())
+    def plainly(fit: ChainFit) -> _Finished:
+        return _last_pass(fit, parts, device)
+
+    def with_chances(fit: ChainFit) -> _Finished:
+        heavy = list(map(weighted(chains).take, split))
+        if fit.layout.hidden:  # Without one, a lasting cause would still bias the fit.
+            fit = finer(reweighted(restarted(fit, heavy[0]), heavy[0]))
+        fit = reweighted(fit, heavy[0])
+        model, log, scores = _last_pass(fit._replace(model=unheeded(fit.model)), heavy, device)
+        return replace(model, operator=fit.model.operator), log, scores
+
+    rivals = structures(parts[0], noise, lambda fit: finer(fit).improved(_ROUNDS))
+    best, finish = next(rivals), plainly
+    model, log, scores = finish(best)
+    if chains.log.weights is not None and is_confounded(model, parts, log):
+        finish = with_chances
+        model, log, scores = finish(best)
+    clues = Clues.of(parts[0], log.take(slice(len(parts[0]))))
+    if log.is_weighted and log.layout.hidden:  # The model has then found what the operator knew.
+        clues = clues._replace(knows_more=False, blindness=0.0)
+    for each in chain([(model, log, scores)], map(finish, rivals)):
+        yield Learned(*each, clues).take(rows.argsort())
 
 
-def _as_seen(
-    fit: ChainFit, parts: list[Chains], device: torch.device
-) -> tuple[StateSpace, Observed, Tensor]:
+def _last_pass(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finished:
+    return (_as_seen if fit.is_independent else _on_all_rows)(fit, parts, device)
+
+
+def _as_seen(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finished:
     """Plain regressions on the logged coordinates, with targets that are corrected for their noise."""
     model, features, logs = fit.model, fit.model.dynamics.features, []
     grams = moments = squares = fit.path.means.new_zeros(())
@@ -113,15 +126,13 @@ def _as_seen(
     return model, log, torch.cat(scores)
 
 
-def _on_all_rows(
-    fit: ChainFit, parts: list[Chains], device: torch.device
-) -> tuple[StateSpace, Observed, Tensor]:
+def _on_all_rows(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finished:
     """One pass. Each part adds its normal equations, which are solved whenever the rows have doubled."""
     model, hidden, logs, scores = fit.model, fit.layout.hidden, list[Observed](), []
     grams = information = moments = fit.path.means.new_zeros(())
     for count, chains in enumerate(parts, start=1):
         path = fit.path._replace(means=pad(chains.seen, (0, hidden))) if logs else fit.path
-        for _ in range(1 + bool(logs and hidden)):
+        for _ in range(2 if logs and hidden else 1):
             path = smooth(model, chains, path.means, refits=False).path
         found = Residuals.of(model, chains, path)
         sums = Sums.of(model, chains, found, device)

@@ -61,16 +61,15 @@ class PosteriorDraws:
         gaps = (
             torch.stack([problem.best(self.q + each) for each in draws]).mean(0)[:, None] - self.q
         )
-        worst = max(self._total(at_random, gaps), 1e-12)
-        in_log = self._total(policy, gaps) / worst
+        worst = max(float(problem.totals(at_random, gaps[:, :, None], self.starts)), 1e-12)
+        costs = torch.stack([gaps / worst, self.leaves, torch.ones_like(gaps)], dim=2)
+        in_log, steps_outside, steps = problem.totals(policy, costs, self.starts).tolist()
         # Nothing is known outside the log, so a step there counts as a random one.
-        outside = self._total(policy, self.leaves) / self._total(policy, torch.ones_like(gaps))
+        outside = steps_outside / steps
         loss = max(in_log + outside, 0.0)
 
-        from_noise = in_log - self._total(problem.greedy(learned), gaps) / worst
+        from_noise = in_log - float(
+            problem.totals(problem.greedy(learned), costs[:, :, :1], self.starts)
+        )
         remedy = EXPLORATION if is_uneven(logged) or outside > loss / 2 else TRANSITIONS
         return Forecast(loss, AGENTS if from_noise > loss / 3 else remedy, trust)
-
-    def _total(self, policy: Tensor, costs: Tensor) -> float:
-        q = self.problem.policy_q(policy, costs[:, :, None])[:, :, 0]
-        return float(self.starts @ (policy * q).sum(1))

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from mf_scale.dynamics.backup import AnchorSystem
 from mf_scale.dynamics.filtering import Filter
-from mf_scale.dynamics.reading import reward_units
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.iteration import FittedQ
 from mf_scale.model.function import KernelFunction, Stages
@@ -81,27 +80,26 @@ StoredMemory = Annotated[Memory, Codec(to_tree, _load)]
 
 
 def split_memory(fitted: FittedQ, summaries: Summaries) -> tuple[FittedQ, Memory | None]:
-    """Q of a lone population, and the memory if the fit was on more than that."""
+    """Q of a lone population with its forecast, and the memory if the fit was on more than that."""
     system = fitted.system
-    if not (isinstance(system, AnchorSystem) and system.lone and system.tracking):
+    if not isinstance(system, AnchorSystem):
         return fitted, None
+    forecast, averaging = system.review()
+    if not (system.alone and system.plan.filter):
+        return replace(fitted, system=replace(system, forecast=forecast)), None
     function, device = fitted.function(summaries), system.queries.device
-    tracker = system.tracking.filter.to(device)
-    if quota := tracker.quota:
-        price = quota.price * reward_units(system.problem).scale
-        tracker = replace(tracker, quota=replace(quota, price=price))
-    memory = Memory(tracker, function, system.uncertainty(fitted.fit))
+    memory = Memory(system.plan.filter.to(device), function, system.uncertainty(fitted.fit))
     tables: Iterable[Tensor] = [fitted.next_q]
     if stages := fitted.stages:
         each_stage = (slice(each, each + 1) for each in range(len(stages.intercepts)))
         tables = function.in_stages(system.queries, each_stage)
-    assert system.tracking.averaging is not None
-    averaging, coefficients, figures = system.tracking.averaging.to(device), [], []
+    lone, averaging = replace(system.alone(), forecast=forecast), averaging.to(device)
+    coefficients, figures = [], []
     for table in tables:
-        fit = system.lone.ridge.fit((averaging @ table).flatten())
+        fit = lone.ridge.fit((averaging @ table).flatten())
         coefficients.append(fit.solution.coefficients.clone())
         figures.append([fit.intercept, fit.amplitude])
     stages = stages and Stages(
         torch.stack(coefficients), *averaging.new_tensor(figures).T.contiguous()
     )
-    return replace(fitted, system=system.lone, fit=fit, stages=stages), memory
+    return replace(fitted, system=lone, fit=fit, stages=stages), memory

@@ -94,4 +94,5 @@ class Dynamics:
 
 def _targets(log: Observed, mean_reward: float, can_end: bool) -> Tensor:
     steps = (log.after - log.before)[:, : log.layout.moving]
-    return torch.column_stack([steps, log.rewards - mean_reward, *[1 - log.continues] * can_end])
+    endings = [1 - log.continues] if can_end else []
+    return torch.column_stack([steps, log.rewards - mean_reward, *endings])

@@ -13,6 +13,7 @@ from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.storage.records import stored
 
 SAMPLE = slice(MOST_SAMPLED)
+SHIFT = 1e-4  # For derivatives by finite differences.
 _COLUMNS = "before", "after", "action", "rewards", "continues", "allowed", "weights"
 _DECAY = 0.3  # Of a term's size with each degree, so that a wavy effect needs strong evidence.
 

@@ -1,5 +1,6 @@
 """Adjusts the fitted rewards for what the log leaves uncertain, and estimates the policy's loss."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,102 +18,97 @@ from mf_scale.dynamics.learning import Learned
 from mf_scale.dynamics.loss import Forecast, PosteriorDraws
 from mf_scale.dynamics.model import Dynamics
 from mf_scale.dynamics.observed import SAMPLE, Observed
+from mf_scale.dynamics.reading import Units
+from mf_scale.fqi.problem import IterationOptions
 from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
 
 _DRAWS, _PROBES = 32, slice(1024)
-_UNCERTAINTY_COST = 0.1  # Of a step, per unit of pessimism and in its own deviations.
 _INSIDE_QUANTILE = 0.97
 _SETTLING_STEPS = 12
 _LEAST_GAIN = 0.01  # A filter must take this much variance off the coordinates.
 
 
 @stored()
-class Tracking(NamedTuple):
-    """For a policy with memory.
+class Plan(NamedTuple):
+    """What Q-iteration needs, in the units of the logged rewards.
 
     Attributes:
+        problem: it has the adjusted rewards.
+        scatter: the deviation of a logged Bellman target.
+        noise: the total variance of the sampling noise that is drawn afresh at each step.
         logged: the states of a sample of the rows.
-        averaging: (M, M) turns Q at the anchors into that of their populations alone.
-    """
-
-    filter: Filter
-    logged: Tensor
-    averaging: Tensor | None
-
-
-@stored()
-class Plan(NamedTuple):
-    """`problem` has the adjusted rewards. `scatter` is the deviation of a logged Bellman target.
-
-    `noise` is the total variance of the sampling noise that is drawn afresh at each step.
+        filter: for a policy with memory.
     """
 
     problem: AnchorProblem
-    forecast: Forecast | None
     scatter: float
-    tracking: Tracking | None
     noise: float
+    logged: Tensor
+    filter: Filter | None
+
+
+@stored()
+class Review(NamedTuple):
+    """`averaging` is (M, M), and turns Q at the anchors into that of their populations alone."""
+
+    forecast: Forecast
+    averaging: Tensor
 
 
 def make_plan(
     learned: Learned,
-    starts: Tensor | None,
-    gamma: float,
+    starts: Tensor,
+    options: IterationOptions,
     pessimism: float,
-    is_endless: bool,
+    units: Units,
     seed: int,
-) -> Plan:
-    """The rows are in random order. The forecast and the averaging need `starts`, where runs begin."""
+) -> tuple[Plan, Callable[[], Review]]:
+    """The plan, and a function that reviews it for runs from the `starts`. The rows are shuffled."""
     model, log, _, clues = learned
-    dynamics, operator = model.dynamics, model.operator
-    assert operator is not None
-    sample, problem = log.take(SAMPLE), AnchorProblem.of(log, dynamics, gamma, model.has_narrow_log)
+    dynamics, sample = model.dynamics, log.take(SAMPLE)
+    problem = AnchorProblem.of(log, dynamics, options.gamma, model.has_narrow_log)
     q, pairs = problem.optimal_q(problem.rewards), log.design.at_each(problem.anchors)
     reached = dynamics(*pairs).draws.mean(0)
-
     step_errors = _step_errors(problem, dynamics, dynamics.features(*pairs), q, reached, seed)
     errors = problem.policy_q(problem.greedy(q), step_errors)
     errors = errors - errors.mean(1, keepdim=True)
 
-    habits = Habits(problem, operator, sample)
+    assert model.operator is not None
+    habits = Habits(problem, model.operator, sample)
     trust = habits.trust(q, errors)
-    lean = habits.lean(trust, q, errors, leaving(problem.anchors, sample, seed))
-    leaned = problem.rewards + pessimism * lean
+    leaned = problem.rewards + pessimism * habits.lean(trust, q, errors)
     leaned_q = problem.optimal_q(leaned, q)
     leaves = leaving(reached, sample, seed).view_as(q)
-    deviations = step_errors.square().mean(2).sqrt()
-    unusual = (deviations - deviations.amin(1).quantile(0.5)).clamp_min(0)
-    rewards = leaned - pessimism * (_UNCERTAINTY_COST * unusual + habits.wariness * leaves)
-    quota = habits.quota(q, clues, trust, pessimism)
+    rewards = leaned - pessimism * habits.wariness * leaves
+    quota = habits.quota(q, clues, trust, pessimism * units.scale)
     rewards, cautious_q = habits.upheld(rewards, leaned_q, quota, pessimism)
 
-    tracker, tracking, forecast = Filter.of(model, problem.metric), None, None
-    noise, layout = model.noise.covariance.clone(), dynamics.layout
-    if (is_partial := layout.lags or layout.hidden) or model.has_runs:
-        noise = _settled_noise(tracker, sample)
+    tracker, noise = Filter.of(model, problem.metric), model.noise.covariance
+    is_partial = bool(log.layout.lags or log.layout.hidden)
+    settled = _settled_noise(tracker, sample) if is_partial or model.has_runs else noise
+    filters = is_partial or bool((noise - settled).trace() > _LEAST_GAIN)
     # Near a deadline, slow benefits no longer count.
-    if model.has_runs and is_endless and quota.binds(sample.before):
+    if model.has_runs and not options.horizon and quota.binds(sample.before):
         tracker = replace(tracker, quota=quota)
-    if is_partial or (model.noise.covariance - noise).trace() > _LEAST_GAIN:
-        weights = None if starts is None else averaging(problem, cautious_q, model, starts, seed)
-        tracking = Tracking(tracker, sample.before, weights)
-    elif tracker.quota:
-        tracking = Tracking(tracker, sample.before, None if starts is None else identity(q.T))
-    # The filter trusts the model, so only half of what it takes off the noise is counted.
-    seen = slice(layout.seen)
-    noise[seen, seen] = (noise[seen, seen] + model.noise.covariance) / 2
-    if starts is not None:
-        worlds = PosteriorDraws(problem, leaned_q, errors, leaves, problem.shares(starts))
-        forecast = worlds.forecast(cautious_q, noise, habits.chances, trust)
+
+    def review() -> Review:
+        # The filter trusts the model, so only half of what it takes off the noise is counted.
+        unknown, seen = settled.clone(), slice(len(noise))
+        unknown[seen, seen] = (settled[seen, seen] + noise) / 2
+        draws = PosteriorDraws(problem, leaned_q, errors, leaves, problem.shares(starts))
+        weights = averaging(problem, cautious_q, model, starts, seed) if filters else identity(q.T)
+        return Review(draws.forecast(cautious_q, unknown, habits.chances, trust), weights)
+
     scatter = float(Backups.of(log.take(_PROBES), dynamics, problem, q).errors.std())
-    return Plan(
-        replace(problem, rewards=rewards),
-        forecast,
-        scatter,
-        tracking,
-        float(model.noise.covariance.trace()),
+    plan = Plan(
+        problem=replace(problem, rewards=units.origin + units.scale * rewards),
+        scatter=max(units.scale * scatter, 1e-300),
+        noise=float(noise.trace()),
+        logged=sample.before,
+        filter=tracker if filters or tracker.quota else None,
     )
+    return plan, review
 
 
 def _settled_noise(tracker: Filter, sample: Observed) -> Tensor:

@@ -24,15 +24,11 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import RESOLUTION, context_scaling
 from mf_scale.embedding.views.directions import clearest_of
 from mf_scale.embedding.views.latent import LatentView
-from mf_scale.embedding.views.polynomials import squashed_polynomial
-from mf_scale.ridge.algebra import by_action, contrasts
-from mf_scale.ridge.evidence import BlockRidge, weights_of
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 
 _FEWEST_CLEAR, _MOST_CLEAR, _ROWS_PER_CLEAR = 16, 160, 24
 _DRIFTING = 2  # A variance, over that of sampling noise.
-_MOST_CONTRASTS = 4
 _LEAST_FOLLOWED = 0.03
 _ROUGHNESS = 0.1  # The cost of the embedding's squared weights, over its total noise.
 
@@ -83,27 +79,26 @@ def search(
     drifts = moments.before.var(0) > _DRIFTING * summaries.noise.moments.cpu() + RESOLUTION
     drifts = drifts.view(2, -1).any(0) & ~relevant
 
-    def space(columns: Tensor, uses_embedding: bool) -> _Space:
-        return _Space.of(summaries, states, reached, log, blank, columns, uses_embedding, steered)
-
+    source = _Source(summaries, states, reached, log, blank)
     steered = context.new_zeros(context.shape[1])
+    plain = source.space(relevant, steered, uses_embedding=False)
     if len(steered):
         earlier = torch.from_numpy(summaries.context[around.populations.ravel()])
         earlier = blank.with_context(earlier[:, :0], earlier).unflatten(0, (len(log), -1))
         actions = around.actions[:, 1:].where(torch.from_numpy(around.populations >= 0), -1)
-        steered = are_steered(
-            space(relevant, False).log, contexts[0], contexts[1], earlier, actions
-        ).to(steered)
-    spaces = [space(relevant, False), space(~drifts, True)]
+        steered = are_steered(plain.log, contexts[0], contexts[1], earlier, actions).to(steered)
+    if steered.any():
+        plain = source.space(relevant, steered, uses_embedding=False)
+    embedded = source.space(~drifts, steered, uses_embedding=True)
     has_runs, tried = bool((around.populations[:, 0] >= 0).mean() > 0.5), list[Found]()
 
     def candidates() -> Iterator[tuple[_Space, Coordinates]]:
-        for each in spaces:
+        for each in (plain, embedded):
             if each.log.width and (found := find_coordinates(each.log, each.roughness, gamma)):
                 yield each, found
-        if has_runs and not tried and spaces[0].log.width:
+        if has_runs and not tried and plain.log.width:
             # The state is then a hidden cause, and the clearest direction is the best look at it.
-            yield spaces[0], Coordinates.first_of(spaces[0].log)
+            yield plain, Coordinates.first_of(plain.log)
 
     for (view, clear, _), coordinates in candidates():
         coordinates = coordinates._replace(curves=coordinates.curves[:, :rank].contiguous())
@@ -112,35 +107,22 @@ def search(
         view = replace(view, basis=basis, curves=coordinates.curves, errors=errors, limit=rank)
         weights = fit_local_noise(view, summaries, states, clear.before @ coordinates.basis)
         view, seen = replace(view, local_noise=weights), sample.width
-        prompt = _without_delays(replace(sample, layout=Layout(seen)), around.actions[:, 1:])
-        if not steered.all() and (effects := fit_effects(prompt, *contexts)):
+        sample = replace(sample, layout=Layout(seen))
+        if not steered.all() and (effects := fit_effects(sample, *contexts)):
             view = replace(view, bumps=effects.quadratics, effects=effects.weights)
             before, after = (
                 torch.cat([own, effects(context)], dim=1)
-                for own, context in zip((prompt.before, prompt.after), contexts, strict=True)
+                for own, context in zip((sample.before, sample.after), contexts, strict=True)
             )
-            prompt = replace(
-                prompt, before=before, after=after, layout=Layout(seen, context=view.width - seen)
+            sample = replace(
+                sample, before=before, after=after, layout=Layout(seen, context=view.width - seen)
             )
-        dynamics = Dynamics.rough(prompt, Features.fit(prompt, len(prompt)))
-        verdict = check(prompt, dynamics, spaces[-1].log.before, gamma)
-        tried.append(Found(view, verdict, prompt, has_runs))
+        dynamics = Dynamics.rough(sample, Features.fit(sample, len(sample)))
+        verdict = check(sample, dynamics, embedded.log.before, gamma)
+        tried.append(Found(view, verdict, sample, has_runs))
         if tried[-1].verdict.fault is None:
             break
     return min(tried, key=lambda each: each.verdict.excess, default=None)
-
-
-def _without_delays(log: Observed, earlier: Tensor) -> Observed:
-    """Takes off what the earlier actions did. The whole model will know them, but a rough one does not."""
-    k, past = log.layout.seen, log.design.lasting[earlier]
-    past = (past - past.mean(0)) @ contrasts(past[:, 0])[:, :_MOST_CONTRASTS]
-    late = [each for lag in past.unbind(1) for each in (lag, by_action(log.before[:, :k], lag))]
-    targets = torch.column_stack([(log.after - log.before)[:, :k], log.rewards])
-    fit = BlockRidge.fit([*late, log.taken, squashed_polynomial(log.before, 2)], targets)
-    design = torch.cat(late, dim=1)
-    effects = design @ weights_of(fit.posteriors)[: design.shape[1]]
-    steps = effects[:, :k] * log.continues[:, None]
-    return replace(log, after=log.after - steps, rewards=log.rewards - effects[:, k])
 
 
 def _are_flags(moments: Tensor) -> Tensor:
@@ -157,22 +139,22 @@ class _Space(NamedTuple):
     log: Observed
     roughness: Tensor
 
-    @classmethod
-    def of(
-        cls,
-        summaries: Summaries,
-        states: np.ndarray,
-        reached: np.ndarray,
-        log: Observed,
-        blank: LatentView,
-        columns: Tensor,
-        uses_embedding: bool,
-        steered: Tensor,
-    ) -> "_Space":
+
+class _Source(NamedTuple):
+    """The arguments of `search`, and a view that so far only scales the context."""
+
+    summaries: Summaries
+    states: np.ndarray
+    reached: np.ndarray
+    log: Observed
+    blank: LatentView
+
+    def space(self, columns: Tensor, steered: Tensor, uses_embedding: bool) -> _Space:
         """Flags choose the agents' `columns`, and the context's that count as part of the population."""
+        summaries, states, reached, log, blank = self
         moments = summaries.read(states, CPU, moments=True)[0]
         own = moments.shape[1]
-        width = own + uses_embedding * summaries.embedder.features
+        width = own + summaries.embedder.features if uses_embedding else own
         view = replace(blank, mean=(mean := moments.new_zeros(width)))
 
         def read(numbers: np.ndarray) -> Tensor:
@@ -200,7 +182,8 @@ class _Space(NamedTuple):
         )
         directions = found.new_zeros(len(scales), len(found)).index_put_((used,), found)
         most = min(max(len(states) // _ROWS_PER_CLEAR, _FEWEST_CLEAR), _MOST_CLEAR)
-        clear = slice(max(int((signal[:most] > 0.01).cumprod(0).sum()), int(variances[0] > 0.5)))
+        fewest = 1 if variances[0] > 0.5 else 0
+        clear = slice(max(int((signal[:most] > 0.01).cumprod(0).sum()), fewest))
         directions = directions[:, clear] * variances[clear].rsqrt()
         basis = scales[:, None] * directions
         before = table @ directions + shift[width:] @ basis[width:]
@@ -209,4 +192,5 @@ class _Space(NamedTuple):
         after = torch.cat([read(reached[rows]) @ basis for rows in spans(len(reached), 512)])
         log = replace(log, before=before, after=after, noise=basis.T @ noise @ basis)
         weights, total_noise = basis[own:width], noise.diagonal()[own:].sum()
-        return cls(replace(view, basis=basis), log, _ROUGHNESS * total_noise * weights.T @ weights)
+        roughness = _ROUGHNESS * total_noise * weights.T @ weights
+        return _Space(replace(view, basis=basis), log, roughness)

@@ -11,7 +11,8 @@ from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.behaviour import LoggingPolicy
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.independent import SamplingErrors
-from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
+from mf_scale.dynamics.observed import SHIFT
+from mf_scale.dynamics.state_space import Linearised, StateSpace
 from mf_scale.ridge.algebra import identity
 
 

@@ -12,11 +12,10 @@ from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import factors
 from mf_scale.dynamics.local_noise import LocalNoise
 from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Observed
+from mf_scale.dynamics.observed import SHIFT, Observed
 from mf_scale.embedding.views.bumps import with_bumps
 from mf_scale.ridge.algebra import identity
 
-SHIFT = 1e-4  # For derivatives by finite differences.
 _LEAST_REWARD_NOISE = 0.1  # Of the variance that sampling noise gives it. Slopes are never exact.
 
 
@@ -88,7 +87,7 @@ class Linearised(NamedTuple):
         shown = off[at], (off[at + 1] + errors[:, :k]) * rows.continues[:, None]
         surprises = (torch.stack(shown, dim=1) * of_reward[:, None, :k]).sum(2)
         errors[:, d] -= surprises @ model.on_sample
-        loadings = of_reward * (not chains.are_short)
+        loadings = torch.zeros_like(of_reward) if chains.are_short else of_reward.clone()
         loadings[:, :k] *= 1 - model.on_sample.sum()
 
         # A weight that had seen the error it weighs would bias the fit, so none looks ahead.

@@ -11,7 +11,8 @@ from torch import Tensor
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains
 from mf_scale.dynamics.features import Features, factors
-from mf_scale.dynamics.state_space import SHIFT, Linearised, StateSpace
+from mf_scale.dynamics.observed import SHIFT
+from mf_scale.dynamics.state_space import Linearised, StateSpace
 from mf_scale.ridge.algebra import identity
 from mf_scale.ridge.evidence import Posterior, precision_factor, weights_of
 from mf_scale.runtime.blocks import spans

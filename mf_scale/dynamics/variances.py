@@ -44,7 +44,8 @@ def with_noise(
     products = (whole + surprises @ model.on_sample) @ surprises
     shares = (products / (surprises.square().sum(0) + 1e-3 * whole @ whole + 1e-12)).clamp(0, 1)
     shares *= (shares * products == (shares * products).max()) & (shares > _LEAST_ON_SAMPLE)
-    shares *= model.on_sample.any()  # Once the reward places the states, it cannot judge them.
+    if not model.on_sample.any():  # Once the reward places the states, it cannot judge them.
+        shares = model.on_sample
 
     # Only the middle of a chain tells sampling noise from the shocks.
     middle, noise = chains.at[~chains.is_first], model.noise

@@ -127,12 +127,10 @@ class LearnedPolicy(Policy):
             chosen = Hyperparameters(own, ridge)
             plan = plan_solver(config.solver, problem.size(spec.view.width))
             originals, pessimism = data.originals[rows], config.pessimism
-            system = prepare_backup(
-                problem, summaries, originals, chosen, pessimism, plan, only_decides=True
-            )
+            system = prepare_backup(problem, summaries, originals, chosen, pessimism, plan)
             fitted = fit_q(system, warm_start=newton_targets)
-            tracking = system.tracking if isinstance(system, AnchorSystem) else None
-            tracker = tracking.filter.to(device) if tracking else None
+            tracker = system.plan.filter if isinstance(system, AnchorSystem) else None
+            tracker = tracker and tracker.to(device)
             function = fitted.function(summaries)
             return _greedy(function, tracker, problem.labels, summaries, data), fitted.stop
 

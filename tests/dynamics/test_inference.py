@@ -8,7 +8,6 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal
 
-from mf_scale.dynamics import independent
 from mf_scale.dynamics.banded import ChainPosterior
 from mf_scale.dynamics.chains import Chains, are_first
 from mf_scale.dynamics.features import Features
@@ -129,8 +128,7 @@ def test_the_banded_posterior_is_the_dense_one(count, width, keep):
     assert found.log_determinant == pytest.approx(np.linalg.slogdet(precision)[1])
 
 
-def test_the_smoother_is_that_of_rauch_tung_and_striebel(true_model, monkeypatch):
-    monkeypatch.setattr(independent, "_RIDGE", 1e12)  # The first states stay Gaussian.
+def test_the_smoother_is_that_of_rauch_tung_and_striebel(true_model):
     episodes = [episode(seed) for seed in range(2, 8)]
     chains = chains_of(episodes)
     found = smooth(true_model, chains, torch.zeros(len(chains.seen), 3).double())
@@ -144,7 +142,7 @@ def test_the_smoother_is_that_of_rauch_tung_and_striebel(true_model, monkeypatch
 
 
 def filtered(model, seen, sizes, actions):
-    tracker = Filter.of(model, Metric(LAYOUT, torch.eye(11).double()))
+    tracker = Filter.of(model, Metric(torch.eye(5).double()))
     beliefs = [torch.zeros(1, tracker.width).double()]
     for step in zip(seen, sizes.astype(float), np.r_[-1, actions[:-1]], strict=True):
         beliefs.append(tracker(beliefs[-1], *(torch.tensor(each)[None] for each in step)))

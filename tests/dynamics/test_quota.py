@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose
 
 import mf_scale as mf
 from mf_scale.dynamics.clues import Clues
-from tests import needs
+from tests import alarms, needs
 from tests.dynamics.walks import chains_of, runs
 
-pytestmark = pytest.mark.filterwarnings("ignore:The policy may be poor")
+pytestmark = alarms.poor_policy
 
 
 @pytest.fixture(scope="module")
@@ -72,4 +72,4 @@ def test_a_debt_pays_out_the_share_that_is_owed(model):
 )
 def test_the_clues_in_a_walk(given, expected):
     chains = chains_of(runs(**given))
-    assert Clues.of(chains, chains.log) == expected
+    assert Clues.of(chains, chains.log)[:3] == expected
