@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,16 @@ from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.policies import Choices, GetLabels, Policy, Table, stands_for_its_model
-from mf_scale.model.inputs import as_batches
+from mf_scale.evaluation.policies import (
+    CROSS_FITTED,
+    Choices,
+    GetLabels,
+    Policy,
+    Table,
+    stands_for_its_model,
+)
+from mf_scale.model.inputs import as_batches, masks_of
 from mf_scale.model.statistics import column_statistics
-from mf_scale.policy.greedy import GreedyPolicy
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.runtime.text import on_one_line
 from mf_scale.storage.archive import write_archive
@@ -29,7 +35,6 @@ from mf_scale.storage.records import stored, to_tree
 from mf_scale.storage.trees import digest
 
 _ROUNDING = 1e-14  # A mean that equals a threshold on paper must not exceed it by rounding.
-_CROSS_FITTED = ", cross-fitted as the model has seen this log"
 _FLATTERED = (
     "The simple rule was made from this log, which may flatter it; take its value from assess, or "
     "evaluate it on data that its model has not seen."
@@ -137,7 +142,7 @@ class Rule:
 
     def choose(self, batches: list[Populations], allowed: Any = None) -> np.ndarray:
         """`predict` for populations whose columns are already matched."""
-        masks = GreedyPolicy.masks(cast(GreedyPolicy, self), batches, allowed)
+        masks = masks_of(batches, allowed, self.actions, self.schema)
         return self.actions_[self.numbers(batches, masks, [self.clauses])[0]]
 
     def numbers(
@@ -210,7 +215,7 @@ class Rule:
             meanings = [*map(repr, each.levels or [None]), "missing"]
             flags = dict(zip(each.features, meanings, strict=False))
             if context[column] in flags.keys() - {each.name}:
-                return each.name, "not " * (not is_above) + flags[context[column]]
+                return each.name, ("" if is_above else "not ") + flags[context[column]]
         return context[column], f"{side} {threshold:z,.15g}"
 
     def _done(self, clause: Clause) -> str:
@@ -257,6 +262,6 @@ class RulePolicy(Policy):
         found = rule.numbers(parts, allowed, [rule.clauses, *self._refits])
         whole, *folds = (Table(each, is_same) for each in found)
         if folds:
-            return Choices(folds, _CROSS_FITTED, self._doubts, whole=whole)
-        is_flattered = rule.fitted_on == mark_of(data.logged)
-        return Choices([whole], doubts=self._doubts + [_FLATTERED] * is_flattered)
+            return Choices(folds, CROSS_FITTED, self._doubts, whole=whole)
+        flattery = [_FLATTERED] if rule.fitted_on == mark_of(data.logged) else []
+        return Choices([whole], doubts=self._doubts + flattery)

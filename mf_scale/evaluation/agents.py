@@ -11,7 +11,7 @@ from mf_scale.control.stages import pilot_rows, sampled_steps
 from mf_scale.data.agents import AgentTransitions, read_states
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.policies import Choices, GetLabels, LoggingPolicy, Policy
+from mf_scale.evaluation.policies import Choices, GetLabels, Logged, Policy
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.evaluation.returns import horizon_of
 from mf_scale.model.inputs import as_batches
@@ -48,9 +48,7 @@ def estimate_in_model(
     """From the first states of the log's episodes."""
     policy, *rest = policies
     is_possible = (
-        not horizon
-        and gamma == policy.gamma
-        and all(isinstance(each, LoggingPolicy) for each in rest)
+        not horizon and gamma == policy.gamma and all(isinstance(each, Logged) for each in rest)
     )
     if not isinstance(policy, AgentsPolicy) or not is_possible:
         raise InputError(

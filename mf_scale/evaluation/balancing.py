@@ -19,7 +19,7 @@ _UNSEEN_EFFECT = 5.0
 _LEAST_SHARE = 0.05
 
 
-class BalancingFeatures:
+class Balancing:
     """The populations' descriptors, and how likely the policy was to act as the log did.
 
     They are scaled so that their coefficients take a ridge penalty of 1. The descriptors and the
@@ -29,18 +29,16 @@ class BalancingFeatures:
 
     def __init__(self, data: EvaluationData) -> None:
         steps, rows = data.steps, pick_rows(len(data.steps), _MOST_ROWS, data.seed)
-        self._data, self._numbers = data, (steps.state, steps.next_state)
-        reader = Descriptors.fit(data.summaries, steps.state[rows])
-        self.descriptors = [reader.read(data.summaries, each) for each in self._numbers]
+        self._data, reader = data, Descriptors.fit(data.summaries, steps.state[rows])
+        self.descriptors = [reader.read(data.summaries, each) for each in data.ends]
         sample = self.descriptors[0][rows]
         self.region = data.actions.regions[data.action]
         self.behaviour = BehaviourPolicy.fit(sample, self.region, data.fold, rows, data.seed)
         self.shares = [self.behaviour.shares(each, data.fold) for each in self.descriptors]
         self._centre, scales = sample.mean(0, dtype=np.float64), deviations(sample)
         directions = np.linalg.svd((sample - self._centre) / scales, full_matrices=False)[2]
-        self._basis = (
-            (directions[:_MOST_DIRECTIONS] / scales).T * _UNSEEN_EFFECT / len(steps) ** 0.5
-        )
+        self._scale = _UNSEEN_EFFECT / len(steps) ** 0.5
+        self._basis = (directions[:_MOST_DIRECTIONS] / scales).T * self._scale
         self.width = self._basis.shape[1] + 2
 
     def logged(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
@@ -49,24 +47,21 @@ class BalancingFeatures:
             policy, rows, 0, self._data.actions.in_region[self._data.action[rows]]
         )
 
-    def before(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
-        """At the rows' states, averaged over the policy's actions."""
-        return self._features(policy, rows, 0)
-
-    def after(self, policy: Choices, rows: np.ndarray) -> np.ndarray:
-        """Likewise at their next states."""
-        return self._features(policy, rows, 1)
+    def under(self, policy: Choices, stage: Choices, rows: np.ndarray, end: int) -> np.ndarray:
+        """At the states (0) or next states (1), averaged over the actions of one of its stages."""
+        return self._features(policy, rows, end, self._regions(stage, rows, end))
 
     def _features(
-        self, policy: Choices, rows: np.ndarray, end: int, taken: np.ndarray | None = None
+        self, policy: Choices, rows: np.ndarray, end: int, taken: np.ndarray
     ) -> np.ndarray:
         of_states = (self.descriptors[end][rows] - self._centre) @ self._basis
-        if not policy.tables:
-            return np.pad(of_states, [(0, 0), (0, 2)])
-        # Each row is given to the refit that has not seen it, which cannot have copied its action.
-        chosen = policy.at(self._numbers[end][rows], self._data.fold[rows])
-        chosen = chosen @ self._data.actions.in_region
-        agreement = chosen * (chosen if taken is None else taken)
+        agreement = self._regions(policy, rows, end) * taken
         over_behaviour = agreement / self.shares[end][rows].clip(min=_LEAST_SHARE)
-        scale = _UNSEEN_EFFECT / len(self._data.steps) ** 0.5
-        return np.column_stack([of_states, agreement.sum(1), scale * over_behaviour.sum(1)])
+        return np.column_stack([of_states, agreement.sum(1), self._scale * over_behaviour.sum(1)])
+
+    def _regions(self, policy: Choices, rows: np.ndarray, end: int) -> np.ndarray:
+        """Each row is given to the refit that has not seen it, which cannot have copied its action."""
+        data = self._data
+        if not policy.tables:
+            return np.zeros((len(rows), 1))
+        return policy.at(data.ends[end][rows], data.fold[rows]) @ data.actions.in_region

@@ -21,7 +21,7 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
 from mf_scale.embedding.timeline import Timeline
 from mf_scale.errors import InputError
-from mf_scale.evaluation.starts import find_starts
+from mf_scale.evaluation.starts import is_jumbled
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.encoding import Encoding
 from mf_scale.parallel.job import Job
@@ -31,7 +31,7 @@ from mf_scale.ridge.plan import SolverPlan, plan_solver
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import distinct
 
-_LEAST_TRANSITIONS = 4 * FOLDS
+_LEAST_TRANSITIONS, _ENOUGH_STARTS = 4 * FOLDS, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,11 +43,6 @@ class EvaluationData:
         logged, steps: the transitions as given, and with any levers at their nearest levels.
         actions, action: the actions that occur, and each transition's place among them.
         allowed: each population's flags for those actions, if the log has masks.
-        originals: the first transition that each is a copy of, or else its own number.
-        run: each transition's episode, or stretch of one. Runs are resampled whole.
-        fold: the part of the log that each transition is held out with.
-        starts: the transitions over whose states a value is averaged.
-        doubts: those that hold for any policy.
     """
 
     source: Source
@@ -59,11 +54,6 @@ class EvaluationData:
     actions: ActionSet
     action: np.ndarray
     allowed: np.ndarray | None
-    originals: np.ndarray
-    run: np.ndarray
-    fold: np.ndarray
-    starts: np.ndarray
-    doubts: list[str]
 
     @classmethod
     def of(
@@ -81,21 +71,23 @@ class EvaluationData:
         summaries = _summarised(matched, steps, config, encoding)
         given, allowed, levers = steps, summaries.allowed, None
         # Numbers that seldom repeat are a dial, unless a model takes them for labels.
-        is_dial = (
-            not encoding and steps.labels.dtype.kind == "f" and 2 * len(steps.labels) > len(steps)
-        )
+        seldom_repeat = steps.labels.dtype.kind == "f" and 2 * len(steps.labels) > len(steps)
+        is_dial = seldom_repeat and not encoding
         if like or is_dial or steps.labels.dtype.names or len(steps.labels) > MAX_ACTIONS:
             levers = like.refitted(steps) if like else Levers.fit(steps, None)
             steps, allowed = levers.snapped(steps, allowed)
-        originals = original_steps(summaries, steps)
-        run = independent_runs(steps, originals)
         logged, action = steps.logged_actions()
-        allowed = None if allowed is None else allowed[:, logged]
-        actions = ActionSet(steps.labels[logged], levers)
-        starts, doubts = find_starts(steps, summaries)
-        doubts += deadline_doubts(summaries, steps, config.iteration.horizon, config.seed)
-        rest = action, allowed, originals, run, assign_folds(run, config.seed), starts, doubts
-        return cls(source, matched, given, steps, config, summaries, actions, *rest)
+        return cls(
+            source=source,
+            matched=matched,
+            logged=given,
+            steps=steps,
+            config=config,
+            summaries=summaries,
+            actions=ActionSet(steps.labels[logged], levers),
+            action=action,
+            allowed=None if allowed is None else allowed[:, logged],
+        )
 
     @property
     def labels(self) -> np.ndarray:
@@ -110,6 +102,11 @@ class EvaluationData:
         return getattr(self.config.iteration.horizon, "steps", None)
 
     @property
+    def stages(self) -> int:
+        """Without a horizon, one stage follows itself."""
+        return self.horizon or 1
+
+    @property
     def endless_gamma(self) -> float:
         """The steps that count have a total weight of 1 / (1 - this)."""
         return self.config.iteration.gamma
@@ -121,6 +118,48 @@ class EvaluationData:
     @property
     def budget(self) -> Budget:
         return self.config.budget
+
+    @property
+    def ends(self) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of the populations before and after each step."""
+        return self.steps.state, self.steps.next_state
+
+    @cached_property
+    def originals(self) -> np.ndarray:
+        """The first transition that each is a copy of, or else its own number."""
+        return original_steps(self.summaries, self.steps)
+
+    @cached_property
+    def run(self) -> np.ndarray:
+        """Each transition's episode, or stretch of one. Runs are resampled whole."""
+        return independent_runs(self.steps, self.originals)
+
+    @cached_property
+    def fold(self) -> np.ndarray:
+        """The part of the log that each transition is held out with."""
+        return assign_folds(self.run, self.seed)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The transitions over whose states a value is averaged."""
+        return self.steps.first_rows(None if self.steps.episode is None else self.timeline.order)
+
+    @cached_property
+    def doubts(self) -> list[str]:
+        """Those that hold for any policy."""
+        doubts, copies = [], len(self.steps) - len(distinct(self.originals))
+        if is_jumbled(self.steps, self.summaries, self.timeline, copies):
+            doubts.append(
+                "The rows of the log's episodes are not in time order, so it is not known where each "
+                "began; sort the rows by time."
+            )
+        if len(self.starts) < _ENOUGH_STARTS:
+            doubts.append(
+                f"The value is over the first states of only {len(self.starts)} episodes, and may not "
+                "hold for others."
+            )
+        horizon = self.config.iteration.horizon
+        return doubts + deadline_doubts(self.summaries, self.steps, horizon, self.seed)
 
     @cached_property
     def problem(self) -> Problem:

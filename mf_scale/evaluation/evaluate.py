@@ -4,15 +4,13 @@ from typing import Any
 
 import torch
 
-from mf_scale.config import Config
 from mf_scale.data.agents import AgentTransitions
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.envs.environment import Environment
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.evaluation.agents import estimate_in_model
-from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.offline import estimate_offline
+from mf_scale.evaluation.offline import estimate_offline, prepared
 from mf_scale.evaluation.policies import Policy, as_policy
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.evaluation.rollouts import roll_out
@@ -65,12 +63,7 @@ def evaluate(
         return _warning_of_doubts(estimate_in_model(policies, data, gamma, horizon, seed))
     if isinstance(data, Transitions | Embedded):
         options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
-        encoding = next((each.encoding for each in policies if each.encoding), None)
-        if outliers is None:
-            outliers = "keep" if any(each.outliers == "keep" for each in policies) else "refuse"
-        config = Config.parse(options | {"gamma": gamma, "horizon": horizon, "outliers": outliers})
-        levers = next((each.levers for each in policies if each.levers), None)
-        log = EvaluationData.of(data, config, encoding, levers)
+        log = prepared(policies, data, gamma=gamma, horizon=horizon, outliers=outliers, **options)
         estimates = estimate_offline(policies, log)
     elif hasattr(data, "reset") and hasattr(data, "step"):
         episodes = whole_number("episodes", episodes, least=2)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS
@@ -16,16 +15,22 @@ from mf_scale.dynamics.memory import beliefs_along
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import View
 from mf_scale.errors import InputError
-from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.policies import Choices, GetLabels, Policy, Table
+from mf_scale.evaluation.policies import (
+    CROSS_FITTED,
+    Choices,
+    GetLabels,
+    Policy,
+    Remembering,
+    Table,
+)
 from mf_scale.fqi.iteration import Stop, fit_q
 from mf_scale.fqi.problem import Problem
 from mf_scale.fqi.warm_start import newton_targets
 from mf_scale.model.encoding import Encoding
 from mf_scale.model.function import KernelFunction
 from mf_scale.model.spec import Hyperparameters
-from mf_scale.policy.greedy import GreedyPolicy
+from mf_scale.policy.greedy import GreedyPolicy, Recalled
 from mf_scale.ridge.plan import plan_solver
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
@@ -74,17 +79,17 @@ class LearnedPolicy(Policy):
     def _on_logged_histories(self, summaries: Summaries, data: EvaluationData) -> Choices:
         greedy = self.greedy
         steps = self.levers.snapped(data.logged, None)[0] if self.levers else data.logged
-        found, rewards = greedy.coverage.fingerprint.recognise(summaries, steps)
+        found, has_rewards = greedy.coverage.fingerprint.recognise(summaries, steps)
         overlap = found * self.summary["data"]["transitions"] / len(data.steps)
-        if overlap > _HARMLESS_OVERLAP and rewards is not None:
-            choices = self._cross_fitted(summaries, rewards, data)
+        if overlap > _HARMLESS_OVERLAP and has_rewards:
+            choices = self._cross_fitted(summaries, data)
             return replace(choices, tuned=self._tuned_for(data) if overlap > 0.9 else None)
         first, *later = (Choices([table]) for table in self._tables(summaries, data))
         if overlap <= _HARMLESS_OVERLAP:
             return replace(first, note=" on held-out data", later=later)
         doubt = (
             "The learned policy was fitted on these populations and actions with other rewards, so "
-            "this log may flatter it; evaluate it on data that it has not seen."
+            "this log may flatter it; give the rewards as they were, or data that it has not seen."
         )
         return replace(first, doubts=[doubt], later=later)
 
@@ -105,12 +110,10 @@ class LearnedPolicy(Policy):
             return Hyperparameters(spec.to(data.budget.device), self._settings["ridge"])
         return None
 
-    def _cross_fitted(
-        self, summaries: Summaries, rewards: np.ndarray, data: EvaluationData
-    ) -> Choices:
+    def _cross_fitted(self, summaries: Summaries, data: EvaluationData) -> Choices:
         """Each fold is judged by a refit of the model on the other folds."""
         config, greedy, device = self._refit_config(data), self.greedy, data.budget.device
-        spec, steps = greedy.function.spec.to(device), replace(data.logged, reward=rewards)
+        spec, steps = greedy.function.spec.to(device), data.logged
         fitted_on = self.summary["data"]["transitions"]
         shuffled = np.random.default_rng([data.seed, 8]).permutation(data.run.max() + 1)[data.run]
 
@@ -150,8 +153,7 @@ class LearnedPolicy(Policy):
                 f"Refits on parts of the log repeat only {agreement:.0%} of the learned policy's "
                 "decisions, so their value may not be its value; evaluate it on data that it has not seen."
             )
-        note = ", cross-fitted as the model has seen this log"
-        return replace(first, note=note, doubts=doubts, later=later)
+        return replace(first, note=CROSS_FITTED, doubts=doubts, later=later)
 
     def _refit_config(self, data: EvaluationData) -> Config:
         """The model's settings, without those that only suited the machine or the log of its fit."""
@@ -178,7 +180,10 @@ def _greedy(
     """One table or, for a function with stages, one for each step of the evaluation."""
     stages, used, is_same = [], data.steps.used(), data.same_actions(labels)
     if tracker:
-        beliefs = _beliefs(tracker, function.spec.view, is_same, summaries, data)
+        beliefs = recall(tracker, function.spec.view, labels, summaries, data).beliefs
+        believed = beliefs.new_zeros(len(summaries.sizes), tracker.metric.width)
+        for numbers, half in zip(data.ends, beliefs.chunk(2), strict=True):
+            believed[numbers] = tracker.points(half)
     if function.stages and data.horizon:
         left = np.minimum(np.arange(data.horizon, 0, -1), len(function.stages.intercepts))
         stages = [slice(each - 1, each) for each in left.tolist()]
@@ -186,7 +191,7 @@ def _greedy(
     for rows in spans(len(used), 2**14):
         numbers = used[rows]
         points = (
-            beliefs[numbers] if tracker else function.spec.read(summaries, numbers, data.budget)
+            believed[numbers] if tracker else function.spec.read(summaries, numbers, data.budget)
         )
         allowed = data.allowed_of(labels, numbers)
         found = function.in_stages(points, stages) if stages else [function.at(points)]
@@ -196,23 +201,24 @@ def _greedy(
     return [Table(each, is_same, tracker is not None) for each in picked]
 
 
-def _beliefs(
-    tracker: Filter, view: View, is_same: np.ndarray, summaries: Summaries, data: EvaluationData
-) -> Tensor:
-    """The filter's kernel input at each population, after the logged steps that led to it."""
-    steps = data.steps.take(data.timeline.order)
-    numbers, rows = np.concatenate([steps.state, steps.next_state]), np.arange(len(steps))
-    seen = view.read(summaries, numbers, data.budget)
-    # Stretches can be filtered side by side.
-    is_first = to_numpy(are_first(seen[: len(rows)], seen[len(rows) :], steps.terminal))
-    is_first = is_first | data.timeline.is_cut | (rows % _STRETCH == 0)
-    previous = np.concatenate([np.where(is_first, -1, rows - 1), rows])
-    logged = data.action[data.timeline.order]
-    taken = np.where(is_same.any(axis=0), is_same.argmax(axis=0), -1)[logged]
-    beliefs = beliefs_along(
-        tracker, seen, seen.new_tensor(summaries.sizes[numbers]), previous, np.tile(taken, 2)
+def recall(
+    tracker: Filter, view: View, labels: np.ndarray, summaries: Summaries, data: EvaluationData
+) -> Recalled:
+    """The beliefs at each row's state and then at each next state, after the logged steps before."""
+    order, numbers, rows = (
+        data.timeline.order,
+        np.concatenate(data.ends),
+        np.arange(len(data.steps)),
     )
-    points = seen.new_zeros(len(summaries.sizes), tracker.metric.width)
-    for own, part in zip((steps.state, steps.next_state), beliefs.chunk(2), strict=True):
-        points[own] = tracker.points(part)
-    return points
+    seen = view.read(summaries, numbers, data.budget)
+    before, after = (each[order] for each in seen.chunk(2))
+    is_first = to_numpy(are_first(before, after, data.steps.terminal[order])) | data.timeline.is_cut
+    # Stretches can be filtered side by side.
+    is_first |= (rows - np.maximum.accumulate(rows * is_first)) % _STRETCH == 0
+    previous = np.tile(rows, 2)
+    previous[order] = np.where(is_first, -1, np.roll(order, 1))
+    is_same = data.same_actions(labels)
+    taken = np.where(is_same.any(axis=0), is_same.argmax(axis=0), -1)[data.action]
+    sizes = seen.new_tensor(summaries.sizes[numbers])
+    beliefs = beliefs_along(tracker, seen, sizes, previous, np.tile(taken, 2))
+    return Recalled(seen, beliefs, previous >= 0)

@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from mf_scale.config import Config
 from mf_scale.embedding.views.latent import LatentView
-from mf_scale.evaluation.balancing import BalancingFeatures
-from mf_scale.evaluation.closed_loop import Remembering
+from mf_scale.evaluation.balancing import Balancing
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.finite import FiniteEvaluation
 from mf_scale.evaluation.fqe import FittedQEvaluation
-from mf_scale.evaluation.model_based import ANCHORS, MOST_GAMMA, ModelEvaluation
-from mf_scale.evaluation.policies import Choices, Policy
-from mf_scale.evaluation.results import NOISE, Estimate, Terms, exceeds
+from mf_scale.evaluation.model_based import MOST_GAMMA, ModelEvaluation
+from mf_scale.evaluation.policies import Choices, Policy, Remembering
+from mf_scale.evaluation.results import Estimate, Terms, exceeds
 from mf_scale.evaluation.returns import horizon_on, return_weights
 from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
@@ -26,11 +26,21 @@ from mf_scale.route import choose_model, choose_route
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.progress import Progress
 
-_POLICIES_AT_ONCE = 5  # Each can take 50 MB.
-_ENOUGH_STARTS, _ENOUGH_TRANSITIONS = 5, 20
+_POLICIES_AT_ONCE = 3  # Each can take 100 MB.
+_ENOUGH_TRANSITIONS = 20
 _CLEARLY = 3.5  # A disagreement, in standard deviations.
 _MOST_WIDER = 1.5  # Fitted dynamics that are any less sure do not suit the log.
-_NOISY = 0.7  # Sampling noise is then half of an estimate's variance.
+
+
+def prepared(
+    policies: Sequence[Policy], log: object, outliers: str | None, **options: Any
+) -> EvaluationData:
+    """The log, as the first model among the policies sees it."""
+    if outliers is None:
+        outliers = "keep" if any(each.outliers == "keep" for each in policies) else "refuse"
+    encoding = next((each.encoding for each in policies if each.encoding), None)
+    levers = next((each.levers for each in policies if each.levers), None)
+    return EvaluationData.of(log, Config.parse(options | {"outliers": outliers}), encoding, levers)
 
 
 def estimate_offline(policies: Sequence[Policy], data: EvaluationData) -> list[Estimate]:
@@ -59,11 +69,8 @@ class Methods:
         self._given = *given, route.model, route.solver, data.seed
         self._data = data
         self._chosen = known or choose_model(data.config, route, *given).hyperparameters
-        self.balancing, self.model = BalancingFeatures(data), None
-        if (
-            isinstance(view := self._chosen.spec.view, LatentView)
-            and data.endless_gamma <= MOST_GAMMA
-        ):
+        self.balancing, self.model, view = Balancing(data), None, self._chosen.spec.view
+        if isinstance(view, LatentView) and data.endless_gamma <= MOST_GAMMA:
             self.model = ModelEvaluation.of(data, view)
 
     def estimates(self, policies: Sequence[tuple[str, Choices]]) -> list[Estimate]:
@@ -94,18 +101,13 @@ class Methods:
 
     def _read(self, tuned: Hyperparameters) -> list[Tensor]:
         data = self._data
-        numbers = data.steps.state, data.steps.next_state
-        return [tuned.spec.read(data.summaries, each, data.budget) for each in numbers]
+        return [tuned.spec.read(data.summaries, each, data.budget) for each in data.ends]
 
     def _q_evaluation(self, policies: list[Choices]) -> dict[Choices, Terms]:
         data, terms = self._data, dict[Choices, Terms]()
         for by_action in (True, False):
             if alike := [each for each in policies if bool(each.tables) == by_action]:
-                method, (before, after) = (
-                    FiniteEvaluation if data.horizon else FittedQEvaluation,
-                    self._points,
-                )
-                fqe = method(data, self._tuned, self.balancing, before, after, by_action)
+                fqe = FittedQEvaluation(data, self._tuned, self.balancing, self._points, by_action)
                 for span in spans(len(alike), _POLICIES_AT_ONCE):
                     terms.update(zip(alike[span], fqe.solve(alike[span]), strict=True))
         return terms
@@ -117,11 +119,6 @@ class Methods:
         doubts += estimate.doubts + (self.model.doubts(name, policy) if self.model else [])
         if policy.controller and policy.controller.memory.filter.quota:
             doubts += _quota_doubts(name, policy.controller, is_run=direct is None)
-        if len(data.starts) < _ENOUGH_STARTS:
-            doubts.append(
-                f"The value is over the first states of only {len(data.starts)} episodes, and may not "
-                "hold for others."
-            )
         low, high = estimate.bounds
         value = float(np.clip(estimate.value, low, high))
         if abs(value - estimate.value) > 0.01 * (high - low) + estimate.rounding:
@@ -146,12 +143,7 @@ class Methods:
         direct = direct._replace(doubts=_few_transitions(name, terms))
         if model and model.can_follow(policy):
             modelled = _estimate(name, method, found := model.solve(policy), data)
-            # A policy can have finer detail than the anchors resolve.
-            is_resolved = np.linalg.norm(found.allowances[ANCHORS]) <= direct.deviation
-            is_sharp = modelled.deviation <= _MOST_WIDER * direct.deviation
-            # Only the dynamics correct for sampling noise.
-            is_noisy = np.linalg.norm(direct.allowances.get(NOISE, 0.0)) > _NOISY * direct.deviation
-            if is_resolved and (is_sharp or is_noisy):
+            if modelled.deviation <= _MOST_WIDER * direct.deviation:
                 return found, _checked(modelled, direct.less(modelled), "fitted Q-evaluation gives")
         return terms, direct
 

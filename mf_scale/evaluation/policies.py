@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from mf_scale.data.actions import ActionSet
 from mf_scale.data.arrays import as_numbers, to_numpy
@@ -14,8 +15,8 @@ from mf_scale.data.levers import Levers
 from mf_scale.data.populations import Populations
 from mf_scale.data.spaces import to_row
 from mf_scale.data.store import Store
+from mf_scale.dynamics.memory import Memory
 from mf_scale.errors import InputError
-from mf_scale.evaluation.closed_loop import Remembering
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.model.encoding import Encoding
 from mf_scale.model.spec import Hyperparameters
@@ -26,7 +27,21 @@ from mf_scale.runtime.sampling import distinct
 Method = TypeVar("Method")
 GetLabels = Callable[[], np.ndarray | None]
 
+CROSS_FITTED = ", cross-fitted as the model has seen this log"
 _AGENTS_AT_ONCE = 2**21
+
+
+class Remembering(NamedTuple):
+    """A policy with memory, and how it sees a log.
+
+    Attributes:
+        seen: its own coordinates of each transition's state.
+        is_same: (its actions, the log's) flags for which are which.
+    """
+
+    memory: Memory
+    seen: Tensor
+    is_same: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,21 +116,21 @@ class Policy(Protocol):
         """
 
 
-class _Logged(Enum):
+class _Marker(Enum):
     LOGGED = "the logging policy"
 
     def __repr__(self) -> str:
         return "mf.LOGGED"
 
 
-LOGGED = _Logged.LOGGED
+LOGGED, AS_LOGGED = _Marker.LOGGED, Choices([])
 
 
-class LoggingPolicy(Policy):
+class Logged(Policy):
     name = LOGGED.value
 
     def choices(self, data: EvaluationData) -> Choices:
-        return Choices([])
+        return AS_LOGGED
 
     def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
         raise InputError("a simulator has no logging policy; evaluate mf.LOGGED on a log.")
@@ -191,7 +206,7 @@ def as_policy(given: Any, argument: str = "policy") -> Policy:
     if isinstance(given, Constant):
         return ConstantPolicy(given)
     if given is LOGGED:
-        return LoggingPolicy()
+        return Logged()
     if callable(given):
         return FunctionPolicy(given)
     raise InputError(

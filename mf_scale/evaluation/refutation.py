@@ -72,16 +72,12 @@ class Refutation:
     def _owed(self) -> Tensor:
         """(R,) the shares of the actions whose use the model may have missed."""
         # With a deadline, the problem may have no discount.
-        problem, log, clues = (
-            replace(self._problem, gamma=self._endless_gamma),
-            self._log,
-            self._clues,
-        )
+        problem = replace(self._problem, gamma=self._endless_gamma)
+        log, clues = self._log, self._clues
         habits = Habits(problem, self._operator, log.take(SAMPLE))
         unseen = habits.unseen(q := problem.optimal_q(problem.rewards))
-        modelled, logged = residuals(
-            log.taken, torch.stack([self._expected.rewards, log.rewards], 1)
-        ).var(0)
+        rewards = torch.stack([self._expected.rewards, log.rewards], 1)
+        modelled, logged = residuals(log.taken, rewards).var(0)
         if modelled < _LEAST_EXPLAINED * logged:  # Then the whole state may be unseen.
             clues = clues._replace(blindness=1.0)
         return habits.quota(q, clues, 0, 0).owed(habits.sample.before).mean(0) * (unseen > _UNSEEN)

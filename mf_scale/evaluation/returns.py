@@ -26,7 +26,7 @@ def return_weights(data: EvaluationData) -> np.ndarray:
         order = data.steps.in_time_order()
         lasts = order[np.roll(ages[order] == 0, -1)]
         are_whole = (data.steps.terminal[lasts] | (ages[lasts] + 1 >= data.horizon)).all()
-        return weights * (ages < data.horizon) * are_whole
+        return np.where(are_whole & (ages < data.horizon), weights, 0.0)
     # Against even weights on all rows.
     variance = len(weights) * (weights @ weights) * (1 - data.gamma) ** 2
     return weights * min(max(_MOST_VARIANCE / variance, len(data.starts) / _ENOUGH_EPISODES), 1)
@@ -37,7 +37,7 @@ def horizon_of(gamma: float, horizon: int | None) -> str:
     if gamma == 0 or horizon == 1:
         return "A value is the reward of the first step alone."
     if horizon:
-        discounted = f", discounted by {gamma:g} per step" * (gamma < 1)
+        discounted = f", discounted by {gamma:g} per step" if gamma < 1 else ""
         return f"A value is the sum of the first {horizon:,} rewards{discounted}."
     steps = math.ceil(math.log(1 - _COUNTED) / math.log(gamma))
     return (

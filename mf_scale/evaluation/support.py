@@ -9,7 +9,7 @@ from torch import Tensor
 from mf_scale.coverage.behaviour import rarity
 from mf_scale.coverage.descriptors import are_outliers
 from mf_scale.coverage.neighbours import Neighbours
-from mf_scale.evaluation.balancing import BalancingFeatures
+from mf_scale.evaluation.balancing import Balancing
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Choices
 from mf_scale.evaluation.results import Terms, exceeds
@@ -27,7 +27,7 @@ class Support:
     """Finds the actions that the log avoided, at some starts and some next states."""
 
     def __init__(
-        self, data: EvaluationData, balancing: BalancingFeatures, before: Tensor, after: Tensor
+        self, data: EvaluationData, balancing: Balancing, before: Tensor, after: Tensor
     ) -> None:
         self._data, self._balancing, self._before, self._after = data, balancing, before, after
         self._references = pick_rows(len(before), _MOST_REFERENCES, data.seed)

@@ -13,6 +13,7 @@ from mf_scale.data.containers import unpacked
 from mf_scale.data.names import ColumnNames
 from mf_scale.data.populations import Populations, as_masks, as_populations
 from mf_scale.data.schema import Schema
+from mf_scale.errors import InputError
 
 
 class Fitted(Protocol):
@@ -43,6 +44,28 @@ def as_batches(
     from mf_scale.tables.queries import matched  # pyarrow and pandas load only for tables.
 
     return matched(unpacked(given), schema, context, memory, labels, actions)
+
+
+def masks_of(
+    batches: list[Populations], given: Any, actions: ActionSet, schema: Schema | None
+) -> np.ndarray | None:
+    """(m, A) flags for the allowed actions: those `given`, or else any that the populations have."""
+    columns = actions.mask_labels
+    if given is not None:
+        allowed = as_allowed(given, columns, schema, sum(map(len, batches)))
+    elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:
+        allowed = np.concatenate(masks)
+    else:
+        return None
+    if allowed.shape[1] != len(columns):
+        raise InputError(
+            f"allowed has {allowed.shape[1]} columns; give one for each of the model's "
+            f"actions, {columns.tolist()}."
+        )
+    allowed = actions.levers.allowed(allowed, actions.labels) if actions.levers else allowed
+    if not (possible := allowed.any(axis=1)).all():
+        raise InputError(f"allowed[{possible.argmin()}] forbids every action; allow at least one.")
+    return allowed
 
 
 def as_allowed(given: Any, labels: np.ndarray, schema: Schema | None, count: int) -> np.ndarray:

@@ -22,7 +22,7 @@ from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError
 from mf_scale.fqi.iteration import FittedQ
 from mf_scale.model.function import KernelFunction
-from mf_scale.model.inputs import as_allowed
+from mf_scale.model.inputs import masks_of
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.runtime.blocks import joined
@@ -68,7 +68,7 @@ class Recalled(NamedTuple):
     beliefs: Tensor
     is_used: np.ndarray
 
-    def take(self, rows: slice) -> "Recalled":
+    def take(self, rows: slice | np.ndarray) -> "Recalled":
         return Recalled(self.seen[rows], self.beliefs[rows], self.is_used[rows])
 
     def merged(self, remembered: Tensor, alone: Tensor) -> Tensor:
@@ -311,25 +311,7 @@ class GreedyPolicy:
         return place
 
     def masks(self, batches: list[Populations], given: Any) -> np.ndarray | None:
-        """(m, A) flags, if there are any."""
-        columns = self.actions.mask_labels
-        if given is not None:
-            allowed = as_allowed(given, columns, self.schema, sum(map(len, batches)))
-        elif masks := [batch.allowed for batch in batches if batch.allowed is not None]:
-            allowed = np.concatenate(masks)
-        else:
-            return None
-        if allowed.shape[1] != len(columns):
-            raise InputError(
-                f"allowed has {allowed.shape[1]} columns; give one for each of the model's "
-                f"actions, {columns.tolist()}."
-            )
-        allowed = self.levers.allowed(allowed, self.labels) if self.levers else allowed
-        if not (possible := allowed.any(axis=1)).all():
-            raise InputError(
-                f"allowed[{possible.argmin()}] forbids every action; allow at least one."
-            )
-        return allowed
+        return masks_of(batches, given, self.actions, self.schema)
 
 
 def _deviation(

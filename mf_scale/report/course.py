@@ -1,6 +1,5 @@
 """A few logged episodes, beside runs of the fitted dynamics from the same starts."""
 
-from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,15 +11,12 @@ from torch.nn.functional import pad
 from mf_scale.dynamics.filtering import Filter
 from mf_scale.dynamics.simulation import Step, simulate
 from mf_scale.dynamics.state_space import StateSpace
-from mf_scale.embedding.noise import square_root
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.errors import InputError
-from mf_scale.evaluation.closed_loop import SimulatedController
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.model_based import ModelEvaluation
-from mf_scale.evaluation.policies import Choices
-from mf_scale.evaluation.probes import nearest
-from mf_scale.report.assessment import Assessment
+from mf_scale.evaluation.walks import Choose, as_seen, normal, sampling_errors
+from mf_scale.report.findings import Findings
 from mf_scale.report.traits import Trait, traits_of
 from mf_scale.ridge.algebra import least_squares
 
@@ -28,8 +24,6 @@ _EPISODES, _TRAITS, _RUNS = 3, 2, 200
 _SHORT, _STEPS = 8, (20, 60)
 _WARM_UP, _CALIBRATED = 16, 512
 _MOST_UNEXPLAINED = 0.3  # Of a trait's variance. The dynamics say little about any other trait.
-
-Choose = Callable[[Tensor], Tensor]
 
 
 class Forecast(NamedTuple):
@@ -61,7 +55,7 @@ class Course(NamedTuple):
     steered: Forecast | None = None
 
     @classmethod
-    def of(cls, assessment: Assessment) -> "Course":
+    def of(cls, assessment: Findings) -> "Course":
         places, ages, lengths = _stretches(data := assessment.data)
         model, sample = assessment.fitted.model, assessment.sample
         is_logged = np.arange(lengths.max()) < lengths[:, None]
@@ -70,7 +64,7 @@ class Course(NamedTuple):
         found = traits_of(data, data.steps.state[np.append(known, rows)])
         traits = [k for each in sample.telling_traits() for k in found if k.name == each.name]
         table = np.reshape([each.values for each in traits], (len(traits), len(known) + rows.size))
-        reading = _Reading.fit(model.seen[known], table[:, : len(known)].T) if model else None
+        reading = _Reading.fit(model.seen[0][known], table[:, : len(known)].T) if model else None
         shown = reading.traits if reading else range(len(traits))[:_TRAITS]
         series = [Trait("reward", data.steps.reward[rows])] + [
             traits[k]._replace(values=table[k, len(known) :].reshape(rows.shape)) for k in shown
@@ -94,7 +88,7 @@ class Course(NamedTuple):
         predicted, steered = forecast(lambda _: next(logged)), None
         predicted.values[:, ~is_logged] = np.nan
         if model.can_follow(policy := assessment.choices):
-            steered = forecast(_acting(model, data, policy, sample.rows, steps, rng))
+            steered = forecast(model.actor(policy, rng))
         return course._replace(predicted=predicted, steered=steered)
 
 
@@ -129,12 +123,6 @@ def chains(data: EvaluationData) -> tuple[np.ndarray, np.ndarray]:
     return firsts, np.diff(firsts, append=len(data.steps))
 
 
-def drawn(chances: Tensor, rng: np.random.Generator) -> Tensor:
-    """A column for each row. The same random numbers give the same draws from like chances."""
-    below = chances.cumsum(1)
-    return (below < below[:, -1:] * torch.from_numpy(rng.random((len(below), 1)))).sum(1)
-
-
 def _stretches(data: EvaluationData) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Their places in the timeline, ages and lengths. How well they are predicted plays no part."""
     firsts, sizes = chains(data)
@@ -157,35 +145,13 @@ def _starts(
 ) -> Tensor:
     """Draws of the state at that place, from a filter. The smoothed state has seen what follows."""
     tracker = Filter.of(model.learned.model, model.problem.metric)
-    belief, taken = model.seen.new_zeros(1, tracker.width), -1
+    belief, taken = model.seen[0].new_zeros(1, tracker.width), -1
     for row in data.timeline.order[place - min(age, _WARM_UP) : place + 1]:
         size = belief.new_tensor([data.summaries.sizes[data.steps.state[row]]])
-        belief = tracker(belief, model.seen[row][None], size, torch.tensor([taken]))
+        belief = tracker(belief, model.seen[0][row][None], size, torch.tensor([taken]))
         taken = data.action[row]
-    errors = _normal(tracker.covariances(belief)[0], _RUNS, rng)
+    errors = normal(tracker.covariances(belief)[0], _RUNS, rng)
     return tracker.states(belief) + pad(errors, (0, tracker.columns - errors.shape[1]))
-
-
-def _acting(
-    model: ModelEvaluation,
-    data: EvaluationData,
-    policy: Choices,
-    rows: np.ndarray,
-    steps: int,
-    rng: np.random.Generator,
-) -> Choose:
-    """A policy without memory acts as it does at the most similar of those logged `rows`."""
-    space = model.learned.model
-    if own := policy.controller:
-        return SimulatedController(own, space, model.problem, model.seen, data.horizon, rng)
-    stages = iter(policy.in_time(steps))
-
-    def choose(states: Tensor) -> Tensor:
-        like = rows[nearest(_as_seen(space, states, rng), model.seen[rows])[:, 0]]
-        chances = torch.from_numpy(next(stages).own[data.steps.state[like]].astype(np.float64))
-        return drawn(chances + (1 - chances.sum(1, keepdim=True)) / chances.shape[1], rng)
-
-    return choose
 
 
 def _forecast(
@@ -200,7 +166,7 @@ def _forecast(
     values, regions, is_on = [], [], np.ones(len(starts), bool)
     for step in islice(simulate(model.dynamics, starts, choose, rng), steps):
         rewards = data.units.origin + data.units.scale * _noisy_rewards(model, step, rng)
-        traits = reading(_as_seen(model, step.states, rng), rng)
+        traits = reading(as_seen(model, step.states, rng), rng)
         values.append(np.where(is_on, torch.column_stack([rewards, traits]).numpy().T, np.nan))
         regions.append(np.where(is_on, data.actions.regions[step.actions.numpy()], -1))
         is_on &= rng.random(len(is_on)) < step.outcomes.continues.numpy()
@@ -212,26 +178,11 @@ def _noisy_rewards(model: StateSpace, step: Step, rng: np.random.Generator) -> T
     """With their own noise, and with what they take from the agents before and after the step."""
     dynamics, states, count = model.dynamics, step.states, len(step.states)
     taken, layout = dynamics.sample.design.effects[step.actions], dynamics.layout
-    shocks = _normal(dynamics.shocks, count, rng)[:, : layout.seen]
-    shifts = model.on_sample.norm() * _sampling(model, states, rng) + model.on_sample[1] * shocks
+    shocks = normal(dynamics.shocks, count, rng)[:, : layout.seen]
+    errors = sampling_errors(model, states, rng)
+    shifts = model.on_sample.norm() * errors + model.on_sample[1] * shocks
     shifts = pad(shifts, (0, states.shape[1] - layout.seen))
     change = dynamics.surface(states + shifts, taken) - dynamics.surface(states - shifts, taken)
-    normal = torch.from_numpy(rng.standard_normal((count, 1)))
-    noise = change / 2 + normal * dynamics.variance.at(states, taken).sqrt()
+    luck = torch.from_numpy(rng.standard_normal((count, 1)))
+    noise = change / 2 + luck * dynamics.variance.at(states, taken).sqrt()
     return step.outcomes.rewards + noise[:, layout.moving]
-
-
-def _as_seen(model: StateSpace, states: Tensor, rng: np.random.Generator) -> Tensor:
-    layout = model.dynamics.layout
-    return layout.visible(states) + pad(_sampling(model, states, rng), (0, layout.context))
-
-
-def _sampling(model: StateSpace, states: Tensor, rng: np.random.Generator) -> Tensor:
-    """The errors in what a typical number of agents shows of those states."""
-    noise, count = model.noise, len(states)
-    scales = noise.deviations(states, states.new_full((count,), noise.agents))
-    return _normal(noise.covariance, count, rng) * scales
-
-
-def _normal(covariance: Tensor, count: int, rng: np.random.Generator) -> Tensor:
-    return torch.from_numpy(rng.standard_normal((count, len(covariance)))) @ square_root(covariance)

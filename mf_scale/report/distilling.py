@@ -9,42 +9,36 @@ from mf_scale.data.arrays import to_numpy
 from mf_scale.estimators.rule import Clause, Clauses, Rule, RulePolicy, first_allowed, mark_of
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
+from mf_scale.evaluation.model_based import ModelEvaluation
 from mf_scale.evaluation.policies import Choices
 from mf_scale.model.function import KernelFunction
 from mf_scale.report.sample import sampled_rows
 from mf_scale.report.thresholds import Conditions, Search, relevant
 from mf_scale.report.traits import Trait, traits_of
-from mf_scale.report.visits import Visits
-from mf_scale.runtime.sampling import pick_rows
 
-_MOST_STARTS, _STAGES = 512, 8
-_ROUNDS = 2
-_ANYWHERE = (
-    0.25  # The weight of the log as it is. A rule may be started from any logged population.
-)
+_STAGES, _ROUNDS = 8, 2
+_ANYWHERE = 0.25  # The weight of the log as it is. A rule may start from any logged population.
 _WORTH_A_THRESHOLD = 0.005  # As a share of the best constant action's regret.
 
 
-def distil(policy: LearnedPolicy, choices: Choices, data: EvaluationData) -> RulePolicy:
+def distil(
+    policy: LearnedPolicy, choices: Choices, data: EvaluationData, dynamics: ModelEvaluation | None
+) -> RulePolicy:
     """Where the model's `choices` are cross-fitted, so is the rule, which inherits the model's luck."""
     greedy, steps, rows = policy.greedy, data.steps, sampled_rows(data)
-    starts = data.starts[pick_rows(len(data.starts), _MOST_STARTS, data.seed)]
-    numbers = (states := steps.state[rows]), steps.reached()[rows], steps.state[starts]
-    points = [greedy.function.spec.read(data.summaries, each, data.budget) for each in numbers]
+    states, is_same = steps.state[rows], data.same_actions(greedy.labels)
+    points = greedy.function.spec.read(data.summaries, states, data.budget)
     allowed = data.allowed_of(greedy.labels, states)
-    regrets = _Regrets(_values(greedy.function, points[0], data.gamma), allowed)
+    regrets = _Regrets(_values(greedy.function, points, data.gamma), allowed)
     traits = relevant(traits_of(data, states), regrets.filled, data.run[rows])
 
-    regions = np.append(data.actions.regions, -1)
-    before, after, first = map(to_numpy, points)
-    visits = Visits(before, after, first, regions[data.action[rows]], data.discounts[rows])
-    region_of = regions[data.actions.places(greedy.labels)]
-
     def weights_of(actions: np.ndarray) -> np.ndarray:
-        return (1 - _ANYWHERE) * visits(region_of[actions]) + _ANYWHERE / len(rows)
+        even = np.full(len(rows), 1 / len(rows))
+        visits = dynamics.time_at(rows, is_same[actions]) if dynamics else even
+        return (1 - _ANYWHERE) * visits + _ANYWHERE * even
 
     search, conditions = _best(traits, regrets, weights_of)
-    refits, is_same = [], data.same_actions(greedy.labels)
+    refits = []
     for table in choices.tables if choices.whole else ():
         shift = np.subtract(table[states], choices.own[states], dtype=float) @ is_same.T
         own = regrets.moved(shift, greedy.actions.are_rivals)
@@ -54,10 +48,18 @@ def distil(policy: LearnedPolicy, choices: Choices, data: EvaluationData) -> Rul
     if data.allowed is not None:
         is_barred = is_same @ ~data.allowed[steps.state].all(axis=0)
         clauses = tuple(_with_needed(each, is_barred) for each in clauses)
-    widths = data.summaries.width, data.summaries.context.shape[1]
-    known = greedy.labels, greedy.levers, greedy.schema, greedy.function.names, widths
-    fitted_on = mark_of(data.logged) if refits else ""
-    rule = Rule(clauses, *known, data.gamma, data.horizon, policy.outliers, fitted_on)
+    rule = Rule(
+        clauses=clauses,
+        labels=greedy.labels,
+        levers=greedy.levers,
+        schema=greedy.schema,
+        names=greedy.function.names,
+        widths=(data.summaries.width, data.summaries.context.shape[1]),
+        gamma=data.gamma,
+        horizon=data.horizon,
+        outliers=policy.outliers,
+        fitted_on=mark_of(data.logged) if refits else "",
+    )
     return RulePolicy(rule, refits, choices.doubts)
 
 

@@ -7,15 +7,14 @@ import numpy as np
 import torch
 from scipy import stats
 from torch import Tensor
-from torch.nn.functional import pad
 
-from mf_scale.dynamics.chains import MOST_LAGS
 from mf_scale.dynamics.simulation import simulate
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.model_based import ModelEvaluation
-from mf_scale.report.assessment import Assessment
-from mf_scale.report.course import chains, drawn
+from mf_scale.evaluation.policies import AS_LOGGED
+from mf_scale.report.course import chains
+from mf_scale.report.findings import Findings
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_ROWS, _MOST_ACTIONS = 2**13, 6
@@ -47,7 +46,7 @@ class _Windows(NamedTuple):
 
     Attributes:
         rewards, is_known: (m, lags) from each row's own on. A log that was cut off does not show them.
-        past: (m, MOST_LAGS) the earlier rows, latest first, or -1.
+        past: a few earlier rows, latest first, or -1.
     """
 
     rows: np.ndarray
@@ -62,7 +61,7 @@ class _Windows(NamedTuple):
         (firsts, sizes), places = chains(data), pick_rows(len(order), _MOST_ROWS, data.seed)
         own, places = firsts.searchsorted(places, side="right") - 1, places[:, None]
         first, size = firsts[own, None], sizes[own, None]
-        ages, back = places - first + lags, places - 1 - np.arange(MOST_LAGS)
+        ages, back = places - first + lags, places - 1 - np.arange(_RECALLED)
         rewards = data.rewards[order.take(places + lags, mode="clip")] * (ages < size)
         # An ended episode counts only for as long as one that went on would have been logged.
         reach = np.where(data.steps.terminal[order[first + size - 1]], sizes.max(), size)
@@ -70,7 +69,7 @@ class _Windows(NamedTuple):
         return cls(order[places[:, 0]], rewards, ages < reach, past)
 
 
-def effects_by_lag(assessment: Assessment) -> list[Effect]:
+def effects_by_lag(assessment: Findings) -> list[Effect]:
     """Against the most logged action, for those that the log and the policy take most."""
     data, model, balancing = assessment.data, assessment.fitted.model, assessment.fitted.balancing
     windows, regions = _Windows.of(data), data.actions.in_region
@@ -86,11 +85,10 @@ def effects_by_lag(assessment: Assessment) -> list[Effect]:
     if data.steps.propensity is not None:
         own = data.steps.propensity[rows]
         is_free = is_free * ((own < 1) | bool(data.actions.levers))[:, None]
-    earlier = windows.past[:, :_RECALLED]
+    earlier = windows.past
     known = _components(balancing.descriptors[0][rows]), data.rewards[earlier] * (earlier >= 0)
 
     effects, others = [], sorted(others[:_MOST_ACTIONS])
-    operator = _Operator(model, data, windows) if model and others else None
     for action in others:
         pair = [reference, action]
         # With these overlap weights, the regression is one on the action less its chance.
@@ -107,9 +105,7 @@ def effects_by_lag(assessment: Assessment) -> list[Effect]:
             )
         ]
         runs = int(np.clip(_SIMULATED_STEPS // (len(others) * len(found)), *_RUNS))
-        modelled = (
-            _modelled(model, data, operator, windows, arms, runs) if model and operator else None
-        )
+        modelled = _modelled(model, data, windows, arms, runs) if model else None
         logged, margins = np.transpose(found)
         if model or np.isfinite(logged).any():
             effects.append(Effect(labels[action], labels[reference], logged, margins, modelled))
@@ -149,61 +145,20 @@ def _projection(
     return contrast @ (roots * rewards), stats.t.ppf(0.975, freedom) * deviation
 
 
-class _Operator:
-    """The fitted one, shrunk toward fixed chances by as much as its habits could be luck."""
-
-    def __init__(self, model: ModelEvaluation, data: EvaluationData, windows: _Windows) -> None:
-        dynamics, fitted = model.learned.model.dynamics, model.learned.model.operator
-        assert fitted is not None
-        self._fitted, self._layout, sample = fitted, dynamics.layout, dynamics.sample
-        self.past = torch.from_numpy(np.where(windows.past < 0, -1, data.action[windows.past]))
-        lasting, regions = sample.design.lasting, sample.design.regions
-        self._earlier = pad(lasting, (0, 0, 0, 1)) - lasting[sample.action].mean(0)
-        self._usual = torch.from_numpy(np.bincount(data.action) / len(data.action))
-        self._within = regions.T * self._usual / (self._usual @ regions)[:, None]
-
-        rows, last = (
-            windows.rows,
-            np.where(windows.past[:, 0] < 0, windows.rows, windows.past[:, 0]),
-        )
-        chances = self._own(model.states[rows], model.seen[rows], model.seen[last], self.past)
-        information = float(chances.xlogy(chances / self._usual).sum(1).mean())
-        by_luck = len(fitted.softmax.weights) * (regions.shape[1] - 1) / (2 * len(sample))
-        self._heed = 1 - by_luck / max(information, by_luck)
-
-    def chances(self, states: Tensor, last: Tensor, past: Tensor) -> Tensor:
-        """(m, A), given the `last` step's states and the `past` actions, latest first."""
-        return self._usual.lerp(self._own(states, states, last, past), self._heed)
-
-    def _own(self, states: Tensor, seen: Tensor, last: Tensor, past: Tensor) -> Tensor:
-        k, earlier = self._layout.seen, self._earlier[past[:, self._layout.lags :]].flatten(1)
-        looks = torch.cat([seen[:, :k], last[:, :k], earlier], dim=1)
-        return self._fitted.chances(states, looks) @ self._within
-
-
 def _modelled(
-    model: ModelEvaluation,
-    data: EvaluationData,
-    operator: _Operator,
-    windows: _Windows,
-    arms: np.ndarray,
-    runs: int,
+    model: ModelEvaluation, data: EvaluationData, windows: _Windows, arms: np.ndarray, runs: int
 ) -> np.ndarray:
     """From pairs of runs that share their start and their luck."""
     rng, shares = np.random.default_rng([data.seed, 19]), arms / arms.sum(0)
     picks = rng.choice(len(arms), runs, p=shares.mean(1))
-    starts, lags = model.states[windows.rows[picks]], windows.rewards.shape[1]
+    starts, lags = model.states[0][windows.rows[picks]], windows.rewards.shape[1]
 
     def rewards(first: np.ndarray) -> np.ndarray:
-        luck, past, last = np.random.default_rng([data.seed, 21]), operator.past[picks], starts
+        luck = np.random.default_rng([data.seed, 21])
+        operator = model.actor(AS_LOGGED, luck)
 
         def choose(states: Tensor) -> Tensor:
-            nonlocal past, last
-            actions = torch.from_numpy(first)
-            if states is not starts:
-                actions = drawn(operator.chances(states, last, past), luck)
-            past, last = torch.column_stack([actions, past[:, :-1]]), states
-            return actions
+            return torch.from_numpy(first) if states is starts else operator(states)
 
         found, alive = [], starts.new_ones(runs)
         for step in islice(simulate(model.learned.model.dynamics, starts, choose, luck), lags):

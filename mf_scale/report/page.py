@@ -15,7 +15,7 @@ from mf_scale import __version__
 from mf_scale.errors import InputError
 from mf_scale.report import plots
 from mf_scale.report.advice import DEPLOY, DO_NOT_DEPLOY, LOG_MORE
-from mf_scale.report.assessment import Assessment
+from mf_scale.report.findings import Findings
 from mf_scale.storage.files import PathLike, replacing, require_writable
 
 # Text stays text, because the browser's fonts cover more scripts than matplotlib's.
@@ -23,7 +23,7 @@ _SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "mf_scale"}
 _TONES = {DEPLOY: "good", DO_NOT_DEPLOY: "bad", LOG_MORE: "doubt"}
 
 
-def write_page(assessment: Assessment, path: PathLike) -> None:
+def write_page(assessment: Findings, path: PathLike) -> None:
     require_writable(path)
     sample, data = assessment.sample, assessment.data
     source = files(__package__).joinpath("page.html").read_text("utf-8")
@@ -57,7 +57,7 @@ def write_page(assessment: Assessment, path: PathLike) -> None:
         file.write(page.encode("utf-8", "backslashreplace"))
 
 
-def _coverage(assessment: Assessment, label: object) -> dict[str, Any]:
+def _coverage(assessment: Findings, label: object) -> dict[str, Any]:
     sample = assessment.sample
     gets = sample.decisions.action == label
     return {

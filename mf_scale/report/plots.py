@@ -12,8 +12,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from mf_scale.errors import InputError
-from mf_scale.report.assessment import Assessment
 from mf_scale.report.course import Course
+from mf_scale.report.findings import Findings
 from mf_scale.report.lags import effects_by_lag
 from mf_scale.runtime.text import on_one_line
 
@@ -30,7 +30,7 @@ _WIDTH, _MOST_ACTIONS, _MOST_TRAITS, _LONGEST_LABEL = 8, 12, 9, 36
 _FEWEST_RUNS = 10  # A forecast stops when fewer are left.
 
 
-def values(assessment: Assessment) -> Figure:
+def values(assessment: Findings) -> Figure:
     """Each policy's value and interval. Those that cannot be trusted are hollow and grey."""
     results = [each for each, _ in _checked(assessment).rows]
     figure, (axes,) = _figure(0.9 + 0.36 * len(results))
@@ -45,12 +45,12 @@ def values(assessment: Assessment) -> Figure:
         (left, right), room = axes.get_xlim(), 2 * np.ptp(ends) or np.inf
         axes.set_xlim(max(left, min(ends) - room), min(right, max(ends) + room))
     axes.axvline(results[0].value, color=_COLOURS[0], lw=0.6)
-    _name_rows(axes, [_shown(each.name) + " (untrusted)" * bool(each.doubts) for each in results])
+    _name_rows(axes, [_shown(k.name) + ("" if k.trusted else " (untrusted)") for k in results])
     axes.set_xlabel("Expected discounted return, with its 95% interval")
     return figure
 
 
-def convergence(assessment: Assessment) -> Figure:
+def convergence(assessment: Findings) -> Figure:
     """The fit's estimated distance from its fixed point after each step."""
     errors = np.maximum(_checked(assessment).policy.greedy.errors, 1e-16)
     figure, (axes,) = _figure(2.6)
@@ -60,7 +60,7 @@ def convergence(assessment: Assessment) -> Figure:
     return figure
 
 
-def coverage(assessment: Assessment) -> Figure:
+def coverage(assessment: Findings) -> Figure:
     """For each action: how often the log took it, the policy chooses it, and the two agree."""
     sample = _checked(assessment).sample
     logged, chosen = (
@@ -84,7 +84,7 @@ def coverage(assessment: Assessment) -> Figure:
     return figure
 
 
-def populations(assessment: Assessment) -> Figure:
+def populations(assessment: Findings) -> Figure:
     """Logged populations by two of their traits, coloured by the action that the model chooses."""
     traits = _checked(assessment).sample.axes()
     figure, (axes,) = _figure(5)
@@ -102,7 +102,7 @@ def populations(assessment: Assessment) -> Figure:
     return figure
 
 
-def columns(assessment: Assessment) -> Figure:
+def columns(assessment: Findings) -> Figure:
     """How the populations that get each action differ, in the nine traits that differ most."""
     sample, groups = _checked(assessment).sample, _groups(assessment)
     traits = sample.telling_traits()[:_MOST_TRAITS] or sample.traits[:1]
@@ -128,7 +128,7 @@ def columns(assessment: Assessment) -> Figure:
     return figure
 
 
-def episodes(assessment: Assessment) -> Figure:
+def episodes(assessment: Findings) -> Figure:
     """Logged episodes, beside what the fitted dynamics expect of the logged actions and the policy."""
     course = Course.of(_checked(assessment))
     strips = {"logged\nactions": course.regions[:, :, None]}
@@ -184,7 +184,7 @@ def episodes(assessment: Assessment) -> Figure:
     return figure
 
 
-def effects(assessment: Assessment) -> Figure:
+def effects(assessment: Findings) -> Figure:
     """Each action's effect on the reward by lag, by the fitted dynamics and by the log alone."""
     found = effects_by_lag(_checked(assessment))
     across = 2 if len(found) == 4 else min(len(found), 3)
@@ -247,8 +247,8 @@ def _strips(
     return [Patch(color=colour, label=name) for name, _, colour in layers]
 
 
-def _checked(assessment: Any) -> Assessment:
-    if not isinstance(assessment, Assessment):
+def _checked(assessment: Any) -> Findings:
+    if not isinstance(assessment, Findings):
         raise InputError(
             f"a {type(assessment).__name__} cannot be plotted; give mf.assess(model, data)."
         )
@@ -270,7 +270,7 @@ def _name_rows(axes: Axes, names: list[str]) -> None:
     axes.set_ylim(len(names) - 0.4, -0.6)
 
 
-def _groups(assessment: Assessment) -> list[tuple[str, np.ndarray, dict[str, Any]]]:
+def _groups(assessment: Findings) -> list[tuple[str, np.ndarray, dict[str, Any]]]:
     """The name, members and style of each chosen action. Past twelve, the rarest are merged."""
     chosen = assessment.sample.chosen()
     common = sorted(np.argsort([-gets.sum() for _, gets in chosen], kind="stable")[:_MOST_ACTIONS])

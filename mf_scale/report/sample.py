@@ -8,14 +8,13 @@ from scipy.spatial import KDTree
 from scipy.stats import rankdata
 
 from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.learned import LearnedPolicy
-from mf_scale.policy.greedy import Decisions, GreedyPolicy, Recalled
+from mf_scale.evaluation.learned import LearnedPolicy, recall
+from mf_scale.policy.greedy import Decisions
 from mf_scale.report.traits import Trait, traits_of
-from mf_scale.runtime.sampling import distinct, pick_rows
+from mf_scale.runtime.sampling import pick_rows
 
 _MOST_POPULATIONS = 2000
 _CANDIDATES, _NEIGHBOURS = 8, 8
-_MOST_RECALLED = 64  # Steps of history.
 
 
 def sampled_rows(data: EvaluationData) -> np.ndarray:
@@ -47,7 +46,10 @@ class ReportSample:
         embeddings, context = data.summaries.read(numbers, device)
         moments, _ = data.summaries.read(numbers, device, moments=True)
         allowed, actions = data.allowed_of(greedy.labels, numbers), data.actions
-        recalled = _recalled(greedy, data, rows)
+        recalled = None
+        if memory := greedy.memory:
+            view = greedy.function.spec.view
+            recalled = recall(memory.filter, view, greedy.labels, data.summaries, data).take(rows)
         decisions = greedy.decide_from(embeddings, moments, context, allowed, recalled=recalled)
         known, logged = greedy.labels, actions.region_labels[actions.regions]
         if actions.levers:
@@ -88,23 +90,6 @@ class ReportSample:
             ).mean()
 
         return max(combinations(traits, 2), key=agreement)
-
-
-def _recalled(greedy: GreedyPolicy, data: EvaluationData, rows: np.ndarray) -> Recalled | None:
-    """What a model with memory believes at those rows, after the logged steps that led to them."""
-    if (memory := greedy.memory) is None:
-        return None
-    order, follows, _ = data.timeline
-    wanted = order.argsort()[rows]
-    places = distinct((wanted[:, None] - np.arange(_MOST_RECALLED)).clip(min=0).ravel())
-    goes_on = follows[places] & (np.diff(places, prepend=-2) == 1)
-    previous = np.where(goes_on, np.arange(len(places)) - 1, -1)
-    numbers, logged = data.steps.state[order[places]], data.action[order[places]]
-    seen = greedy.function.spec.view.read(data.summaries, numbers, data.budget)
-    sizes, taken = data.summaries.sizes[numbers], greedy.actions.places(data.labels)[logged]
-    beliefs = memory.beliefs(seen, seen.new_tensor(sizes), previous, taken)
-    own = places.searchsorted(wanted)
-    return Recalled(seen[own], beliefs[own], goes_on[own])
 
 
 def _ranks(trait: Trait) -> np.ndarray:

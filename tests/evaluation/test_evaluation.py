@@ -1,8 +1,8 @@
 """Values from logs, against exact ones."""
 
 import itertools
-import warnings
 import weakref
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -13,8 +13,20 @@ import mf_scale as mf
 from mf_scale.config import Config
 from mf_scale.evaluation import learned
 from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.offline import Methods
+from mf_scale.evaluation.policies import as_policy
 from tests import alarms, sample_table, samples
-from tests.evaluation.chain import GAMMA, HABIT, exact, independent, states_of, trajectories
+from tests.evaluation.chain import (
+    GAMMA,
+    HABIT,
+    MOVES,
+    REWARDS,
+    exact,
+    independent,
+    states_of,
+    trajectories,
+)
+from tests.evaluation.together import evaluated
 from tests.fake_gpu import FakeGpu
 
 
@@ -43,22 +55,18 @@ POLICIES = {
 @pytest.mark.parametrize(
     ("log", "bounds"),
     [
-        (independent, {"constant": (0.05, 0.355), "logged": (0.05, 0.431)}),
-        (independent, {"stochastic": (0.24, 0.522), "labels": (0.06, 0.587)}),
-        (trajectories, {"constant": (0.022, 0.314), "logged": (0.06, 0.434)}),
-        (trajectories, {"stochastic": (0.05, 0.408), "labels": (0.006, 0.506)}),
+        (independent, [(0.05, 0.355), (0.05, 0.431), (0.24, 0.522), (0.06, 0.587)]),
+        (trajectories, [(0.022, 0.314), (0.06, 0.434), (0.05, 0.408), (0.006, 0.506)]),
     ],
-    ids=lambda each: "-".join(each) if isinstance(each, dict) else None,
+    ids=["independent", "trajectories"],
 )
 def test_values(log, bounds):
-    """Two at a time, as they then share the tuning."""
-    data, (policy, baseline) = log(), (POLICIES[name][0] for name in bounds)
-    gain = mf.evaluate(policy, data, gamma=GAMMA, baseline=baseline)
-    for name, result in zip(bounds, (gain.policy, gain.baseline), strict=True):
-        values = exact(POLICIES[name][1])
-        truth = values[3] if log is trajectories else over_starts(values, data)
-        assert_holds(result, truth, *bounds[name])
-    assert gain.value == pytest.approx(gain.policy.value - gain.baseline.value)
+    data, (policies, tables) = log(), zip(*POLICIES.values(), strict=True)
+    for result, table, own in zip(
+        evaluated(policies, data, gamma=GAMMA), tables, bounds, strict=True
+    ):
+        values = exact(table)
+        assert_holds(result, values[3] if log is trajectories else over_starts(values, data), *own)
 
 
 def test_terminal_states():
@@ -66,6 +74,19 @@ def test_terminal_states():
     data = independent(is_end=is_end)
     result = mf.evaluate(mf.LOGGED, data, gamma=GAMMA)
     assert_holds(result, over_starts(exact(HABIT, is_end), data), 0.02, 0.352)
+
+
+def test_a_policy_that_changes_as_its_deadline_nears():
+    data, tables = independent(), [MIXED, MIXED, np.eye(2)[[1, 0, 0, 1]], np.eye(2)[[0, 0, 1, 1]]]
+    log = EvaluationData.of(data, Config.parse({"gamma": 1, "horizon": len(tables)}), None)
+    first, *later = (as_policy(lambda x, k=k: k[states_of(x)]).choices(log) for k in tables)
+    (found,) = Methods(log, None).estimates([("it", replace(first, later=later))])
+    values = np.zeros(4)
+    for table in reversed(tables):
+        values = (table * (REWARDS + MOVES @ values)).sum(1)
+    assert found.method == "fitted Q-evaluation"
+    assert found.value == pytest.approx(over_starts(values, data), abs=2 * found.deviation)
+    assert found.deviation < 0.2
 
 
 def test_one_long_episode_is_valued_over_all_its_states():
@@ -86,6 +107,11 @@ def test_a_model_and_its_paired_gain():
         assert method in result.method
         assert_holds(result.policy, over_starts(best, log), *of_value)
         assert_holds(result, over_starts(best - exact(HABIT), log), *of_gain)
+        assert result.value == pytest.approx(result.policy.value - result.baseline.value)
+
+
+@alarms.short_log
+def test_a_model_gains_nothing_over_itself(model, data):
     same = mf.evaluate(model, data, baseline=model)
     assert (same.low, same.value, same.high) == (0, 0, 0)
 
@@ -136,19 +162,20 @@ def test_a_model_is_not_flattered_by_its_own_log(memorised, rows):
 
 
 @alarms.unsteady_refits
-def test_nor_by_other_units_or_through_its_method(memorised):
+def test_nor_through_its_method(memorised):
     model, data = memorised
-    result = mf.evaluate(
-        model.predict, repaid(data, (100 * data.rewards).round(), slice(150, 0, -1))
-    )
+    result = mf.evaluate(model.predict, repaid(data, data.rewards, slice(150, 0, -1)))
     assert "cross-fitted" in result.method
     assert result.low < 0 < result.high
 
 
-def test_its_own_populations_with_other_rewards_are_not_called_held_out(memorised):
+@pytest.mark.parametrize(
+    ("change", "rows"), [(lambda r: r > 0, slice(60)), (lambda r: 100 * r, slice(60, 0, -1))]
+)
+def test_its_own_populations_with_other_rewards_are_not_called_held_out(memorised, change, rows):
     model, data = memorised
     with pytest.warns(mf.DataWarning, match="with other rewards"):
-        result = mf.evaluate(model, repaid(data, data.rewards > 0, slice(60)))
+        result = mf.evaluate(model, repaid(data, change(data.rewards), rows))
     assert "with other rewards" in result.doubts[0]
     assert "held-out" not in result.method
 
@@ -205,6 +232,7 @@ class Gated(gymnasium.Env):
     action_space = gymnasium.spaces.Discrete(2)
 
     def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
         self.is_open = True
         return self._seen()
 
@@ -214,10 +242,9 @@ class Gated(gymnasium.Env):
         return agents, float(action), False, False, info
 
     def _seen(self):
-        return np.zeros((2, 1)), {
-            "context": {"open": self.is_open},
-            "action_mask": [1, self.is_open],
-        }
+        info = {"context": {"open": self.is_open}, "action_mask": [1, self.is_open]}
+        # Equal transitions would count as copies, and all be held out together.
+        return self.np_random.normal(size=(2, 1)), info
 
 
 def when_open(populations):
@@ -368,7 +395,7 @@ def test_a_function_finds_a_tables_columns_by_name():
         return ["heat"] * len(populations)
 
     data = sample_table.read(table, state=["y", "zone"], weight="w", context=["hour"])
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
+    with pytest.warns(mf.DataWarning, match="first states of only 4 episodes"):
         mf.evaluate(policy, data, gamma=0.5)
     expected = [(np.average(g.y, weights=g.w), t) for (_, t), g in table.groupby(["run", "t"])]
     np.testing.assert_allclose(np.concatenate(seen, axis=1).T, expected, atol=1e-6)

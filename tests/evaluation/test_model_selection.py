@@ -7,8 +7,6 @@ from sklearn.model_selection import GridSearchCV
 import mf_scale as mf
 from tests import samples
 
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
-
 
 def test_folds_keep_episodes_whole():
     episodes = np.random.default_rng(0).integers(20, size=100)

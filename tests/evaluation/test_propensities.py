@@ -5,13 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
-from mf_scale.config import Config
-from mf_scale.evaluation.data import EvaluationData
-from mf_scale.evaluation.offline import estimate_offline
-from mf_scale.evaluation.policies import as_policy
 from tests.coverage.test_habit import at
-
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
+from tests.evaluation import together
 
 GAMMA, KEPT, PUSH, COST = 0.7, 0.6, 0.4, 0.8
 PROBES, CONSTANTS = at([-0.5, 0.0, 0.5]), [mf.Constant(0), mf.Constant(1)]
@@ -51,8 +46,7 @@ def fit(log):
 
 
 def evaluated(policies, log, **options):
-    data = EvaluationData.of(log, Config.parse({"gamma": GAMMA, "features": 8} | options), None)
-    return [each.evaluation(0) for each in estimate_offline(list(map(as_policy, policies)), data)]
+    return together.evaluated(policies, log, **{"gamma": GAMMA, "features": 8} | options)
 
 
 def assert_cover(results, truths, error):

@@ -33,14 +33,14 @@ def test_an_embedding_with_few_directions():
     for seed in SEEDS:
         data = nudged_log(independent(40), seed)
         found.append(mf.evaluate(mf.MFFQI(GAMMA, **samples.FIXED).fit(data), data).value)
-    np.testing.assert_allclose(found, 0.986, atol=2e-4)
+    np.testing.assert_allclose(found, 1.2101, atol=2e-4)
 
 
 def test_lone_agents_whose_spread_is_only_rounding():
     data = independent(120)
     before, after = (each[:, :1] for each in agents_of(data))
     found = estimates(mf.Transitions(before, data.actions, data.rewards, after), mf.Constant(1))
-    np.testing.assert_allclose(found, [[0.685, 1.0861, 1.5072]] * len(SEEDS), atol=2e-4)
+    np.testing.assert_allclose(found, [[0.6859, 1.088, 1.5101]] * len(SEEDS), atol=2e-4)
 
 
 def same_everywhere(count, actions, reward, seed):

@@ -25,16 +25,32 @@ def starts_of(levels, rows, noise, terminal=False, resampled=False):
 SHUFFLED = np.random.default_rng(0).permutation(100)
 
 
+COUNTDOWN = [5, 4, 3, 2, 1, 0]
+
+
 @pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1), SHUFFLED])
-def test_starts_are_found_in_any_order(rows):
-    countdown = [5, 4, 3, 2, 1, 0]
-    assert starts_of(countdown, rows, 0.1, terminal=True, resampled=True) == ({0}, 20, 0)
-    assert starts_of(countdown, rows, 100) == ({0}, 20, 0)
-    assert starts_of([0, 1, 2, 1, 2, 3], rows, 0) == ({0}, 20, 0)
+def test_starts_are_found_in_any_order_if_populations_recur_exactly(rows):
+    assert starts_of(COUNTDOWN, rows, 100) == ({0}, 20, 0)
 
 
-def test_starts_that_cannot_be_found_are_doubted():
-    circuit = [0, 1, 2, 3, 4, 0]
-    assert starts_of(circuit, slice(None), 0) == ({0}, 20, 0)
-    assert starts_of(range(6), np.arange(100) % 5 != 2, 0) == ({0}, 20, 0)
-    assert starts_of(circuit, SHUFFLED, 0)[2] == 1
+@pytest.mark.parametrize(
+    ("levels", "options"),
+    [
+        (COUNTDOWN, {"noise": 0.1, "terminal": True, "resampled": True}),
+        ([0, 1, 2, 1, 2, 3], {"noise": 0}),
+        ([0, 1, 2, 3, 4, 0], {"noise": 0}),
+    ],
+)
+def test_otherwise_rows_out_of_order_are_doubted(levels, options):
+    assert starts_of(levels, slice(None), **options) == ({0}, 20, 0)
+    for rows in (slice(None, None, -1), SHUFFLED):
+        assert starts_of(levels, rows, **options)[2] == 1
+
+
+def test_so_are_pairs_of_steps_in_reverse():
+    assert starts_of([0, 1, 2], slice(None, None, -1), 0.1, resampled=True)[2] == 1
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_a_missing_step_is_no_disorder(noise):
+    assert starts_of(range(6), np.arange(100) % 5 != 2, noise) == ({0}, 20, 0)

@@ -1,6 +1,5 @@
 """The course over time, against a linear system whose actions cost at once and pay two steps later."""
 
-import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -12,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
 from mf_scale.config import Config
-from mf_scale.evaluation.balancing import BalancingFeatures
+from mf_scale.evaluation.balancing import Balancing
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import as_policy
 from mf_scale.report.course import Course
@@ -61,7 +60,7 @@ def without_dynamics(log, **options):
     data = EvaluationData.of(log, Config.parse({"gamma": 0.8, "features": 8, **options}), None)
     return SimpleNamespace(
         data=data,
-        fitted=SimpleNamespace(model=None, balancing=BalancingFeatures(data)),
+        fitted=SimpleNamespace(model=None, balancing=Balancing(data)),
         choices=as_policy(mf.Constant(log.actions[0])).choices(data),
         sample=SimpleNamespace(rows=np.arange(len(log)), telling_traits=list),
     )
@@ -81,7 +80,7 @@ def system():
 def found(system):
     agents, _, actions, rewards, _ = system
     log = logged(agents, LABELS[actions], rewards)
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
+    with pytest.warns(mf.DataWarning, match="The policy may be poor"):
         model = mf.MFFQI(0.8, features=16, device="cpu").fit(log)
     return mf.assess(model, log)
 
@@ -132,11 +131,19 @@ def test_the_forecasts_are_those_of_the_true_system(system, found):
     assert_allclose(figure.axes[0].lines[1].get_ydata(), course.predicted.values[0, 0].mean(1))
 
 
+def test_a_rule_is_weighed_where_it_would_lead_and_not_where_the_log_went(system, found):
+    levels, rows = system[1][:, :-1].ravel(), np.arange(400)
+    chances = (np.tile([1 - share, share], (400, 1)) for share in (0.25, 0.55))
+    rarely, often = (found.fitted.model.time_at(rows, each) @ levels for each in chances)
+    # A push raises the level two steps later, and then fades by 0.7 a step.
+    assert often - rarely == pytest.approx(0.3 * 0.8**2 / (1 - 0.8 * 0.7), rel=0.2)
+
+
 def test_a_forecast_sees_nothing_after_its_start(found, monkeypatch):
     before, model = Course.of(found).predicted.values[0], found.fitted.model
     is_later = torch.arange(400)[:, None] % 20 > 0
-    monkeypatch.setattr(model, "_seen", [model.seen + is_later, None])
-    monkeypatch.setattr(model, "_points", [model.states + 1, None])
+    monkeypatch.setattr(model, "seen", [model.seen[0] + is_later, None])
+    monkeypatch.setattr(model, "states", [model.states[0] + 1, None])
     assert_array_equal(Course.of(found).predicted.values[0], before)
 
 

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import warnings
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -13,7 +12,7 @@ import pytest
 
 import mf_scale as mf
 from mf_scale.cli import main
-from tests import samples
+from tests import alarms, samples
 
 UP, DOWN, COLUMN = "<script>up()</script>", "_$\\down{$ 冷", "a&b <i>$x^$"
 
@@ -55,6 +54,7 @@ def model(table):
     return samples.on_the_log(0.5).fit(read(table))
 
 
+@pytest.mark.filterwarnings("ignore:This evaluation cannot be trusted. The simple rule was made")
 def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     table.to_csv("log.csv")
@@ -76,8 +76,7 @@ def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
     assert pd.read_csv("done.csv").action.tolist() == actions
     assert main(["evaluate", "policy.mf", "log.csv", "--save-rule", "policy.mf"]) == 2
     assert "--save-rule policy.mf would overwrite an input" in capsys.readouterr().err
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
-        assert main(["evaluate", "rule.mf", "log.csv"]) == 0
+    assert main(["evaluate", "rule.mf", "log.csv"]) == 0
     assert (printed := capsys.readouterr().out).startswith(words[0])
     assert "was made from this log, which may flatter it" in printed
     assert main(["report", "policy.mf", "log.csv", "--json"]) == 0
@@ -126,7 +125,7 @@ def test_the_plots_show_the_data(table, model):
 
 
 def test_bad_news_is_told(table, model):
-    found = mf.assess(model, read(table.assign(gain=-table.gain)))
+    found = mf.assess(model, read(table.assign(gain=-table.gain, other=-table.other)))
     assert "is worse than" in found.verdict
     assert "This rule is worse than" in found.rule_verdict
     wrong_way = table.assign(
@@ -163,12 +162,12 @@ def test_a_column_of_zeros_and_ones_is_shown_as_a_share(table, prepare, tmp_path
     assert [*map(axes.xaxis.get_major_formatter(), [-1e-17, 0.025])] == ["0%", "2.5%"]
 
 
+@alarms.no_signal
 def test_of_many_actions_the_best_is_compared_even_if_it_is_rare():
     rng = np.random.default_rng(0)
     actions = np.r_[np.arange(280) % 14, [14] * 12]
     states = rng.normal(size=(len(actions), 30, 1)) + rng.normal(size=(len(actions), 1, 1))
     data = mf.Transitions(states, actions, 3.0 * (actions == 14) + rng.random(len(actions)), states)
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
-        names = [each.name for each in mf.assess(mf.MFFQI(0.0).fit(data), data).values]
+    names = [each.name for each in mf.assess(mf.MFFQI(0.0).fit(data), data).values]
     assert "always 14" in names
     assert "always 0" in names

@@ -10,31 +10,28 @@ from gymnasium.spaces import Box, Discrete, Tuple
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
-from mf_scale.config import Config
 from mf_scale.data.names import UNNAMED
 from mf_scale.estimators.rule import Clause, Condition
-from mf_scale.evaluation.data import EvaluationData
-from mf_scale.model import statistics
+from mf_scale.evaluation import offline
+from mf_scale.model.statistics import column_statistics
 from mf_scale.report.distilling import distil
 from mf_scale.report.sample import ReportSample
 from mf_scale.report.thresholds import Search, relevant
 from mf_scale.report.traits import Trait
-from mf_scale.report.visits import Visits
 from tests import remembering, sample_table, samples
 from tests.saved import cases
 from tests.storage.test_released_files import assert_same, stopped
 
-pytestmark = pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
-
 
 def prepared(model, data):
-    policy, options = model.__policy__(), {"gamma": model.gamma, "device": "cpu", "memory": "auto"}
-    return policy, EvaluationData.of(data, Config.parse(options), policy.encoding, policy.levers)
+    policy = model.__policy__()
+    options = {"gamma": model.gamma, "device": "cpu", "memory": "auto"}
+    return policy, offline.prepared([policy], data, None, **options)
 
 
 def distilled(model, data):
     policy, log = prepared(model, data)
-    return distil(policy, policy.choices(log), log), log
+    return distil(policy, policy.choices(log), log, None), log
 
 
 def rule_of(*clauses, labels=("a", "b", "c"), widths=(2, 0)):
@@ -73,19 +70,11 @@ def test_a_threshold_is_rounded_as_far_as_is_free_and_none_is_idle(edge, expecte
     assert threshold == expected
 
 
-def test_visits_follow_the_policy_and_not_the_log():
-    places, is_up = np.tile(np.arange(10.0), 8)[:, None], np.arange(80) < 40
-    after = (places + np.where(is_up, 1, -1)[:, None]).clip(0, 9)
-    visits = Visits(places, after, places[5:6], is_up * 1, np.full(80, 0.5))
-    shares = np.bincount(places[:, 0].astype(int), visits(np.ones(80, int)))
-    assert_allclose(shares, [0] * 5 + [1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 16], atol=1e-9)
-
-
-def test_means_and_spreads_are_exact_across_blocks(monkeypatch):
-    monkeypatch.setattr(statistics, "_CELLS_AT_ONCE", 32)
-    groups = [each + 1e9 for each in samples.ragged(12)]
+def test_means_and_spreads_are_exact_across_blocks():
+    rng = np.random.default_rng(0)
+    groups = [rng.normal(1e9, size=(size, 64)) for size in rng.integers(1, 5000, 12)]
     weights = [np.arange(len(each)) % 3 + 1.0 for each in groups]
-    found = statistics.column_statistics(
+    found = column_statistics(
         mf.Populations(groups, weights=np.concatenate(weights)), range(2, 12), [1]
     )
     copies = [each[:, 1].repeat(w.astype(int)) for each, w in zip(groups, weights, strict=True)][2:]
@@ -210,9 +199,9 @@ def test_a_rule_gets_no_credit_for_its_models_luck():
 def test_the_report_shows_what_a_model_does_after_the_logged_history():
     model, table = remembering.of_table(), remembering.delayed_frame()
     sample = ReportSample.of(*prepared(model, sample_table.read(table)))
-    remembered, alone = (
-        model.predict(each[each.t < 30])[sample.rows] for each in (table, table.drop(columns="act"))
-    )
+    remembered = model.predict(table := table[table.t < 30])[sample.rows]
+    with pytest.warns(mf.DataWarning, match="without its history"):
+        alone = model.predict(table.drop(columns="act"))[sample.rows]
     assert_array_equal(sample.decisions.action, remembered)
     assert (remembered != alone).any()
 
