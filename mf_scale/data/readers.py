@@ -57,8 +57,8 @@ def log_of_arrays(name: object, arrays: Mapping[str, Any]) -> Log:
     with naming(name):
         if _holds_trajectories(arrays):
             return trajectories(*_required(arrays, *_TRAJECTORY), **optional)
-        episodes = arrays.get("episodes")
-        return independent(*_required(arrays, *_TRANSITION), episodes=episodes, **optional)
+        optional["episodes"] = arrays.get("episodes")
+        return independent(*_required(arrays, *_TRANSITION), **optional)
 
 
 def read_populations(path: PathLike) -> Iterator[Populations]:

@@ -205,7 +205,8 @@ def _action_names(env: Any) -> list[Any]:
 def _ranges(env: Any) -> list[Range]:
     if has_levers(env):
         return ranges_of(env.action_space)
-    return [Range(*actions_of(env)[[0, -1]], is_dial=False)]
+    actions = actions_of(env)
+    return [Range(actions[0], actions[-1], is_dial=False)]
 
 
 def _values(span: Range) -> range:

@@ -217,7 +217,7 @@ class Simulator(Process):
 
 
 @lru_cache(maxsize=16)
-def _q_on_grid(kind: type[Process], gamma: float) -> np.ndarray:
+def _q_on_grid(kind: type[Simulator], gamma: float) -> np.ndarray:
     """The optimal Q on the grid. Solving takes seconds, so all instances share the result."""
     return kind(gamma)._solve()
 
