@@ -8,15 +8,30 @@ from torch import Tensor
 
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.sums import StepSums
+from mf_scale.coverage.softmax import Softmax
+from mf_scale.data.agents import AgentRows
+from mf_scale.data.arrays import to_floats
 from mf_scale.ridge.algebra import identity, largest_ratios, least_squares, second_moments
 from mf_scale.storage.records import stored
-from mf_scale.tuning.lbfgs import descend
 
-_CURVED, _FOLDS, _CHI_SQUARE_QUANTILE = 8, 5, 1.074  # The last is at 70%.
+_FOLDS, _RULE_ROWS = 5, 2**14
 _RARE_SHARE = 0.15  # Of an even one.
 _LEAST_SHARES, _LEAST_TARGETING = 2.5, 1.5
 _LEAST_NOISE = 1e-4  # With countless agents, a variance this small would still be of no use.
-_RIDGE, _EVALUATIONS = 0.02, 100
+
+
+def logging_rule(
+    sample: AgentRows, features: AgentFeatures, outlines: Tensor, actions: int
+) -> Tensor:
+    """Its weights for `Outline.applied`. The population shifts all its agents' logits alike."""
+    rows, width = slice(_RULE_ROWS), features.width
+    design = torch.cat([features(to_floats(sample.states[rows])), outlines[rows, 1:]], dim=1)
+    taken = torch.nn.functional.one_hot(torch.from_numpy(sample.actions[rows]), actions).double()
+    # A rule has no separate chance of exploring, so its logits must include that.
+    found = least_squares(design, Softmax.fit(design, taken)(design).log())
+    weights = found.new_zeros(outlines.shape[1] + 1, actions, width)
+    weights[0], weights[1:-1, :, 0] = found[:width].T, found[width:]
+    return weights
 
 
 @stored()
@@ -42,72 +57,70 @@ class Variation(NamedTuple):
         return self.targeting >= _LEAST_TARGETING
 
     @classmethod
-    def of(cls, sums: StepSums, features: AgentFeatures, runs: np.ndarray) -> "Variation":
-        """Steps with the same number in `runs` are left out together, as they may share their rule."""
+    def of(
+        cls, sums: StepSums, features: AgentFeatures, episodes: np.ndarray | None
+    ) -> "Variation":
         has_agents = sums.counts > 0
-        grams = sums.grams[has_agents]
-        counts = sums.counts[has_agents]
-        runs = runs[has_agents.numpy()]
-        everyone, linear = grams.sum(1), features.smoothest(0)
-        gram = torch.tensordot(counts, everyone, 1)
-        taken = torch.tensordot(counts, grams[:, :, 0], 1)
-        rule = torch.linalg.solve(gram + 1e-3 * identity(gram), taken.T)
-        # The commonest action takes what the others leave. A rare one gets its own warning.
-        common = max(int((~are_rare(taken[:, 0].numpy())).sum()), 2)
-        tested = taken[:, 0].argsort(descending=True)[1:common]
-        chance = ((taken[:, 0].diag() - taken @ rule) / counts.sum())[tested][:, tested]
-        surprises = (grams[:, :, 0, linear] - (everyone[:, linear] @ rule).mT)[:, tested]
-        means, shares = everyone[:, 0], surprises[:, :, :1]
-        spreads = (everyone.diagonal(dim1=1, dim2=2) - means.square())[:, linear][:, 1:].mean(0)
-        varies = spreads > 1e-3  # Context is the same for all agents, so it cannot be aimed at.
-        # Those who got an action against those who did not, within each step.
-        aims = (surprises - shares * means[:, None, linear])[:, :, 1:]
-        aims = aims[:, :, varies] / spreads[varies].sqrt()
+        folds = _folds(episodes, len(has_agents))[has_agents.numpy()]
+        sums, linear = sums.take(has_agents), features.smoothest(0)
+        surprises, noise = _surprises(sums)
+        everyone = sums.grams.sum(1)
+        means, shares = everyone[:, 0], surprises[:, :, 0]
+        causes = means[:, features.broad]
+        independent = shares @ largest_ratios(second_moments(shares), noise)[1]
+        least = float(_unexplained(causes, independent, folds).min())
 
-        noise = chance / counts.median() + _LEAST_NOISE * identity(chance)
-        shares = shares[:, :, 0] @ largest_ratios(second_moments(shares[:, :, 0]), noise)[1]
-        causes = means[:, features.smoothest(_CURVED)]
-        least = float(_unexplained(causes, shares, runs).min())
+        spreads = (everyone.diagonal(dim1=1, dim2=2) - means.square()).mean(0)[linear]
+        varies = spreads > 1e-3  # Context is the same for all agents, so it cannot be aimed at.
         if not varies.any():
             return cls(least, least)
-        aims = (aims / noise.diagonal().sqrt()[:, None]).flatten(1)
-        causes = torch.cat([causes, shares], dim=1)
-        return cls(least, float(_unexplained(causes, aims, runs).mean()))
+        # Those who got an action against those who did not, within each step.
+        aims = (surprises - shares[:, :, None] * means[:, None])[:, :, linear][:, :, varies]
+        aims /= (noise.diagonal()[:, None] * spreads[varies]).sqrt()
+        causes = torch.cat([causes, independent], dim=1)
+        return cls(least, float(_unexplained(causes, aims.flatten(1), folds).mean()))
 
 
 def are_rare(counts: np.ndarray) -> np.ndarray:
     return counts < _RARE_SHARE * counts.mean()
 
 
-def _unexplained(given: Tensor, wanted: Tensor, runs: np.ndarray) -> np.ndarray:
+def _surprises(sums: StepSums) -> tuple[Tensor, Tensor]:
+    """The joint embeddings less what one fixed rule would give, and their shares' covariance by chance.
+
+    The commonest action is left out, as it takes what the others leave. So is a rare one, which gets
+    its own warning.
+    """
+    everyone, joint = sums.grams.sum(1), sums.grams[:, :, 0]
+    gram, taken = torch.tensordot(sums.counts, everyone, 1), torch.tensordot(sums.counts, joint, 1)
+    rule = torch.linalg.solve(gram + 1e-3 * identity(gram), taken.T)
+    common = max(int((~are_rare(taken[:, 0].numpy())).sum()), 2)
+    tested = taken[:, 0].argsort(descending=True)[1:common]
+    chance = ((taken[:, 0].diag() - taken @ rule) / sums.counts.sum())[tested][:, tested]
+    noise = chance / sums.counts.median() + _LEAST_NOISE * identity(chance)
+    return (joint - (everyone @ rule).mT)[:, tested], noise
+
+
+def _folds(episodes: np.ndarray | None, steps: int) -> np.ndarray:
+    """The steps of an episode may share their rule. If episodes are few, so may a stretch of the log."""
+    if episodes is None or len(np.unique(episodes)) < _FOLDS:
+        return np.arange(steps) * _FOLDS // steps
+    return np.unique(episodes, return_inverse=True)[1] % _FOLDS
+
+
+def _unexplained(given: Tensor, wanted: Tensor, folds: np.ndarray) -> np.ndarray:
     """Each target's variance around the better of a linear fit and a forest, which finds thresholds.
 
     It comes from a quantile, because a few steps always fall on the wrong side of a threshold.
     """
     from sklearn.ensemble import RandomForestRegressor  # Slow to load.
     from sklearn.linear_model import RidgeCV
+    from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
-    causes, targets = given.numpy(), wanted.numpy()
+    causes, targets = given.numpy(), wanted.squeeze(1).numpy()
     forest = RandomForestRegressor(10, min_samples_leaf=2, random_state=0)
-    errors = np.empty((2, *targets.shape))
-    for is_left_out in (runs % _FOLDS == fold for fold in np.unique(runs % _FOLDS)):
-        for own, model in zip(errors, (RidgeCV(np.logspace(-4, 2, 7)), forest), strict=True):
-            model.fit(causes[~is_left_out], targets[~is_left_out].squeeze())
-            own[is_left_out] = model.predict(causes[is_left_out]).reshape(-1, targets.shape[1])
-    return np.quantile(np.square(errors - targets), 0.7, axis=1).min(axis=0) / _CHI_SQUARE_QUANTILE
-
-
-def fit_rule(design: Tensor, actions: Tensor, count: int) -> Tensor:
-    """(A, features) the weights of a multinomial logistic regression."""
-    taken = torch.nn.functional.one_hot(actions, count).to(design).T
-
-    def cost(position: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = design.new_tensor(position).view(count, -1)
-        logs = (weights @ design.T).log_softmax(0)
-        value = _RIDGE * weights.square().sum() / 2 - (taken * logs).sum()
-        return float(value), (_RIDGE * weights + (logs.exp() - taken) @ design).flatten().numpy()
-
-    start = (count * least_squares(design, taken.T - 1 / count, 1e-3)).T.flatten().numpy()
-    limits = np.full(len(start), np.inf)
-    best = descend(cost, start, -limits, limits, _EVALUATIONS, 0.01)[0]
-    return design.new_tensor(best).view(count, -1)
+    errors = [
+        cross_val_predict(model, causes, targets, cv=PredefinedSplit(folds)) - targets
+        for model in (RidgeCV(np.logspace(-4, 2, 7)), forest)
+    ]
+    return np.quantile(np.square(errors), 0.7, axis=1).min(axis=0) / 1.074  # Chi-square's at 70%.

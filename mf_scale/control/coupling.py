@@ -4,71 +4,69 @@ They are found one at a time. A regression gives a factor's effect on each agent
 scores how strong the factor was at each step, and the scores are regressed on the steps' embeddings.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mf_scale.control.features import AgentFeatures
-from mf_scale.control.regression import JointDesign, fit_effects, fit_sparse, normal_equations
+from mf_scale.control.regression import JointDesign, StepRegression, fit_effects, normal_equations
 from mf_scale.control.sums import StepSums
-from mf_scale.ridge.algebra import identity, least_squares, whitening
+from mf_scale.ridge.algebra import identity, whitening
 from mf_scale.storage.records import stored
 
 _MOST_INDICES, _MOST_DIRECTIONS, _ROUNDS = 4, 24, 4
 _CURVED_CAUSES, _CURVED_OUTCOMES = 14, 6
 _LEAST_GAIN = 30  # In the squared errors of left-out steps, over their variance.
-_LEAST_STRENGTH = 0.1
 _BUMPS, _BUMP_WIDTH, _REACH = range(-5, 6), 0.5, 2.0  # In deviations of an index.
 
 
 @stored()
 @dataclass(frozen=True, eq=False)
-class Coupling:
-    """Each of k indices is linear in the joint embedding. Two smooth links turn it into two factors.
+class Index:
+    """A linear function of the joint embedding, and a smooth link that turns it into a factor.
+
+    Over the log, both the index and its factor have mean 0 and variance 1.
 
     Attributes:
-        weights, shifts: (k, A D) and (k,). Over the log, an index has mean 0 and variance 1.
-        links: (k, 2, any) coefficients. Past the `ends` of the logged range, a link slowly levels off.
-        strengths: (k,) the variance that each explains in a step's outcomes, over that of their noise.
+        link: coefficients. Past the two `ends` of the logged range, it slowly levels off.
+        strength: the variance that it explains in a step's outcomes, over that of their noise.
     """
 
     weights: Tensor
-    shifts: Tensor
-    links: Tensor
+    shift: Tensor
+    link: Tensor
     ends: Tensor
-    strengths: Tensor
+    strength: Tensor
 
-    def __call__(self, joint: Tensor) -> tuple[Tensor, Tensor]:
-        """(m, 1 + 2 k) a constant and the factors, and (m, k) how far each index is beyond the log."""
-        indices = joint.flatten(1) @ self.weights.T + self.shifts
-        inside = indices.clamp(*self.ends.T)
-        values, slopes = _link(self.links, inside[:, :, None])
-        factors = values + slopes * _REACH * ((indices - inside)[:, :, None] / _REACH).tanh()
-        return torch.nn.functional.pad(factors.flatten(1), (1, 0), value=1.0), indices - inside
+    def __call__(self, joint: Tensor) -> Tensor:
+        index = joint.flatten(1) @ self.weights + self.shift
+        inside = index.clamp(*self.ends)
+        values, slopes = _link(self.link, inside)
+        return values + slopes * _REACH * ((index - inside) / _REACH).tanh()
 
-    def joined(self, other: "Coupling") -> "Coupling":
-        return Coupling(
-            *map(torch.cat, zip(vars(self).values(), vars(other).values(), strict=True))
-        )
+    def beyond(self, joint: Tensor) -> Tensor:
+        """How far it is outside the logged range."""
+        index = joint.flatten(1) @ self.weights + self.shift
+        return index - index.clamp(*self.ends)
 
-    @classmethod
-    def fit(
-        cls, sums: StepSums, features: AgentFeatures, has_rewards: bool, least: float = 0
-    ) -> "Coupling":
-        """An index must have the `least` strength."""
-        search, found = _Search(sums, features, has_rewards), list[tuple[Tensor, ...]]()
-        while (
-            len(found) < _MOST_INDICES
-            and (index := search.next_index())
-            and index.strength >= max(least, _LEAST_STRENGTH)
-        ):
-            found.append(index.stored())
-        if found:
-            return cls(*map(torch.stack, zip(*found, strict=True)))
-        none = sums.counts[:0].view(0, 2)
-        return cls(sums.joint[:0].flatten(1), none[:, 0], _terms(none), none, none[:, 0])
+
+def factors(indices: list[Index], joint: Tensor) -> Tensor:
+    """(m, 1 + k) a constant, and then each index's factor."""
+    return torch.column_stack([joint.new_ones(len(joint)), *(index(joint) for index in indices)])
+
+
+def find_indices(
+    sums: StepSums, features: AgentFeatures, has_rewards: bool, least_strength: float = 0
+) -> list[Index]:
+    search, found = _Search(sums, features, has_rewards), list[Index]()
+    while len(found) < _MOST_INDICES:
+        index = search.next_index()
+        if index is None or index.strength < least_strength:
+            break
+        found.append(index)
+    return found
 
 
 def _terms(x: Tensor) -> Tensor:
@@ -78,65 +76,54 @@ def _terms(x: Tensor) -> Tensor:
     return torch.cat([torch.ones_like(x), x, x**2 / 3, x**3 / 10, bumps], dim=-1)
 
 
-def _link(links: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def _link(link: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
     """Its values and slopes."""
-    low, high = (_terms(torch.stack([x - 0.02, x + 0.02])) * links).sum(-1)
+    low, high = _terms(torch.stack([x - 0.02, x + 0.02])) @ link
     return (low + high) / 2, (high - low) / 0.04
 
 
-class _Index(NamedTuple):
-    """`values` are the logged steps', each from a fit that left it out. `gain` is the whole fit's."""
+class _Candidate(NamedTuple):
+    """An index whose link is still in the scores' units.
 
-    weights: Tensor
-    shift: Tensor
+    `values` are the logged steps', each from a fit that left it out. `gain` is the whole fit's.
+    """
+
+    unscaled: Index
     values: Tensor
-    link: Tensor
     gain: float
-    strength: Tensor
 
     @classmethod
     def fit(
-        cls, design: JointDesign, scores: Tensor, variances: Tensor, last: "_Index | None"
-    ) -> "_Index":
-        """One Gauss-Newton step from the `last` index, and then the link."""
-        targets, scales = scores, torch.ones_like(scores)
+        cls, design: JointDesign, scores: Tensor, variances: Tensor, last: "_Candidate | None"
+    ) -> "_Candidate":
+        """One Gauss-Newton step from the `last` candidate, and then the link."""
+        precisions = 1 / (variances + variances.median())  # The model's misfit is noise too.
+        targets, slopes = scores, torch.ones_like(scores)
         if last is not None:
-            values, slopes = _link(last.link, last.values)
-            unit = slopes.abs().mean().clamp_min(1e-12)
-            slopes = slopes.abs().clamp_min(0.2 * unit).copysign(slopes)
-            targets, scales = unit * (last.values + (scores - values) / slopes), slopes / unit
-        fit = fit_sparse(design.table, design.blocks, targets, variances, scales)
-        centre, spread = fit.left_out.mean(), fit.left_out.std().clamp_min(1e-12)
-        terms = _terms(values := (fit.left_out - centre) / spread)[:, 1:]
-        link = fit_sparse(
-            terms, design.blocks.new_tensor(range(terms.shape[1])).clamp_max(3), scores, variances
+            fitted, slopes = _link(last.unscaled.link, last.values)
+            slopes = slopes.abs().clamp_min(0.2 * slopes.abs().mean() + 1e-12).copysign(slopes)
+            targets = last.values + (scores - fitted) / slopes
+        linear = StepRegression.fit(design.blocks, targets, precisions * slopes**2)
+        centre, spread = linear.left_out.mean(), linear.left_out.std().clamp_min(1e-12)
+        values = (linear.left_out - centre) / spread
+        powers_and_bumps = list(_terms(values)[:, 1:].tensor_split([1, 2, 3], dim=1))
+        link = StepRegression.fit(powers_and_bumps, scores, precisions)
+        index = Index(
+            weights=design.on_joint(linear.weights) / spread,
+            shift=(linear.intercept - centre) / spread,
+            link=torch.cat([link.intercept[None], link.weights]),
+            ends=values.quantile(values.new_tensor([0.005, 0.995])),
+            strength=link.left_out.var() / variances.median(),
         )
-        usual = (scores / link.noise).sum() / (1 / link.noise).sum()
-        before, after = (
-            ((scores - each).square() / link.noise).sum() for each in (usual, link.left_out)
-        )
-        weights = design.on_joint(fit.weights).flatten() / spread
-        shift = (fit.intercept - centre) / spread
-        coefficients = torch.cat([link.intercept[None], link.weights])
-        return cls(
-            weights,
-            shift,
-            values,
-            coefficients,
-            float(len(scores) * (1 - after / before)),
-            link.left_out.var() / variances.median(),
-        )
+        before = precisions @ (scores - precisions @ scores / precisions.sum()).square()
+        after = precisions @ (scores - link.left_out).square()
+        return cls(index, values, float(len(scores) * (1 - after / before)))
 
-    def stored(self) -> tuple[Tensor, ...]:
-        """Its part of `Coupling`. The second factor lets an outcome be curved in the first."""
-        terms, first = _terms(self.values), self.link.clone()
-        first[0] -= (terms @ first).mean()
-        first /= (terms @ first).std()
-        own = torch.column_stack([terms[:, 0], terms @ first])
-        squares = own[:, 1].square()
-        second = least_squares(terms, squares - own @ least_squares(own, squares), 1e-3)
-        ends = self.values.quantile(terms.new_tensor([0.005, 0.995]))
-        return self.weights, self.shift, torch.stack([first, second / 2]), ends, self.strength
+    def standardised(self) -> Index:
+        link = self.unscaled.link.clone()
+        fitted = _terms(self.values) @ link
+        link[0] -= fitted.mean()
+        return replace(self.unscaled, link=link / fitted.std())
 
 
 class _Search:
@@ -144,58 +131,41 @@ class _Search:
 
     def __init__(self, sums: StepSums, features: AgentFeatures, has_rewards: bool) -> None:
         causes = features.smoothest(_CURVED_CAUSES)
-        outcomes = slice(int(not has_rewards), features.smoothest(_CURVED_OUTCOMES).stop)
-        self._grams, self._moments = _residual_sums(sums, causes, outcomes)
+        first = 0 if has_rewards else 1
+        outcomes = slice(first, features.smoothest(_CURVED_OUTCOMES).stop)
+        usual, noise = sums.without_factors(outcomes)
+        residuals = sums.outcomes[:, :, causes, outcomes] - sums.grams[:, :, causes] @ usual
+        # Without the floor, the misfit of an outcome that is nearly certain would count for everything.
+        white = whitening(noise + 0.01 * identity(noise))
+        counts = sums.counts[:, None, None, None]
+        self._grams = counts * sums.grams[:, :, causes, causes]
+        self._moments = counts * residuals @ white
         self._blocks = features.blocks[causes]
-        self._cuts = [int(has_rewards), has_rewards + features.columns]
+        self._cuts = [cut - first for cut in features.cuts]
         self._design, flat = JointDesign.of(sums.joint, features.blocks), sums.joint.flatten(1)
         axes, strengths, _ = torch.linalg.svd(flat - flat.mean(0), full_matrices=False)
         self._directions = len(flat) ** 0.5 * axes[:, strengths > 1e-6][:, :_MOST_DIRECTIONS]
 
-    def next_index(self) -> _Index | None:
+    def next_index(self) -> Index | None:
         if not self._directions.numel():
             return None
-        white = torch.stack([whitening(each + identity(each)) for each in self._grams.mean(0)])
-        across = self._directions.T @ (white @ self._moments).flatten(1)
-        values = self._directions @ torch.linalg.svd(across, full_matrices=False)[0][:, 0]
-        index = None
+        across = self._directions.T @ self._moments.flatten(1)
+        factor = self._directions @ torch.linalg.svd(across, full_matrices=False)[0][:, 0]
+        found = None
         for _ in range(_ROUNDS):
-            (usual, own), freedom = self._effects(values)
-            moments, responses = self._moments - self._grams @ usual, self._grams @ own
-            information = (responses * own).sum((1, 2, 3))
+            with_constant = torch.column_stack([torch.ones_like(factor), factor])
+            equations = normal_equations(with_constant, self._grams, self._moments)
+            weights, freedom = fit_effects(*equations, self._blocks, self._cuts)
+            usual, effect = weights.chunk(2, dim=1)
+            moments, responses = self._moments - self._grams @ usual, self._grams @ effect
+            information = (responses * effect).sum((1, 2, 3))
             information += 1e-3 * information.mean() + 1e-12
-            scores = (moments * own).sum((1, 2, 3)) / information
-            index = _Index.fit(self._design, scores, 1 / information, index)
+            scores = (moments * effect).sum((1, 2, 3)) / information
+            found = _Candidate.fit(self._design, scores, 1 / information, found)
             # The effect was fitted to the same steps, so its parameters add some gain by chance.
-            if index.gain < min(_LEAST_GAIN + freedom / 3, len(scores) / 2):
+            if not found.gain >= min(_LEAST_GAIN + freedom / 3, len(scores) / 2):
                 return None
-            values = _link(index.link, index.values)[0]
+            factor = _link(found.unscaled.link, found.values)[0]
+        assert found is not None
         self._moments = moments - responses * scores[:, None, None, None]
-        squares = (values - values.mean()).square()
-        effects = self._effects(
-            squares := (squares - squares.mean()) / squares.std().clamp_min(1e-6)
-        )[0]
-        self._moments -= self._grams @ (effects[0] + squares[:, None, None, None] * effects[1])
-        return index
-
-    def _effects(self, values: Tensor) -> tuple[Tensor, float]:
-        """(2, A, causes, outcomes) those of a constant and of a factor, and the latter's freedom."""
-        factors = torch.nn.functional.pad(values[:, None], (1, 0), value=1.0)
-        system, sides = normal_equations(factors, self._grams, self._moments)
-        weights, freedom = fit_effects(system, sides, self._blocks, self._cuts)
-        return weights.unflatten(1, (2, -1)).transpose(0, 1), freedom
-
-
-def _residual_sums(sums: StepSums, causes: slice, effects: slice) -> tuple[Tensor, Tensor]:
-    """Sums over agents, of causes times causes and times whitened residuals of a fit without factors."""
-    counts = sums.counts[:, None, None, None]
-    gram, moment = (
-        torch.tensordot(sums.counts, each, 1) for each in (sums.grams, sums.outcomes[..., effects])
-    )
-    usual = torch.linalg.solve(gram + 1e-3 * identity(gram), moment)
-    total = torch.tensordot(sums.counts, sums.squares, 1)[effects, effects]
-    left = (total - (moment.mT @ usual).sum(0)) / sums.counts.sum()
-    residuals = sums.outcomes[:, :, causes, effects] - sums.grams[:, :, causes] @ usual
-    # Without the floor, the misfit of an outcome that is nearly certain would count for everything.
-    white = whitening(left + 0.01 * identity(left))
-    return counts * sums.grams[:, :, causes, causes], counts * residuals @ white
+        return found.standardised()

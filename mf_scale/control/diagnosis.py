@@ -5,7 +5,7 @@ import torch
 
 from mf_scale.control.behaviour import are_rare
 from mf_scale.control.features import AgentFeatures
-from mf_scale.control.stages import Planned
+from mf_scale.control.planning import Planned
 from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
 from mf_scale.ridge.algebra import by_action
@@ -17,8 +17,14 @@ _MOST_UNCONFIRMED, _MOST_EXPLAINED_LEAVING, _LEAST_LOGGED, _FEWEST_AGENTS = 0.3,
 def doubts(
     planned: Planned, features: AgentFeatures, sample: AgentRows, labels: np.ndarray
 ) -> list[str]:
-    found = _of_variation(planned), _of_gain(planned), _of_leaving(features, sample, len(labels))
-    return [*filter(None, [*found, _of_size(planned), _of_rare_actions(sample, labels)])]
+    found = [
+        _of_variation(planned),
+        _of_gain(planned),
+        _of_leaving(features, sample, len(labels)),
+        _of_size(planned),
+        _of_rare_actions(sample, labels),
+    ]
+    return [doubt for doubt in found if doubt]
 
 
 def _of_variation(planned: Planned) -> str | None:

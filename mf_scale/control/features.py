@@ -12,10 +12,11 @@ from mf_scale.data.arrays import to_floats
 from mf_scale.data.outliers import without_remote
 from mf_scale.embedding.agent_sample import column_scales
 from mf_scale.ridge.algebra import by_action, identity, least_squares, second_moments
+from mf_scale.ridge.basis import inverse_factor, jittered_cholesky
 from mf_scale.ridge.pivoting import farthest_points
 from mf_scale.storage.records import stored
 
-_CENTRES, _MOST_CURVED = 64, 48
+_CENTRES, _MOST_CURVED, _BROAD = 64, 48, 8
 _CUTS = 0, 2, 6, 14, 30
 _ROWS, _LLOYD_STEPS = 8192, 5
 _RESOLUTION = 1e-7  # The least variance of a feature, against the largest.
@@ -52,38 +53,25 @@ class AgentFeatures:
         states = np.concatenate([sample.states[:_ROWS], sample.next_states[:_ROWS]]).astype(float)
         states = states[np.isfinite(states).all(axis=1)]
         deviations = without_remote(states).std(0)
-        scaling = np.median(states, axis=0), np.maximum(column_scales(states), deviations / 2)
-        points, centre, scales = map(torch.from_numpy, (states, *scaling))
-        even = cls._with(points, centre, scales, torch.ones_like(centre), own_share)
+        scales = np.maximum(column_scales(states), deviations / 2)
+        points, centre = torch.from_numpy(states), torch.from_numpy(np.median(states, axis=0))
+
+        def with_relevance(relevance: Tensor) -> AgentFeatures:
+            standard = squash((points - centre) / torch.from_numpy(scales))
+            rates = relevance / (standard * relevance).var(0).sum().sqrt().clamp_min(1e-6)
+            centres = _clustered(standard * rates, own_share)
+            return cls(
+                centre=centre,
+                scales=torch.from_numpy(scales),
+                rates=rates,
+                centres=centres,
+                whitening=_whitening(standard, _matern(standard * rates, centres), centres),
+            )
+
+        even = with_relevance(torch.ones_like(centre))
         if not np.ptp(sample.rewards) > 0 or len(centre) == 1:
             return even
-        return cls._with(
-            points, centre, scales, _relevance(even, sample, actions, gamma), own_share
-        )
-
-    @classmethod
-    def _with(
-        cls, states: Tensor, centre: Tensor, scales: Tensor, relevance: Tensor, own_share: float
-    ) -> "AgentFeatures":
-        standard = squash((states - centre) / scales)
-        rates = relevance / (standard * relevance).var(0).sum().sqrt().clamp_min(1e-6)
-        centres, linear = _clustered(standard * rates, own_share), 1 + len(centre)
-        raw = cls(centre, scales, rates, centres, centres).raw(states)
-        bumps = raw[:, linear:]
-        strengths, axes = torch.linalg.eigh(_matern(centres, centres))
-        nystrom = axes * strengths.clamp_min(1e-6).rsqrt()
-        explained = least_squares(raw[:, :linear], bumps, ridge=1e-9)
-        variances, axes = torch.linalg.eigh(
-            second_moments((bumps - raw[:, :linear] @ explained) @ nystrom)
-        )
-        kept = (variances > _RESOLUTION * variances[-1].clamp_min(0.01)).nonzero()[:, 0].flip(0)
-        curved = (nystrom @ axes * variances.abs().rsqrt())[:, kept[:_MOST_CURVED]]
-        whitening = torch.block_diag(identity(raw[:, :linear]), curved)
-        whitening[:linear, linear:] = -explained @ curved
-        deviations = standard.std(0).where(standard.std(0) > 1e-6, 1)
-        whitening[0, 1:linear] = -standard.mean(0)
-        whitening[:, 1:linear] /= deviations
-        return cls(centre, scales, rates, centres, whitening)
+        return with_relevance(_relevance(even, sample, actions, gamma))
 
     @staticmethod
     def most_width(columns: int) -> int:
@@ -104,6 +92,16 @@ class AgentFeatures:
         return places.clamp_max(self.columns) + torch.bucketize(
             places - self.columns, places.new_tensor(_CUTS)
         )
+
+    @property
+    def cuts(self) -> list[int]:
+        """Where the columns begin, and where the Nystrom features do."""
+        return [1, 1 + self.columns]
+
+    @property
+    def broad(self) -> slice:
+        """The features whose means describe a population."""
+        return self.smoothest(_BROAD)
 
     def smoothest(self, curved: int) -> slice:
         """The constant, the columns and so many more."""
@@ -126,6 +124,22 @@ def _matern(points: Tensor, centres: Tensor) -> Tensor:
     squares = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2)
     distances = squares.add_(points.square().sum(1, keepdim=True)).relu_().sqrt_()
     return distances.neg().exp_().mul_(distances.add_(1))
+
+
+def _whitening(standard: Tensor, bumps: Tensor, centres: Tensor) -> Tensor:
+    """Keeps the principal components of the Nystrom features, once the linear ones are taken out."""
+    linear = torch.nn.functional.pad(standard, (1, 0), value=1.0)
+    explained = least_squares(linear, bumps, ridge=1e-9)
+    nystrom = inverse_factor(jittered_cholesky(_matern(centres, centres)))
+    variances, axes = torch.linalg.eigh(second_moments((bumps - linear @ explained) @ nystrom))
+    variances, axes = variances.flip(0)[:_MOST_CURVED], axes.flip(1)[:, :_MOST_CURVED]
+    is_kept = variances > _RESOLUTION * variances[0].clamp_min(0.01)
+    curved = nystrom @ axes[:, is_kept] * variances[is_kept].rsqrt()
+    whitening, width = torch.block_diag(identity(linear), curved), linear.shape[1]
+    whitening[:width, width:] = -explained @ curved
+    whitening[0, 1:width] = -standard.mean(0)
+    whitening[:, 1:width] /= standard.std(0).where(standard.std(0) > 1e-6, 1)
+    return whitening
 
 
 def _clustered(points: Tensor, own_share: float) -> Tensor:

@@ -1,62 +1,27 @@
 """How a population's embedding moves, and what it earns, given the joint embedding with its actions."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mf_scale.control.coupling import Coupling
-from mf_scale.control.crowding import Quadratic
+from mf_scale.control.calibration import Calibration
+from mf_scale.control.coupling import Index, factors, find_indices
+from mf_scale.control.crowding import Quadratic, fit_crowding, fit_step_reward
 from mf_scale.control.features import AgentFeatures
-from mf_scale.control.regression import (
-    RIDGE,
-    JointDesign,
-    fit_effects,
-    fit_sparse,
-    normal_equations,
-)
+from mf_scale.control.regression import RIDGE, fit_effects, normal_equations
 from mf_scale.control.sums import StepSums
 from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
 
-_DIRECTIONS = 6
-
-
-def fit_step_reward(
-    sums: StepSums, features: AgentFeatures, coupling: Coupling, kernels: Tensor
-) -> Quadratic:
-    """From whole steps' rewards. It is curved in a few directions, and by the kernels of crowding."""
-    flat, design = sums.joint.flatten(1), JointDesign.of(sums.joint, features.blocks)
-    centre, shares = flat.mean(0), identity(flat)[:, :: features.width]
-    axes = torch.linalg.svd(flat - centre, full_matrices=False)[2][:_DIRECTIONS].T
-    directions = torch.cat([shares, coupling.weights[:2].T, axes], dim=1)
-    directions /= ((flat - centre) @ directions).std(0).clamp_min(1e-6)
-    along, means = (flat - centre) @ directions, (sums.joint - sums.joint.mean(0)).sum(1)
-    first, second = torch.triu_indices(*along.shape[1:] * 2, device=flat.device)
-    crowds = (means @ kernels * means).sum(2).T
-    scales = 3 * crowds.std(0).clamp_min(1e-6)
-    table = torch.cat(
-        [design.table, along[:, first] * along[:, second] / 3, crowds / scales], dim=1
-    )
-    # Each square has its own prior, and the other products share one for each first direction.
-    blocks = torch.cat(
-        [2 * first + (first != second), 2 * len(first) + first.new_tensor(range(len(kernels)))]
-    )
-    blocks = torch.cat(
-        [design.blocks, design.blocks.max() + 1 + blocks.unique(return_inverse=True)[1]]
-    )
-    fit = fit_sparse(table, blocks, sums.rewards, 0 * sums.rewards)
-    linear, products, crowding = fit.weights.split([len(design.blocks), len(first), len(kernels)])
-    matrix = directions[:, first] * products / 3 @ directions[:, second].T
-    matrix += torch.tensordot(crowding / scales, kernels, 1).repeat(*sums.joint.shape[1:2] * 2)
-    weights = design.on_joint(linear).flatten() - (matrix + matrix.T) @ centre
-    return Quadratic(weights + (fit.intercept + centre @ matrix @ centre) * shares.sum(1), matrix)
+_LEAST_BESIDE_CROWDING = 0.1  # Of the strongest index.
 
 
 @stored()
 @dataclass(frozen=True, eq=False)
 class FlowModel:
-    """An agent's expected outcome is linear in its features times the coupling's factors.
+    """An agent's expected outcome is linear in its features times the indices' factors.
 
     Attributes:
         weights: (A D, factors, D). See `StepSums` for the outcomes.
@@ -64,55 +29,77 @@ class FlowModel:
         quadratic: the rest of the reward. That is crowding, or all of it if only steps have rewards.
     """
 
-    coupling: Coupling
+    indices: list[Index]
     weights: Tensor
     doubts: Tensor
     quadratic: Quadratic
 
-    def __call__(self, joint: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The rewards, the next embeddings, and how far each index is beyond the log."""
-        factors, beyond = self.coupling(joint)
-        each = (joint.flatten(1) @ self.weights.flatten(1)).view(*factors.shape, -1)
-        outcomes = (factors[:, :, None] * each).sum(1)
+    def __call__(self, joint: Tensor) -> tuple[Tensor, Tensor]:
+        """The rewards, and the next embeddings."""
+        by_factor = (joint.flatten(1) @ self.weights.flatten(1)).unflatten(
+            1, self.weights.shape[1:]
+        )
+        outcomes = (factors(self.indices, joint)[:, :, None] * by_factor).sum(1)
         rewards = outcomes[:, 0] + self.quadratic(joint)
-        return rewards, torch.nn.functional.pad(outcomes[:, 1:], (1, 0), value=1.0), beyond
+        return rewards, torch.nn.functional.pad(outcomes[:, 1:], (1, 0), value=1.0)
+
+
+@stored()
+class Effects(NamedTuple):
+    """What a sample of the steps shows about the agents' effects on each other.
+
+    `has_rewards` says that each agent has its own. `noise` is the deviation of each outcome.
+    """
+
+    calibration: Calibration
+    indices: list[Index]
+    quadratic: Quadratic
+    has_rewards: bool
+    noise: Tensor
 
     @classmethod
-    def solve(
-        cls,
-        coupling: Coupling,
-        quadratic: Quadratic,
-        equations: Tensor,
-        noise: Tensor,
-        features: AgentFeatures,
-    ) -> "FlowModel":
-        """`equations` are the total of `flow_equations`, and `noise` is each outcome's deviation."""
+    def fit(
+        cls, sums: StepSums, features: AgentFeatures, kernels: Tensor, has_rewards: bool
+    ) -> "Effects":
+        calibration = Calibration.fit(sums)
+        calibrated = calibration(sums)
+        indices = find_indices(calibrated, features, has_rewards)
+        if has_rewards:
+            quadratic = fit_crowding(
+                calibrated, kernels, factors(indices, calibrated.joint)[:, 1:2]
+            )
+        else:
+            quadratic = fit_step_reward(sums, features, kernels)
+        if has_rewards and quadratic.matrix.any():
+            # What crowding misses would pass for more factors, which mislead outside the log.
+            # So another must be strong, and either change how agents move or be the actions' shares.
+            least = _LEAST_BESIDE_CROWDING * float(indices[0].strength) if indices else 0
+            rest = quadratic.removed(calibrated)
+            by_share = rest._replace(joint=rest.joint * (features.blocks == 0))
+            indices = find_indices(rest, features, has_rewards=False, least_strength=least)
+            indices += find_indices(by_share, features, has_rewards=True, least_strength=least)
+        noise = sums.without_factors(slice(None))[1].diagonal().clamp_min(1e-4).sqrt()
+        return cls(calibration, indices, quadratic, has_rewards=has_rewards, noise=noise)
+
+    def equations(self, sums: StepSums) -> Tensor:
+        """Those steps' part of each action's normal equations, with the right-hand sides last."""
+        sums = self.calibration(sums)
+        if self.has_rewards:
+            sums = self.quadratic.removed(sums)
+        counts, own = sums.counts[:, None, None, None], factors(self.indices, sums.joint)
+        return torch.cat(normal_equations(own, counts * sums.grams, counts * sums.outcomes), dim=2)
+
+    def model(self, equations: Tensor, features: AgentFeatures) -> FlowModel:
+        """From the total of all steps' `equations`."""
         size, width = equations.shape[1], features.width
-        system, sides = equations[..., :size], equations[..., size:].clone()
-        own = system[:, :width, :width] + RIDGE * identity(noise)
+        system, sides = equations[..., :size], equations[..., size:] / self.noise
+        own = system[:, :width, :width] + RIDGE * identity(self.noise)
         # Where an action was seldom taken, it is assumed to do what the others do.
         sides[:, :width] += RIDGE * torch.linalg.solve(own.sum(0), sides[:, :width].sum(0))
-        weights = (
-            noise
-            * fit_effects(system, sides / noise, features.blocks, [1, 1 + features.columns])[0]
+        weights = self.noise * fit_effects(system, sides, features.blocks, features.cuts)[0]
+        return FlowModel(
+            indices=self.indices,
+            weights=weights.unflatten(1, (-1, width)).transpose(1, 2).flatten(0, 1).contiguous(),
+            doubts=torch.linalg.inv(own).contiguous(),
+            quadratic=self.quadratic,
         )
-        weights = weights.unflatten(1, (-1, width)).transpose(1, 2).flatten(0, 1)
-        return cls(coupling, weights.contiguous(), torch.linalg.inv(own).contiguous(), quadratic)
-
-
-def outcome_noise(sums: StepSums) -> Tensor:
-    """The deviation of each outcome around a regression without factors."""
-    gram, moment, squares = (
-        torch.tensordot(sums.counts, each, 1) for each in (sums.grams, sums.outcomes, sums.squares)
-    )
-    explained = (moment * torch.linalg.solve(gram + identity(gram), moment)).sum((0, 1))
-    return ((squares.diagonal() - explained) / sums.counts.sum()).clamp_min(1e-4).sqrt()
-
-
-def flow_equations(sums: StepSums, coupling: Coupling) -> Tensor:
-    """Each action's normal equations, with their right-hand sides as the last columns."""
-    counts = sums.counts[:, None, None, None]
-    return torch.cat(
-        normal_equations(coupling(sums.joint)[0], counts * sums.grams, counts * sums.outcomes),
-        dim=2,
-    )

@@ -11,8 +11,7 @@ from torch import Tensor
 from mf_scale.control.draws import draws_within, independent_draws
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.particles import Particles
-from mf_scale.control.planning import Planner
-from mf_scale.control.stages import Planned
+from mf_scale.control.planning import Planned, Planner
 from mf_scale.control.sums import RewardUnits
 from mf_scale.data.agents import read_states
 from mf_scale.data.arrays import to_floats
@@ -61,7 +60,9 @@ class AgentPolicy:
         """(agents, A) in float64, from two passes over the agents."""
         planner, whitening, device = self.planner, self.features.whitening, resolve_device(wanted)
         means = self.means(populations, device)
-        rules = [self.planned.weights] + [planner.logged] * (self.own_share < 1)
+        rules = [self.planned.weights]
+        if self.own_share < 1:
+            rules.append(planner.logged)
         weights = planner.outline.applied(torch.cat(rules, dim=1), means) @ whitening.T
         weights = weights.to(device, self._dtype_on(device))
         logits = whitening.new_empty(weights.shape[1], len(populations.values))
@@ -74,9 +75,8 @@ class AgentPolicy:
             shares = torch.from_numpy(_shares(populations))
             for rows in (slice(*ends) for ends in pairwise(populations.offsets)):
                 own = logits[None, :, rows]
-                logits[:, rows] = cap.charged(
-                    own, cap.prices(own, shares[None, rows], _BISECTIONS)
-                )[0]
+                prices = cap.prices(own, shares[None, rows], _BISECTIONS)
+                logits[:, rows] = cap.charged(own, prices)[0]
         return logits.softmax(0).T.numpy()
 
     def drawn(
@@ -98,14 +98,13 @@ class AgentPolicy:
                 f"populations has {width} columns with its context, but the model was fitted on "
                 f"{self.features.columns}; give the same ones as in training."
             )
-        sums = self.features.whitening.new_zeros(
-            len(populations), len(self.features.whitening), device=device
-        )
+        whitening = self.features.whitening
+        sums = whitening.new_zeros(len(populations), len(whitening), device=device)
         for owner, _, raw, weights in self._parts(populations, device):
             sums[owner] += weights @ raw
         if not sums.isfinite().all():
             populations.require_finite("populations")
-        return (sums / sums[:, :1]).cpu() @ self.features.whitening
+        return (sums / sums[:, :1]).cpu() @ whitening
 
     def _dtype_on(self, device: torch.device) -> torch.dtype:
         return self.dtype if float32_products_are_safe(device) else torch.float64

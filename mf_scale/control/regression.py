@@ -1,50 +1,49 @@
 """Sparse regressions: of one number per step on the embedding, and of agents' outcomes on factors."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mf_scale.ridge.algebra import identity
-from mf_scale.ridge.evidence import Posterior
+from mf_scale.ridge.evidence import LEAST_VARIANCE, Posterior, block_numbers, maximise_evidence
 
-RIDGE, _FIRST_RIDGE = 1.0, 50.0  # In agents.
-_EVIDENCE_STEPS, _SCEPTICISM = 10, 0.3
+RIDGE = 1.0  # In agents.
+_EVIDENCE_STEPS = 10  # Enough to all but remove a useless block.
+_SPARSITY = 1 / 30  # Scales the prior that such a block keeps.
 
 
-class Fit(NamedTuple):
-    """`left_out` is each row's prediction from the others, and `noise` the unexplained variance."""
+class StepRegression(NamedTuple):
+    """Of one number per step. `left_out` is each step's prediction from the others."""
 
     intercept: Tensor
     weights: Tensor
     left_out: Tensor
-    noise: Tensor
 
-
-def fit_sparse(
-    design: Tensor, blocks: Tensor, targets: Tensor, variances: Tensor, scales: Tensor | float = 1.0
-) -> Fit:
-    """Each block of features gets its likeliest prior, which all but removes the useless ones.
-
-    A row's noise has its known variance in `variances`, and an unknown one that all rows share.
-    The total is then divided by the square of the row's entry in `scales`.
-    """
-    spread = targets.var().clamp_min(1e-300)
-    extra, priors = spread / 4, spread.expand(int(blocks.max()) + 1)
-    for _ in range(_EVIDENCE_STEPS):
-        precisions = scales**2 / (variances + extra)
-        shares = precisions / precisions.sum()
+    @classmethod
+    def fit(cls, blocks: list[Tensor], targets: Tensor, precisions: Tensor) -> "StepRegression":
+        """Only the ratios of the steps' `precisions` matter."""
+        design, shares = torch.cat(blocks, dim=1), precisions / precisions.sum()
         centre, mean = shares @ design, shares @ targets
-        weighted = (design - centre) * precisions.sqrt()[:, None]
-        moment = weighted.T @ ((targets - mean) * precisions.sqrt())
-        fit = Posterior.of(weighted.T @ weighted, moment, blocks, priors, spread / 30)
-        errors, priors = targets - mean - (design - centre) @ fit.mean, fit.priors
-        misfit = precisions @ errors.square() / max(len(targets) - 1 - fit.freedom, 1)
-        extra = (extra * misfit + (misfit - 1) * variances.median()).clamp_min(1e-6 * spread)
-    whitened = torch.linalg.solve_triangular(fit.lower, weighted.T, upper=False)
-    leverages = shares + whitened.square().sum(0)
-    left_out = targets - errors / (1 - leverages).clamp_min(1e-3)
-    return Fit(mean - centre @ fit.mean, fit.mean, left_out, variances + extra)
+        roots = (precisions / precisions.mean()).sqrt()
+        unit = (roots * (targets - mean)).std().clamp_min(1e-12)
+        weighted, wanted = roots[:, None] * (design - centre), roots * (targets - mean) / unit
+
+        def noise_after(fit: Posterior) -> Tensor:
+            squares = (wanted - weighted @ fit.mean).square().sum()
+            return squares / max(len(wanted) - 1 - fit.freedom, 1) + LEAST_VARIANCE
+
+        gram, moment, numbers = weighted.T @ weighted, wanted @ weighted, block_numbers(blocks)
+        posterior = maximise_evidence(
+            gram, moment, numbers, _EVIDENCE_STEPS, _SPARSITY, noise_after
+        )
+        whitened = torch.linalg.solve_triangular(posterior.lower, weighted.T, upper=False)
+        leverages = shares + whitened.square().sum(0) / noise_after(posterior)
+        weights = unit * posterior.mean
+        errors = targets - mean - (design - centre) @ weights
+        left_out = targets - errors / (1 - leverages).clamp_min(1e-3)
+        return cls(mean - centre @ weights, weights, left_out)
 
 
 class JointDesign(NamedTuple):
@@ -54,8 +53,7 @@ class JointDesign(NamedTuple):
     action. That is then a block or two of this design.
     """
 
-    table: Tensor
-    blocks: Tensor
+    blocks: list[Tensor]
     mixing: Tensor
 
     @classmethod
@@ -64,12 +62,12 @@ class JointDesign(NamedTuple):
         actions = joint.shape[1]
         mixing = torch.cat([joint.new_ones(actions).diag(), joint.new_ones(1, actions)])
         mixing /= joint.var(0).max().sqrt().clamp_min(1e-6)
-        blocks = own + (own.max() + 1) * own.new_tensor(range(actions + 1))[:, None]
-        return cls((mixing @ joint).flatten(1), blocks.flatten(), mixing)
+        widths, tables = own.bincount().tolist(), (mixing @ joint).unbind(1)
+        return cls([block for table in tables for block in table.split(widths, dim=1)], mixing)
 
     def on_joint(self, weights: Tensor) -> Tensor:
-        """(A, D) the same function, as weights for an embedding."""
-        return self.mixing.T @ weights[: len(self.blocks)].view(len(self.mixing), -1)
+        """The same function, as weights for a flattened embedding."""
+        return (self.mixing.T @ weights.view(len(self.mixing), -1)).flatten()
 
 
 def normal_equations(factors: Tensor, grams: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,17 +85,21 @@ def fit_effects(
     The first factor is the constant. For each other one, each action, each block of features and each
     group of outcomes between the `cuts`, the effect gets its likeliest prior, which is often none.
     """
-    width, found, freedom = len(blocks), [], 0.0
-    blocks = torch.cat([blocks + k * (blocks.max() + 1) for k in range(system.shape[1] // width)])
-    member = identity(system[0, 0, : blocks.max() + 1])[blocks]
-    for group in filter(torch.numel, sides.tensor_split(cuts, dim=2)):
-        ridges = torch.full_like(system[:, 0], _FIRST_RIDGE)
-        for _ in range(_EVIDENCE_STEPS):
-            ridges[:, :width] = RIDGE
-            covariance = torch.cholesky_inverse(torch.linalg.cholesky(system + ridges.diag_embed()))
-            weights, used = covariance @ group, 1 - covariance.diagonal(dim1=1, dim2=2) * ridges
-            ridges = (used @ member + _SCEPTICISM) / (weights.square().mean(2) @ member + 1e-9)
-            ridges = ridges.clamp_min(RIDGE)[:, blocks]
-        found.append(weights)
-        freedom += float(used[:, width:].sum()) * group.shape[2]
-    return torch.cat(found, dim=2), freedom
+    width = len(blocks)
+    own, cross = system[:, :width, :width], system[:, :width, width:]
+    own = own + RIDGE * identity(own)
+    usual = torch.linalg.solve(own, sides[:, :width])
+    if not cross.numel():
+        return usual, 0.0
+    # The constant's weights have a fixed prior, so they are integrated out.
+    shifts = torch.linalg.solve(own, cross)
+    grams = system[:, width:, width:] - cross.mT @ shifts
+    moments = sides[:, width:] - cross.mT @ usual
+    blocks = torch.cat([blocks + k * (blocks.max() + 1) for k in range(cross.shape[2] // width)])
+    effects, freedom = torch.empty_like(moments), 0.0
+    for action, gram in enumerate(grams):
+        for start, stop in pairwise(sorted({0, *cuts, sides.shape[2]})):
+            fit = maximise_evidence(gram, moments[action, :, start:stop], blocks, _EVIDENCE_STEPS)
+            effects[action, :, start:stop] = fit.mean
+            freedom += fit.freedom * (stop - start)
+    return torch.cat([usual - shifts @ effects, effects], dim=1), freedom

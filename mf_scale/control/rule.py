@@ -24,9 +24,8 @@ class Outline:
         _, strengths, axes = torch.linalg.svd((means - centre)[:, smooth], full_matrices=False)
         # The floor keeps a direction in which the log barely moved from being magnified.
         directions = (axes.T / (strengths / len(means) ** 0.5).clamp_min(0.1))[:, :_DIRECTIONS]
-        return cls(
-            centre, torch.nn.functional.pad(directions, (0, 0, 0, len(centre) - len(directions)))
-        )
+        rest = means.new_zeros(len(centre) - len(directions), directions.shape[1])
+        return cls(centre, torch.cat([directions, rest]))
 
     def applied(self, weights: Tensor, means: Tensor) -> Tensor:
         """(m, A, D) weights on an agent's features, which give its logits in each population.
@@ -69,9 +68,8 @@ class Cap:
         high = is_over * most.log1p()
         for _ in range(steps):
             middle = (low + high) / 2
-            is_over = (
-                self.spent(self.charged(logits, middle.expm1() / gaps[-1]), shares) > self.budget
-            )
+            charged = self.charged(logits, middle.expm1() / gaps[-1])
+            is_over = self.spent(charged, shares) > self.budget
             low, high = middle.where(is_over, low), high.where(is_over, middle)
         return high.expm1() / gaps[-1]
 
@@ -81,10 +79,8 @@ class Cap:
         charged = self.charged(logits, prices)
         fixed, scale = charged.detach().softmax(1), float(self.costs.max() - self.costs.min())
         variances = self.costs.square() @ fixed - (self.costs @ fixed).square()
-        step = (self.spent(charged, shares) - self.budget) / (
-            (variances * shares.detach()).sum(1) + 1e-6 * scale**2
-        )
-        step = step + (
-            step.detach().clamp(-0.5 / scale, 0.5 / scale) - step.detach()
-        )  # One of Newton's.
-        return self.charged(logits, prices + (prices > 0) * step)
+        slopes = (variances * shares.detach()).sum(1) + 1e-6 * scale**2
+        step = (self.spent(charged, shares) - self.budget) / slopes
+        # One of Newton's steps. Its length is limited, but not its derivative.
+        step = step + (step.clamp(-0.5 / scale, 0.5 / scale) - step).detach()
+        return self.charged(logits, prices + step.where(prices > 0, 0))

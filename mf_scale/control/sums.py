@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from mf_scale.control.features import AgentFeatures
 from mf_scale.data.agents import AgentRows, AgentTransitions
 from mf_scale.data.arrays import to_floats, to_numpy
-from mf_scale.ridge.algebra import by_action
+from mf_scale.ridge.algebra import by_action, identity
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
@@ -48,6 +49,17 @@ class StepSums(NamedTuple):
     squares: Tensor
     counts: Tensor
     rewards: Tensor
+
+    def take(self, steps: slice | Tensor) -> "StepSums":
+        return StepSums(*(each[steps] for each in self))
+
+    def without_factors(self, chosen: slice) -> tuple[Tensor, Tensor]:
+        """Each action's regression of the `chosen` outcomes on the features, and its noise's covariance."""
+        gram = torch.tensordot(self.counts, self.grams, 1)
+        moment = torch.tensordot(self.counts, self.outcomes[..., chosen], 1)
+        total = torch.tensordot(self.counts, self.squares[:, chosen, chosen], 1)
+        weights = torch.linalg.solve(gram + 1e-3 * identity(gram), moment)
+        return weights, (total - (moment.mT @ weights).sum(0)) / self.counts.sum()
 
 
 def step_bytes(width: int, actions: int) -> int:
@@ -93,17 +105,13 @@ def _add(
 ) -> None:
     """One product for each step gives all its sums: see `_means` for their places."""
     device, stays = sums.device, rows.stays
-    reached = (
-        rows.next_states if stays.all() else np.where(stays[:, None], rows.next_states, rows.states)
-    )
+    reached = np.where(stays[:, None], rows.next_states, rows.states)
     before, outcomes = (features(to_floats(each).to(device)) for each in (rows.states, reached))
     rewards = np.nan_to_num((rows.rewards.astype(np.float64) - units.origin) / units.scale)
     columns = np.column_stack([rows.weights, stays, rewards])
     weights, kept, rewards_column = torch.from_numpy(columns).to(device).split(1, dim=1)
     outcomes[:, :1] = rewards_column
-    taken = (
-        torch.nn.functional.one_hot(torch.from_numpy(rows.actions).to(device), actions) * weights
-    )
+    taken = one_hot(torch.from_numpy(rows.actions).to(device), actions) * weights
     left = torch.cat([by_action(before, taken), outcomes * weights, weights], dim=1)
     right = torch.cat(
         [before * kept, outcomes * kept, before[:, :1], weights * kept, rewards_column], dim=1
@@ -122,10 +130,10 @@ def _means(sums: Tensor, actions: int, width: int) -> StepSums:
     scale = 1 / stayed.clamp_min(1e-300)[:, None, None]
     grams, moments = (pairs[:, :, :-3] * scale).unflatten(1, (actions, width)).chunk(2, dim=3)
     return StepSums(
-        (pairs[:, :, -3] / everyone[:, None]).unflatten(1, (actions, width)),
-        grams.contiguous(),
-        moments.contiguous(),
-        outcomes[:, :, width:-3] * scale,
-        stayed.square() / squared.clamp_min(1e-300),
-        earned / everyone,
+        joint=(pairs[:, :, -3] / everyone[:, None]).unflatten(1, (actions, width)),
+        grams=grams.contiguous(),
+        outcomes=moments.contiguous(),
+        squares=outcomes[:, :, width:-3] * scale,
+        counts=stayed.square() / squared.clamp_min(1e-300),
+        rewards=earned / everyone,
     )

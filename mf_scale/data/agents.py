@@ -17,7 +17,7 @@ from mf_scale.runtime.blocks import spans
 from mf_scale.storage import Tree
 from mf_scale.storage.trees import digest
 
-MOST_ACTIONS, ALL_CELLS = 16, "the data's cells"
+MOST_ACTIONS = 16
 _AT_ONCE, _FINGERPRINTED = 2**20, 256
 
 
@@ -126,7 +126,7 @@ class AgentTransitions:
         return {
             "the data's length": len(self),
             "the data's agents": digest(described),
-            ALL_CELLS: digest(cells),
+            "the data's cells": digest(cells),
         }
 
 

@@ -12,7 +12,8 @@ import torch
 from mf_scale.control.diagnosis import doubts
 from mf_scale.control.policy import AgentPolicy
 from mf_scale.control.rule import Cap
-from mf_scale.control.stages import STAGE, Fit
+from mf_scale.control.sample import Sample
+from mf_scale.control.stages import ControlStages
 from mf_scale.data.agents import AgentTransitions, screen_agents
 from mf_scale.data.labels import plain_action
 from mf_scale.data.outliers import keeps_outliers
@@ -77,17 +78,31 @@ class MeanFieldControl(ReportingModel):
         extremes = [] if keeps_outliers(self.outliers) else screen_agents(data)
         memory = Budget.parse(self.memory, resolve_device(self.device))
         options = options_to_tree(self._options())
-        with Job.open(data.fingerprint, checkpoint, self.progress) as job, CPU:
-            saved = job.checkpoint(
-                STAGE, {k: options[k] for k in ("gamma", "costs", "budget", "seed")}
+        identity = {name: options[name] for name in ("gamma", "costs", "budget", "seed")}
+        with Job.open(data.fingerprint, checkpoint, self.progress) as job:
+            saved, sample = job.checkpoint("control", identity), Sample.of(data, memory, seed)
+            stages = ControlStages(
+                data=data,
+                sample=sample,
+                gamma=gamma,
+                cap=cap,
+                seed=seed,
+                memory=memory,
+                job=job,
+                checkpoint=saved,
             )
-            fit = Fit(data, memory, seed, job, saved)
-            scaling, planned = fit.run(gamma, cap)
-            self._keep(
-                AgentPolicy(*scaling, planned, data.labels, data.states.schema, data.states.names)
+            (features, units), planned = stages.run()
+            policy = AgentPolicy(
+                features=features,
+                units=units,
+                planned=planned,
+                labels=data.labels,
+                schema=data.states.schema,
+                names=data.states.names,
             )
+            self._keep(policy)
             self.settings_ = options_from_tree(options)
-            found = extremes + doubts(planned, scaling.features, fit.sample, data.labels)
+            found = extremes + doubts(planned, features, sample.agents, data.labels)
             self._report(self._sections(data), job, list(map(DataWarning, found)))
         return self
 
@@ -169,7 +184,7 @@ class MeanFieldControl(ReportingModel):
             "variation": fitted.planned.variation._asdict(),
             "model": {
                 "features": fitted.features.width,
-                "indices": len(model.coupling.shifts),
+                "indices": len(model.indices),
                 "has_crowding": data.has_agent_rewards and bool(model.quadratic.matrix.any()),
             },
             "policy": {

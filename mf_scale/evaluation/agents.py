@@ -7,7 +7,7 @@ import numpy as np
 
 from mf_scale.control.particles import Particles
 from mf_scale.control.policy import AgentPolicy
-from mf_scale.control.stages import pilot_rows, sampled_steps
+from mf_scale.control.sample import pilot_rows, sampled_steps
 from mf_scale.data.agents import AgentTransitions, read_states
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData

@@ -1,6 +1,6 @@
 """Ridge regression on explicit features, in blocks whose ridges maximise the marginal likelihood."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,19 +28,21 @@ class Posterior(NamedTuple):
 
     @classmethod
     def of(
-        cls, gram: Tensor, moment: Tensor, blocks: Tensor, priors: Tensor, variance: Tensor
+        cls, gram: Tensor, moment: Tensor, blocks: Tensor, priors: Tensor, variance: Tensor | float
     ) -> "Posterior":
         """One of MacKay's fixed-point steps.
 
         Args:
             gram, moment: F.T @ F and F.T @ y, with each row divided by its noise's deviation.
+                If y has several columns, they share the priors.
             blocks: the block of each feature.
             variance: that of the targets.
         """
         ridges, lower = _ridges(gram, priors[blocks]), precision_factor(gram, priors[blocks])
         covariance = torch.cholesky_inverse(lower)
         mean, used = covariance @ moment, 1 - covariance.diagonal() * ridges
-        squares = blocks.bincount(mean.square()) + _USUAL_PRIOR * (variance + LEAST_VARIANCE)
+        squares = mean.square() if mean.ndim == 1 else mean.square().mean(1)
+        squares = blocks.bincount(squares) + _USUAL_PRIOR * (variance + LEAST_VARIANCE)
         return cls(mean, lower, squares / (blocks.bincount(used) + 1), float(used.sum()))
 
     def cost(self, blocks: Tensor) -> float:
@@ -61,6 +63,28 @@ class Posterior(NamedTuple):
         return torch.linalg.solve_triangular(self.lower.T, normal, upper=True)
 
 
+def maximise_evidence(
+    gram: Tensor,
+    moment: Tensor,
+    blocks: Tensor,
+    steps: int,
+    variance: Tensor | float = 0.0,
+    noise_after: Callable[[Posterior], Tensor] | None = None,
+) -> Posterior:
+    """Repeats `Posterior.of`, for rows that are not yet divided by their noise's deviation.
+
+    The noise's variance is one, unless `noise_after` estimates it from each fit.
+    """
+    noise = gram.new_ones(()) if noise_after is None else variance + LEAST_VARIANCE
+    priors = noise * gram.new_ones(len(blocks.bincount()))
+    for _ in range(steps):
+        fit = Posterior.of(gram / noise, moment / noise, blocks, priors, variance)
+        priors = fit.priors
+        if noise_after is not None:
+            noise = noise_after(fit)
+    return fit
+
+
 class BlockRidge(NamedTuple):
     """Fits of several targets. `inflation` is how much fitting has shrunk their residuals' squares."""
 
@@ -72,15 +96,16 @@ class BlockRidge(NamedTuple):
     def fit(cls, blocks: Sequence[Tensor], targets: Tensor) -> "BlockRidge":
         """`blocks` are (n, any) features, and `targets` are (n, c)."""
         design, numbers = torch.cat(list(blocks), dim=1), block_numbers(blocks)
-        gram, posteriors = design.T @ design, []
-        for target, moment in zip(targets.T, targets.T @ design, strict=True):
-            noise = (variance := target.var()) + LEAST_VARIANCE
-            priors = noise.expand(len(blocks))
-            for _ in range(3):
-                fit = Posterior.of(gram / noise, moment / noise, numbers, priors, variance)
+        gram = design.T @ design
+
+        def posterior(target: Tensor, moment: Tensor) -> Posterior:
+            def noise_after(fit: Posterior) -> Tensor:
                 squares = (target - design @ fit.mean).square().sum()
-                noise, priors = squares / (len(target) - fit.freedom) + LEAST_VARIANCE, fit.priors
-            posteriors.append(fit)
+                return squares / (len(target) - fit.freedom) + LEAST_VARIANCE
+
+            return maximise_evidence(gram, moment, numbers, 3, target.var(), noise_after)
+
+        posteriors = list(map(posterior, targets.T, targets.T @ design))
         used = targets.new_tensor([each.freedom for each in posteriors]) / len(targets)
         return cls(posteriors, targets - design @ weights_of(posteriors), 1 / (1 - used))
 

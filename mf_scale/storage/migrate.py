@@ -22,6 +22,7 @@ def _to_version_2(tree: Tree) -> Tree:
     if tree["kind"] == "MeanFieldControl":
         holder["dtype"], planner = "float32", holder["planned"]["planner"]
         del planner["agents"], planner["shares"]  # Logged agents, which only the planning needed.
+        _indices(planner["model"])
     if tree["kind"] == "MFFQI":
         _coverage(_rename(holder, experience="coverage")["coverage"])
         _backup(tree["options"], holder["settings"], holder["summary"])
@@ -42,11 +43,27 @@ def _checkpoint(tree: Tree) -> Tree:
 
 
 def _control_checkpoint(tree: Tree) -> Tree:
-    """It knew its log by a few agents. A fit checks the saved sums against the rest of their steps."""
-    for key, work in ("doubts", "regression on all steps"), ("planner", "planning"):
+    """Only the features and sums are kept. It knew its log by a few agents, which are still checked."""
+    redone = {
+        "calibration": "search for indices",
+        "doubts": "regression on all steps",
+        "planner": "planning",
+    }
+    for key, work in redone.items():
         if key in tree["content"]:
             return {"kind": "checkpoint", "outdated": work}
     return tree | {"unchecked": ["the data's cells"]}
+
+
+def _indices(model: Tree) -> None:
+    """Each index had two links. Now each link has its own index."""
+    coupling = model.pop("coupling")
+    columns = (coupling[key] for key in ("weights", "shifts", "links", "ends", "strengths"))
+    model["indices"] = [
+        {"weights": weights, "shift": shift, "link": link, "ends": ends, "strength": strength}
+        for weights, shift, links, ends, strength in zip(*columns, strict=True)
+        for link in links
+    ]
 
 
 def _function(function: Tree) -> None:

@@ -1,6 +1,5 @@
 """`MeanFieldControl`, against problems whose best rule is known."""
 
-import warnings
 from unittest.mock import patch
 
 import numpy as np
@@ -10,10 +9,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import mf_scale as mf
-from mf_scale.control import planning, stages
+from mf_scale.control import stages
 from mf_scale.control.rule import Cap
 from mf_scale.control.sums import RewardUnits, sum_steps
 from mf_scale.runtime.memory import Budget
+from tests import alarms
 from tests.control import roads
 from tests.control.roads import DRIVERS, fit, share
 from tests.fake_gpu import FakeGpu
@@ -71,9 +71,7 @@ def test_no_draw_exceeds_the_budget(capped, run, tmp_path):
     assert (np.load("drawn.npz")["actions"].reshape(50, 20) == "fast").sum(1).max() == 4
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.DataWarning")
-def test_neither_the_scale_of_the_weights_nor_reduced_precision_matters(monkeypatch):
-    monkeypatch.setattr(planning, "_EVALUATIONS", 3)
+def test_neither_the_scale_of_the_weights_nor_reduced_precision_matters():
     log, weights = roads.arrays(30, 50), np.random.default_rng(0).exponential(size=(30, 50))
 
     def chances(scale):
@@ -109,8 +107,9 @@ def test_it_is_saved_and_its_settings_repeat_it(capped, tmp_path):
     loaded, expected = mf.load(tmp_path / "policy.mf"), capped.predict_proba(DRIVERS)
     assert (loaded.summary(), clone(loaded).costs) == (capped.summary(), {"fast": 2})
     assert_array_equal(loaded.predict_proba(DRIVERS), expected)
-    with torch.inference_mode():
-        again = mf.MeanFieldControl(**loaded.settings_).fit(mf.AgentTransitions(**roads.arrays()))
+    data = mf.AgentTransitions(**roads.arrays())
+    with torch.inference_mode(), torch.device("meta"):
+        again = mf.MeanFieldControl(**loaded.settings_).fit(data)
     assert_allclose(again.predict_proba(DRIVERS), expected, atol=1e-6)
 
 
@@ -142,11 +141,10 @@ def test_each_steps_sums_are_those_of_a_dense_reference(model):
 
 
 def weights_from_a_long_log():
-    stages._SAMPLED_STEPS, usual = (80, 80), stages._SAMPLED_STEPS
-    try:
-        return fit().fitted_.planner.model.weights.numpy()
-    finally:
-        stages._SAMPLED_STEPS = usual
+    """It has more steps than a fit samples. Its few distinct states make that quick."""
+    log = roads.arrays(2200, 50)
+    rounded = {name: (4 * log[name]).round() / 4 for name in ("states", "next_states")}
+    return fit(mf.AgentTransitions(**log | rounded)).fitted_.planner.model.weights.numpy()
 
 
 def test_ranks_give_the_answer_of_one_process():
@@ -157,7 +155,7 @@ def test_ranks_give_the_answer_of_one_process():
 
 def test_a_checkpoint_spares_the_finished_stages(model, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stages.Fit, "_plan", None)
+        patch.setattr(stages.ControlStages, "_plan", None)
         with pytest.raises(TypeError):
             fit(checkpoint=tmp_path)
     monkeypatch.setattr(stages, "sum_steps", None)
@@ -184,7 +182,7 @@ def test_a_checkpoint_notices_any_cell(tmp_path):
     steps = np.arange(120)
     log = roads.arrays() | {"context": steps % 2, "later": steps % 2, "episodes": steps // 7}
     log["weights"] = np.ones((120, 100))
-    with patch.object(stages.Fit, "_gathered", None):
+    with patch.object(stages.ControlStages, "_embed", None):
         with pytest.raises(TypeError):
             fit(built(**log), tmp_path)
         for edited in edits(log):
@@ -197,7 +195,7 @@ def test_the_passes_over_the_agents_run_on_a_gpu(model, monkeypatch):
         assert share(fit(device="cuda")) == pytest.approx(share(model), abs=0.01)
 
 
-@pytest.mark.filterwarnings("ignore:The policy may be poor")
+@alarms.poor_policy
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -239,13 +237,11 @@ def test_identical_agents_get_a_mixed_rule():
     assert_allclose(model.predict_proba(same[:1])[0, :, 1], 0.25, atol=0.03)
 
 
+@pytest.mark.filterwarnings("ignore:The logging rule varied how many")
 def test_a_large_reward_that_no_action_changes_does_no_harm():
     x = np.random.default_rng(0).normal(size=(120, 100, 2))
     actions = roads.arrays()["actions"] == "fast"
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
-        model = fit(
-            mf.AgentTransitions(x, actions, actions * x[:, :, 0] + 20 * x[:, :, 1], x[::-1])
-        )
+    model = fit(mf.AgentTransitions(x, actions, actions * x[:, :, 0] + 20 * x[:, :, 1], x[::-1]))
     assert (model.predict_proba(x)[:, :, 1] * x[:, :, 0]).mean() > 0.9 * x[:, :, 0].clip(0).mean()
 
 

@@ -97,7 +97,6 @@ def test_a_table_is_fitted_and_answered_by_agent(run):
     assert "use predict or evaluate" in run("report policy.mf log.csv", 2).err
 
 
-@pytest.mark.filterwarnings("ignore::mf_scale.errors.DataWarning")
 def test_arrays_from_the_command_line(run):
     run("simulate contagion --n 40 --agents 50 --out log.npz")
     run("fit log.npz --per-agent --gamma 0 --out policy.mf")

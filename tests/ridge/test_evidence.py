@@ -5,7 +5,7 @@ import torch
 from numpy.testing import assert_allclose
 from sklearn.linear_model import BayesianRidge
 
-from mf_scale.ridge.evidence import BlockRidge, Posterior
+from mf_scale.ridge.evidence import BlockRidge, Posterior, maximise_evidence
 
 
 def problem(seed=0):
@@ -26,6 +26,18 @@ def test_a_useless_block_is_shrunk_far_more_than_a_useful_one():
     useful, useless, y = map(torch.tensor, problem())
     priors = BlockRidge.fit([useful, useless], y[:, None]).posteriors[0].priors
     assert priors[1] < 0.03 * priors[0]
+
+
+def test_targets_that_share_a_prior_recover_their_weights_variance():
+    rng, design = np.random.default_rng(1), problem()[0]
+    targets = design @ rng.normal(0, 0.05, (20, 100)) + rng.normal(size=(400, 100))
+    gram, moment = torch.tensor(design.T @ design), torch.tensor(design.T @ targets)
+    fit = maximise_evidence(gram, moment, torch.zeros(20).long(), steps=30)
+    # The prior's own weight is that of one parameter, which shrinks it by about a fifth here.
+    assert 0.7 < fit.priors / 0.05**2 < 1.05
+    assert_allclose(
+        fit.mean, torch.linalg.solve(gram + torch.eye(20).double() / fit.priors, moment), atol=1e-6
+    )
 
 
 def test_draws_have_the_posteriors_covariance():

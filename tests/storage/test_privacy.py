@@ -57,7 +57,8 @@ def test_a_per_agent_policy_and_its_checkpoint(tmp_path, monkeypatch):
 def test_saving_an_older_policy_again_drops_its_agents(tmp_path):
     old = Path(__file__).parents[1] / "saved/v1/models/control.mf"
     mf.load(old).save(tmp_path / "again.mf")
-    assert len(load_file(tmp_path / "again.mf")) == len(load_file(old)) - 2
+    agents = load_file(old)["16"]  # The planner's.
+    assert not any(np.array_equal(agents, each) for each in tables_in(tmp_path / "again.mf"))
     assert "agents" not in read_archive(tmp_path / "again.mf")[1]["fitted"]["planned"]["planner"]
 
 
