@@ -49,6 +49,11 @@ def shapes():
     return data, fit(data), data.next_states[:20]
 
 
+@pytest.fixture(scope="module")
+def plain():
+    return fit(mf.Transitions(**crowds()))
+
+
 @pytest.mark.parametrize(("operator", "most"), [(problems.biased, 0.06), (problems.idle, 0.05)])
 @alarms.poor_policy
 def test_a_poor_operator_is_not_copied(operator, most):
@@ -111,9 +116,8 @@ def test_the_same_few_agents_in_each_episode_do_not_pass_for_a_state():
 
 
 @alarms.poor_policy
-def test_masks_bind_the_backup():
-    log = crowds()
-    free = fit(mf.Transitions(**log))
+def test_masks_bind_the_backup(plain):
+    log, free = crowds(), plain
     only_up = np.tile([False, True], (600, 1))
     after = mf.Populations(log["next_states"], allowed=only_up)
     bound = fit(mf.Transitions(**log | {"next_states": after}), gamma=0.5)
@@ -143,9 +147,9 @@ def test_ragged_and_weighted_populations():
     assert_array_equal(fit(mf.Transitions(**log)).predict(at(-1, -0.2, 0.2, 1)), [1, 1, 0, 0])
 
 
-def test_copies_the_order_of_agents_and_a_shift_of_the_reward_change_nothing():
+def test_copies_the_order_of_agents_and_a_shift_of_the_reward_change_nothing(plain):
     log, probes = crowds(), at(-1, 0.1, 1.5)
-    expected = fit(mf.Transitions(**log)).q_values(probes)
+    expected = plain.q_values(probes)
     changed = log | {"states": log["states"][:, ::-1], "rewards": log["rewards"] + 1e6}
     assert_allclose(fit(mf.Transitions(**changed)).q_values(probes) - 1e7, expected, atol=2e-3)
     twice = fit(mf.Transitions(**{name: np.concatenate([x, x]) for name, x in log.items()}))
