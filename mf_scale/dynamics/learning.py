@@ -113,10 +113,8 @@ def _as_seen(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finis
         squares = squares + torch.stack([(weights * near.errors**2).sum(0), counts.sum(0)])
         logs.append((near.rows, weights))
     precisions = 1 / (squares[0] / squares[1] + LEAST_VARIANCE)
-    for _ in range(_ROUNDS):
-        model = with_weights(
-            model, grams * precisions[:, None, None], moments * precisions[:, None]
-        )
+    grams, moments = grams * precisions[:, None, None], moments * precisions[:, None]
+    model = with_weights(model, grams, moments, steps=6)
     dynamics = model.dynamics
     scores = [
         weights * precisions * (dynamics.targets(rows) - dynamics.surface(rows.before, rows.taken))

@@ -14,13 +14,13 @@ from mf_scale.dynamics.features import Features, factors
 from mf_scale.dynamics.observed import SHIFT
 from mf_scale.dynamics.state_space import Linearised, StateSpace
 from mf_scale.ridge.algebra import identity
-from mf_scale.ridge.evidence import Posterior, precision_factor, weights_of
+from mf_scale.ridge.evidence import Posterior, maximise_evidence, precision_factor, weights_of
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU, moved_to
 
 _LEAST_RESOLVED = 0.55  # With less, a step of the weights could overshoot by more than its length.
 DAMPING = 0.05  # No error counts as less resolved than this.
-_THINNING, _PRIOR_STEPS = 4, 2
+_THINNING = 4
 
 
 class Residuals(NamedTuple):
@@ -162,15 +162,17 @@ def weighted_grams(design: Tensor, weights: Tensor) -> Tensor:
     return (lower.tril() + lower.tril(-1).mT).cpu()
 
 
-def with_weights(model: StateSpace, information: Tensor, moments: Tensor) -> StateSpace:
+def with_weights(
+    model: StateSpace, information: Tensor, moments: Tensor, steps: int = 2
+) -> StateSpace:
     """Solves the normal equations, and updates the blocks' priors."""
     dynamics, variances = model.dynamics, model.dynamics.targets(model.dynamics.sample).var(0)
-    fits = dynamics.posteriors
-    for _ in range(_PRIOR_STEPS):
-        fits = [
-            Posterior.of(gram, moment, dynamics.features.numbers, fit.priors, variance)
-            for gram, moment, fit, variance in zip(
-                information, moments, fits, variances, strict=True
-            )
-        ]
+    numbers, targets = (
+        dynamics.features.numbers,
+        (information, moments, variances, dynamics.posteriors),
+    )
+    fits = [
+        maximise_evidence(gram, moment, numbers, steps, variance, priors=fit.priors)
+        for gram, moment, variance, fit in zip(*targets, strict=True)
+    ]
     return replace(model, dynamics=replace(dynamics, posteriors=fits))

@@ -70,13 +70,15 @@ def maximise_evidence(
     steps: int,
     variance: Tensor | float = 0.0,
     noise_after: Callable[[Posterior], Tensor] | None = None,
+    priors: Tensor | None = None,
 ) -> Posterior:
     """Repeats `Posterior.of`, for rows that are not yet divided by their noise's deviation.
 
     The noise's variance is one, unless `noise_after` estimates it from each fit.
     """
     noise = gram.new_ones(()) if noise_after is None else variance + LEAST_VARIANCE
-    priors = noise * gram.new_ones(len(blocks.bincount()))
+    if priors is None:
+        priors = noise * gram.new_ones(len(blocks.bincount()))
     for _ in range(steps):
         fit = Posterior.of(gram / noise, moment / noise, blocks, priors, variance)
         priors = fit.priors
