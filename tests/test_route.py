@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mf_scale as mf
 from bench.control import CartPole
 from mf_scale.config import Config
-from mf_scale.dynamics.check import Verdict
+from mf_scale.dynamics.view.check import Verdict
 from mf_scale.embedding.embedded import unpack
 from mf_scale.fqi.problem import Problem
 from mf_scale.parallel.job import Job

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.loss import Forecast
-from mf_scale.dynamics.planning import Plan, Review, make_plan
-from mf_scale.dynamics.reading import fit_dynamics, reward_units
+from mf_scale.dynamics.learning.reading import fit_dynamics, reward_units
+from mf_scale.dynamics.planning.anchors import AnchorProblem
+from mf_scale.dynamics.planning.loss import Forecast
+from mf_scale.dynamics.planning.plan import Plan, Review, make_plan
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.timeline import Timeline

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from mf_scale.dynamics.chains import MOST_LAGS
-from mf_scale.dynamics.geometry import lengthscale
-from mf_scale.dynamics.reading import Units, observed, reward_units
-from mf_scale.dynamics.screening import Surroundings
-from mf_scale.dynamics.search import Found, search
+from mf_scale.dynamics.learning.reading import Units, observed, reward_units
+from mf_scale.dynamics.model.chains import MOST_LAGS
+from mf_scale.dynamics.planning.geometry import lengthscale
+from mf_scale.dynamics.view.screening import Surroundings
+from mf_scale.dynamics.view.search import Found, search
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.timeline import Timeline

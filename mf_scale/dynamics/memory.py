@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.dynamics.backup import AnchorSystem
-from mf_scale.dynamics.filtering import Filter
+from mf_scale.dynamics.planning.filtering import Filter
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.fqi.iteration import FittedQ
 from mf_scale.model.function import KernelFunction, Stages

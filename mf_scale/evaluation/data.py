@@ -14,7 +14,7 @@ from mf_scale.data.labels import MAX_ACTIONS
 from mf_scale.data.levers import Levers
 from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
-from mf_scale.dynamics.reading import Units, reward_units
+from mf_scale.dynamics.learning.reading import Units, reward_units
 from mf_scale.embedding.embedded import Source, unpack
 from mf_scale.embedding.repeats import independent_runs, original_steps
 from mf_scale.embedding.summaries import Summaries

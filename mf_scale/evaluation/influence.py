@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.learning import Learned
+from mf_scale.dynamics.learning.learn import Learned
+from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.evaluation.runs import Run
 from mf_scale.runtime.blocks import spans
 

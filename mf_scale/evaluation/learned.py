@@ -9,9 +9,9 @@ from mf_scale.config import Config
 from mf_scale.coverage.behaviour import FOLDS
 from mf_scale.data.arrays import to_numpy
 from mf_scale.dynamics.backup import AnchorSystem, prepare_backup
-from mf_scale.dynamics.chains import are_first
-from mf_scale.dynamics.filtering import Filter
 from mf_scale.dynamics.memory import beliefs_along
+from mf_scale.dynamics.model.chains import are_first
+from mf_scale.dynamics.planning.filtering import Filter
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import View
 from mf_scale.errors import InputError

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.learning import Learned
-from mf_scale.dynamics.observed import SAMPLE
-from mf_scale.dynamics.planning import leaving
-from mf_scale.dynamics.reading import fit_dynamics
+from mf_scale.dynamics.learning.learn import Learned
+from mf_scale.dynamics.learning.reading import fit_dynamics
+from mf_scale.dynamics.model.observed import SAMPLE
+from mf_scale.dynamics.planning.anchors import AnchorProblem
+from mf_scale.dynamics.planning.plan import leaving
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.timeline import Timeline
 from mf_scale.embedding.views.latent import LatentView

@@ -7,9 +7,9 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.observed import SAMPLE
-from mf_scale.dynamics.state_space import StateSpace
+from mf_scale.dynamics.model.observed import SAMPLE
+from mf_scale.dynamics.model.state_space import StateSpace
+from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Table
 from mf_scale.ridge.algebra import cubature, identity, whitening

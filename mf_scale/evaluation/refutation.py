@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.caution import Habits
-from mf_scale.dynamics.learning import Learned
-from mf_scale.dynamics.observed import SAMPLE
-from mf_scale.dynamics.quota import NEGLIGIBLE
+from mf_scale.dynamics.learning.learn import Learned
+from mf_scale.dynamics.model.observed import SAMPLE
+from mf_scale.dynamics.planning.anchors import AnchorProblem
+from mf_scale.dynamics.planning.caution import Habits
+from mf_scale.dynamics.planning.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.ridge.algebra import residuals
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.probes import nearest
 from mf_scale.evaluation.walks import Walks

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.simulation import simulate
-from mf_scale.dynamics.state_space import StateSpace
+from mf_scale.dynamics.model.regressions import Dynamics
+from mf_scale.dynamics.model.simulation import simulate
+from mf_scale.dynamics.model.state_space import StateSpace
+from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.embedding.noise import square_root
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.policies import Remembering

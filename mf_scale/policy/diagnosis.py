@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mf_scale.data.steps import Steps
 from mf_scale.dynamics.backup import AnchorSystem
-from mf_scale.dynamics.loss import Forecast
+from mf_scale.dynamics.planning.loss import Forecast
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import ConvergenceWarning, DataWarning, InputError
 from mf_scale.fqi.iteration import FittedQ, Stop

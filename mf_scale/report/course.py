@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.dynamics.filtering import Filter
-from mf_scale.dynamics.simulation import Step, simulate
-from mf_scale.dynamics.state_space import StateSpace
+from mf_scale.dynamics.model.simulation import Step, simulate
+from mf_scale.dynamics.model.state_space import StateSpace
+from mf_scale.dynamics.planning.filtering import Filter
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData

@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from mf_scale.dynamics.simulation import simulate
+from mf_scale.dynamics.model.simulation import simulate
 from mf_scale.errors import InputError
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.model_based import ModelEvaluation

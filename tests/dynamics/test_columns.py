@@ -7,8 +7,8 @@ import pytest
 import torch
 from scipy.signal import lfilter
 
-from mf_scale.dynamics.context import are_steered, fit_effects
-from mf_scale.dynamics.screening import Surroundings, relevant_columns
+from mf_scale.dynamics.view.context import are_steered, fit_effects
+from mf_scale.dynamics.view.screening import Surroundings, relevant_columns
 from tests.dynamics.walks import observed, walk
 
 HOURS = torch.arange(2401).double()[:, None] % 24

@@ -7,13 +7,13 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from mf_scale.dynamics.anchors import AnchorProblem
-from mf_scale.dynamics.behaviour import LoggingPolicy
-from mf_scale.dynamics.check import check
-from mf_scale.dynamics.coordinates import find_coordinates
-from mf_scale.dynamics.features import Features
-from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Layout
+from mf_scale.dynamics.model.behaviour import LoggingPolicy
+from mf_scale.dynamics.model.features import Features
+from mf_scale.dynamics.model.observed import Layout
+from mf_scale.dynamics.model.regressions import Dynamics
+from mf_scale.dynamics.planning.anchors import AnchorProblem
+from mf_scale.dynamics.view.check import check
+from mf_scale.dynamics.view.coordinates import find_coordinates
 from tests.dynamics.walks import PUSH, SHOCK, learned, observed, runs, walk
 
 

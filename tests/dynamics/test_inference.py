@@ -8,15 +8,15 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import multivariate_normal
 
-from mf_scale.dynamics.banded import ChainPosterior
-from mf_scale.dynamics.chains import Chains, are_first
-from mf_scale.dynamics.features import Features
-from mf_scale.dynamics.filtering import Filter
-from mf_scale.dynamics.geometry import Metric
-from mf_scale.dynamics.model import Dynamics
-from mf_scale.dynamics.observed import Layout
-from mf_scale.dynamics.smoothing import smooth
-from mf_scale.dynamics.state_space import StateSpace
+from mf_scale.dynamics.learning.banded import ChainPosterior
+from mf_scale.dynamics.learning.smoothing import smooth
+from mf_scale.dynamics.model.chains import Chains, are_first
+from mf_scale.dynamics.model.features import Features
+from mf_scale.dynamics.model.observed import Layout
+from mf_scale.dynamics.model.regressions import Dynamics
+from mf_scale.dynamics.model.state_space import StateSpace
+from mf_scale.dynamics.planning.filtering import Filter
+from mf_scale.dynamics.planning.geometry import Metric
 from tests.dynamics.walks import even_noise, observed
 
 # Two columns are seen, and one is hidden. An action works at once, and again a step later.

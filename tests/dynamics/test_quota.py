@@ -6,7 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import mf_scale as mf
-from mf_scale.dynamics.clues import Clues
+from mf_scale.dynamics.learning.clues import Clues
 from tests import alarms, needs
 from tests.dynamics.walks import chains_of, runs
 

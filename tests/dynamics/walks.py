@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from mf_scale.data.actions import ActionSet
-from mf_scale.dynamics.chains import Chains, are_first
-from mf_scale.dynamics.learning import learn
-from mf_scale.dynamics.local_noise import LocalNoise
-from mf_scale.dynamics.observed import Design, Layout, Observed
+from mf_scale.dynamics.learning.learn import learn
+from mf_scale.dynamics.model.chains import Chains, are_first
+from mf_scale.dynamics.model.local_noise import LocalNoise
+from mf_scale.dynamics.model.observed import Design, Layout, Observed
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 
 PUSH, SHOCK = 0.3, 0.2

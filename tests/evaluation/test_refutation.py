@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 
 import mf_scale as mf
-from mf_scale.dynamics.anchors import AnchorProblem
+from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.evaluation.refutation import Refutation
 from tests import needs
 from tests.dynamics.walks import chains_of, learned, runs

@@ -22,7 +22,7 @@ MOST_COORDINATES = 8
 class LatentView(View):
     """Projects [means, spreads, embedding, context] on `basis`, and then straightens the result.
 
-    `dynamics.search` fits it to the transitions. It leaves the embedding out if it can.
+    `dynamics.view.search` fits it to the transitions. It leaves the embedding out if it can.
 
     Attributes:
         columns: of an agent's state.

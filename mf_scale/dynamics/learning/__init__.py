@@ -1,0 +1,1 @@
+"""Fits the state-space model by expectation maximisation. Start at `learn`."""

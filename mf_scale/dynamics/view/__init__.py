@@ -1,0 +1,1 @@
+"""Finds the coordinates, and checks rough dynamics in them. Start at `search`."""
