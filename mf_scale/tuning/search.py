@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
 from mf_scale.embedding.views.base import ScaledView, View
@@ -15,6 +14,7 @@ from mf_scale.kernels.stationary import Matern
 from mf_scale.model.spec import Hyperparameters, ModelSpec
 from mf_scale.ridge.likelihood import left_out_errors, log_likelihood
 from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.tuning.lbfgs import descend
 from mf_scale.tuning.options import ModelOptions
 
 CLEARLY_BETTER = 0.9  # A ratio of two left-out errors.
@@ -109,18 +109,16 @@ class Search:
     def maximised(self, targets: Tensor, rows: Tensor | slice = slice(None)) -> "Search":
         """Moved toward the likeliest position for the `targets` of those rows of the sample."""
         part = replace(self, sample=self.sample.take(rows), weights=self.weights[rows])
-        size = targets.numel() ** 0.5  # So scaled, the first step has a sensible length.
+        count = targets.numel()  # With a cost per number, the first step has a sensible length.
 
         def cost(position: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = replace(part, position=position)._cost(targets)
-            return value / size**2, gradient / size**2
+            return value / count, gradient / count
 
-        limits = {"maxfun": _EVALUATIONS, "ftol": _WORTH_A_STEP / size**2}
-        found = minimize(
-            cost, self.position, jac=True, method="L-BFGS-B", bounds=self.bounds.T, options=limits
-        )
+        limits = {"maxfun": _EVALUATIONS, "ftol": _WORTH_A_STEP / count}
+        found = descend(cost, self.position, self.bounds.T, **limits)
         position = np.clip(np.round(found.x * _GRID) / _GRID, *self.bounds)
-        return replace(self, position=position, score=-float(found.fun) * size**2)
+        return replace(self, position=position, score=-float(found.fun) * count)
 
     def with_ridge_times(self, factor: float) -> "Search":
         """As far as the ridge may rise."""

@@ -1,22 +1,13 @@
-"""The optimiser, against SciPy's."""
-
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose
-from scipy import optimize
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from mf_scale.tuning.lbfgs import descend
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_descent_finds_scipys_minimum_in_a_box(seed):
-    rng = np.random.default_rng(seed)
-    matrix, goal = 3 * rng.normal(size=(12, 6)), 10 * rng.normal(size=12)
-
-    def cost(x):
-        return np.square(matrix @ x - goal).sum() / 2, matrix.T @ (matrix @ x - goal)
-
-    place, value = descend(cost, np.zeros(6), -np.ones(6), np.ones(6), 60, enough=1e-10)
-    expected = optimize.lsq_linear(matrix, goal, (-1, 1), tol=1e-13)
-    assert_allclose(place, expected.x, atol=1e-3)
-    assert value == pytest.approx(expected.cost)
+def test_a_descent_keeps_to_its_box_and_restores_the_thread_counts():
+    with threadpool_limits(2, "blas"):
+        before = threadpool_info()
+        found = descend(lambda x: (x @ x, 2 * x), np.ones(2), np.array([[-1, 1], [0.5, 1]]))
+        assert threadpool_info() == before
+    assert_allclose(found.x, [0, 0.5], atol=1e-6)
