@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mf_scale.errors import ConvergenceWarning, DataWarning, FallbackWarning, InputError
+from mf_scale.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from mf_scale import envs
@@ -33,8 +34,6 @@ if TYPE_CHECKING:
     from mf_scale.tables.read import read_table
     from mf_scale.two_sample.discrepancy import mmd
     from mf_scale.two_sample.permutation import mmd_test
-
-__version__ = "0.1.0"
 
 __all__ = [
     "LOGGED",

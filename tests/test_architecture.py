@@ -47,7 +47,6 @@ def test_no_modules_import_each_other_in_a_circle():
     """Imports inside functions and under TYPE_CHECKING count too."""
     graph = grimp.build_graph("mf_scale", cache_dir=None)
     assert graph.direct_import_exists(importer="mf_scale", imported="mf_scale.estimators.mffqi")
-    graph.remove_import(importer="mf_scale.report.page", imported="mf_scale")  # For `__version__`.
     assert [name for name in graph.modules if is_in_a_circle(graph, name)] == []
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import typer
 
-from mf_scale import __version__
 from mf_scale.cli.demo import demo
 from mf_scale.cli.doctor import doctor
 from mf_scale.cli.embed import concat, embed
@@ -18,6 +17,7 @@ from mf_scale.cli.simulate import simulate
 from mf_scale.errors import InputError
 from mf_scale.parallel.signals import Signals
 from mf_scale.runtime.text import printable
+from mf_scale.version import __version__
 
 # The module that defines UsageError differs between typer's releases.
 _UsageError: Any = typer.BadParameter.__base__

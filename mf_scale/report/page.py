@@ -11,12 +11,12 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from mf_scale import __version__
 from mf_scale.errors import InputError
 from mf_scale.report import plots
 from mf_scale.report.advice import DEPLOY, DO_NOT_DEPLOY, LOG_MORE
 from mf_scale.report.findings import Findings
 from mf_scale.storage.files import PathLike, replacing, require_writable
+from mf_scale.version import __version__
 
 # Text stays text, because the browser's fonts cover more scripts than matplotlib's.
 _SVG_SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "mf_scale"}
