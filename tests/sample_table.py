@@ -53,8 +53,8 @@ def read(source, **changes):
 
 def fit(data):
     with warnings.catch_warnings():
-        # The populations are tiny on purpose, to keep the tests fast.
-        warnings.filterwarnings("ignore", "Too few agents", mf.DataWarning)
+        # The log and its populations are tiny on purpose, to keep the tests fast.
+        warnings.filterwarnings("ignore", "Too few agents|The populations explain", mf.DataWarning)
         return mf.MFFQI(0.8, outer="rbf", **FIXED).fit(data)
 
 

@@ -11,6 +11,7 @@ import pytest
 import mf_scale as mf
 from mf_scale.cli import main
 from mf_scale.tables.columns.median import median
+from tests import alarms
 from tests.sample_table import as_arrays, assert_same, fit, frame, populations, read, steps_of
 
 
@@ -174,7 +175,8 @@ def test_median(seed):
     assert median(np.append(values, np.nan), np.append(weights, 9.0)) == expected
 
 
-@pytest.mark.filterwarnings("ignore:Too few agents:mf_scale.errors.DataWarning")
+@alarms.few_agents
+@alarms.no_signal
 def test_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     table = TABLE.replace({"heat": "=1+1", "idle": "@idle"}).assign(
