@@ -13,7 +13,9 @@ from mf_scale.dynamics.model.observed import Observed
 from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.dynamics.planning.quota import NEGLIGIBLE, Quota
 
-_LEAN = 1 / 3  # Per unit of pessimism, in deviations of the gap between actions.
+# Per unit of pessimism: the lean in deviations of the gap between actions, and the further lean
+# outside the log in deviations of the reward.
+_LEAN, _LEAN_OUTSIDE = 1 / 3, 0.1
 _LEAVING_COST, _LEAVING_DELIBERATE = 0.1, 0.15  # Likewise, in deviations of the reward.
 _MOST_DOUBT = 3  # In typical gaps between actions.
 _TRUST_POWER = 3  # An operator who is sometimes clearly wrong is probably wrong in close calls too.
@@ -47,18 +49,20 @@ class Habits:
         likeliest = min((likelihoods @ self._logged).argmax(), likelihoods.sum(1).argmax())
         return (int(likeliest) / 100) ** _TRUST_POWER
 
-    def lean(self, trust: float, q: Tensor, errors: Tensor) -> Tensor:
-        """(M, A) a cost for unusual actions, where the gaps are in doubt."""
+    def lean(self, trust: float, q: Tensor, errors: Tensor, outside: Tensor) -> Tensor:
+        """(M, A) a cost for unusual actions, where the gaps are in doubt and `outside` the log."""
         deviations = (2 * errors.square().mean(2).sum(1) / max(errors.shape[1] - 1, 1)).sqrt()
         # Far from the log they grow without limit, and such a cliff in Q would spoil it everywhere.
         deviations = deviations.clamp_max(_MOST_DOUBT * self._gap(q))
         mixed = trust * self.chances + (1 - trust) / self.chances.shape[1]
-        return _LEAN * deviations[:, None] * self._log_odds(mixed)
+        in_doubt = _LEAN * deviations[:, None] * self._log_odds(mixed)
+        unknown = _LEAN_OUTSIDE * self._deliberation * outside[:, None]
+        return in_doubt + unknown * self._log_odds(self.chances)
 
     @property
     def wariness(self) -> float:
         """The cost of leaving the log. A deliberate operator may have had reason to stay there."""
-        return _LEAVING_COST + _LEAVING_DELIBERATE * self.operator.deliberation(self.sample)
+        return _LEAVING_COST + _LEAVING_DELIBERATE * self._deliberation
 
     def unseen(self, q: Tensor) -> Tensor:
         """(R,) 1 for a costly action that does nothing in the model, and 0 if it does its cost's worth."""
@@ -126,6 +130,10 @@ class Habits:
     @cached_property
     def _logged(self) -> Tensor:
         return self.problem.shares(self.sample.before)
+
+    @cached_property
+    def _deliberation(self) -> float:
+        return self.operator.deliberation(self.sample)
 
     def _gap(self, q: Tensor) -> Tensor:
         return self._logged @ (q.amax(1) - q.mean(1))

@@ -23,6 +23,7 @@ from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
 
 _DRAWS, _PROBES = 32, slice(1024)
+_UNCERTAINTY_COST = 0.1  # Of a step, per unit of pessimism and in its own deviations.
 _INSIDE_QUANTILE = 0.97
 _SETTLING_STEPS = 12
 _LEAST_GAIN = 0.01  # A filter must take this much variance off the coordinates.
@@ -76,10 +77,13 @@ def make_plan(
     assert model.operator is not None
     habits = Habits(problem, model.operator, sample)
     trust = habits.trust(q, errors)
-    leaned = problem.rewards + pessimism * habits.lean(trust, q, errors)
+    lean = habits.lean(trust, q, errors, leaving(problem.anchors, sample, seed))
+    leaned = problem.rewards + pessimism * lean
     leaned_q = problem.optimal_q(leaned, q)
     leaves = leaving(reached, sample, seed).view_as(q)
-    rewards = leaned - pessimism * habits.wariness * leaves
+    deviations = step_errors.square().mean(2).sqrt()
+    unusual = (deviations - deviations.amin(1).quantile(0.5)).clamp_min(0)
+    rewards = leaned - pessimism * (_UNCERTAINTY_COST * unusual + habits.wariness * leaves)
     quota = habits.quota(q, clues, trust, pessimism * units.scale)
     rewards, cautious_q = habits.upheld(rewards, leaned_q, quota, pessimism)
 
