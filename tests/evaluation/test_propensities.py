@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
+from tests import alarms
 from tests.coverage.test_habit import at
 from tests.evaluation import together
 
@@ -64,6 +65,7 @@ def test_independent_transitions_give_the_right_policy():
     assert weighted.summary()["data"]["uses_propensities"]
 
 
+@alarms.poor_policy
 def test_chances_change_no_fit_if_the_operator_hid_nothing():
     given, plain = map(fit, foreseen(20, 20, sees_cause=False))
     assert_array_equal(given.q_values(PROBES), plain.q_values(PROBES))
