@@ -77,7 +77,7 @@ def choose_route(
     else:
         embedding = embedding.on(source, size.classes)
 
-    obstacle = "a regression has no dynamics"
+    obstacle: str | None = "a regression has no dynamics"
     if problem is not None:
         obstacle = _option_for_the_log(config) or _lack_of_dynamics(problem, source, embedding)
     if config.backup == "dynamics" and obstacle:

@@ -74,9 +74,7 @@ class Search:
             np.log(_SCALES) if tunes_scale else (0, 0),
             *[(-_GROUP_REACH, _GROUP_REACH)] * groups,
         ]
-        search = cls(
-            scaled, options, sample, weights, actions, count, position, np.transpose(bounds)
-        )
+        search = cls(scaled, options, sample, weights, actions, count, position, np.array(bounds).T)
         kernel, pairs, _ = search._process
         return replace(search, diagonal=float(kernel.diagonal(pairs).mean()) or 1.0)
 

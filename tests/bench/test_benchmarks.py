@@ -5,7 +5,6 @@ import runpy
 import subprocess
 import sys
 import time
-import warnings
 from functools import partial
 
 import numpy as np
@@ -85,14 +84,15 @@ def test_the_gpu_command_outlives_its_steps(tmp_path, monkeypatch):
     assert re.search(pattern, (tmp_path / "gpu.md").read_text(), re.DOTALL)
 
 
+@alarms.poor_policy
+@alarms.no_signal
 def test_the_evaluation_benchmark_runs(monkeypatch, capsys):
     def run(work, *cell):
         return [work(*cell, 40, 5, seed) for seed in (1, 2)]
 
     monkeypatch.setattr(evaluation_logs, "_START_STATES", 16)
-    with warnings.catch_warnings(action="ignore", category=mf.DataWarning):
-        benchmark.coverage([("epidemic", "operator")], run)
-        benchmark.means([("epidemic", "covered")], run)
+    benchmark.coverage([("epidemic", "operator")], run)
+    benchmark.means([("epidemic", "covered")], run)
     assert capsys.readouterr().out.count("\n| epidemic, operator |") == 1
 
 
