@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from mf_scale.control.behaviour import Variation, logging_rule
@@ -23,12 +24,14 @@ from mf_scale.parallel.job import Job
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance
 from mf_scale.runtime.sampling import pick_rows
+from mf_scale.storage import Tree
 from mf_scale.storage.checkpoint import Checkpoint
 from mf_scale.storage.records import stored
 
 Result = TypeVar("Result")
 
 _PROBES = 64
+_ROUNDING = 1e-4  # Of sums that were saved from float32 products.
 
 
 @stored()
@@ -54,6 +57,8 @@ class ControlStages:
         sampled = len(self.sample.steps)
         self._scaling = self._on_leader("features", Scaling, lambda _: self._scale())
         self._sums = self._on_all("embed", StepSums, self._embed, sampled)
+        if self.checkpoint.folder is not None:
+            self.job.ranks.broadcast(self._confirm_sums)
         self._effects = self._on_leader("coupling", Effects, lambda _: self._effects_in(self._sums))
         self._model = self._on_all("flow", FlowModel, self._flow, len(self.data) - sampled)
         return self._scaling, self._on_leader("plan", Planned, self._plan, EVALUATIONS)
@@ -105,6 +110,20 @@ class ControlStages:
                 table[first : first + len(part)] = part
             first += len(found.counts)
         return StepSums(*map(self.job.ranks.reduce, tables))
+
+    def _confirm_sums(self) -> Tree:
+        """Refuse sums from another log, if their file cannot tell. The plain columns are quick to sum."""
+        if self.checkpoint.unchecked:
+            features, units = self._scaling
+            plain = features.smoothest(0)
+            linear = replace(
+                features, centres=features.centres[:0], whitening=features.whitening[plain, plain]
+            )
+            parts = sum_steps(self.data, self.sample.steps, linear, units, self.memory)
+            for old, new in zip(self._sums, map(torch.cat, zip(*parts, strict=True)), strict=True):
+                if not new.allclose(old[*map(slice, new.shape)], _ROUNDING, _ROUNDING):
+                    raise self.checkpoint.refusal("the data's cells")
+        return {}
 
     @cached_property
     def _kernels(self) -> Tensor:

@@ -14,11 +14,15 @@ class Checkpoint:
 
     Every file holds the job's `identity`, so none can be mistaken for another job's. A migration
     may list parts of that as `unchecked`, or replace the content by the name of `outdated` work.
+
+    Attributes:
+        unchecked: the parts of the identity that some file which was read could not confirm.
     """
 
     def __init__(self, folder: PathLike | None, stage: str, identity: Tree) -> None:
         self.folder = None if folder is None else _prepared(folder, stage)
         self.identity = identity
+        self.unchecked: set[str] = set()
 
     def load(self, name: str) -> Tree | None:
         """None if it was never saved, or is damaged or outdated."""
@@ -68,7 +72,7 @@ class Checkpoint:
         if kind != "checkpoint":
             raise InputError(f"{path} is not part of a checkpoint; move it, or name another one.")
         if "identity" in saved:
-            unchecked = saved.get("unchecked", ())
+            self.unchecked.update(unchecked := saved.get("unchecked", ()))
             ours = {key: value for key, value in self.identity.items() if key not in unchecked}
             theirs = {key: saved["identity"].get(key) for key in ours}
             if difference := first_difference(theirs, ours):

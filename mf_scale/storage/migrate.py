@@ -43,7 +43,7 @@ def _checkpoint(tree: Tree) -> Tree:
 
 
 def _control_checkpoint(tree: Tree) -> Tree:
-    """Only the features and sums are kept. It knew its log by a few agents, which are still checked."""
+    """Only the features and sums are kept. It knew its log by a few agents, so a fit checks the sums."""
     redone = {
         "calibration": "search for indices",
         "doubts": "regression on all steps",

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -14,6 +15,7 @@ from mf_scale.storage.archive import FORMAT_VERSION, read_archive
 from mf_scale.storage.migrate import migrate
 from mf_scale.storage.trees import digest
 from tests import alarms, samples
+from tests.control import roads
 from tests.saved import cases
 
 SAVED = Path(cases.__file__).parent
@@ -225,6 +227,16 @@ def test_an_older_checkpoint_refuses_other_data(changed, cause, tmp_path):
     with pytest.raises(mf.InputError, match=f"differs in .*{cause}"):
         mf.MFFQI(0.5, **samples.CHECKPOINTED).fit(data, checkpoint=checkpoint)
     assert (checkpoint / "fit" / "setting.mf").exists()
+
+
+@pytest.mark.parametrize("column", ["gain", "x"])
+def test_an_older_checkpoint_of_agents_notices_a_cell_that_it_never_sampled(column, tmp_path):
+    checkpoint = shutil.copytree(V1 / "fits" / "control", tmp_path / "work")
+    table = pd.read_csv(V1 / "agents.csv")
+    table.loc[2, column] = 1 - table.loc[2, column]
+    model = mf.MeanFieldControl(0.5, **cases.MODELS["control"][1])
+    with pytest.raises(mf.InputError, match="differs in the data's cells"):
+        model.fit(mf.read_table(table, **roads.ROLES), checkpoint)
 
 
 def test_a_model_with_the_latent_view_answers_the_same():
