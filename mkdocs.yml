@@ -37,8 +37,6 @@ plugins:
             docstring_options:
               returns_multiple_items: false
               returns_named_value: false
-              warn_missing_types: false
-              warn_unknown_params: false
             docstring_section_style: list
             extensions: [docs/hooks.py]
             inherited_members: true

@@ -10,7 +10,7 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parent.parent
 ROW = re.compile(r"(?m)^\| `([\w.]+)` \|[^|\n]*\|(.*)$")
-NEVER_CONSTRUCTED = ("mf.Controller", "mf.Embedded", "mf.Rule")  # Their arguments are internal.
+NEVER_CONSTRUCTED = ("mf.Controller", "mf.Embedded", "mf.Rule", "mf.LOGGED")
 
 
 class Doctests(griffe.Extension):
@@ -60,6 +60,8 @@ def _entry(name, listed):
 
 def _path(name):
     """Where mkdocstrings finds a public name, or the class of a result."""
+    if name == "mf.LOGGED":  # `help` shows its class's docstring, too.
+        return "mf_scale.evaluation.policies._Marker"
     if name.startswith("mf."):
         return name.replace("mf.", "mf_scale.", 1)
     sources = ROOT.glob("mf_scale/**/*.py")

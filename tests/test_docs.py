@@ -1,16 +1,33 @@
-"""The manual's examples run, its links lead somewhere, and its API page matches the code."""
+"""The manual's examples run, its links lead somewhere, and every public name is documented."""
 
+import doctest
+import inspect
 import re
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import mf_scale as mf
+from mf_scale.envs.simulator import Simulator
+from mf_scale.evaluation.results import Evaluation
+from mf_scale.policy.explanation import Explanation
+from mf_scale.policy.greedy import Decisions
+from mf_scale.report.assessment import Assessment
+from mf_scale.two_sample.permutation import MMDTest
 
 ROOT = Path(__file__).resolve().parent.parent
 README, DOCS = ROOT / "README.md", ROOT / "docs"
 PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
+RESULTS = {
+    kind.__name__: kind
+    for kind in (Assessment, Decisions, Evaluation, Explanation, MMDTest, Simulator)
+}
+PLOTS = [f"mf.plots.{name}" for name in mf.plots.__all__]
+WITH_EXAMPLES = [f"mf.{name}" for name in mf.__all__] + PLOTS
+SHARE_A_REPORT = ["mf.assess", "mf.Rule", "mf.plots", *PLOTS]  # The first makes it.
 
 
 def name_of(page):
@@ -56,11 +73,64 @@ def test_the_readme_and_the_site_lead_to_every_page():
     assert set(DOCS.rglob("*.md")) <= {DOCS / name for name in in_menu}
 
 
-def test_the_api_page_has_every_public_name_and_only_real_members():
-    rows = re.findall(r"(?m)^\| `mf\.(\w+)` \|[^|\n]*\|(.*)$", (DOCS / "api.md").read_text())
-    assert {name for name, _ in rows} == set(mf.__all__)
-    for name, members in rows:
-        owner = getattr(mf, name)
-        for member in re.findall(r"`(\w+)`", members):
-            # What a fit or a constructor sets is not on the class, but is in its docstring.
-            assert hasattr(owner, member) or f" {member}:" in owner.__doc__, (name, member)
+def public(name):
+    return eval(name, {"mf": mf, **RESULTS})
+
+
+def api_rows():
+    """Each name on the API page, and its members."""
+    rows = re.findall(r"(?m)^\| `([\w.]+)` \|[^|\n]*\|(.*)$", (DOCS / "api.md").read_text())
+    return {name: re.findall(r"`(\w+)`", members) for name, members in rows}
+
+
+def examples_of(name):
+    return doctest.DocTestParser().get_doctest(public(name).__doc__ or "", {}, name, name, 0)
+
+
+def test_the_api_page_has_every_public_name():
+    assert set(api_rows()) == {f"mf.{name}" for name in mf.__all__} | set(RESULTS)
+    assert set(api_rows()["mf.plots"]) == set(mf.plots.__all__)
+
+
+def faults_of(name, found):
+    # A dataclass without a docstring is given its signature.
+    if not found.__doc__ or found.__doc__.startswith(f"{getattr(found, '__name__', name)}("):
+        yield f"{name} has no docstring"
+    elif callable(found) and not inspect.isclass(found):
+        returns = inspect.signature(found).return_annotation is not None
+        if returns and "Returns:" not in found.__doc__:
+            yield f"{name} does not say what it returns"
+
+
+def test_every_public_name_is_documented():
+    faults = [f"{name} has no example" for name in WITH_EXAMPLES if not examples_of(name).examples]
+    for name, members in api_rows().items():
+        owner = public(name)
+        faults += faults_of(name, owner)
+        for member in members:
+            found = getattr(owner, member, None)
+            if getattr(found, "__module__", "").startswith("sklearn"):
+                continue
+            is_property = isinstance(found, property | cached_property)
+            if callable(found) or (is_property and found.__doc__):
+                faults += faults_of(f"{name}.{member}", found)
+            elif f" {member}:" not in owner.__doc__:
+                faults.append(f"{name}.{member} is not in the docstring of {name}")
+    assert not faults
+
+
+@pytest.mark.parametrize(
+    "names",
+    [SHARE_A_REPORT, *([name] for name in WITH_EXAMPLES if name not in SHARE_A_REPORT)],
+    ids=lambda names: names[0],
+)
+def test_docstring_examples(names, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner, given = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS), {}
+    for name in names:
+        examples = examples_of(name)
+        examples.globs = {"mf": mf, "np": np, **given}
+        runner.run(examples, clear_globs=False)
+        given = {key: value for key, value in examples.globs.items() if key == "report"}
+    assert runner.tries
+    assert not runner.failures

@@ -50,8 +50,12 @@ class AgentTransitions:
         episodes: n labels that say which steps belong to one run.
 
     Attributes:
-        labels: the distinct actions, sorted.
         report: for a result of `read_table`, what became of the table's rows; otherwise None.
+
+    Example:
+        >>> states = np.zeros((2, 3, 1))  # Two steps of three agents, with a reward for each step.
+        >>> mf.AgentTransitions(states, [[0, 1, 1], [1, 0, 0]], [0.5, 0.2], states + 1)
+        AgentTransitions(2 steps, 6 agent rows, d=1, actions=[0, 1])
     """
 
     report: Report | None = None

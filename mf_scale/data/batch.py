@@ -29,7 +29,11 @@ class Batch:
         return self._with(self._steps.take(select_rows(rows, len(self))))
 
     def with_rewards(self, rewards: Any) -> Self:
-        """The same log with another goal: one new reward for each transition."""
+        """Set another goal, with one new reward for each transition.
+
+        Returns:
+            A new log that shares this one's populations.
+        """
         column = as_column("rewards", rewards, len(self), "transition")
         require_finite("rewards", column)
         return self._with(replace(self._steps, reward=column))

@@ -46,7 +46,13 @@ Labels = Annotated[np.ndarray, Codec(_dump, _load)]
 
 @dataclass(frozen=True)
 class Constant:
-    """The policy that always takes the action `label`."""
+    """The policy that always takes the action `label`.
+
+    Example:
+        >>> env = mf.envs.make("epidemic", agents=50)
+        >>> mf.collect(env, mf.Constant(1), n=3).actions.tolist()
+        [1, 1, 1]
+    """
 
     label: Any
 

@@ -38,7 +38,7 @@ from mf_scale.runtime import mapped
 
 
 class Populations:
-    """m populations of agents whose states have d columns.
+    """m populations of agents whose states have d columns. The arguments are also attributes.
 
     Args:
         values: all agents, (M, d), one population after another. Without `offsets`, an (m, N, d)
@@ -48,6 +48,11 @@ class Populations:
         weights: one non-negative weight per agent. Weight 2 embeds like a duplicate.
         context: (m, c) numbers that belong to a population as a whole, such as the hour.
         allowed: (m, A) flags for the actions that may be taken, in the order of the sorted labels.
+
+    Example:
+        >>> towns = mf.Populations([[1.0], [3.0], [10.0]], offsets=[0, 2, 3])
+        >>> towns.sizes.tolist(), towns.means("column 0").tolist()
+        ([2, 1], [2.0, 10.0])
     """
 
     values: Any
@@ -152,11 +157,16 @@ class Populations:
 
     @property
     def context_names(self) -> list[str]:
+        """The names of the columns of `context`."""
         width = 0 if self.context is None else self.context.shape[1]
         return column_names(self.schema, self.names, (0, width))[1]
 
     def means(self, name: str) -> np.ndarray:
-        """Each population's weighted mean of the column or context that has this name."""
+        """Average the column or context that has this name.
+
+        Returns:
+            Each population's weighted mean.
+        """
         if name in self.context_names and self.context is not None:
             return self.context[:, self.context_names.index(name)]
         if name not in self.column_names:

@@ -24,6 +24,9 @@ from mf_scale.storage.files import PathLike
 class Transitions(Batch):
     """n transitions of a population under one controller.
 
+    `log[rows]` selects some by a slice, integers or a mask. The first seven arguments are also
+    attributes, with the states as `Populations`.
+
     Args:
         states: n populations: an (n, N, d) array, memory map or tensor, a list of (N_i, d) arrays,
             or `Populations`.
@@ -39,6 +42,12 @@ class Transitions(Batch):
 
     Attributes:
         report: for a result of `read_table`, what became of the table's rows; otherwise None.
+
+    Example:
+        >>> states = np.arange(12.0).reshape(3, 4, 1)  # Three steps of four agents.
+        >>> log = mf.Transitions.from_trajectories(states, ["on", "off"], [1, 2], episodes=[0, 0, 0])
+        >>> log[1:].with_rewards([-2])
+        Transitions(1 transitions, 8 agent states, d=1, actions=['off', 'on'])
     """
 
     report: Report | None = None
@@ -81,6 +90,9 @@ class Transitions(Batch):
         The end of an episode is a cut-off, and a last step's action and reward are ignored, unless
         that step is flagged terminal. Then it is a final transition if it has both, and otherwise
         the terminal state that the step before led to.
+
+        Returns:
+            The log, with its episodes.
         """
         log = logs.trajectories(populations, actions, rewards, episodes, terminals, propensities)
         return transitions_of(log, allowed_binds, cls)
@@ -89,11 +101,14 @@ class Transitions(Batch):
     def from_chunks(
         cls, make_iterator: Callable[[], Iterable[Any]] | PathLike, *, allowed_binds: str = "log"
     ) -> "Transitions":
-        """A log that is read one chunk at a time, so it need not fit in memory.
+        """Read a log one chunk at a time, so that it need not fit in memory.
 
         `make_iterator()` yields chunks: `Transitions`, dicts of arrays named as in an .npz file,
         tuples of this class's arguments, or paths. It is called once now, and two or three times
         for a fit. It must give the same chunks each time. A folder of shards can take its place.
+
+        Returns:
+            A log for fitting and evaluating. It has no `states` or `next_states`.
         """
         with together():
             if isinstance(make_iterator, str | os.PathLike):

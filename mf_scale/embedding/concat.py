@@ -35,6 +35,14 @@ def concat(logs: Sequence[Transitions] | Sequence[Embedded]) -> Any:
 
     The episodes are numbered afresh, so two logs never share one, even if they had the same label.
     An action that a log's masks do not cover is forbidden in that log.
+
+    Returns:
+        One log of the same kind, with the transitions in the given order.
+
+    Example:
+        >>> log = mf.collect(mf.envs.make("epidemic", agents=50), n=2)
+        >>> mf.concat([log, log]).episodes.tolist()
+        [0, 0, 1, 1]
     """
     if (
         not isinstance(logs, list | tuple)

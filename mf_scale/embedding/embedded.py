@@ -23,7 +23,14 @@ Source = Store | Summaries
 
 
 class Embedded(Batch):
-    """A batch made by `embed`. Fits on it never touch an agent again."""
+    """A batch made by `embed`. Fits on it never touch an agent again.
+
+    Example:
+        >>> batch = mf.embed(mf.envs.make("herding").sample(40, 50), features=64)
+        >>> batch[:3].with_rewards([1, 0, 1]).save("batch.mf")
+        >>> mf.load("batch.mf").rewards.tolist()
+        [1.0, 0.0, 1.0]
+    """
 
     def __init__(self, summaries: Summaries, steps: Steps) -> None:
         # A change in place must not reach the log that was embedded.

@@ -1,4 +1,12 @@
-"""Simulators, which are Gymnasium environments. For those in `NAMES`, the optimal Q is known."""
+"""Simulators, which are Gymnasium environments. For those in `NAMES`, the optimal Q is known.
+
+Attributes:
+    NAMES: the four basic simulators, each of which is a `Simulator`.
+
+Example:
+    >>> {name: mf.envs.make(name).action_space.n.item() for name in mf.envs.NAMES}
+    {'herding': 4, 'epidemic': 2, 'polarisation': 4, 'economy': 3}
+"""
 
 from typing import Any
 
@@ -40,12 +48,18 @@ def make(
     length: int | None = None,
     render_mode: None = None,
 ) -> Any:
-    """The simulator called `name`: one of `NAMES`, "heating", "season" or "air_conditioners".
+    """Make a built-in simulator.
 
-    In "beach", "charging" and "contagion", each agent has its own action.
-    Values are discounted by `gamma`. As an environment, it observes `agents` agents and cuts an
-    episode off after `length` steps. Gymnasium's `render_mode` can only be None.
-    By default `gamma` is 0.9 and `length` is 100. For "season" they are 1 and 20.
+    Args:
+        name: one of `NAMES`, "heating", "season" or "air_conditioners". In "beach", "charging" and
+            "contagion", each agent has its own action.
+        gamma: the discount of its values. The default is 0.9, or 1 for "season".
+        agents: how many it observes at each step.
+        length: the steps after which it cuts an episode off: 100, or 20 for "season".
+        render_mode: Gymnasium's, which can only be None.
+
+    Returns:
+        A Gymnasium environment. For `NAMES` and "heating", it is a `Simulator`.
     """
     given = {"gamma": gamma, "agents": agents, "length": length, "render_mode": render_mode}
     kind = _ALL[one_of("the simulator's name", name, _ALL)]

@@ -33,12 +33,21 @@ def collect(
     `info["action_mask"]` and `info["context"]` are logged and honoured where they are given.
 
     Args:
+        env: an environment with one action for the whole population.
         policy: a fitted model, a function from one observation to an action, one action to take
             always, also as `mf.Constant`, or None for uniformly random actions.
         n: stop after this many transitions. With neither this nor `episodes`, it is 2,000.
         episodes: stop after this many episodes.
         length: cut an episode off after this many steps.
         seed: seeds the environment's first reset and the random actions.
+
+    Returns:
+        The log, with its episodes.
+
+    Example:
+        >>> env = mf.envs.make("epidemic", agents=50)
+        >>> mf.collect(env, episodes=2, length=3).episodes.tolist()
+        [0, 0, 0, 1, 1, 1]
     """
     if acts_per_agent(policy):
         raise InputError(

@@ -38,7 +38,11 @@ class _Runs(NamedTuple):
 
 
 class Simulator(Process):
-    """A process with infinitely many agents, of which a log or a policy sees only a sample."""
+    """A process with infinitely many agents, of which a log or a policy sees only a sample.
+
+    Attributes:
+        action_names: what the actions 0, 1 and so on stand for.
+    """
 
     _axes: tuple[np.ndarray, ...]  # Of the grid, one for each parameter that moves.
     _nodes = 5  # The number of quadrature points for each shock.
@@ -46,7 +50,11 @@ class Simulator(Process):
     def sample(
         self, n: int, agents: int, seed: int = 0, device: str | torch.device = "cpu"
     ) -> Transitions:
-        """`n` independent transitions under uniformly random actions, with `agents` seen in each."""
+        """Log uniformly random actions, with `agents` seen in each population.
+
+        Returns:
+            `n` independent transitions.
+        """
         n, agents = whole_number("n", n), whole_number("agents", agents)
         rng, generator = self._prepare_log(2 * n, agents, seed, device)
         hidden = self._start(n, rng)
@@ -68,10 +76,13 @@ class Simulator(Process):
         explore: float = 0.1,
         length: int = 40,
     ) -> Transitions:
-        """`n` transitions in episodes of up to `length` steps, logged by the operator.
+        """Log the operator.
 
         Unless a simulator has its own, the operator knows the hidden parameters and acts optimally.
         A share `explore` of the actions is uniformly random.
+
+        Returns:
+            `n` transitions, in episodes of up to `length` steps.
         """
         n, agents = whole_number("n", n), whole_number("agents", agents)
         length = whole_number("length", length)
@@ -91,16 +102,28 @@ class Simulator(Process):
         )
 
     def optimal_q(self, hidden: np.ndarray) -> np.ndarray:
-        """(m, A) values of Q* for (m, k) hidden parameters."""
+        """Look up Q* for (m, k) hidden parameters.
+
+        Returns:
+            An (m, A) array.
+        """
         return interpolation(self._axes, np.asarray(hidden)) @ _q_on_grid(type(self), self.gamma)
 
     def optimal_value(self) -> float:
-        """The mean of V* over the starting distribution."""
+        """Score the best policy, which sees the hidden parameters.
+
+        Returns:
+            The mean of V* over the starting distribution.
+        """
         starts = self._start(2**16, np.random.default_rng(0))
         return float(self.optimal_q(starts).max(axis=1).mean())
 
     def operator_value(self, *, explore: float = 0.1, seed: int = 0) -> float:
-        """The value of the operator of `sample_trajectories`."""
+        """Score the operator of `sample_trajectories`.
+
+        Returns:
+            Its `value`.
+        """
         _require_share(explore)
         rng = np.random.default_rng([checked_seed(seed), 2])
         choose = partial(self._exploring, explore=explore, rng=rng)
@@ -109,11 +132,14 @@ class Simulator(Process):
     def value(
         self, policy: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0
     ) -> float:
-        """The expected discounted return in closed loop, from the starting distribution.
+        """Score a policy in closed loop.
 
         `policy` is a fitted model, a function from (m, agents, d) populations to m actions, or one
         action to take always. A model's controller acts in `episodes` runs, seeing `agents` agents
         at each step.
+
+        Returns:
+            The expected discounted return, from the starting distribution.
         """
         episodes, agents = whole_number("episodes", episodes), whole_number("agents", agents)
         seed = checked_seed(seed)
@@ -126,7 +152,11 @@ class Simulator(Process):
     def regret(
         self, policy: Any, *, episodes: int = 256, agents: int = 1000, seed: int = 0
     ) -> float:
-        """The value lost in closed loop: 0 for the optimum, 1 for uniformly random actions."""
+        """Compare a policy with the best. The arguments are those of `value`.
+
+        Returns:
+            The value lost, scaled to be 0 for the optimum and 1 for uniformly random actions.
+        """
         value = self.value(policy, episodes=episodes, agents=agents, seed=seed)
         rng, runs = np.random.default_rng([seed, 2]), _EPISODES_WITHOUT_AGENTS
         actions = len(self.action_names)

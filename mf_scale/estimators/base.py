@@ -98,7 +98,11 @@ class ReportingModel(Estimator):
     settings_: dict[str, Any]
 
     def summary(self) -> Summary:
-        """The data, the choices, the path that ran, convergence, times and warnings."""
+        """Describe the data, the choices and their reasons, convergence, times and warnings.
+
+        Returns:
+            A JSON-ready dict that prints as a short report.
+        """
         self._require_fitted()
         return Summary(deepcopy(self._summary))
 

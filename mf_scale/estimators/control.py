@@ -49,6 +49,14 @@ class MeanFieldControl(ReportingModel):
     Attributes:
         actions_: the distinct logged labels, sorted.
         settings_: the options, which repeat the fit.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> need = rng.normal(size=(40, 300))  # Treatment helps where this is positive.
+        >>> treated = rng.logistic(size=(40, 300)) < rng.normal(size=(40, 1)) * need + need[:, :1]
+        >>> log = mf.AgentTransitions(need[..., None], treated, treated * need, need[::-1, :, None])
+        >>> mf.MeanFieldControl(gamma=0).fit(log).predict([[[-1.5], [1.5]]], seed=0)
+        [array([False,  True])]
     """
 
     _kind, _record = "MeanFieldControl", AgentPolicy
@@ -66,7 +74,11 @@ class MeanFieldControl(ReportingModel):
     @explaining_exhaustion()
     @torch.inference_mode(False)  # The planner takes derivatives, whatever the caller's mode is.
     def fit(self, data: AgentTransitions, checkpoint: PathLike | None = None) -> Self:
-        """Learn from a log. Checkpoints and process groups work as for `MFFQI.fit`."""
+        """Learn from a log. Checkpoints and process groups work as for `MFFQI.fit`.
+
+        Returns:
+            This model.
+        """
         if not isinstance(data, AgentTransitions):
             raise InputError(
                 f"data is a {type(data).__name__}; give mf.AgentTransitions, or the result of "
@@ -108,19 +120,21 @@ class MeanFieldControl(ReportingModel):
 
     @explaining_exhaustion()
     def predict_proba(self, populations: Any, context: Any = None) -> Any:
-        """Each agent's chances of the `actions_`, in the form in which the agents were given.
+        """Give each agent its chances of the `actions_`.
 
-        That is (m, N, A) for an array, a list for a list, a row for each row of `values` for
-        `Populations`, and a DataFrame by agent for a table.
+        Returns:
+            An (m, N, A) array for an array, a list for a list, a row for each row of `values` for
+            `Populations`, and a DataFrame by agent for a table.
         """
         batches = self._batches(populations, context)
         return _shaped(self._chances(batches), populations, batches, self.actions_)
 
     @explaining_exhaustion()
     def predict(self, populations: Any, context: Any = None, *, seed: int | None = None) -> Any:
-        """Labels that are drawn with those chances. No draw exceeds the budget.
+        """Draw actions with those chances, within the budget. Without a `seed`, each call draws afresh.
 
-        Without a `seed`, each call draws afresh.
+        Returns:
+            A label for each agent, in the form in which the agents were given.
         """
         batches = self._batches(populations, context)
         drawn = self.fitted_.drawn(self._chances(batches), batches, seed)

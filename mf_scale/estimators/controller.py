@@ -25,9 +25,11 @@ class Controller:
 
     A call that raises an error leaves it as it was. Fitting the model again does not change it.
 
-        controller = model.controller()
-        actions = controller.step(populations)
-        actions = controller.step(next_populations, taken=what_was_done)
+    Example:
+        >>> controller = mf.MFFQI(0.5).fit(mf.envs.make("herding").sample(150, 200)).controller()
+        >>> crowd = np.random.default_rng(0).normal(size=(200, 1))
+        >>> controller.step([crowd + 1.5]), controller.step([crowd - 1.5], taken=[1])
+        (array([1]), array([2]))
     """
 
     def __init__(self, policy: GreedyPolicy, memory: str | float) -> None:
@@ -44,7 +46,7 @@ class Controller:
         *,
         steps_left: Any = None,
     ) -> np.ndarray:
-        """The actions for this step's populations, one for each episode, as `predict` gives them.
+        """Act on this step's populations. The other arguments are those of `MFFQI.predict`.
 
         Episodes keep their order between steps, unless a table names them.
 
@@ -54,6 +56,9 @@ class Controller:
                 what a table's action column says, or else the advice. An episode that begins now
                 ignores its entry.
             steps_left: by default it counts down from the horizon, or from the last value given.
+
+        Returns:
+            An action for each episode.
         """
         batches, places, episodes, recalled = self._look(
             populations, context, allowed, taken, steps_left
@@ -75,7 +80,11 @@ class Controller:
         fallback: Any = None,
         steps_left: Any = None,
     ) -> Decisions:
-        """Take a `step`, and give the margins and flags too, as `MFFQI.decide` does."""
+        """Take a `step`, with the checks of `MFFQI.decide`.
+
+        Returns:
+            The actions, with their margins and flags.
+        """
         batches, places, episodes, recalled = self._look(
             populations, context, allowed, taken, steps_left
         )

@@ -42,13 +42,20 @@ class FittedClassifier(NamedTuple):
 class DistributionClassifier(ClassifierMixin, SetModel):
     """Classifies populations, by kernel ridge regression on each class's 0/1 indicator.
 
-    The probabilities are calibrated on leave-one-out predictions. The options are those of
-    `DistributionRidge`, and `class_weight`: "balanced", or a mapping from labels to factors on their
-    probabilities.
+    The probabilities are calibrated on leave-one-out predictions. Other options are `DistributionRidge`'s.
+
+    Args:
+        class_weight: "balanced", or a mapping from labels to factors on their probabilities.
 
     Attributes:
         classes_: the sorted labels.
         settings_: the options with every choice filled in, which skip the tuning.
+
+    Example:
+        >>> crowds = np.random.default_rng(0).normal(size=(40, 50, 1))
+        >>> model = mf.DistributionClassifier().fit([*crowds, *3 * crowds], ["calm"] * 40 + ["wild"] * 40)
+        >>> model.predict(crowds[:1]).tolist(), model.predict_proba(3 * crowds[:1]).round()
+        (['calm'], array([[0., 1.]]))
     """
 
     _kind, _record, _has_labels = "DistributionClassifier", FittedClassifier, True
@@ -57,13 +64,21 @@ class DistributionClassifier(ClassifierMixin, SetModel):
 
     @explaining_exhaustion()
     def predict_proba(self, populations: Any, context: Any = None) -> Any:
-        """One row of probabilities per population, in the order of `classes_`."""
+        """Estimate each class's probability.
+
+        Returns:
+            A row for each population, in the order of `classes_`. With `by`, it is a DataFrame.
+        """
         query = self._query(populations, context)
         return query.answer(self._logits(query).softmax(1), self.classes_)
 
     @explaining_exhaustion()
     def predict(self, populations: Any, context: Any = None) -> Any:
-        """Each population's likeliest label."""
+        """Classify populations.
+
+        Returns:
+            Each one's likeliest label. With `by`, they come as a Series.
+        """
         query = self._query(populations, context)
         return query.answer(self.classes_[to_numpy(self._logits(query).argmax(1))])
 

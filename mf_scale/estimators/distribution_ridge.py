@@ -31,21 +31,32 @@ class FittedRidge(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class DistributionRidge(MultiOutputMixin, Regressor, SetModel):
-    """Kernel ridge regression on mean embeddings, for (m,) or (m, c) targets.
+    """Kernel ridge regression on mean embeddings, for (m,) or (m, c) targets. Other options are `MFFQI`'s.
 
-    The options are those of `MFFQI`, except that `tol` is the solver's relative residual;
-    "auto" is 1e-6. `by` is the column of a long table that names each row's population.
-    `use_size` lets the model see how many members a population has; "auto" does if that helps.
+    Args:
+        by: the column of a long table that names each row's population.
+        use_size: let the model see how many members a population has; "auto" does if that helps.
+        tol: the solver's relative residual; "auto" is 1e-6.
 
     Attributes:
         settings_: the options with every choice filled in, which skip the tuning.
+
+    Example:
+        >>> crowd, spreads = np.random.default_rng(0).normal(size=(50, 1)), np.linspace(1, 3, 30)
+        >>> model = mf.DistributionRidge().fit([spread * crowd for spread in spreads], spreads)
+        >>> model.predict([1.5 * crowd, 2.5 * crowd]).round(1).tolist()
+        [1.5, 2.5]
     """
 
     _kind, _record, _has_labels = "DistributionRidge", FittedRidge, False
 
     @explaining_exhaustion()
     def predict(self, populations: Any, context: Any = None, return_std: bool = False) -> Any:
-        """The predictions, and with `return_std` the standard deviation of a new target about each."""
+        """Predict each population's targets. With `by`, they come as a Series or DataFrame.
+
+        Returns:
+            The predictions, and with `return_std` the standard deviation of a new target about each.
+        """
         query, (function, bars) = self._query(populations, context), self.fitted_
         if not return_std:
             results = [function(query.batches, self.memory)]

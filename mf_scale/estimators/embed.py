@@ -43,13 +43,21 @@ def embed(
 ) -> Embedded:
     """Turn every population of `data` into its mean embedding, in one pass over the agents.
 
-    `like` is an earlier batch or a fitted `MFFQI`. Its features are used, so that the result can be
-    joined to that batch, or can evaluate that model.
+    The other options are those of `MFFQI`, and checkpoints and ranks work as for its `fit`. The `seed`
+    also fixes the centres of later fits.
 
-    The options are those of `MFFQI`. With `out`, the embeddings are written to that file instead
-    of being held in memory, and the result reads them from there. `checkpoint` is a folder for
-    finished shards, from which the same call resumes. In a process group the ranks share the work,
-    and each gets the whole result.
+    Args:
+        like: an earlier batch or a fitted `MFFQI`. Its features are used, so that the result can be
+            joined to that batch, or can evaluate that model.
+        out: a file for the embeddings, which are then not held in memory.
+
+    Returns:
+        A batch that can take the log's place in fits and evaluations.
+
+    Example:
+        >>> log = mf.envs.make("herding").sample(40, 50)
+        >>> mf.embed(log, features=64)
+        Embedded(40 transitions, 64 features)
     """
     encoding = None if like is None else _encoding(like, features, inner, dtype)
     maps = encoding.maps if encoding else None

@@ -67,7 +67,7 @@ class FittedRows(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
-    """Kernel ridge regression, which solves (K + n ridge I) alpha = y.
+    """Kernel ridge regression, which solves (K + n ridge I) alpha = y. Other options are `MFFQI`'s.
 
     Args:
         kernel: any gpytorch kernel, or a dict such as {"name": "rbf", "lengthscale": 2}. It acts on
@@ -76,11 +76,15 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         fit_intercept: subtract the targets' mean first, and add it to the predictions.
         calibrate: scale the error bars to the errors on left-out rows. "auto" does so unless both
             the lengthscales and the ridge are given, which define a Gaussian process exactly.
-
-    The other options are those of `DistributionRidge`.
+        tol: the solver's relative residual; "auto" is 1e-6, or 1e-4 for "nystrom".
 
     Attributes:
         settings_: the options with every choice filled in, which skip the tuning.
+
+    Example:
+        >>> X = np.linspace(0, 3, 40)[:, None]
+        >>> mf.KernelRidge().fit(X, X[:, 0] ** 2).predict([[1.5], [2.0]]).round(2)
+        array([2.25, 4.  ])
     """
 
     _kind, _record = "KernelRidge", FittedRows
@@ -115,6 +119,9 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
 
         Finished work goes to the folder `checkpoint`, from which the same call resumes. With
         `distributed` or a checkpoint, all ranks of a process group make the call and share the work.
+
+        Returns:
+            This model.
         """
         with together() if distributed or checkpoint is not None else alone():
             config = Config.parse(self._options())
@@ -191,7 +198,11 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
 
     @explaining_exhaustion()
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
-        """The predictions, and with `return_std` the standard deviation of a new target about each."""
+        """Predict the targets of (m, d) rows.
+
+        Returns:
+            The predictions, and with `return_std` the standard deviation of a new target about each.
+        """
         function, bars, is_flat, _ = self._ready()
         rows = self._checked(X, reset=False)
         results = [joined([function.mean_at(each) for each in self._points(rows)])]
@@ -205,6 +216,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         return (mean, rest[0]) if rest else mean
 
     def save(self, path: PathLike) -> None:
+        """Write the fitted model to `path`. A gpytorch kernel of your own class is refused."""
         self._require_fitted()
         if isinstance(kernel := self.fitted_.function.kernel.base, General):
             require_describable(kernel, self.fitted_.function.points[:16].cpu())

@@ -31,7 +31,16 @@ _MODELS = {kind.__name__: kind for kind in _KINDS}
 
 @explaining_exhaustion()
 def load(path: PathLike) -> Any:
-    """The model, controller, rule or embedded batch saved at `path`. No code in the file is run."""
+    """Open a file that a `save` method wrote. No code in it is run.
+
+    Returns:
+        The model, controller, rule or embedded batch.
+
+    Example:
+        >>> mf.MeanEmbedding(features=8).fit([[[0.0], [1.0]]]).save("embedding.mf")
+        >>> mf.load("embedding.mf")
+        MeanEmbedding(features=8)
+    """
     kind, tree = read_archive(path)
     if kind == "Embedded":
         return restore_batch(tree)

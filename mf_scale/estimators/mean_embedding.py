@@ -42,10 +42,16 @@ class MeanEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator
     """Turns each population into the mean of its agents' random Fourier features.
 
     The inner product of two results approximates the mean of the inner kernel over all pairs of
-    agents. The options are those of `MFFQI`.
+    agents. The options are those of `MFFQI`. `set_output` and `get_feature_names_out` are scikit-learn's.
 
     Attributes:
         inner_: the inner kernel as a dict, with its lengthscales in the data's units.
+
+    Example:
+        >>> pair = [[[0.0]], [[1.0]]]  # Two populations of one agent.
+        >>> a, b = mf.MeanEmbedding(inner={"name": "rbf", "lengthscale": 1}).fit(pair).transform(pair)
+        >>> print(f"{a @ b:.1f}, {np.exp(-1 / 2):.1f}")
+        0.6, 0.6
     """
 
     _kind, _record = "MeanEmbedding", FittedEmbedding
@@ -60,7 +66,11 @@ class MeanEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator
 
     @explaining_exhaustion()
     def fit(self, populations: Any, y: object = None) -> Self:
-        """Set the scales and draw the frequencies, from a bounded sample of the agents."""
+        """Set the scales and draw the frequencies, from a bounded sample of the agents.
+
+        Returns:
+            This transformer.
+        """
         options = Config.parse(self._options()).embedding
         given = as_populations("populations", populations)
         given.require_finite_in_memory("populations")
@@ -80,9 +90,10 @@ class MeanEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Estimator
 
     @explaining_exhaustion()
     def transform(self, populations: Any) -> Array:
-        """(m, features). Fourier features are the cosines, then the sines.
+        """Embed m populations. Gradients flow back to a tensor of agents that requires them.
 
-        Gradients flow back to a tensor of agents that requires them.
+        Returns:
+            An (m, features) array or tensor. Fourier features are the cosines, then the sines.
         """
         self._require_fitted()
         embedder = self.fitted_.embedder

@@ -42,33 +42,36 @@ class MFFQI(KernelModel):
 
     Args:
         gamma: the discount, in [0, 1). With a horizon it may be 1.
-        horizon: plan for this many steps, after which nothing counts.
+        horizon: plan for this many steps, after which nothing counts. It rules out `iterations` and
+            `initial_q`.
         action_space: a Gymnasium `Box`, `Discrete`, `MultiDiscrete` or a `Tuple` of them. Actions
             are then numbers, one for each lever, and nearby ones share what is learned.
         backup: where Q's targets come from: "dynamics" that are fitted to the log, or the "log"
             itself, row by row. "auto" takes the dynamics if they agree with the log.
-        variant: "default", "paper" for Algorithm 1 to the letter, or its "deep_sets" form.
-        features: the length of an embedding; "auto" is 512. "exact" sums the inner kernel over
-            all pairs of agents instead, for small batches.
-        inner: the kernel on agents: "multiscale" (the default), "rbf", "matern12", "matern32",
-            "matern52", "relu", a dict with name and lengthscale, or a gpytorch kernel.
+        variant: "default", "paper" for Algorithm 1 to the letter, or its "deep_sets" form. The
+            paper's outer kernel is "rbf"; deep sets use "relu" and "linear". Neither has pessimism.
+        features: the length of an embedding, an even number up to 2^20; "auto" is 512. "exact" sums
+            the inner kernel, by default "rbf", over all pairs of agents instead, for small batches.
+        inner: the kernel on agents: "multiscale" (the default), "rbf", "matern12", "matern32" (or
+            "matern"), "matern52", "relu", a dict with name and lengthscale, or a gpytorch kernel.
         view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", its
             columns' "moments", or a few "latent" coordinates, whose dynamics are then fitted.
-            "pruned" is "denoised" from only a few features.
-        outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms.
-        rank: how many directions of the embedding to keep; None keeps every feature.
+            A long log's "denoised" view may keep only a few features, and is then called "pruned".
+        outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms; "auto" is
+            "matern32".
+        rank: how many directions of the embedding to keep, or None for all. For "latent" it is a limit.
         ridge: lambda in (K + n lambda I) alpha = y.
         pessimism: how hard to penalise actions that the log says little about; "auto" is 3.
         outliers: "refuse" a few rewards that lie far beyond all others, or "keep" them as real.
         iterations: an integer takes exactly that many steps; "auto" goes on until `tol` is met.
         tol: the error allowed in Q, as a share of its spread; "auto" is 0.001.
         initial_q: Q_0, as a number, one per action, or an (n, A) array for the next states.
-        q_bounds: (low, high), to which Q is truncated; "auto" follows from the rewards.
+        q_bounds: (low, high), to which Q is clipped; "auto" follows from the rewards. None is no limit.
         solver: "direct" (Cholesky), "cg" (conjugate gradients) or "nystrom" (a few centres).
         centers: how many centres "nystrom" takes; "auto" adds them while they matter.
         backend: "keops", "triton" or "torch", for kernel products.
         device: a torch device; "auto" takes a CUDA GPU if there is one.
-        dtype: "float32" or "float64", for embeddings and kernel products.
+        dtype: "float32" or "float64", for embeddings and kernel products; "auto" mixes them.
         memory: a budget such as "4GiB"; "auto" is what is free.
         seed: fixes every random choice.
         progress: show progress on standard error.
@@ -77,6 +80,13 @@ class MFFQI(KernelModel):
         actions_: the distinct logged labels, sorted. For levers, a row for each setting that the
             policy may choose.
         settings_: the options with every choice filled in, which skip the tuning.
+
+    Example:
+        >>> log = mf.envs.make("herding").sample(150, 200)  # Action 1 pushes down, and 2 pushes up.
+        >>> model = mf.MFFQI(gamma=0.5).fit(log)
+        >>> crowd = np.random.default_rng(0).normal(size=(200, 1))
+        >>> model.predict([crowd + 1.5, crowd - 1.5]), model.decide([crowd + 50]).flagged
+        (array([1, 2]), array([ True]))
     """
 
     _kind, _record = "MFFQI", GreedyPolicy
@@ -97,6 +107,9 @@ class MFFQI(KernelModel):
 
         Finished work goes to the folder `checkpoint`, from which the same call resumes. In a
         process group, all ranks make the call, share the work and get the model.
+
+        Returns:
+            This model.
         """
         with Job.open(partial(fingerprint, data), checkpoint, self.progress) as job:
             source, steps = unpack(data)
@@ -136,7 +149,11 @@ class MFFQI(KernelModel):
 
     @explaining_exhaustion()
     def q_values(self, populations: Any, context: Any = None, *, steps_left: Any = None) -> Array:
-        """(m, len(actions_)) estimates of Q*, less any penalty and truncated to `q_bounds`."""
+        """Estimate Q*, less any penalty and clipped to `q_bounds`. The arguments are `predict`'s.
+
+        Returns:
+            An (m, len(actions_)) array, or a tensor for tensors.
+        """
         batches, policy = self._batches(populations, context, reads_masks=False), self.fitted_
         stage = policy.stages(batches, steps_left)
         values = policy.values(batches, self.memory, stage=stage)
@@ -147,15 +164,19 @@ class MFFQI(KernelModel):
     def predict(
         self, populations: Any, context: Any = None, allowed: Any = None, *, steps_left: Any = None
     ) -> np.ndarray:
-        """(m,) labels of the best allowed actions. `allowed` is (m, len(actions_)) flags.
+        """Choose the best allowed action for each of m populations.
 
-        It may also be a table or dict of flags, named after the actions.
-        A model that was fitted on a table also takes a table, or a list of them. It holds one
-        population for each episode and step, in that order, or just one without those columns.
-        If it has the actions too, a model with memory takes each step's earlier ones as its history.
+        Args:
+            populations: as `Transitions` takes its states. A model that was fitted on a table also
+                takes tables, with a population for each episode and step, in that order.
+                If they have the actions too, a model with memory uses the earlier steps.
+            context: (m, c) numbers, or a table or dict, if the log had context.
+            allowed: (m, len(actions_)) flags, or a table or dict of flags that are named after the
+                actions. For levers, there is a column for each value of a discrete one.
+            steps_left: one number or m, which count this step too. The default is the horizon.
 
-        For levers the result is (m, levers), and masks have a column for each value of a discrete
-        one. `steps_left` counts this step too. It is one number or m, and by default the horizon.
+        Returns:
+            (m,) labels, or for levers (m, levers) numbers.
         """
         batches = self._batches(populations, context, reads_masks=allowed is None)
         return self.fitted_.choose(batches, allowed, self.memory, steps_left=steps_left)[0]
@@ -170,25 +191,32 @@ class MFFQI(KernelModel):
         fallback: Any = None,
         steps_left: Any = None,
     ) -> Decisions:
-        """`predict`, with each choice's `margin` and its `uncertainty`, and whether it is `flagged`.
+        """Do as `predict` does, and flag each population or action that is unlike anything logged.
 
-        A flag says that the population, or the action for it, is unlike anything logged. Flagged
-        populations get the action `fallback`, if one is named and allowed.
+        Flagged populations get the action `fallback`, if one is named and allowed.
+
+        Returns:
+            The actions, with their margins and flags.
         """
         batches = self._batches(populations, context, reads_masks=allowed is None)
         return self.fitted_.decide(batches, allowed, self.memory, fallback, steps_left)
 
     def controller(self) -> Controller:
-        """A `Controller` whose episodes have not begun. It acts on their history, step by step."""
+        """Begin to act step by step, on each episode's history.
+
+        Returns:
+            A controller whose episodes have not begun.
+        """
         return Controller(self._ready(), self.memory)
 
     @explaining_exhaustion()
     def explain(
         self, population: Any, context: Any = None, allowed: Any = None, *, steps_left: Any = None
     ) -> Explanation:
-        """What drives the gap between one population's best action and the next best.
+        """Explain the choice for one (agents, d) population, or one in a form that `predict` takes.
 
-        The population is an (agents, d) array, or anything that `predict` takes.
+        Returns:
+            What drives the gap between the best action and the next best.
         """
         is_bare = len(getattr(population, "shape", ())) == 2 and (
             self._ready().schema is None or not hasattr(population, "columns")
@@ -199,9 +227,10 @@ class MFFQI(KernelModel):
         return explain(self.fitted_, batches, allowed, self.memory, steps_left)
 
     def score(self, data: Transitions | Embedded, y: None = None) -> float:
-        """The policy's value on a log, by `mf.evaluate`, so higher is better.
+        """Estimate the policy's value on a log, by `mf.evaluate`.
 
-        If that cannot be trusted, this is the low end of its interval, so that a guess wins no search.
+        Returns:
+            The value. If it cannot be trusted, its interval's low end, so that a guess wins no search.
         """
         found = evaluate(self, data, seed=self.seed, device=self.device, memory=self.memory)
         return found.value if found.trusted else found.low

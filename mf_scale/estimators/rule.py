@@ -100,7 +100,12 @@ class Rule:
     It prints in plain words. A spread is a standard deviation, and agents count by their weights.
 
     Attributes:
-        actions_: as for the model that it came from. Its fields are internal.
+        actions_: as for the model that it came from.
+
+    Example:
+        >>> crowd = np.random.default_rng(0).normal(size=(200, 1))
+        >>> report.rule.predict([crowd + 2, crowd - 2])  # As mf.assess's example made it.
+        array([1, 2])
     """
 
     clauses: Clauses
@@ -132,10 +137,13 @@ class Rule:
     def predict(
         self, populations: Any, context: Any = None, allowed: Any = None, *, steps_left: Any = None
     ) -> np.ndarray:
-        """The rule's action for each population. The arguments are those of `MFFQI.predict`.
+        """Follow the rule. The arguments are those of `MFFQI.predict`.
 
         In place of an action that is not allowed, it takes the allowed one that the model rated
         highest under the same conditions. It ignores `steps_left`, and any history.
+
+        Returns:
+            An action for each population.
         """
         labels = self.actions.mask_labels if allowed is None else None
         return self.choose(as_batches(populations, self, context, "auto", labels), allowed)

@@ -75,8 +75,10 @@ class SetModel(KernelModel):
         """Learn `y`, which has one entry per population. Weight 2 counts as two populations.
 
         With the option `by`, `populations` is a long table, and `y` and `sample_weight` may name its
-        columns. Finished work goes to the folder `checkpoint`, from which the same call resumes. With
-        `distributed` or a checkpoint, all ranks of a process group make the call and share the work.
+        columns. `checkpoint` and `distributed` are as for `KernelRidge.fit`.
+
+        Returns:
+            This model.
         """
         with together() if distributed or checkpoint is not None else alone():
             config = Config.parse(self._options())

@@ -33,7 +33,7 @@ def evaluate(
     memory: float | str = "auto",
     progress: bool = False,
 ) -> Evaluation:
-    """A policy's expected discounted return, with a 95% interval.
+    """Estimate a policy's expected discounted return, with a 95% interval.
 
     It is taken over the first states of the log's episodes, or over all its states if there are no
     episodes or only one. A result that cannot be `trusted` says why, and warns.
@@ -49,6 +49,15 @@ def evaluate(
         baseline: another policy. The result is then the paired difference, policy less baseline.
         outliers: as for `MFFQI`. By default it is the model's, or else "refuse".
         episodes: how many to run in an environment.
+
+    Returns:
+        The value and its interval, with any doubts.
+
+    Example:
+        >>> env = mf.envs.make("herding", agents=50, gamma=0.5)  # Action 1 always pushes down.
+        >>> gain = mf.evaluate(mf.Constant(0), env, baseline=mf.Constant(1), episodes=20)
+        >>> gain.trusted, gain.low > 0
+        (True, True)
     """
     policies, seed = [as_policy(policy)], checked_seed(seed)
     if baseline is not None:

@@ -117,6 +117,14 @@ class Policy(Protocol):
 
 
 class _Marker(Enum):
+    """Stands for whoever chose the logged actions, as a policy or a baseline in `mf.evaluate`.
+
+    Example:
+        >>> log = mf.envs.make("herding").sample(100, 50)
+        >>> print(np.isclose(mf.evaluate(mf.LOGGED, log, gamma=0).value, log.rewards.mean()))
+        True
+    """
+
     LOGGED = "the logging policy"
 
     def __repr__(self) -> str:

@@ -20,14 +20,18 @@ def exceeds(figure: float, limit: float) -> bool:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """An expected discounted return, with a 95% interval from `low` to `high`.
-
-    After a comparison, those three are of the difference, and `policy` and `baseline` hold the
-    two sides.
+    """An expected discounted return, or after a comparison the difference of two.
 
     Attributes:
-        doubts: why the result cannot be trusted, in plain words. Empty if it is `trusted`.
+        value: the estimate.
+        low: the lower end of its 95% interval.
+        high: the upper end.
+        trusted: whether there are no `doubts`.
+        doubts: why the result cannot be trusted, in plain words.
         horizon: which rewards the value counts, in plain words.
+        method: how it was estimated.
+        policy: after a comparison, the policy's own evaluation.
+        baseline: likewise, the baseline's.
     """
 
     name: str

@@ -15,6 +15,11 @@ class EpisodeSplit(BaseCrossValidator):
     """Deals a log's episodes at random into `n_splits` folds, for scikit-learn's `cv=`.
 
     Fewer than ten episodes are first cut into stretches. Without episodes, each transition is one.
+
+    Example:
+        >>> log = mf.collect(mf.envs.make("epidemic", agents=20), episodes=12, length=5)
+        >>> [len(set(log.episodes[held_out])) for _, held_out in mf.EpisodeSplit(3).split(log)]
+        [4, 4, 4]
     """
 
     def __init__(self, n_splits: int = 3, *, seed: int = 0) -> None:

@@ -67,7 +67,16 @@ chosen_ranks: ContextVar[Ranks | None] = ContextVar("ranks", default=None)
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Within this block, calls run in this process only, even inside a process group."""
+    """Let one rank of a process group make calls that the others do not.
+
+    Returns:
+        A context manager, within which calls run in this process only.
+
+    Example:
+        >>> with mf.alone():
+        ...     mf.embed(mf.envs.make("herding").sample(40, 50))
+        Embedded(40 transitions, 512 features)
+    """
     with using(SOLO):
         yield
 

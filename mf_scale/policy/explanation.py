@@ -41,7 +41,15 @@ class Driver(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """`action` beats `runner_up` by `margin`. `drivers` are sorted by the size of their effects."""
+    """Why one action beats the next best. It prints in words.
+
+    Attributes:
+        action: the best action.
+        runner_up: the second best, as in `Decisions.margin`.
+        margin: the difference in their Q.
+        drivers: the traits, largest effect first. Each has a `column`, a `trait` such as "spread", its
+            `value`, the `typical` value, and its `effect`, which favours `action` if it is positive.
+    """
 
     action: Any
     runner_up: Any

@@ -42,8 +42,8 @@ class Decisions:
 
     Attributes:
         action: the best allowed label, or the fallback where flagged.
-        margin: the best Q less the second best, which for levers is that of a clearly different
-            action. It is infinite if only one action is allowed.
+        margin: the best Q less the second best, or infinity if only one action is allowed. For levers,
+            the second must differ in a discrete one, or by over a quarter of a dial's levels.
         uncertainty: the margin's standard deviation in the last regression.
         flagged: whether the population, or the best action for it, is unlike anything logged.
         reason: which of the two, or "".

@@ -24,7 +24,16 @@ _MOST_LOGGED, _BEST_RATED = 12, 2
 
 
 class Assessment(Findings):
-    """It prints as a table, and `save` writes it as a web page."""
+    """It prints as a table, and `save` writes it as a web page.
+
+    Attributes:
+        learned: the model's value.
+        comparisons: the model less the logging policy, and then less each constant action. Of more
+            than 12 actions, those are the 12 most logged and the two that the model rates highest.
+        rule: the best simple rule. It is None for an embedded batch, as are the next two.
+        rule_gain: the rule less the logging policy. Its `policy` is the rule's own value.
+        gain_over_rule: the model less the rule.
+    """
 
     def save(self, path: PathLike) -> None:
         """Write one self-contained HTML page."""
@@ -49,6 +58,15 @@ def assess(
     """Evaluate a model on a log, against the logging policy, each constant action and a simple rule.
 
     The arguments are those of `evaluate`. `mf.plots` draws the result.
+
+    Returns:
+        The decision, its reasons, and the estimates behind it.
+
+    Example:
+        >>> log = mf.collect(mf.envs.make("herding", agents=200), n=160, length=10)  # At random.
+        >>> report = mf.assess(mf.MFFQI(gamma=0.5).fit(log), log)
+        >>> report.decision
+        'deploy'
     """
     if not isinstance(model, MFFQI) or not isinstance(data, Transitions | Embedded):
         raise InputError(

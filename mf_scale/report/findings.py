@@ -20,17 +20,7 @@ from mf_scale.report.sample import ReportSample
 
 @dataclass(frozen=True, eq=False)
 class Findings:
-    """All that `mf.assess` gives, and that its plots and its page show.
-
-    Attributes:
-        learned: the model's value.
-        comparisons: the model less the logging policy, and then less each constant action. Of more
-            than 12 actions, those are the 12 most logged and the two that the model rates highest.
-        rule: the best simple rule. It is None for an embedded batch, as are the next two.
-        rule_gain: the rule less the logging policy. Its `policy` is the rule's own value.
-        gain_over_rule: the model less the rule.
-        policy, choices, data, fitted, noise_share, sample: internal, for the advice and the page.
-    """
+    """All that `mf.assess` gives, and that its plots and page show. `Assessment` lists what is public."""
 
     learned: Evaluation
     comparisons: list[Evaluation]

@@ -1,4 +1,12 @@
-"""The pictures of an assessment, as matplotlib figures that pyplot does not know of."""
+"""The pictures of an assessment, as matplotlib figures. Call `savefig`, as pyplot does not know them.
+
+All their examples use the `report` that the example of `mf.assess` makes.
+
+Example:
+    >>> mf.plots.values(report).savefig("values.png")
+    >>> np.fromfile("values.png", "S4")[0].endswith(b"PNG")
+    True
+"""
 
 from itertools import cycle
 from textwrap import fill
@@ -31,7 +39,15 @@ _FEWEST_RUNS = 10  # A forecast stops when fewer are left.
 
 
 def values(assessment: Findings) -> Figure:
-    """Each policy's value and interval. Those that cannot be trusted are hollow and grey."""
+    """Draw each policy's value and interval.
+
+    Returns:
+        A figure with a row for each. Those that cannot be trusted are hollow and grey.
+
+    Example:
+        >>> [row.get_text() for row in mf.plots.values(report).axes[0].get_yticklabels()][:2]
+        ['the learned policy', 'the logging policy']
+    """
     results = [each for each, _ in _checked(assessment).rows]
     figure, (axes,) = _figure(0.9 + 0.36 * len(results))
     for row, each in enumerate(results):
@@ -51,7 +67,15 @@ def values(assessment: Findings) -> Figure:
 
 
 def convergence(assessment: Findings) -> Figure:
-    """The fit's estimated distance from its fixed point after each step."""
+    """Draw the fit's estimated distance from its fixed point.
+
+    Returns:
+        A figure with a point for each step of Q-iteration.
+
+    Example:
+        >>> print(mf.plots.convergence(report).axes[0].lines[0].get_ydata()[-1] <= 0.001)
+        True
+    """
     errors = np.maximum(_checked(assessment).policy.greedy.errors, 1e-16)
     figure, (axes,) = _figure(2.6)
     axes.semilogy(np.arange(1, len(errors) + 1), errors, ".-", color=_COLOURS[0])
@@ -61,7 +85,15 @@ def convergence(assessment: Findings) -> Figure:
 
 
 def coverage(assessment: Findings) -> Figure:
-    """For each action: how often the log took it, the policy chooses it, and the two agree."""
+    """Draw how often the log took each action, the policy chooses it, and the two agree.
+
+    Returns:
+        A figure with three bars for each of at most 12 actions.
+
+    Example:
+        >>> [bars.get_label() for bars in mf.plots.coverage(report).axes[0].containers]
+        ['the log took it', 'the policy chooses it', 'both']
+    """
     sample = _checked(assessment).sample
     logged, chosen = (
         each[:, None] == sample.labels for each in (sample.logged, sample.decisions.action)
@@ -85,7 +117,15 @@ def coverage(assessment: Findings) -> Figure:
 
 
 def populations(assessment: Findings) -> Figure:
-    """Logged populations by two of their traits, coloured by the action that the model chooses."""
+    """Draw logged populations by two of their traits.
+
+    Returns:
+        A figure with a dot for each, coloured by the action that the model chooses.
+
+    Example:
+        >>> mf.plots.populations(report).axes[0].get_xlabel()
+        'mean of column 0'
+    """
     traits = _checked(assessment).sample.axes()
     figure, (axes,) = _figure(5)
     groups = _groups(assessment)
@@ -103,7 +143,15 @@ def populations(assessment: Findings) -> Figure:
 
 
 def columns(assessment: Findings) -> Figure:
-    """How the populations that get each action differ, in the nine traits that differ most."""
+    """Draw how the populations that get each action differ, in the nine traits that differ most.
+
+    Returns:
+        A figure with a panel for each trait. It marks the median, the middle half and nine in ten.
+
+    Example:
+        >>> mf.plots.columns(report).axes[0].get_title()  # The most telling trait.
+        'mean of column 0'
+    """
     sample, groups = _checked(assessment).sample, _groups(assessment)
     traits = sample.telling_traits()[:_MOST_TRAITS] or sample.traits[:1]
     across = min(len(traits), 3)
@@ -129,7 +177,17 @@ def columns(assessment: Findings) -> Figure:
 
 
 def episodes(assessment: Findings) -> Figure:
-    """Logged episodes, beside what the fitted dynamics expect of the logged actions and the policy."""
+    """Draw logged episodes, beside forecasts for the logged actions and for the policy.
+
+    The log should mostly stay in the first one's band. Without successive steps, it raises `InputError`.
+
+    Returns:
+        A figure with a column for each episode. The forecasts need fitted dynamics.
+
+    Example:
+        >>> mf.plots.episodes(report).legends[0].get_texts()[1].get_text()
+        'predicted for the logged actions'
+    """
     course = Course.of(_checked(assessment))
     strips = {"logged\nactions": course.regions[:, :, None]}
     if course.steered:
@@ -185,7 +243,18 @@ def episodes(assessment: Findings) -> Figure:
 
 
 def effects(assessment: Findings) -> Figure:
-    """Each action's effect on the reward by lag, by the fitted dynamics and by the log alone."""
+    """Draw what an action adds to later rewards, as dots from the log and a line from the dynamics.
+
+    Doubt the dynamics if their line misses several bars in a row. If like populations hardly ever got
+    different actions, it raises `InputError`.
+
+    Returns:
+        A figure with a panel for each action, against a reference action.
+
+    Example:
+        >>> mf.plots.effects(report).get_supxlabel()
+        'Steps after it was taken instead of action ...'
+    """
     found = effects_by_lag(_checked(assessment))
     across = 2 if len(found) == 4 else min(len(found), 3)
     down = -(-len(found) // across)

@@ -49,10 +49,9 @@ def read_table(
     decimal: str | None = None,
     memory: str | float = "auto",
 ) -> Any:
-    """Transitions from a table with one row per agent and step, in any order.
+    """Read a log from a table with one row per agent and step, in any order.
 
-    Each step is joined to the next of its episode, never across a gap. The result's `report` says
-    what was made and what was left out.
+    Each step is joined to the next of its episode, never across a gap.
 
     Args:
         source: a DataFrame, a CSV, TSV or Parquet file, a folder of such files, or a list of these.
@@ -61,11 +60,11 @@ def read_table(
         action: the column with the controller's action at that step, or one for each lever.
         reward: the column with what that action earned.
         episode: the column, or columns, that tell runs apart. Without it there is one run.
-        agent: the column that names each agent, if each has its own action. The result is then
-            `AgentTransitions`.
+        agent: the column that names each agent, if each has its own action. It rules out `terminal`,
+            `propensity`, `allowed` and `late`.
         terminal: a column of flags. Nothing is earned after a flagged step.
         propensity: the column with the chance that the logged action had, or a dial's density. It
-            is read from the action's row, also if that is late.
+            is read from the action's row, also if that is late. Predictions do not need it.
         steps: a second table, with one row per step, for the columns that belong to a step.
         context: columns that belong to the step, such as the weather.
         categorical: columns whose numbers are names of categories.
@@ -75,12 +74,21 @@ def read_table(
         every: the distance between consecutive steps, such as 5 or "15min", if it is not obvious.
             Times within a tenth of that are one step. With a duration, 20200131 is a date.
         late: which of the action, reward and terminal columns are logged on the next step's rows.
-        size: let the model see each population's size, or total weight.
-        missing: more marks that stand for a missing value, such as "." or -999.
+        size: add the logarithm of each population's size, or total weight, to the context.
+        missing: more marks for a missing value, such as "." or -999, except in the step and episode.
         lists: what a list in a state cell holds: one agent's "columns", such as its position, or
             one value for each of several "agents". The default is "columns".
         decimal: "." or ",", for a file whose numbers do not show which it uses.
         memory: a budget such as "4GiB". Rows that need over a sixteenth of it go to a scratch file.
+
+    Returns:
+        `Transitions`, or with `agent` `AgentTransitions`. Its `report` says what was left out.
+
+    Example:
+        >>> rows = [{"day": k // 2, "kwh": k, "price": k // 2 % 2, "profit": 5} for k in range(6)]
+        >>> log = mf.read_table(rows, step="day", state="kwh", action="price", reward="profit")
+        >>> print(log.report)
+        Made 2 transitions from 6 rows: 3 steps, 1 apart, in 1 episode...
     """
     state, context = _several("state", state), _several("context", context)
     if not state:

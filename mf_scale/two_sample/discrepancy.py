@@ -33,17 +33,21 @@ def mmd(
     device: str | torch.device = "auto",
     seed: int = 0,
 ) -> float:
-    """The squared maximum mean discrepancy between the distributions of the rows of `x` and `y`.
-
-    The estimate is unbiased, so it falls below zero about half the time if the two are the same.
+    """Measure how much the distributions of two samples' rows differ. `x` and `y` are as for `mmd_test`.
 
     Args:
-        x, y: (rows, columns) arrays, tensors, DataFrames or memory maps, or iterators of chunks.
-            Cells may be text or missing.
         kernel: as for `KernelRidge`. The default is an RBF kernel on the scaled columns, whose
             lengthscale is the median distance.
         method: "exact" sums over all pairs of rows. "features" takes linear time, with 2,048
             random features. "auto" is exact for up to 20,000 rows in all.
+
+    Returns:
+        The squared maximum mean discrepancy. The estimate is unbiased, so it can fall below zero.
+
+    Example:
+        >>> x, y = np.random.default_rng(0).normal(size=(2, 300, 1))
+        >>> abs(mf.mmd(x, y)) < 0.01, mf.mmd(x, y + 1) > 0.1
+        (True, True)
     """
     one_of("method", method, ("auto", "exact", "features"))
     seed, device = checked_seed(seed), resolve_device(device)

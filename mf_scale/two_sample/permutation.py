@@ -78,11 +78,21 @@ def mmd_test(
     """Test whether the rows of `y` have the distribution of the rows of `x`.
 
     Args:
-        x, y: (rows, columns) arrays, tensors, DataFrames or memory maps, or iterators of chunks.
-            Cells may be text or missing. Give the readings of a series in their order.
+        x: the reference, as a (rows, columns) array, tensor, DataFrame or memory map, or an iterator
+            of chunks. Cells may be text or missing. Give the readings of a series in their order.
+        y: the new sample, likewise.
         block: how many consecutive rows to keep together, because they depend on each other.
             "auto" measures that, and 1 declares the rows independent.
         permutations: the least possible p-value is one over one more than this.
+
+    Returns:
+        The p-value, and the columns that differ.
+
+    Example:
+        >>> before, now = np.random.default_rng(0).normal(size=(2, 200, 3))
+        >>> result = mf.mmd_test(before, now + [0, 1, 0])
+        >>> result.p_value < 0.01, result.columns
+        (True, [1])
     """
     permutations = whole_number("permutations", permutations, most=10**5)
     seed, device, given = checked_seed(seed), resolve_device(device), Samples.of(x, y)
