@@ -60,6 +60,13 @@ def test_large_arrays_are_not_copied():
     assert np.shares_memory(data.next_states.values, log["next_states"])
 
 
+def test_all_the_weights_of_a_population_of_millions_count():
+    sizes = [5, 2**21, 7]
+    weights = np.repeat([1.0, 2.0, 3.0], sizes)
+    agents, offsets = np.zeros((len(weights), 1), "f"), np.cumsum([0, *sizes])
+    assert_array_equal(mf.Populations(agents, offsets, weights=weights).mean_weights(), [1, 2, 3])
+
+
 def test_selecting_populations():
     parts = samples.ragged(5)
     weights = [np.abs(part[:, 0]) for part in parts]

@@ -115,6 +115,15 @@ def test_planning_on_anchors_matches_value_iteration_on_a_fine_grid():
     assert_allclose(gaps[x.abs() < 1.5], expected[x.abs() < 1.5], atol=0.05, rtol=0.1)
 
 
+def test_a_policy_on_anchors_earns_only_until_its_episode_ends():
+    log, chances = walk(noise=0.01), torch.tensor([0.8, 0.5]).double()
+    problem = AnchorProblem.of(log, rough(log), 0.9)
+    ones = torch.ones_like(problem.rewards)
+    q = replace(problem, continues=chances * ones).policy_q(ones / 2, ones[:, :, None])
+    value = 1 / (1 - 0.9 * chances.mean())
+    assert_allclose(q[:, :, 0], (1 + 0.9 * chances * value) * ones, atol=1e-4)
+
+
 def test_a_value_cannot_grow_past_the_best_reward_at_an_edge():
     log = walk(noise=0.01)
     log = replace(log, after=1.2 * log.after, rewards=log.before[:, 0])

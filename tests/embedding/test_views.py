@@ -4,8 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+import mf_scale as mf
+from mf_scale.embedding.embedded import unpack
+from mf_scale.embedding.pruning import pruned
+from mf_scale.embedding.views.base import Request
+from mf_scale.embedding.views.denoised import DenoisedView
 from mf_scale.embedding.views.directions import clearest_directions
+from mf_scale.runtime.devices import CPU
 from mf_scale.tuning.steering import steered
+from tests import samples
 
 
 def test_the_clearest_direction_is_the_quiet_one_and_noise_is_dropped():
@@ -19,6 +26,20 @@ def test_the_clearest_direction_is_the_quiet_one_and_noise_is_dropped():
     assert directions[0, 0].abs() > 0.99 * directions[:, 0].norm()
     assert signal[0] == pytest.approx(0.9, abs=0.02)
     assert signal[1:].max() < 0.01
+
+
+def test_pruning_is_checked_on_populations_that_it_was_not_fitted_to():
+    batch = mf.embed(mf.Transitions(**samples.log(2100, 20)), features=128, device="cpu")
+    (summaries, steps), seen = unpack(batch), []
+    view = DenoisedView.fit(Request(summaries, steps.state, 1, 3, is_centred=True), CPU).view
+
+    def scaled(coordinates):
+        seen.append(coordinates)
+        return coordinates
+
+    assert pruned(view, scaled, summaries, steps.state)[0].kept is not None
+    *checked, fitted = sorted(seen, key=len)
+    assert torch.cdist(torch.cat(checked), fitted).min() > 1e-6
 
 
 def test_steered_coordinates_are_told_from_those_that_wander():

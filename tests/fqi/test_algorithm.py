@@ -10,6 +10,10 @@ from sklearn.kernel_ridge import KernelRidge
 
 import mf_scale as mf
 from mf_scale.backends.products import products_keops
+from mf_scale.config import Config
+from mf_scale.embedding.embedded import unpack
+from mf_scale.fqi.problem import Problem
+from mf_scale.parallel.partition import UNSHARED
 from tests import alarms, oracle, samples
 
 ENGINES = [
@@ -188,3 +192,15 @@ def test_a_gpytorch_linear_kernel(probes):
     )
     found = model.fit(mf.Transitions(**LOG)).q_values(probes)
     assert_allclose(found, oracle_q(feature_products(probes), "linear"), atol=1e-5)
+
+
+def test_a_sample_of_a_problem_keeps_each_rows_mask_and_ending():
+    rng, rows = np.random.default_rng(0), np.arange(89, 0, -3)
+    allowed, ends = np.eye(3)[rng.integers(3, size=90)] == 0, rng.random(90) < 0.3
+    after = mf.Populations(LOG["next_states"], allowed=allowed)
+    source, steps = unpack(mf.Transitions(**LOG | {"next_states": after}, terminals=ends))
+    config, q = Config.parse({"gamma": 0.9, "device": "cpu"}), rng.normal(size=(90, 3))
+    problem = Problem.of(steps, source.allowed, config.iteration, config.budget.device)
+    expected = LOG["rewards"] + 0.9 * ~ends * np.where(allowed, q, -np.inf).max(1)
+    found = problem.take(rows).bellman(UNSHARED).targets(torch.tensor(q[rows]))
+    assert_allclose(found, expected[rows])

@@ -63,6 +63,13 @@ def test_q_is_that_of_backward_induction(gamma, solver):
     )
 
 
+@pytest.mark.parametrize("gamma", [1, 0.5])
+def test_q_never_exceeds_the_best_reward_at_every_step_that_is_left(gamma):
+    model, left = fit(gamma, outer="linear", view="moments", pessimism=0), np.arange(1, HORIZON + 1)
+    far_above = model.q_values(seen(np.full(HORIZON, 50)), steps_left=left)
+    assert_allclose(far_above.max(1), LEVELS.max() * np.cumsum(gamma ** (left - 1)))
+
+
 def test_decisions_and_files_know_the_steps_left(model, tmp_path):
     model.save(tmp_path / "policy.mf")
     found = mf.load(tmp_path / "policy.mf").decide(seen(np.zeros(2)), steps_left=[2, 6])

@@ -58,6 +58,18 @@ def test_pessimism_rescues_an_operators_log():
     assert model.settings_["view"] != "moments"  # They cannot see a shape.
 
 
+@alarms.rare_actions
+def test_pessimism_does_not_rule_out_a_rare_action_that_is_clearly_better():
+    rng = np.random.default_rng(1)
+    means, is_rare = rng.uniform(-1, 1, 400), np.arange(400) < 12
+    rewards = np.sin(3 * means) + 0.3 * is_rare + 0.2 * rng.normal(size=400)
+    states = means[:, None, None] + 0.3 * rng.normal(size=(400, 50, 1))
+    log = mf.Transitions(states, is_rare.astype(int), rewards, states)
+    model = mf.MFFQI(0, features=16, view="moments").fit(log)
+    assert np.diff(model.q_values(states)).mean() == pytest.approx(0.3, rel=0.5)
+    assert model.predict(states).mean() > 0.75
+
+
 def test_one_observed_agent_balances_a_pole():
     task = control.CartPole()
     model = mf.MFFQI(task.gamma).fit(task.play_at_random(1500, seed=11))
@@ -169,6 +181,13 @@ def test_rare_events_are_not_fitted_exactly(seed):
     populations, risk = 4 * stress[:, None, None] + rng.normal(size=(1500, 100, 1)), stress**2 / 1.5
     model = mf.DistributionRidge().fit(populations[:1000], rng.random(1000) < risk[:1000])
     assert model.score(populations[1000:], risk[1000:]) > 0.85
+
+
+def test_a_rough_kernel_wins_a_near_tie_and_extrapolates_a_kink():
+    rng = np.random.default_rng(0)
+    rows, beyond = rng.uniform(-1, 1, (150, 2)), rng.uniform(-1.6, 1.6, (400, 2))
+    model = mf.KernelRidge().fit(rows, abs(rows).sum(1) + 0.1 * rng.normal(size=150))
+    assert abs(model.predict(beyond) - abs(beyond).sum(1)).mean() < 0.2  # An RBF's is 0.25.
 
 
 def test_settings_repeat_the_centres_of_a_batch_with_its_own_seed(probes):
