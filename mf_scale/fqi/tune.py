@@ -39,7 +39,6 @@ def tune_q(
         originals,
         plan.budget,
         seed,
-        steps.reached(),
     )
     sample = problem.take(tuner.candidates[:_ROWS])
     targets, rows = sample.bellman(UNSHARED).constant_targets(), len(sample.steps)

@@ -14,11 +14,11 @@ from mf_scale.errors import ConvergenceWarning, DataWarning, InputError
 from mf_scale.fqi.iteration import FittedQ, Stop
 from mf_scale.model.function import KernelFunction
 from mf_scale.policy.clocks import clock_warnings, deadline_doubts
+from mf_scale.ridge.algebra import residuals
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage import Tree
 from mf_scale.tuning.result import Tuned
-from mf_scale.tuning.steering import linear_residuals
 
 _ROUNDING_LEVEL = 1e-7  # A smaller error in Q says more about `tol` than about the problem.
 _PROBES = 256
@@ -150,7 +150,8 @@ def _lone_agent_warnings(summaries: Summaries, steps: Steps, seed: int) -> list[
         summaries.read(numbers[rows], CPU, moments=True)[0][:, :columns]
         for numbers in (steps.state, steps.next_state)
     )
-    errors = linear_residuals(before, torch.tensor(steps.action[rows]).long(), after)
+    taken = torch.nn.functional.one_hot(torch.tensor(steps.action[rows]).long())
+    errors = residuals(torch.cat([before, taken], dim=1), after)
     varies = after.var(0) > 1e-8
     if not varies.any() or (errors.var(0) < after.var(0) / 2)[varies].any():
         return []

@@ -38,9 +38,7 @@ def tune_regression(
     one_action = torch.zeros_like(values[:, 0], dtype=torch.int64)
 
     def tuned(options: ModelOptions, weights: Tensor | None) -> Tuner:
-        tuner = Tuner(
-            options, summaries, numbers, one_action, originals, budget, seed, None, weights
-        )
+        tuner = Tuner(options, summaries, numbers, one_action, originals, budget, seed, weights)
         for _ in range(tuner.rounds):
             tuner.improve(values[tuner.rows])
         tuner.validate(values[tuner.rows])

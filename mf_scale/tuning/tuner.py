@@ -15,7 +15,6 @@ from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.memory import Budget
 from mf_scale.tuning.options import ModelOptions
 from mf_scale.tuning.search import Search, best_validated, likeliest, standardised
-from mf_scale.tuning.steering import steered
 
 _ROUNDS, _ROWS = 2, 512
 _HOPELESS = 0.3  # A view that is this far behind, in log likelihood per row, is dropped.
@@ -45,7 +44,6 @@ class Tuner:
         originals: np.ndarray,
         budget: Budget,
         seed: int,
-        next_states: np.ndarray | None = None,
         weights: Tensor | None = None,
     ) -> None:
         self.options, self.summaries = options, summaries
@@ -64,11 +62,6 @@ class Tuner:
         for kind in kinds:
             scaled = kind.fit(request, actions.device)
             sample = Pairs(scaled.view.read(summaries, states[rows], budget), actions[rows])
-            if kind.uses_moments and are_lone_agents and next_states is not None:
-                # Tuning must not drop a coordinate that the actions move, even if it seems not to
-                # matter: a policy could push it beyond the logged range.
-                after = scaled.view.read(summaries, next_states[rows], budget)
-                scaled = scaled.tied(steered(*sample, after))
             own = sample.points.new_ones(len(rows)) if weights is None else weights[rows]
             self.searches.append(Search.start(scaled, options, sample, own, count, self.distinct))
         self.best = self.searches[0]

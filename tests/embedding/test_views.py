@@ -11,7 +11,6 @@ from mf_scale.embedding.views.base import Request
 from mf_scale.embedding.views.denoised import DenoisedView
 from mf_scale.embedding.views.directions import clearest_directions
 from mf_scale.runtime.devices import CPU
-from mf_scale.tuning.steering import steered
 from tests import samples
 
 
@@ -40,12 +39,3 @@ def test_pruning_is_checked_on_populations_that_it_was_not_fitted_to():
     assert pruned(view, scaled, summaries, steps.state)[0].kept is not None
     *checked, fitted = sorted(seen, key=len)
     assert torch.cdist(torch.cat(checked), fitted).min() > 1e-6
-
-
-def test_steered_coordinates_are_told_from_those_that_wander():
-    rng = np.random.default_rng(0)
-    before, actions = rng.normal(size=(300, 5)) * [1, 1, 1, 1, 0], rng.integers(2, size=300)
-    place, speed, weather, tag, constant = before.T
-    after = [place + 0.02 * speed, speed + actions, weather + rng.normal(size=300), tag, constant]
-    flags = steered(*map(torch.tensor, (before, actions, np.column_stack(after))))
-    assert flags.tolist() == [True, True, False, False, False]
