@@ -5,7 +5,8 @@ import warnings
 from functools import cache
 from types import FrameType
 
-_OWN_FRAMES = ("mf_scale.", "contextlib")  # The latter wraps what a context manager decorates.
+# The last two wrap what a context manager decorates.
+_OWN_FRAMES = ("mf_scale.", "contextlib", "torch.utils._contextlib")
 
 
 class InputError(ValueError):

@@ -124,7 +124,7 @@ def test_the_gpu_command_names_real_test_files():
     assert [name for name in named if not (gpu_command.ROOT / name).is_file()] == []
 
 
-@pytest.mark.filterwarnings("ignore:The logging rule hardly varied")  # Among five agents.
+@pytest.mark.filterwarnings("ignore:The logging rule hardly varied", "ignore:Too few agents")
 def test_the_control_benchmarks_run(monkeypatch, capsys):
     monkeypatch.setattr(per_agent, "AGENTS", 5)
     monkeypatch.setattr(planning, "_EVALUATIONS", 2)

@@ -15,7 +15,7 @@ from mf_scale.coverage.weights import stabilised_weights, weights_of_pairs
 from mf_scale.data.actions import ActionSet
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.solvers import nystrom
-from tests import samples
+from tests import alarms, samples
 from tests.coverage.test_habit import at
 from tests.data.test_propensities import with_chances
 from tests.fqi import test_warm_start as long_log
@@ -106,6 +106,7 @@ def test_ranks_and_newtons_steps_keep_the_weights():
     long_log.assert_close(first, expected, 0.01)
 
 
+@alarms.few_agents
 def test_only_the_fit_needs_a_tables_column_of_chances(run):
     with_chances().to_csv("log.csv", index=False)
     with_chances().drop(columns="p").to_csv("later.csv", index=False)

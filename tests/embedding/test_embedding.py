@@ -199,9 +199,9 @@ def test_noise_statistics_match_the_scatter_of_repeated_samples():
 
 
 def test_moments_are_those_of_the_squashed_columns():
-    populations = samples.ragged(40)
+    populations = samples.ragged(40, most=3000)  # They take several blocks of this budget.
     data = mf.Transitions(populations, [0] * 40, [0] * 40, populations)
-    vectors = mf.embed(data, features=2, memory="4kB")._summaries
+    vectors = mf.embed(data, features=2, memory="1MB")._summaries
     centre, scales = vectors.moment_map.centre.numpy(), vectors.moment_map.scales.numpy()
     squashed = [oracle.squash((agents - centre) / scales) for agents in populations]
     expected = [np.r_[u.mean(axis=0), np.sqrt(u.var(axis=0) + 1e-3)] for u in squashed]

@@ -54,9 +54,9 @@ def test_the_exact_kernel_takes_weights_and_never_cuts_a_population():
     counts = [1 + np.arange(len(each)) % 3 for each in agents]
     repeated = [each.repeat(count, axis=0) for each, count in zip(agents, counts, strict=True)]
     inner = {"name": "matern32", "lengthscale": 0.7, "variance": 2}
-    embedding = mf.MeanEmbedding("exact", inner=inner, dtype="float64", memory="10kB")
+    embedding = mf.MeanEmbedding("exact", inner=inner, dtype="float64")
     weighted = mf.Populations(agents, weights=counts)
-    found = embedding.fit(weighted[:4]).transform(weighted)
+    found = embedding.fit(weighted[:4]).set_params(memory="10kB").transform(weighted)
     expected = 2 * pair_means("matern32", repeated, repeated)
     assert_allclose(found @ found[:4].T, expected[:, :4], atol=1e-7)
     assert_allclose((found**2).sum(1), expected.diagonal(), atol=1e-7)

@@ -112,7 +112,7 @@ def test_duplicating_agents_changes_nothing_for_a_fitted_model_or_fixed_settings
     )
 
 
-@pytest.mark.parametrize(("threads", "memory"), [(3, "auto"), (1, "12MB")])
+@pytest.mark.parametrize(("threads", "memory"), [(3, "auto"), (1, "27MB")])
 def test_threads_and_memory_change_nothing(model, probes, set_threads, threads, memory):
     set_threads(threads)
     assert_allclose(fit(memory=memory).q_values(probes), model.q_values(probes), atol=1e-5)

@@ -114,9 +114,9 @@ def test_categories_match_between_formats(tmp_path):
     TABLE.to_csv(path := tmp_path / "log.csv")
     for source in (TABLE, path):
         data = read(source, state="zone", categorical="zone")
+        model = fit(data)
         # The reward does not depend on the zone.
-        with pytest.warns(mf.DataWarning, match="The populations explain only"):
-            model = fit(data)
+        assert "The populations explain only" in " ".join(model.summary()["warnings"])
         np.testing.assert_allclose(model.q_values(path), model.q_values(TABLE), atol=1e-5)
 
 
