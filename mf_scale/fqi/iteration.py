@@ -13,7 +13,7 @@ from mf_scale.coverage.habit import Habit
 from mf_scale.coverage.pessimism import Pessimism, remoteness
 from mf_scale.coverage.weights import weights_of_pairs
 from mf_scale.embedding.summaries import Summaries
-from mf_scale.fqi.anderson import HISTORY, Anderson
+from mf_scale.fqi.anderson import Anderson
 from mf_scale.fqi.bellman import Bellman, Horizon
 from mf_scale.fqi.problem import Problem
 from mf_scale.model.function import KernelFunction, Stages
@@ -240,7 +240,7 @@ def prepare_q(
     if chances is not None:
         weights = weights_of_pairs(pairs, chances, actions, habit, seed)
         regression = replace(regression, weights=partition.agreed(weights))
-    ridge = prepare(regression, plan, partition, queries, HISTORY)
+    ridge = prepare(regression, plan, partition, queries, problem.size().history)
     penalty, penalties = None, queries.new_zeros(())
     if is_wary:
         penalty = Pessimism.fit(pessimism, ridge.solver.uncertainty(), pairs, seed)

@@ -17,6 +17,7 @@ from mf_scale.fqi.bellman import Bellman, Horizon, greedy, natural_bounds
 from mf_scale.parallel.partition import RowPartition
 from mf_scale.ridge.footprint import Size
 from mf_scale.ridge.plan import SolverOptions
+from mf_scale.ridge.solvers import recycling
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,8 @@ class IterationOptions:
     def for_solver(self, options: SolverOptions) -> SolverOptions:
         # A solve's error is magnified by 1 / (1 - gamma), and may then take a tenth of `tol`.
         tolerance = min(max(0.1 * self.tol * (1 - self.gamma), 1e-11), 1e-4)
-        return replace(options, tolerance=tolerance, accuracy=self.tol)
+        recycles = self.iterations is not None
+        return replace(options, tolerance=tolerance, accuracy=self.tol, recycles=recycles)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +129,9 @@ class Problem:
         return self.options.bounds(self.steps, shorter.endless_gamma)
 
     def size(self, width: int = 1) -> Size:
-        return Size(len(self.steps), width, len(self.labels), has_queries=True, history=HISTORY)
+        actions = len(self.labels)
+        history = recycling.numbers_per_row(actions) if self.options.iterations else HISTORY
+        return Size(len(self.steps), width, actions, has_queries=True, history=history)
 
     def bellman(self, partition: RowPartition) -> Bellman:
         """The Bellman operator on this rank's rows."""

@@ -46,6 +46,7 @@ class SolverOptions:
         budget: the device, and the memory of one rank.
         tolerance: the relative residual that each solve must reach.
         accuracy: the relative error that the caller accepts in its final answer.
+        recycles: whether later targets will nearly repeat earlier ones, so solves can be reused.
     """
 
     budget: Budget
@@ -55,6 +56,7 @@ class SolverOptions:
     dtype: torch.dtype | None = None
     tolerance: float = 1e-6
     accuracy: float = 1e-3
+    recycles: bool = False
 
 
 class Storage(NamedTuple):
@@ -88,6 +90,10 @@ class SolverPlan:
     def budget(self) -> Budget:
         return self.options.budget
 
+    @property
+    def recycles(self) -> bool:
+        return self.options.recycles and self.method is Method.NYSTROM
+
     def partition(self, ranks: Ranks, rows: int) -> RowPartition:
         return RowPartition(ranks, rows) if self.ranks > 1 else UNSHARED
 
@@ -106,7 +112,8 @@ class SolverPlan:
         """A quick plan for a small sample, whatever solver the whole fit will use."""
         method = Method.DIRECT if rows <= 2 * MOST_CENTRES else Method.NYSTROM
         centres = Centres(MOST_CENTRES, MOST_CENTRES)  # The uncertainty needs this many anyway.
-        return SolverPlan(self.options, method, centres, "torch", torch.float64, held=self.held)
+        options = replace(self.options, recycles=False)
+        return SolverPlan(options, method, centres, "torch", torch.float64, held=self.held)
 
     def needs(self, size: Size) -> int:
         """The bytes that a fit cannot do without."""
@@ -143,7 +150,7 @@ class SolverPlan:
         if self.method is Method.CG:
             return ConjugateGradients(system, warns=self.options.dtype is not None)
         kind = IterativeNystrom if self._iterates else Nystrom
-        return kind(system, self.centres, storage)
+        return kind(system, self.centres, storage, self.recycles)
 
     @property
     def _is_lazy(self) -> bool:

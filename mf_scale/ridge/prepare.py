@@ -16,6 +16,7 @@ from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.plan import SolverPlan, Storage
 from mf_scale.ridge.solvers.base import RidgeSystem, Solution, Solver
 from mf_scale.ridge.solvers.nystrom import Nystrom
+from mf_scale.ridge.solvers.recycling import RecycledSubspace
 from mf_scale.runtime.devices import dtype_name, float32_products_are_safe
 from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.storage import Tree
@@ -64,6 +65,7 @@ class PreparedRidge:
         self.plan, self._queries, self._storage = plan, queries, storage
         self._operator, self._first_dtype = solver.system.operator, solver.system.operator.dtype
         self._evaluators: dict[torch.dtype, Callable[[Tensor], Tensor]] = {}
+        self._recycled = RecycledSubspace()
         self._failures: list[float] = []
         self._solves = self._steps = self._evaluations = 0
         self._residual = 0.0
@@ -95,8 +97,13 @@ class PreparedRidge:
         return self.backend if self.plan.budget.device.type == "cuda" else "torch"
 
     def at_queries(self, fit: RidgeFit) -> Tensor:
-        """(m, classes) values."""
-        return self.sums_at_queries(fit.solution.coefficients) + fit.intercept
+        """(m, classes) values. Each fit must come here once and in order, so it can be recycled."""
+        if (mix := fit.solution.mix) is not None:
+            return self._recycled.at(mix) + fit.intercept
+        values = self.sums_at_queries(fit.solution.coefficients)
+        if self.plan.recycles:
+            self._recycled.extend(values)
+        return values + fit.intercept
 
     def sums_at_queries(self, coefficients: Tensor) -> Tensor:
         """The same for any coefficients, without an intercept."""

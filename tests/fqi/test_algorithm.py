@@ -78,11 +78,12 @@ def test_given_the_same_features_every_engine_is_the_oracle(
 
 
 @pytest.mark.parametrize("unit", [1e-90, 1, 1e90])
-def test_nystroms_plain_steps_are_the_oracles_in_any_unit(probes, unit):
+def test_nystrom_mixes_plain_steps_from_earlier_ones(probes, unit):
     expected = oracle_q(feature_products(probes, 16, centred=True), steps=100, default=True)
     model = mf.MFFQI(0.9, **samples.FIXED, solver="nystrom", iterations=100)
     model.fit(mf.Transitions(**LOG | {"rewards": unit * LOG["rewards"]}))
     assert_allclose(model.q_values(probes) / unit, expected, atol=1e-3 * expected.std(), rtol=0)
+    assert model.summary()["engine"]["kernel_products"] < 100
 
 
 def test_keops_really_does_the_products(monkeypatch, probes):

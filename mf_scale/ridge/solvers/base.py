@@ -36,6 +36,7 @@ class Solution:
         amplitude: (c,) the likeliest scale of the matching Gaussian process, in the targets' units.
         residual: the system's relative residual, in the worst column.
         steps: conjugate-gradient steps taken.
+        mix: if no product was needed, where this lies in the `RecycledSubspace` of earlier solutions.
     """
 
     coefficients: Tensor
@@ -43,6 +44,7 @@ class Solution:
     residual: float
     converged: bool
     steps: int = 0
+    mix: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.solvers.base import UNFACTORABLE, RidgeSystem, Solution, Solver
 from mf_scale.ridge.solvers.krylov import Krylov
+from mf_scale.ridge.solvers.recycling import RecycledSubspace
 from mf_scale.ridge.uncertainty import MOST_CENTRES, Uncertainty
 from mf_scale.runtime.memory import large_empty
 from mf_scale.runtime.sampling import pick_evenly
@@ -34,6 +35,8 @@ class Nystrom(Solver):
     Args:
         storage: gives the dtype to keep F in, for a number of centres. If it gives None, F is not
             kept, and the operator's backend computes the product.
+        recycles: skip the product when a mix of earlier targets matches the new ones. All targets
+            must then have the same shape.
 
     Attributes:
         inverse_root: the upper triangular U for which U @ U.T is the inverse of I + F.T F.
@@ -44,11 +47,13 @@ class Nystrom(Solver):
         system: RidgeSystem,
         centres: Centres,
         storage: Callable[[int], torch.dtype | None] = lambda centres: None,
+        recycles: bool = False,
     ) -> None:
-        self.system = system
+        self.system, self._recycles = system, recycles
         self.basis = system.basis(centres, system.operator.dtype)
         self.stored_dtype: torch.dtype | None = None
         self._stored: StoredMatrix | None = None
+        self._targets, self._halfways = RecycledSubspace(), RecycledSubspace()
         gram = self._gram(storage(len(self.basis)))
         self._leading_gram = gram[:MOST_CENTRES, :MOST_CENTRES].clone()
         gram.diagonal().add_(1)
@@ -74,8 +79,19 @@ class Nystrom(Solver):
         return self.basis.gram(pairs, 1 / system.noise, system.partition, keep)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
-        halfway, residual = self.inverse_root.T @ self.project(targets), self._residual_bound
-        converged = residual <= self.system.tolerance
+        system, residual = self.system, self._residual_bound
+        if self._targets:
+            mix = self._targets.nearest(targets, system.partition)
+            mixed = self._targets.at(mix)
+            missed = residual + system.partition.relative(targets - mixed, targets)
+            if missed <= system.tolerance:
+                halfway = self._halfways.at(mix)
+                return Solution(*self._unpack(mixed, halfway, halfway), missed, True, mix=mix)
+        halfway = self.inverse_root.T @ self.project(targets)
+        if self._recycles:
+            self._targets.extend(targets)
+            self._halfways.extend(halfway)
+        converged = residual <= system.tolerance
         return Solution(*self._unpack(targets, halfway, halfway), residual, converged)
 
     def uncertainty(self) -> Uncertainty:
