@@ -107,6 +107,7 @@ def test_ranks_and_newtons_steps_keep_the_weights():
 
 
 @alarms.few_agents
+@alarms.rare_actions
 def test_only_the_fit_needs_a_tables_column_of_chances(run):
     with_chances().to_csv("log.csv", index=False)
     with_chances().drop(columns="p").to_csv("later.csv", index=False)
