@@ -142,14 +142,17 @@ class ModelEvaluation:
     def time_at(self, rows: np.ndarray, chances: np.ndarray) -> np.ndarray:
         """The shares of its time at those rows' states, for a policy with these chances there."""
         states = self.states[0][rows]
-        at_anchors = self._around_anchors(states, torch.from_numpy(chances).to(states))
-        visits = self._visits(self._run([at_anchors] * self._data.stages), states).clip(min=0)
-        return visits / (visits.sum() or 1)
+        near = self._near_anchors(states)
+        at_anchors = torch.from_numpy(chances).to(states)[near].mean(1)
+        visits = self._run([at_anchors] * self._data.stages).visits.sum(1).relu().numpy()
+        # Every anchor hands its visits on, even one that is no state's nearest.
+        shares = np.bincount(near.ravel(), visits.repeat(near.shape[1]), len(rows))
+        return shares / (shares.sum() or 1)
 
-    def _around_anchors(self, states: Tensor, chances: Tensor) -> Tensor:
-        """(M, A) the mean chances at the nearest of some states."""
+    def _near_anchors(self, states: Tensor) -> np.ndarray:
+        """(M, a few) the nearest of some states."""
         metric, count = self.problem.metric, min(_NEAREST_STATES, len(states))
-        return chances[nearest(metric(self.problem.anchors), metric(states), count)].mean(1)
+        return nearest(metric(self.problem.anchors), metric(states), count)
 
     def _visits(self, run: Run, states: Tensor) -> np.ndarray:
         """Each anchor's, split among the states that have it as their nearest."""
@@ -179,7 +182,8 @@ class ModelEvaluation:
         walks = Walks.of(self._dynamics, starts, self.actor(policy, rng), data, rng)
         by_stage = (each.flatten(0, 1).chunk(data.stages) for each in walks)
         stages, every, gain = [*map(Walks, *by_stage)], identity(problem.rewards), 0.0
-        run = self._run([self._around_anchors(each.states, every[each.actions]) for each in stages])
+        near = (each.actions[self._near_anchors(each.states)] for each in stages)
+        run = self._run([every[actions].mean(1) for actions in near])
         for stage, each in enumerate(stages):
             at_anchors = run.q[..., stage] - run.values[:, stage, None]
             advantages = problem.interpolation(at_anchors, each.states)
