@@ -99,6 +99,11 @@ def test_a_long_file_whose_last_rows_show_its_encoding(encoding, tmp_path):
         read(saved(tmp_path, f"{text}0,,1,1,,,".encode(encoding)))
 
 
+def test_a_last_cell_may_hold_what_looks_like_a_row(tmp_path):
+    text = f'{HEADER},note\n0,0,1,1,idle,1,\n0,1,1,1,,,"one\n{HEADER},eight"\n'
+    assert read(saved(tmp_path, text)).actions.tolist() == ["idle"]
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_neither_row_order_nor_budget_matters(seed, tmp_path):
     rng = np.random.default_rng(seed)

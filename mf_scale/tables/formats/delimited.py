@@ -1,6 +1,7 @@
 """Reads CSV and TSV files. Cells stay text, and rows are numbered as in a spreadsheet."""
 
 import io
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
 from pathlib import Path
@@ -57,7 +58,7 @@ class Delimited(TablePart):
         blocks = self._full_rows(parsed, 16 * rows) if self._has_rows else ()
         for (numbers, arrays), (_, following) in pairwise(chain(blocks, [(np.empty(0), [])])):
             # After an unclosed quotation mark, pyarrow takes the rest of the file for one cell.
-            if not following and self._holds_a_row(arrays[-1][-1].as_py()):
+            if not following and self._swallowed_rows(arrays[-1][-1].as_py()):
                 raise InputError(f"{self.locate(numbers[-1])} {_UNCLOSED}")
             found = dict(zip(parsed, arrays, strict=True))
             is_row = ~np.any([_spell(found, cells) for cells in self._header.clutter], axis=0)
@@ -122,9 +123,13 @@ class Delimited(TablePart):
             f"{self.delimiter!r}, be it a decimal mark, needs quotation marks with no space before them."
         )
 
-    def _holds_a_row(self, cell: str) -> bool:
+    def _swallowed_rows(self, cell: str) -> bool:
+        """Whether the last cell holds a whole row, and no quotation mark closes it."""
         widths = (line.count(self.delimiter) + 1 for line in cell.splitlines()[1:])
-        return len(self.header) in widths
+        if len(self.header) not in widths:
+            return False
+        (end,) = deque(filter(str.strip, io.TextIOWrapper(self._open(), self._encoding)), maxlen=1)
+        return not end.rstrip().replace('""', "").endswith('"')
 
 
 def _beyond_ascii(file: io.BufferedReader, most_blocks: int | None) -> bytes:

@@ -24,7 +24,7 @@ _CLOCK = re.compile(
 _SPARE_WORDS = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+(?=\w)|(?<=\d)(st|nd|rd|th)\b| at$"
 # No date fits two of these formats. A column's other dates must all fit one of the orders.
 FORMATS = "ISO8601", "%G-W%V-%u", "%Y-%m-%d-%H", "%Y-%b-%d", "%d-%b-%Y", "%b-%d-%Y", "%b-%Y"
-_ORDERS = "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%y", "%d-%m", "%m-%d", "%m-%Y"
+_ORDERS = "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%y", "%m-%Y"
 
 
 class Written(NamedTuple):
@@ -73,7 +73,8 @@ def order_of(dates: list[str], refuse: Callable[[str], InputError]) -> str:
     readings = {order: parse_dates(dates, [order]) for order in _ORDERS}
     best = min(readings, key=lambda order: np.isnan(readings[order]).sum())
     remedy = "write dates like 2024-03-01."
-    if np.ptp(parse_dates(dates, ["%y-%m-%d", "%y-%b-%d"])) < np.ptp(readings[best]):
+    year_first = parse_dates(dates, ["%y-%m-%d", "%y-%b-%d"])
+    if np.ptp(year_first) + DAY < np.ptp(readings[best]):  # A leap day may part the two.
         raise refuse(f"is ambiguous, as the year may come first or last; {remedy}")
     whole = {tuple(each) for each in readings.values() if not np.isnan(each).any()}
     if len(whole) > 1 and len(dates) > 1 and "." not in dates[0]:  # With dots, the day is first.
