@@ -95,7 +95,8 @@ def choose_route(
         why_pass = f"whole, as {reason}" if reason else "sampled, as the log is long"
         sampled = int(share * embedding.sampled_bytes(source, size.width))
         solver = solver.holding(sampled if is_sampled else whole, size)
-    return Route(embedding, is_sampled, size.rows >= LONG, obstacle, model, solver, why_pass)
+    prunes = size.rows >= LONG and config.given.get("view") != "denoised"
+    return Route(embedding, is_sampled, prunes, obstacle, model, solver, why_pass)
 
 
 def choose_model(
@@ -206,12 +207,11 @@ def _reason_to_embed_all(
 
 def _is_small_and_wide(config: Config, store: Store) -> bool:
     """Whether a regression gets the exact inner kernel, which the options must leave open."""
-    agents, outer = int(store.sizes.sum()), config.outer
+    agents = int(store.sizes.sum())
     is_open = (
         all(is_auto(config.given[name]) for name in ("features", "inner", "view", "rank"))
         and not config.variant.is_literal
-        and isinstance(outer, Radial)
-        and outer.lengthscale is None
+        and config.outer == config.variant.outer()
     )
     is_small = len(store) <= MOST_POPULATIONS and agents <= _MOST_EXACT_AGENTS
     return is_open and is_small and _WIDE < store.width <= _MOST_EXACT_WORK / agents**2

@@ -13,6 +13,7 @@ from mf_scale.dynamics.view.check import Verdict
 from mf_scale.embedding.embedded import unpack
 from mf_scale.fqi.problem import Problem
 from mf_scale.parallel.job import Job
+from mf_scale.ridge.footprint import Size
 from mf_scale.route import choose_route
 from tests.dynamics.test_backup import at, crowds
 
@@ -79,6 +80,15 @@ def test_inputs_and_their_routes(options, shape, expected):
         " ".join(view.name for view in route.model.views),
         route.solver.method,
     )
+
+
+@pytest.mark.parametrize(
+    ("outer", "is_exact"), [("auto", True), ("matern32", True), ("rbf", False)]
+)
+def test_small_wide_sets_get_the_exact_kernel_only_by_default(outer, is_exact):
+    config = Config.parse(mf.DistributionRidge(outer=outer, device="cpu").get_params())
+    source, steps = unpack(shaped(rows=40, columns=20))
+    assert choose_route(config, source, Size(len(steps)), Job()).embedding.is_exact == is_exact
 
 
 @pytest.mark.parametrize("task", ["steering", "survival"])

@@ -56,7 +56,7 @@ class MFFQI(KernelModel):
             "matern"), "matern52", "relu", a dict with name and lengthscale, or a gpytorch kernel.
         view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", its
             columns' "moments", or a few "latent" coordinates, whose dynamics are then fitted.
-            A long log's "denoised" view may keep only a few features, and is then called "pruned".
+            "pruned" is "denoised" from only a few features, if the log is long.
         outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms; "auto" is
             "matern32".
         rank: how many directions of the embedding to keep, or None for all. For "latent" it is a limit.

@@ -247,7 +247,7 @@ def prepare_q(
         penalty = replace(penalty, habit=habit if is_final else None)
         penalties = penalty(queries)
     bellman = problem.bellman(partition)
-    if pessimism and is_final and problem.is_survival:
+    if pessimism and is_final and problem.is_survival and not problem.options.iterations:
         # All safe actions tie, so the policy would drift toward dangers that the log never met.
         leaves = bellman.continues * remoteness(queries, pairs.points, _CENTRAL_QUANTILE, seed)
         bellman = replace(bellman, rewards=bellman.rewards * (1 - leaves))

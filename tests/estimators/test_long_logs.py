@@ -94,7 +94,9 @@ def test_a_view_that_few_features_cannot_reproduce_stays_whole(whole, batch, mon
         errors.std()
         < 0.3 * unpruned.summary()["data"]["sampling_noise"] ** 0.5 * model.q_values(PROBES).std()
     )
-    assert_same(mf.MFFQI(**unpruned.settings_).fit(batch), unpruned)
+    if options:  # Its settings say view="denoised", which turns pruning off.
+        monkeypatch.undo()
+        assert_same(mf.MFFQI(**unpruned.settings_).fit(batch), unpruned)
 
 
 def test_copies_do_not_count_as_held_out_populations(batch):
