@@ -7,20 +7,21 @@ But it is the same at every place, so a kernel and one coefficient describe it.
 from dataclasses import dataclass
 from itertools import product
 
-import numpy as np
 import torch
+from scipy.optimize import nnls
 from torch import Tensor
 
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.regression import JointDesign, StepRegression, normal_equations
 from mf_scale.control.sums import StepSums
+from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
 from mf_scale.ridge.algebra import identity, least_squares, residuals
 from mf_scale.storage.records import stored
 
 _WIDTHS = 0.14, 0.22, 0.35, 0.55, 0.9  # In deviations of a column.
 _MOST_COLUMNS, _AGENTS, _RIDGE = 4, 1024, 0.01
-_TERMS_PER_ROUND = 2
+_TERMS_PER_ROUND, _BY_ACTION = 2, 0.5
 _LEAST_SCORE = 5.0  # In standard errors, which are clustered by step.
 _DIRECTIONS = 6
 
@@ -49,23 +50,27 @@ class Quadratic:
         return sums._replace(outcomes=outcomes, squares=squares)
 
 
-def nearness(sample: np.ndarray, features: AgentFeatures) -> Tensor:
+def nearness(sample: AgentRows, features: AgentFeatures) -> Tensor:
     """(J, D, D) Gaussian kernels between two agents, as bilinear forms in their features.
 
-    They see the most relevant columns, alone or together. Each comes in two forms: plain, and divided
-    by the usual density, which suits its logarithm.
+    They see the most relevant columns, alone or together. Each comes in three forms: plain, divided by
+    the usual density, which suits its logarithm, and then times the usual reward, which suits sharing.
     """
-    states = to_floats(sample[:_AGENTS])
+    states = to_floats(sample.states[:_AGENTS])
     standard, own = features.standardised(states), features(states)
     standard = standard / standard.std(0).clamp_min(1e-6)
     projection, forms = least_squares(own, identity(own.T)), []
+    rewards = own @ projection @ to_floats(sample.rewards[:_AGENTS]).double().nan_to_num()
+    rewards = (rewards - rewards.quantile(0.02)).relu()
     columns = features.rates.argsort(descending=True, stable=True)[:_MOST_COLUMNS].tolist()
     sets = {(k,) for k in columns} | {tuple(columns[:k]) for k in range(2, len(columns) + 1)}
     for chosen, width in product(sorted(sets), _WIDTHS):
         points = standard[:, chosen] / width
         kernel = (-torch.cdist(points, points).square() / 2).clamp_min(-50).exp()
-        smoothed, density = kernel @ projection.T, kernel.mean(1)
-        forms += [projection / density.mean() @ smoothed, projection / density @ smoothed]
+        smoothed, usual = kernel @ projection.T, kernel.mean(1)
+        forms += [
+            projection * each @ smoothed for each in (1 / usual.mean(), 1 / usual, rewards / usual)
+        ]
     return torch.stack(forms)
 
 
@@ -94,19 +99,24 @@ def fit_step_reward(sums: StepSums, features: AgentFeatures, kernels: Tensor) ->
 
 
 def fit_crowding(sums: StepSums, kernels: Tensor, rivals: Tensor) -> Quadratic:
-    """There is none, unless a term explains more of the rewards than some (n, K) rival factors do."""
+    """There is none, unless a term explains more of the rewards than some (n, K) rival factors do.
+
+    All terms take the sign of the first, which says whether crowds repel or attract.
+    Terms of opposite signs could cancel within the log, and not outside it.
+    """
     shares, terms = sums.joint[:, :, 0], list[Tensor]()
     gram = torch.tensordot(sums.counts, sums.grams, 1) / len(shares)
+    signs = [-1, 1]
     # The rivals may be crowding too, so they are left out once it is found.
     for factors in (torch.cat([shares, rivals], dim=1), shares):
         regression = _Regression(sums, factors)
         changes = residuals(factors, sums.joint.flatten(1)).view_as(sums.joint)
         matrix, left = regression.fit(terms)
         for _ in range(_TERMS_PER_ROUND):
-            if (term := _best_term(changes, gram, left, kernels)) is None:
+            if (best := _best_term(changes, gram, left, kernels, signs)) is None:
                 break
-            terms.append(term)
-            matrix, left = regression.fit(terms)
+            signs = [best[0]]
+            matrix, left = regression.fit(terms := [*terms, best[0] * best[1]])
         if not terms:
             break
     return Quadratic(-matrix @ sums.joint.mean(0).flatten(), matrix)
@@ -122,7 +132,7 @@ class _Regression:
         self._inverse = torch.linalg.inv(system + identity(system))
 
     def fit(self, terms: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """The terms' weighted sum, and (n, A, D) sums of features times residuals."""
+        """The terms' sum with weights of zero or more, and (n, A, D) sums of features times residuals."""
         joint, rewards = self._sums.joint, self._counts * self._sums.outcomes[..., 0]
         rewards = rewards - self._moments(self._explained(rewards))
         if not terms:
@@ -132,8 +142,9 @@ class _Regression:
         design = torch.stack([each - self._explained(self._moments(each)) for each in felt])
         fitted = torch.stack([self._moments(each) for each in design])
         gram = design.flatten(1) @ fitted.flatten(1).T
-        gram += (_RIDGE * gram.diag() + 1e-9).diag()
-        sizes = torch.linalg.solve(gram, design.flatten(1) @ rewards.flatten())
+        lower = torch.linalg.cholesky(gram + (_RIDGE * gram.diag() + 1e-9).diag())
+        sides = torch.linalg.solve(lower, design.flatten(1) @ rewards.flatten())
+        sizes = torch.from_numpy(nnls(lower.T.numpy(), sides.numpy())[0])
         left = rewards - torch.tensordot(sizes, fitted, 1)
         return torch.tensordot(sizes, torch.stack(terms), 1), left
 
@@ -147,7 +158,9 @@ class _Regression:
         return torch.einsum("nk,akd->nad", self._factors, weights)
 
 
-def _best_term(changes: Tensor, gram: Tensor, left: Tensor, kernels: Tensor) -> Tensor | None:
+def _best_term(
+    changes: Tensor, gram: Tensor, left: Tensor, kernels: Tensor, signs: list[int]
+) -> tuple[int, Tensor] | None:
     """Agents feel everyone, or only those who take their own action. That may hold for one action alone."""
     same, best, most = identity(changes.mT), None, 0.0
     for kernel, whom in product(kernels, (torch.ones_like(same), same)):
@@ -155,7 +168,8 @@ def _best_term(changes: Tensor, gram: Tensor, left: Tensor, kernels: Tensor) -> 
         scores, sizes = (tried * left).sum(2), torch.einsum("nad,ade,nae->a", tried, gram, tried)
         for who in (same.sum(0), *same):
             total, error = (scores @ who).sum(), (scores @ who).std() * len(scores) ** 0.5
-            gain = float(total**2 / (sizes @ who + 1e-6))
-            if total.abs() > _LEAST_SCORE * error and gain > most:
-                best, most = torch.kron(who[:, None] * whom, kernel), gain
-    return best
+            # Actions hint at the density, and could get its credit.
+            gain = float(total**2 / (sizes @ who + 1e-6)) * (_BY_ACTION if whom is same else 1)
+            if total.abs() > _LEAST_SCORE * error and gain > most and int(total.sign()) in signs:
+                best, most = (int(total.sign()), who[:, None] * whom, kernel), gain
+    return None if best is None else (best[0], torch.kron(*best[1:]))

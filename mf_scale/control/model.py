@@ -65,9 +65,8 @@ class Effects(NamedTuple):
         calibrated = calibration(sums)
         indices = find_indices(calibrated, features, has_rewards)
         if has_rewards:
-            quadratic = fit_crowding(
-                calibrated, kernels, factors(indices, calibrated.joint)[:, 1:2]
-            )
+            rival = factors(indices, calibrated.joint)[:, 1:2]
+            quadratic = fit_crowding(calibrated, kernels, torch.cat([rival, rival**2], dim=1))
         else:
             quadratic = fit_step_reward(sums, features, kernels)
         if has_rewards and quadratic.matrix.any():

@@ -127,7 +127,7 @@ class ControlStages:
 
     @cached_property
     def _kernels(self) -> Tensor:
-        return nearness(self.sample.agents.states, self._scaling.features)
+        return nearness(self.sample.agents, self._scaling.features)
 
     def _effects_in(self, sums: StepSums) -> Effects:
         return Effects.fit(sums, self._scaling.features, self._kernels, self.data.has_agent_rewards)
