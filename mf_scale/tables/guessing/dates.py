@@ -25,6 +25,7 @@ _SPARE_WORDS = r"(?i)^(mon|tue|wed|thu|fri|sat|sun)[a-z]*\W+(?=\w)|(?<=\d)(st|nd
 # No date fits two of these formats. A column's other dates must all fit one of the orders.
 FORMATS = "ISO8601", "%G-W%V-%u", "%Y-%m-%d-%H", "%Y-%b-%d", "%d-%b-%Y", "%b-%d-%Y", "%b-%Y"
 _ORDERS = "%d-%m-%Y", "%m-%d-%Y", "%d-%m-%y", "%m-%d-%y", "%d-%b-%y", "%m-%Y"
+_WITHOUT_YEAR = "%d-%m", "%m-%d"  # As building simulators write them, with slashes.
 
 
 class Written(NamedTuple):
@@ -70,9 +71,12 @@ def parse_dates(dates: Sequence[str], formats: Sequence[str]) -> np.ndarray:
 
 def order_of(dates: list[str], refuse: Callable[[str], InputError]) -> str:
     """Return the format that fits most of a column's dates, and refuse them if two fit all."""
-    readings = {order: parse_dates(dates, [order]) for order in _ORDERS}
+    orders = _ORDERS + _WITHOUT_YEAR if "/" in dates[0] else _ORDERS
+    readings = {order: parse_dates(dates, [order]) for order in orders}
     best = min(readings, key=lambda order: np.isnan(readings[order]).sum())
     remedy = "write dates like 2024-03-01."
+    if best in _WITHOUT_YEAR and (np.diff(np.sort(readings[best])) > 183 * DAY).any():
+        raise refuse(f"has no year, and may run over New Year; {remedy}")
     year_first = parse_dates(dates, ["%y-%m-%d", "%y-%b-%d"])
     if np.ptp(year_first) + DAY < np.ptp(readings[best]):  # A leap day may part the two.
         raise refuse(f"is ambiguous, as the year may come first or last; {remedy}")
