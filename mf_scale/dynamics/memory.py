@@ -99,7 +99,5 @@ def split_memory(fitted: FittedQ, summaries: Summaries) -> tuple[FittedQ, Memory
         fit = lone.ridge.fit((averaging @ table).flatten())
         coefficients.append(fit.solution.coefficients.clone())
         figures.append([fit.intercept, fit.amplitude])
-    stages = stages and Stages(
-        torch.stack(coefficients), *averaging.new_tensor(figures).T.contiguous()
-    )
+    stages = stages and Stages.of(coefficients, figures, averaging)
     return replace(fitted, system=lone, fit=fit, stages=stages), memory

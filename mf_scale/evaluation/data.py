@@ -27,7 +27,7 @@ from mf_scale.model.encoding import Encoding
 from mf_scale.parallel.job import Job
 from mf_scale.policy.clocks import deadline_doubts
 from mf_scale.ridge.footprint import Size
-from mf_scale.ridge.plan import SolverPlan, plan_solver
+from mf_scale.ridge.plan import plan_solver
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import distinct
 
@@ -203,11 +203,6 @@ class EvaluationData:
         return ~(~self.allowed[numbers] @ self.same_actions(labels).T)
 
 
-def plan_without_rows(config: Config) -> SolverPlan:
-    """An evaluation never solves on the whole log at once, so no log is refused for its size."""
-    return plan_solver(config.solver, Size(rows=1, width=1))
-
-
 def _summarised(
     source: Source, steps: Steps, config: Config, encoding: Encoding | None
 ) -> Summaries:
@@ -215,7 +210,8 @@ def _summarised(
         options = config.embedding.like(encoding.maps[0]) if encoding else config.embedding
         options.require_memory(source)
         size = Size(len(steps), 32, len(steps.labels), has_queries=True)
-        plan = plan_without_rows(config).holding(options.result_bytes(source), size)
+        # An evaluation never solves on the whole log at once, so no log is refused for its size.
+        plan = plan_solver(config.solver, Size(rows=1)).holding(options.result_bytes(source), size)
         job = Job(config.progress)
         source = summarise(
             source, steps.state, options, job, plan.scratch, encoding.maps if encoding else None
