@@ -1,6 +1,7 @@
 """A log in which every agent has its own action."""
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,14 @@ import numpy as np
 from mf_scale.data.arrays import as_numbers, require_finite, to_numpy
 from mf_scale.data.labels import as_episodes, encode, warn_of_spellings
 from mf_scale.data.outliers import far_rewards, screen_rewards
-from mf_scale.data.populations import Populations, as_populations, read_agents
+from mf_scale.data.populations import (
+    Populations,
+    as_populations,
+    one_if_flat,
+    read_agents,
+    take_agents,
+)
+from mf_scale.data.propensities import require_in_range
 from mf_scale.data.report import Report
 from mf_scale.data.weights import per_agent, shape_of
 from mf_scale.errors import InputError
@@ -25,6 +33,8 @@ class AgentRows(NamedTuple):
     """Some agents' steps. States end with their step's context, and are NaN for one who left.
 
     `rewards` are NaN if only each step's total is known. A step's `weights` average one.
+    In a log without next states, `next_states` are the `states`. `propensities` are NaN if they were
+    not logged. `clusters` are codes, which are the rows' own numbers if none were given.
     """
 
     steps: np.ndarray
@@ -33,6 +43,8 @@ class AgentRows(NamedTuple):
     rewards: np.ndarray
     next_states: np.ndarray
     weights: np.ndarray
+    propensities: np.ndarray
+    clusters: np.ndarray
 
     @property
     def stays(self) -> np.ndarray:
@@ -43,11 +55,15 @@ class AgentTransitions:
     """n steps of a population in which each agent took its own action.
 
     Args:
-        states: n populations, in any form that `Transitions` takes.
+        states: n populations, in any form that `Transitions` takes. A trial may be one (N, d)
+            array or DataFrame.
         actions: a label for each agent, as an (n, N) array, a list of n arrays, or one flat array.
         rewards: a number for each agent, in the same forms, or else (n,) for the whole steps.
         next_states: the same agents in the same order, one step later. A row of NaN is one who left.
+            Without them, each row is one decision with nothing after it, as in a trial.
         episodes: n labels that say which steps belong to one run.
+        propensities: each agent's chance of the action that it got, in the forms of `actions`.
+        clusters: a label for each agent, shared by those who are not independent, as in a household.
 
     Attributes:
         report: for a result of `read_table`, what became of the table's rows; otherwise None.
@@ -56,6 +72,9 @@ class AgentTransitions:
         >>> states = np.zeros((2, 3, 1))  # Two steps of three agents, with a reward for each step.
         >>> mf.AgentTransitions(states, [[0, 1, 1], [1, 0, 0]], [0.5, 0.2], states + 1)
         AgentTransitions(2 steps, 6 agent rows, d=1, actions=[0, 1])
+        >>> ages = [[34], [71], [52]]  # A trial of three people.
+        >>> mf.AgentTransitions(ages, ["letter", "none", "none"], [1, 0, 1])
+        AgentTransitions(1 steps, 3 agent rows, d=1, actions=['letter', 'none'], no next states)
     """
 
     report: Report | None = None
@@ -63,12 +82,23 @@ class AgentTransitions:
     reward_sources: Mapping[tuple[int, float], str] = {}
 
     def __init__(
-        self, states: Any, actions: Any, rewards: Any, next_states: Any, *, episodes: Any = None
+        self,
+        states: Any,
+        actions: Any,
+        rewards: Any,
+        next_states: Any = None,
+        *,
+        episodes: Any = None,
+        propensities: Any = None,
+        clusters: Any = None,
     ) -> None:
+        states = one_if_flat("states", states) if next_states is None else states
         self.states = before = as_populations("states", states)
-        after = as_populations("next_states", next_states)
-        self.next_states = after = after.aligned(before.names, "next_states")
-        _require_paired(before, after)
+        self.next_states = None if next_states is None else _paired(before, next_states)
+        if before.allowed is not None:
+            raise InputError(
+                "masks apply only to an action for the whole population; leave allowed out."
+            )
         before.require_finite_in_memory("states")
         self._mean_weights = before.mean_weights()
         self.actions = per_agent("actions", actions, before.sizes)
@@ -81,19 +111,31 @@ class AgentTransitions:
         if episodes is not None:
             labels, codes = as_episodes(episodes, len(before), "transition")
             self.episodes = labels[codes]
+        self.propensities = self.clusters = None
+        if clusters is not None:
+            self.clusters = encode("clusters", per_agent("clusters", clusters, before.sizes))[1]
+        if propensities is not None:
+            chances = per_agent("propensities", propensities, before.sizes)
+            self.propensities = to_numpy(as_numbers("propensities", chances))
+            require_in_range(self.propensities, False, "propensities[{}]".format)
 
     def __len__(self) -> int:
         return len(self.states)
 
     def __repr__(self) -> str:
+        ending = ", no next states" if self.next_states is None else ""
         return (
             f"AgentTransitions({len(self):,} steps, {len(self.actions):,} agent rows, "
-            f"d={self.states.width}, actions={self.labels.tolist()})"
+            f"d={self.states.width}, actions={self.labels.tolist()}{ending})"
         )
 
     @property
     def has_agent_rewards(self) -> bool:
         return len(self.rewards) == len(self.actions)
+
+    @property
+    def has_propensities(self) -> bool:
+        return self.propensities is not None
 
     def read(self, rows: slice | np.ndarray) -> AgentRows:
         steps, states, weights = read_states(self.states, rows)
@@ -101,10 +143,13 @@ class AgentTransitions:
         if not np.isfinite(states).all():
             self.states.require_finite("states")
         labels = mapped.read(self.actions, rows).astype(self.labels.dtype)
-        rewards = np.full(len(steps), np.nan)
+        rewards, chances = np.full((2, len(steps)), np.nan)
         if self.has_agent_rewards:
             rewards = mapped.read(self.rewards, rows)
-        after = read_states(self.next_states, rows)[1]
+        if self.propensities is not None:
+            chances = mapped.read(self.propensities, rows).astype(np.float64)
+        clusters = _numbers(rows) if self.clusters is None else self.clusters[rows]
+        after = states if self.next_states is None else read_states(self.next_states, rows)[1]
         if not np.isfinite(own := after[:, : self.states.width]).all():
             is_wrong = ~np.isfinite(own).all(axis=1) & ~np.isnan(own).all(axis=1)
             if is_wrong.any():
@@ -113,17 +158,36 @@ class AgentTransitions:
                     "infinite; fill them in, or make the whole row NaN if the agent left."
                 )
         actions = np.searchsorted(self.labels, labels)
-        return AgentRows(steps, states, actions, rewards, after, weights)
+        return AgentRows(steps, states, actions, rewards, after, weights, chances, clusters)
+
+    def take(self, rows: np.ndarray) -> "AgentTransitions":
+        """The log of some sorted agent rows, with the same `labels`. Steps left empty vanish."""
+        part = copy(self)
+        part.report, part.reward_sources = None, {}
+        part.states, steps = take_agents(self.states, rows)
+        if self.next_states is not None:
+            part.next_states = take_agents(self.next_states, rows)[0]
+        means = part.states.mean_weights()
+        part._mean_weights = np.where(means > 0, means, 1)
+        part.actions = mapped.read(self.actions, rows)
+        part.rewards = mapped.read(self.rewards, rows if self.has_agent_rewards else steps)
+        if self.episodes is not None:
+            part.episodes = self.episodes[steps]
+        if self.propensities is not None:
+            part.propensities = mapped.read(self.propensities, rows)
+        if self.clusters is not None:
+            part.clusters = self.clusters[rows]
+        return part
 
     def fingerprint(self) -> Tree:
         """What tells one log from another. The keys are worded for error messages."""
         few = np.linspace(0, len(self.actions) - 1, _FINGERPRINTED).astype(np.int64)
         rows = self.read(few)._replace(weights=read_states(self.states, few)[2])
         totals = None if self.has_agent_rewards else to_numpy(self.rewards)
-        described = {"rows": list(rows), "sizes": self.states.sizes, "totals": totals}
+        described = {"rows": self._given(rows), "sizes": self.states.sizes, "totals": totals}
         blocks = spans(len(self.actions), max(_AT_ONCE // self.states.width, 1))
         cells = {
-            "agents": [digest({"rows": list(self.read(each))}) for each in blocks],
+            "agents": [digest({"rows": self._given(self.read(each))}) for each in blocks],
             "labels": list(map(str, self.labels)),
             "episodes": None if self.episodes is None else encode("episodes", self.episodes)[1],
         }
@@ -133,11 +197,17 @@ class AgentTransitions:
             "the data's cells": digest(cells),
         }
 
+    def _given(self, rows: AgentRows) -> list[np.ndarray | None]:
+        """The fields without stand-ins, so that a log's fingerprint depends only on what it has."""
+        after = None if self.next_states is None else rows.next_states
+        given = [rows.steps, rows.states, rows.actions, rows.rewards, after, rows.weights]
+        optional = (self.propensities, rows.propensities), (self.clusters, rows.clusters)
+        return given + [values for logged, values in optional if logged is not None]
+
 
 def read_states(populations: Populations, rows: slice | np.ndarray) -> tuple[np.ndarray, ...]:
     """Some agents' populations, their states followed by any context, and their weights."""
-    numbers = np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
-    owners = np.searchsorted(populations.offsets, numbers, "right") - 1
+    owners = np.searchsorted(populations.offsets, _numbers(rows), "right") - 1
     agents, weights = read_agents(populations, rows)
     states = to_numpy(agents)
     if populations.context is not None:
@@ -157,7 +227,12 @@ def screen_agents(log: AgentTransitions) -> list[str]:
     return screen_rewards(far_rewards(log.rewards), locate)
 
 
-def _require_paired(before: Populations, after: Populations) -> None:
+def _numbers(rows: slice | np.ndarray) -> np.ndarray:
+    return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+
+
+def _paired(before: Populations, given: Any) -> Populations:
+    after = as_populations("next_states", given).aligned(before.names, "next_states")
     if not np.array_equal(before.offsets, after.offsets) or before.width != after.width:
         raise InputError(
             f"states is {before!r}, and next_states is {after!r} or is divided otherwise; give the "
@@ -165,10 +240,7 @@ def _require_paired(before: Populations, after: Populations) -> None:
         )
     if before.context_names != after.context_names:
         raise InputError("states and next_states differ in their context; give it alike for both.")
-    if before.allowed is not None:
-        raise InputError(
-            "masks apply only to an action for the whole population; leave allowed out."
-        )
+    return after
 
 
 def _labels_of(actions: np.ndarray) -> np.ndarray:

@@ -38,6 +38,13 @@ def without_keys(given: Any) -> Any:
     return [rows[kept] for _, rows in groups]
 
 
+def is_flat(given: Any) -> bool:
+    """Whether `given` is one table or matrix of agents, and not several populations."""
+    if isinstance(given, list | tuple):
+        return _axes(list(given[:1])) == 2 and np.isscalar(next(iter(given[0]), None))
+    return _axes(given) == 2 and unpacked(given) is given
+
+
 def require_same_order(populations: Any, y: Any) -> None:
     """Refuse a Series `y` whose index holds the keys of the `populations` in another order."""
     if not hasattr(y, "iloc") or not (_is_groupby(populations) or isinstance(populations, Mapping)):

@@ -18,7 +18,7 @@ from mf_scale.data.arrays import (
     to_numpy,
 )
 from mf_scale.data.coded import Coded
-from mf_scale.data.containers import without_keys
+from mf_scale.data.containers import is_flat, without_keys
 from mf_scale.data.history import History, Places
 from mf_scale.data.names import (
     UNNAMED,
@@ -212,11 +212,35 @@ def as_populations(
     return populations
 
 
+def one_if_flat(name: str, given: Any, fitted: Names = None) -> Any:
+    """An (N, d) array or table as one population. Anything else is returned as it is."""
+    if not is_flat(given):
+        return given
+    _require_agents(name, np.array([len(given)]))
+    population = Populations.__new__(Populations)
+    population._set_agents(name, given, [0, len(given)], fitted)
+    return population
+
+
 def take_rows(populations: Populations, rows: np.ndarray) -> Populations:
-    starts, chosen = populations.offsets[rows], copy(populations)
+    starts = populations.offsets[rows]
     sizes = populations.offsets[rows + 1] - starts
+    agents = np.arange(sizes.sum()) + np.repeat(starts - (sizes.cumsum() - sizes), sizes)
+    return _taken(populations, rows, sizes, agents)
+
+
+def take_agents(populations: Populations, agents: np.ndarray) -> tuple[Populations, np.ndarray]:
+    """The populations that some sorted agents make, and the numbers that they had."""
+    counts = np.diff(np.searchsorted(agents, populations.offsets))
+    rows = np.flatnonzero(counts)
+    return _taken(populations, rows, counts[rows], agents), rows
+
+
+def _taken(
+    populations: Populations, rows: np.ndarray, sizes: np.ndarray, agents: np.ndarray
+) -> Populations:
+    chosen = copy(populations)
     chosen.offsets = np.r_[0, sizes.cumsum()]
-    agents = np.arange(sizes.sum()) + np.repeat(starts - chosen.offsets[:-1], sizes)
     chosen.values, chosen.weights = read_agents(populations, agents)
     chosen.tracked = None if populations.tracked is None else populations.tracked[agents]
     chosen.context = None if populations.context is None else populations.context[rows]

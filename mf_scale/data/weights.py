@@ -22,6 +22,8 @@ def per_agent(name: str, given: Any, sizes: np.ndarray) -> np.ndarray:
         fits = list(map(len, given)) == sizes.tolist()
     else:
         flat = to_numpy(given).reshape(-1)
+        if isinstance(given, list | tuple) and flat.dtype.kind == "U":
+            flat = as_labels(name, given)  # NumPy would turn a missing label into "nan".
         fits = shape[:2] == (len(sizes), sizes[0]) and not np.ptp(sizes)
     if len(flat) != count or not (fits or shape[:1] == (count,)):
         raise InputError(
