@@ -21,23 +21,44 @@ SEEDS, STEPS, AGENTS = range(101, 106), 400, 200
 class Independent:
     """Fitted Q-iteration with extra trees, for one agent who ignores the others."""
 
-    budget = None
-
-    def __init__(self, data, gamma, iterations=20):
-        self.actions_, rows = data.labels, slice(0, None, 2)
+    def __init__(self, data, gamma, costs=None, budget=None, iterations=20, every=2):
+        self.actions_, self.budget, rows = data.labels, budget, slice(0, None, every)
+        self.costs = np.array([(costs or {}).get(each, 0) for each in self.actions_])
         states, after = (each.values[rows] for each in (data.states, data.next_states))
         pairs, later = np.column_stack([states, data.actions[rows]]), 0
         self.trees = ExtraTreesRegressor(6, min_samples_leaf=60, random_state=0)
         for _ in range(iterations):
             self.trees.fit(pairs, data.rewards[rows] + gamma * later)
-            later = self.q(after).max(axis=1)
+            q = self.q(after)
+            later = (q * self.chances(q, np.ones(len(q)))).sum(axis=1)
 
     def q(self, states):
         pairs = (np.column_stack([states, np.full(len(states), each)]) for each in self.actions_)
         return np.column_stack(list(map(self.trees.predict, pairs)))
 
+    def chances(self, q, weights):
+        """Each agent's best action, at the least price that keeps the budget. Ties share what is left."""
+
+        def best(price):
+            return (q - price * self.costs).argmax(axis=1)
+
+        def cost(price):
+            return np.average(self.costs[best(price)], weights=weights)
+
+        certain = np.eye(len(self.actions_))
+        if self.budget is None or cost(0) <= self.budget:
+            return certain[best(0)]
+        low, high = 0, 2 * np.ptp(q) / self.costs[self.costs > 0].min()
+        for _ in range(25):
+            middle = (low + high) / 2
+            low, high = (middle, high) if cost(middle) > self.budget else (low, middle)
+        share = (self.budget - cost(high)) / (cost(low) - cost(high))
+        return share * certain[best(low)] + (1 - share) * certain[best(high)]
+
     def predict_proba(self, populations):
-        return np.eye(len(self.actions_))[self.q(populations.values).argmax(axis=1)]
+        columns = self.q(populations.values), populations.weights
+        parts = (np.split(each, populations.offsets[1:-1]) for each in columns)
+        return np.concatenate(list(map(self.chances, *parts)))
 
 
 def fitted(env, seed, steps=STEPS, varies="both", by_step=False, **options):
