@@ -10,11 +10,12 @@ import mf_scale as mf
 from mf_scale.cli import flags
 from mf_scale.cli.flags import kernel, number, numbers
 from mf_scale.cli.launch import launched
-from mf_scale.cli.table_flags import TableFlags, read_agent_log, read_batch
+from mf_scale.cli.table_flags import TableFlags, holds_decisions, read_agent_log, read_batch
 from mf_scale.runtime.options import checked_gamma
 
 _DATA = "A table, an .npz file, a folder of either or of .npy files, or an embedded batch."
 _SPACE = "For each lever, LOW:HIGH or a count of values from 0, such as 0:1,2."
+_GAMMA = "The discount, at least 0 and below 1, or 1 with --horizon. A trial needs none."
 _SHARED = "outliers", "device", "memory", "seed"
 _VARIANT = "default, paper for Algorithm 1 as published, or deep_sets."
 
@@ -53,7 +54,7 @@ class _ControlFlags:
     """The flags for `MeanFieldControl`."""
 
     per_agent: Annotated[
-        bool, Option(help="Give each agent its own action. --agent implies it.")
+        bool, Option(help="Give each agent its own action. --agent or a trial implies it.")
     ] = False
     cost: Annotated[
         list[str] | None, Option(help="ACTION=COST, for each action that is not free.")
@@ -77,11 +78,9 @@ class _ControlFlags:
 
 def fit(
     data: Annotated[Path, Argument(help=_DATA)],
-    gamma: Annotated[
-        float, Option(help="The discount, at least 0 and below 1, or 1 with --horizon.")
-    ],
-    out: Annotated[Path, Option(help="Where to save the policy.")],
     *,
+    gamma: Annotated[float | None, Option(help=_GAMMA)] = None,
+    out: Annotated[Path, Option(help="Where to save the policy.")],
     options: _ModelFlags,
     control: _ControlFlags,
     checkpoint: flags.Checkpoint = None,
@@ -89,14 +88,20 @@ def fit(
     table: TableFlags,
 ) -> None:
     """Learn a policy from logged transitions and save it."""
-    gamma, given = checked_gamma(gamma, options.horizon), dict(vars(options))
+    is_trial = holds_decisions(data, table)
+    if gamma is None and not is_trial:
+        raise mf.InputError("--gamma is missing; give the discount, such as --gamma 0.9.")
+    gamma, given = checked_gamma(gamma or 0.0, options.horizon), dict(vars(options))
     model: mf.MFFQI | mf.MeanFieldControl
-    if table.agent or control != _ControlFlags():
+    if is_trial or table.agent or control != _ControlFlags():
         shared = {name: given.pop(name) for name in _SHARED}
         for name, value in given.items():
             if value != getattr(_ModelFlags, name):
                 flag = name.replace("_", "-")
-                raise mf.InputError(f"--{flag} is not for per-agent actions; leave it out.")
+                remedy = ", or name the table's steps with --step" * (
+                    is_trial and bool(table.action)
+                )
+                raise mf.InputError(f"--{flag} is not for per-agent actions; leave it out{remedy}.")
         model = mf.MeanFieldControl(gamma, budget=control.budget, **shared)
     else:
         model = mf.MFFQI(gamma, **given)

@@ -102,21 +102,39 @@ def _for_populations(
 def _for_agents(
     policy: "mf.MeanFieldControl", data: Path, table: TableFlags, seed: int | None
 ) -> tuple[Keys, dict[str, Any]]:
-    batches = list(_read(policy.fitted_, data, table, policy.memory, None)[0])
+    batches = list(_read(policy.fitted_, data, table, policy.memory, None, per_agent=True)[0])
     chances = np.concatenate([policy.fitted_.chances(each, policy.device) for each in batches])
     actions = policy.fitted_.drawn(chances, batches, seed)
+    names, order = _names_of_agents(batches)
+    keys = {name: column[order].tolist() for name, column in names.items()}
+    *_, agents = keys.values()
+    return keys, {
+        "actions": actions[order],
+        "probabilities": chances[order],
+        "agents": np.array(agents),
+    }
+
+
+def _names_of_agents(batches: list[Any]) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """What names each agent, and the order to list them in. Without names, that is the table's."""
+    if (rows := getattr(batches[0], "rows", None)) is not None:
+        return {"row": rows}, np.argsort(rows)
     sizes = np.concatenate([each.sizes for each in batches])
     names = getattr(batches[0], "agents", None) or {
         "population": np.arange(len(sizes)).repeat(sizes),
         "agent": np.concatenate([np.arange(size) for size in sizes]),
     }
-    keys = {name: column.tolist() for name, column in names.items()}
-    *_, agents = keys.values()
-    return keys, {"actions": actions, "probabilities": chances, "agents": np.array(agents)}
+    return names, np.arange(sizes.sum())
 
 
 def _read(
-    fitted: Any, data: Path, table: TableFlags, memory: Any, labels: Any, actions: Any = None
+    fitted: Any,
+    data: Path,
+    table: TableFlags,
+    memory: Any,
+    labels: Any,
+    actions: Any = None,
+    per_agent: bool = False,
 ) -> tuple[Any, Keys]:
     """Read batches of populations and, from a table, each population's episode and step."""
     from mf_scale.data.readers import read_populations
@@ -124,7 +142,7 @@ def _read(
 
     schema = fitted.schema
     if table.steps is None and table_flags.holds_arrays(data):
-        shards = read_populations(data)
+        shards = read_populations(data, per_agent)
         return (as_batches(shard, fitted, None, memory)[0] for shard in shards), {}
     if schema is None:
         raise mf.InputError(

@@ -15,7 +15,8 @@ from mf_scale.runtime.text import folded, printable
 if TYPE_CHECKING:
     from mf_scale.data.schema import Schema
 
-_REQUIRED = ("step", "state", "action", "reward")
+_REQUIRED = ("state", "action", "reward")
+_DISPENSABLE = {"propensity": "the propensities", "cluster": "the clusters", "agent": "the agents"}
 _LISTS = ("state", "episode", "context", "categorical", "late", "missing")
 
 
@@ -32,7 +33,7 @@ Decimal = Annotated[str | None, _flag("The decimal mark, where a file leaves it 
 class TableFlags:
     """The flags that are passed to `read_table` under the same names."""
 
-    step: Annotated[str | None, _flag("The column of step numbers or timestamps.")] = None
+    step: Annotated[str | None, _flag("The steps' numbers or times. A trial has none.")] = None
     state: Annotated[list[str] | None, _flag("The agents' columns, with commas between.")] = None
     action: Annotated[str | None, _flag("The column of actions, or one for each lever.")] = None
     reward: Annotated[str | None, _flag("The column of rewards.")] = None
@@ -40,6 +41,7 @@ class TableFlags:
     agent: Annotated[str | None, _flag("The agents' names, if each has its own action.")] = None
     terminal: Annotated[str | None, _flag("The column of terminal flags.")] = None
     propensity: Annotated[str | None, _flag("The column of the logged actions' chances.")] = None
+    cluster: Annotated[str | None, _flag("The column that groups agents, as in homes.")] = None
     steps: Steps = None
     context: Annotated[list[str] | None, _flag("Columns that belong to the step.")] = None
     categorical: Annotated[list[str] | None, _flag("Columns whose numbers are categories.")] = None
@@ -82,8 +84,22 @@ def holds_arrays(path: Path) -> bool:
         return path.suffix.lower() != ".xlsx" and file.read(4) in (b"PK\x03\x04", b"\x93NUM")
 
 
+def holds_decisions(path: Path, table: TableFlags) -> bool:
+    """Whether the log is a trial: a table without steps, or agents' actions without next states."""
+    from mf_scale.data import readers
+    from mf_scale.storage.archive import is_archive
+
+    if not holds_arrays(path):
+        return bool(table.action) and not table.step
+    return path.exists() and not is_archive(path) and readers.holds_decisions(path)
+
+
 def read_transitions(
-    path: Path, table: TableFlags, memory: str, schema: "Schema | None" = None
+    path: Path,
+    table: TableFlags,
+    memory: str,
+    schema: "Schema | None" = None,
+    per_agent: bool = False,
 ) -> "mf.Transitions":
     """Read arrays or a table. A fitted model's `schema` supplies the flags that were left out."""
     from mf_scale.tables.names import MissingColumn
@@ -94,8 +110,9 @@ def read_transitions(
     if schema is not None:
         _require_fitted_columns(arguments, schema)
         arguments = schema.arguments(arguments)
-    arguments["propensity"] = arguments.get("propensity") or None
-    if missing := [f"--{name}" for name in _REQUIRED if name not in arguments]:
+    arguments |= {name: arguments.get(name) or None for name in _DISPENSABLE}
+    required = _REQUIRED if per_agent else ("step", *_REQUIRED)
+    if missing := [f"--{name}" for name in required if not arguments.get(name)]:
         raise InputError(
             f"to read {path} as a table, name its columns with {', '.join(missing)}; arrays go in "
             "an .npz file, or a folder of .npy files."
@@ -103,11 +120,12 @@ def read_transitions(
     try:
         data = mf.read_table(path, **arguments, memory=memory)
     except MissingColumn as error:
-        if error.name == arguments["propensity"] and table.propensity is None:
-            raise InputError(
-                f"{path} has no column {error.name!r}, which held the propensities in the fit; name "
-                'their column with --propensity, or give --propensity "" if this log has none.'
-            ) from None
+        for flag, held in _DISPENSABLE.items():
+            if error.name == arguments[flag] and getattr(table, flag) is None:
+                raise InputError(
+                    f"{path} has no column {error.name!r}, which held {held} in the fit; name "
+                    f'their column with --{flag}, or give --{flag} "" if this log has none.'
+                ) from None
         # A single column's name may itself hold commas, so that reading comes first.
         if error.name != table.action or len(levers := _split([error.name])) < 2:
             raise
@@ -126,8 +144,12 @@ def read_agent_log(
 
     if not table.arguments() and holds_arrays(path):
         return read_agent_transitions(path)
-    if not isinstance(data := read_transitions(path, table, memory, schema), mf.AgentTransitions):
-        raise InputError("to give each agent its own action, name the agents' column with --agent.")
+    data = read_transitions(path, table, memory, schema, per_agent=True)
+    if not isinstance(data, mf.AgentTransitions):
+        raise InputError(
+            "to give each agent its own action, name the agents' column with --agent, or leave "
+            "--step out if each row is another person."
+        )
     return data
 
 

@@ -16,7 +16,7 @@ from mf_scale.data.populations import (
     read_agents,
     take_agents,
 )
-from mf_scale.data.propensities import require_in_range
+from mf_scale.data.propensities import require_borne_out, require_in_range
 from mf_scale.data.report import Report
 from mf_scale.data.weights import per_agent, shape_of
 from mf_scale.errors import InputError
@@ -92,7 +92,7 @@ class AgentTransitions:
         propensities: Any = None,
         clusters: Any = None,
     ) -> None:
-        states = one_if_flat("states", states) if next_states is None else states
+        states = _as_trial(states) if next_states is None else states
         self.states = before = as_populations("states", states)
         self.next_states = None if next_states is None else _paired(before, next_states)
         if before.allowed is not None:
@@ -118,6 +118,7 @@ class AgentTransitions:
             chances = per_agent("propensities", propensities, before.sizes)
             self.propensities = to_numpy(as_numbers("propensities", chances))
             require_in_range(self.propensities, False, "propensities[{}]".format)
+            _require_plausible(self)
 
     def __len__(self) -> int:
         return len(self.states)
@@ -227,8 +228,30 @@ def screen_agents(log: AgentTransitions) -> list[str]:
     return screen_rewards(far_rewards(log.rewards), locate)
 
 
+def _require_plausible(log: AgentTransitions) -> None:
+    """Refuses propensities that the actions contradict, such as everyone's chance of treatment."""
+    count = len(log.actions)
+    rows = np.sort(np.random.default_rng(0).choice(count, min(count, _AT_ONCE), replace=False))
+    sizes = np.bincount(rows if log.clusters is None else log.clusters[rows])
+    draws = len(rows) ** 2 / np.square(sizes).sum()
+    if log.next_states is not None:  # A step's agents may share a draw, and an agent may keep one.
+        draws = min(draws, len(log), count / len(log))
+    chances = mapped.read(log.propensities, rows).astype(np.float64)
+    actions = np.searchsorted(log.labels, mapped.read(log.actions, rows).astype(log.labels.dtype))
+    remedy = " If whole groups were assigned together, name them as clusters."
+    require_borne_out(chances, actions, log.labels, draws, remedy)
+
+
 def _numbers(rows: slice | np.ndarray) -> np.ndarray:
     return np.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
+
+
+def _as_trial(states: Any) -> Any:
+    try:
+        return one_if_flat("states", states)
+    except InputError as error:
+        remedy = " mf.read_table takes a table with text." * hasattr(states, "columns")
+        raise InputError(f"{error}{remedy}") from None
 
 
 def _paired(before: Populations, given: Any) -> Populations:

@@ -62,9 +62,23 @@ def without_index(table: Any, fitted: Names = None) -> Any:
     names = names_of(table) or ()
     pairs = enumerate(saved_indexes(names))
     kept = [k for k, is_index in pairs if not is_index or names[k] in (fitted or ())]
-    if len(kept) in (0, len(names)):
+    return table if len(kept) in (0, len(names)) else _selected(table, kept)
+
+
+def with_columns(table: Any, wanted: Names, where: str) -> Any:
+    """Only the `wanted` columns of a table, if both have names."""
+    if not (found := names_of(table)) or not wanted or are_default(found) or are_default(wanted):
         return table
-    return table.iloc[:, kept] if hasattr(table, "iloc") else table.select([names[k] for k in kept])
+    if lacking := [name for name in wanted if folded(name) not in map(folded, found)]:
+        raise InputError(f"{where} has no column {lacking[0]!r}, which the fit had; add it.")
+    return _selected(table, order) if (order := order_of(found, wanted, where)) else table
+
+
+def _selected(table: Any, places: list[int]) -> Any:
+    names = names_of(table) or ()
+    if hasattr(table, "iloc"):
+        return table.iloc[:, places]
+    return table.select([names[k] for k in places])
 
 
 def first_names(several: Iterable[Names]) -> Names:

@@ -18,7 +18,7 @@ from mf_scale.data.arrays import (
     to_numpy,
 )
 from mf_scale.data.coded import Coded
-from mf_scale.data.containers import is_flat, without_keys
+from mf_scale.data.containers import is_flat, unpacked, without_keys
 from mf_scale.data.history import History, Places
 from mf_scale.data.names import (
     UNNAMED,
@@ -215,6 +215,11 @@ def as_populations(
 def one_if_flat(name: str, given: Any, fitted: Names = None) -> Any:
     """An (N, d) array or table as one population. Anything else is returned as it is."""
     if not is_flat(given):
+        if getattr(given, "ndim", 0) == 1 and unpacked(given) is given:
+            raise InputError(
+                f"{name} has shape {tuple(given.shape)}; give a row for each agent and a column for "
+                "each trait, as x[:, None] or df[['age']] does for a single trait."
+            )
         return given
     _require_agents(name, np.array([len(given)]))
     population = Populations.__new__(Populations)

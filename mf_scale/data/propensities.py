@@ -54,18 +54,26 @@ def require_in_range(chances: np.ndarray, are_dense: bool, locate: Callable[[int
 
 
 def require_plausible(steps: Steps) -> None:
-    """Refuse chances of labels that the logged actions contradict.
-
-    Whatever the operator knew or was forbidden, each score below has a mean of at most 1, given the
-    past. A product of bets on it is then an e-value, which is large only by a small chance.
-    """
-    chances, actions, count = steps.propensity, steps.action, len(steps.labels)
+    """Refuse chances of labels that the logged actions contradict."""
+    chances, actions = steps.propensity, steps.action
     assert chances is not None
     require_in_range(chances, False, lambda row: f"the propensity of transition {row}")
     # An action may be drawn once and held, with its chance repeated, so a streak counts as one.
     order = steps.in_time_order()
     streaks = 1 + np.logical_or(np.diff(actions[order]), np.diff(chances[order])).sum()
-    limit = math.log((count + 1) * len(_STAKES) / _FALSE_ALARM) * len(steps) / streaks
+    require_borne_out(chances, actions, steps.labels, streaks)
+
+
+def require_borne_out(
+    chances: np.ndarray, actions: np.ndarray, labels: np.ndarray, draws: float, remedy: str = ""
+) -> None:
+    """The `actions` are codes, and came from so many independent `draws`.
+
+    Whatever the operator knew or was forbidden, each score below has a mean of at most 1, given the
+    past. A product of bets on it is then an e-value, which is large only by a small chance.
+    """
+    count = len(labels)
+    limit = math.log((count + 1) * len(_STAKES) / _FALSE_ALARM) * len(actions) / draws
     inverses = 1 / (_SLACK * (chances + _LAST_DIGIT))
     # What a likely action leaves to the others must show up as rows with small chances.
     left = np.where(chances > 0.55, (1 - chances) * inverses - 2 * _LAST_DIGIT, 0)
@@ -73,8 +81,8 @@ def require_plausible(steps: Steps) -> None:
     if (evidence := _log_evidence(inverses, actions, count)).max() > limit:
         own = actions == evidence.argmax()
         problem = (
-            f"action {steps.labels[evidence.argmax()].item()!r} was taken in {own.mean():.0%} of "
-            f"the transitions, too often for its chances, whose median is {np.median(chances[own]):.2g}"
+            f"action {labels[evidence.argmax()].item()!r} was taken in {own.mean():.0%} of "
+            f"the log, too often for its chances, whose median is {np.median(chances[own]):.2g}"
         )
     elif _log_evidence(left, np.zeros_like(actions), 1)[0] > limit:
         problem = (
@@ -86,7 +94,7 @@ def require_plausible(steps: Steps) -> None:
     raise InputError(
         f"the propensities contradict the log: {problem}. Give the chance of the action that was "
         "taken in each row, and not that of one fixed action. If rows were picked by their action "
-        "or outcome, leave the propensities out."
+        f"or outcome, leave the propensities out.{remedy}"
     )
 
 

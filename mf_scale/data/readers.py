@@ -1,6 +1,7 @@
 """Batches stored as NumPy arrays: an .npz file, a folder of .npy files, or a folder of either."""
 
 import difflib
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -18,12 +19,13 @@ from mf_scale.errors import InputError, warn
 from mf_scale.storage.files import PathLike, in_natural_order
 
 _POPULATION_KEYS = ("states", "next_states", "populations")
-_TRANSITION = ("states", "actions", "rewards", "next_states")
+_DECISION = ("states", "actions", "rewards")
+_TRANSITION = (*_DECISION, "next_states")
 _TRAJECTORY = ("populations", "actions", "rewards", "episodes")
 _DETAILS = ("offsets", "weights", "context", "allowed")
 _KNOWN_KEYS = (
     *_POPULATION_KEYS,
-    *("actions", "rewards", "terminals", "episodes", "propensities"),
+    *("actions", "rewards", "terminals", "episodes", "propensities", "clusters"),
     *(f"{name}_{detail}" for name in _POPULATION_KEYS for detail in _DETAILS),
 )
 _USUAL_MISNAMINGS = dict.fromkeys(("done", "dones", "terminated"), "terminals")
@@ -44,15 +46,28 @@ def read_agent_transitions(path: PathLike) -> AgentTransitions:
     arrays = _read_arrays(path)
     if np.any(arrays.get("terminals", False)):
         raise InputError(f"{path} has terminals; with per-agent actions, leave them out.")
-    if "propensities" in arrays:
-        warn(f"{path}: with per-agent actions, the array 'propensities' is ignored.", UserWarning)
+    optional = {key: arrays.get(key) for key in ("episodes", "propensities", "clusters")}
     with naming(path):
-        return AgentTransitions(*_required(arrays, *_TRANSITION), episodes=arrays.get("episodes"))
+        if "next_states" in arrays:
+            return AgentTransitions(*_required(arrays, *_TRANSITION), **optional)
+        return AgentTransitions(*_required(_as_one_if_flat(arrays), *_DECISION), **optional)
+
+
+def holds_decisions(path: PathLike) -> bool:
+    """Whether the batch has an action for each agent, and no next states."""
+    names: list[str] = []
+    read_arrays(path, lambda key: bool(names.append(key)))
+    if "next_states" in names or not {"states", "actions"} <= set(names):
+        return False
+    arrays = read_arrays(path, ("states", "actions").__contains__)
+    return arrays["actions"].size == math.prod(arrays["states"].shape[:-1])
 
 
 def log_of_arrays(name: object, arrays: Mapping[str, Any]) -> Log:
     """Build a log from arrays that have the same names as in an .npz file."""
     arrays = {key: arrays[key] for key in arrays if _is_known(name, str(key))}
+    if "clusters" in arrays:
+        warn(f"{name}: the array 'clusters' is ignored without per-agent actions.", UserWarning)
     optional = {key: arrays.get(key) for key in ("terminals", "propensities")}
     with naming(name):
         if _holds_trajectories(arrays):
@@ -61,10 +76,10 @@ def log_of_arrays(name: object, arrays: Mapping[str, Any]) -> Log:
         return independent(*_required(arrays, *_TRANSITION), **optional)
 
 
-def read_populations(path: PathLike) -> Iterator[Populations]:
+def read_populations(path: PathLike, may_be_flat: bool = False) -> Iterator[Populations]:
     """The `states` or `populations` of a batch or of each of its shards, or a single .npy array."""
     for each in _shards(Path(path)) or [Path(path)]:
-        arrays = _read_arrays(each)
+        arrays = _as_one_if_flat(_read_arrays(each)) if may_be_flat else _read_arrays(each)
         with naming(each):
             yield from _required(arrays, "populations" if _holds_trajectories(arrays) else "states")
 
@@ -106,6 +121,13 @@ def _size(shard: Path) -> int:
 
 def _read_batch(path: PathLike) -> Log:
     return log_of_arrays(path, _read_arrays(path))
+
+
+def _as_one_if_flat(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """(N, d) states without offsets are one population."""
+    if "states" not in arrays or arrays["states"].ndim != 2 or "states_offsets" in arrays:
+        return arrays
+    return arrays | {"states": arrays["states"][None]}
 
 
 def _holds_trajectories(arrays: Mapping[str, Any]) -> bool:

@@ -15,6 +15,8 @@ class Report:
         is_paired_by_order: whether the table of steps had no step column.
         shared_by: the episode columns that the table of steps did not have.
         empty_rows: how many rows have no state at all, and so are not agents.
+        leavers: how many agents with their own action have no row at the next step.
+        decisions: how many rows were kept, if the log has no next states.
     """
 
     rows: int
@@ -28,16 +30,25 @@ class Report:
     is_paired_by_order: bool
     shared_by: tuple[str, ...]
     empty_rows: int = 0
+    leavers: int = 0
+    decisions: int = 0
 
     def __str__(self) -> str:
-        lines = [
-            f"Made {_count(self.transitions, 'transition')} from {_count(self.rows, 'row')}: "
-            f"{_count(self.steps, 'step')}, {self.every} apart, in {_count(self.episodes, 'episode')}."
-        ]
+        noun = "decision" if self.decisions else "transition"
+        made = f"Made {_count(self.decisions or self.transitions, noun)} from {_count(self.rows, 'row')}"
+        steps, episodes = _count(self.steps, "step"), _count(self.episodes, "episode")
+        if not self.decisions:
+            lines = [f"{made}: {steps}, {self.every} apart, in {episodes}."]
+        elif self.steps > self.episodes:
+            lines = [f"{made}: {steps} in {episodes}. No one is seen twice, so no one leaves."]
+        else:
+            lines = [f"{made}, with no next states."]
         lines += [
-            f"No transition from {_count(steps, 'step')}: {reason}."
+            f"No {noun} from {_count(steps, 'step')}: {reason}."
             for reason, steps in self.left_out.items()
         ]
+        if self.leavers:
+            lines.append(f"Counted as leaving, with no next row: {_count(self.leavers, 'agent')}.")
         lines += [
             f"Column {name!r} has {_count(cells, 'missing cell')}."
             for name, cells in self.missing.items()

@@ -34,6 +34,7 @@ class Layout:
     `widths` is then the length of the lists in each state column, or 0. It is empty if all are 0.
     `levers` holds the action's columns if there are several, and `action` is then the first.
     A table of labelled sets has "" for its step, action and reward, and its sets are the episodes.
+    A trial has "" for its step alone.
     """
 
     step: str
@@ -57,6 +58,16 @@ class Layout:
     levers: tuple[str, ...] = ()
     agent: str | None = None
     propensity: str | None = None
+    cluster: str | None = None
+
+    @property
+    def is_trial(self) -> bool:
+        return bool(self.action) and not self.step
+
+    @property
+    def is_per_agent(self) -> bool:
+        """Whether each agent has its own action."""
+        return bool(self.agent) or self.is_trial
 
     @property
     def state_columns(self) -> list[str]:
@@ -76,7 +87,7 @@ class Layout:
     @property
     def names(self) -> list[str]:
         """Every column that is read."""
-        agents = *self.state, self.weight, self.agent
+        agents = *self.state, self.weight, self.agent, self.cluster
         outcomes = self.action, self.reward, self.terminal, *self.levers, self.propensity
         names = *self.keys, *agents, *outcomes, *self.context, *self.mask_columns
         return [name for name in dict.fromkeys(names) if name]
@@ -87,7 +98,7 @@ class Layout:
 class Schema:
     """A layout, and what its state and context columns were found to hold.
 
-    With `keeps_empty_rows`, a row without any state is an agent. Only a migration sets it.
+    With `keeps_empty_rows`, a row without any state is an agent, as in a trial or a migrated file.
     `every` is how far apart the log's steps were, in the form of that argument.
     """
 

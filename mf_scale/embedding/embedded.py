@@ -61,7 +61,10 @@ def unpack(data: object) -> tuple[Source, Steps]:
     if isinstance(data, Transitions):
         return log_of(data)[:2]
     if isinstance(data, AgentTransitions):
-        raise InputError("data has an action for each agent; fit it with mf.MeanFieldControl.")
+        raise InputError(
+            "data has an action for each agent; fit it with mf.MeanFieldControl. "
+            "If a table has one action for each step, read it with step= and without agent=."
+        )
     raise InputError(
         f"data is a {type(data).__name__}; give mf.Transitions(states, actions, rewards, "
         "next_states), mf.Transitions.from_chunks(folder) or the result of mf.embed."

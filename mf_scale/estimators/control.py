@@ -15,6 +15,7 @@ from mf_scale.control.rule import Cap
 from mf_scale.control.sample import Sample
 from mf_scale.control.stages import ControlStages
 from mf_scale.data.agents import AgentTransitions, screen_agents
+from mf_scale.data.containers import is_flat
 from mf_scale.data.labels import plain_action
 from mf_scale.data.outliers import keeps_outliers
 from mf_scale.data.populations import Populations
@@ -22,7 +23,7 @@ from mf_scale.errors import DataWarning, InputError
 from mf_scale.estimators.base import ReportingModel
 from mf_scale.estimators.saved_options import options_from_tree, options_to_tree
 from mf_scale.evaluation.agents import AgentsPolicy
-from mf_scale.model.inputs import as_batches
+from mf_scale.model.inputs import as_agents, as_batches
 from mf_scale.parallel.job import Job
 from mf_scale.runtime.devices import CPU, resolve_device
 from mf_scale.runtime.memory import Budget
@@ -150,6 +151,7 @@ class MeanFieldControl(ReportingModel):
 
     def _batches(self, populations: Any, context: Any) -> list[Populations]:
         self._require_fitted()
+        populations = as_agents(populations, self.fitted_)
         return as_batches(populations, self.fitted_, context, self.memory)
 
     def _chances(self, batches: list[Populations]) -> np.ndarray:
@@ -215,10 +217,12 @@ def _shaped(
     """One entry for each agent, in the form of `given`."""
     if isinstance(given, Populations):
         return rows
-    if getattr(batches[0], "agents", None) is not None:
+    if (is_flat(given) and hasattr(given, "columns")) or hasattr(batches[0], "agents"):
         from mf_scale.tables.agents import by_agent  # pandas loads only for tables.
 
-        return by_agent(rows, batches, labels)
+        return by_agent(rows, given, batches, labels)
+    if is_flat(given):
+        return rows
     (batch,) = batches
     if isinstance(given, list | tuple) or np.ptp(batch.sizes):
         return np.split(rows, batch.offsets[1:-1])

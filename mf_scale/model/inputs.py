@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mf_scale.data.actions import ActionSet
 from mf_scale.data.arrays import Array, like
-from mf_scale.data.containers import unpacked
-from mf_scale.data.names import ColumnNames
-from mf_scale.data.populations import Populations, as_masks, as_populations
+from mf_scale.data.containers import is_flat, unpacked
+from mf_scale.data.names import ColumnNames, with_columns
+from mf_scale.data.populations import Populations, as_masks, as_populations, one_if_flat
 from mf_scale.data.schema import Schema
 from mf_scale.errors import InputError
 
@@ -44,6 +44,15 @@ def as_batches(
     from mf_scale.tables.queries import matched  # pyarrow and pandas load only for tables.
 
     return matched(unpacked(given), schema, context, memory, labels, actions)
+
+
+def as_agents(given: Any, fitted: Fitted) -> Any:
+    """For a model that decides for each agent, an (N, d) array or a table is one population."""
+    if hasattr(given, "columns") and is_flat(given):
+        if fitted.schema is not None:
+            return given
+        given = with_columns(given, fitted.names.state, "populations")
+    return one_if_flat("populations", given, fitted.names.state)
 
 
 def masks_of(

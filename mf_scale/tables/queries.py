@@ -1,5 +1,6 @@
 """Matches the populations that a fitted model is asked about to the columns it was fitted on."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from mf_scale.tables.columns.encoders import FittedLabelEncoder
 from mf_scale.tables.columns.features import Features, FittedFeature, columns_of
 from mf_scale.tables.columns.retry import ColumnTypes, with_retries
 from mf_scale.tables.context import are_tables, as_table, is_array, is_table, unnamed_index
-from mf_scale.tables.formats.frames import with_records_joined
+from mf_scale.tables.formats.cells import Cells
+from mf_scale.tables.formats.frames import Frame, with_records_joined
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.names import listed, position_of
 from mf_scale.tables.steps.history import HistoryColumns, places_of
@@ -54,7 +56,8 @@ def matched(
     table = None if context is None else as_table(context, layout)
     if are_tables(given) and is_table(joined := with_records_joined(given, layout)):
         # Without a step column, nothing says that a list of dicts is not one population each.
-        given = joined if Source.of(joined, "populations", layout).has(layout.keys[-1]) else given
+        is_one = layout.is_trial or Source.of(joined, "populations", layout).has(layout.keys[-1])
+        given = joined if is_one else given
     if is_table(given) or (are_tables(given) and len(given) == 1):
         tables = [open_tables(given, table, layout, None, ("populations", "context"))]
     elif are_tables(given):
@@ -93,13 +96,16 @@ def _read(
     present, context = [_keys_in(each.agents, schema.layout) for each in tables], tables[0].steps
     keys = [] if named is None else [k for k in present[0] if all(k in own for own in present)]
     has_keys = context is not None and any(map(context.has, keys))
+    agent = schema.layout.agent
 
     def read(types: ColumnTypes) -> list[Query]:
         parts = []
         for each, own in zip(tables, present, strict=True):
             scan = Scan(each, own, memory, types, schema)
             masks = None if labels is None else MaskColumns(each, types)
-            names = AgentNames(scan) if schema.layout.agent else None
+            names = AgentNames(scan) if agent and each.agents.has(agent) else None
+            if schema.layout.is_per_agent and not names:
+                scan.carries["row"] = schema.layout.state[0], _row_counter()
             taken = None if actions is None else HistoryColumns(scan, actions)
             scan.run([c for part in (masks, taken) if part for c in part.columns], joins=has_keys)
             parts.append((scan, masks, names, taken))
@@ -117,6 +123,7 @@ def _read(
         _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
         populations = scan.populations(schema, _encoded(cells, scan.context, schema.context))
         populations.agents = names.columns() if names else None
+        populations.rows = scan.carried["row"].astype(int) if "row" in scan.carried else None
         every = schema.every or schema.layout.every
         populations.history = taken.history(every) if taken else None
         populations.places = partial(places_of, scan, every, taken)
@@ -125,6 +132,18 @@ def _read(
         return Query(populations, scan)
 
     return with_retries(read)
+
+
+def _row_counter() -> Callable[[Cells], np.ndarray]:
+    """Reads each row's place in its DataFrame, or else among the table's rows that are not blank."""
+    seen = 0
+
+    def read(cells: Cells) -> np.ndarray:
+        nonlocal seen
+        places = np.arange(seen, seen := seen + len(cells.rows))
+        return cells.rows if isinstance(cells.part, Frame) else places
+
+    return read
 
 
 def _join_by_position(

@@ -27,7 +27,7 @@ Names = str | Sequence[str]
 def read_table(
     source: Any,
     *,
-    step: str,
+    step: str | None = None,
     state: Names,
     action: Names,
     reward: str,
@@ -35,6 +35,7 @@ def read_table(
     agent: str | None = None,
     terminal: str | None = None,
     propensity: str | None = None,
+    cluster: str | None = None,
     steps: Any = None,
     context: Names = (),
     categorical: Names = (),
@@ -51,20 +52,22 @@ def read_table(
 ) -> Any:
     """Read a log from a table with one row per agent and step, in any order.
 
-    Each step is joined to the next of its episode, never across a gap.
+    Each step is joined to the next of its episode, never across a gap. If no agent is seen twice, as
+    in a trial, each row is one decision with nothing after it.
 
     Args:
         source: a DataFrame, a CSV, TSV or Parquet file, a folder of such files, or a list of these.
-        step: the column of step numbers or timestamps.
+        step: the column of step numbers or timestamps. Leave it out for a trial with one row per person.
         state: the columns that describe an agent. Text becomes categories.
         action: the column with the controller's action at that step, or one for each lever.
         reward: the column with what that action earned.
         episode: the column, or columns, that tell runs apart. Without it there is one run.
-        agent: the column that names each agent, if each has its own action. It rules out `terminal`,
-            `propensity`, `allowed` and `late`.
+        agent: the column that names each agent, if each has its own action. A trial needs none.
+            Both rule out `terminal`, `allowed` and `late`.
         terminal: a column of flags. Nothing is earned after a flagged step.
         propensity: the column with the chance that the logged action had, or a dial's density. It
             is read from the action's row, also if that is late. Predictions do not need it.
+        cluster: the column that groups agents who are not independent, such as a household's.
         steps: a second table, with one row per step, for the columns that belong to a step.
         context: columns that belong to the step, such as the weather.
         categorical: columns whose numbers are names of categories.
@@ -82,13 +85,17 @@ def read_table(
         memory: a budget such as "4GiB". Rows that need over a sixteenth of it go to a scratch file.
 
     Returns:
-        `Transitions`, or with `agent` `AgentTransitions`. Its `report` says what was left out.
+        `Transitions`, or `AgentTransitions` with `agent` or without `step`. Its `report` says what
+        was left out.
 
     Example:
         >>> rows = [{"day": k // 2, "kwh": k, "price": k // 2 % 2, "profit": 5} for k in range(6)]
         >>> log = mf.read_table(rows, step="day", state="kwh", action="price", reward="profit")
         >>> print(log.report)
         Made 2 transitions from 6 rows: 3 steps, 1 apart, in 1 episode...
+        >>> trial = {"age": [34, 71, 52], "arm": ["letter", "none", "none"], "voted": [1, 0, 1]}
+        >>> print(mf.read_table(trial, state="age", action="arm", reward="voted").report)
+        Made 3 decisions from 3 rows, with no next states.
     """
     state, context = _several("state", state), _several("context", context)
     if not state:
@@ -114,7 +121,7 @@ def read_table(
     if np.ndim(size) or size not in (True, False):
         raise InputError(f"size is {size!r}; give True or False, or name a column in context=.")
     layout = Layout(
-        step=_one("step", step),
+        step="" if step is None else _one("step", step),
         state=state,
         action=outcomes["action"],
         reward=outcomes["reward"],
@@ -134,21 +141,46 @@ def read_table(
         levers=levers if len(levers) > 1 else (),
         agent=None if agent is None else _one("agent", agent),
         propensity=propensity,
+        cluster=None if cluster is None else _one("cluster", cluster),
     )
     if propensity and folded(propensity) in map(folded, replace(layout, propensity=None).names):
         raise InputError(
             f"propensity names {propensity!r}, which another argument names too; leave it out of "
             "that one, as a policy cannot see the operator's chances when it acts."
         )
-    if layout.agent and any(
-        (layout.levers, terminal, propensity, allowed, late, lists == "agents")
-    ):
-        raise InputError(
-            "with agent=, give one row per agent and one column of actions, and leave out terminal, "
-            "propensity, allowed and late."
-        )
+    _require_consistent(layout, steps is not None)
     tables = open_tables(source, steps, layout, decimal)
     return with_retries(partial(read_transitions, tables, memory))
+
+
+def _require_consistent(layout: Layout, has_steps: bool) -> None:
+    """Refuse the arguments that do not apply to this kind of table."""
+    if not layout.is_per_agent:
+        if layout.cluster:
+            raise InputError(
+                "cluster is for agents with their own actions; name them in agent=, or leave step "
+                "out if each row is another person."
+            )
+        return
+    of_populations = layout.levers, layout.terminal, layout.allowed, layout.late
+    is_shared = any(of_populations) or layout.lists == "agents"
+    if layout.is_trial and (is_shared or has_steps or layout.every):
+        raise InputError(
+            "step is missing; name the column of steps. For a trial with one row per person, give "
+            "one column of actions, and leave out steps, every, terminal, allowed and late."
+        )
+    if is_shared:
+        raise InputError(
+            "with agent=, give one row per agent and one column of actions, and leave out terminal, "
+            "allowed and late."
+        )
+    known = layout.agent, layout.cluster, *(layout.state + layout.context) * layout.is_trial
+    for role, other in (("action", layout.reward), ("reward", layout.action)):
+        if (name := getattr(layout, role)) in (other, *known):
+            raise InputError(
+                f"{role} names {name!r}, which another argument names too; leave it out of that "
+                f"one, as an agent's {role} is not known before the decision."
+            )
 
 
 def as_marks(given: Any) -> tuple[str, ...]:

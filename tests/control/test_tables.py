@@ -35,6 +35,53 @@ def test_agents_are_followed_as_they_join_and_leave():
     )
 
 
+def test_chances_and_clusters_follow_their_rows():
+    table = SMALL.assign(p=[0.25, 0.75, 0.5, 1, None, None, None]).iloc[::-1]
+    found = mf.read_table(table, **ROLES, propensity="p", cluster="car")
+    rows = found.read(slice(0, 4))
+    assert dict(zip(rows.rewards, rows.propensities, strict=True)) == {
+        1: 0.25,
+        2: 0.75,
+        3: 0.5,
+        4: 1,
+    }
+    first, second, third, fourth = rows.clusters[rows.rewards.argsort()]
+    assert len({first, second, third}) == 3
+    assert first == fourth
+    assert "with no next row: 1 agent." in str(found.report)
+
+
+@pytest.mark.parametrize(
+    ("days", "cars", "sizes"),
+    [
+        ([1, 1, 1, 1], "abcd", [4]),
+        ([1, 1, 2, 2], "abcd", [2, 2]),
+        ([1, 4, 4, 6], "abcd", [1, 2, 1]),
+    ],
+)
+def test_no_one_leaves_if_no_one_is_seen_twice(days, cars, sizes):
+    found = mf.read_table(SMALL[:4].assign(day=days, car=list(cars)), **ROLES)
+    assert (found.next_states, found.states.sizes.tolist()) == (None, sizes)
+    assert found.rewards.tolist() == [1, 2, 3, 4]
+
+
+def test_a_last_step_whose_outcomes_are_not_yet_known_is_left_out():
+    table = SMALL.assign(car=range(7)).drop(index=4)
+    found = mf.read_table(table, **ROLES)
+    assert (found.next_states, found.rewards.tolist()) == (None, [1, 2, 3, 4])
+    assert "No decision from 1 step: the last" in str(found.report)
+    with pytest.raises(mf.InputError, match="day 2, agent '4' lacks its action or reward"):
+        mf.read_table(SMALL.assign(car=range(7)), **ROLES)
+
+
+def test_the_end_of_the_log_is_not_taken_for_leaving():
+    table = roads.table(5, 40)
+    found = mf.read_table(table, **ROLES)
+    assert found.read(slice(0, 200)).stays.all()
+    with pytest.warns(mf.DataWarning, match="15 of 40 agents have no row at the last step, day 5"):
+        mf.read_table(table[:-15], **ROLES)
+
+
 def test_an_agent_that_is_spelled_in_two_ways_gets_a_warning():
     with pytest.warns(mf.DataWarning, match="both 'Ann' and 'ann'"):
         mf.read_table(SMALL.replace("bo", "Ann"), **ROLES)
@@ -66,6 +113,8 @@ def test_rewards_that_all_agents_share_are_those_of_the_steps():
         (SMALL, {"agent": None}, "name the agents' column in agent="),
         (SMALL, {"late": "reward"}, "leave out terminal"),
         (SMALL.replace("bo", "ann"), {}, "day 1, agent 'ann' has several rows"),
+        (SMALL[:2].assign(car="ann"), {}, "day 1, agent 'ann' has several rows"),
+        (SMALL.assign(p=[0.5, None, *[0.5] * 5]), {"propensity": "p"}, "'bo' lacks its propensity"),
         (SMALL.replace("bo", None), {}, "does not name the agent"),
         (SMALL.replace(4.0, np.nan), {}, "day 2, agent 'ann' lacks its action or reward"),
     ],
@@ -87,6 +136,10 @@ def test_a_table_is_fitted_and_answered_by_agent(run):
     x = today.set_index(["day", "car"]).x.reindex(chosen.index)
     assert x[chosen == "fast"].max() < 0.45
     assert model.predict(today[today.day == 120].drop(columns="day")).index.name == "car"
+    unnamed = model.predict_proba(today.drop(columns="car"))
+    assert unnamed.index.equals(today.index)
+    assert_allclose(unnamed, chances.loc[pd.MultiIndex.from_frame(today[["day", "car"]])])
+    check_answers(model, today[["x", "road"]], ["x"])
 
     today.to_csv("today.csv", index=False)
     run("predict policy.mf today.csv --seed 3 --out choices.csv")
@@ -95,6 +148,22 @@ def test_a_table_is_fitted_and_answered_by_agent(run):
     assert_allclose(written.p_fast, chances.fast, atol=1e-4)
     assert not json.loads(run("evaluate policy.mf log.csv --json").out)["trusted"]
     assert "use predict or evaluate" in run("report policy.mf log.csv", 2).err
+
+
+def check_answers(model, people, columns):
+    """Each form of the `people` gets the answer of the (1, N, d) array."""
+    array = people[columns].to_numpy()
+    chances, chosen = model.predict_proba(array[None])[0], model.predict(array[None], seed=1)[0]
+    assert np.ptp(chances[:, 0]) > 0.5
+    for flat in (array, array.tolist()):
+        assert_allclose(model.predict_proba(flat), chances)
+        assert_array_equal(model.predict(flat, seed=1), chosen)
+    expected = pd.DataFrame(chances, people.index, model.actions_)
+    pd.testing.assert_frame_equal(model.predict_proba(people), expected)
+    assert model.predict(people, seed=1).to_dict() == dict(zip(people.index, chosen, strict=True))
+    with pytest.raises(mf.InputError, match=f"has no column '{columns[0]}'"):
+        model.predict(people.drop(columns=columns[0]))
+    return chances
 
 
 def test_arrays_from_the_command_line(run):

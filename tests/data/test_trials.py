@@ -1,5 +1,7 @@
 """Logs with one decision for each person, their propensities and their clusters."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -80,3 +82,110 @@ def test_a_part_of_a_log_equals_the_log_of_those_rows():
 def test_a_faulty_trial_is_refused(changes, message):
     with pytest.raises(mf.InputError, match=message):
         mf.AgentTransitions(**{"states": X, "actions": ARM, "rewards": Y} | changes)
+
+
+def test_the_chance_of_treatment_is_not_taken_for_that_of_each_action():
+    draw = np.random.default_rng(1)
+    x, chances = draw.normal(size=(2000, 1)), draw.uniform(0.1, 0.4, 2000)
+    treated = draw.random(2000) < chances
+    own = np.where(treated, chances, 1 - chances)
+    assert mf.AgentTransitions(x, treated, x[:, 0], propensities=own).has_propensities
+    with pytest.raises(mf.InputError, match="not that of one fixed action"):
+        mf.AgentTransitions(x, treated, x[:, 0], propensities=chances)
+
+
+def test_a_lopsided_draw_of_a_few_clusters_is_believed():
+    villages = np.arange(2000) // 200
+    trial = villages[:, None], villages < 8, np.zeros(2000)
+    assert mf.AgentTransitions(
+        *trial, propensities=[0.5] * 2000, clusters=villages
+    ).has_propensities
+    with pytest.raises(mf.InputError, match="name them as clusters"):
+        mf.AgentTransitions(*trial, propensities=[0.5] * 2000)
+
+
+TRIAL = pd.DataFrame(
+    [
+        ["ann", 30, "north", "letter", 1, 0.25, "b"],
+        ["bo", None, "south", "none", 0, 0.75, "a"],
+        ["cy", None, None, "none", 1, 0.75, "b"],
+        ["di", 50, "north", "none", 0, 0.5, "c"],
+    ],
+    columns=["who", "age", "zone", "arm", "voted", "chance", "home"],
+)
+ROLES = {"state": ["age", "zone"], "action": "arm", "reward": "voted"}
+EXTRAS = {"propensity": "chance", "cluster": "home"}
+
+
+@pytest.mark.parametrize("form", ["frame", "blank rows", "records", "csv", "parquet", "named"])
+def test_every_row_of_a_table_is_one_decision(form, tmp_path):
+    TRIAL.to_csv(tmp_path / "csv", sep=";", decimal=",")
+    TRIAL.to_parquet(tmp_path / "parquet")
+    sources = {"blank rows": TRIAL.reindex([0, 9, 1, 2, 3]), "records": TRIAL.to_dict("records")}
+    source = tmp_path / form if form in ("csv", "parquet") else sources.get(form, TRIAL)
+    log = mf.read_table(source, **ROLES, **EXTRAS, agent="who" if form == "named" else None)
+    states = [[30, 0, 1, 0, 0], [30, 1, 0, 1, 0], [30, 1, 0, 0, 1], [50, 0, 1, 0, 0]]
+    rows = log.read(slice(0, 4))
+    assert (len(log), log.next_states, rows.states.tolist()) == (1, None, states)
+    assert log.actions.tolist() == TRIAL.arm.tolist()
+    assert (rows.rewards.tolist(), rows.clusters.tolist()) == ([1, 0, 1, 0], [0, 1, 0, 2])
+    assert rows.propensities.tolist() == TRIAL.chance.tolist()
+    assert str(log.report).startswith("Made 4 decisions from 4 rows, with no next states.")
+
+
+def test_each_site_of_a_trial_is_a_population():
+    table = TRIAL.assign(site=["y", "x", "y", "x"], rain=[1, 0, 1, 0], voted=1)
+    log = mf.read_table(table, **ROLES, episode="site", context="rain", cluster="site")
+    assert (log.episodes.tolist(), log.states.context.tolist()) == (["x", "y"], [[0], [1]])
+    assert (log.actions.tolist(), log.has_agent_rewards) == (
+        ["none", "none", "letter", "none"],
+        True,
+    )
+
+
+def test_a_large_trial_is_read_alike_from_a_scratch_file():
+    table = pd.DataFrame(rng.random((9000, 3)), columns=["x", "y", "home"]).round({"home": 2})
+    roles = {"state": "x", "action": "arm", "reward": "y", "cluster": "home"}
+    logs = [
+        mf.read_table(table.assign(arm=table.x > 0.5), **roles, memory=k) for k in ("auto", "200kB")
+    ]
+    assert logs[0].fingerprint() == logs[1].fingerprint()
+    np.testing.assert_array_equal(logs[1].read(slice(0, 9000)).rewards, table.y)
+
+
+@pytest.mark.parametrize(
+    ("cells", "changes", "message"),
+    [
+        ({"voted": [1, None, 1, 0]}, {}, r"row 1 .*'voted': an empty cell gives no reward"),
+        ({"arm": ["letter", None, None, None]}, {}, "an untreated agent needs one too"),
+        ({"home": ["a", "a", None, "b"]}, EXTRAS, r"row 2 .*gives no cluster"),
+        ({"chance": [0.5, 0.5, 0.5, 50]}, EXTRAS, r"row 3 .*divide percentages"),
+        ({}, {"agent": "home"}, "agent 'b' has several rows; name the column of steps in step="),
+        ({}, {"terminal": "chance"}, "step is missing"),
+        ({}, {"every": 1}, "step is missing"),
+        ({}, {"state": ["age", "voted"]}, "reward is not known before the decision"),
+        ({"day": 1}, {"step": "day", "cluster": "home"}, "or leave step out"),
+    ],
+)
+def test_a_faulty_table_is_refused(cells, changes, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.read_table(TRIAL.assign(**cells), **ROLES | changes)
+
+
+def test_a_stray_word_among_numbered_arms_is_refused(tmp_path):
+    table = pd.DataFrame({"age": X[:, 0], "arm": ["0", "1"] * 29 + ["?", "1"], "voted": Y})
+    table.to_csv(tmp_path / "trial.csv")
+    with pytest.raises(mf.InputError, match="is not a number, as nearly all actions are"):
+        mf.read_table(tmp_path / "trial.csv", state="age", action="arm", reward="voted")
+
+
+def test_forgotten_steps_are_noticed():
+    day, car = np.indices((6, 10)).reshape(2, -1)
+    table = pd.DataFrame({"Day": day, "age": X[:, 0], "arm": ARM, "voted": Y})
+    read = partial(mf.read_table, state="age", action="arm", reward="voted")
+    assert len(read(table.assign(zone=day // 2, who=range(60))).actions) == 60
+    with pytest.warns(mf.DataWarning, match="give step='Day' and agent='car'"):
+        read(table.assign(car=car))
+    with pytest.raises(mf.InputError, match="share their action and reward; give step='Day'"):
+        read(table.assign(arm=ARM[day], voted=Y[day]))
+    assert len(read(table.assign(arm=ARM[day], voted=Y[day]), cluster="Day").actions) == 60

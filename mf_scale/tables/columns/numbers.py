@@ -13,6 +13,7 @@ from mf_scale.tables.guessing.labels import FLAGS, NO_NUMBER, NOT_A_NUMBER, TRUT
 from mf_scale.tables.guessing.numbers import is_number, to_floats, trimmed
 
 SWITCH = FLAGS | {"on": 1, "off": 0}
+AS_CHANCE = ". Write a chance as a plain number, such as 0.25 for 25%"
 
 
 class NotANumber(InputError):

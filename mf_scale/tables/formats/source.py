@@ -60,7 +60,7 @@ class Source:
         keys = *layout.episode, layout.step
         source._marks = {name: layout.missing for name in layout.names if name not in keys}
         for part in source._parts:
-            part.has_keys = set(map(folded, layout.keys)) <= set(map(folded, part.header))
+            part.has_keys = set() < set(map(folded, layout.keys)) <= set(map(folded, part.header))
         return source
 
     def has(self, name: str) -> bool:

@@ -53,8 +53,10 @@ class StepIndex:
         wanted = [*keys, *others, *(column.name for column in self.columns_in(source))]
         wanted = wanted or source.header[:1]  # One column is needed to count the rows.
         rows = int(np.clip(self.budget / 16 / (64 * len(wanted) + 64), 2**8, 2**18))
+        layout = self.tables.layout
+        needed = keys[-1] if keys else layout.step or layout.action
         for block in source.blocks(wanted, rows):
-            if keys and block[keys[-1]].values.null_count:  # Spreadsheets leave empty rows.
+            if needed in block and block[needed].values.null_count:  # Sheets leave empty rows.
                 is_valid = [np.asarray(each.values.is_valid()) for each in block.values()]
                 kept = np.flatnonzero(np.any(is_valid, axis=0))
                 block = {name: cells.take(kept) for name, cells in block.items()}

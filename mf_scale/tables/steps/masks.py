@@ -55,7 +55,9 @@ class TablePopulations(Populations):
 
     _labels: np.ndarray
     _masks: NamedMasks | None = None
-    agents: dict[str, np.ndarray] | None = None  # Each row's keys and agent, if it is named.
+    # For a question about agents, each row's keys and name, or else its place in the table.
+    agents: dict[str, np.ndarray] | None = None
+    rows: np.ndarray | None = None
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class Scan:
         order: the index's steps, sorted. This includes steps that have no agents.
         populated: the steps of `order` that have agents.
         cells: the agents' state columns, sorted by step.
-        carried: likewise, the columns that `carries` reads, if there are any.
+        carried: likewise, the columns that `carries` names and reads, by their roles.
         missing: the number of missing cells in each state column, among the agents.
         empty_rows: the number of rows whose state cells are all missing. They are not agents.
     """
@@ -70,7 +70,8 @@ class Scan:
             self.state = [*map(FittedFeature, fitted.state)]
             self.context = [*map(FittedFeature, fitted.context)]
         self.context_columns = [context_column(c, tables.with_column(c.name)) for c in self.context]
-        self.carries: dict[str, Callable[[Cells], np.ndarray]] = {}
+        self.carries: dict[str, tuple[str, Callable[[Cells], np.ndarray]]] = {}
+        self.keeps_empty_rows = fitted.keeps_empty_rows if fitted else layout.is_trial
 
     def run(self, others: list[StepColumn], joins: bool = True) -> None:
         """Without `joins`, the columns in the table of steps are left for the caller to fill."""
@@ -89,7 +90,7 @@ class Scan:
             ranks, sizes = np.argsort(self.order), index.sizes[self.order]
             tables = sort_by_step(tables, groups.finish(), ranks, sizes, index.budget / 8)
         self.cells, self.weights = tables[0], tables[1] if self.layout.weight else None
-        self.carried = tables[-1] if self.carries else np.empty((0, 0))
+        self.carried = {role: tables[-1][:, k] for k, role in enumerate(self.carries)}
         measured = {k: each.name for k, each in enumerate(self.state) if each.levels is None}
         require_no_totals(index, self.populated, self.cells, measured)
         if self.layout.weight and not (totals := total_weights(tables[1], self.offsets)).all():
@@ -100,6 +101,11 @@ class Scan:
 
     def describe(self, population: int | np.integer) -> str:
         return self.index.describe(self.populated[population])
+
+    def keys_of_rows(self) -> dict[str, np.ndarray]:
+        """Each agent's episode and step."""
+        keys, sizes = self.index.key_columns(self.populated), np.diff(self.offsets)
+        return {name: np.array(each, object).repeat(sizes) for name, each in keys.items()}
 
     def fitted_state(self) -> Columns:
         """Check the state columns, and return them as a model keeps them."""
@@ -136,7 +142,8 @@ class Scan:
         groups, weights, carried = (SpillArray(index.budget / 16) for _ in range(3))
         is_grouped, last, numbers = True, 0, NumberReader()
         self.missing = np.zeros(len(self.state), np.int64)
-        wanted = [*layout.state, *filter(None, [layout.weight]), *self.carries]
+        wanted = [*layout.state, *filter(None, [layout.weight])]
+        wanted += [name for name, _ in self.carries.values()]
         for block in index.blocks(self.agents, index.names, wanted):
             block = as_columns(
                 as_agents(block, layout) if layout.lists == "agents" else block, layout
@@ -159,7 +166,7 @@ class Scan:
                 weights.append(shares[is_agent])
             if self.carries:
                 carried.append_columns(
-                    [read(block[k])[is_agent] for k, read in self.carries.items()]
+                    [read(block[k])[is_agent] for k, read in self.carries.values()]
                 )
         if not index.sizes.any():
             lack = "no rows with a state" if len(index) else "no rows"
@@ -168,7 +175,7 @@ class Scan:
         return groups, [each.finish() for each in used], is_grouped
 
     def _are_agents(self, columns: list[np.ndarray], cells: Cells) -> np.ndarray:
-        is_empty = np.full(len(cells.rows), not (self._fitted and self._fitted.keeps_empty_rows))
+        is_empty = np.full(len(cells.rows), not self.keeps_empty_rows)
         for column in columns:
             if is_empty.any():
                 is_empty &= np.isnan(column)

@@ -22,6 +22,7 @@ class LeftOut(Enum):
     EPISODE_END = "the last of its episode"
     GAP = "followed by a gap"
     NO_NEXT_AGENTS = "followed by a step without agents"
+    NO_REWARDS = "the last of its episode, and without rewards"
 
 
 class Outcome(NamedTuple):

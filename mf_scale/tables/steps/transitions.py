@@ -1,5 +1,6 @@
 """Builds the transitions of a logged table, and the report on what was read."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.errors import DataWarning, EmptyError, warn
 from mf_scale.tables.columns.encoders import LabelEncoder, TooManyLabels
 from mf_scale.tables.columns.features import columns_of
-from mf_scale.tables.columns.numbers import NumberReader, read_flags, read_lever
+from mf_scale.tables.columns.numbers import AS_CHANCE, NumberReader, read_flags, read_lever
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.guessing.labels import as_values, canonical
 from mf_scale.tables.guessing.numbers import as_number
@@ -29,10 +30,14 @@ from mf_scale.tables.steps.scan import Scan, fitted_column
 from mf_scale.tables.steps.spacing import in_words
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.timeline import LeftOut, Timeline
+from mf_scale.tables.steps.unnamed import require_no_steps
 from mf_scale.tables.steps.values import MeanReward, StepColumn, values_at
 
 _OTHER_RUNS = "if these rows are from different runs, name the column that says so in episode="
 _STRAY_SHARE = 0.05  # Among numbered actions, words rarer than this are taken for mistakes.
+_STRAY = (
+    "is not a number, as nearly all actions are; correct it, or name the column in categorical=."
+)
 
 
 def read_transitions(
@@ -41,7 +46,7 @@ def read_transitions(
     scan = Scan(tables, tables.layout.keys, memory, types)
     layout, masks = scan.layout, MaskColumns(scan.tables, types)
     actions = _action_encoder(layout, types)
-    pairing = Pairing(scan, actions) if actions and layout.agent else None
+    pairing = Pairing(scan, actions) if actions and layout.is_per_agent else None
     levers, reward = _lever_columns(tables, actions), _reward_column(tables)
     terminal = chance = None
     if layout.terminal:
@@ -49,12 +54,11 @@ def read_transitions(
         terminal = StepColumn(
             layout.terminal, tables.with_column(layout.terminal), read_flags, remedy, bool
         )
-    if layout.propensity:
-        read = NumberReader(". Write a chance as a plain number, such as 0.25 for 25%")
+    if layout.propensity and not pairing:
         chance = StepColumn(
             layout.propensity,
             tables.with_column(layout.propensity),
-            read,
+            NumberReader(AS_CHANCE),
             "a step's action has one chance",
         )
     try:
@@ -69,9 +73,12 @@ def read_transitions(
         feature.check(column.values)
     if isinstance(reward, MeanReward):
         reward.take_means()
+    if actions and pairing and not pairing.follows_agents():
+        return _decisions(scan, state, pairing, actions, reward)
 
     line = Timeline(scan, levers, reward, terminal)
-    report, kept = _report(scan, line), line.kept
+    kept = line.kept
+    report = _report(scan, scan.order[kept], line.left_out, in_words(line.every))
     if not len(kept):
         raise EmptyError(
             f"{scan.agents.name} has no two consecutive steps in one episode; check step=, episode= and "
@@ -102,6 +109,7 @@ def read_transitions(
     transitions: Transitions | AgentTransitions
     if pairing:
         transitions = pairing.transitions(populations, steps, episodes)
+        report = replace(report, leavers=pairing.leavers)
     else:
         log = Log(Store([("populations", populations)]), steps, episodes, is_trajectories=True)
         transitions = transitions_of(log, layout.allowed_binds)
@@ -109,6 +117,28 @@ def read_transitions(
     _warn_of_doubts(scan, line)
     transitions.report = report
     return transitions
+
+
+def _decisions(
+    scan: Scan, state: Columns, pairing: Pairing, actions: LabelEncoder, reward: StepColumn
+) -> AgentTransitions:
+    """The log of a table in which no one is seen twice."""
+    layout, codes = scan.layout, scan.carried["action"]
+    if not (layout.step or layout.agent or layout.cluster):
+        require_no_steps(scan.tables)
+    codes = codes[~np.isnan(codes)].astype(np.int8)
+    if (stray := _stray_word(layout, actions, actions.labels, codes)) is not None:
+        raise actions.error(codes[stray], _STRAY)
+    context, encoded = _fitted_context(scan, None)
+    populations = scan.populations(Schema(layout, state, context, scan.keeps_empty_rows), encoded)
+    log = pairing.decisions(populations, rewards := reward.values[scan.populated])
+    left_out = {
+        LeftOut.NO_AGENTS: np.setdiff1d(scan.order, scan.populated),
+        LeftOut.NO_REWARDS: scan.populated[np.isnan(rewards)],
+    }
+    report = _report(scan, scan.populated[~np.isnan(rewards)], left_out, "")
+    log.report = replace(report, decisions=len(log.actions))
+    return log
 
 
 def _warn_of_doubts(scan: Scan, line: Timeline) -> None:
@@ -141,7 +171,7 @@ def _far_reward(scan: Scan, line: Timeline, steps: Steps) -> dict[tuple[int, flo
 
 def _action_encoder(layout: Layout, types: ColumnTypes) -> LabelEncoder | None:
     """Return None if the actions are numbers that need no labels."""
-    if layout.agent:
+    if layout.is_per_agent:
         limit, remedy = MOST_ACTIONS, "round it to a few levels"
     elif layout.levers or types.has_dial:
         return None
@@ -152,7 +182,7 @@ def _action_encoder(layout: Layout, types: ColumnTypes) -> LabelEncoder | None:
 
 def _lever_columns(tables: Tables, actions: LabelEncoder | None) -> list[StepColumn]:
     layout, agents = tables.layout, "If each agent has its own, name the agents' column in agent="
-    remedy = None if layout.agent else f"a step has one action; {_OTHER_RUNS}. {agents}"
+    remedy = None if layout.is_per_agent else f"a step has one action; {_OTHER_RUNS}. {agents}"
     if actions:
         return [
             StepColumn(
@@ -169,9 +199,9 @@ def _reward_column(tables: Tables) -> StepColumn:
     name = tables.layout.reward
     if (table := tables.with_column(name)) is not tables.agents:
         return StepColumn(name, table, NumberReader(), f"a step has one reward; {_OTHER_RUNS}")
-    return (
-        StepColumn(name, table, NumberReader()) if tables.layout.agent else MeanReward(name, table)
-    )
+    if tables.layout.is_per_agent:
+        return StepColumn(name, table, NumberReader())
+    return MeanReward(name, table)
 
 
 def _lever_labels(line: Timeline) -> tuple[np.ndarray, np.ndarray]:
@@ -186,25 +216,30 @@ def _action_labels(
     """Return the labels and each transition's code. Labels become numbers or booleans if all are."""
     used, codes = np.unique(line.action.values[line.kept], return_inverse=True)
     labels: list[Any] = [actions.show(code) for code in used]
-    if not actions.holds_names:
-        is_word = np.array([as_number(canonical(label)) is None for label in labels])[codes]
-        is_mixed = isinstance((labels := as_values(labels))[0], str)
-        is_declared = scan.layout.action in scan.layout.categorical
-        if is_mixed and 0 < is_word.mean() < _STRAY_SHARE and not is_declared:
-            raise line.action.column.error(
-                scan.order[line.kept[is_word.argmax()] + line.action.is_late],
-                f"{quoted(labels[codes[is_word.argmax()]])} is not a number, as nearly all actions "
-                "are; correct it, or name the column in categorical=.",
-            )
-    table, positions = encode_actions(np.array(labels))
+    if (stray := _stray_word(scan.layout, actions, labels, codes)) is not None:
+        step = scan.order[line.kept[stray] + line.action.is_late]
+        raise line.action.column.error(step, f"{quoted(labels[codes[stray]])} {_STRAY}")
+    values = labels if actions.holds_names else as_values(labels)
+    table, positions = encode_actions(np.array(values))
     return table, positions[codes]
 
 
-def _fitted_context(scan: Scan, steps: Steps) -> tuple[Columns, np.ndarray]:
+def _stray_word(
+    layout: Layout, actions: LabelEncoder, labels: list[str], codes: np.ndarray
+) -> int | None:
+    """The first of the `codes` that stands for a rare word among numbers."""
+    if actions.holds_names or layout.action in layout.categorical or not len(codes):
+        return None
+    is_word = np.array([as_number(canonical(label)) is None for label in labels])[codes]
+    return int(is_word.argmax()) if 0 < is_word.mean() < _STRAY_SHARE else None
+
+
+def _fitted_context(scan: Scan, steps: Steps | None) -> tuple[Columns, np.ndarray]:
     """Return the context's columns as a model keeps them, and each population's features."""
     cells = values_at(scan.context_columns, scan.populated)
-    for name, values in zip(scan.layout.context, cells.T, strict=True):
-        _fill_last_steps(name, values, steps)
+    if steps is not None:
+        for name, values in zip(scan.layout.context, cells.T, strict=True):
+            _fill_last_steps(name, values, steps)
     found = columns_of(scan.context, np.isnan(cells).sum(axis=0))
     fitted = tuple(map(fitted_column, found, cells.T))
     return fitted, Coded(cells, found, fitted)[:]
@@ -228,18 +263,20 @@ def _fill_last_steps(name: str, values: np.ndarray, steps: Steps) -> None:
             )
 
 
-def _report(scan: Scan, line: Timeline) -> Report:
-    context = values_at(scan.context_columns, scan.order[line.kept])
+def _report(
+    scan: Scan, kept: np.ndarray, left_out: dict[LeftOut, np.ndarray], every: str
+) -> Report:
+    context = values_at(scan.context_columns, kept)
     features, table = [*scan.state, *scan.context], scan.tables.steps
     counts = [*(scan.missing + scan.empty_rows), *np.isnan(context).sum(axis=0)]
     missing = {each.name: int(count) for each, count in zip(features, counts, strict=True)}
     return Report(
         rows=len(scan.cells) + scan.empty_rows,
         steps=len(scan.order),
-        episodes=int(line.episode[-1]) + 1,
-        transitions=len(line.kept),
-        every=in_words(line.every),
-        left_out={reason.value: len(steps) for reason, steps in line.left_out.items()},
+        episodes=int(scan.index.episodes(scan.order)[-1]) + 1,
+        transitions=len(kept),
+        every=every,
+        left_out={reason.value: len(steps) for reason, steps in left_out.items() if len(steps)},
         missing={name: count for name, count in missing.items() if count},
         categories={each.name: len(each.levels) for each in features if each.levels},
         is_paired_by_order=scan.is_paired_by_order,
