@@ -83,8 +83,12 @@ class Problem:
         return Truth(*cached((self.seed, self.traits), SOURCES, self._find_truth))
 
     def _find_truth(self) -> tuple:
-        world, (best, chances) = self.world, self.plan()
-        selfish = best if self.traits.coupling == "none" else self.plan(is_selfish=True)[0]
+        world, traits = self.world, self.traits
+        # Sharing a budget between a crowded action and others takes longer to settle.
+        is_crowded = (traits.coupling, traits.crowd) == ("crowding", "takers")
+        is_slow = is_crowded and traits.budget and len(traits.costs) > 2
+        best, chances = self.plan(updates=3 * _UPDATES if is_slow else _UPDATES)
+        selfish = best if traits.coupling == "none" else self.plan(is_selfish=True)[0]
         repeats = 2 * math.ceil(_OPERATOR_RUNS * (1 - world.gamma) / 2)
         rule = self._operator(np.random.default_rng(0), is_mirrored=True)
         operator = float(world.returns(rule, repeats=repeats).mean())
@@ -137,6 +141,8 @@ class Problem:
             wrong = ((world.usual * effects[:, 1]) @ columns).abs().argmin()
             scores = columns[:, wrong, None] * torch.from_numpy(rng.choice([-1, 1], count))
         levels = torch.from_numpy(rng.uniform(-1.5, 0.3, count))
+        # Or else the price that keeps a small budget would leave a dear action out of the log.
+        levels -= math.log(self.traits.budget or 1) * (levels.new_tensor(world.costs) - 1).relu()
         return (levels + rng.uniform(0.5, 1.5) * scores.clamp(-2.5, 2.5)) * (
             torch.arange(count) > 0
         )
