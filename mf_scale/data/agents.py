@@ -62,7 +62,8 @@ class AgentTransitions:
         next_states: the same agents in the same order, one step later. A row of NaN is one who left.
             Without them, each row is one decision with nothing after it, as in a trial.
         episodes: n labels that say which steps belong to one run.
-        propensities: each agent's chance of the action that it got, in the forms of `actions`.
+        propensities: each agent's chance of the action that it got, in the forms of `actions`, or
+            one number if all actions were equally likely.
         clusters: a label for each agent, shared by those who are not independent, as in a household.
 
     Attributes:
@@ -115,6 +116,8 @@ class AgentTransitions:
         if clusters is not None:
             self.clusters = encode("clusters", per_agent("clusters", clusters, before.sizes))[1]
         if propensities is not None:
+            if np.isscalar(propensities):
+                propensities = np.full(len(self.actions), propensities)
             chances = per_agent("propensities", propensities, before.sizes)
             self.propensities = to_numpy(as_numbers("propensities", chances))
             require_in_range(self.propensities, False, "propensities[{}]".format)

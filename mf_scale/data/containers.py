@@ -41,7 +41,9 @@ def without_keys(given: Any) -> Any:
 def is_flat(given: Any) -> bool:
     """Whether `given` is one table or matrix of agents, and not several populations."""
     if isinstance(given, list | tuple):
-        return _axes(list(given[:1])) == 2 and np.isscalar(next(iter(given[0]), None))
+        first = given[0] if given else None
+        is_row = isinstance(first, tuple) or _axes(first) == 1
+        return is_row and all(map(np.isscalar, first))
     return _axes(given) == 2 and unpacked(given) is given
 
 

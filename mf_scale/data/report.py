@@ -1,6 +1,6 @@
 """What became of a table's rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Report:
         shared_by: the episode columns that the table of steps did not have.
         empty_rows: how many rows have no state at all, and so are not agents.
         leavers: how many agents with their own action have no row at the next step.
-        decisions: how many rows were kept, if the log has no next states.
+        decisions: how many rows have each action, if the log has no next states.
     """
 
     rows: int
@@ -31,11 +31,12 @@ class Report:
     shared_by: tuple[str, ...]
     empty_rows: int = 0
     leavers: int = 0
-    decisions: int = 0
+    decisions: dict[str, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         noun = "decision" if self.decisions else "transition"
-        made = f"Made {_count(self.decisions or self.transitions, noun)} from {_count(self.rows, 'row')}"
+        kept = sum(self.decisions.values()) or self.transitions
+        made = f"Made {_count(kept, noun)} from {_count(self.rows, 'row')}"
         steps, episodes = _count(self.steps, "step"), _count(self.episodes, "episode")
         if not self.decisions:
             lines = [f"{made}: {steps}, {self.every} apart, in {episodes}."]
@@ -47,6 +48,9 @@ class Report:
             f"No {noun} from {_count(steps, 'step')}: {reason}."
             for reason, steps in self.left_out.items()
         ]
+        if self.decisions:
+            counts = (f"{name!r} ({count:,})" for name, count in self.decisions.items())
+            lines.append(f"Actions: {', '.join(counts)}.")
         if self.leavers:
             lines.append(f"Counted as leaving, with no next row: {_count(self.leavers, 'agent')}.")
         lines += [

@@ -96,6 +96,7 @@ def read_table(
         >>> trial = {"age": [34, 71, 52], "arm": ["letter", "none", "none"], "voted": [1, 0, 1]}
         >>> print(mf.read_table(trial, state="age", action="arm", reward="voted").report)
         Made 3 decisions from 3 rows, with no next states.
+        Actions: 'letter' (1), 'none' (2).
     """
     state, context = _several("state", state), _several("context", context)
     if not state:

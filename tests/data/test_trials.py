@@ -19,12 +19,13 @@ def as_mapped(array, path):
     return np.load(path, mmap_mode="r")
 
 
-@pytest.mark.parametrize("form", ["arrays", "one step", "lists", "pandas", "maps"])
+@pytest.mark.parametrize("form", ["arrays", "one step", "lists", "tuples", "pandas", "maps"])
 def test_a_trial_is_read_alike_in_every_form(form, tmp_path):
     convert = {
         "arrays": lambda each, _: each,
         "one step": lambda each, _: each[None],
         "lists": lambda each, _: each.tolist(),
+        "tuples": lambda each, k: tuple(each.tolist()) if k else list(map(tuple, each)),
         "pandas": lambda each, k: pd.Series(each) if k else pd.DataFrame(each, columns=["a", "b"]),
         "maps": lambda each, k: as_mapped(each, tmp_path / f"{k}.npy"),
     }[form]
@@ -97,11 +98,9 @@ def test_the_chance_of_treatment_is_not_taken_for_that_of_each_action():
 def test_a_lopsided_draw_of_a_few_clusters_is_believed():
     villages = np.arange(2000) // 200
     trial = villages[:, None], villages < 8, np.zeros(2000)
-    assert mf.AgentTransitions(
-        *trial, propensities=[0.5] * 2000, clusters=villages
-    ).has_propensities
+    assert mf.AgentTransitions(*trial, propensities=0.5, clusters=villages).has_propensities
     with pytest.raises(mf.InputError, match="name them as clusters"):
-        mf.AgentTransitions(*trial, propensities=[0.5] * 2000)
+        mf.AgentTransitions(*trial, propensities=0.5)
 
 
 TRIAL = pd.DataFrame(
@@ -131,6 +130,7 @@ def test_every_row_of_a_table_is_one_decision(form, tmp_path):
     assert (rows.rewards.tolist(), rows.clusters.tolist()) == ([1, 0, 1, 0], [0, 1, 0, 2])
     assert rows.propensities.tolist() == TRIAL.chance.tolist()
     assert str(log.report).startswith("Made 4 decisions from 4 rows, with no next states.")
+    assert "Actions: 'letter' (1), 'none' (3)." in str(log.report)
 
 
 def test_each_site_of_a_trial_is_a_population():

@@ -137,7 +137,8 @@ def _decisions(
         LeftOut.NO_REWARDS: scan.populated[np.isnan(rewards)],
     }
     report = _report(scan, scan.populated[~np.isnan(rewards)], left_out, "")
-    log.report = replace(report, decisions=len(log.actions))
+    counts = {str(label): int((log.actions == label).sum()) for label in log.labels}
+    log.report = replace(report, decisions=counts)
     return log
 
 
@@ -200,7 +201,7 @@ def _reward_column(tables: Tables) -> StepColumn:
     if (table := tables.with_column(name)) is not tables.agents:
         return StepColumn(name, table, NumberReader(), f"a step has one reward; {_OTHER_RUNS}")
     if tables.layout.is_per_agent:
-        return StepColumn(name, table, NumberReader())
+        return StepColumn(name, table, NumberReader(". Write yes and no as 1 and 0"))
     return MeanReward(name, table)
 
 
