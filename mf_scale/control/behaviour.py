@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.control.features import AgentFeatures
+from mf_scale.control.model import FEWEST_STEPS
 from mf_scale.control.sums import StepSums
 from mf_scale.coverage.softmax import Softmax
 from mf_scale.data.agents import AgentRows
@@ -15,9 +16,9 @@ from mf_scale.ridge.algebra import identity, largest_ratios, least_squares, seco
 from mf_scale.storage.records import stored
 
 _FOLDS, _RULE_ROWS = 5, 2**14
-_RARE_SHARE = 0.15  # Of an even one.
+LEAST_LOGGED = 100  # Rows for each action.
 _LEAST_SHARES, _LEAST_TARGETING = 2.5, 1.5
-_LEAST_NOISE = 1e-4  # With countless agents, a variance this small would still be of no use.
+_MOST_AGENTS = 10_000  # Shares that vary less than they would among so many are of no use.
 
 
 def logging_rule(
@@ -61,6 +62,8 @@ class Variation(NamedTuple):
         cls, sums: StepSums, features: AgentFeatures, episodes: np.ndarray | None
     ) -> "Variation":
         has_agents = sums.counts > 0
+        if has_agents.sum() < FEWEST_STEPS:
+            return UNVARIED
         folds = _folds(episodes, len(has_agents))[has_agents.numpy()]
         sums, linear = sums.take(has_agents), features.smoothest(0)
         surprises, noise = _surprises(sums)
@@ -81,8 +84,7 @@ class Variation(NamedTuple):
         return cls(least, float(_unexplained(causes, aims.flatten(1), folds).mean()))
 
 
-def are_rare(counts: np.ndarray) -> np.ndarray:
-    return counts < _RARE_SHARE * counts.mean()
+UNVARIED = Variation(1.0, 1.0)
 
 
 def _surprises(sums: StepSums) -> tuple[Tensor, Tensor]:
@@ -94,10 +96,10 @@ def _surprises(sums: StepSums) -> tuple[Tensor, Tensor]:
     everyone, joint = sums.grams.sum(1), sums.grams[:, :, 0]
     gram, taken = torch.tensordot(sums.counts, everyone, 1), torch.tensordot(sums.counts, joint, 1)
     rule = torch.linalg.solve(gram + 1e-3 * identity(gram), taken.T)
-    common = max(int((~are_rare(taken[:, 0].numpy())).sum()), 2)
+    common = max(int((taken[:, 0] >= LEAST_LOGGED).sum()), 2)
     tested = taken[:, 0].argsort(descending=True)[1:common]
     chance = ((taken[:, 0].diag() - taken @ rule) / sums.counts.sum())[tested][:, tested]
-    noise = chance / sums.counts.median() + _LEAST_NOISE * identity(chance)
+    noise = chance * (1 / sums.counts.median() + 1 / _MOST_AGENTS) + 1e-9 * identity(chance)
     return (joint - (everyone @ rule).mT)[:, tested], noise
 
 

@@ -40,6 +40,13 @@ class Calibration:
         signal = inverse.mean() * (half + (half.square() - aspect).relu().sqrt())
         return cls(flat.mean(0), directions, directions.T @ within, signal)
 
+    @classmethod
+    def none(cls, sums: StepSums) -> "Calibration":
+        """Takes all populations to be alike."""
+        centre = sums.joint.flatten(1).mean(0)
+        directions = centre.new_zeros(len(centre), 0)
+        return cls(centre, directions, directions.T, centre[:0])
+
     def __call__(self, sums: StepSums) -> StepSums:
         shares = self.signal / (self.signal + 1 / sums.counts.clamp_min(1)[:, None])
         along = (sums.joint.flatten(1) - self.centre) @ self.directions

@@ -18,19 +18,20 @@ def independent_draws(chances: np.ndarray, rng: np.random.Generator) -> np.ndarr
 
 
 def draws_within(
-    budget: float,
+    budgets: np.ndarray,
     costs: np.ndarray,
     chances: np.ndarray,
     shares: np.ndarray,
     sizes: np.ndarray,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """An action for each agent, where the chances keep the budget in each population of `sizes`."""
+    """An action for each agent, where the (N, A) chances and costs keep each population's budget."""
     cheap, dear, chance = _pairs(costs, chances, rng)
-    steps, draws = shares * (costs[dear] - costs[cheap]), rng.random(len(chance))
+    low, high = np.take_along_axis(costs, np.column_stack([cheap, dear]), axis=1).T
+    steps, draws = shares * (high - low), rng.random(len(chance))
     is_dear = draws < chance  # This stands for the agents whose choice costs nothing.
-    limit = budget + _ROUNDING * np.abs(costs).max()
-    for start, stop in pairwise(np.r_[0, sizes.cumsum()]):
+    limits = budgets + _ROUNDING * np.abs(costs).max()
+    for limit, (start, stop) in zip(limits, pairwise(np.r_[0, sizes.cumsum()]), strict=True):
         rows = rng.permutation(start + np.flatnonzero(steps[start:stop]))
         if not len(rows):
             continue
@@ -40,7 +41,7 @@ def draws_within(
             *(each[rows].tolist() for each in (steps, chance, draws))
         )
         own = slice(start, stop)
-        spent = (shares[own] * costs[np.where(is_dear[own], dear[own], cheap[own])]).sum()
+        spent = (shares[own] * np.where(is_dear[own], high[own], low[own])).sum()
         is_dear[rows[last]] = draws[rows[0]] < left and spent + steps[rows[last]] <= limit
     return np.where(is_dear, dear, cheap)
 
@@ -50,13 +51,15 @@ def _pairs(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each agent, an action on either side of its expected cost, and the chance of the dearer."""
     rows, first = np.arange(len(chances)), independent_draws(chances, rng)
-    costs = costs - costs.min()
-    excess = costs - (chances @ costs)[:, None]
+    costs = costs - costs.min(axis=1, keepdims=True)
+    excess = costs - (chances * costs).sum(axis=1, keepdims=True)
     pulls = chances * (excess * -np.sign(excess[rows, first, None])).clip(min=0)
     pulls[rows, first] = ~pulls.any(axis=1)  # It has nothing on the other side.
     second = independent_draws(pulls / pulls.sum(axis=1, keepdims=True), rng)
-    cheap, dear = np.where(costs[first] <= costs[second], [first, second], [second, first])
-    gaps = costs[dear] - costs[cheap]
+    cheap, dear = np.where(
+        costs[rows, first] <= costs[rows, second], [first, second], [second, first]
+    )
+    gaps = costs[rows, dear] - costs[rows, cheap]
     return cheap, dear, -excess[rows, cheap] / np.where(gaps, gaps, np.inf)
 
 

@@ -14,6 +14,7 @@ from mf_scale.embedding.agent_sample import column_scales
 from mf_scale.ridge.algebra import by_action, identity, least_squares, second_moments
 from mf_scale.ridge.basis import inverse_factor, jittered_cholesky
 from mf_scale.ridge.pivoting import farthest_points
+from mf_scale.runtime.devices import CPU
 from mf_scale.storage.records import stored
 
 _CENTRES, _MOST_CURVED, _BROAD = 64, 48, 8
@@ -46,32 +47,25 @@ class AgentFeatures:
     def fit(
         cls, sample: AgentRows, actions: int, gamma: float, own_share: float
     ) -> "AgentFeatures":
-        """Columns get detail in proportion to their effect on an agent's return.
+        """Columns get detail in proportion to their effect on an agent's return."""
+        even = cls.of(sample, own_share, torch.ones(sample.states.shape[1], device=CPU).double())
+        if not np.ptp(sample.rewards) > 0 or even.columns == 1:
+            return even
+        return cls.of(sample, own_share, _relevance(even, sample, actions, gamma))
 
-        `own_share` is the share of the log's rows that can be one and the same agent's.
-        """
+    @classmethod
+    def of(cls, sample: AgentRows, own_share: float, relevance: Tensor) -> "AgentFeatures":
+        """`own_share` is the share of the log's rows that can be one and the same agent's."""
         states = np.concatenate([sample.states[:_ROWS], sample.next_states[:_ROWS]]).astype(float)
         states = states[np.isfinite(states).all(axis=1)]
         deviations = without_remote(states).std(0)
-        scales = np.maximum(column_scales(states), deviations / 2)
-        points, centre = torch.from_numpy(states), torch.from_numpy(np.median(states, axis=0))
-
-        def with_relevance(relevance: Tensor) -> AgentFeatures:
-            standard = squash((points - centre) / torch.from_numpy(scales))
-            rates = relevance / (standard * relevance).var(0).sum().sqrt().clamp_min(1e-6)
-            centres = _clustered(standard * rates, own_share)
-            return cls(
-                centre=centre,
-                scales=torch.from_numpy(scales),
-                rates=rates,
-                centres=centres,
-                whitening=_whitening(standard, _matern(standard * rates, centres), centres),
-            )
-
-        even = with_relevance(torch.ones_like(centre))
-        if not np.ptp(sample.rewards) > 0 or len(centre) == 1:
-            return even
-        return with_relevance(_relevance(even, sample, actions, gamma))
+        scales = torch.from_numpy(np.maximum(column_scales(states), deviations / 2))
+        centre = torch.from_numpy(np.median(states, axis=0))
+        standard = squash((torch.from_numpy(states) - centre) / scales)
+        rates = relevance / (standard * relevance).var(0).sum().sqrt().clamp_min(1e-6)
+        centres = _clustered(standard * rates, own_share)
+        whitening = _whitening(standard, _matern(standard * rates, centres), centres)
+        return cls(centre=centre, scales=scales, rates=rates, centres=centres, whitening=whitening)
 
     @staticmethod
     def most_width(columns: int) -> int:
@@ -118,6 +112,12 @@ class AgentFeatures:
         standard = self.standardised(states).to(dtype)
         bumps = _matern(standard * self.rates.to(dtype), self.centres.to(dtype))
         return torch.cat([torch.ones_like(standard[:, :1]), standard, bumps], dim=1)
+
+
+def graded(effects: Tensor) -> Tensor:
+    """The columns' relevance, from the sizes of their effects. Without any, all are alike."""
+    relative = effects / effects.max().clamp_min(1e-300)
+    return (relative**0.5 * (3 * relative).clamp_max(1)).clamp_min(_LEAST_RELEVANCE)
 
 
 def _matern(points: Tensor, centres: Tensor) -> Tensor:
@@ -173,5 +173,4 @@ def _relevance(features: AgentFeatures, sample: AgentRows, actions: int, gamma: 
         shuffled = probes.clone()
         shuffled[:, column] = probes[:, column].roll(1)
         effects.append(((features(shuffled) - before[: len(probes)]) @ q).square().mean().sqrt())
-    relative = torch.stack(effects) / torch.stack(effects).max().clamp_min(1e-300)
-    return (relative**0.5 * (3 * relative).clamp_max(1)).clamp_min(_LEAST_RELEVANCE)
+    return graded(torch.stack(effects))

@@ -1,5 +1,6 @@
 """How a population's embedding moves, and what it earns, given the joint embedding with its actions."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,13 @@ from mf_scale.ridge.algebra import identity
 from mf_scale.storage.records import stored
 
 _LEAST_BESIDE_CROWDING = 0.1  # Of the strongest index.
+FEWEST_STEPS = 20  # That can show an effect on others.
+_LENGTHS = 12, 80
+
+
+def horizon(gamma: float) -> int:
+    """How many steps a run in the model has."""
+    return min(max(math.ceil(2.5 / (1 - gamma)), _LENGTHS[0]), _LENGTHS[1]) if gamma else 1
 
 
 @stored()
@@ -34,14 +42,24 @@ class FlowModel:
     doubts: Tensor
     quadratic: Quadratic
 
-    def __call__(self, joint: Tensor) -> tuple[Tensor, Tensor]:
-        """The rewards, and the next embeddings."""
+    @property
+    def is_coupled(self) -> bool:
+        return bool(self.indices) or bool(self.quadratic.matrix.any())
+
+    def __call__(self, joint: Tensor, felt: Tensor) -> tuple[Tensor, Tensor]:
+        """The rewards and the next embeddings, if the agents in `joint` feel those in `felt`."""
         by_factor = (joint.flatten(1) @ self.weights.flatten(1)).unflatten(
             1, self.weights.shape[1:]
         )
-        outcomes = (factors(self.indices, joint)[:, :, None] * by_factor).sum(1)
-        rewards = outcomes[:, 0] + self.quadratic(joint)
+        outcomes = (factors(self.indices, felt)[:, :, None] * by_factor).sum(1)
+        rewards = outcomes[:, 0] + (joint * self.quadratic.own_weights(felt)).sum((1, 2))
         return rewards, torch.nn.functional.pad(outcomes[:, 1:], (1, 0), value=1.0)
+
+    def at(self, felt: Tensor) -> Tensor:
+        """(m, A, D, D) in each population, from an agent's features to its outcomes."""
+        weights = torch.einsum("mk,fko->mfo", factors(self.indices, felt), self.weights)
+        weights[:, :, 0] += self.quadratic.own_weights(felt).flatten(1)
+        return weights.unflatten(1, felt.shape[1:])
 
 
 @stored()
@@ -61,6 +79,11 @@ class Effects(NamedTuple):
     def fit(
         cls, sums: StepSums, features: AgentFeatures, kernels: Tensor, has_rewards: bool
     ) -> "Effects":
+        noise = sums.without_factors(slice(None))[1].diagonal().clamp_min(1e-4).sqrt()
+        if len(sums.counts) < FEWEST_STEPS and has_rewards:
+            zeros = torch.zeros_like(sums.joint[0]).flatten()
+            nothing = Quadratic(zeros, zeros.outer(zeros))
+            return cls(Calibration.none(sums), [], nothing, has_rewards=True, noise=noise)
         calibration = Calibration.fit(sums)
         calibrated = calibration(sums)
         indices = find_indices(calibrated, features, has_rewards)
@@ -77,7 +100,6 @@ class Effects(NamedTuple):
             by_share = rest._replace(joint=rest.joint * (features.blocks == 0))
             indices = find_indices(rest, features, has_rewards=False, least_strength=least)
             indices += find_indices(by_share, features, has_rewards=True, least_strength=least)
-        noise = sums.without_factors(slice(None))[1].diagonal().clamp_min(1e-4).sqrt()
         return cls(calibration, indices, quadratic, has_rewards=has_rewards, noise=noise)
 
     def equations(self, sums: StepSums) -> Tensor:

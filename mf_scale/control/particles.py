@@ -16,8 +16,9 @@ _ROWS, _PARTICLES = 2**14, 512
 
 @dataclass(frozen=True, eq=False)
 class Particles:
-    """(M, D) features of distinct agents, and the (M,) share of the log that each is."""
+    """Distinct agents, their (M, D) features, and the (M,) share of the log that each is."""
 
+    states: np.ndarray
     agents: Tensor
     shares: Tensor
 
@@ -27,12 +28,12 @@ class Particles:
         states, counts = np.unique(sample[:_ROWS], axis=0, return_counts=True)
         agents, shares = features(to_floats(states)), torch.from_numpy(counts / counts.sum())
         if len(agents) <= _PARTICLES:
-            return cls(agents, shares)
+            return cls(states, agents, shares)
         weights = shares * agents.square().sum(1)
         ends = (weights / weights.sum()).cumsum(0) * _PARTICLES + 0.5
         copies = ends.floor().diff(prepend=ends.new_zeros(1))
-        shares = copies * shares / weights
-        return cls(agents[copies > 0], (shares / shares.sum())[copies > 0])
+        shares, kept = copies * shares / weights, copies > 0
+        return cls(states[kept.numpy()], agents[kept], (shares / shares.sum())[kept])
 
     def masses(self, means: Tensor, masses: Tensor, sweeps: int) -> Tensor:
         """Weights near `masses` that nearly give these embeddings. None is negative, so no run diverges."""

@@ -5,31 +5,37 @@ A population is its embedding. To apply a rule to it, logged agents are weighted
 embedding.
 """
 
-import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.control.behaviour import Variation
-from mf_scale.control.model import FlowModel
+from mf_scale.control.budget import Cap
+from mf_scale.control.model import FlowModel, horizon
 from mf_scale.control.particles import Particles
-from mf_scale.control.rule import Cap, Outline
-from mf_scale.ridge.pivoting import farthest_points
-from mf_scale.runtime.progress import Advance
-from mf_scale.runtime.sampling import pick_rows
+from mf_scale.control.rule import Outline
 from mf_scale.storage.records import stored
 
-# Costs are in deviations of the reward. That of a nat of departure from the logging rule falls in
-# stages, so that no choice becomes certain too soon.
-_DEPARTURES, _EVALUATIONS = (0.1, 0.02, 0.003), 40
-EVALUATIONS = len(_DEPARTURES) * _EVALUATIONS
-# The cost of each squared deviation by which a strong index leaves the logged range.
-_BEYOND, _STRONG = 0.03, 10
-_RUNS, _LENGTHS, _SWEEPS, _BISECTIONS = 24, (12, 80), 3, 9
+_SWEEPS, _BISECTIONS = 3, 11
+
+
+class Step(NamedTuple):
+    """One step of m runs, with M particles.
+
+    Attributes:
+        seen: (m, D) the embeddings, as the rule saw them.
+        logs: (m, A, M) the logarithms of the particles' chances.
+        shares: (m, A, M) the share of the population that each is, with each action.
+    """
+
+    seen: Tensor
+    logs: Tensor
+    shares: Tensor
+    joint: Tensor
+    rewards: Tensor
 
 
 @stored()
@@ -46,86 +52,81 @@ class Planner:
     outline: Outline
     logged: Tensor
     gamma: float
-    cap: Cap | None
     noise: float
 
-    def improve(self, starts: Tensor, particles: Particles, seed: int, advance: Advance) -> Tensor:
-        """The weights of the best rule found, by L-BFGS on runs from usual and unusual `starts`."""
-        usual = pick_rows(len(starts), _RUNS // 2, seed)
-        unusual = farthest_points(starts, _RUNS // 2, 0)
-        runs, weights = torch.cat([starts[usual], starts[unusual]]), self.logged.clone()
-
-        def cost(departure: float) -> Tensor:
-            rng = np.random.default_rng([seed, 21])
-            tried = weights.detach().requires_grad_()
-            value = -self.values(tried, runs, particles, departure, rng).mean()
-            weights.grad = torch.autograd.grad(value, tried)[0].contiguous()
-            advance(1)
-            return value.detach()
-
-        # SciPy's L-BFGS would wake its own BLAS threads, which then spin against torch's.
-        for departure in _DEPARTURES:
-            lbfgs = torch.optim.LBFGS(
-                [weights],
-                max_iter=_EVALUATIONS,
-                max_eval=_EVALUATIONS,
-                line_search_fn="strong_wolfe",
-            )
-            lbfgs.step(partial(cost, departure))
-        return weights.detach()
-
-    def gain(self, weights: Tensor, starts: Tensor, particles: Particles) -> float:
-        """Over the logging rule."""
-        logged = self.values(self.logged, starts, particles)
-        return float((self.values(weights, starts, particles) - logged).mean())
-
-    def values(
+    def run(
         self,
         weights: Tensor,
         means: Tensor,
         particles: Particles,
-        departure: float = 0,
+        cap: Cap | None = None,
         rng: np.random.Generator | None = None,
-    ) -> Tensor:
-        """The model's own estimate of the return from each start.
-
-        With `rng` it is for planning, and so has noise and penalties.
-        """
-        steps = int(np.clip(math.ceil(2.5 / (1 - self.gamma)), *_LENGTHS)) if self.gamma else 1
-        masses, total = particles.shares.expand(len(means), -1), means.new_zeros(len(means))
-        agents = particles.agents
-        # The standard error of each agent's outcomes counts as a cost.
-        doubts = (agents @ self.model.doubts * agents).sum(2).relu().sqrt()
-        for step in range(steps):
+        felt: Callable[[int, Tensor], Tensor] = lambda _, joint: joint,
+    ) -> Iterator[Step]:
+        """With `rng`, the rule sees noise. `felt` is the joint embedding that acts on agents at a step."""
+        masses, agents = particles.shares.expand(len(means), -1), particles.agents
+        for step in range(horizon(self.gamma)):
             masses = particles.masses(means, masses, _SWEEPS if step else 4 * _SWEEPS)
             seen = masses @ agents
             if rng is not None:
                 seen = seen + self.noise * means.new_tensor(rng.normal(size=means.shape))
             logits = self.outline.applied(weights, seen) @ agents.T
-            if self.cap:
-                logits = self.cap.differentiably(logits, masses, _BISECTIONS)
-            logs = logits.log_softmax(1)
+            logs = (cap.differentiably(logits, masses, _BISECTIONS) if cap else logits).log_softmax(
+                1
+            )
             shares = logs.clamp_min(-40).exp() * masses[:, None]  # Subnormal numbers would be slow.
             joint = shares @ agents
-            rewards, means = self.model(joint)
-            if rng is not None:
-                logged = self.outline.applied(self.logged, seen.detach()) @ agents.T
-                costs = shares * (departure * (logs - logged.log_softmax(1)) + doubts)
-                rewards = rewards - costs.sum((1, 2))
-                for index in self.model.indices:
-                    caution = _BEYOND * min(float(index.strength) / _STRONG, 1)
-                    rewards = rewards - caution * index.beyond(joint).square()
-            # In an estimate, the last step stands for all that follow it.
-            later = 1 - self.gamma if step == steps - 1 and rng is None else 1
-            total = total + self.gamma**step / later * rewards
-        return total
+            rewards, means = self.model(joint, felt(step, joint))
+            yield Step(seen, logs, shares, joint, rewards)
+
+    def value(self, run: Iterator[Step]) -> Tensor:
+        """The return from each start. The last step stands for all that follow it."""
+        rewards = torch.stack([step.rewards for step in run])
+        discounts = rewards.new_tensor(self.gamma ** np.arange(len(rewards)))
+        discounts[-1] /= 1 - self.gamma
+        return discounts @ rewards
+
+    def gain(
+        self, weights: Tensor, starts: Tensor, particles: Particles, cap: Cap | None
+    ) -> Tensor:
+        """Over the logging rule."""
+        logged = self.value(self.run(self.logged, starts, particles))
+        return self.value(self.run(weights, starts, particles, cap)) - logged
+
+    def gain_through_others(
+        self, weights: Tensor, starts: Tensor, particles: Particles, cap: Cap | None
+    ) -> Tensor:
+        """The part of that gain which is lost if agents feel the others as under the logging rule."""
+        logged = [step.joint for step in self.run(self.logged, starts, particles)]
+        alone = self.run(weights, starts, particles, cap, felt=lambda step, _: logged[step])
+        return self.value(self.run(weights, starts, particles, cap)) - self.value(alone)
+
+    def effects(self, starts: Tensor, particles: Particles) -> tuple[Tensor, Tensor]:
+        """(m, A, D) weights on an agent's features: what its action does for itself, and for the others.
+
+        It acts once, and all else goes on by the logging rule.
+        """
+        found = []
+        for felt in (lambda _, joint: joint.detach()), (lambda _, joint: joint):
+            weights = self.logged.clone().requires_grad_()
+            steps = list(self.run(weights, starts, particles, felt=felt))
+            found += torch.autograd.grad(self.value(iter(steps)).sum(), steps[0].joint)
+        own, total = found
+        return own, total - own
 
 
 @stored()
 class Planned(NamedTuple):
-    """`gains` are over the logging rule: in the fitted model, and in those of each half of the log."""
+    """Each of the last two holds what the fitted model says, and then the models of the log's halves.
+
+    Attributes:
+        budget: the mean cost that it was planned for.
+        gains: over the logging rule.
+        on_others: weights on the `outline`, then on an agent's features, for its effect on the others.
+    """
 
     planner: Planner
     weights: Tensor
-    variation: Variation
+    budget: float | None
     gains: tuple[float, ...]
+    on_others: Tensor | None = None

@@ -1,17 +1,20 @@
 """A fitted rule, applied to whole populations."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.control.budget import Cap
 from mf_scale.control.draws import draws_within, independent_draws
+from mf_scale.control.effects import OwnEffects
 from mf_scale.control.features import AgentFeatures
+from mf_scale.control.limits import Limits
 from mf_scale.control.particles import Particles
-from mf_scale.control.planning import Planned, Planner
+from mf_scale.control.planning import Planned
 from mf_scale.control.sums import RewardUnits
 from mf_scale.data.agents import read_states
 from mf_scale.data.arrays import to_floats
@@ -25,7 +28,8 @@ from mf_scale.runtime.devices import float32_products_are_safe, moved_to, resolv
 from mf_scale.runtime.options import checked_seed
 from mf_scale.storage.records import stored
 
-_ROWS, _BISECTIONS, _CAUTIOUS_SHARE = {"cpu": 2**12}, 16, 0.1
+_ROWS = {"cpu": 2**12}
+_SHARPNESS = 1000  # Logits for each deviation of the effects, where those alone decide.
 
 
 @stored()
@@ -34,61 +38,102 @@ class AgentPolicy:
     """All that a fitted `MeanFieldControl` keeps.
 
     Attributes:
+        leaving: the reward per step of an agent who has left, or None if leaving does not count.
+        effects: None if only steps had rewards.
+        planned: None if there is nothing to plan, as each agent's own effects decide.
         dtype: of the features. The whitening magnifies float32's rounding, by up to 0.01 in a chance.
+        own_share: the chance that the planned rule decides. Otherwise the logging rule does.
+        bisections: for the price.
     """
 
     features: AgentFeatures
     units: RewardUnits
-    planned: Planned
+    gamma: float
+    limits: Limits
+    leaving: float | None
+    effects: OwnEffects | None
+    planned: Planned | None
     labels: Labels
     schema: Schema | None
     names: ColumnNames
+    # Only a file of format 1 has other values, which keep its answers.
     dtype: torch.dtype = torch.float64
+    own_share: float = 1.0
+    bisections: int = 32
 
-    @property
-    def planner(self) -> Planner:
-        return self.planned.planner
+    def caps(self, populations: Populations) -> Iterator[tuple[slice, Cap, Tensor]]:
+        """Each population's rows, its limit, and its agents' shares of it."""
+        totals = populations.mean_weights() * populations.sizes
+        for total, ends in zip(totals, pairwise(populations.offsets), strict=True):
+            _, states, weights = read_states(populations, rows := slice(*ends))
+            shares = weights / total
+            yield rows, self.limits.for_size(total).cap(states, shares), torch.from_numpy(shares)
 
-    @property
-    def own_share(self) -> float:
-        """The chance that the planned rule decides. Otherwise the logging rule does."""
-        return 1.0 if self.planned.variation.has_shares else _CAUTIOUS_SHARE
+    def chances(self, populations: Populations, device: str | torch.device) -> np.ndarray:
+        """(agents, A) in float64."""
+        return self.capped(self.logits(populations, device), populations)
+
+    def capped(self, logits: Tensor, populations: Populations) -> np.ndarray:
+        parts = [
+            cap.exactly(logits[None, :, rows], shares[None], self.bisections)[0]
+            for rows, cap, shares in self.caps(populations)
+        ]
+        return torch.cat(parts, dim=1).softmax(0).T.numpy()
 
     @torch.inference_mode()
     @torch.autocast("cpu", enabled=False)
-    def chances(self, populations: Populations, wanted: str | torch.device) -> np.ndarray:
-        """(agents, A) in float64, from two passes over the agents."""
-        planner, whitening, device = self.planner, self.features.whitening, resolve_device(wanted)
+    def logits(self, populations: Populations, wanted: str | torch.device) -> Tensor:
+        """(A, agents) before any limit, from two passes over the agents."""
+        device = resolve_device(wanted)
         means = self.means(populations, device)
-        rules = [self.planned.weights]
-        if self.own_share < 1:
-            rules.append(planner.logged)
-        weights = planner.outline.applied(torch.cat(rules, dim=1), means) @ whitening.T
-        weights = weights.to(device, self._dtype_on(device))
-        logits = whitening.new_empty(weights.shape[1], len(populations.values))
-        for owner, rows, raw, _ in self._parts(populations, device):
-            logits[:, rows] = (weights[owner] @ raw.T).cpu()
+        if self.planned is None:
+            assert self.effects is not None
+            features, weights = self.effects.features, self.effects.weights.clone()
+            sharpness = _SHARPNESS / (weights[:, 1:].norm() + 1e-4)
+            weights[:, 0] -= self.effects.doubts
+            weights = (sharpness * weights).expand(len(means), -1, -1)
+        else:
+            features, planner, rules = self.features, self.planned.planner, [self.planned.weights]
+            if self.own_share < 1:
+                rules.append(planner.logged)
+            weights = planner.outline.applied(torch.cat(rules, dim=1), means)
+        logits = self.applied(features, weights, populations, device)
         if self.own_share < 1:
             own, logged = logits.view(2, len(self.labels), -1).softmax(1)
             logits = (logged.lerp(own, self.own_share) + 1e-300).log()
-        if cap := planner.cap:
-            shares = torch.from_numpy(_shares(populations))
-            for rows in (slice(*ends) for ends in pairwise(populations.offsets)):
-                own = logits[None, :, rows]
-                prices = cap.prices(own, shares[None, rows], _BISECTIONS)
-                logits[:, rows] = cap.charged(own, prices)[0]
-        return logits.softmax(0).T.numpy()
+        return logits
+
+    def applied(
+        self,
+        features: AgentFeatures,
+        weights: Tensor,
+        populations: Populations,
+        device: torch.device,
+    ) -> Tensor:
+        """(k, agents) from each population's (k, D) weights on its agents' features."""
+        found = weights.new_empty(weights.shape[1], len(populations.values))
+        weights = (weights @ features.whitening.T).to(device, self._dtype_on(device))
+        for owner, rows, raw, _ in self._parts(features, populations, device):
+            found[:, rows] = (weights[owner] @ raw.T).cpu()
+        return found
 
     def drawn(
         self, chances: np.ndarray, batches: list[Populations], seed: int | None
     ) -> np.ndarray:
         """A label for each row of the batches' `chances`."""
         rng = np.random.default_rng(None if seed is None else checked_seed(seed))
-        if (cap := self.planner.cap) is None:
+        if self.limits.budget is None and self.limits.total is None:
             return self.labels[independent_draws(chances, rng)]
-        sizes = np.concatenate([each.sizes for each in batches])
-        shares = np.concatenate(list(map(_shares, batches)))
-        return self.labels[draws_within(cap.budget, cap.costs.numpy(), chances, shares, sizes, rng)]
+        _, caps, shares = zip(
+            *(each for batch in batches for each in self.caps(batch)), strict=True
+        )
+        budgets, sizes = np.array([cap.budget for cap in caps]), np.array([*map(len, shares)])
+        costs = torch.cat(
+            [cap.costs.T.expand(size, -1) for cap, size in zip(caps, sizes, strict=True)]
+        )
+        return self.labels[
+            draws_within(budgets, costs.numpy(), chances, torch.cat(shares).numpy(), sizes, rng)
+        ]
 
     def means(self, populations: Populations, device: torch.device) -> Tensor:
         """(m, D) the populations' embeddings."""
@@ -100,7 +145,7 @@ class AgentPolicy:
             )
         whitening = self.features.whitening
         sums = whitening.new_zeros(len(populations), len(whitening), device=device)
-        for owner, _, raw, weights in self._parts(populations, device):
+        for owner, _, raw, weights in self._parts(self.features, populations, device):
             sums[owner] += weights @ raw
         if not sums.isfinite().all():
             populations.require_finite("populations")
@@ -110,10 +155,10 @@ class AgentPolicy:
         return self.dtype if float32_products_are_safe(device) else torch.float64
 
     def _parts(
-        self, populations: Populations, device: torch.device
+        self, features: AgentFeatures, populations: Populations, device: torch.device
     ) -> Iterator[tuple[int, slice, Tensor, Tensor]]:
         """Pieces of single populations: their number, rows, raw features and weights."""
-        features, dtype = moved_to(self.features, device), self._dtype_on(device)
+        features, dtype = moved_to(features, device), self._dtype_on(device)
         scales = np.ldexp(1.0, np.frexp(populations.mean_weights())[1] - 1)  # These divide exactly.
         for rows in spans(len(populations.values), _ROWS.get(device.type, 2**20)):
             owners, states, given = read_states(populations, rows)
@@ -124,25 +169,25 @@ class AgentPolicy:
                 own = slice(rows.start + first, rows.start + stop)
                 yield owners[first], own, raw[first:stop], weights[first:stop]
 
-    def values(self, starts: Tensor, particles: Particles) -> tuple[np.ndarray, np.ndarray]:
-        """The model's returns from some embeddings, under this policy and under the usual logging rule."""
-        planner, (origin, scale) = self.planner, self.units
-        planned = planner.values(self.planned.weights, starts, particles)
-        logged = planner.values(planner.logged, starts, particles)
-        own = logged.lerp(planned, self.own_share)
-        if planner.cap:
-            logged = replace(planner, cap=None).values(planner.logged, starts, particles)
-        offset = origin / (1 - planner.gamma)
-        return offset + scale * own.numpy(), offset + scale * logged.numpy()
+    def effect_on_others(self, starts: Tensor, particles: Particles) -> np.ndarray:
+        """The part of the gain over the logging rule that the model puts down to effects on others.
+
+        If only steps had rewards, the parts cannot be told apart, and this is the whole gain.
+        """
+        if self.planned is None:
+            return np.zeros(len(starts))
+        planner, weights = self.planned.planner, self.planned.weights
+        limits = self.limits.within(self.planned.budget, None)
+        cap = limits.cap(particles.states, particles.shares.numpy())
+        gain = planner.gain_through_others if self.effects else planner.gain
+        return self.own_share * self.units.scale * gain(weights, starts, particles, cap).numpy()
 
     @property
     def error(self) -> float:
         """How far the models of the log's two halves put the policy's gain from the whole model's."""
-        own, *halves = self.planned.gains
-        return self.own_share * self.units.scale * max(abs(each - own) for each in halves)
-
-
-def _shares(populations: Populations) -> np.ndarray:
-    """Each agent's share of its population."""
-    totals = (populations.mean_weights() * populations.sizes).repeat(populations.sizes)
-    return (1 if populations.weights is None else np.asarray(populations.weights)) / totals
+        own, *halves = self.planned.gains if self.planned else [0.0]
+        return (
+            self.own_share
+            * self.units.scale
+            * max((abs(each - own) for each in halves), default=0.0)
+        )

@@ -5,16 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from mf_scale.control.features import AgentFeatures
+from mf_scale.control.model import FEWEST_STEPS
 from mf_scale.control.sums import step_bytes
 from mf_scale.data.agents import AgentRows, AgentTransitions, read_states
 from mf_scale.data.populations import Populations
 from mf_scale.errors import InputError
+from mf_scale.runtime import mapped
 from mf_scale.runtime.memory import Budget
-from mf_scale.runtime.sampling import pick_rows
+from mf_scale.runtime.sampling import pick_evenly, pick_rows
 
-_FEWEST_STEPS, _MOST_COLUMNS = 20, 100
+_FEWEST_AGENTS, _MOST_COLUMNS = 20, 100
 _SAMPLED_STEPS, _SAMPLE_BYTES, _COPIES = (400, 2048), 2**28, 3
 _PILOT_ROWS = 2**15
+_CANDIDATES, _DECISION_CELLS = 2**22, 2**26
 
 
 class Sample(NamedTuple):
@@ -26,8 +29,13 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, data: AgentTransitions, memory: Budget, seed: int) -> "Sample":
         """Refuses a log that cannot be fitted."""
-        if len(data) < _FEWEST_STEPS:
-            raise InputError(f"data has {len(data)} steps; log {_FEWEST_STEPS} or more.")
+        if len(data) < FEWEST_STEPS and not data.has_agent_rewards:
+            raise InputError(
+                f"data has {len(data)} steps, with one reward each; log {FEWEST_STEPS} or more, or "
+                "give each agent's reward."
+            )
+        if len(data.actions) < _FEWEST_AGENTS:
+            raise InputError(f"data has {len(data.actions)} rows; log {_FEWEST_AGENTS} or more.")
         if len(data.labels) < 2:
             raise InputError(
                 f"every agent got {data.labels[0].item()!r}; log at least two actions."
@@ -40,9 +48,10 @@ class Sample(NamedTuple):
         size = _COPIES * len(steps) * _step_bytes(data)
         memory.require(size, "a sample of the steps", "use fewer columns or actions")
         agents = data.read(pilot_rows(data.states, steps, seed))
-        if np.count_nonzero(agents.stays) < _FEWEST_STEPS:
+        if np.count_nonzero(agents.stays) < min(_FEWEST_AGENTS, len(agents.stays)):
             raise InputError(
-                "hardly any agent is seen at two consecutive steps; follow the same agents over time."
+                "hardly any agent is seen at two consecutive steps; follow the same agents over time, "
+                "or leave out next_states if nothing comes after a decision."
             )
         return cls(steps, agents)
 
@@ -61,6 +70,24 @@ def pilot_rows(states: Populations, steps: np.ndarray, seed: int) -> np.ndarray:
     weights = weights / states.mean_weights()[owners]
     order = np.argsort(rng.exponential(size=len(rows)) / (weights + 1e-300))
     return rows[order[: np.count_nonzero(weights)]]
+
+
+def decisions(data: AgentTransitions, steps: np.ndarray, seed: int) -> AgentRows:
+    """The agents of those steps in random order. If they are too many, common actions are thinned."""
+    starts, sizes = data.states.offsets[steps], data.states.sizes[steps]
+    rng, total = np.random.default_rng([seed, 22]), int(sizes.sum())
+    places = np.arange(total)
+    if total > _CANDIDATES:
+        places = np.unique(rng.integers(total, size=_CANDIDATES))
+    owners = np.searchsorted(sizes.cumsum(), places, "right")
+    rows = places + (starts + sizes - sizes.cumsum())[owners]
+    taken = np.searchsorted(data.labels, mapped.read(data.actions, rows).astype(data.labels.dtype))
+    most = _DECISION_CELLS // (len(data.labels) * AgentFeatures.most_width(_columns(data)))
+    kept = pick_evenly(taken, most, seed)
+    order = kept.argsort()
+    found = AgentRows(*(each[order.argsort()] for each in data.read(rows[kept[order]])))
+    shares = np.bincount(found.actions)[found.actions] / np.bincount(taken)[found.actions]
+    return found._replace(propensities=found.propensities * shares)
 
 
 def _columns(data: AgentTransitions) -> int:

@@ -11,7 +11,7 @@ import torch
 from gymnasium.spaces import MultiDiscrete
 from torch import Tensor
 
-from mf_scale.control.rule import Cap
+from mf_scale.control.budget import Cap
 from mf_scale.data.agents import AgentTransitions
 from mf_scale.data.populations import Populations
 from mf_scale.envs.environment import Environment
@@ -142,7 +142,7 @@ class Flow(Environment):
         """Their softmax, with the least price on the costly actions that keeps the budget."""
         if budget is None:
             return logits.softmax(2)
-        cap, logits = Cap(logits.new_tensor(self.costs), budget), logits.mT
+        cap, logits = Cap(logits.new_tensor(self.costs)[:, None], budget), logits.mT
         return cap.differentiably(logits, shares, 14).mT.softmax(2)
 
     @cached_property

@@ -17,7 +17,7 @@ from mf_scale.kernels.stationary import RBF
 from mf_scale.runtime.devices import dtype_name
 from mf_scale.storage import Tree
 
-_BY_LABEL = "costs", "class_weight"
+_BY_LABEL = "costs", "eligible", "class_weight"
 
 
 def options_to_tree(given: Mapping[str, Any]) -> Tree:
@@ -36,7 +36,10 @@ def options_to_tree(given: Mapping[str, Any]) -> Tree:
         if name == "action_space":
             return describe_space(value)
         if name in _BY_LABEL:  # JSON's keys are text, and labels need not be.
-            return [[np.asarray(plain_action(k)).item(), float(each)] for k, each in value.items()]
+            return [
+                [np.asarray(plain_action(k)).item(), each if isinstance(each, str) else float(each)]
+                for k, each in value.items()
+            ]
         if name == "dtype":
             return dtype_name(value)
         if name == "device":

@@ -31,7 +31,7 @@ class AgentsPolicy(Policy):
 
     def __init__(self, model: Any, fitted: AgentPolicy, warnings: list[str], seed: int) -> None:
         self._model, self.fitted, self.warnings, self.seed = model, fitted, warnings, seed
-        self.gamma = fitted.planner.gamma
+        self.gamma = fitted.gamma
 
     def choices(self, data: EvaluationData) -> Choices:
         raise InputError(

@@ -20,9 +20,7 @@ def _to_version_2(tree: Tree) -> Tree:
         _function(holder["function"])
     _schema(holder.get("function", holder).get("schema"))
     if tree["kind"] == "MeanFieldControl":
-        holder["dtype"], planner = "float32", holder["planned"]["planner"]
-        del planner["agents"], planner["shares"]  # Logged agents, which only the planning needed.
-        _indices(planner["model"])
+        _control(holder)
     if tree["kind"] == "MFFQI":
         _coverage(_rename(holder, experience="coverage")["coverage"])
         _backup(tree["options"], holder["settings"], holder["summary"])
@@ -53,6 +51,26 @@ def _control_checkpoint(tree: Tree) -> Tree:
         if key in tree["content"]:
             return {"kind": "checkpoint", "outdated": work}
     return tree | {"unchecked": ["the data's cells"]}
+
+
+def _control(policy: Tree) -> None:
+    """Under a fixed logging rule, it followed that rule nine times in ten."""
+    planned, planner = policy["planned"], policy["planned"]["planner"]
+    del planner["agents"], planner["shares"]  # Logged agents, which only the planning needed.
+    _indices(planner["model"])
+    actions, cap = len(planner["model"]["doubts"]), planner.pop("cap")
+    costs, planned["budget"] = (
+        (cap["costs"].tolist(), cap["budget"]) if cap else ([0.0] * actions, None)
+    )
+    policy |= {
+        "gamma": planner["gamma"],
+        "limits": {"costs": costs, "eligible": [None] * actions, "budget": planned["budget"]},
+        "leaving": None,
+        "effects": None,
+        "dtype": "float32",
+        "own_share": 1.0 if planned.pop("variation")["shares"] >= 2.5 else 0.1,
+        "bisections": 16,
+    }
 
 
 def _indices(model: Tree) -> None:

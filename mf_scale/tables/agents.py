@@ -35,3 +35,9 @@ def by_agent(rows: np.ndarray, given: Any, batches: list[Any], labels: np.ndarra
         if labels is None
         else pd.DataFrame(rows, index, labels)
     )
+
+
+def ranked(columns: dict[str, np.ndarray], order: np.ndarray, places: Any) -> pd.DataFrame:
+    """The rows in that order. If `places` is a Series of their numbers, its index names them."""
+    index = places.sort_values().index if isinstance(places, pd.Series) else None
+    return pd.DataFrame(columns, index).iloc[order]
