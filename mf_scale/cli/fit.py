@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -57,23 +57,39 @@ class _ControlFlags:
         bool, Option(help="Give each agent its own action. --agent or a trial implies it.")
     ] = False
     cost: Annotated[
-        list[str] | None, Option(help="ACTION=COST, for each action that is not free.")
+        list[str] | None, Option(help="ACTION=COST or ACTION=COLUMN, for each that is not free.")
     ] = None
-    budget: Annotated[float | None, Option(help="The most that agents may cost on average.")] = None
+    budget: flags.Budget = None
+    total: flags.Total = None
+    eligible: Annotated[
+        list[str] | None, Option(help="The column of who may be treated, or ACTION=COLUMN.")
+    ] = None
+    leaving: Annotated[
+        str, number(help="The reward per step of an agent who has left, or ignore.")
+    ] = "auto"
 
-    def costs(self, labels: list[object]) -> dict[object, float] | None:
+    def options(self, labels: list[object]) -> dict[str, Any]:
+        """Those of `MeanFieldControl`, with the actions spelt as the log's `labels` are."""
         from mf_scale.tables.guessing.names import find_action
 
-        costs = {}
-        for name, _, text in (each.rpartition("=") for each in self.cost or ()):
+        def action(name: str) -> object:
             place = find_action(name, list(map(str, labels)))
-            try:
-                costs[name if place is None else labels[place]] = float(text)
-            except ValueError:
-                raise mf.InputError(
-                    f"--cost is {self.cost}; give each as ACTION=COST, such as wait=1."
-                ) from None
-        return costs or None
+            return name if place is None else labels[place]
+
+        costs = [each.rpartition("=") for each in self.cost or ()]
+        if not all(name and text for name, _, text in costs):
+            raise mf.InputError(f"--cost is {self.cost}; give each as ACTION=COST, such as wait=1.")
+        # A category's column has a sign too, as in zone=north.
+        pairs = [each.partition("=") for each in self.eligible or ()]
+        is_one = len(pairs) == 1 and not (pairs[0][1] and action(pairs[0][0]) in labels)
+        by_action = {action(name): column for name, _, column in pairs}
+        return {
+            "costs": {action(name): flags.parsed(text) for name, _, text in costs} or None,
+            "budget": self.budget,
+            "total": self.total,
+            "eligible": "".join(pairs[0]) if is_one else by_action or None,
+            "leaving": self.leaving,
+        }
 
 
 def fit(
@@ -102,7 +118,7 @@ def fit(
                     is_trial and bool(table.action)
                 )
                 raise mf.InputError(f"--{flag} is not for per-agent actions; leave it out{remedy}.")
-        model = mf.MeanFieldControl(gamma, budget=control.budget, **shared)
+        model = mf.MeanFieldControl(gamma, **shared)
     else:
         model = mf.MFFQI(gamma, **given)
     model.progress = output.progress
@@ -111,7 +127,7 @@ def fit(
             flags.require_new_file(out, data, table.steps)
         if isinstance(model, mf.MeanFieldControl):
             log = read_agent_log(data, table, options.memory)
-            model.set_params(costs=control.costs(log.labels.tolist())).fit(log, checkpoint)
+            model.set_params(**control.options(log.labels.tolist())).fit(log, checkpoint)
         else:
             model.fit(read_batch(data, table, options.memory), checkpoint=checkpoint)
         if not is_leader:

@@ -16,7 +16,7 @@ from mf_scale.runtime.text import printable
 from mf_scale.storage.files import require_writable
 
 
-def _value(text: str) -> Any:
+def parsed(text: str) -> Any:
     """Parse a number or "none", and keep other text. The library checks what an option takes."""
     for number in (int, float):
         try:
@@ -27,7 +27,7 @@ def _value(text: str) -> Any:
 
 
 def _values(text: str) -> Any:
-    return [_value(part) for part in text.split(",")] if "," in text else _value(text)
+    return [parsed(part) for part in text.split(",")] if "," in text else parsed(text)
 
 
 def _kernel(text: str) -> Any:
@@ -55,7 +55,7 @@ def space(text: str | None) -> Any:
 
 
 # These make flags that are typed as text and reach the command already parsed.
-number = partial(Option, callback=_value)
+number = partial(Option, callback=parsed)
 numbers = partial(Option, callback=_values)
 kernel = partial(Option, callback=_kernel)
 
@@ -75,6 +75,8 @@ Memory = Annotated[str, Option(help="A budget such as 4GiB.")]
 Checkpoint = Annotated[
     Path | None, Option(help="A folder for finished work, from which the same command resumes.")
 ]
+Budget = Annotated[float | None, Option(help="The most that agents may cost on average.")]
+Total = Annotated[float | None, Option(help="The most that all agents together may cost.")]
 Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Count = Annotated[int, Option("--n", "--transitions", help="The number of transitions.")]
 Agents = Annotated[int, Option(help="Agents seen in each population.")]

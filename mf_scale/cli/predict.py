@@ -1,6 +1,7 @@
 """`mf-scale predict` and `mf-scale export`."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from io import StringIO
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,6 +20,17 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _PREFIXES = {"q_values": "q", "probabilities": "p"}  # Of a table's column for each action.
 
 Keys = dict[str, list[object]]  # What names each row.
+Columns = list[tuple[str, list[object]]]
+
+
+@dataclass(frozen=True)
+class _AgentFlags:
+    """The flags for a policy that gives each agent its own action."""
+
+    seed: Annotated[int | None, Option(help="Fixes the draw of each agent's action.")] = None
+    rank: Annotated[bool, Option(help="List the agents, best first, with their effects.")] = False
+    budget: flags.Budget = None
+    total: flags.Total = None
 
 
 def predict(
@@ -31,13 +43,13 @@ def predict(
         Option(help="Write a .csv, .tsv or .npz file, or a folder, instead of printing."),
     ] = None,
     steps_left: Annotated[int | None, Option(help="Until the deadline, with this one.")] = None,
-    seed: Annotated[int | None, Option(help="Fixes the draw of each agent's action.")] = None,
     steps: table_flags.Steps = None,
     missing: table_flags.Missing = None,
     decimal: table_flags.Decimal = None,
     device: flags.Device = "auto",
     memory: flags.Memory = "auto",
     *,
+    agents: _AgentFlags,
     output: flags.Output,
 ) -> None:
     """Print the action for each population, or for each agent, one per line."""
@@ -54,7 +66,12 @@ def predict(
         if isinstance(policy, mf.MeanFieldControl):
             if steps_left is not None:
                 raise mf.InputError("this policy has no deadline; leave --steps-left out.")
-            keys, arrays = _for_agents(policy, data, table, seed)
+            keys, arrays = _for_agents(policy, data, table, agents)
+        elif agents != _AgentFlags(agents.seed):
+            raise mf.InputError(
+                "this policy has one action for the whole population; leave out --rank, --budget "
+                "and --total."
+            )
         elif isinstance(policy, mf.Rule):
             batches, keys = _read(policy, data, table, memory, policy.actions.mask_labels)
             arrays = {"actions": np.concatenate([policy.choose([batch]) for batch in batches])}
@@ -62,17 +79,21 @@ def predict(
             keys, arrays = _for_populations(policy, data, table, steps_left, advance)
     arrays["labels"] = policy.actions_
     if out is not None and out.suffix.lower() in _DELIMITERS:
-        _write_table(out, keys, arrays, getattr(policy.fitted_, "levers", None))
+        levers = getattr(policy.fitted_, "levers", None)
+        _write_table(out, [*keys.items(), *_columns(arrays, levers)])
     elif out is not None:
         write_arrays(out, arrays)
     if output.as_json:
         listed = {name: array.tolist() for name, array in arrays.items()}
         print(flags.to_json(listed | ({"keys": keys} if keys else {})))
+    elif out is None and agents.rank:
+        header, cells = zip(*keys.items(), *_columns(arrays, None), strict=True)
+        _print([header, *zip(*cells, strict=True)])
     elif out is None:
         rows = arrays["actions"].reshape(len(arrays["actions"]), -1).tolist()
         if isinstance(policy, mf.MeanFieldControl):
             rows = zip(*keys.values(), arrays["actions"].tolist(), strict=True)
-        print("\n".join(",".join(map(on_one_line, row)) for row in rows))
+        _print(rows)
 
 
 def export(
@@ -100,19 +121,23 @@ def _for_populations(
 
 
 def _for_agents(
-    policy: "mf.MeanFieldControl", data: Path, table: TableFlags, seed: int | None
+    policy: "mf.MeanFieldControl", data: Path, table: TableFlags, asked: _AgentFlags
 ) -> tuple[Keys, dict[str, Any]]:
-    batches = list(_read(policy.fitted_, data, table, policy.memory, None, per_agent=True)[0])
-    chances = np.concatenate([policy.fitted_.chances(each, policy.device) for each in batches])
-    actions = policy.fitted_.drawn(chances, batches, seed)
+    from mf_scale.control.ranking import ranking
+
+    fitted = replace(policy.fitted_, limits=policy.fitted_.limits.within(asked.budget, asked.total))
+    batches = list(_read(fitted, data, table, policy.memory, None, per_agent=True)[0])
     names, order = _names_of_agents(batches)
+    if not asked.rank:
+        chances = np.concatenate([fitted.chances(each, policy.device) for each in batches])
+        arrays = {"actions": fitted.drawn(chances, batches, asked.seed), "probabilities": chances}
+    elif (count := sum(map(len, batches))) == 1:
+        arrays, order = ranking(fitted, batches[0], policy.device)
+    else:
+        raise mf.InputError(f"{data} holds {count:,} populations; rank one step at a time.")
     keys = {name: column[order].tolist() for name, column in names.items()}
     *_, agents = keys.values()
-    return keys, {
-        "actions": actions[order],
-        "probabilities": chances[order],
-        "agents": np.array(agents),
-    }
+    return keys, {name: each[order] for name, each in arrays.items()} | {"agents": np.array(agents)}
 
 
 def _names_of_agents(batches: list[Any]) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -158,16 +183,25 @@ def _read(
     return [query.populations], query.keys()
 
 
-def _write_table(out: Path, keys: Keys, arrays: dict[str, Any], levers: Any) -> None:
-    from mf_scale.tables.writing import write_csv
-
+def _columns(arrays: dict[str, Any], levers: Any) -> Columns:
+    if "actions" not in arrays:  # It is a ranked list.
+        return [(k, each.tolist()) for k, each in arrays.items() if k not in ("agents", "labels")]
     names, tables = levers.names if levers else ["action"], [arrays["actions"]]
     for key in _PREFIXES.keys() & arrays.keys():
         if not levers:  # Their settings are too many for a column each.
             names += [f"{_PREFIXES[key]}_{label}" for label in arrays["labels"].tolist()]
             tables.append(arrays[key])
     cells = [column for each in tables for column in each.reshape(len(each), -1).T.tolist()]
-    columns = [*keys.items(), *zip(names, cells, strict=True)]
+    return [*zip(names, cells, strict=True)]
+
+
+def _print(rows: Iterable[Iterable[object]]) -> None:
+    print("\n".join(",".join(map(on_one_line, row)) for row in rows))
+
+
+def _write_table(out: Path, columns: Columns) -> None:
+    from mf_scale.tables.writing import write_csv
+
     write_csv(text := StringIO(), columns, _DELIMITERS[out.suffix.lower()])
     with replacing(out) as (file,):
         file.write(text.getvalue().encode())

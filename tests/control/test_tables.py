@@ -152,7 +152,7 @@ def test_a_table_is_fitted_and_answered_by_agent(run):
 
 def check_answers(model, people, columns):
     """Each form of the `people` gets the answer of the (1, N, d) array."""
-    array = people[columns].to_numpy()
+    array = people[columns].to_numpy(float)
     chances, chosen = model.predict_proba(array[None])[0], model.predict(array[None], seed=1)[0]
     assert np.ptp(chances[:, 0]) > 0.5
     for flat in (array, array.tolist()):
@@ -164,6 +164,56 @@ def check_answers(model, people, columns):
     with pytest.raises(mf.InputError, match=f"has no column '{columns[0]}'"):
         model.predict(people.drop(columns=columns[0]))
     return chances
+
+
+def trial(size=1500):
+    """A letter gains x. It costs twice as much in the far zone, and only adults may get it."""
+    rng = np.random.default_rng(0)
+    x, is_far, is_adult, has_letter = rng.normal(size=size), *(rng.random((3, size)) < 0.5)
+    columns = {"x": x, "postage": 1 + is_far, "is_adult": is_adult, "note": "=text"}
+    columns |= {"arm": np.where(has_letter, "letter", "none"), "p": 0.5}
+    columns |= {"y": x * has_letter + 0.3 * rng.normal(size=size), "home": np.arange(size) // 2}
+    return pd.DataFrame(columns, rng.permutation(size) + 7)
+
+
+def test_a_trial_is_fitted_and_ranked_from_the_command_line(run):
+    (frame := trial()).to_csv("trial.csv", index=False)
+    state = ["x", "postage", "is_adult"]
+    roles = f"--state {','.join(state)} --action arm --reward y --propensity p --cluster home"
+    limits = "--cost Letter=postage --total 150 --eligible letter=is_adult --leaving ignore"
+    run(f"fit trial.csv {roles} {limits} --out policy.mf")
+    model, people = mf.load("policy.mf"), frame.drop(columns=["arm", "y", "p", "home"])
+    assert (model.costs, model.eligible) == ({"letter": "postage"}, {"letter": "is_adult"})
+    chances = check_answers(model, people, state)
+
+    people.to_csv("people.csv", index=False)
+    assert_allclose(model.predict_proba("people.csv"), chances)
+    run("predict policy.mf people.csv --total 60 --out choices.csv")
+    written = pd.read_csv("choices.csv", index_col="row")
+    chosen = people.iloc[written.index[written.action == "letter"]]
+    assert 55 <= chosen.postage.sum() <= 60
+    assert chosen.is_adult.all()
+    assert chosen.x.min() > 0.5
+
+    run("predict policy.mf people.csv --rank --out list.csv")
+    expected = model.rank(people.reset_index(drop=True)).rename_axis("row")
+    pd.testing.assert_frame_equal(pd.read_csv("list.csv", index_col="row"), expected)
+    header, best, *_ = run("predict policy.mf people.csv --rank").out.splitlines()
+    assert header.split(",") == ["row", *expected.columns]
+    assert best.startswith(f"{expected.index[0]},letter,")
+    assert "name the table's steps" in run(f"fit trial.csv {roles} --ridge 1 --out p.mf", 2).err
+
+
+def test_a_trial_of_arrays_is_answered_for_a_frame(run):
+    frame, state = trial(), ["x", "postage"]
+    arrays = {"states": frame[state], "actions": frame.arm.to_numpy(str), "rewards": frame.y}
+    arrays |= {"propensities": frame.p, "clusters": frame.home}
+    model = mf.MeanFieldControl().fit(mf.AgentTransitions(**arrays))
+    chances = check_answers(model, frame.iloc[:, ::-1], state)
+    np.savez("trial.npz", **arrays)
+    run("fit trial.npz --out policy.mf")
+    answer = json.loads(run("predict policy.mf trial.npz --json").out)
+    assert_allclose(answer["probabilities"], chances, atol=1e-6)
 
 
 def test_arrays_from_the_command_line(run):
