@@ -16,6 +16,7 @@ from mf_scale.control.limits import Limits
 from mf_scale.control.particles import Particles
 from mf_scale.control.planning import Planned
 from mf_scale.control.sums import RewardUnits
+from mf_scale.coverage.tally import Tally
 from mf_scale.data.agents import read_states
 from mf_scale.data.arrays import to_floats
 from mf_scale.data.labels import Labels
@@ -41,6 +42,7 @@ class AgentPolicy:
         leaving: the reward per step of an agent who has left, or None if leaving does not count.
         effects: None if only steps had rewards.
         planned: None if there is nothing to plan, as each agent's own effects decide.
+        tally: by which it recognises its log. A file of format 1 has none.
         dtype: of the features. The whitening magnifies float32's rounding, by up to 0.01 in a chance.
         own_share: the chance that the planned rule decides. Otherwise the logging rule does.
         bisections: for the price.
@@ -56,6 +58,7 @@ class AgentPolicy:
     labels: Labels
     schema: Schema | None
     names: ColumnNames
+    tally: Tally | None = None
     # Only a file of format 1 has other values, which keep its answers.
     dtype: torch.dtype = torch.float64
     own_share: float = 1.0

@@ -24,6 +24,7 @@ from mf_scale.control.rule import Outline
 from mf_scale.control.sample import Sample, decisions
 from mf_scale.control.search import EVALUATIONS, Search
 from mf_scale.control.sums import RewardUnits, StepSums, sum_steps
+from mf_scale.coverage.tally import Tally
 from mf_scale.data.agents import AgentRows, AgentTransitions
 from mf_scale.data.arrays import require_squarable, to_floats, to_numpy
 from mf_scale.parallel.job import Job
@@ -96,6 +97,7 @@ class ControlStages:
             labels=data.labels,
             schema=data.states.schema,
             names=data.states.names,
+            tally=Tally.of(data, data.states),
         )
         return policy, self._learned
 

@@ -117,7 +117,7 @@ def _for_each_agent(model: Any, visit: Visit, env: Any, rng: np.random.Generator
     actions = model.predict(
         visit.agents[None], _context(model, visit), seed=int(rng.integers(2**63))
     )[0]
-    names = _action_names(env)
+    names = action_names_of(env)
     labels = model.actions_
     if set(labels.tolist()) <= set(names):
         actions = np.array([names.index(each) for each in labels])[np.searchsorted(labels, actions)]
@@ -183,7 +183,7 @@ def _number_of(given: Any, env: Any) -> Any:
     """The action that is given by its number or by one of `env.action_names`."""
     if (array := to_numpy(given)).size != 1 or array.dtype == object:
         raise InputError(f"policy gave {given!r}; give one action, or a model that is fitted.")
-    action, names = array.item(), _action_names(env)
+    action, names = array.item(), action_names_of(env)
     if not hasattr(getattr(env, "action_space", None), "n"):
         return action
     actions = actions_of(env).tolist()
@@ -198,7 +198,7 @@ def _number_of(given: Any, env: Any) -> Any:
     )
 
 
-def _action_names(env: Any) -> list[Any]:
+def action_names_of(env: Any) -> list[Any]:
     return list(getattr(getattr(env, "unwrapped", env), "action_names", ()))
 
 

@@ -21,7 +21,7 @@ from mf_scale.data.populations import Populations
 from mf_scale.errors import DataWarning, InputError
 from mf_scale.estimators.base import ReportingModel
 from mf_scale.estimators.saved_options import options_from_tree, options_to_tree
-from mf_scale.evaluation.agents import AgentsPolicy
+from mf_scale.evaluation.agents.policies import AgentsPolicy
 from mf_scale.model.inputs import as_agents, as_batches
 from mf_scale.parallel.job import Job
 from mf_scale.runtime.devices import resolve_device
@@ -193,7 +193,7 @@ class MeanFieldControl(ReportingModel):
     def __policy__(self) -> AgentsPolicy:
         """How `mf.evaluate` sees this model."""
         self._require_fitted()
-        return AgentsPolicy(self, self.fitted_, self._summary["warnings"], self.settings_["seed"])
+        return AgentsPolicy(self, self.fitted_, self._summary)
 
     def _keep(self, fitted: AgentPolicy) -> None:
         self.fitted_, self.actions_ = fitted, fitted.labels

@@ -9,7 +9,7 @@ from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.envs.environment import Environment
 from mf_scale.errors import DataWarning, InputError, warn
-from mf_scale.evaluation.agents import estimate_in_model
+from mf_scale.evaluation.agents.evaluate import evaluate_agents, log_for
 from mf_scale.evaluation.offline import estimate_offline, prepared
 from mf_scale.evaluation.policies import Policy, as_policy
 from mf_scale.evaluation.results import Evaluation
@@ -27,6 +27,7 @@ def evaluate(
     horizon: int | None = None,
     baseline: Any = None,
     outliers: str | None = None,
+    leaving: float | str | None = None,
     seed: int = 0,
     episodes: int = 100,
     device: str | torch.device = "auto",
@@ -41,13 +42,17 @@ def evaluate(
     Args:
         policy: a fitted model, `mf.Constant(label)`, `mf.LOGGED`, or a function from m
             populations to m labels or to (m, A) probabilities of the sorted labels. For levers,
-            a constant is a row of numbers, and a function gives m rows.
-        data: `Transitions`, an embedded batch, or a Gymnasium environment to run the policy in.
-            A `MeanFieldControl` takes an environment, or `AgentTransitions` for a rough estimate.
-        gamma: the discount. By default it is the model's, or else the simulator's.
+            a constant is a row of numbers, and a function gives m rows. Where each agent has its
+            own action, a function gets one population's agents, as a DataFrame if the columns have
+            names, and gives a label or a row of probabilities for each.
+        data: `Transitions`, `AgentTransitions`, an embedded batch, or a Gymnasium environment to run
+            the policy in.
+        gamma: the discount. By default it is the model's, or else the simulator's. A log without
+            next states needs none.
         horizon: count only this many steps. Its default is found likewise.
         baseline: another policy. The result is then the paired difference, policy less baseline.
         outliers: as for `MFFQI`. By default it is the model's, or else "refuse".
+        leaving: as for `MeanFieldControl`, on its kind of log. By default it is the model's, or "auto".
         episodes: how many to run in an environment.
 
     Returns:
@@ -62,14 +67,11 @@ def evaluate(
     policies, seed = [as_policy(policy)], checked_seed(seed)
     if baseline is not None:
         policies.append(policies[0] if baseline is policy else as_policy(baseline, "baseline"))
-    horizon = checked_horizon(_agreed("horizon", horizon, policies, data))
-    if (gamma := _agreed("gamma", gamma, policies, data)) is None:
-        raise InputError(
-            "gamma is needed, as only a model brings its own; give the discount, such as gamma=0.9."
-        )
-    gamma = checked_gamma(gamma, horizon)
+    gamma, horizon = discounting(policies, data, gamma, horizon)
+    require_no_leaving(leaving, data)
     if isinstance(data, AgentTransitions):
-        return _warning_of_doubts(estimate_in_model(policies, data, gamma, horizon, seed))
+        agents = log_for(policies, data, gamma, outliers, leaving, seed)
+        return _warning_of_doubts(evaluate_agents(policies, agents))
     if isinstance(data, Transitions | Embedded):
         options = {"seed": seed, "device": device, "memory": memory, "progress": progress}
         log = prepared(policies, data, gamma=gamma, horizon=horizon, outliers=outliers, **options)
@@ -84,6 +86,27 @@ def evaluate(
         )
     first, *rest = estimates
     return _warning_of_doubts(first.against(rest[0], seed) if rest else first.evaluation(seed))
+
+
+def discounting(
+    policies: list[Policy], data: Any, gamma: float | None, horizon: int | None
+) -> tuple[float, int | None]:
+    """The gamma and horizon of an evaluation."""
+    if isinstance(data, AgentTransitions) and data.next_states is None:
+        return 0.0, None
+    if isinstance(data, AgentTransitions) and horizon is not None:
+        raise InputError("a per-agent log is evaluated without a horizon; leave it out.")
+    horizon = checked_horizon(_agreed("horizon", horizon, policies, data))
+    if (gamma := _agreed("gamma", gamma, policies, data)) is None:
+        raise InputError(
+            "gamma is needed, as only a model brings its own; give the discount, such as gamma=0.9."
+        )
+    return checked_gamma(gamma, horizon), horizon
+
+
+def require_no_leaving(leaving: Any, data: Any) -> None:
+    if leaving is not None and not isinstance(data, AgentTransitions):
+        raise InputError("leaving applies only to a log of each agent's own actions; leave it out.")
 
 
 def _warning_of_doubts(result: Evaluation) -> Evaluation:

@@ -146,21 +146,21 @@ class Logged(Policy):
 
 class ConstantPolicy(Policy):
     def __init__(self, constant: Constant) -> None:
-        self._label = label = constant.label
+        self.label = label = constant.label
         self.name = f"always {getattr(label, 'tolist', lambda: label)()!r}"
 
     def choices(self, data: EvaluationData) -> Choices:
-        row = np.arange(len(data.labels)) == self._place_in(data.actions)
+        row = np.arange(len(data.labels)) == self.place_in(data.actions)
         picked = np.broadcast_to(0, len(data.summaries.sizes))
         return _unmasked(self, Table(picked, row[None]), data)
 
     def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
         known = labels()
-        action = self._label if known is None else known[self._place_in(ActionSet(known))]
+        action = self.label if known is None else known[self.place_in(ActionSet(known))]
         return _Actor(known, lambda populations: [action] * len(populations), rng)
 
-    def _place_in(self, actions: ActionSet) -> int:
-        if (place := actions.place_of(label := plain_action(self._label))) < 0:
+    def place_in(self, actions: ActionSet) -> int:
+        if (place := actions.place_of(label := plain_action(self.label))) < 0:
             raise InputError(f"there is no action {label!r}; give {actions.on_offer}.")
         return place
 
@@ -169,7 +169,7 @@ class FunctionPolicy(Policy):
     name = "the given function"
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
+        self.function = function
 
     def choices(self, data: EvaluationData) -> Choices:
         if not isinstance(store := data.source, Store):
@@ -188,11 +188,11 @@ class FunctionPolicy(Policy):
                 block = part[first : (first := first + count)]
                 is_dense = is_plain and block.weights is None
                 given = block.values.reshape(len(block), -1, block.width) if is_dense else block
-                answers.append(_as_probabilities(self._function(given), len(block), data.actions))
+                answers.append(as_probabilities(self.function(given), len(block), data.actions))
         return _unmasked(self, Table(np.arange(len(store)), np.concatenate(answers)), data)
 
     def actor(self, labels: GetLabels, rng: np.random.Generator) -> Any:
-        return _Actor(labels(), self._function, rng)
+        return _Actor(labels(), self.function, rng)
 
 
 def stands_for_its_model(method: Method) -> Method:
@@ -218,8 +218,8 @@ def as_policy(given: Any, argument: str = "policy") -> Policy:
     if callable(given):
         return FunctionPolicy(given)
     raise InputError(
-        f"{argument} is a {type(given).__name__}; give a fitted MFFQI, mf.Constant(label), "
-        "mf.LOGGED or a function of populations."
+        f"{argument} is a {type(given).__name__}; give a fitted model, mf.Constant(label), "
+        "mf.LOGGED or a function."
     )
 
 
@@ -237,7 +237,7 @@ class _Actor:
         answer = self.function(given)
         if self.actions_ is None:
             return np.array([to_row(each) for each in getattr(answer, "action", answer)])
-        below = _as_probabilities(answer, len(agents), ActionSet(self.actions_)).cumsum(axis=1)
+        below = as_probabilities(answer, len(agents), ActionSet(self.actions_)).cumsum(axis=1)
         draws = self.rng.random((len(agents), 1)) * below[:, -1:]
         return self.actions_[(draws < below).argmax(axis=1)]
 
@@ -255,14 +255,16 @@ def _unmasked(policy: Policy, table: Table, data: EvaluationData) -> Choices:
     return Choices([table], doubts=[doubt])
 
 
-def _as_probabilities(answer: Any, count: int, actions: ActionSet) -> np.ndarray:
+def as_probabilities(
+    answer: Any, count: int, actions: ActionSet, unit: str = "population"
+) -> np.ndarray:
     """(count, A), from a function's probabilities, labels, rows of levers or `Decisions`."""
     labels = actions.region_labels
     try:
         answer = to_numpy(answer.action if isinstance(answer, Decisions) else answer)
     except ValueError:
         raise InputError(
-            "the policy gave rows of different lengths; give a label for each population, or a "
+            f"the policy gave rows of different lengths; give a label for each {unit}, or a "
             f"probability for each of {labels.tolist()}."
         ) from None
     if actions.levers:
@@ -281,7 +283,7 @@ def _as_probabilities(answer: Any, count: int, actions: ActionSet) -> np.ndarray
         return chosen.astype(np.float64)
     if answer.shape != (count, len(labels)):
         raise InputError(
-            f"the policy gave shape {answer.shape} for {count:,} populations; give a label for each, "
+            f"the policy gave shape {answer.shape} for {count:,} {unit}s; give a label for each, "
             f"or a probability for each of {labels.tolist()}."
         )
     table = to_numpy(as_numbers("the policy's answer", answer)).astype(np.float64)

@@ -8,6 +8,7 @@ from mf_scale.envs.acting import actions_of, has_levers, stepper
 from mf_scale.envs.collecting import discounted_returns, steps_that_count
 from mf_scale.envs.simulator import Simulator
 from mf_scale.errors import InputError
+from mf_scale.evaluation.agents.simulated import for_each_agent
 from mf_scale.evaluation.policies import Policy
 from mf_scale.evaluation.results import Estimate, exceeds
 from mf_scale.evaluation.returns import horizon_of
@@ -19,9 +20,9 @@ def roll_out(
     policy: Policy, env: Any, gamma: float, horizon: int | None, episodes: int, seed: int
 ) -> Estimate:
     """Episode k has the same seed for every policy, which pairs them."""
-    actor = policy.actor(
-        lambda: None if has_levers(env) else actions_of(env), np.random.default_rng([seed, 10])
-    )
+    rng = np.random.default_rng([seed, 10])
+    actor = policy.actor(lambda: None if has_levers(env) else actions_of(env), rng)
+    actor = for_each_agent(policy, actor, env, rng)
     left_out = np.zeros(episodes)
     if isinstance(env, Simulator) and not horizon:
         returns = type(env)(gamma).returns(stepper(actor), episodes, env.agents, seed)

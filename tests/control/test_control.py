@@ -1,7 +1,5 @@
 """`MeanFieldControl`, against problems whose best rule is known."""
 
-from copy import copy
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -267,24 +265,6 @@ def test_only_leaving_that_depends_on_the_agent_gets_a_warning():
     log["next_states"][(log["actions"] == "slow") & (log["states"][:, :, 0] > 0.8)] = np.nan
     with pytest.warns(mf.DataWarning, match="Which agents leave"):
         fit(mf.AgentTransitions(**log))
-
-
-def test_the_offline_estimate_is_marked_as_the_models_own(model):
-    with pytest.warns(mf.DataWarning, match="model that the policy was planned in"):
-        found = mf.evaluate(model, mf.AgentTransitions(**roads.arrays()), baseline=mf.LOGGED)
-    assert [found.policy.value, found.baseline.value] == pytest.approx([-5 / 6, -1], abs=0.02)
-    assert (found.trusted, found.low > 0) == (False, True)
-    with pytest.raises(mf.InputError, match="only a MeanFieldControl"):
-        mf.evaluate(mf.Constant("fast"), mf.AgentTransitions(**roads.arrays()), gamma=0)
-
-
-def test_the_offline_estimate_discounts_later_steps(model):
-    patient, planned = copy(model), model.fitted_.planned
-    planned = planned._replace(planner=replace(planned.planner, gamma=0.75))
-    patient.fitted_ = replace(model.fitted_, planned=planned)
-    with pytest.warns(mf.DataWarning, match="model that the policy was planned in"):
-        found = mf.evaluate(patient, mf.AgentTransitions(**roads.arrays()))
-    assert found.value == pytest.approx(-5 / 6 / (1 - 0.75), rel=0.03)  # Every day is alike.
 
 
 @pytest.mark.parametrize(

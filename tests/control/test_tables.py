@@ -146,7 +146,8 @@ def test_a_table_is_fitted_and_answered_by_agent(run):
     written = pd.read_csv("choices.csv", index_col=["day", "car"])
     pd.testing.assert_series_equal(written.action, chosen)
     assert_allclose(written.p_fast, chances.fast, atol=1e-4)
-    assert not json.loads(run("evaluate policy.mf log.csv --json").out)["trusted"]
+    roads.table(60, 90).to_csv("later.csv", index=False)
+    assert not json.loads(run("evaluate policy.mf later.csv --json").out)["trusted"]
     assert "use predict or evaluate" in run("report policy.mf log.csv", 2).err
 
 

@@ -1,0 +1,1 @@
+"""Evaluating policies that give each agent its own action."""
