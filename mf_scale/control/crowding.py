@@ -1,44 +1,42 @@
 """Finds rewards that depend on how many agents are nearby, as in congestion.
 
 Such an effect runs through as many numbers as there are places, which is too many for a few factors.
-But it is the same at every place, so a kernel and one coefficient describe it.
+But it has one form at every place: a scale, times a link of the density nearby.
 """
 
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.regression import JointDesign, StepRegression, normal_equations
 from mf_scale.control.sums import StepSums
-from mf_scale.data.agents import AgentRows
-from mf_scale.data.arrays import to_floats
-from mf_scale.ridge.algebra import identity, least_squares, residuals
+from mf_scale.ridge.algebra import identity, least_squares
 from mf_scale.storage.records import stored
 
 _WIDTHS = 0.14, 0.22, 0.35, 0.55, 0.9  # In deviations of a column.
-_MOST_COLUMNS, _AGENTS, _RIDGE = 4, 1024, 0.01
-_TERMS_PER_ROUND, _BY_ACTION = 2, 0.5
+_MOST_COLUMNS, _DIRECTIONS, _CURVED, _EVALUATIONS = 4, 6, 14, 40
 _LEAST_SCORE = 5.0  # In standard errors, which are clustered by step.
-_DIRECTIONS = 6
+_BY_ACTION = 0.8  # Of the credit. Actions hint at the density, and could get all of it.
+_USUAL_RATE, _USUAL_LINK = 3.3, (0.0, -1.5)
+# A parameter that moves by its spread must explain 0.4% more. The noise would be no guide to that,
+# as most of the error is in the densities.
+_SPREADS, _PENALTY = (1.5, 1.0, 0.1, 0.2), 0.004
 
 
-@stored()
-@dataclass(frozen=True, eq=False)
-class Quadratic:
-    """A reward whose weights on an agent's features are linear in the joint embedding."""
+class SharedReward(ABC):
+    """A reward whose weights on an agent's features depend on the joint embedding."""
 
-    weights: Tensor
-    matrix: Tensor
+    @property
+    def is_curved(self) -> bool:
+        return True
 
+    @abstractmethod
     def own_weights(self, joint: Tensor) -> Tensor:
-        return (self.weights + joint.flatten(1) @ self.matrix.T).view_as(joint)
-
-    def __call__(self, joint: Tensor) -> Tensor:
-        return (joint * self.own_weights(joint)).sum((1, 2))
+        """(m, A, D), like `joint`."""
 
     def removed(self, sums: StepSums) -> StepSums:
         """The sums for the rest of the agents' rewards."""
@@ -50,31 +48,65 @@ class Quadratic:
         return sums._replace(outcomes=outcomes, squares=squares)
 
 
-def nearness(sample: AgentRows, features: AgentFeatures) -> Tensor:
-    """(J, D, D) Gaussian kernels between two agents, as bilinear forms in their features.
+@stored(reward="quadratic")
+@dataclass(frozen=True, eq=False)
+class Quadratic(SharedReward):
+    weights: Tensor
+    matrix: Tensor
 
-    They see the most relevant columns, alone or together. Each comes in three forms: plain, divided by
-    the usual density, which suits its logarithm, and then times the usual reward, which suits sharing.
+    @classmethod
+    def none(cls, sums: StepSums) -> "Quadratic":
+        return cls(zeros := torch.zeros_like(sums.joint[0]).flatten(), zeros.outer(zeros))
+
+    @property
+    def is_curved(self) -> bool:
+        return bool(self.matrix.any())
+
+    def own_weights(self, joint: Tensor) -> Tensor:
+        return (self.weights + joint.flatten(1) @ self.matrix.T).view_as(joint)
+
+
+@stored(reward="crowding")
+@dataclass(frozen=True, eq=False)
+class Crowding(SharedReward):
+    """At each of K anchors, the (A, K) `scales` times the link of the density, less its `usual` value.
+
+    Attributes:
+        whom: (A or 1, A) the actions whose agents count, for an agent with each action.
+        link: p and k of Hill's curve, u^p / (1 + k u^p). It can be a line, a power, nearly a
+            logarithm, a share such as -1 / (u + c), or a threshold.
     """
-    states = to_floats(sample.states[:_AGENTS])
-    standard, own = features.standardised(states), features(states)
-    standard = standard / standard.std(0).clamp_min(1e-6)
-    projection, forms = least_squares(own, identity(own.T)), []
-    rewards = own @ projection @ to_floats(sample.rewards[:_AGENTS]).double().nan_to_num()
-    rewards = (rewards - rewards.quantile(0.02)).relu()
-    columns = features.rates.argsort(descending=True, stable=True)[:_MOST_COLUMNS].tolist()
-    sets = {(k,) for k in columns} | {tuple(columns[:k]) for k in range(2, len(columns) + 1)}
-    for chosen, width in product(sorted(sets), _WIDTHS):
-        points = standard[:, chosen] / width
-        kernel = (-torch.cdist(points, points).square() / 2).clamp_min(-50).exp()
-        smoothed, usual = kernel @ projection.T, kernel.mean(1)
-        forms += [
-            projection * each @ smoothed for each in (1 / usual.mean(), 1 / usual, rewards / usual)
-        ]
-    return torch.stack(forms)
+
+    whom: Tensor
+    kernel: Tensor
+    link: Tensor
+    scales: Tensor
+    usual: Tensor
+    spread: Tensor
+
+    def own_weights(self, joint: Tensor) -> Tensor:
+        return self.scales * (self.felt(joint) - self.usual) @ self.spread
+
+    def felt(self, joint: Tensor) -> Tensor:
+        density = torch.nn.functional.softplus(self.whom @ joint @ self.kernel, 10) + 0.01
+        return 1 / ((-self.link[0] * density.log()).exp() + self.link[1])
 
 
-def fit_step_reward(sums: StepSums, features: AgentFeatures, kernels: Tensor) -> Quadratic:
+class _Anchors:
+    """The features' centres. `spread` turns values there into weights on the features."""
+
+    def __init__(self, features: AgentFeatures) -> None:
+        self.features = features.at_centres()
+        self.spread = least_squares(self.features, identity(self.features.T), 0.01).T.contiguous()
+        places = self.features[:, 1 : 1 + features.columns]
+        self._squares = (places[:, None] - places).square()
+
+    def kernel(self, rates: Tensor) -> Tensor:
+        """(D, K) from an embedding to its Gaussian density at each anchor."""
+        return self.spread.T @ (-self._squares @ rates**2 / 2).clamp_min(-50).exp()
+
+
+def fit_step_reward(sums: StepSums, features: AgentFeatures) -> Quadratic:
     """From whole steps' rewards. It is curved in a few directions, and by the kernels of crowding."""
     flat, design = sums.joint.flatten(1), JointDesign.of(sums.joint, features.blocks)
     centre, shares = flat.mean(0), identity(flat)[:, :: features.width]
@@ -86,6 +118,10 @@ def fit_step_reward(sums: StepSums, features: AgentFeatures, kernels: Tensor) ->
     # Each square has its own prior, and the other products share one for each first direction.
     widths = (2 * first + (first != second)).bincount().tolist()
     products = (along[:, first] * along[:, second] / 3).split(widths, dim=1)
+    anchors, ranked = _Anchors(features), features.rates.argsort(descending=True, stable=True)
+    columns = identity(features.rates)[ranked[:_MOST_COLUMNS]]
+    sets = product([*columns, *columns.cumsum(0)[1:]], _WIDTHS)
+    kernels = torch.stack([anchors.kernel(each / width) for each, width in sets]) @ anchors.spread
     crowds = (means @ kernels * means).sum(2).T
     scales = 3 * crowds.std(0).clamp_min(1e-6)
     blocks = [*design.blocks, *products, *(crowds / scales).split(1, dim=1)]
@@ -98,78 +134,84 @@ def fit_step_reward(sums: StepSums, features: AgentFeatures, kernels: Tensor) ->
     return Quadratic(weights + (fit.intercept + centre @ matrix @ centre) * shares.sum(1), matrix)
 
 
-def fit_crowding(sums: StepSums, kernels: Tensor, rivals: Tensor) -> Quadratic:
-    """There is none, unless a term explains more of the rewards than some (n, K) rival factors do.
+def fit_crowding(sums: StepSums, features: AgentFeatures, rivals: Tensor) -> SharedReward:
+    """By least squares. There is none, unless it explains rewards that (n, K) rival factors do not."""
+    joint, mean, anchors = sums.joint, sums.joint.mean(0), _Anchors(features)
+    smooth = anchors.features[:, features.smoothest(_CURVED)][:, 1:]
 
-    All terms take the sign of the first, which says whether crowds repel or attract.
-    Terms of opposite signs could cancel within the log, and not outside it.
-    """
-    shares, terms = sums.joint[:, :, 0], list[Tensor]()
-    gram = torch.tensordot(sums.counts, sums.grams, 1) / len(shares)
-    signs = [-1, 1]
-    # The rivals may be crowding too, so they are left out once it is found.
-    for factors in (torch.cat([shares, rivals], dim=1), shares):
-        regression = _Regression(sums, factors)
-        changes = residuals(factors, sums.joint.flatten(1)).view_as(sums.joint)
-        matrix, left = regression.fit(terms)
-        for _ in range(_TERMS_PER_ROUND):
-            if (best := _best_term(changes, gram, left, kernels, signs)) is None:
-                break
-            signs = [best[0]]
-            matrix, left = regression.fit(terms := [*terms, best[0] * best[1]])
-        if not terms:
-            break
-    return Quadratic(-matrix @ sums.joint.mean(0).flatten(), matrix)
+    def crowding(whom: Tensor, rates: Tensor, link: Tensor, who: Tensor, tilt: Tensor) -> Crowding:
+        kernel, scales = anchors.kernel(rates), who[:, None] * (smooth @ tilt).exp()
+        typical = (whom @ mean @ kernel @ anchors.spread * mean).sum().clamp_min(1e-4)
+        found = Crowding(whom, kernel / typical, link.exp(), scales, scales, anchors.spread)
+        return replace(found, usual=found.felt(mean))
+
+    # All agents, or those with one action, feel everyone, those with their own action, or with one.
+    whos = torch.cat([torch.ones_like(mean.T[:1]), same := identity(mean.T)])
+    whoms, flat = [whos[:1], same, *same[:, None]], torch.zeros_like(smooth[0])
+    rates, link = _USUAL_RATE * features.rates / features.rates.max(), mean.new_tensor(_USUAL_LINK)
+    terms = [crowding(whom, rates, link, whos[0], flat).own_weights(joint) for whom in whoms]
+    scores = _Regression(sums, torch.cat([joint[:, :, 0], rivals], dim=1)).products(terms, whos)[0]
+    if (scores.sum(0).abs() <= _LEAST_SCORE * scores.std(0) * len(scores) ** 0.5 + 1e-6).all():
+        return Quadratic.none(sums)
+    regression = _Regression(sums, torch.ones_like(joint[:, :1, 0]))
+    gains = regression.fit(terms, whos)[1]
+    gains[1:] *= _BY_ACTION
+    whom, who = divmod(int(gains.argmax()), len(whos))
+    usual, spreads = (rates, link, whos[who], flat), list(map(mean.new_tensor, _SPREADS))
+    # It starts wide, as a narrow kernel has no slope in a column of flags.
+    steps = [-0.65 * rates / spreads[0], *map(torch.zeros_like, usual[1:])]
+
+    def cost() -> Tensor:
+        tried = [each.detach().requires_grad_() for each in steps]
+        found = crowding(whoms[whom], *map(torch.addcmul, usual, spreads, tried))
+        # The scale's priors are Cauchy's, so it stays flat unless the log insists.
+        prior = (
+            torch.cat(tried[:2]).square().sum() + 2 * torch.cat(tried[2:]).square().log1p().sum()
+        )
+        value = 10 * (
+            _PENALTY * prior - regression.fit([found.own_weights(joint)], whos[:1])[1].log()
+        )
+        for each, slope in zip(steps, torch.autograd.grad(value, tried), strict=True):
+            each.grad = slope
+        return value.detach()
+
+    torch.optim.LBFGS(steps, max_iter=_EVALUATIONS, line_search_fn="strong_wolfe").step(cost)
+    found = crowding(whoms[whom], *map(torch.addcmul, usual, spreads, steps))
+    return replace(
+        found, scales=found.scales * regression.fit([found.own_weights(joint)], whos[:1])[0]
+    )
 
 
 class _Regression:
-    """Of the agents' rewards on terms of crowding, and on their features times some factors."""
+    """Of the agents' rewards on their features times some (n, K) factors."""
 
     def __init__(self, sums: StepSums, factors: Tensor) -> None:
-        self._sums, self._factors, self._counts = sums, factors, sums.counts[:, None, None]
+        self._grams, self._factors, self._counts = sums.grams, factors, sums.counts[:, None, None]
         weighted = factors * sums.counts[:, None].sqrt()
         system, _ = normal_equations(weighted, sums.grams, sums.grams[..., :1])
         self._inverse = torch.linalg.inv(system + identity(system))
+        rewards = self._counts * sums.outcomes[..., 0]
+        self._left = rewards - self._moments(self._explained(rewards))
 
-    def fit(self, terms: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """The terms' sum with weights of zero or more, and (n, A, D) sums of features times residuals."""
-        joint, rewards = self._sums.joint, self._counts * self._sums.outcomes[..., 0]
-        rewards = rewards - self._moments(self._explained(rewards))
-        if not terms:
-            return joint.new_zeros(joint[0].numel(), joint[0].numel()), rewards
-        changes = (joint - joint.mean(0)).flatten(1)
-        felt = [(changes @ term.T).view_as(joint) for term in terms]
-        design = torch.stack([each - self._explained(self._moments(each)) for each in felt])
-        fitted = torch.stack([self._moments(each) for each in design])
-        gram = design.flatten(1) @ fitted.flatten(1).T
-        lower = torch.linalg.cholesky(gram + (_RIDGE * gram.diag() + 1e-9).diag())
-        sides = torch.linalg.solve(lower, design.flatten(1) @ rewards.flatten())
-        sizes = torch.from_numpy(nnls(lower.T.numpy(), sides.numpy())[0])
-        left = rewards - torch.tensordot(sizes, fitted, 1)
-        return torch.tensordot(sizes, torch.stack(terms), 1), left
+    def fit(self, terms: list[Tensor], whos: Tensor) -> tuple[Tensor, Tensor]:
+        """The coefficient of each term alone, for each set of actions, and the squares that it explains."""
+        scores, sizes = (each.sum(0) for each in self.products(terms, whos))
+        return scores / (sizes + 1e-6), scores**2 / (sizes + 1e-6)
+
+    def products(self, terms: list[Tensor], whos: Tensor) -> Tensor:
+        """Each step's sums of what the terms add to the regression: times the residuals, and squared."""
+        found = []
+        for term in terms:
+            moments = self._moments(changes := term - term.mean(0))
+            added = changes - self._explained(moments)
+            found.append((added * torch.stack([self._left, moments])).sum(3) @ whos.T)
+        return torch.cat(found, dim=2)
 
     def _moments(self, weights: Tensor) -> Tensor:
-        return self._counts * (self._sums.grams @ weights[..., None])[..., 0]
+        return self._counts * (weights[:, :, None] @ self._grams)[:, :, 0]
 
     def _explained(self, moments: Tensor) -> Tensor:
         """Each step's weights on the features, as the factors predict them."""
         sides = torch.einsum("nk,nad->akd", self._factors, moments)
         weights = (self._inverse @ sides.flatten(1)[..., None]).view_as(sides)
         return torch.einsum("nk,akd->nad", self._factors, weights)
-
-
-def _best_term(
-    changes: Tensor, gram: Tensor, left: Tensor, kernels: Tensor, signs: list[int]
-) -> tuple[int, Tensor] | None:
-    """Agents feel everyone, or only those who take their own action. That may hold for one action alone."""
-    same, best, most = identity(changes.mT), None, 0.0
-    for kernel, whom in product(kernels, (torch.ones_like(same), same)):
-        tried = whom @ changes @ kernel.T
-        scores, sizes = (tried * left).sum(2), torch.einsum("nad,ade,nae->a", tried, gram, tried)
-        for who in (same.sum(0), *same):
-            total, error = (scores @ who).sum(), (scores @ who).std() * len(scores) ** 0.5
-            # Actions hint at the density, and could get its credit.
-            gain = float(total**2 / (sizes @ who + 1e-6)) * (_BY_ACTION if whom is same else 1)
-            if total.abs() > _LEAST_SCORE * error and gain > most and int(total.sign()) in signs:
-                best, most = (int(total.sign()), who[:, None] * whom, kernel), gain
-    return None if best is None else (best[0], torch.kron(*best[1:]))

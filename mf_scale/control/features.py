@@ -104,6 +104,10 @@ class AgentFeatures:
     def __call__(self, states: Tensor) -> Tensor:
         return self.raw(states) @ self.whitening
 
+    def at_centres(self) -> Tensor:
+        linear = torch.nn.functional.pad(self.centres / self.rates, (1, 0), value=1.0)
+        return torch.cat([linear, _matern(self.centres, self.centres)], dim=1) @ self.whitening
+
     def standardised(self, states: Tensor) -> Tensor:
         return squash((states - self.centre) / self.scales)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mf_scale.control.calibration import Calibration
 from mf_scale.control.coupling import Index, factors, find_indices
-from mf_scale.control.crowding import Quadratic, fit_crowding, fit_step_reward
+from mf_scale.control.crowding import Quadratic, SharedReward, fit_crowding, fit_step_reward
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.regression import RIDGE, fit_effects, normal_equations
 from mf_scale.control.sums import StepSums
@@ -40,11 +40,11 @@ class FlowModel:
     indices: list[Index]
     weights: Tensor
     doubts: Tensor
-    quadratic: Quadratic
+    quadratic: SharedReward
 
     @property
     def is_coupled(self) -> bool:
-        return bool(self.indices) or bool(self.quadratic.matrix.any())
+        return bool(self.indices) or self.quadratic.is_curved
 
     def __call__(self, joint: Tensor, felt: Tensor) -> tuple[Tensor, Tensor]:
         """The rewards and the next embeddings, if the agents in `joint` feel those in `felt`."""
@@ -71,28 +71,26 @@ class Effects(NamedTuple):
 
     calibration: Calibration
     indices: list[Index]
-    quadratic: Quadratic
+    quadratic: SharedReward
     has_rewards: bool
     noise: Tensor
 
     @classmethod
-    def fit(
-        cls, sums: StepSums, features: AgentFeatures, kernels: Tensor, has_rewards: bool
-    ) -> "Effects":
+    def fit(cls, sums: StepSums, features: AgentFeatures, has_rewards: bool) -> "Effects":
         noise = sums.without_factors(slice(None))[1].diagonal().clamp_min(1e-4).sqrt()
         if len(sums.counts) < FEWEST_STEPS and has_rewards:
-            zeros = torch.zeros_like(sums.joint[0]).flatten()
-            nothing = Quadratic(zeros, zeros.outer(zeros))
-            return cls(Calibration.none(sums), [], nothing, has_rewards=True, noise=noise)
+            return cls(
+                Calibration.none(sums), [], Quadratic.none(sums), has_rewards=True, noise=noise
+            )
         calibration = Calibration.fit(sums)
         calibrated = calibration(sums)
         indices = find_indices(calibrated, features, has_rewards)
         if has_rewards:
             rival = factors(indices, calibrated.joint)[:, 1:2]
-            quadratic = fit_crowding(calibrated, kernels, torch.cat([rival, rival**2], dim=1))
+            quadratic = fit_crowding(calibrated, features, torch.cat([rival, rival**2], dim=1))
         else:
-            quadratic = fit_step_reward(sums, features, kernels)
-        if has_rewards and quadratic.matrix.any():
+            quadratic = fit_step_reward(sums, features)
+        if has_rewards and quadratic.is_curved:
             # What crowding misses would pass for more factors, which mislead outside the log.
             # So another must be strong, and either change how agents move or be the actions' shares.
             least = _LEAST_BESIDE_CROWDING * float(indices[0].strength) if indices else 0

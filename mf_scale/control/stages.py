@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from mf_scale.control.behaviour import UNVARIED, Variation, logging_rule
-from mf_scale.control.crowding import nearness
 from mf_scale.control.effects import OwnEffects
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.leaving import reward_after_leaving
@@ -176,12 +174,8 @@ class ControlStages:
                     raise self.checkpoint.refusal("the data's cells")
         return {}
 
-    @cached_property
-    def _kernels(self) -> Tensor:
-        return nearness(self.sample.agents, self._scaling.features)
-
     def _effects_in(self, sums: StepSums) -> Effects:
-        return Effects.fit(sums, self._scaling.features, self._kernels, self.data.has_agent_rewards)
+        return Effects.fit(sums, self._scaling.features, self.data.has_agent_rewards)
 
     def _flow(self, advance: Advance) -> FlowModel:
         equations = self._effects.equations(self._sums)

@@ -247,7 +247,7 @@ class MeanFieldControl(ReportingModel):
             "model": {
                 "features": fitted.features.width,
                 "indices": len(model.indices) if model else 0,
-                "has_crowding": bool(model and fitted.effects and model.quadratic.matrix.any()),
+                "has_crowding": bool(model and fitted.effects and model.quadratic.is_curved),
             },
             "policy": policy,
         }

@@ -58,6 +58,7 @@ def _control(policy: Tree) -> None:
     planned, planner = policy["planned"], policy["planned"]["planner"]
     del planner["agents"], planner["shares"]  # Logged agents, which only the planning needed.
     _indices(planner["model"])
+    planner["model"]["quadratic"]["reward"] = "quadratic"
     actions, cap = len(planner["model"]["doubts"]), planner.pop("cap")
     costs, planned["budget"] = (
         (cap["costs"].tolist(), cap["budget"]) if cap else ([0.0] * actions, None)
