@@ -64,6 +64,7 @@ nav:
           - guide/steer/simulators.md
       - Target individuals:
           - guide/target/control.md
+          - guide/target/value.md
           - guide/target/limits.md
       - Use the kernel engine:
           - guide/engine/ridge.md

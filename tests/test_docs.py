@@ -14,6 +14,7 @@ from mf_scale.envs.simulator import Simulator
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.policy.explanation import Explanation
 from mf_scale.policy.greedy import Decisions
+from mf_scale.report.agents.assessment import AgentAssessment
 from mf_scale.report.assessment import Assessment
 from mf_scale.two_sample.permutation import MMDTest
 
@@ -23,7 +24,15 @@ PAGES = [README, ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 EXAMPLE = re.compile(r"```python\n(.*?)```", re.DOTALL)
 RESULTS = {
     kind.__name__: kind
-    for kind in (Assessment, Decisions, Evaluation, Explanation, MMDTest, Simulator)
+    for kind in (
+        AgentAssessment,
+        Assessment,
+        Decisions,
+        Evaluation,
+        Explanation,
+        MMDTest,
+        Simulator,
+    )
 }
 PLOTS = [f"mf.plots.{name}" for name in mf.plots.__all__]
 WITH_EXAMPLES = [f"mf.{name}" for name in mf.__all__] + PLOTS

@@ -81,8 +81,11 @@ def report(
 ) -> None:
     """Write that comparison, with pictures of what the policy does, as one HTML page."""
     flags.require_new_file(out, model, data, table.steps)
-    policy = flags.load_policy(model, only_mffqi=True)
-    log = read_batch(data, table, options.memory, policy.fitted_.schema)
+    policy = flags.load_policy(model)
+    if isinstance(policy, mf.Rule):
+        raise mf.InputError(f"{model} holds Rule; use predict or evaluate with it.")
+    read = read_agent_log if isinstance(policy, mf.MeanFieldControl) else read_batch
+    log = read(data, table, options.memory, policy.fitted_.schema)
     result = mf.assess(policy, log, **vars(options), progress=output.progress)
     result.save(out)
     output.show(

@@ -4,6 +4,7 @@ from mf_scale.evaluation.results import Evaluation
 from mf_scale.report.experiment import Experiment
 
 DEPLOY, DO_NOT_DEPLOY, LOG_MORE = "deploy", "do not deploy", "log more"
+_LEARNED = "the learned policy"
 
 
 def decide(comparisons: list[Evaluation]) -> str:
@@ -15,7 +16,12 @@ def decide(comparisons: list[Evaluation]) -> str:
     return DEPLOY if gain.low > 0 else LOG_MORE
 
 
-def advise(comparisons: list[Evaluation], experiment: Experiment | None, noise_share: float) -> str:
+def advise(
+    comparisons: list[Evaluation],
+    experiment: Experiment | None,
+    noise_share: float,
+    name: str = _LEARNED,
+) -> str:
     """`noise_share` is the part of the first gain's variance that more transitions would leave."""
     if experiment:
         said = f"Log more before you decide. {experiment}"
@@ -25,10 +31,10 @@ def advise(comparisons: list[Evaluation], experiment: Experiment | None, noise_s
             return f"{said} Observe more agents too, as their sampling noise hides any gain."
         return said
     if comparisons[0].high < 0:
-        return "Do not deploy the learned policy. Keep the present one."
+        return f"Do not deploy {name}. Keep the present one."
     if winners := _winners(comparisons):
-        return f"Do not deploy the learned policy: {_name(_best(winners))} does better."
-    return "Deploy the learned policy."
+        return f"Do not deploy {name}: {_name(_best(winners))} does better."
+    return f"Deploy {name}."
 
 
 def _winners(comparisons: list[Evaluation]) -> list[Evaluation]:
@@ -36,24 +42,33 @@ def _winners(comparisons: list[Evaluation]) -> list[Evaluation]:
     return [each for each in comparisons[1:] if each.trusted and each.high < 0]
 
 
-def verdict(comparisons: list[Evaluation], actions: int) -> str:
+def verdict(
+    comparisons: list[Evaluation], actions: int, name: str = _LEARNED, kind: str = "constant action"
+) -> str:
+    """The first gain is over the present policy, and the rest over some of `actions` rivals."""
     gain, *constants = comparisons
     if gain.doubts:
-        return " ".join(["The log cannot tell what the learned policy is worth.", *gain.doubts])
-    return f"The learned policy {against_the_log(gain)}. {_about_constants(constants, actions)}"
+        return " ".join([f"The log cannot tell what {name} is worth.", *gain.doubts])
+    return (
+        f"{capitalised(name)} {against_the_log(gain)}. {_about_constants(constants, actions, kind)}"
+    )
 
 
 def against_the_log(gain: Evaluation) -> str:
     """What a policy with this gain does, in words."""
     if gain.low > 0:
-        return f"beats the logging policy, by {gain.figures()}"
+        return f"beats {_name(gain)}, by {gain.figures()}"
     said = "is worse" if gain.high < 0 else "is not clearly better or worse"
-    return f"{said} than the logging policy: it gains {gain.figures()}"
+    return f"{said} than {_name(gain)}: it gains {gain.figures()}"
 
 
-def _about_constants(constants: list[Evaluation], actions: int) -> str:
+def capitalised(name: str) -> str:
+    return name[0].upper() + name[1:]
+
+
+def _about_constants(constants: list[Evaluation], actions: int, kind: str) -> str:
     if not (judged := [each for each in constants if each.trusted]):
-        return "The log cannot judge any constant action."
+        return f"The log cannot judge any {kind}."
     best, top = _best(judged), _best(constants)
     losses = [each for each in judged if each.high < 0]
     rivals = [each for each in judged if each.low <= 0]
@@ -67,9 +82,9 @@ def _about_constants(constants: list[Evaluation], actions: int) -> str:
             said += f", but is not clearly better than {_name(_best(rivals))}."
         else:
             which = "" if len(judged) == actions else " that could be judged"
-            said = f"It beats every constant action{which}. {said}, the best of them."
+            said = f"It beats every {kind}{which}. {said}, the best of them."
     if top.doubts:
-        said += f" The highest estimate for a constant action, {_name(top)}, cannot be trusted."
+        said += f" The highest estimate for a {kind}, {_name(top)}, cannot be trusted."
     return said
 
 

@@ -1,20 +1,27 @@
 """`assess`: a model beside the logging policy, every constant action and a simple rule, with a verdict."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
+from mf_scale.data.agents import AgentTransitions
 from mf_scale.data.labels import Constant
 from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions
 from mf_scale.embedding.embedded import Embedded
 from mf_scale.errors import InputError
 from mf_scale.estimators.mffqi import MFFQI
+from mf_scale.evaluation.agents.evaluate import log_for
 from mf_scale.evaluation.data import EvaluationData
+from mf_scale.evaluation.evaluate import discounting, require_no_leaving
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import Methods, prepared
-from mf_scale.evaluation.policies import ConstantPolicy, Logged
+from mf_scale.evaluation.policies import ConstantPolicy, Logged, as_policy
+from mf_scale.report.agents.assessment import assess_agents
 from mf_scale.report.distilling import distil
 from mf_scale.report.findings import Findings
+from mf_scale.runtime.options import checked_seed
 from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import explaining_exhaustion
@@ -44,23 +51,26 @@ class Assessment(Findings):
 
 @explaining_exhaustion()
 def assess(
-    model: MFFQI,
-    data: Transitions | Embedded,
+    model: Any,
+    data: Transitions | Embedded | AgentTransitions,
     *,
     gamma: float | None = None,
     horizon: int | None = None,
     outliers: str | None = None,
+    leaving: float | str | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
     memory: float | str = "auto",
     progress: bool = False,
-) -> Assessment:
+) -> Any:
     """Evaluate a model on a log, against the logging policy, each constant action and a simple rule.
 
-    The arguments are those of `evaluate`. `mf.plots` draws the result.
+    The arguments are those of `evaluate`. `mf.plots` draws the result. On `AgentTransitions`, the
+    model may be a `MeanFieldControl`, a constant or a function.
 
     Returns:
-        The decision, its reasons, and the estimates behind it.
+        The decision, its reasons, and the estimates behind it: an `Assessment`, or on
+        `AgentTransitions` an `AgentAssessment`.
 
     Example:
         >>> log = mf.collect(mf.envs.make("herding", agents=200), n=160, length=10)  # At random.
@@ -68,10 +78,15 @@ def assess(
         >>> report.decision
         'deploy'
     """
+    require_no_leaving(leaving, data)
+    if isinstance(data, AgentTransitions):
+        given, seed = as_policy(model, "model"), checked_seed(seed)
+        gamma = discounting([given], data, gamma, horizon)[0]
+        return assess_agents(given, log_for([given], data, gamma, outliers, leaving, seed))
     if not isinstance(model, MFFQI) or not isinstance(data, Transitions | Embedded):
         raise InputError(
             f"assess got a {type(model).__name__} and a {type(data).__name__}; give a fitted MFFQI, "
-            "and mf.Transitions or an embedded batch."
+            "and mf.Transitions or an embedded batch. A MeanFieldControl takes mf.AgentTransitions."
         )
     policy = model.__policy__()
     log = prepared(

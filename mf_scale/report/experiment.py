@@ -47,13 +47,7 @@ class Experiment(NamedTuple):
         # Sampling noise can pass for exploration, and a doubt suggests that it has.
         added = _ADDED if explored < _ENOUGH_EXPLORATION or not gain.trusted else 0.0
         raised = explored + added * (1 - explored)
-        # What a doubted gain is worth is unknown, and the doubt needs a much better model.
-        reach = (
-            (gain.high - gain.low) / 2 / abs(gain.value)
-            if gain.value and gain.trusted
-            else math.inf
-        )
-        growth = float(np.clip(_FOR_POWER * reach**2, _LEAST_GROWTH, _MOST_GROWTH))
+        growth = growth_for(gain)
         # Exploring sharpens only a part of the estimate.
         worth = _information(max(explored, raised / 2), count) / _information(raised, count)
         episodes, steps = _shape((growth - 1) * rows * worth, data)
@@ -75,6 +69,15 @@ class Experiment(NamedTuple):
             f"also make the logging policy look worse, so take {_rounded(self.handicap):,g} off the "
             "next gain."
         )
+
+
+def growth_for(gain: Evaluation) -> float:
+    """How many times as much a log must tell to settle this comparison."""
+    # What a doubted gain is worth is unknown, and the doubt needs a much better model.
+    reach = (
+        (gain.high - gain.low) / 2 / abs(gain.value) if gain.value and gain.trusted else math.inf
+    )
+    return float(np.clip(_FOR_POWER * reach**2, _LEAST_GROWTH, _MOST_GROWTH))
 
 
 def _information(exploration: float, actions: int) -> float:

@@ -1,5 +1,6 @@
 """What an assessment found, as figures and in words."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 from textwrap import indent
@@ -13,25 +14,127 @@ from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import Methods
 from mf_scale.evaluation.policies import Choices, Table
 from mf_scale.evaluation.results import Evaluation
-from mf_scale.report.advice import DEPLOY, LOG_MORE, advise, against_the_log, decide, verdict
+from mf_scale.report.advice import (
+    DEPLOY,
+    LOG_MORE,
+    advise,
+    against_the_log,
+    capitalised,
+    decide,
+    verdict,
+)
 from mf_scale.report.experiment import Experiment
 from mf_scale.report.sample import ReportSample
 
 
-@dataclass(frozen=True, eq=False)
-class Findings:
-    """All that `mf.assess` gives, and that its plots and page show. `Assessment` lists what is public."""
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Comparison(ABC):
+    """A policy beside simpler ones, whether it acts on whole populations or on each agent."""
 
     learned: Evaluation
     comparisons: list[Evaluation]
+    rule: Rule | str | None = None
+    rule_gain: Evaluation | None = None
+    gain_over_rule: Evaluation | None = None
+
+    @property
+    @abstractmethod
+    def decision(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def advice(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def verdict(self) -> str: ...
+
+    @property
+    def outlook(self) -> str:
+        return ""
+
+    @property
+    def gain_heading(self) -> str:
+        return f"{capitalised(self.learned.name)}'s gain"
+
+    @property
+    def rule_verdict(self) -> str:
+        """Whether the rule alone is worth deploying, in words."""
+        if (gain := self.rule_gain) is None or (over := self.gain_over_rule) is None:
+            return (
+                "There is no simple rule, as an embedded batch does not keep the data's own units; "
+                "give the log itself to get one."
+            )
+        if gain.doubts:
+            return " ".join(["The log cannot tell what this rule is worth.", *gain.doubts])
+        rest = f" {self.gain_heading} over it is {over.figures()}." if over.trusted else ""
+        return f"This rule {against_the_log(gain)}.{rest}"
+
+    @property
+    def methods(self) -> str:
+        """The learned policy's, and any other that a rival needed."""
+        own = self.learned.method
+        others = {each.method for each, _ in self.rows if not own.startswith(each.method)}
+        return "; some rivals by ".join([own, *sorted(others)])
+
+    @property
+    def values(self) -> list[Evaluation]:
+        """The model's, the logging policy's and the constant actions'."""
+        return [self.learned, *(each.baseline for each in self.comparisons if each.baseline)]
+
+    @property
+    def rows(self) -> list[tuple[Evaluation, Evaluation | None]]:
+        """The `values` and then the rule's, each with the model's gain over it."""
+        gains = filter(None, [*self.comparisons, self.gain_over_rule])
+        return [(self.learned, None), *((each.baseline, each) for each in gains if each.baseline)]
+
+    @property
+    def doubts(self) -> list[str]:
+        return [*dict.fromkeys(doubt for each, _ in self.rows for doubt in each.doubts)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON."""
+        return {
+            "decision": self.decision,
+            "advice": self.advice,
+            "verdict": self.verdict,
+            **self.learned.to_dict(),
+            "comparisons": [each.to_dict() for each in self.comparisons],
+            "rule": {
+                "text": self.rule and str(self.rule),
+                "verdict": self.rule_verdict,
+                "gain": self.rule_gain and self.rule_gain.to_dict(),
+                "gain_over_rule": self.gain_over_rule and self.gain_over_rule.to_dict(),
+            },
+        }
+
+    def __str__(self) -> str:
+        rows = [("", "Value (95% interval)", self.gain_heading)]
+        for each, gain in self.rows:
+            name = each.name if each.trusted else f"{each.name} *"
+            rows.append((name, each.figures(), gain.figures() if gain else ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        notes = ["", "* Cannot be trusted.", *self.doubts] if self.doubts else []
+        rule = ["The simple rule:", indent(str(self.rule), "  ")] if self.rule else []
+        notes += ["", *rule, self.rule_verdict]
+        lead = filter(None, [self.advice, self.verdict, self.outlook])
+        method = f"By {self.methods}."
+        return "\n".join([*lead, "", *table, *notes, "", self.learned.horizon, method])
+
+    __repr__ = __str__
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Findings(Comparison):
+    """All that `mf.assess` finds for an `MFFQI`. `Assessment` lists what is public."""
+
     policy: LearnedPolicy
     choices: Choices
     data: EvaluationData
     fitted: Methods
     noise_share: float = 0.0
     rule: Rule | None = None
-    rule_gain: Evaluation | None = None
-    gain_over_rule: Evaluation | None = None
 
     @property
     def decision(self) -> str:
@@ -50,19 +153,6 @@ class Findings:
     def verdict(self) -> str:
         """The reasons for the decision."""
         return verdict(self.comparisons, len(self.data.labels))
-
-    @property
-    def rule_verdict(self) -> str:
-        """Whether the rule alone is worth deploying, in words."""
-        if (gain := self.rule_gain) is None or (over := self.gain_over_rule) is None:
-            return (
-                "There is no simple rule, as an embedded batch does not keep the data's own units; "
-                "give the log itself to get one."
-            )
-        if gain.doubts:
-            return " ".join(["The log cannot tell what this rule is worth.", *gain.doubts])
-        rest = f" The learned policy's gain over it is {over.figures()}." if over.trusted else ""
-        return f"This rule {against_the_log(gain)}.{rest}"
 
     @cached_property
     def experiment(self) -> Experiment | None:
@@ -90,63 +180,14 @@ class Findings:
             f"best policy gains over random actions. What would help most is {forecast['would_help_most']}."
         )
 
-    @property
-    def methods(self) -> str:
-        """The learned policy's, and any other that a rival needed."""
-        own = self.learned.method
-        others = {each.method for each, _ in self.rows if not own.startswith(each.method)}
-        return "; some rivals by ".join([own, *sorted(others)])
-
-    @property
-    def values(self) -> list[Evaluation]:
-        """The model's, the logging policy's and the constant actions'."""
-        return [self.learned, *(each.baseline for each in self.comparisons if each.baseline)]
-
-    @property
-    def rows(self) -> list[tuple[Evaluation, Evaluation | None]]:
-        """The `values` and then the rule's, each with the model's gain over it."""
-        gains = filter(None, [*self.comparisons, self.gain_over_rule])
-        return [(self.learned, None), *((each.baseline, each) for each in gains if each.baseline)]
-
-    @property
-    def doubts(self) -> list[str]:
-        return [*dict.fromkeys(doubt for each, _ in self.rows for doubt in each.doubts)]
-
     @cached_property
     def sample(self) -> ReportSample:
         return ReportSample.of(self.policy, self.data)
 
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON."""
-        return {
-            "decision": self.decision,
-            "advice": self.advice,
-            "verdict": self.verdict,
+        return super().to_dict() | {
             "experiment": self.experiment and self.experiment._asdict(),
             "gamma": self.data.gamma,
             **({"steps": self.data.horizon} if self.data.horizon else {}),
-            **self.learned.to_dict(),
-            "comparisons": [each.to_dict() for each in self.comparisons],
-            "rule": {
-                "text": self.rule and str(self.rule),
-                "verdict": self.rule_verdict,
-                "gain": self.rule_gain and self.rule_gain.to_dict(),
-                "gain_over_rule": self.gain_over_rule and self.gain_over_rule.to_dict(),
-            },
         }
-
-    def __str__(self) -> str:
-        rows = [("", "Value (95% interval)", "The learned policy's gain")]
-        for each, gain in self.rows:
-            name = each.name if each.trusted else f"{each.name} *"
-            rows.append((name, each.figures(), gain.figures() if gain else ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        notes = ["", "* Cannot be trusted.", *self.doubts] if self.doubts else []
-        rule = ["The simple rule:", indent(str(self.rule), "  ")] if self.rule else []
-        notes += ["", *rule, self.rule_verdict]
-        lead = filter(None, [self.advice, self.verdict, self.outlook])
-        method = f"By {self.methods}."
-        return "\n".join([*lead, "", *table, *notes, "", self.learned.horizon, method])
-
-    __repr__ = __str__

@@ -1,6 +1,6 @@
 """The pictures of an assessment, as matplotlib figures. Call `savefig`, as pyplot does not know them.
 
-All their examples use the `report` that the example of `mf.assess` makes.
+Most examples use the `report` that the example of `mf.assess` makes.
 
 Example:
     >>> mf.plots.values(report).savefig("values.png")
@@ -10,7 +10,7 @@ Example:
 
 from itertools import cycle
 from textwrap import fill
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib import colormaps
@@ -20,12 +20,24 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from mf_scale.errors import InputError
+from mf_scale.report.agents.findings import AgentFindings
 from mf_scale.report.course import Course
-from mf_scale.report.findings import Findings
+from mf_scale.report.findings import Comparison, Findings
 from mf_scale.report.lags import effects_by_lag
 from mf_scale.runtime.text import on_one_line
 
-__all__ = ["columns", "convergence", "coverage", "effects", "episodes", "populations", "values"]
+__all__ = [
+    "budgets",
+    "columns",
+    "convergence",
+    "coverage",
+    "effects",
+    "episodes",
+    "populations",
+    "values",
+]
+
+Kind = TypeVar("Kind", bound=Comparison)
 
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000")
@@ -38,7 +50,7 @@ _WIDTH, _MOST_ACTIONS, _MOST_TRAITS, _LONGEST_LABEL = 8, 12, 9, 36
 _FEWEST_RUNS = 10  # A forecast stops when fewer are left.
 
 
-def values(assessment: Findings) -> Figure:
+def values(assessment: Comparison) -> Figure:
     """Draw each policy's value and interval.
 
     Returns:
@@ -48,7 +60,7 @@ def values(assessment: Findings) -> Figure:
         >>> [row.get_text() for row in mf.plots.values(report).axes[0].get_yticklabels()][:2]
         ['the learned policy', 'the logging policy']
     """
-    results = [each for each, _ in _checked(assessment).rows]
+    results = [each for each, _ in _checked(assessment, Comparison).rows]
     figure, (axes,) = _figure(0.9 + 0.36 * len(results))
     for row, each in enumerate(results):
         colour = _GREY if each.doubts else _COLOURS[0] if row == 0 else _INK
@@ -62,7 +74,41 @@ def values(assessment: Findings) -> Figure:
         axes.set_xlim(max(left, min(ends) - room), min(right, max(ends) + room))
     axes.axvline(results[0].value, color=_COLOURS[0], lw=0.6)
     _name_rows(axes, [_shown(k.name) + ("" if k.trusted else " (untrusted)") for k in results])
-    axes.set_xlabel("Expected discounted return, with its 95% interval")
+    what = (
+        "Value per agent" if isinstance(assessment, AgentFindings) else "Expected discounted return"
+    )
+    axes.set_xlabel(f"{what}, with its 95% interval")
+    return figure
+
+
+def budgets(assessment: AgentFindings) -> Figure:
+    """Draw what a `MeanFieldControl` gains over doing nothing at each budget, as a Qini curve does.
+
+    Returns:
+        A figure of the assessment's `curve`. Points that cannot be trusted are hollow.
+
+    Example:
+        >>> need, treated = np.random.default_rng(0).normal(size=(2, 500))
+        >>> trial = mf.AgentTransitions(need[:, None], treated > 0, (treated > 0) * need)
+        >>> model = mf.MeanFieldControl(costs={True: 1}, budget=0.2).fit(trial)
+        >>> mf.plots.budgets(mf.assess(model, trial)).axes[0].get_xlabel()
+        'Budget per agent'
+    """
+    if (curve := _checked(assessment, AgentFindings).curve) is None:
+        raise InputError("the policy has no costs; fit a MeanFieldControl with costs and a budget.")
+    figure, (axes,) = _figure(4)
+    colour, label = _COLOURS[0], "the learned policy, with its 95% interval"
+    axes.fill_between(curve.budget, curve.low, curve.high, color=colour, alpha=0.2, lw=0)
+    axes.plot(curve.budget, curve.gain, color=colour, lw=2, label=label)
+    faces = np.where(curve.trusted, colour, "white")
+    axes.scatter(curve.budget, curve.gain, 25, faces, edgecolors=colour, zorder=3)
+    axes.plot(
+        curve.budget, curve.at_random, "--", color=_INK, lw=1, label="the best action at random"
+    )
+    if assessment.budget <= curve.budget.max():
+        axes.axvline(assessment.budget, color=_GREY, lw=1, zorder=0, label="the model's budget")
+    axes.set(xlabel="Budget per agent", ylabel="Gain per agent over doing nothing")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 
@@ -316,10 +362,15 @@ def _strips(
     return [Patch(color=colour, label=name) for name, _, colour in layers]
 
 
-def _checked(assessment: Any) -> Findings:
-    if not isinstance(assessment, Findings):
+def _checked(assessment: Kind, kind: type = Findings) -> Kind:
+    if not isinstance(assessment, Comparison):
         raise InputError(
             f"a {type(assessment).__name__} cannot be plotted; give mf.assess(model, data)."
+        )
+    if not isinstance(assessment, kind):
+        log = "Transitions" if kind is Findings else "AgentTransitions"
+        raise InputError(
+            f"this plot needs an assessment on mf.{log}; draw mf.plots.values instead."
         )
     return assessment
 

@@ -148,7 +148,7 @@ def test_a_table_is_fitted_and_answered_by_agent(run):
     assert_allclose(written.p_fast, chances.fast, atol=1e-4)
     roads.table(60, 90).to_csv("later.csv", index=False)
     assert not json.loads(run("evaluate policy.mf later.csv --json").out)["trusted"]
-    assert "use predict or evaluate" in run("report policy.mf log.csv", 2).err
+    assert "use predict or evaluate" in run("export policy.mf --out policy.pt2", 2).err
 
 
 def check_answers(model, people, columns):

@@ -81,7 +81,7 @@ class ModelOnLog:
     """If the model has seen the log, each fold is decided by a refit on the other folds."""
 
     def __init__(self, policy: AgentsPolicy, log: AgentLog) -> None:
-        self._policy, self._log, data = policy, log, log.data
+        self._policy, self._log, self.fitted, data = policy, log, policy.fitted, log.data
         if (ActionSet(log.labels).places(labels := policy.fitted.labels) < 0).all():
             raise InputError(
                 f"the model's actions are {labels.tolist()}, but the log's are "
@@ -153,7 +153,7 @@ class ModelOnLog:
 
     def _on_others(self) -> float:
         """The model holds no agents, so the log supplies them."""
-        fitted, log = self._policy.fitted, self._log
+        fitted, log = self.fitted, self._log
         steps = np.unique(log.rows.steps[log.starts > 0])
         starts = self.states[np.sort(steps[pick_rows(len(steps), _MOST_STARTS, log.seed)])]
         rows = pilot_rows(self.states, np.arange(len(self.states)), log.seed)

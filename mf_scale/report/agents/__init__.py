@@ -1,0 +1,1 @@
+"""Assessing policies that give each agent its own action."""
