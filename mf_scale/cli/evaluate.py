@@ -22,6 +22,7 @@ class _AssessFlags:
     gamma: Annotated[float | None, Option(help="The discount. By default, the policy's.")] = None
     horizon: Annotated[int | None, Option(help="The steps that count. Likewise.")] = None
     outliers: Annotated[str | None, Option(help=f"{flags.OUTLIERS} Likewise.")] = None
+    leaving: Annotated[str | None, flags.number(help=f"{flags.LEAVING} Likewise.")] = None
     device: flags.Device = "auto"
     memory: flags.Memory = "auto"
     seed: flags.Seed = 0
@@ -46,15 +47,19 @@ def evaluate(
         result = mf.evaluate(policy, log, baseline=mf.LOGGED, **vars(options))
         output.show(result.to_dict() | {"rule": {"text": str(policy)}}, f"{policy}\n{result}")
         return
-    if isinstance(policy, mf.MeanFieldControl):
-        agents = read_agent_log(data, table, options.memory, policy.fitted_.schema)
-        result = mf.evaluate(policy, agents, baseline=mf.LOGGED, **vars(options))
+    logged = _log_for(policy, data, table, options.memory)
+    if isinstance(logged, mf.AgentTransitions) and not logged.has_agent_rewards:
+        result = mf.evaluate(policy, logged, baseline=mf.LOGGED, **vars(options))
     else:
-        log = read_batch(data, table, options.memory, policy.fitted_.schema)
-        result = mf.assess(policy, log, **vars(options), progress=output.progress)
+        result = mf.assess(policy, logged, **vars(options), progress=output.progress)
     if save_rule is not None:
         result.rule.save(save_rule)
     output.show(result.to_dict(), result)
+
+
+def _log_for(policy: Any, data: Path, table: TableFlags, memory: str) -> Any:
+    read = read_agent_log if isinstance(policy, mf.MeanFieldControl) else read_batch
+    return read(data, table, memory, policy.fitted_.schema)
 
 
 def _require_rule(out: Path, policy: Any, model: Path, data: Path, steps: Path | None) -> None:
@@ -62,7 +67,7 @@ def _require_rule(out: Path, policy: Any, model: Path, data: Path, steps: Path |
     from mf_scale.storage.archive import is_archive
 
     if not isinstance(policy, mf.MFFQI):
-        raise mf.InputError(f"no simple rule can be made from {model}; leave --save-rule out.")
+        raise mf.InputError(f"no simple rule can be saved from {model}; leave --save-rule out.")
     if is_archive(data):
         raise mf.InputError(
             f"--save-rule needs the data's own units, which {data} does not keep; give the log itself."
@@ -84,8 +89,7 @@ def report(
     policy = flags.load_policy(model)
     if isinstance(policy, mf.Rule):
         raise mf.InputError(f"{model} holds Rule; use predict or evaluate with it.")
-    read = read_agent_log if isinstance(policy, mf.MeanFieldControl) else read_batch
-    log = read(data, table, options.memory, policy.fitted_.schema)
+    log = _log_for(policy, data, table, options.memory)
     result = mf.assess(policy, log, **vars(options), progress=output.progress)
     result.save(out)
     output.show(

@@ -64,9 +64,7 @@ class _ControlFlags:
     eligible: Annotated[
         list[str] | None, Option(help="The column of who may be treated, or ACTION=COLUMN.")
     ] = None
-    leaving: Annotated[
-        str, number(help="The reward per step of an agent who has left, or ignore.")
-    ] = "auto"
+    leaving: Annotated[str, number(help=flags.LEAVING)] = "auto"
 
     def options(self, labels: list[object]) -> dict[str, Any]:
         """Those of `MeanFieldControl`, with the actions spelt as the log's `labels` are."""

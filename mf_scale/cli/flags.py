@@ -16,8 +16,10 @@ from mf_scale.runtime.text import printable
 from mf_scale.storage.files import require_writable
 
 
-def parsed(text: str) -> Any:
+def parsed(text: str | None) -> Any:
     """Parse a number or "none", and keep other text. The library checks what an option takes."""
+    if text is None:
+        return None
     for number in (int, float):
         try:
             return number(text)
@@ -60,6 +62,7 @@ numbers = partial(Option, callback=_values)
 kernel = partial(Option, callback=_kernel)
 
 OUTLIERS = "refuse a few rewards that lie far beyond all others, or keep them as real."
+LEAVING = "The reward per step of an agent who has left, or ignore."
 
 Policy = Annotated[Path, Argument(help="A policy saved by fit.")]
 Backup = Annotated[

@@ -89,9 +89,9 @@ def holds_decisions(path: Path, table: TableFlags) -> bool:
     from mf_scale.data import readers
     from mf_scale.storage.archive import is_archive
 
-    if not holds_arrays(path):
-        return bool(table.action) and not table.step
-    return path.exists() and not is_archive(path) and readers.holds_decisions(path)
+    if not (path.exists() and holds_arrays(path)):
+        return bool(table.state or table.action) and not table.step
+    return not is_archive(path) and readers.holds_decisions(path)
 
 
 def read_transitions(

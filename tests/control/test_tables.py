@@ -1,6 +1,7 @@
 """Tables in which each agent has its own action, in Python and from the command line."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -167,9 +168,9 @@ def check_answers(model, people, columns):
     return chances
 
 
-def trial(size=1500):
+def trial(size=1500, seed=0):
     """A letter gains x. It costs twice as much in the far zone, and only adults may get it."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     x, is_far, is_adult, has_letter = rng.normal(size=size), *(rng.random((3, size)) < 0.5)
     columns = {"x": x, "postage": 1 + is_far, "is_adult": is_adult, "note": "=text"}
     columns |= {"arm": np.where(has_letter, "letter", "none"), "p": 0.5}
@@ -177,7 +178,7 @@ def trial(size=1500):
     return pd.DataFrame(columns, rng.permutation(size) + 7)
 
 
-def test_a_trial_is_fitted_and_ranked_from_the_command_line(run):
+def test_a_trial_is_fitted_ranked_and_evaluated_from_the_command_line(run):
     (frame := trial()).to_csv("trial.csv", index=False)
     state = ["x", "postage", "is_adult"]
     roles = f"--state {','.join(state)} --action arm --reward y --propensity p --cluster home"
@@ -203,6 +204,15 @@ def test_a_trial_is_fitted_and_ranked_from_the_command_line(run):
     assert header.split(",") == ["row", *expected.columns]
     assert best.startswith(f"{expected.index[0]},letter,")
     assert "name the table's steps" in run(f"fit trial.csv {roles} --ridge 1 --out p.mf", 2).err
+
+    (later := trial(seed=1).drop(columns="home")).to_csv("later.csv", index=False)
+    assert "which held the clusters" in run("evaluate policy.mf later.csv", 2).err
+    found = json.loads(run("evaluate policy.mf later.csv --cluster= --json").out)
+    truth = (model.predict_proba(later).letter * later.x).mean()
+    assert found["trusted"]
+    assert found["low"] < truth < found["high"]
+    assert found["advice"] in run("report policy.mf later.csv --cluster= --out page.html").out
+    assert "letter" in Path("page.html").read_text(encoding="utf-8")
 
 
 def test_a_trial_of_arrays_is_answered_for_a_frame(run):
