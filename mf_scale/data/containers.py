@@ -41,7 +41,7 @@ def without_keys(given: Any) -> Any:
 def is_flat(given: Any) -> bool:
     """Whether `given` is one table or matrix of agents, and not several populations."""
     if isinstance(given, list | tuple):
-        first = given[0] if given else None
+        first: Any = given[0] if given else None
         is_row = isinstance(first, tuple) or _axes(first) == 1
         return is_row and all(map(np.isscalar, first))
     return _axes(given) == 2 and unpacked(given) is given

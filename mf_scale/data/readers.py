@@ -55,9 +55,14 @@ def read_agent_transitions(path: PathLike) -> AgentTransitions:
 
 def holds_decisions(path: PathLike) -> bool:
     """Whether the batch has an action for each agent, and no next states."""
-    names: list[str] = []
-    read_arrays(path, lambda key: bool(names.append(key)))
-    if "next_states" in names or not {"states", "actions"} <= set(names):
+    names: set[str] = set()
+
+    def note(key: str) -> bool:
+        names.add(key)
+        return False
+
+    read_arrays(path, note)
+    if "next_states" in names or not {"states", "actions"} <= names:
         return False
     arrays = read_arrays(path, ("states", "actions").__contains__)
     return arrays["actions"].size == math.prod(arrays["states"].shape[:-1])

@@ -77,7 +77,7 @@ class Pairing:
         warn_of_spellings(f"column {scan.layout.agent!r}", labels)
         starts = np.flatnonzero(np.diff(scan.index.episodes(scan.populated), prepend=-1))
         if len(starts) == len(scan.populated):
-            for number in starts:
+            for number in starts.tolist():
                 self._require_once(number)
             return False
         spans = map(slice, scan.offsets[starts], scan.offsets[[*starts[1:], -1]])
@@ -94,7 +94,7 @@ class Pairing:
         runs = np.diff(scan.index.episodes(scan.populated), prepend=-1, append=-1)
         is_kept = ~(np.isnan(rewards) & (runs[:-1] == 0) & (runs[1:] != 0))
         numbers, varies = np.flatnonzero(is_kept), False
-        for number in numbers if scan.layout.step else ():
+        for number in numbers.tolist() if scan.layout.step else ():
             own = self._carried(number)
             varies |= bool(np.ptp(own.setdefault("reward", rewards[[number]])))
             self._require_given(own, number, True)
@@ -185,8 +185,9 @@ class Pairing:
         """What was carried for a step's agents, with their states, next states and weights."""
         spans = span_of(populations, number), span_of(populations, number + 1)
         (before, weights), (later, _) = (read_agents(populations, each) for each in spans)
-        own, names = self._carried(number), [*map(self._require_once, (number, number + 1))]
-        _, stayers, theirs = np.intersect1d(*names, assume_unique=True, return_indices=True)
+        own = self._carried(number)
+        names, next_names = map(self._require_once, (number, number + 1))
+        _, stayers, theirs = np.intersect1d(names, next_names, True, return_indices=True)
         after = np.full(before.shape, np.nan, np.asarray(before).dtype)
         after[stayers] = np.asarray(later)[theirs]
         # The row of an agent's final state may have no action.
