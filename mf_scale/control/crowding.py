@@ -22,8 +22,8 @@ _MOST_COLUMNS, _DIRECTIONS, _CURVED, _EVALUATIONS = 4, 6, 14, 40
 _LEAST_SCORE = 5.0  # In standard errors, which are clustered by step.
 _BY_ACTION = 0.8  # Of the credit. Actions hint at the density, and could get all of it.
 _USUAL_RATE, _USUAL_LINK = 3.3, (0.0, -1.5)
-# A parameter that moves by its spread must explain 0.4% more. The noise would be no guide to that,
-# as most of the error is in the densities.
+# Of the kernel's rates, the link, and the scale by action and by state. To move one by its spread must
+# explain 0.4% more. The rewards' noise is no guide to that, as most of the error is in the densities.
 _SPREADS, _PENALTY = (1.5, 1.0, 0.1, 0.2), 0.004
 
 
@@ -73,8 +73,8 @@ class Crowding(SharedReward):
 
     Attributes:
         whom: (A or 1, A) the actions whose agents count, for an agent with each action.
-        link: p and k of Hill's curve, u^p / (1 + k u^p). It can be a line, a power, nearly a
-            logarithm, a share such as -1 / (u + c), or a threshold.
+        link: log p and log k of Hill's curve, k u^p / (1 + k u^p), for a density u that is typically 1.
+            It can be a line, a power, nearly a logarithm, a share such as 1 / (u + c), or a threshold.
     """
 
     whom: Tensor
@@ -88,8 +88,9 @@ class Crowding(SharedReward):
         return self.scales * (self.felt(joint) - self.usual) @ self.spread
 
     def felt(self, joint: Tensor) -> Tensor:
+        # An estimate of a density can be negative.
         density = torch.nn.functional.softplus(self.whom @ joint @ self.kernel, 10) + 0.01
-        return 1 / ((-self.link[0] * density.log()).exp() + self.link[1])
+        return (self.link[0].exp() * density.log() + self.link[1]).sigmoid()
 
 
 class _Anchors:
@@ -121,7 +122,9 @@ def fit_step_reward(sums: StepSums, features: AgentFeatures) -> Quadratic:
     anchors, ranked = _Anchors(features), features.rates.argsort(descending=True, stable=True)
     columns = identity(features.rates)[ranked[:_MOST_COLUMNS]]
     sets = product([*columns, *columns.cumsum(0)[1:]], _WIDTHS)
-    kernels = torch.stack([anchors.kernel(each / width) for each, width in sets]) @ anchors.spread
+    plain = torch.stack([anchors.kernel(each / width) for each, width in sets])
+    usual = (sums.joint.sum(1).mean(0) @ plain)[:, None]  # To divide by it suits a logarithm.
+    kernels = torch.cat([plain, plain / usual.maximum(usual.mean(2, True) / 10)]) @ anchors.spread
     crowds = (means @ kernels * means).sum(2).T
     scales = 3 * crowds.std(0).clamp_min(1e-6)
     blocks = [*design.blocks, *products, *(crowds / scales).split(1, dim=1)]
@@ -142,7 +145,7 @@ def fit_crowding(sums: StepSums, features: AgentFeatures, rivals: Tensor) -> Sha
     def crowding(whom: Tensor, rates: Tensor, link: Tensor, who: Tensor, tilt: Tensor) -> Crowding:
         kernel, scales = anchors.kernel(rates), who[:, None] * (smooth @ tilt).exp()
         typical = (whom @ mean @ kernel @ anchors.spread * mean).sum().clamp_min(1e-4)
-        found = Crowding(whom, kernel / typical, link.exp(), scales, scales, anchors.spread)
+        found = Crowding(whom, kernel / typical, link, scales, scales, anchors.spread)
         return replace(found, usual=found.felt(mean))
 
     # All agents, or those with one action, feel everyone, those with their own action, or with one.
@@ -161,25 +164,22 @@ def fit_crowding(sums: StepSums, features: AgentFeatures, rivals: Tensor) -> Sha
     # It starts wide, as a narrow kernel has no slope in a column of flags.
     steps = [-0.65 * rates / spreads[0], *map(torch.zeros_like, usual[1:])]
 
+    def fitted(steps: list[Tensor]) -> tuple[Crowding, Tensor]:
+        found = crowding(whoms[whom], *map(torch.addcmul, usual, spreads, steps))
+        size, gain = regression.fit([found.own_weights(joint)], whos[:1])
+        return replace(found, scales=size * found.scales), gain
+
     def cost() -> Tensor:
         tried = [each.detach().requires_grad_() for each in steps]
-        found = crowding(whoms[whom], *map(torch.addcmul, usual, spreads, tried))
         # The scale's priors are Cauchy's, so it stays flat unless the log insists.
-        prior = (
-            torch.cat(tried[:2]).square().sum() + 2 * torch.cat(tried[2:]).square().log1p().sum()
-        )
-        value = 10 * (
-            _PENALTY * prior - regression.fit([found.own_weights(joint)], whos[:1])[1].log()
-        )
+        normal, cauchy = torch.cat(tried[:2]).square(), 2 * torch.cat(tried[2:]).square().log1p()
+        value = 10 * (_PENALTY * (normal.sum() + cauchy.sum()) - fitted(tried)[1].log())
         for each, slope in zip(steps, torch.autograd.grad(value, tried), strict=True):
             each.grad = slope
         return value.detach()
 
     torch.optim.LBFGS(steps, max_iter=_EVALUATIONS, line_search_fn="strong_wolfe").step(cost)
-    found = crowding(whoms[whom], *map(torch.addcmul, usual, spreads, steps))
-    return replace(
-        found, scales=found.scales * regression.fit([found.own_weights(joint)], whos[:1])[0]
-    )
+    return fitted(steps)[0]
 
 
 class _Regression:

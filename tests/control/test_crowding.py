@@ -44,7 +44,7 @@ def laws(rng, drift=1.0):
 
 
 def fitted(reward, drift=1.0, noise=0.3):
-    """The effect on each other, and the features of each place."""
+    """The fitted effects, and the features of each place."""
     rng = np.random.default_rng(0)
     joint = laws(rng, drift)
     places, actions = np.divmod([rng.choice(24, AGENTS, p=each.ravel()) for each in joint], 2)
