@@ -95,7 +95,7 @@ class ControlStages:
             labels=data.labels,
             schema=data.states.schema,
             names=data.states.names,
-            tally=Tally.of(data, data.states),
+            tally=Tally.of(data, data.states, data.labels),
         )
         return policy, self._learned
 

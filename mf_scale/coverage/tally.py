@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
+from mf_scale.data.actions import ActionSet
 from mf_scale.data.agents import AgentTransitions, read_states
 from mf_scale.data.populations import Populations
 from mf_scale.runtime.blocks import spans
@@ -27,13 +28,13 @@ class Tally:
     agents: np.ndarray
 
     @classmethod
-    def of(cls, data: AgentTransitions, states: Populations) -> "Tally":
-        """`states` are the log's, with the columns in the model's order."""
-        counts = np.zeros((2, _CELLS), np.int64)
+    def of(cls, data: AgentTransitions, states: Populations, labels: np.ndarray) -> "Tally":
+        """`states` are the log's, with the columns in the model's order. `labels` are the model's."""
+        counts, places = np.zeros((2, _CELLS), np.int64), ActionSet(labels).places(data.labels)
         for span in spans(len(data.actions), max(_AT_ONCE // states.width, 1)):
             rows = data.read(span)
             rewards = rows.rewards if data.has_agent_rewards else data.rewards[rows.steps]
-            hashes = _hashes(np.column_stack([read_states(states, span)[1], rows.actions]))
+            hashes = _hashes(np.column_stack([read_states(states, span)[1], places[rows.actions]]))
             for own, keys in zip(counts, (hashes + _hashes(rewards[:, None]), hashes), strict=True):
                 own += np.bincount((mix(keys) % _CELLS).astype(np.intp), minlength=_CELLS)
         return cls(*counts)

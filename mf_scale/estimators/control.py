@@ -22,6 +22,7 @@ from mf_scale.errors import DataWarning, InputError
 from mf_scale.estimators.base import ReportingModel
 from mf_scale.estimators.saved_options import options_from_tree, options_to_tree
 from mf_scale.evaluation.agents.policies import AgentsPolicy
+from mf_scale.evaluation.policies import stands_for_its_model
 from mf_scale.model.inputs import as_agents, as_batches
 from mf_scale.parallel.job import Job
 from mf_scale.runtime.devices import resolve_device
@@ -129,6 +130,7 @@ class MeanFieldControl(ReportingModel):
             self._report(self._sections(data, learned), job, list(map(DataWarning, found)))
         return self
 
+    @stands_for_its_model
     @explaining_exhaustion()
     def predict_proba(
         self,
@@ -147,6 +149,7 @@ class MeanFieldControl(ReportingModel):
         batches, policy = self._batches(populations, context), self._within(budget, total)
         return _shaped(self._chances(policy, batches), populations, batches, self.actions_)
 
+    @stands_for_its_model
     @explaining_exhaustion()
     def predict(
         self,

@@ -93,6 +93,14 @@ def test_what_the_log_never_or_hardly_tried_is_doubted():
     doubted("a few rows", EVERYONE, mf.AgentTransitions(x[:, :1], np.arange(3000) < 5, x[:, 1]))
 
 
+def test_a_small_arm_without_events_does_not_prove_harm():
+    rows = np.arange(600)
+    log = mf.AgentTransitions(
+        np.zeros((600, 1)), rows < 25, rows >= 570
+    )  # Fisher's test: p = 0.63.
+    assert holds(mf.evaluate(EVERYONE, log, baseline=NOBODY), 0, 0.1)
+
+
 def test_a_huge_log_is_sampled(monkeypatch):
     monkeypatch.setattr(agent_log, "_MOST_ROWS", 6000)
     monkeypatch.setattr(agent_log, "_AT_ONCE", 1000)
@@ -165,7 +173,7 @@ def test_a_model_is_refitted_on_the_log_that_it_has_seen(tmp_path):
     mf.MeanFieldControl().fit(log).save(tmp_path / "model.mf")
     model, order = mf.load(tmp_path / "model.mf"), np.random.default_rng(0).permutation(1500)
     x, actions, rewards = log.states.values[order], log.actions[order], log.rewards[order]
-    seen = mf.evaluate(model, mf.AgentTransitions(x, actions, rewards), baseline=NOBODY)
+    seen = mf.evaluate(model.predict, mf.AgentTransitions(x, actions, rewards), baseline=NOBODY)
     fresh = mf.evaluate(model, trial(1500, seed=1), baseline=NOBODY)
     assert ("cross-fitted" in seen.method, "held-out" in fresh.method) == (True, True)
     assert holds(seen, 0.5, 0.2)
@@ -178,7 +186,7 @@ def test_shared_rows_are_told_from_rows_that_repeat_by_chance(levels):
     x = rng.normal(size=(40_000, 3)) if levels is None else rng.integers(levels, size=(40_000, 3))
     whole = mf.AgentTransitions(x, rng.integers(2, size=40_000), rng.integers(2, size=40_000))
     parts = (whole.take(np.arange(first, first + 20_000)) for first in (0, 12_000, 20_000))
-    own, overlapping, fresh = (Tally.of(each, each.states) for each in parts)
+    own, overlapping, fresh = (Tally.of(each, each.states, each.labels) for each in parts)
     assert [own.shares_rows(each) for each in (own, overlapping, fresh)] == [True, True, False]
 
 

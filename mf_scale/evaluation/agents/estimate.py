@@ -35,6 +35,7 @@ class AgentEstimate(NamedTuple):
 
     Attributes:
         errors: each row's part of the error.
+        weights: how much each row's reward counts.
         gaps: each row's part of what the model itself seems to gain over its refits.
         risks: errors that may be hidden, by what to say of them. One that matters is a doubt.
         own: the agents' own part of the gain over the logging policy.
@@ -45,6 +46,7 @@ class AgentEstimate(NamedTuple):
     name: str
     value: float
     errors: np.ndarray
+    weights: np.ndarray
     gaps: np.ndarray
     risks: dict[str, float]
     method: str
@@ -58,6 +60,7 @@ class AgentEstimate(NamedTuple):
             f"{self.name} less {other.name}",
             self.value - other.value,
             self.errors - other.errors,
+            self.weights - other.weights,
             self.gaps - other.gaps,
             {text: max(ours.get(text, 0), theirs.get(text, 0)) for text in ours | theirs},
             max(self.method, other.method, key=len),
@@ -100,6 +103,7 @@ class Evaluator:
             plan.name,
             found.value + modelled,
             found.errors,
+            found.visits * found.ratios,
             gaps,
             risks,
             self._method + plan.note,
@@ -111,7 +115,7 @@ class Evaluator:
     def evaluation(self, estimate: AgentEstimate) -> Evaluation:
         reach, parts = self._reach(estimate.errors)
         # Refits that share rows err together, by about as much as they differ from the model.
-        reach = math.hypot(reach, self._reach(estimate.gaps)[0])
+        reach = math.hypot(reach, self._reach(estimate.gaps)[0], self._unlucky(estimate.weights))
         doubts = [text for text, size in estimate.risks.items() if size > reach / 2]
         reach += sum(size for size in estimate.risks.values() if size <= reach / 2)
         if parts < _FEWEST_PARTS:
@@ -153,6 +157,17 @@ class Evaluator:
             variance = _spread(np.bincount(groups, errors))[0]
             reach = max(reach, _half_width(variance + shared, groups.max() + 1))
         return reach, parts
+
+    def _unlucky(self, weights: np.ndarray) -> float:
+        """The rows that count may have missed the rare large rewards that other rows show.
+
+        This adds two of those, as Agresti and Coull's interval does, up to the variance of all rows.
+        """
+        weights, luck = np.square(weights), np.square(self._returns.logged.surprises)
+        if (lacking := weights.sum() * luck.mean() - weights @ luck) <= 0:
+            return 0.0
+        typical = weights @ (weights / weights.sum()) * (luck @ (luck / luck.sum()))
+        return _half_width(min(2 * typical, lacking), math.inf)
 
     def _untried(self, name: str, chances: np.ndarray, found: Return) -> dict[str, float]:
         """The weights of the rows with an action should add up to the policy's time with it."""

@@ -92,7 +92,7 @@ class ModelOnLog:
         self._is_seen = len(data.actions) == policy.summary["data"]["agent_rows"]
         self._doubts: tuple[str, ...] = ()
         if known := policy.fitted.tally:
-            self._is_seen = known.shares_rows(tally := Tally.of(data, self.states))
+            self._is_seen = known.shares_rows(tally := Tally.of(data, self.states, labels))
             if not self._is_seen and known.has_same_agents(tally):
                 self._doubts = (_OTHER_REWARDS,)
 

@@ -71,7 +71,7 @@ class Priorities:
             f"{place}. Give {labels[group.action]!r} {self._said(group)}."
             for place, group in enumerate(self.groups, 1)
         ]
-        if not spending.allowed.all():
+        if not spending.allowed[:, [each.action for each in self.groups]].all():
             lines.append("Skip those who are not eligible.")
         if np.isfinite(spending.budget):
             lines.append(
