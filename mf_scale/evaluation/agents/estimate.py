@@ -133,8 +133,8 @@ class Evaluator:
         )
 
     def gain(self, first: AgentEstimate, second: AgentEstimate) -> Evaluation:
-        sides = {"policy": self.evaluation(first), "baseline": self.evaluation(second)}
-        return replace(self.evaluation(first.less(second)), **sides)
+        gain, policy, baseline = map(self.evaluation, (first.less(second), first, second))
+        return replace(gain, policy=policy, baseline=baseline)
 
     def _settled(
         self, found: Return, chances: np.ndarray, among: Callable[[np.ndarray], np.ndarray]

@@ -76,7 +76,7 @@ def _clearest(effects: np.ndarray, causes: np.ndarray) -> float:
     steps = len(effects)
     means, squares = np.abs(effects.T @ causes) / steps, np.square(effects).T @ causes**2 / steps
     errors = np.sqrt((squares - means**2).clip(min=0) / (steps - 1))
-    limit = stats.t.isf(_FALSE_ALARMS / 2 / max(np.count_nonzero(squares), 1), steps - 1)
+    limit = stats.t.isf(_FALSE_ALARMS / 2 / (np.count_nonzero(squares) or 1), steps - 1)
     return float(means[means > limit * errors].max(initial=0))
 
 

@@ -118,6 +118,7 @@ def _curve(
     rows = [(least, least, 0.0, 0.0, 0.0, True)]
     for budget in (least + grid).tolist():
         plan = model.plan(budget=budget)
+        assert plan.chances is not None
         gain = evaluator.evaluation(evaluator.estimate(plan).less(nothing))
         rows.append(
             (budget, spending.spent(plan.chances), gain.value, gain.low, gain.high, gain.trusted)
@@ -126,6 +127,7 @@ def _curve(
     # At random, an action's gain grows in step with what it costs, until all have it.
     lines = [np.zeros(len(table))]
     for plan, estimate in rest:
+        assert plan.chances is not None
         if (cost := spending.spent(plan.chances) - least) > 0:
             most = (
                 log.masses
