@@ -19,6 +19,9 @@ from mf_scale.storage.records import stored
 _MOST_INDICES, _MOST_DIRECTIONS, _ROUNDS = 4, 24, 4
 _CURVED_CAUSES, _CURVED_OUTCOMES = 14, 6
 _LEAST_GAIN = 30  # In the squared errors of left-out steps, over their variance.
+# The features' misfit also varies with the population. It would pass for an index as strong as this,
+# plus so much for each agent of a step.
+_LEAST_STRENGTH, _MISFIT = 4.0, 0.002
 _BUMPS, _BUMP_WIDTH, _REACH = range(-5, 6), 0.5, 2.0  # In deviations of an index.
 
 
@@ -46,11 +49,6 @@ class Index:
         values, slopes = _link(self.link, inside)
         return values + slopes * _REACH * ((index - inside) / _REACH).tanh()
 
-    def beyond(self, joint: Tensor) -> Tensor:
-        """How far it is outside the logged range."""
-        index = joint.flatten(1) @ self.weights + self.shift
-        return index - index.clamp(*self.ends)
-
 
 def factors(indices: list[Index], joint: Tensor) -> Tensor:
     """(m, 1 + k) a constant, and then each index's factor."""
@@ -61,6 +59,7 @@ def find_indices(
     sums: StepSums, features: AgentFeatures, has_rewards: bool, least_strength: float = 0
 ) -> list[Index]:
     search, found = _Search(sums, features, has_rewards), list[Index]()
+    least_strength = max(least_strength, _LEAST_STRENGTH + _MISFIT * float(sums.counts.median()))
     while len(found) < _MOST_INDICES:
         index = search.next_index()
         if index is None or index.strength < least_strength:
@@ -142,7 +141,9 @@ class _Search:
         self._moments = counts * residuals @ white
         self._blocks = features.blocks[causes]
         self._cuts = [cut - first for cut in features.cuts]
-        self._design, flat = JointDesign.of(sums.joint, features.blocks), sums.joint.flatten(1)
+        # The steps vary in few directions, so any one block of curved features could fit them all.
+        blocks = features.blocks.clamp_max(features.columns + 1)
+        self._design, flat = JointDesign.of(sums.joint, blocks), sums.joint.flatten(1)
         axes, strengths, _ = torch.linalg.svd(flat - flat.mean(0), full_matrices=False)
         self._directions = len(flat) ** 0.5 * axes[:, strengths > 1e-6][:, :_MOST_DIRECTIONS]
 

@@ -19,11 +19,11 @@ from mf_scale.storage.records import stored
 
 _WIDTHS = 0.14, 0.22, 0.35, 0.55, 0.9  # In deviations of a column.
 _MOST_COLUMNS, _DIRECTIONS, _CURVED, _EVALUATIONS = 4, 6, 14, 40
-_LEAST_SCORE = 5.0  # In standard errors, which are clustered by step.
+_LEAST_SCORE = 4.0  # In standard errors, which are clustered by step.
 _BY_ACTION = 0.8  # Of the credit. Actions hint at the density, and could get all of it.
 _USUAL_RATE, _USUAL_LINK = 3.3, (0.0, -1.5)
 # Of the kernel's rates, the link, and the scale by action and by state. To move one by its spread must
-# explain 0.4% more. The rewards' noise is no guide to that, as most of the error is in the densities.
+# explain more than noise would, and 0.4% on top, for the error in the densities.
 _SPREADS, _PENALTY = (1.5, 1.0, 0.1, 0.2), 0.004
 
 
@@ -153,11 +153,13 @@ def fit_crowding(sums: StepSums, features: AgentFeatures, rivals: Tensor) -> Sha
     whoms, flat = [whos[:1], same, *same[:, None]], torch.zeros_like(smooth[0])
     rates, link = _USUAL_RATE * features.rates / features.rates.max(), mean.new_tensor(_USUAL_LINK)
     terms = [crowding(whom, rates, link, whos[0], flat).own_weights(joint) for whom in whoms]
-    scores = _Regression(sums, torch.cat([joint[:, :, 0], rivals], dim=1)).products(terms, whos)[0]
-    if (scores.sum(0).abs() <= _LEAST_SCORE * scores.std(0) * len(scores) ** 0.5 + 1e-6).all():
+    scores = _Regression(sums, rivals).products(terms, whos)[0]
+    score = (scores.sum(0).abs() / (scores.std(0) * len(scores) ** 0.5 + 1e-6)).max()
+    if score <= _LEAST_SCORE:
         return Quadratic.none(sums)
     regression = _Regression(sums, torch.ones_like(joint[:, :1, 0]))
     gains = regression.fit(terms, whos)[1]
+    penalty = _PENALTY + sums.without_factors(slice(1))[1][0, 0] / gains.max()
     gains[1:] *= _BY_ACTION
     whom, who = divmod(int(gains.argmax()), len(whos))
     usual, spreads = (rates, link, whos[who], flat), list(map(mean.new_tensor, _SPREADS))
@@ -173,7 +175,7 @@ def fit_crowding(sums: StepSums, features: AgentFeatures, rivals: Tensor) -> Sha
         tried = [each.detach().requires_grad_() for each in steps]
         # The scale's priors are Cauchy's, so it stays flat unless the log insists.
         normal, cauchy = torch.cat(tried[:2]).square(), 2 * torch.cat(tried[2:]).square().log1p()
-        value = 10 * (_PENALTY * (normal.sum() + cauchy.sum()) - fitted(tried)[1].log())
+        value = 10 * (penalty * (normal.sum() + cauchy.sum()) - fitted(tried)[1].log())
         for each, slope in zip(steps, torch.autograd.grad(value, tried), strict=True):
             each.grad = slope
         return value.detach()

@@ -1,20 +1,20 @@
-"""Plain-word warnings about a log of agents' own actions, and about the rule that was learned."""
+"""Plain-word warnings about a log of agents' own actions, and about the rule that was fitted."""
 
 import numpy as np
 
 from mf_scale.control.behaviour import LEAST_LOGGED, Variation
 from mf_scale.control.model import FEWEST_STEPS
 from mf_scale.control.policy import AgentPolicy
-from mf_scale.control.stages import Learned
+from mf_scale.control.stages import Fitted
 from mf_scale.data.agents import AgentTransitions
 
 _MOST_UNCONFIRMED, _FEWEST_AGENTS = 0.3, 50
 
 
-def doubts(policy: AgentPolicy, learned: Learned, data: AgentTransitions) -> list[str]:
-    found = [_of_rare_actions(learned.counts, data.labels)]
+def doubts(fitted: Fitted, data: AgentTransitions) -> list[str]:
+    found = [_of_rare_actions(fitted.counts, data.labels)]
     if data.next_states is not None or len(data) >= FEWEST_STEPS:  # It is not a plain trial.
-        found += [_of_variation(learned.variation), _of_gain(policy), _of_size(data)]
+        found += [_of_variation(fitted.variation), _of_gain(fitted.policy), _of_size(data)]
     return [doubt for doubt in found if doubt]
 
 

@@ -21,7 +21,7 @@ from mf_scale.ridge.evidence import LEAST_VARIANCE, Posterior
 from mf_scale.runtime.blocks import spans
 from mf_scale.storage.records import stored
 
-_AT_ONCE, _RULE_ROWS, _ROWS_PER_FEATURE = 2**12, 2**16, 20
+_AT_ONCE, _RULE_ROWS, _ROWS_PER_FEATURE = 2**12, 2**15, 20
 _EVIDENCE_STEPS, _SCALINGS = 12, 3
 _SCEPTICISM = 2.0  # The log odds that none of many tests has anything to find.
 _CUTS = -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5  # In deviations of a column.

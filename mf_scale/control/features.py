@@ -168,13 +168,21 @@ def _relevance(features: AgentFeatures, sample: AgentRows, actions: int, gamma: 
     states, reached = to_floats(sample.states[stays]), to_floats(sample.next_states[stays])
     before, after = features(states), features(reached)
     rewards = to_floats(sample.rewards[stays] - sample.rewards.mean()).double()
-    system = before.T @ (before - gamma * after) / len(before) + 1e-3 * identity(before)
-    values = after @ torch.linalg.solve(system, before.T @ rewards / len(before))
     taken = torch.nn.functional.one_hot(torch.from_numpy(sample.actions[stays]), actions).double()
-    q = least_squares(by_action(before, taken), rewards + gamma * values, 1e-3).view(actions, -1).T
-    probes, effects = states[: _ROWS // 4], []
+
+    def q_of(rows: np.ndarray) -> Tensor:
+        own, later, earned = before[rows], after[rows], rewards[rows]
+        system = own.T @ (own - gamma * later) / len(own) + 1e-3 * identity(own)
+        values = later @ torch.linalg.solve(system, own.T @ earned / len(own))
+        return least_squares(by_action(own, taken[rows]), earned + gamma * values, 1e-3)
+
+    # The product of two halves' changes leaves out their noise, which is large for a rare action.
+    # They are split by time, so that they seldom share an agent, whom any column could identify.
+    in_time = np.argsort(sample.steps[stays], kind="stable")
+    halves = torch.stack([q_of(rows) for rows in np.array_split(in_time, 2)])
+    q, probes, squares = halves.view(2, actions, -1).mT, states[: _ROWS // 4], []
     for column in range(features.columns):
         shuffled = probes.clone()
         shuffled[:, column] = probes[:, column].roll(1)
-        effects.append(((features(shuffled) - before[: len(probes)]) @ q).square().mean().sqrt())
-    return graded(torch.stack(effects))
+        squares.append(((features(shuffled) - before[: len(probes)]) @ q).prod(0).mean())
+    return graded(torch.stack(squares).relu().sqrt())

@@ -1,6 +1,7 @@
 """How a population's embedding moves, and what it earns, given the joint embedding with its actions."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from mf_scale.storage.records import stored
 
 _LEAST_BESIDE_CROWDING = 0.1  # Of the strongest index.
 FEWEST_STEPS = 20  # That can show an effect on others.
-_LENGTHS = 12, 80
+_LENGTHS = 5, 80
 
 
 def horizon(gamma: float) -> int:
@@ -33,13 +34,11 @@ class FlowModel:
 
     Attributes:
         weights: (A D, factors, D). See `StepSums` for the outcomes.
-        doubts: (A, D, D) the covariance of the constant factor's weights, for noise of variance one.
         quadratic: the rest of the reward. That is crowding, or all of it if only steps have rewards.
     """
 
     indices: list[Index]
     weights: Tensor
-    doubts: Tensor
     quadratic: SharedReward
 
     @property
@@ -63,7 +62,7 @@ class FlowModel:
 
 
 @stored()
-class Effects(NamedTuple):
+class Interference(NamedTuple):
     """What a sample of the steps shows about the agents' effects on each other.
 
     `has_rewards` says that each agent has its own. `noise` is the deviation of each outcome.
@@ -76,7 +75,7 @@ class Effects(NamedTuple):
     noise: Tensor
 
     @classmethod
-    def fit(cls, sums: StepSums, features: AgentFeatures, has_rewards: bool) -> "Effects":
+    def fit(cls, sums: StepSums, features: AgentFeatures, has_rewards: bool) -> "Interference":
         noise = sums.without_factors(slice(None))[1].diagonal().clamp_min(1e-4).sqrt()
         if len(sums.counts) < FEWEST_STEPS and has_rewards:
             return cls(
@@ -86,8 +85,12 @@ class Effects(NamedTuple):
         calibrated = calibration(sums)
         indices = find_indices(calibrated, features, has_rewards)
         if has_rewards:
-            rival = factors(indices, calibrated.joint)[:, 1:2]
-            quadratic = fit_crowding(calibrated, features, torch.cat([rival, rival**2], dim=1))
+            rivals = factors(indices[:1], calibrated.joint)
+            if indices:  # It would serve instead, so crowding must explain more than it can.
+                rivals = torch.cat(
+                    [calibrated.joint[:, :, 0], rivals[:, 1:], rivals[:, 1:] ** 2], dim=1
+                )
+            quadratic = fit_crowding(calibrated, features, rivals)
         else:
             quadratic = fit_step_reward(sums, features)
         if has_rewards and quadratic.is_curved:
@@ -119,6 +122,20 @@ class Effects(NamedTuple):
         return FlowModel(
             indices=self.indices,
             weights=weights.unflatten(1, (-1, width)).transpose(1, 2).flatten(0, 1).contiguous(),
-            doubts=torch.linalg.inv(own).contiguous(),
             quadratic=self.quadratic,
         )
+
+
+class Modelled(NamedTuple):
+    """A model, and the `sums` of the sampled steps."""
+
+    sums: StepSums
+    interference: Interference
+    model: FlowModel
+
+    def halves(self, features: AgentFeatures) -> Iterator["Modelled"]:
+        """Models that each saw only half of those steps."""
+        middle = len(self.sums.counts) // 2
+        for half in map(self.sums.take, (slice(middle), slice(middle, None))):
+            found = Interference.fit(half, features, self.interference.has_rewards)
+            yield Modelled(self.sums, found, found.model(found.equations(half), features))

@@ -5,7 +5,7 @@ A population is its embedding. To apply a rule to it, logged agents are weighted
 embedding.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,6 +36,14 @@ class Step(NamedTuple):
     shares: Tensor
     joint: Tensor
     rewards: Tensor
+    reached: Tensor
+
+
+class Slopes(NamedTuple):
+    """Weights on an agent's features: (m, D) for its state's worth, and (m, A, D) with each action."""
+
+    states: Tensor
+    actions: Tensor
 
 
 @stored()
@@ -77,9 +85,9 @@ class Planner:
             shares = logs.clamp_min(-40).exp() * masses[:, None]  # Subnormal numbers would be slow.
             joint = shares @ agents
             rewards, means = self.model(joint, felt(step, joint))
-            yield Step(seen, logs, shares, joint, rewards)
+            yield Step(seen, logs, shares, joint, rewards, means)
 
-    def value(self, run: Iterator[Step]) -> Tensor:
+    def value(self, run: Iterable[Step]) -> Tensor:
         """The return from each start. The last step stands for all that follow it."""
         rewards = torch.stack([step.rewards for step in run])
         discounts = rewards.new_tensor(self.gamma ** np.arange(len(rewards)))
@@ -101,23 +109,29 @@ class Planner:
         alone = self.run(weights, starts, particles, cap, felt=lambda step, _: logged[step])
         return self.value(self.run(weights, starts, particles, cap)) - self.value(alone)
 
-    def effects(self, starts: Tensor, particles: Particles) -> tuple[Tensor, Tensor]:
-        """(m, A, D) weights on an agent's features: what its action does for itself, and for the others.
+    def slopes(self, starts: Tensor, particles: Particles) -> tuple[Slopes, Slopes]:
+        """For the agent itself and for the others, if all goes on by the logging rule."""
 
-        It acts once, and all else goes on by the logging rule.
-        """
-        found = []
-        for felt in (lambda _, joint: joint.detach()), (lambda _, joint: joint):
-            weights = self.logged.clone().requires_grad_()
-            steps = list(self.run(weights, starts, particles, felt=felt))
-            found += torch.autograd.grad(self.value(iter(steps)).sum(), steps[0].joint)
-        own, total = found
-        return own, total - own
+        def slopes_if(felt: Callable[[int, Tensor], Tensor]) -> Slopes:
+            means = starts.clone().requires_grad_()
+            steps = list(self.run(self.logged, means, particles, felt=felt))
+            return Slopes(*torch.autograd.grad(self.value(steps).sum(), [means, steps[0].joint]))
+
+        own, total = slopes_if(lambda _, joint: joint.detach()), slopes_if(lambda _, joint: joint)
+        return own, Slopes(total.states - own.states, total.actions - own.actions)
+
+
+@stored()
+class Detail(NamedTuple):
+    """A rule also follows the own effects, less the (A, D) part that the planner's features have `shown`."""
+
+    sharpness: float
+    shown: Tensor
 
 
 @stored()
 class Planned(NamedTuple):
-    """Each of the last two holds what the fitted model says, and then the models of the log's halves.
+    """`gains` and `on_others` hold what the fitted model says, and then the models of the log's halves.
 
     Attributes:
         budget: the mean cost that it was planned for.
@@ -130,3 +144,4 @@ class Planned(NamedTuple):
     budget: float | None
     gains: tuple[float, ...]
     on_others: Tensor | None = None
+    detail: Detail | None = None

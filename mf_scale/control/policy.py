@@ -89,21 +89,28 @@ class AgentPolicy:
         """(A, agents) before any limit, from two passes over the agents."""
         device = resolve_device(wanted)
         means = self.means(populations, device)
-        if self.planned is None:
-            assert self.effects is not None
-            features, weights = self.effects.features, self.effects.weights.clone()
-            sharpness = _SHARPNESS / (weights[:, 1:].norm() + 1e-4)
-            weights[:, 0] -= self.effects.doubts
-            weights = (sharpness * weights).expand(len(means), -1, -1)
-        else:
-            features, planner, rules = self.features, self.planned.planner, [self.planned.weights]
-            if self.own_share < 1:
-                rules.append(planner.logged)
-            weights = planner.outline.applied(torch.cat(rules, dim=1), means)
-        logits = self.applied(features, weights, populations, device)
+        own, planned = self.effects, self.planned
+        if planned is None:
+            assert own is not None
+            weights = own.weights.clone()
+            weights[:, 0] -= own.doubts
+            weights *= _SHARPNESS / (weights[:, 1:].norm() + 1e-4)
+            return self.applied(own.features, weights, populations, device)
+        rules = (
+            [planned.weights] if self.own_share == 1 else [planned.weights, planned.planner.logged]
+        )
+        weights = planned.planner.outline.applied(torch.cat(rules, dim=1), means)
+        if own and (detail := planned.detail):
+            rough = self.applied(
+                self.features, weights - detail.sharpness * detail.shown, populations, device
+            )
+            return rough + detail.sharpness * self.applied(
+                own.features, own.weights, populations, device
+            )
+        logits = self.applied(self.features, weights, populations, device)
         if self.own_share < 1:
-            own, logged = logits.view(2, len(self.labels), -1).softmax(1)
-            logits = (logged.lerp(own, self.own_share) + 1e-300).log()
+            new, logged = logits.view(2, len(self.labels), -1).softmax(1)
+            logits = (logged.lerp(new, self.own_share) + 1e-300).log()
         return logits
 
     def applied(
@@ -113,7 +120,8 @@ class AgentPolicy:
         populations: Populations,
         device: torch.device,
     ) -> Tensor:
-        """(k, agents) from each population's (k, D) weights on its agents' features."""
+        """(k, agents) from (k, D) weights on their features, or such weights for each population."""
+        weights = weights.expand(len(populations), -1, -1)
         found = weights.new_empty(weights.shape[1], len(populations.values))
         weights = (weights @ features.whitening.T).to(device, self._dtype_on(device))
         for owner, rows, raw, _ in self._parts(features, populations, device):
@@ -177,7 +185,7 @@ class AgentPolicy:
 
         If only steps had rewards, the parts cannot be told apart, and this is the whole gain.
         """
-        if self.planned is None:
+        if self.planned is None or (self.effects and not self.planned.planner.model.is_coupled):
             return np.zeros(len(starts))
         planner, weights = self.planned.planner, self.planned.weights
         limits = self.limits.within(self.planned.budget, None)

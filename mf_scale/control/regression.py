@@ -47,7 +47,7 @@ class StepRegression(NamedTuple):
 
 
 class JointDesign(NamedTuple):
-    """The steps' embeddings for each action, and summed over the actions, in blocks.
+    """The steps' embeddings, summed over the actions and for each but the commonest, in blocks.
 
     Agents tend to affect each other through something simple, such as the share that takes one
     action. That is then a block or two of this design.
@@ -60,7 +60,9 @@ class JointDesign(NamedTuple):
     def of(cls, joint: Tensor, own: Tensor) -> "JointDesign":
         """`own` numbers the blocks of an agent's features."""
         actions = joint.shape[1]
-        mixing = torch.cat([joint.new_ones(actions).diag(), joint.new_ones(1, actions)])
+        mixing = joint.new_ones(actions).diag()
+        # Beside the sum, that action's own block would pass for it, and give the others false effects.
+        mixing[joint[:, :, 0].mean(0).argmax()] = 1
         mixing /= joint.var(0).max().sqrt().clamp_min(1e-6)
         widths, tables = own.bincount().tolist(), (mixing @ joint).unbind(1)
         return cls([block for table in tables for block in table.split(widths, dim=1)], mixing)

@@ -46,7 +46,12 @@ class Sample(NamedTuple):
             )
         steps = sampled_steps(data, seed)
         size = _COPIES * len(steps) * _step_bytes(data)
-        memory.require(size, "a sample of the steps", "use fewer columns or actions")
+        size += (
+            min(len(data.actions), _most_decisions(data))
+            * 16
+            * (columns + 4 * len(data.labels) + 8)
+        )
+        memory.require(size, "a sample of the log", "use fewer columns or actions")
         agents = data.read(pilot_rows(data.states, steps, seed))
         if np.count_nonzero(agents.stays) < min(_FEWEST_AGENTS, len(agents.stays)):
             raise InputError(
@@ -54,6 +59,11 @@ class Sample(NamedTuple):
                 "or leave out next_states if nothing comes after a decision."
             )
         return cls(steps, agents)
+
+
+def own_share(data: AgentTransitions) -> float:
+    """The share of the log's rows that can be one and the same agent's."""
+    return float(np.mean(1 / data.states.sizes))
 
 
 def sampled_steps(data: AgentTransitions, seed: int) -> np.ndarray:
@@ -82,12 +92,15 @@ def decisions(data: AgentTransitions, steps: np.ndarray, seed: int) -> AgentRows
     owners = np.searchsorted(sizes.cumsum(), places, "right")
     rows = places + (starts + sizes - sizes.cumsum())[owners]
     taken = np.searchsorted(data.labels, mapped.read(data.actions, rows).astype(data.labels.dtype))
-    most = _DECISION_CELLS // (len(data.labels) * AgentFeatures.most_width(_columns(data)))
-    kept = pick_evenly(taken, most, seed)
+    kept = pick_evenly(taken, _most_decisions(data), seed)
     order = kept.argsort()
     found = AgentRows(*(each[order.argsort()] for each in data.read(rows[kept[order]])))
     shares = np.bincount(found.actions)[found.actions] / np.bincount(taken)[found.actions]
     return found._replace(propensities=found.propensities * shares)
+
+
+def _most_decisions(data: AgentTransitions) -> int:
+    return _DECISION_CELLS // (len(data.labels) * AgentFeatures.most_width(_columns(data)))
 
 
 def _columns(data: AgentTransitions) -> int:

@@ -1,5 +1,6 @@
 """The search for the best rule in a fitted model."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,10 +20,7 @@ from mf_scale.runtime.sampling import pick_rows
 # It falls in stages, so that no choice becomes certain too soon.
 _DEPARTURES, _EVALUATIONS = (0.3, 0.1, 0.03, 0.01), 14
 EVALUATIONS = len(_DEPARTURES) * _EVALUATIONS
-# The cost of each squared deviation by which a strong index leaves the logged range.
-_BEYOND, _STRONG = 0.03, 10
 _RUNS, _DAMPING = 24, 0.1
-_DOUBT = 0.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,9 +28,13 @@ class Search:
     """L-BFGS on runs from usual and unusual `starts`, in the metric of the natural gradient.
 
     That makes its steps the same for rare actions and weak effects as for any others.
+
+    Attributes:
+        values: weights on the features that give what is still to come when a run ends.
     """
 
     planner: Planner
+    values: Tensor
     starts: Tensor
     particles: Particles
     cap: Cap | None
@@ -49,6 +51,11 @@ class Search:
             weights, last = self._improved(weights, departure), departure
         return weights
 
+    @property
+    def sharpness(self) -> float:
+        """The best rule's logits are the logging rule's, plus each action's effect times this."""
+        return 1 / (_DEPARTURES[-1] * self._unit)
+
     @cached_property
     def _runs(self) -> Tensor:
         usual = pick_rows(len(self.starts), _RUNS // 2, self.seed)
@@ -56,32 +63,31 @@ class Search:
         return torch.cat([self.starts[usual], self.starts[unusual]])
 
     @cached_property
-    def _unit(self) -> float:
-        """The usual size of an action's effect, on the agent and on the others."""
+    def sizes(self) -> list[float]:
+        """The usual size of an action's effect on the agent, and on the others."""
         agents, shares = self.particles.agents, self.particles.shares
-        parts = self.planner.effects(self._runs, self.particles)
-        return (
-            float(sum(((each @ agents.T).var(1) @ shares).mean() for each in parts)) ** 0.5 + 1e-9
+        parts = (
+            each.actions @ agents.T for each in self.planner.slopes(self._runs, self.particles)
         )
+        return [float((each.var(1) @ shares).mean().sqrt()) for each in parts]
+
+    @property
+    def _unit(self) -> float:
+        return math.hypot(*self.sizes, 1e-9)
 
     def _cost(self, weights: Tensor, departure: float) -> Tensor:
         """Per step, in nats."""
         planner, agents, price = self.planner, self.particles.agents, departure * self._unit
         rng, total = np.random.default_rng([self.seed, 21]), weights.new_zeros(())
-        doubts = (agents @ planner.model.doubts * agents).sum(2).relu().sqrt()
         for number, step in enumerate(
             planner.run(weights, self._runs, self.particles, self.cap, rng)
         ):
             logged = planner.outline.applied(planner.logged, step.seen.detach()) @ agents.T
-            costs = (
-                step.shares * (step.logs - logged.log_softmax(1) + _DOUBT * doubts / price)
-            ).sum((1, 2))
-            costs = costs - step.rewards / price
-            for index in planner.model.indices:
-                caution = _BEYOND * min(float(index.strength) / _STRONG, 1)
-                costs = costs + caution * index.beyond(step.joint).square() / price
+            departures = (step.shares * (step.logs - logged.log_softmax(1))).sum((1, 2))
+            costs = departures - step.rewards / price
             total = total + planner.gamma**number * costs.mean()
-        return (1 - planner.gamma) * total
+        later = planner.gamma ** (number + 1) * (step.reached @ self.values).mean()
+        return (1 - planner.gamma) * (total - later / price)
 
     def _improved(self, start: Tensor, departure: float) -> Tensor:
         across, within, shifts = self._metric(start)

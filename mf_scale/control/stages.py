@@ -8,35 +8,29 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from mf_scale.control.behaviour import UNVARIED, Variation, logging_rule
-from mf_scale.control.effects import OwnEffects
+from mf_scale.control.behaviour import UNVARIED, Variation
+from mf_scale.control.comparisons import Compared, Comparisons
 from mf_scale.control.features import AgentFeatures
-from mf_scale.control.leaving import reward_after_leaving
+from mf_scale.control.improving import Improvement
 from mf_scale.control.limits import Limits
-from mf_scale.control.model import FEWEST_STEPS, Effects, FlowModel
-from mf_scale.control.particles import Particles
-from mf_scale.control.planning import Planned, Planner
+from mf_scale.control.model import FEWEST_STEPS, FlowModel, Interference, Modelled
+from mf_scale.control.planning import Planned
 from mf_scale.control.policy import AgentPolicy
-from mf_scale.control.returns import OwnReturns
-from mf_scale.control.rule import Outline
-from mf_scale.control.sample import Sample, decisions
-from mf_scale.control.search import EVALUATIONS, Search
+from mf_scale.control.sample import Sample, own_share
+from mf_scale.control.search import EVALUATIONS
 from mf_scale.control.sums import RewardUnits, StepSums, sum_steps
 from mf_scale.coverage.tally import Tally
-from mf_scale.data.agents import AgentRows, AgentTransitions
-from mf_scale.data.arrays import require_squarable, to_floats, to_numpy
+from mf_scale.data.agents import AgentTransitions
+from mf_scale.data.arrays import require_squarable, to_numpy
 from mf_scale.parallel.job import Job
-from mf_scale.ridge.algebra import least_squares
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.progress import Advance
-from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage import Tree
 from mf_scale.storage.checkpoint import Checkpoint
 from mf_scale.storage.records import stored
 
 Result = TypeVar("Result")
 
-_PROBES = 64
 _ROUNDING = 1e-4  # Of sums that were saved from float32 products.
 
 
@@ -46,14 +40,12 @@ class Scaling(NamedTuple):
     units: RewardUnits
 
 
-@stored()
-class Learned(NamedTuple):
-    """What comparisons of single agents show. `counts` are the rows that they had for each action."""
+class Fitted(NamedTuple):
+    """A policy, and what its warnings are made from."""
 
-    effects: OwnEffects | None
-    leaving: float | None
-    counts: np.ndarray
+    policy: AgentPolicy
     variation: Variation
+    counts: np.ndarray
 
 
 @dataclass(kw_only=True)
@@ -70,42 +62,62 @@ class ControlStages:
     job: Job
     checkpoint: Checkpoint
 
-    def run(self) -> tuple[AgentPolicy, Learned]:
-        data, planned, agents = self.data, None, self.sample.agents
-        # Limits that the log itself cannot keep are refused before any work.
-        self._limits = self.limits.for_size(
-            float(np.median(data.states.sizes * data.states.mean_weights()))
-        )
-        self._limits.cap(agents.states, np.full(len(agents.states), 1 / len(agents.states)))
+    def run(self) -> Fitted:
+        data, states, agents = self.data, self.data.states, self.sample.agents.states
+        limits = self.limits.for_size(float(np.median(states.sizes * states.mean_weights())))
+        limits.cap(
+            agents, np.full(len(agents), 1 / len(agents))
+        )  # Refuses limits that cannot be kept.
         self._scaling = self._on_leader("features", Scaling, lambda _: self._scale())
-        self._model = self._population() if self.gamma or len(data) >= FEWEST_STEPS else None
-        self._learned = self._on_leader("effects", Learned, lambda _: self._learn())
-        if self._model and (self.gamma or self._model.is_coupled or not data.has_agent_rewards):
-            planned = self._on_leader(
-                "plan", Planned, partial(self._plan, self._model), EVALUATIONS
+        modelled, variation, planned = None, UNVARIED, None
+        if self.gamma or len(data) >= FEWEST_STEPS:
+            modelled = self._modelled()
+            variation = self._on_leader("variation", Variation, lambda _: self._variation())
+        comparisons = Comparisons(
+            data=data,
+            sample=self.sample,
+            features=self._scaling.features,
+            units=self._scaling.units,
+            modelled=modelled,
+            gamma=self.gamma,
+            limits=self.limits,
+            seed=self.seed,
+        )
+        compared = self._on_leader("effects", Compared, lambda _: comparisons.run(self.leaving))
+        if modelled and (self.gamma or modelled.model.is_coupled or compared.effects is None):
+            improvement = Improvement(
+                modelled=modelled, comparisons=comparisons, compared=compared, limits=limits
             )
+            planned = self._on_leader("plan", Planned, improvement.run, EVALUATIONS)
         policy = AgentPolicy(
             features=self._scaling.features,
             units=self._scaling.units,
             gamma=self.gamma,
             limits=self.limits,
-            leaving=self._learned.leaving,
-            effects=self._learned.effects,
+            leaving=compared.leaving,
+            effects=compared.effects,
             planned=planned,
             labels=data.labels,
-            schema=data.states.schema,
-            names=data.states.names,
-            tally=Tally.of(data, data.states, data.labels),
+            schema=states.schema,
+            names=states.names,
+            tally=Tally.of(data, states, data.labels),
         )
-        return policy, self._learned
+        return Fitted(policy, variation, compared.counts)
 
-    def _population(self) -> FlowModel:
-        sampled = len(self.sample.steps)
-        self._sums = self._on_all("embed", StepSums, self._embed, sampled)
+    def _modelled(self) -> Modelled:
+        sampled, features = len(self.sample.steps), self._scaling.features
+        self._sums = sums = self._on_all("embed", StepSums, self._embed, sampled)
         if self.checkpoint.folder is not None:
             self.job.ranks.broadcast(self._confirm_sums)
-        self._effects = self._on_leader("coupling", Effects, lambda _: self._effects_in(self._sums))
-        return self._on_all("flow", FlowModel, self._flow, len(self.data) - sampled)
+        interference = self._on_leader(
+            "coupling",
+            Interference,
+            lambda _: Interference.fit(sums, features, self.data.has_agent_rewards),
+        )
+        model = self._on_all(
+            "flow", FlowModel, partial(self._flow, interference), len(self.data) - sampled
+        )
+        return Modelled(sums, interference, model)
 
     def _on_leader(
         self,
@@ -134,12 +146,8 @@ class ControlStages:
         require_squarable("rewards", rewards)
         units = RewardUnits(float(rewards.mean()), float(rewards.std()) or 1.0)
         return Scaling(
-            AgentFeatures.fit(agents, len(data.labels), self.gamma, self._own_share), units
+            AgentFeatures.fit(agents, len(data.labels), self.gamma, own_share(data)), units
         )
-
-    @property
-    def _own_share(self) -> float:
-        return float(np.mean(1 / self.data.states.sizes))
 
     def _own_sums(self, steps: np.ndarray, advance: Advance) -> Iterator[StepSums]:
         ranks = self.job.ranks
@@ -174,96 +182,15 @@ class ControlStages:
                     raise self.checkpoint.refusal("the data's cells")
         return {}
 
-    def _effects_in(self, sums: StepSums) -> Effects:
-        return Effects.fit(sums, self._scaling.features, self.data.has_agent_rewards)
-
-    def _flow(self, advance: Advance) -> FlowModel:
-        equations = self._effects.equations(self._sums)
+    def _flow(self, interference: Interference, advance: Advance) -> FlowModel:
+        equations = interference.equations(self._sums)
         if not self.job.ranks.is_leader:
             equations.zero_()  # The sampled steps count once.
         others = np.delete(np.arange(len(self.data)), self.sample.steps)
         for found in self._own_sums(others, advance):
-            equations += self._effects.equations(found)
-        return self._effects.model(self.job.ranks.reduce(equations), self._scaling.features)
+            equations += interference.equations(found)
+        return interference.model(self.job.ranks.reduce(equations), self._scaling.features)
 
-    def _learn(self) -> Learned:
-        data, (features, units), model = self.data, self._scaling, self._model
-        # What the others did to an agent is known only at the sampled steps.
-        steps = self.sample.steps if model and model.is_coupled else np.arange(len(data))
-        rows, effects, variation = self._in_units(decisions(data, steps, self.seed)), None, UNVARIED
-        counts = np.bincount(rows.actions, minlength=len(data.labels))
-        leaving = (
-            reward_after_leaving(self.leaving, rows, features, units.origin) if self.gamma else None
-        )
-        if model:
-            episodes = None if data.episodes is None else data.episodes[self.sample.steps]
-            variation = Variation.of(self._sums, features, episodes)
-        if data.has_agent_rewards:
-            returns = torch.from_numpy(rows.rewards)
-            if model:
-                gone = None if leaving is None else (leaving - units.origin) / units.scale
-                returns = self._returns(model, self._effects).of(rows, gone)
-            features_for = partial(AgentFeatures.of, self.sample.agents, self._own_share)
-            reference = self.limits.reference(
-                np.bincount(self.sample.agents.actions, minlength=len(counts))
-            )
-            effects = OwnEffects.fit(rows, returns, features, len(counts), reference, features_for)
-        return Learned(effects, leaving, counts, variation)
-
-    def _in_units(self, rows: AgentRows) -> AgentRows:
-        origin, scale = self._scaling.units
-        return rows._replace(rewards=(rows.rewards.astype(np.float64) - origin) / scale)
-
-    def _returns(self, model: FlowModel, effects: Effects) -> OwnReturns:
-        return OwnReturns(
-            model=model,
-            features=self._scaling.features,
-            steps=self.sample.steps,
-            joints=effects.calibration(self._sums).joint,
-            pilot=self._in_units(self.sample.agents),
-            gamma=self.gamma,
-        )
-
-    def _plan(self, model: FlowModel, advance: Advance) -> Planned:
-        features, agents, states = self._scaling.features, self.sample.agents, self.data.states
-        starts = self._sums.joint.sum(1)
-        outline = Outline.fit(starts, features.broad)
-        outlines = outline(starts)[np.searchsorted(self.sample.steps, agents.steps)]
-        logged = logging_rule(agents, features, outlines, len(self.data.labels))
-        usual = outline.applied(logged, starts.mean(0, keepdim=True))[0]
-        chances = (features(to_floats(agents.states)) @ usual.T).softmax(1)
-
-        def planner_in(model: FlowModel, effects: Effects) -> Planner:
-            if own := self._learned.effects:
-                model = self._returns(model, effects).matched(own, chances)
-            noise = float(np.median(states.sizes)) ** -0.5
-            return Planner(
-                model=model, outline=outline, logged=logged, gamma=self.gamma, noise=noise
-            )
-
-        planners = [planner_in(*each) for each in [(model, self._effects), *self._halves(model)]]
-        particles = Particles.of(agents.states, features)
-        cap = self._limits.cap(particles.states, particles.shares.numpy())
-        weights = Search(
-            planner=planners[0],
-            starts=starts,
-            particles=particles,
-            cap=cap,
-            seed=self.seed,
-            advance=advance,
-        ).best()
-        probes = starts[pick_rows(len(starts), _PROBES, self.seed)]
-        gains = tuple(float(each.gain(weights, probes, particles, cap).mean()) for each in planners)
-        by_probe = torch.stack([each.effects(probes, particles)[1] for each in planners], dim=1)
-        on_others = least_squares(outline(probes), by_probe.flatten(1), 1e-3).unflatten(
-            1, by_probe.shape[1:]
-        )
-        return Planned(planners[0], weights, self._limits.budget, gains, on_others.contiguous())
-
-    def _halves(self, model: FlowModel) -> Iterator[tuple[FlowModel, Effects]]:
-        """They check the effects on others, so a model without any needs none."""
-        middle = len(self.sample.steps) // 2
-        for steps in (slice(middle), slice(middle, None)) if model.is_coupled else ():
-            half = self._sums.take(steps)
-            effects = self._effects_in(half)
-            yield effects.model(effects.equations(half), self._scaling.features), effects
+    def _variation(self) -> Variation:
+        episodes = None if self.data.episodes is None else self.data.episodes[self.sample.steps]
+        return Variation.of(self._sums, self._scaling.features, episodes)

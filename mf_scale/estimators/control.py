@@ -7,13 +7,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from mf_scale.control.behaviour import Variation
 from mf_scale.control.diagnosis import doubts
 from mf_scale.control.leaving import checked_leaving, counted_by_default
 from mf_scale.control.limits import Limits
 from mf_scale.control.policy import AgentPolicy
 from mf_scale.control.ranking import ranking
 from mf_scale.control.sample import Sample
-from mf_scale.control.stages import ControlStages, Learned
+from mf_scale.control.stages import ControlStages
 from mf_scale.data.agents import AgentTransitions, screen_agents
 from mf_scale.data.containers import is_flat
 from mf_scale.data.outliers import keeps_outliers
@@ -121,13 +122,13 @@ class MeanFieldControl(ReportingModel):
                 job=job,
                 checkpoint=saved,
             )
-            policy, learned = stages.run()
-            self._keep(policy)
+            fitted = stages.run()
+            self._keep(fitted.policy)
             self.settings_ = options_from_tree(options)
-            found = extremes + limits.doubts() + doubts(policy, learned, data)
-            if leaving == "auto" and policy.leaving is not None:
+            found = extremes + limits.doubts() + doubts(fitted, data)
+            if leaving == "auto" and fitted.policy.leaving is not None:
                 found.append(counted_by_default())
-            self._report(self._sections(data, learned), job, list(map(DataWarning, found)))
+            self._report(self._sections(data, fitted.variation), job, list(map(DataWarning, found)))
         return self
 
     @stands_for_its_model
@@ -223,7 +224,7 @@ class MeanFieldControl(ReportingModel):
             self.budget, self.total
         )
 
-    def _sections(self, data: AgentTransitions, learned: Learned) -> Tree:
+    def _sections(self, data: AgentTransitions, variation: Variation) -> Tree:
         fitted: AgentPolicy = self.fitted_
         model = fitted.planned.planner.model if fitted.planned else None
         policy: Tree = {
@@ -246,7 +247,7 @@ class MeanFieldControl(ReportingModel):
                 "actions": data.labels.tolist(),
                 "rewards": "per agent" if data.has_agent_rewards else "per step",
             },
-            "variation": learned.variation._asdict(),
+            "variation": variation._asdict(),
             "model": {
                 "features": fitted.features.width,
                 "indices": len(model.indices) if model else 0,

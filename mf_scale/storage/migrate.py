@@ -59,7 +59,7 @@ def _control(policy: Tree) -> None:
     del planner["agents"], planner["shares"]  # Logged agents, which only the planning needed.
     _indices(planner["model"])
     planner["model"]["quadratic"]["reward"] = "quadratic"
-    actions, cap = len(planner["model"]["doubts"]), planner.pop("cap")
+    actions, cap = len(planner["model"].pop("doubts")), planner.pop("cap")
     costs, planned["budget"] = (
         (cap["costs"].tolist(), cap["budget"]) if cap else ([0.0] * actions, None)
     )

@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 import mf_scale as mf
 from mf_scale.control import stages
-from mf_scale.control.rule import Cap
+from mf_scale.control.budget import Cap
 from mf_scale.control.sums import RewardUnits, sum_steps
 from mf_scale.runtime.memory import Budget
 from tests import alarms
@@ -84,7 +84,7 @@ def test_neither_the_scale_of_the_weights_nor_reduced_precision_matters():
 
 
 def test_a_price_responds_to_the_logits():
-    cap = Cap(torch.tensor([0.0, 1, 2]).double(), 0.4)
+    cap = Cap(torch.tensor([[0.0], [1], [2]]).double(), 0.4)
     logits = torch.linspace(-2, 2, 12).double().view(1, 3, 4)
     shares = torch.full((1, 4), 0.25).double()
     assert torch.autograd.gradcheck(
@@ -144,7 +144,7 @@ def weights_from_a_long_log():
     """It has more steps than a fit samples. Its few distinct states make that quick."""
     log = roads.arrays(2200, 50)
     rounded = {name: (4 * log[name]).round() / 4 for name in ("states", "next_states")}
-    return fit(mf.AgentTransitions(**log | rounded)).fitted_.planner.model.weights.numpy()
+    return fit(mf.AgentTransitions(**log | rounded)).fitted_.planned.planner.model.weights.numpy()
 
 
 def test_ranks_give_the_answer_of_one_process():
@@ -155,7 +155,7 @@ def test_ranks_give_the_answer_of_one_process():
 
 def test_a_checkpoint_spares_the_finished_stages(model, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(stages.ControlStages, "_plan", None)
+        patch.setattr(stages, "Improvement", None)
         with pytest.raises(TypeError):
             fit(checkpoint=tmp_path)
     monkeypatch.setattr(stages, "sum_steps", None)
@@ -208,10 +208,11 @@ def test_a_weak_log_gets_a_warning(options, message):
         fit(mf.AgentTransitions(**roads.arrays(**options)))
 
 
-def test_under_a_fixed_rule_it_warns_and_stays_near_that_rule():
-    with pytest.warns(mf.DataWarning, match="hardly varied.*vary at random"):
+def test_under_a_fixed_rule_the_policy_is_selfish_and_says_so():
+    with pytest.warns(mf.DataWarning, match="hardly varied.*selfish.*vary at random"):
         model = fit(mf.AgentTransitions(**roads.arrays(level=0, slope=0)))
-    assert_allclose(model.predict_proba(DRIVERS), 0.5, atol=0.15)
+    chances = model.predict_proba(DRIVERS)[0, :, 0]
+    assert chances[:25].min() > 0.9 > 0.1 > chances[55:].max()
 
 
 def test_a_fixed_rule_may_react_to_the_population_by_a_threshold():
@@ -247,10 +248,10 @@ def test_a_large_reward_that_no_action_changes_does_no_harm():
 
 @pytest.mark.parametrize("second", [1.0, 1.001, 1 + 1e-15])
 def test_costs_that_nearly_tie_leave_no_budget_unspent(second):
-    cap = Cap(torch.tensor([0, 1, second], dtype=torch.float64), 0.3)
+    cap = Cap(torch.tensor([[0], [1], [second]], dtype=torch.float64), 0.3)
     logits = torch.zeros(1, 3, 2).double()
     shares = torch.full((1, 2), 0.5).double()
-    assert 0.29 < cap.spent(cap.charged(logits, cap.prices(logits, shares, 9)), shares) <= 0.3
+    assert 0.29 < cap.spent(cap.exactly(logits, shares, 9), shares) <= 0.3
 
 
 def test_a_simulator_must_take_the_models_labels(model):
@@ -258,13 +259,21 @@ def test_a_simulator_must_take_the_models_labels(model):
         mf.evaluate(model, mf.envs.make("beach", agents=5))
 
 
-def test_only_leaving_that_depends_on_the_agent_gets_a_warning():
+def test_leaving_by_chance_changes_nothing():
     log = roads.arrays()
     log["next_states"][:, ::5] = np.nan
-    assert share(fit(mf.AgentTransitions(**log))) == pytest.approx(1 / 3, abs=0.04)
-    log["next_states"][(log["actions"] == "slow") & (log["states"][:, :, 0] > 0.8)] = np.nan
-    with pytest.warns(mf.DataWarning, match="Which agents leave"):
-        fit(mf.AgentTransitions(**log))
+    model = mf.MeanFieldControl(0.3).fit(mf.AgentTransitions(**log))
+    assert share(model) == pytest.approx(1 / 3, abs=0.04)
+    assert model.summary()["policy"]["leaving"] == "not counted"
+
+
+def test_the_list_tells_a_drivers_own_effect_from_that_on_the_others(model):
+    listed = model.rank(DRIVERS).sort_index()
+    # Half of the logged drivers take the fast road, and one more slows each of those down.
+    sign = {"fast": 1, "slow": -1}[listed.action[0]]
+    assert_allclose(sign * listed.direct, 0.5 - DRIVERS[0, :, 0], atol=0.03)
+    assert_allclose(sign * listed.on_others, -0.5, atol=0.08)
+    assert_allclose(listed.effect, listed.direct + listed.on_others)
 
 
 @pytest.mark.parametrize(

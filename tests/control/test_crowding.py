@@ -6,7 +6,7 @@ import torch
 
 import mf_scale as mf
 from mf_scale.control.features import AgentFeatures
-from mf_scale.control.model import Effects
+from mf_scale.control.model import Interference
 from mf_scale.control.sums import RewardUnits, StepSums, sum_steps
 from mf_scale.runtime.memory import Budget
 from mf_scale.storage.records import from_tree, to_tree
@@ -58,7 +58,7 @@ def fitted(reward, drift=1.0, noise=0.3):
     memory = Budget.parse("1GiB", torch.device("cpu"))
     parts = sum_steps(data, np.arange(STEPS), features, RewardUnits(0, 1), memory)
     sums = StepSums(*map(torch.cat, zip(*parts, strict=True)))
-    return Effects.fit(sums, features, has_rewards=True), features(
+    return Interference.fit(sums, features, has_rewards=True), features(
         torch.arange(12.0).double()[:, None]
     )
 
@@ -66,7 +66,10 @@ def fitted(reward, drift=1.0, noise=0.3):
 @pytest.mark.parametrize(("name", "drift"), [*((name, 1) for name in CROWDS), ("shared", 0)])
 def test_the_reward_is_right_in_new_populations(name, drift):
     effects, places = fitted(CROWDS[name], drift)
-    joint, crowding = laws(np.random.default_rng(1)), from_tree(Effects, to_tree(effects)).quadratic
+    joint, crowding = (
+        laws(np.random.default_rng(1)),
+        from_tree(Interference, to_tree(effects)).quadratic,
+    )
     found = (crowding.own_weights(torch.from_numpy(joint).mT @ places) @ places.T).mT.numpy()
     truth = CROWDS[name](joint) + 0 * joint
     # Each agent's usual reward is fitted elsewhere.

@@ -13,7 +13,8 @@ def draw(budget, costs, chances, weights, seed=0):
     """The actions' frequencies, and the cost of each draw."""
     shares, costs = weights / weights.sum(), np.array(costs, float)
     repeated = np.tile(chances, (DRAWS, 1)), np.tile(shares, DRAWS), np.full(DRAWS, len(shares))
-    drawn = draws_within(budget, costs, *repeated, np.random.default_rng(seed)).reshape(DRAWS, -1)
+    limits = np.full(DRAWS, budget), np.tile(costs, (len(repeated[0]), 1))
+    drawn = draws_within(*limits, *repeated, np.random.default_rng(seed)).reshape(DRAWS, -1)
     return np.eye(len(costs))[drawn].mean(0), costs[drawn] @ shares
 
 

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import mf_scale as mf
-from mf_scale.control import planning
+from mf_scale.control import search
 from mf_scale.storage.archive import read_archive
 from tests import alarms
 
@@ -44,11 +44,11 @@ def holds_people(path):
 
 @pytest.mark.filterwarnings("ignore:The logging rule varied how many:mf_scale.DataWarning")
 def test_a_per_agent_policy_and_its_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "_EVALUATIONS", 2)
+    monkeypatch.setattr(search, "_EVALUATIONS", 2)
     actions = np.random.default_rng(1).random((60, 100)) < np.linspace(0.2, 0.8, 60)[:, None]
     data = mf.AgentTransitions(STATES, actions, actions * (STATES[..., 0] - 50), STATES)
     mf.MeanFieldControl(0).fit(data, tmp_path).save(tmp_path / "policy.mf")
-    assert [holds_people(path) for path in tmp_path.rglob("*.mf")] == [False] * 6
+    assert [holds_people(path) for path in tmp_path.rglob("*.mf")] == [False] * 7
     features = mf.load(tmp_path / "policy.mf").fitted_.features
     own = features.standardised(features.centre.new_tensor(PEOPLE)) * features.rates
     assert people_in(features.centres.numpy(), own.numpy()) == 0

@@ -141,7 +141,9 @@ def test_a_stopped_fit_finishes_and_says_what_it_redoes(path, tmp_path, recwarn)
             ]
             # The kept sums give today's model, whose rule is near that of the release.
             fits = model, cases.fit(folder, *case)
-            assert_allclose(*(each.fitted_.planner.model.weights for each in fits), atol=1e-3)
+            assert_allclose(
+                *(each.fitted_.planned.planner.model.weights for each in fits), atol=1e-3
+            )
             assert_answers(folder, f"fits/{path.name}", model, source, atol=0.02)
         elif folder == V1:
             assert [re.search("the (.*) is done again", each)[1] for each in said] == [

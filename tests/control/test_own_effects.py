@@ -1,0 +1,107 @@
+"""What an action does to the agent itself, in logs whose true effects are known."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import mf_scale as mf
+from mf_scale.control import sample
+
+unvaried = pytest.mark.filterwarnings("ignore:The logging rule (hardly varied|varied how many)")
+
+
+def effects(model, states):
+    return model.rank(states).sort_index()
+
+
+def test_a_weak_effect_on_a_few_is_found_among_stronger_causes():
+    rng = np.random.default_rng(1)
+    x, treated = rng.normal(size=(12_000, 5)), rng.random(12_000) < 0.3
+    truth = 0.35 * (x[:, 0] > 0.8)
+    rewards = 3 * x[:, 1] + np.sin(x[:, 2]) + treated * truth + rng.normal(size=len(x))
+    model = mf.MeanFieldControl(costs={True: 1}, budget=0.2)
+    listed = model.fit(mf.AgentTransitions(x, treated, rewards)).rank(x)
+    assert (truth[listed.index[:2400]] > 0).mean() > 0.85
+    assert listed.effect.is_monotonic_decreasing
+    assert (abs(listed.effect - truth[listed.index]) < 2 * listed.error).mean() > 0.85
+    assert not listed.on_others.any()
+    assert model.summary()["policy"]["aim"] == "each agent's own good"
+
+
+def test_equal_effects_are_shrunk_to_their_average_whoever_was_treated():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(6000, 3))
+    treated = rng.logistic(size=6000) < x[:, 0] - 1
+    rewards = 2 * x[:, 0] + x[:, 0] ** 2 + 0.5 * treated + rng.normal(size=6000)
+    found = effects(mf.MeanFieldControl().fit(mf.AgentTransitions(x, treated, rewards)), x).direct
+    assert found.mean() == pytest.approx(0.5, abs=0.08)
+    assert found.std() < 0.12  # Each arm's own regression would give about 0.25.
+
+
+@pytest.mark.parametrize("cells", [2**26, 2**19], ids=["all rows", "thinned"])
+def test_logged_chances_undo_what_only_the_operator_saw(cells, monkeypatch):
+    monkeypatch.setattr(sample, "_DECISION_CELLS", cells)
+    rng = np.random.default_rng(0)
+    x, hidden = rng.normal(size=(10_000, 1)), rng.random(10_000) < 0.5
+    chances = np.where(hidden, 0.3, 0.05)
+    treated = rng.random(10_000) < chances
+    rewards = 2 * hidden + treated + 0.3 * rng.normal(size=10_000)
+    logged = np.where(treated, chances, 1 - chances)
+    model = mf.MeanFieldControl().fit(mf.AgentTransitions(x, treated, rewards, propensities=logged))
+    assert effects(model, x).direct.mean() == pytest.approx(1, abs=0.15)  # Without them it is 1.9.
+
+
+def test_copies_in_a_cluster_count_once():
+    rng = np.random.default_rng(0)
+    columns = rng.normal(size=(600, 1)), rng.random(600) < 0.5, rng.normal(size=600)
+    copies = [each.repeat(6, axis=0) for each in columns]
+    logs = (
+        mf.AgentTransitions(*columns),
+        mf.AgentTransitions(*copies, clusters=np.arange(3600) // 6),
+    )
+    once, copied = (effects(mf.MeanFieldControl().fit(each), columns[0]).error for each in logs)
+    assert copied.mean() == pytest.approx(once.mean(), rel=0.2)
+
+
+@unvaried
+def test_a_scarce_treatment_goes_to_those_who_gain_later_and_not_where_it_went():
+    rng = np.random.default_rng(0)
+    states = rng.normal(size=(40, 500, 3))
+    treated = (states[..., 1] + rng.gumbel(size=(40, 500))).argsort(1).argsort(1) >= 480
+    later = rng.normal(size=states.shape)
+    later[..., 2] += treated * states[..., 0]
+    rewards = states[..., 2] + 3 * rng.normal(size=(40, 1))  # Each step has its own shock.
+    model = mf.MeanFieldControl(0.4, {True: 1}, total=20)
+    model.fit(mf.AgentTransitions(states, treated, rewards, later))
+    chosen = model.predict(states[0], seed=0)
+    assert chosen.sum() <= 20
+    assert states[0, chosen, 0].sum() > 0.85 * np.sort(states[0, :, 0])[-20:].sum()
+    assert np.polyfit(states[0, :, 0], effects(model, states[0]).direct, 1)[0] == pytest.approx(
+        0.4, abs=0.08
+    )
+
+
+def churn(usual):
+    """Acting earns 0.1 more, and makes a fifth of those agents leave. Ten steps show no more."""
+    rng = np.random.default_rng(0)
+    states, later = rng.normal(size=(2, 10, 800, 1))
+    acted = rng.random((10, 800)) < 0.4
+    later[acted & (rng.random(acted.shape) < 0.2)] = np.nan
+    rewards = usual + 0.1 * acted + 0.1 * rng.normal(size=acted.shape)
+    return mf.AgentTransitions(states, acted, rewards, later)
+
+
+@unvaried
+@pytest.mark.parametrize(("leaving", "gone"), [("auto", 0), (3, 3), ("ignore", None)])
+def test_leaving_costs_what_the_agent_would_still_have_earned(leaving, gone, recwarn):
+    model = mf.MeanFieldControl(0.5, leaving=leaving).fit(churn(1))
+    lost = 0 if gone is None else 0.5 * 0.2 * (1.04 - gone) / (1 - 0.5 * 0.92)
+    listed = model.rank(np.linspace(-1, 1, 9)[:, None])
+    assert listed.direct.mean() == pytest.approx(0.1 - lost, abs=0.03)
+    assert_allclose(listed.chance, lost < 0.1, atol=0.05)
+    assert any("as earning nothing" in str(each.message) for each in recwarn) == (leaving == "auto")
+
+
+def test_leaving_is_never_a_gain_by_default():
+    with pytest.raises(mf.InputError, match=r"count as a gain.*leaving="):
+        mf.MeanFieldControl(0.5).fit(churn(-1))
