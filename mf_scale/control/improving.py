@@ -20,7 +20,7 @@ from mf_scale.ridge.algebra import least_squares
 from mf_scale.runtime.progress import Advance
 from mf_scale.runtime.sampling import pick_rows
 
-_PROBES, _MINOR = 64, 0.15
+_PROBES, _MINOR, _CLEARLY = 64, 0.15, 0.05
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,13 +47,8 @@ class Improvement:
             seed=self.comparisons.seed,
             advance=advance,
         )
-        weights, detail = search.best(), None
+        weights, detail = self._best(search)
         gains = tuple(float(each.gain(weights, probes, particles, cap).mean()) for each in planners)
-        on_self, on_rest = search.sizes
-        # Where the others matter, finer detail would upset the balance that was planned.
-        if (own := self.compared.effects) and on_rest < _MINOR * on_self:
-            shown = least_squares(features(self._pilot), own(self._pilot), 1e-4).T.contiguous()
-            detail = Detail(search.sharpness, shown)
         slopes = torch.stack([each.slopes(probes, particles)[1].actions for each in planners], 1)
         on_others = least_squares(self._planner.outline(probes), slopes.flatten(1), 1e-3)
         return Planned(
@@ -64,6 +59,27 @@ class Improvement:
             on_others=on_others.unflatten(1, slopes.shape[1:]).contiguous(),
             detail=detail,
         )
+
+    def _best(self, search: Search) -> tuple[Tensor, Detail | None]:
+        """Where the others hardly matter, the own effects rank agents more finely than a search can.
+
+        They take the future to go on as logged, so the search still wins if it takes steps to pay off.
+        """
+        searched, own, (on_self, on_others) = search.best(), self.compared.effects, search.sizes
+        if own is None or on_others >= _MINOR * on_self:
+            return searched, None
+        shown = least_squares(self.comparisons.features(self._pilot), own(self._pilot), 1e-4).T
+        weights = search.planner.logged.clone()
+        weights[0] += search.sharpness * shown
+        weights[0, :, 0] -= search.sharpness * own.doubts
+        weights = search.improved(weights)
+        far, near = (
+            search.planner.gain(each, self._probes, search.particles, search.cap).mean()
+            for each in (searched, weights)
+        )
+        if far - near > _CLEARLY * near.abs():
+            return searched, None
+        return weights, Detail(search.sharpness, shown.contiguous())
 
     @cached_property
     def _planner(self) -> Planner:

@@ -123,7 +123,7 @@ class Planner:
 
 @stored()
 class Detail(NamedTuple):
-    """A rule also follows the own effects, less the (A, D) part that the planner's features have `shown`."""
+    """A rule also follows the own effects, less the (A, D) part that its features have `shown`."""
 
     sharpness: float
     shown: Tensor

@@ -19,7 +19,7 @@ from mf_scale.runtime.sampling import pick_rows
 # The cost of a nat of departure from the logging rule, over the usual size of an action's effect.
 # It falls in stages, so that no choice becomes certain too soon.
 _DEPARTURES, _EVALUATIONS = (0.3, 0.1, 0.03, 0.01), 14
-EVALUATIONS = len(_DEPARTURES) * _EVALUATIONS
+EVALUATIONS = (len(_DEPARTURES) + 1) * _EVALUATIONS
 _RUNS, _DAMPING = 24, 0.1
 
 
@@ -48,7 +48,7 @@ class Search:
             # A ranking grows sharper as departing gets cheaper, and a mix against crowding does not.
             tries = weights, logged + (weights - logged) * last / departure
             weights = min(tries, key=lambda each: float(self._cost(each, departure)))
-            weights, last = self._improved(weights, departure), departure
+            weights, last = self.improved(weights, departure), departure
         return weights
 
     @property
@@ -89,7 +89,7 @@ class Search:
         later = planner.gamma ** (number + 1) * (step.reached @ self.values).mean()
         return (1 - planner.gamma) * (total - later / price)
 
-    def _improved(self, start: Tensor, departure: float) -> Tensor:
+    def improved(self, start: Tensor, departure: float = _DEPARTURES[-1]) -> Tensor:
         across, within, shifts = self._metric(start)
         moves = torch.zeros_like(start)
 
