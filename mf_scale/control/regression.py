@@ -15,7 +15,7 @@ _SPARSITY = 1 / 30  # Scales the prior that such a block keeps.
 
 
 class StepRegression(NamedTuple):
-    """Of one number per step. `left_out` is each step's prediction from the others."""
+    """Of one number per step. `left_out` is each step's prediction from the others' slopes."""
 
     intercept: Tensor
     weights: Tensor
@@ -43,6 +43,8 @@ class StepRegression(NamedTuple):
         weights = unit * posterior.mean
         errors = targets - mean - (design - centre) @ weights
         left_out = targets - errors / (1 - leverages).clamp_min(1e-3)
+        # The others' mean is lower wherever a target is higher, so on its own it would give that away.
+        left_out += (targets - mean) * shares / (1 - shares)
         return cls(mean - centre @ weights, weights, left_out)
 
 
