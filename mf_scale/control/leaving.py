@@ -6,16 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import ndtri
 
 from mf_scale.control.features import AgentFeatures
 from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
 from mf_scale.errors import InputError
-from mf_scale.ridge.algebra import by_action
-from mf_scale.ridge.evidence import BlockRidge
+from mf_scale.runtime.blocks import spans
 
-_ROWS = 2**16
-_LEAST_GAIN = 12  # In the squared errors of new rows, over their variance.
+_AT_ONCE, _FALSE_ALARMS = 2**12, 0.004  # For each of the five kinds.
 _REMEDY = (
     'Give leaving= the reward per step of one who has left, or leaving="ignore" if that is no loss.'
 )
@@ -59,14 +58,22 @@ def counted_by_default() -> str:
 
 
 def _can_be_predicted(rows: AgentRows, features: AgentFeatures) -> bool:
-    rows = AgentRows(*(each[:_ROWS] for each in rows))
+    """By score tests within steps. Each kind of cause gets its own bound, so the few keep their power."""
     steps, stays = np.unique(rows.steps, return_inverse=True)[1], rows.stays
     surprises = torch.from_numpy(stays - (np.bincount(steps, stays) / np.bincount(steps))[steps])
     if not surprises.any():
         return False
-    own = features(to_floats(rows.states))
-    plain, curved = own.tensor_split([1 + features.columns], dim=1)
     taken = torch.nn.functional.one_hot(torch.from_numpy(rows.actions)).double()
-    blocks = [taken, plain[:, 1:], by_action(plain[:, 1:], taken), curved]
-    fit = BlockRidge.fit([each for each in blocks if each.numel()], surprises[:, None])
-    return bool(len(own) * (1 - fit.left_out_variances[0] / surprises.var()) > _LEAST_GAIN)
+    factors = torch.nn.functional.pad(taken - taken.mean(0), (1, 0), value=1.0)
+    sums = factors.new_zeros(3, factors.shape[1], features.width)
+    for span in spans(len(stays), _AT_ONCE):
+        own, part, luck = features(to_floats(rows.states[span])), factors[span].T, surprises[span]
+        sums[0] += part * luck @ own
+        sums[1] += (part * luck).square() @ own.square()
+        sums[2] += part.square() @ own.square()
+    # Either variance can be too small if leaving is rare.
+    scores = sums[0].abs() / (sums[1].maximum(sums[2] * surprises.var()) + 1e-9).sqrt()
+    kinds = (
+        each for part in scores.tensor_split([1]) for each in part.tensor_split(features.cuts, 1)
+    )
+    return any((each > -ndtri(_FALSE_ALARMS / 2 / max(each.numel(), 1))).any() for each in kinds)

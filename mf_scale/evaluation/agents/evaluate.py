@@ -18,7 +18,7 @@ from mf_scale.evaluation.results import Evaluation
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
 
-_ROWS = 2**16
+_ROWS = 2**18
 
 
 def evaluate_agents(policies: list[Policy], log: AgentLog) -> Evaluation:
