@@ -72,7 +72,9 @@ class Comparisons:
             outcomes,
             self.features,
             actions=actions,
-            reference=self.limits.reference(np.bincount(agents.actions, minlength=actions)),
+            reference=self.limits.reference(
+                self.data.labels, np.bincount(agents.actions, minlength=actions)
+            ),
             features_for=partial(AgentFeatures.of, agents, own_share(self.data)),
         )
 

@@ -8,14 +8,35 @@ from mf_scale.control.policy import AgentPolicy
 from mf_scale.control.stages import Fitted
 from mf_scale.data.agents import AgentTransitions
 
-_MOST_UNCONFIRMED, _FEWEST_AGENTS = 0.3, 50
+_MOST_UNCONFIRMED, _FEWEST_AGENTS, _LEAST_OVERLAP = 0.3, 50, 0.05
 
 
 def doubts(fitted: Fitted, data: AgentTransitions) -> list[str]:
     found = [_of_rare_actions(fitted.counts, data.labels)]
+    if data.next_states is None:
+        found += [_of_overlap(fitted.policy), _of_sites(fitted.policy)]
     if data.next_states is not None or len(data) >= FEWEST_STEPS:  # It is not a plain trial.
         found += [_of_variation(fitted.variation), _of_gain(fitted.policy), _of_size(data)]
     return [doubt for doubt in found if doubt]
+
+
+def _of_overlap(policy: AgentPolicy) -> str | None:
+    if policy.effects is None or policy.effects.overlap >= _LEAST_OVERLAP:
+        return None
+    return (
+        "Agents who are alike hardly ever got different actions, so their effects are guesses. Log "
+        "some actions at random, and leave out any column that was recorded after the action."
+    )
+
+
+def _of_sites(policy: AgentPolicy) -> str | None:
+    if not (policy.effects and policy.planned and policy.planned.planner.model.is_coupled):
+        return None
+    return (
+        "Rewards differ between the trial's populations with who got what there, and the policy takes "
+        "that for an effect on others. It is one only if their shares were set at random. Otherwise, "
+        "give the trial as one population, with its propensities or with the site as a column."
+    )
 
 
 def _of_variation(variation: Variation) -> str | None:

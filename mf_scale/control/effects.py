@@ -39,6 +39,7 @@ class OwnEffects:
         weights: (A, D) on the `features`, whose kernel follows the columns that the effects depend on.
         covariances: (A, D, D) those of each action's weights.
         doubts: (A,) each action's standard error. It counts as a cost, so that luck wins no rare one.
+        overlap: the share of the actions' variance that the states and steps leave to chance.
     """
 
     features: AgentFeatures
@@ -46,6 +47,7 @@ class OwnEffects:
     weights: Tensor
     covariances: Tensor
     doubts: Tensor
+    overlap: float
 
     @classmethod
     def fit(
@@ -91,6 +93,7 @@ class OwnEffects:
                 "ab,ac,bdce->ade", contrasts, contrasts, covariance
             ).contiguous(),
             doubts=rest.std() * taken.sum(0).clamp_min(1e-4).rsqrt(),
+            overlap=float(surprises.var(0).sum() / taken.var(0).sum().clamp_min(1e-12)),
         )
 
     def __call__(self, states: Tensor) -> Tensor:

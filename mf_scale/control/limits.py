@@ -1,6 +1,7 @@
 """Costs, budgets and eligibility, as users state them."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -14,6 +15,8 @@ from mf_scale.data.labels import plain_action
 from mf_scale.errors import InputError
 from mf_scale.runtime.text import folded
 from mf_scale.storage.records import stored
+
+_NOTHING = re.compile(r"(no|none|nothing|false|control|placebo|untreated)(?![a-z])", re.IGNORECASE)
 
 
 @stored()
@@ -29,7 +32,7 @@ class Column:
     def named(cls, option: str, name: Any, names: list[str]) -> "Column":
         """A column of yes and no stands for its yes."""
         known = [folded(each) for each in names]
-        wanted = [folded(f"{name}{end}") for end in ("", "=yes", "=true")]
+        wanted = [folded(f"{name}{end}") for end in ("", "=yes", "=y", "=true", "=t")]
         if not (places := [known.index(each) for each in wanted if each in known]):
             raise InputError(
                 f"{option} names {name!r}, which is not among the agents' columns; add it to the "
@@ -119,11 +122,13 @@ class Limits:
         """With a total as the budget that it is for so many agents."""
         return self if self.total is None else self.within(self.total / agents, None)
 
-    def reference(self, counts: np.ndarray) -> int:
-        """The action that stands for doing nothing: unrestricted, cheapest, and about the most logged."""
+    def reference(self, labels: np.ndarray, counts: np.ndarray) -> int:
+        """Doing nothing: unrestricted and cheapest, then named so, or else about the most logged."""
         costs = np.array([each if isinstance(each, float) else math.inf for each in self.costs])
         is_open = np.array([each is None for each in self.eligible])
         counts = counts * (is_open & (costs == costs[is_open].min()))
+        named = counts * [each == 0 or bool(_NOTHING.match(str(each))) for each in labels.tolist()]
+        counts = named if named.any() else counts
         return int(np.argmax(counts >= 0.8 * counts.max()))
 
     def cap(self, states: np.ndarray, shares: np.ndarray) -> Cap:

@@ -43,7 +43,8 @@ def ranking(
         variance = variance + sum((each - on_others).square() for each in halves) / len(halves)
     is_open = torch.ones_like(best[0]).bool() if cap.barred is None else ~of_best(cap.barred)
     # Whoever gains most for each unit of cost is the last to lose the action as the price rises.
-    priority = gain(logits) / gain(cap.costs).clamp_min(1e-12)
+    # One who costs nothing or less comes first if served at the present price, and otherwise last.
+    priority = gain(charged) / gain(cap.costs).clamp_min(1e-12)
     scale = policy.units.scale
     columns = {
         "chance": of_best(charged.softmax(0)),

@@ -190,7 +190,10 @@ class MeanFieldControl(ReportingModel):
 
         batches, policy = self._batches(population, context), self._within(budget, total)
         if (count := sum(map(len, batches))) != 1:
-            raise InputError(f"population holds {count:,} populations; rank one step at a time.")
+            raise InputError(
+                f"population holds {count:,} populations; rank one at a time, or leave out a table's "
+                "step and episode columns to rank all its rows together."
+            )
         columns, order = ranking(policy, batches[0], self.device)
         return ranked(columns, order, _shaped(np.arange(len(order)), population, batches, None))
 

@@ -66,6 +66,13 @@ def test_the_list_is_served_from_the_top(model):
     )
 
 
+def test_those_who_free_some_budget_are_listed_with_the_served():
+    table = TABLE.assign(miles=TABLE.miles - 2, gain=TABLE.gain - 0.5 * (GIVEN == "visit"))
+    listed = fit(table.query("help != 'call'"), costs={"visit": "miles"}, total=20).rank(table)
+    assert ((listed.effect < 0) & (listed.chance > 0.99)).any()
+    assert listed.chance.round().is_monotonic_decreasing
+
+
 def test_one_column_can_say_who_may_get_anything():
     chances = fit(costs=COSTS, eligible="adult").predict_proba(TODAY)
     assert (chances.none[TODAY.adult == "No"] == 1).all()

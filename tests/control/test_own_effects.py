@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import mf_scale as mf
 from mf_scale.control import sample
+from mf_scale.evaluation.agents.evaluate import log_for
 
 unvaried = pytest.mark.filterwarnings("ignore:The logging rule (hardly varied|varied how many)")
 
@@ -105,3 +106,55 @@ def test_leaving_costs_what_the_agent_would_still_have_earned(leaving, gone, rec
 def test_leaving_is_never_a_gain_by_default():
     with pytest.raises(mf.InputError, match=r"count as a gain.*leaving="):
         mf.MeanFieldControl(0.5).fit(churn(-1))
+
+
+def test_an_offer_that_halves_rare_churn_is_noticed():
+    found = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        states, later = rng.normal(size=(2, 10, 1500, 2))
+        acted = rng.random((10, 1500)) < 0.3
+        later[rng.random(acted.shape) < 0.02 - 0.01 * acted] = np.nan
+        log = mf.AgentTransitions(states, acted, 1 - 0.1 * acted, later)
+        found.append(log_for([mf.LOGGED], log, 0.9, "keep", None, 0).leaving)
+    assert found.count(0) >= 8  # The gap is about four standard errors.
+
+
+def sites(baselines):
+    """Thirty sites of a trial, each with its own share. No agent affects another."""
+    rng = np.random.default_rng(0)
+    x, shares = rng.normal(size=(30, 100, 2)), rng.uniform(0.1, 0.9, (30, 1))
+    treated = rng.random((30, 100)) < shares
+    rewards = baselines(rng, shares) + treated * x[..., 0] + rng.normal(size=(30, 100))
+    return x, mf.AgentTransitions(x, treated, rewards)
+
+
+@unvaried
+def test_sites_that_differ_by_chance_show_no_effect_on_others():
+    x, log = sites(lambda rng, _: 2 * rng.normal(size=(30, 1)))
+    model = mf.MeanFieldControl().fit(log)
+    assert not model.rank(x[0]).on_others.any()
+    assert (model.predict(x, seed=0) == (x[..., 0] > 0)).mean() > 0.93
+
+
+@unvaried
+@pytest.mark.filterwarnings("ignore:The policy may be poor")
+def test_sites_whose_rewards_follow_their_shares_are_pointed_out():
+    with pytest.warns(mf.DataWarning, match="only if their shares were set at random"):
+        mf.MeanFieldControl().fit(sites(lambda _, shares: 6 * shares)[1])
+
+
+def test_an_operator_who_leaves_nothing_to_chance_is_pointed_out():
+    x, noise = np.random.default_rng(0).normal(size=(2, 2000, 1))
+    with pytest.warns(mf.DataWarning, match="hardly ever got different actions"):
+        mf.MeanFieldControl().fit(mf.AgentTransitions(x, x[:, 0] > 0, noise[:, 0]))
+
+
+@pytest.mark.parametrize(("nothing", "offer"), [(0, 1), ("none", "email"), ("No E-Mail", "Notice")])
+def test_effects_are_against_the_action_that_is_named_as_nothing(nothing, offer):
+    rng = np.random.default_rng(0)
+    x, treated = rng.normal(size=(1000, 1)), rng.random(1000) < 0.8
+    log = mf.AgentTransitions(x, np.where(treated, offer, nothing), 2.0 * treated)
+    listed = mf.MeanFieldControl().fit(log).rank(x)
+    assert (listed.action == offer).all()
+    assert_allclose(listed.effect, 2, atol=0.01)

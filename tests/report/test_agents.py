@@ -47,6 +47,13 @@ def test_the_curve_is_that_of_a_ranking_by_the_true_effects(report):
     assert curve.gain[2] == pytest.approx(report.comparisons[1].value)
 
 
+def test_a_free_action_gains_without_any_budget():
+    model = mf.MeanFieldControl(costs={"letter": 1}, budget=0.2).fit(voters(2000))
+    first = mf.assess(model, voters(3000, seed=1)).curve.iloc[0]
+    assert first.budget == first.spent == 0
+    assert first.low < 0.3 < first.high  # Everyone gets a call.
+
+
 def test_the_rule_names_the_columns_and_is_worth_what_its_words_are(report):
     first, *_, last = report.rule.splitlines()
     assert first.startswith("1. Give 'letter' if ")

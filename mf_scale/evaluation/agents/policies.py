@@ -32,7 +32,7 @@ from mf_scale.parallel.ranks import alone
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import pick_rows
 
-_MOST_STARTS, _MOST_LACKING = 64, 0.001
+_MOST_STARTS, _MOST_LACKING, _NO_CHANCE = 64, 0.001, 1e-9
 _OTHER_REWARDS = (
     "The learned policy was fitted on these agents and actions with other rewards, so this log may "
     "flatter it; give the rewards as they were, or data that it has not seen."
@@ -144,7 +144,7 @@ class ModelOnLog:
             None if fold is None else log.folds == fold, weights
         ):
             result[rows] = model.predict_proba(block, **limit)[own] @ places
-        return result
+        return result * (result > _NO_CHANCE)
 
     def _known(self, chances: Any) -> np.ndarray:
         """The commonest logged action stands in for those that the log lacks."""

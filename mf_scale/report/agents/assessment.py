@@ -112,11 +112,12 @@ def _curve(
     )
     dearest = log.masses @ (extras * spending.allowed).max(1)
     room, count = spending.budget - least, _POINTS_OVER_TIME if log.gamma else _POINTS
-    grid = np.linspace(0, min(dearest, _REACH * room or np.inf), count + 1)[1:]
+    grid = np.linspace(0, min(dearest, _REACH * room or np.inf), count + 1)
     if 0 < room < dearest:
-        grid[np.abs(grid - room).argmin()] = room
-    rows = [(least, least, 0.0, 0.0, 0.0, True)]
-    for budget in (least + grid).tolist():
+        grid[1 + np.abs(grid[1:] - room).argmin()] = room
+    has_free = ((extras <= 0) & spending.allowed).sum(1).max() > 1  # Those gain without a budget.
+    rows = [] if has_free else [(least, least, 0.0, 0.0, 0.0, True)]
+    for budget in (least + grid[len(rows) :]).tolist():
         plan = model.plan(budget=budget)
         assert plan.chances is not None
         gain = evaluator.evaluation(evaluator.estimate(plan).less(nothing))
@@ -133,5 +134,5 @@ def _curve(
                 log.masses
                 @ (extras * spending.allowed)[:, (plan.chances - spending.nothing).sum(0).argmax()]
             )
-            lines.append((estimate.value - nothing.value) / cost * np.r_[0, grid].clip(max=most))
+            lines.append((estimate.value - nothing.value) / cost * grid.clip(max=most))
     return table.assign(at_random=np.max(lines, axis=0))

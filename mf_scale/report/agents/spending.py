@@ -48,7 +48,8 @@ class Spending:
         if limits.total is not None:
             budgets = limits.total / (states.mean_weights() * states.sizes)
         dearness = np.where(allowed.all(0), log.masses @ costs, np.inf)
-        reference = int(np.lexsort([-log.taken.sum(0), dearness])[0])
+        is_other = places != (fitted.effects.reference if fitted.effects else -1)
+        reference = int(np.lexsort([-log.taken.sum(0), is_other, dearness])[0])
         return cls(log, costs, allowed, budgets[log.rows.steps], reference)
 
     @cached_property
