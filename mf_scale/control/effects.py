@@ -6,7 +6,7 @@ model of the returns or that of the actions is.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ _AT_ONCE, _RULE_ROWS, _ROWS_PER_FEATURE = 2**12, 2**15, 20
 _EVIDENCE_STEPS, _SCALINGS = 12, 3
 _SCEPTICISM = 2.0  # The log odds that none of many tests has anything to find.
 _CUTS = -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5  # In deviations of a column.
+_LEAST_SPREAD = 0.3  # Of the usual one.
 _FLOOR = (
     3000.0  # Over the variance of an average effect, it scales the prior that all columns keep.
 )
@@ -79,6 +80,7 @@ class OwnEffects:
         shocks = steps.bincount(weights * errors) / steps.bincount(weights).clamp_min(1e-300)
         rest, surprises = returns - (predicted * usual).sum(1) - shocks[steps], taken - chances
 
+        regression = regression.precise(features, errors - shocks[steps])
         features = features_for(regression.relevance(features, surprises, rest))
         posterior = regression.fit(features, surprises, rest)
         contrasts = identity(taken) - identity(taken)[reference]
@@ -158,6 +160,17 @@ class _Regression:
             noise = inflation * left / max(len(targets) - fit.freedom, 1) + LEAST_VARIANCE
             priors = priors.where(is_average, fit.priors)
         return fit
+
+    def precise(self, features: AgentFeatures, errors: Tensor) -> "_Regression":
+        """With less weight on the kinds of agents whose errors are large, as big spenders' are.
+
+        It goes by their deviation and not their variance, because the effects are often large there too.
+        """
+        sizes = errors.abs()
+        usual = self.fit(features, torch.ones_like(sizes)[:, None], sizes).mean
+        spreads = torch.cat([features(self.states[span]) @ usual for span in self.spans]).relu()
+        weights = self.weights / (spreads + _LEAST_SPREAD * sizes.mean() + 1e-12)
+        return replace(self, weights=weights / weights.mean())
 
     def relevance(self, features: AgentFeatures, surprises: Tensor, targets: Tensor) -> Tensor:
         """How clearly the effects vary with each column: by a slope, a threshold or a product."""
