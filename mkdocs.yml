@@ -65,6 +65,7 @@ nav:
       - Target individuals:
           - guide/target/control.md
           - guide/target/value.md
+          - guide/target/over-time.md
           - guide/target/limits.md
       - Use the kernel engine:
           - guide/engine/ridge.md
