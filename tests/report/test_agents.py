@@ -79,6 +79,19 @@ def test_costs_that_differ_and_who_is_eligible_bind_every_rival():
     assert "Skip those who are not eligible" in report.rule
 
 
+def test_beating_a_dearer_log_decides_if_doing_nothing_cannot_be_judged():
+    rng = np.random.default_rng(0)
+    x, draws = rng.normal(size=(2, 3000, 1)), rng.random((2, 3000))
+    tried = mf.AgentTransitions(x[0], draws[0] < 0.5, (draws[0] < 0.5) * x[0, :, 0])
+    model = mf.MeanFieldControl(costs={True: 1}, budget=0.4).fit(tried)
+    treated = (x[1, :, 0] > 0.3) | (draws[1] < 0.5)  # Those who gain most always got it.
+    rewards = treated * x[1, :, 0] + 0.3 * rng.normal(size=3000)
+    report = mf.assess(model, mf.AgentTransitions(x[1], treated, rewards))
+    assert [each.trusted for each in report.comparisons[:2]] == [True, False]
+    assert report.decision == "deploy"
+    assert "beats the logging policy (over the limit)" in report.verdict
+
+
 def test_a_function_is_assessed_over_time():
     report = mf.assess(lambda x: x[:, 0] < 2, customers(), gamma=0.7)
     assert report.advice == "Deploy the given function."

@@ -59,7 +59,11 @@ def assess_agents(policy: Policy, log: AgentLog) -> AgentAssessment:
     is_permitted = spending.permits(log.taken)
     as_logged = Plan(Logged.name + ("" if is_permitted else " (over the limit)"), None)
     learned, simple, *others = map(evaluator.estimate, [plan, rule, as_logged, *rivals])
-    gains, present = [evaluator.gain(learned, each) for each in others], 0 if is_permitted else 1
+    gains = [evaluator.gain(learned, each) for each in others]
+    # To beat a log that spends more also decides, if doing nothing cannot be judged.
+    present = (
+        0 if is_permitted or (gains[1].doubts and gains[0].trusted and gains[0].low > 0) else 1
+    )
     curve = None
     if model and any(model.fitted.limits.costs):
         curve = _curve(model, evaluator, spending, [*zip(rivals, others[1:], strict=True)])
