@@ -30,6 +30,7 @@ pytestmark = [
         "ignore:Most episodes are flagged terminal",
         "ignore:populations has no column 'run'",
         "ignore:Q ran to its bound",
+        "ignore:The policy may be poor. half of the log",
     ),
 ]
 
@@ -92,7 +93,7 @@ def test_an_older_models_settings_repeat_its_fit(folder, name):
         for key in ("backup", "view", "outer", "ridge", "pessimism"):
             assert refitted.settings_[key] == settings[key]
         assert np.isfinite(cases.answers(folder, refitted, source)["q_values"]).all()
-    elif folder == V1 and name == "control":  # Float32's rounding chose among its tied starts.
+    elif folder == V1 and name == "control":  # Its rule was planned another way.
         assert_answers(folder, f"models/{name}", refitted, source, atol=0.05)
     else:
         assert_answers(folder, f"models/{name}", refitted, source, atol=1e-3)
