@@ -19,6 +19,7 @@ from mf_scale.data.arrays import to_floats
 from mf_scale.ridge.algebra import by_action, identity
 from mf_scale.ridge.evidence import LEAST_VARIANCE, Posterior
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import CPU
 from mf_scale.storage.records import stored
 
 _AT_ONCE, _RULE_ROWS, _ROWS_PER_FEATURE = 2**12, 2**15, 20
@@ -112,8 +113,14 @@ def _chances(
 ) -> Tensor:
     """(n, A) the logging rule's, scaled to the shares of each step."""
     first = slice(_RULE_ROWS)
-    kept = features.smoothest(int(taken[first].sum(0).min()) // _ROWS_PER_FEATURE)
-    rule = Softmax.fit(features(states[first])[:, kept], taken[first])
+    own, counts = features(states[first]), taken[first].sum(0)
+    # Too many columns would explain even random actions. Those that bear most on them are kept.
+    surprises = (taken[first] - counts / len(own)) * counts.clamp_min(1).rsqrt()
+    bearing = (surprises.T @ own[:, 1 : 1 + features.columns]).square().sum(0)
+    idle = bearing.argsort(descending=True)[2 * int(len(own) - counts.max()) // _ROWS_PER_FEATURE :]
+    kept = torch.arange(features.smoothest(int(counts.min()) // _ROWS_PER_FEATURE).stop, device=CPU)
+    kept = kept[~torch.isin(kept, 1 + idle)]
+    rule = Softmax.fit(own[:, kept], taken[first])
     chances = torch.cat([rule(features(part)[:, kept]) for part in states.split(_AT_ONCE)])
 
     def totals(table: Tensor) -> Tensor:

@@ -52,6 +52,17 @@ def test_logged_chances_undo_what_only_the_operator_saw(cells, monkeypatch):
     assert effects(model, x).direct.mean() == pytest.approx(1, abs=0.15)  # Without them it is 1.9.
 
 
+@pytest.mark.filterwarnings("ignore:Barely logged")
+def test_many_columns_do_not_explain_a_small_trials_random_actions():
+    for seed in range(3):
+        rng = np.random.default_rng(seed)
+        x, treated = rng.normal(size=(200, 90)), rng.random(200) < 0.5
+        log = mf.AgentTransitions(x, treated, treated * x[:, 0] + x[:, -1] + rng.normal(size=200))
+        new = rng.normal(size=(1000, 90))
+        chosen = mf.MeanFieldControl().fit(log).predict(new, seed=0)
+        assert new[chosen, 0].sum() > 0.65 * new[:, 0].clip(min=0).sum()
+
+
 def test_copies_in_a_cluster_count_once():
     rng = np.random.default_rng(0)
     columns = rng.normal(size=(600, 1)), rng.random(600) < 0.5, rng.normal(size=600)
