@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -90,28 +91,22 @@ class AgentPolicy:
         device = resolve_device(wanted)
         means = self.means(populations, device)
         own, planned = self.effects, self.planned
+        applied = partial(self.applied, populations=populations, device=device)
         if planned is None:
             assert own is not None
             weights = own.weights.clone()
             weights[:, 0] -= own.doubts
-            weights *= _SHARPNESS / (weights[:, 1:].norm() + 1e-4)
-            return self.applied(own.features, weights, populations, device)
-        rules = (
-            [planned.weights] if self.own_share == 1 else [planned.weights, planned.planner.logged]
-        )
-        weights = planned.planner.outline.applied(torch.cat(rules, dim=1), means)
-        if own and (detail := planned.detail):
-            rough = self.applied(
-                self.features, weights - detail.sharpness * detail.shown, populations, device
-            )
-            return rough + detail.sharpness * self.applied(
-                own.features, own.weights, populations, device
-            )
-        logits = self.applied(self.features, weights, populations, device)
-        if self.own_share < 1:
-            new, logged = logits.view(2, len(self.labels), -1).softmax(1)
-            logits = (logged.lerp(new, self.own_share) + 1e-300).log()
-        return logits
+            return applied(own.features, weights * _SHARPNESS / (weights[:, 1:].norm() + 1e-4))
+        weights = planned.planner.outline.applied(planned.weights, means)
+        if own and planned.detail:
+            sharpness, shown = planned.detail
+            rough = applied(self.features, weights - sharpness * shown)
+            return rough + sharpness * applied(own.features, own.weights)
+        if self.own_share == 1:
+            return applied(self.features, weights)
+        usual = planned.planner.outline.applied(planned.planner.logged, means)
+        new, logged = applied(self.features, torch.cat([weights, usual], dim=1)).chunk(2)
+        return (logged.softmax(0).lerp(new.softmax(0), self.own_share) + 1e-300).log()
 
     def applied(
         self,
@@ -135,16 +130,12 @@ class AgentPolicy:
         rng = np.random.default_rng(None if seed is None else checked_seed(seed))
         if self.limits.budget is None and self.limits.total is None:
             return self.labels[independent_draws(chances, rng)]
-        _, caps, shares = zip(
-            *(each for batch in batches for each in self.caps(batch)), strict=True
-        )
-        budgets, sizes = np.array([cap.budget for cap in caps]), np.array([*map(len, shares)])
-        costs = torch.cat(
-            [cap.costs.T.expand(size, -1) for cap, size in zip(caps, sizes, strict=True)]
-        )
-        return self.labels[
-            draws_within(budgets, costs.numpy(), chances, torch.cat(shares).numpy(), sizes, rng)
-        ]
+        found = [each for batch in batches for each in self.caps(batch)]
+        budgets = np.array([cap.budget for _, cap, _ in found])
+        sizes = np.array([len(shares) for *_, shares in found])
+        costs = np.concatenate([cap.costs.T.expand(len(shares), -1) for _, cap, shares in found])
+        weights = np.concatenate([shares for *_, shares in found])
+        return self.labels[draws_within(budgets, costs, chances, weights, sizes, rng)]
 
     def means(self, populations: Populations, device: torch.device) -> Tensor:
         """(m, D) the populations' embeddings."""
@@ -197,8 +188,5 @@ class AgentPolicy:
     def error(self) -> float:
         """How far the models of the log's two halves put the policy's gain from the whole model's."""
         own, *halves = self.planned.gains if self.planned else [0.0]
-        return (
-            self.own_share
-            * self.units.scale
-            * max((abs(each - own) for each in halves), default=0.0)
-        )
+        widest = max((abs(each - own) for each in halves), default=0.0)
+        return self.own_share * self.units.scale * widest

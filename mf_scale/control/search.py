@@ -66,10 +66,8 @@ class Search:
     def sizes(self) -> list[float]:
         """The usual size of an action's effect on the agent, and on the others."""
         agents, shares = self.particles.agents, self.particles.shares
-        parts = (
-            each.actions @ agents.T for each in self.planner.slopes(self._runs, self.particles)
-        )
-        return [float((each.var(1) @ shares).mean().sqrt()) for each in parts]
+        slopes = self.planner.slopes(self._runs, self.particles)
+        return [float(((k.actions @ agents.T).var(1) @ shares).mean().sqrt()) for k in slopes]
 
     @property
     def _unit(self) -> float:
@@ -79,9 +77,8 @@ class Search:
         """Per step, in nats."""
         planner, agents, price = self.planner, self.particles.agents, departure * self._unit
         rng, total = np.random.default_rng([self.seed, 21]), weights.new_zeros(())
-        for number, step in enumerate(
-            planner.run(weights, self._runs, self.particles, self.cap, rng)
-        ):
+        run = planner.run(weights, self._runs, self.particles, self.cap, rng)
+        for number, step in enumerate(run):
             logged = planner.outline.applied(planner.logged, step.seen.detach()) @ agents.T
             departures = (step.shares * (step.logs - logged.log_softmax(1))).sum((1, 2))
             costs = departures - step.rewards / price
@@ -117,17 +114,10 @@ class Search:
         steps = list(planner.run(weights, self._runs, self.particles, self.cap))
         discounts = agents.new_tensor(planner.gamma ** np.arange(len(steps)))
         discounts /= discounts.sum() * len(self._runs)
-        by_particle = sum(
-            discount
-            * (
-                step.shares.sum(0).T.diag_embed()
-                - torch.einsum("rap,rbp->pab", step.shares, step.logs.exp())
-            )
-            for discount, step in zip(discounts, steps, strict=True)
-        )
-        fisher = (
-            torch.einsum("pab,pd,pe->adbe", by_particle, agents, agents).flatten(2).flatten(0, 1)
-        )
+        shares = torch.cat([k * step.shares for k, step in zip(discounts, steps, strict=True)])
+        chances = torch.cat([step.logs for step in steps]).exp()
+        spreads = shares.sum(0).T.diag_embed() - torch.einsum("rap,rbp->pab", shares, chances)
+        fisher = torch.einsum("pab,pd,pe->adbe", spreads, agents, agents).flatten(2).flatten(0, 1)
         typical = fisher.diagonal().mean() + 1e-6
         outlines = second_moments(planner.outline(self._runs))
         return (
