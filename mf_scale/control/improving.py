@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from mf_scale.control.behaviour import logging_rule
+from mf_scale.control.budget import Cap
 from mf_scale.control.comparisons import Compared, Comparisons
+from mf_scale.control.effects import OwnEffects
 from mf_scale.control.limits import Limits
 from mf_scale.control.model import Modelled
 from mf_scale.control.particles import Particles
@@ -20,7 +22,7 @@ from mf_scale.ridge.algebra import least_squares
 from mf_scale.runtime.progress import Advance
 from mf_scale.runtime.sampling import pick_rows
 
-_PROBES, _MINOR, _CLEARLY = 64, 0.15, 0.05
+_PROBES, _CLEARLY = 32, 0.05
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,53 +35,71 @@ class Improvement:
     limits: Limits
 
     def run(self, advance: Advance) -> Planned:
-        features, particles, probes = self.comparisons.features, self._particles, self._probes
-        # The halves check the effects on others, so a model without any needs none.
-        halves = self.modelled.halves(features) if self.modelled.model.is_coupled else []
-        planners = [self._matched(each) for each in (self.modelled, *halves)]
-        cap = self.limits.cap(particles.states, particles.shares.numpy())
+        """A search can exploit the model's errors far from the log, and one step from there cannot.
+
+        So the searched rule must clearly beat that step, also in the model of each half of the log.
+        """
         search = Search(
-            planner=planners[0],
+            planner=self._planners[0],
             values=self.comparisons.returns(self.modelled).values() + self._for_others,
             starts=self._starts,
-            particles=particles,
-            cap=cap,
+            particles=self._particles,
+            cap=self._cap,
             seed=self.comparisons.seed,
             advance=advance,
         )
-        weights, detail = self._best(search)
-        gains = tuple(float(each.gain(weights, probes, particles, cap).mean()) for each in planners)
-        slopes = torch.stack([each.slopes(probes, particles)[1].actions for each in planners], 1)
-        on_others = least_squares(self._planner.outline(probes), slopes.flatten(1), 1e-3)
+        searched = self._planned(search.best())
+        if self.compared.effects is None:
+            return searched
+        step = self._one_step(self.compared.effects, search.sharpnesses)
+        margin = min(np.subtract(searched.gains, step.gains))
+        return searched if margin > _CLEARLY * abs(step.gains[0]) else step
+
+    def _one_step(self, own: OwnEffects, sharpnesses: list[float]) -> Planned:
+        """Tilt the logging rule by each action's effects in the log, as far as that pays."""
+        shown = least_squares(self.comparisons.features(self._pilot), own(self._pilot), 1e-4).T
+        planner = self._planners[0]
+        tilt = torch.zeros_like(planner.logged)
+        tilt[:-1] = self._on_others[:, 0]
+        tilt[0] += shown
+        tilt[0, :, 0] -= own.doubts
+        sharpness = max(sharpnesses, key=lambda k: self._value(planner, planner.logged + k * tilt))
+        detail = Detail(sharpness, shown.contiguous())
+        return self._planned(planner.logged + sharpness * tilt)._replace(detail=detail)
+
+    def _planned(self, weights: Tensor) -> Planned:
+        values = (self._value(each, weights) for each in self._planners)
         return Planned(
-            planner=planners[0],
+            planner=self._planners[0],
             weights=weights,
             budget=self.limits.budget,
-            gains=gains,
-            on_others=on_others.unflatten(1, slopes.shape[1:]).contiguous(),
-            detail=detail,
+            gains=tuple(new - old for new, old in zip(values, self._logged_values, strict=True)),
+            on_others=self._on_others,
         )
 
-    def _best(self, search: Search) -> tuple[Tensor, Detail | None]:
-        """Where the others hardly matter, the own effects rank agents more finely than a search can.
+    def _value(self, planner: Planner, weights: Tensor) -> float:
+        run = planner.run(weights, self._probes, self._particles, self._cap)
+        return float(planner.value(run).mean())
 
-        They take the future to go on as logged, so the search still wins if it takes steps to pay off.
-        """
-        searched, own, (on_self, on_others) = search.best(), self.compared.effects, search.sizes
-        if own is None or on_others >= _MINOR * on_self:
-            return searched, None
-        shown = least_squares(self.comparisons.features(self._pilot), own(self._pilot), 1e-4).T
-        weights = search.planner.logged.clone()
-        weights[0] += search.sharpness * shown
-        weights[0, :, 0] -= search.sharpness * own.doubts
-        weights = search.improved(weights)
-        far, near = (
-            search.planner.gain(each, self._probes, search.particles, search.cap).mean()
-            for each in (searched, weights)
+    @cached_property
+    def _logged_values(self) -> list[float]:
+        probes, particles = self._probes, self._particles
+        return [float(k.value(k.run(k.logged, probes, particles)).mean()) for k in self._planners]
+
+    @cached_property
+    def _on_others(self) -> Tensor:
+        slopes = [each.slopes(self._probes, self._particles)[1].actions for each in self._planners]
+        found = least_squares(
+            self._planner.outline(self._probes), torch.cat(slopes, 1).flatten(1), 1e-3
         )
-        if far - near > _CLEARLY * near.abs():
-            return searched, None
-        return weights, Detail(search.sharpness, shown.contiguous())
+        return found.unflatten(1, (len(slopes), *slopes[0].shape[1:])).contiguous()
+
+    @cached_property
+    def _planners(self) -> list[Planner]:
+        """The log's, then its halves'. Those check the effects on others, if there are any."""
+        modelled = self.modelled
+        halves = modelled.halves(self.comparisons.features) if modelled.model.is_coupled else []
+        return [self._matched(each) for each in (modelled, *halves)]
 
     @cached_property
     def _planner(self) -> Planner:
@@ -132,6 +152,10 @@ class Improvement:
     @cached_property
     def _particles(self) -> Particles:
         return Particles.of(self.comparisons.sample.agents.states, self.comparisons.features)
+
+    @cached_property
+    def _cap(self) -> Cap | None:
+        return self.limits.cap(self._particles.states, self._particles.shares.numpy())
 
     @property
     def _pilot(self) -> Tensor:

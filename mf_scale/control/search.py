@@ -1,6 +1,5 @@
 """The search for the best rule in a fitted model."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,7 +18,7 @@ from mf_scale.runtime.sampling import pick_rows
 # The cost of a nat of departure from the logging rule, over the usual size of an action's effect.
 # It falls in stages, so that no choice becomes certain too soon.
 _DEPARTURES, _EVALUATIONS = (0.3, 0.1, 0.03, 0.01), 14
-EVALUATIONS = (len(_DEPARTURES) + 1) * _EVALUATIONS
+EVALUATIONS = len(_DEPARTURES) * _EVALUATIONS
 _RUNS, _DAMPING = 24, 0.1
 
 
@@ -48,13 +47,13 @@ class Search:
             # A ranking grows sharper as departing gets cheaper, and a mix against crowding does not.
             tries = weights, logged + (weights - logged) * last / departure
             weights = min(tries, key=lambda each: float(self._cost(each, departure)))
-            weights, last = self.improved(weights, departure), departure
+            weights, last = self._improved(weights, departure), departure
         return weights
 
     @property
-    def sharpness(self) -> float:
-        """The best rule's logits are the logging rule's, plus each action's effect times this."""
-        return 1 / (_DEPARTURES[-1] * self._unit)
+    def sharpnesses(self) -> list[float]:
+        """The logits for each unit of an action's effect, from one for the usual effect upward."""
+        return [1 / (departure * self._unit) for departure in (1, *_DEPARTURES)]
 
     @cached_property
     def _runs(self) -> Tensor:
@@ -63,15 +62,12 @@ class Search:
         return torch.cat([self.starts[usual], self.starts[unusual]])
 
     @cached_property
-    def sizes(self) -> list[float]:
-        """The usual size of an action's effect on the agent, and on the others."""
+    def _unit(self) -> float:
+        """The usual size of an action's effects, on the agent and on the others."""
         agents, shares = self.particles.agents, self.particles.shares
         slopes = self.planner.slopes(self._runs, self.particles)
-        return [float(((k.actions @ agents.T).var(1) @ shares).mean().sqrt()) for k in slopes]
-
-    @property
-    def _unit(self) -> float:
-        return math.hypot(*self.sizes, 1e-9)
+        squares = sum(float(((k.actions @ agents.T).var(1) @ shares).mean()) for k in slopes)
+        return max(squares**0.5, 1e-9)
 
     def _cost(self, weights: Tensor, departure: float) -> Tensor:
         """Per step, in nats."""
@@ -86,7 +82,7 @@ class Search:
         later = planner.gamma ** (number + 1) * (step.reached @ self.values).mean()
         return (1 - planner.gamma) * (total - later / price)
 
-    def improved(self, start: Tensor, departure: float = _DEPARTURES[-1]) -> Tensor:
+    def _improved(self, start: Tensor, departure: float) -> Tensor:
         across, within, shifts = self._metric(start)
         moves = torch.zeros_like(start)
 

@@ -71,6 +71,7 @@ def test_no_draw_exceeds_the_budget(capped, run, tmp_path):
     assert (np.load("drawn.npz")["actions"].reshape(50, 20) == "fast").sum(1).max() == 4
 
 
+@alarms.poor_policy
 def test_neither_the_scale_of_the_weights_nor_reduced_precision_matters():
     log, weights = roads.arrays(30, 50), np.random.default_rng(0).exponential(size=(30, 50))
 
@@ -215,6 +216,7 @@ def test_under_a_fixed_rule_the_policy_is_selfish_and_says_so():
     assert chances[:25].min() > 0.9 > 0.1 > chances[55:].max()
 
 
+@alarms.poor_policy
 def test_a_fixed_rule_may_react_to_the_population_by_a_threshold():
     rng, log = np.random.default_rng(0), roads.arrays()
     log["states"] = log["states"] + rng.normal(size=(120, 1, 1)) / 4
