@@ -41,7 +41,6 @@ class Improvement:
         """
         search = Search(
             planner=self._planners[0],
-            values=self.comparisons.returns(self.modelled).values() + self._for_others,
             starts=self._starts,
             particles=self._particles,
             cap=self._cap,
@@ -53,7 +52,9 @@ class Improvement:
             return searched
         step = self._one_step(self.compared.effects, search.sharpnesses)
         margin = min(np.subtract(searched.gains, step.gains))
-        return searched if margin > _CLEARLY * abs(step.gains[0]) else step
+        # A logging rule that is worse than chance would make any margin look small.
+        by_chance = self._value(step.planner, 0 * step.weights) - self._logged_values[0]
+        return searched if margin > _CLEARLY * abs(step.gains[0] - max(by_chance, 0)) else step
 
     def _one_step(self, own: OwnEffects, sharpnesses: list[float]) -> Planned:
         """Tilt the logging rule by each action's effects in the log, as far as that pays."""
@@ -141,13 +142,9 @@ class Improvement:
         if not (comparisons.gamma and self.modelled.model.is_coupled):
             return []
         returns = comparisons.returns(self.modelled)
-        worth = torch.nn.functional.normalize(returns.worth(self._for_others, 0.0), dim=0)
+        for_others = self._planner.slopes(self._probes, self._particles)[1].states.mean(0)
+        worth = torch.nn.functional.normalize(returns.worth(for_others, 0.0), dim=0)
         return [(worth, comparisons.effects_on(returns.of(comparisons.rows, worth))(self._pilot))]
-
-    @cached_property
-    def _for_others(self) -> Tensor:
-        """What an agent's state is usually worth to the others."""
-        return self._planner.slopes(self._probes, self._particles)[1].states.mean(0)
 
     @cached_property
     def _particles(self) -> Particles:

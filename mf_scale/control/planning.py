@@ -88,11 +88,14 @@ class Planner:
             yield Step(seen, logs, shares, joint, rewards, means)
 
     def value(self, run: Iterable[Step]) -> Tensor:
-        """The return from each start. The last step stands for all that follow it."""
-        rewards = torch.stack([step.rewards for step in run])
-        discounts = rewards.new_tensor(self.gamma ** np.arange(len(rewards)))
+        """The return from each start."""
+        return self.discounted([step.rewards for step in run])
+
+    def discounted(self, by_step: list[Tensor]) -> Tensor:
+        """Their sum, in which the last step stands for all that follow it."""
+        discounts = by_step[0].new_tensor(self.gamma ** np.arange(len(by_step)))
         discounts[-1] /= 1 - self.gamma
-        return discounts @ rewards
+        return discounts @ torch.stack(by_step)
 
     def gain(
         self, weights: Tensor, starts: Tensor, particles: Particles, cap: Cap | None

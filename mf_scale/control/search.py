@@ -17,7 +17,7 @@ from mf_scale.runtime.sampling import pick_rows
 
 # The cost of a nat of departure from the logging rule, over the usual size of an action's effect.
 # It falls in stages, so that no choice becomes certain too soon.
-_DEPARTURES, _EVALUATIONS = (0.3, 0.1, 0.03, 0.01), 14
+_DEPARTURES, _EVALUATIONS = (0.2, 0.04, 0.008, 0.002), 14
 EVALUATIONS = len(_DEPARTURES) * _EVALUATIONS
 _RUNS, _DAMPING = 24, 0.1
 
@@ -27,13 +27,9 @@ class Search:
     """L-BFGS on runs from usual and unusual `starts`, in the metric of the natural gradient.
 
     That makes its steps the same for rare actions and weak effects as for any others.
-
-    Attributes:
-        values: weights on the features that give what is still to come when a run ends.
     """
 
     planner: Planner
-    values: Tensor
     starts: Tensor
     particles: Particles
     cap: Cap | None
@@ -72,15 +68,12 @@ class Search:
     def _cost(self, weights: Tensor, departure: float) -> Tensor:
         """Per step, in nats."""
         planner, agents, price = self.planner, self.particles.agents, departure * self._unit
-        rng, total = np.random.default_rng([self.seed, 21]), weights.new_zeros(())
-        run = planner.run(weights, self._runs, self.particles, self.cap, rng)
-        for number, step in enumerate(run):
+        rng, costs = np.random.default_rng([self.seed, 21]), []
+        for step in planner.run(weights, self._runs, self.particles, self.cap, rng):
             logged = planner.outline.applied(planner.logged, step.seen.detach()) @ agents.T
             departures = (step.shares * (step.logs - logged.log_softmax(1))).sum((1, 2))
-            costs = departures - step.rewards / price
-            total = total + planner.gamma**number * costs.mean()
-        later = planner.gamma ** (number + 1) * (step.reached @ self.values).mean()
-        return (1 - planner.gamma) * (total - later / price)
+            costs.append(departures - step.rewards / price)
+        return (1 - planner.gamma) * planner.discounted(costs).mean()
 
     def _improved(self, start: Tensor, departure: float) -> Tensor:
         across, within, shifts = self._metric(start)
