@@ -180,13 +180,18 @@ def likeliest(searches: list[Search], targets: Tensor) -> Search:
 
 
 def best_validated(searches: list[Search], targets: Tensor) -> Search:
-    """The one that predicts best, of these tuned searches and their rivals with tied lengthscales."""
+    """The first of these tuned searches, unless another predicts clearly better.
+
+    Each also has a rival with tied lengthscales.
+    """
     rivals = [
         each.restarted(each.scaled.tied(each.scaled.groups >= 0)).maximised(targets)
         for each in searches
         if each.may_overfit
     ]
-    return min([*searches, *rivals], key=lambda each: each.validated_error(targets))
+    errors = [each.validated_error(targets) for each in (*searches, *rivals)]
+    errors[0] *= CLEARLY_BETTER
+    return [*searches, *rivals][int(np.argmin(errors))]
 
 
 def standardised(targets: Tensor, is_centred: bool) -> Tensor:
