@@ -124,25 +124,23 @@ def test_the_printed_commands_make_the_wheels_findable(monkeypatch, tmp_path, fo
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it builds a shared library")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver would be found")
-def test_a_driver_without_its_unversioned_name_is_a_fault(tmp_path):
-    build = [
-        "g++",
-        "-shared",
-        "-Wl,-soname,libcuda.so.1",
-        "-o",
-        tmp_path / "libcuda.so.1",
-        "-xc++",
-        "-",
-    ]
-    subprocess.run(build, input="int driver;", text=True, check=True)
-
-    def fault():
-        line = f"import runpy; print(runpy.run_path({cuda_toolkit.__file__!r})['fault']())"
-        return samples.run_python("-c", line, env=os.environ | {"LD_LIBRARY_PATH": tmp_path}).stdout
-
-    assert "make a link" in fault()
-    (tmp_path / "libcuda.so").symlink_to("libcuda.so.1")
-    assert "make a link" not in fault()
+def test_the_printed_commands_give_a_driver_its_unversioned_name(tmp_path):
+    build = ["g++", "-shared", "-Wl,-soname,libcuda.so.1", "-olibcuda.so.1", "-xc++", "-"]
+    subprocess.run(build, input="int driver;", text=True, check=True, cwd=tmp_path)
+    headers = cuda_toolkit._HEADERS + cuda_toolkit._FURTHER_HEADERS
+    for name in ("lib/libnvrtc.so.13", "lib/libcudart.so.13", *map("include/{}".format, headers)):
+        (path := tmp_path / "nvidia" / "cu13" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    run = f'{sys.executable} -c "import runpy; found = runpy.run_path({cuda_toolkit.__file__!r}); '
+    fault = run + "print(found['fault']())\""
+    commands = run + "print(*found['mending_commands'](), sep=chr(10))\""
+    shell = dict.fromkeys(("HOME", "LD_LIBRARY_PATH", "PYTHONPATH"), str(tmp_path))
+    script = f'{fault}; eval "$({commands})"; {fault}'
+    before, after = subprocess.check_output(
+        ["bash", "-c", script], env=os.environ | shell, text=True
+    ).splitlines()
+    assert "libcuda.so" in before
+    assert "libcuda.so" not in after
 
 
 def test_libraries_that_a_killed_job_left_are_built_again(tmp_path):

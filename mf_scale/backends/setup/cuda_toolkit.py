@@ -21,12 +21,7 @@ _LINKS = '"$HOME"/.local/share/keops-cuda'
 
 def fault() -> str | None:
     """What KeOps lacks and how to supply it, or None if all is there."""
-    if not _loads("libcuda.so"):
-        return (
-            "it cannot find libcuda.so; make a link of that name to the driver's libcuda.so.1, and "
-            "add its folder to LIBRARY_PATH and LD_LIBRARY_PATH"
-        )
-    missing = [f"lib{name}.so" for name in _LIBRARIES if not _loads(f"lib{name}.so")]
+    missing = [f"lib{name}.so" for name in ("cuda", *_LIBRARIES) if not _loads(f"lib{name}.so")]
     roots = [*filter(None, map(os.environ.get, _ROOT_VARIABLES)), *_USUAL_ROOTS]
     lacking = [_lacking(Path(root, "include")) for root in roots or [os.devnull]]
     missing += sorted(lacking, key=len)[0]
@@ -34,7 +29,12 @@ def fault() -> str | None:
         return None
     remedy = "install the CUDA toolkit, set CUDA_PATH to it and add its lib64 to LD_LIBRARY_PATH"
     if mending_commands():
-        remedy = "run the commands that mf-scale doctor prints, which link to torch's own copies"
+        remedy = "run the commands that mf-scale doctor prints, which link to the copies here"
+    elif missing == ["libcuda.so"]:
+        remedy = (
+            "make a link of that name to the driver's libcuda.so.1, and add its folder to "
+            "LIBRARY_PATH and LD_LIBRARY_PATH"
+        )
     elif _in_wheels("include/nvrtc.h"):
         version = "12" if _in_wheels("lib/libnvrtc.so.12") else "13"
         remedy = f"pip install {_FURTHER_WHEELS[version]}, and then run mf-scale doctor"
@@ -51,7 +51,8 @@ def mending_commands() -> list[str]:
     if not all(libraries) or not all(headers.values()):
         return []
     lines = [f"mkdir -p {_LINKS}/lib {_LINKS}/include"]
-    for name, (file, *_) in zip(_LIBRARIES, libraries, strict=True):
+    files = {name: found[0] for name, found in zip(_LIBRARIES, libraries, strict=True)}
+    for name, file in (files | _driver()).items():
         lines.append(f"ln -sf {quote(str(file))} {_LINKS}/lib/lib{name}.so")
     for folder in sorted({files[0].parents[name.count("/")] for name, files in headers.items()}):
         lines.append(f"ln -sf {quote(str(folder))}/* {_LINKS}/include")
@@ -62,6 +63,13 @@ def mending_commands() -> list[str]:
         _prepending("LIBRARY_PATH", f"{_LINKS}/lib"),
         _prepending("LD_LIBRARY_PATH", f"{_LINKS}/lib:{folders}"),
     ]
+
+
+def _driver() -> dict[str, Path]:
+    """Its library, if there is one. Containers often have that only under its versioned name."""
+    lines = Path("/proc/self/maps").read_text().splitlines() if _loads("libcuda.so.1") else []
+    files = [Path(line.split(maxsplit=5)[5]) for line in lines if "/libcuda.so" in line]
+    return {"cuda": files[0]} if files else {}
 
 
 def _loads(library: str) -> bool:
