@@ -105,7 +105,7 @@ def require_finite(name: str, array: Array) -> None:
 
 
 def require_squarable(name: str, array: np.ndarray) -> None:
-    largest = np.abs(array).max()
+    largest = max(float(array.max()), -float(array.min()))
     if largest and not 1e-100 < largest < 1e100:
         raise InputError(f"{name} reaches {largest:.0e}; rescale it to between 1e-100 and 1e100.")
 

@@ -34,12 +34,12 @@ from mf_scale.parallel.ranks import alone
 from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
 from mf_scale.ridge.fit import fit_targets
 from mf_scale.ridge.footprint import Size
-from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.pairs import LazyPairs, PairKernel, Pairs
 from mf_scale.ridge.plan import plan_solver
 from mf_scale.ridge.prepare import Regression
 from mf_scale.ridge.solvers.base import Method
 from mf_scale.runtime import mapped
-from mf_scale.runtime.blocks import joined, spans
+from mf_scale.runtime.blocks import joined, spans, tile_entries
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.memory import Budget, large_empty
 from mf_scale.runtime.options import checked_flag, is_auto
@@ -76,7 +76,8 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         fit_intercept: subtract the targets' mean first, and add it to the predictions.
         calibrate: scale the error bars to the errors on left-out rows. "auto" does so unless both
             the lengthscales and the ridge are given, which define a Gaussian process exactly.
-        tol: the solver's relative residual; "auto" is 1e-6, or 1e-4 for "nystrom".
+        tol: the solver's relative residual; "auto" is 1e-6, or 1e-4 for "nystrom". That then also
+            stops once its error adds under 1% to the variance which noise gives the fit.
 
     Attributes:
         settings_: the options with every choice filled in, which skip the tuning.
@@ -149,7 +150,11 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         kernels = [kernel, RBF()] if self.kernel is None else [kernel]
         is_given = kernel.lengthscale is not None and config.ridge is not None
         size = Size(
-            count, width, targets=columns, setup=0 if is_given else tuning_bytes(count, width)
+            count,
+            width,
+            targets=columns,
+            setup=0 if is_given else tuning_bytes(count, width),
+            lazily=columns + (sample.specimens is not None) + 4 * (targets.weights is not None),
         )
         plan = plan_solver(config.solver, size, job.ranks.size)
         checkpoint = fit_checkpoint(config, job)
@@ -160,15 +165,16 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             tuned = tuned or job.share(checkpoint, "setting", TunedRows, tune)
         kernel = tuned.kernel or kernel
         if plan.method is Method.NYSTROM and is_auto(self.tol):
-            plan = replace(plan, options=replace(plan.options, tolerance=_NYSTROM_TOLERANCE))
+            options = replace(plan.options, tolerance=_NYSTROM_TOLERANCE, stops_at_noise=True)
+            plan = replace(plan, options=options)
         scaling = Scaling.of(kernel, sample.rows, sample.weights, self.fit_intercept)
-        points = large_empty((count, width), torch.float64, budget.device)
-        for span in spans(count, budget.block_rows(16 * width)):
-            points[span] = scaling(mapped.gather(rows, targets.rows[span]))
+        lazy = LazyPairs.of(partial(_scaled, rows, targets, scaling), count, budget.device)
+        # A CPU scales rows far faster than it multiplies them, but a GPU would wait for each copy.
+        is_held = budget.device != CPU and plan.can_hold(8 * count * width, size)
         values, weights = targets.on(budget.device)
         regression = Regression(
             row_kernel(kernel),
-            Pairs.of(points),
+            lazy.take(slice(0, None)) if is_held else lazy,
             tuned.ridge,
             self.fit_intercept,
             config.seed,
@@ -272,6 +278,18 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
 
     def _saved_kernel(self, function: Tree) -> PairKernel:
         return row_kernel(parse_row_kernel(self.settings_["kernel"], function["points"], Matern32))
+
+
+def _scaled(rows: np.ndarray, targets: Targets, scaling: Scaling, places: Tensor | slice) -> Tensor:
+    """The kernel's input for some of the rows that have a weight."""
+    device = scaling.centre.device
+    chosen = range(len(targets.values))[places] if isinstance(places, slice) else to_numpy(places)
+    points = large_empty((len(chosen), rows.shape[1]), torch.float64, device)
+    for span in spans(len(chosen), tile_entries(device) // 4 // rows.shape[1] + 1):
+        own = chosen[span]
+        which = slice(own.start, own.stop, own.step) if isinstance(own, range) else own
+        points[span] = scaling(mapped.read(rows, targets.rows_at(which)))
+    return points
 
 
 def _fingerprint(rows: np.ndarray, targets: Targets) -> Tree:

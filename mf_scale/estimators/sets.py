@@ -116,7 +116,9 @@ class SetModel(KernelModel):
         regression = replace(
             tuned.hyperparameters.regression(Pairs.of(points), own), weights=weights
         )
-        ridge, fit = fit_targets(regression, values, solver, job, plan.checkpoint, specimens)
+        ridge, fit = fit_targets(
+            regression, values.clone(), solver, job, plan.checkpoint, specimens
+        )
 
         intercept = float(fit.intercepts[0]) if targets.is_flat else fit.intercepts
         function = KernelFunction.of(own, tuned.spec, ridge, fit.coefficients, intercept)

@@ -30,7 +30,9 @@ _MOST_PASSES, _WORST_GROWTH = 20, 2.0
 def newton_targets(system: QSystem) -> Tensor | None:
     """Targets that the iteration only has to confirm, if its passes are long and iterative."""
     solver = system.ridge.solver
-    if len(system.ridge.regression.pairs.points) < LONG or not isinstance(solver, IterativeNystrom):
+    if len(system.ridge.regression.pairs.classes) < LONG or not isinstance(
+        solver, IterativeNystrom
+    ):
         return None
     return _Newton(system, solver).run(*_coarse_q(system))
 
@@ -107,11 +109,9 @@ class _Newton:
             system.ridge.sums_at_queries(coefficients) + intercept - amplitude * system.penalties
         )
         targets = self._bellman.targets(next_q.clamp_(*self._bellman.bounds))
-        errors = targets[:, None] - intercept - solver.fitted(coefficients)
-        misfit = partition.sum(errors.square() / solver.system.noise) + weights.square().sum()
-        found = partition.mean(targets), (misfit[0] / len(system.problem.steps)).sqrt()
-        imbalance = solver.inverse_root.T @ (solver.project(errors) - weights)
-        return targets, torch.cat([imbalance[:, 0], torch.stack(found) - position[-2:]])
+        imbalance, spread = solver.imbalance(weights, targets[:, None] - intercept)
+        found = torch.stack([partition.mean(targets), spread[0]])
+        return targets, torch.cat([imbalance[:, 0], found - position[-2:]])
 
     def _linearised(
         self, next_q: Tensor, targets: Tensor, amplitude: float
@@ -126,7 +126,7 @@ class _Newton:
             greedy = (next_q[rows] == values[rows, None]).int().argmax(1)
             ahead = columns(Pairs(self._system.queries[rows], greedy)).mul_(-slopes[rows, None])
             right = torch.column_stack([ahead, 1 - slopes[rows], targets[rows] - intercept])
-            left = basis.features(solver.system.operator.pairs.take(rows))
+            left = basis.features(solver.system.operator.take(rows))
             # The intercept is a plain mean, even if the rows have weights.
             left = torch.column_stack([left, solver.system.noise[rows] / count])
             sums.addmm_((left * solver.precisions[span]).T, right)

@@ -52,7 +52,10 @@ class Scaling:
 
     def __call__(self, rows: Array) -> Tensor:
         points = (to_floats(rows).to(self.centre.device) - self.centre).div_(self.lengthscales)
-        return points if self.reach is None else reined(points, self.reach)
+        low, high = points.aminmax()  # Far quicker than to rein in points that need none.
+        if self.reach is None or high.maximum(-low) <= _LEAST_REACH:
+            return points
+        return reined(points, self.reach)
 
 
 @stored(without=("kernel", "backend"))

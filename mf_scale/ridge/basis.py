@@ -10,7 +10,7 @@ from torch import Tensor
 from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.parallel.partition import RowPartition
 from mf_scale.ridge.operator import KernelOperator
-from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
+from mf_scale.ridge.pairs import AnyPairs, Columns, PairKernel, Pairs
 from mf_scale.ridge.pivoting import pivoted_cholesky
 from mf_scale.runtime.blocks import spans, tile_rows
 from mf_scale.runtime.sampling import pick_evenly
@@ -56,7 +56,7 @@ class Basis:
     def choose(
         cls,
         kernel: PairKernel,
-        pairs: Pairs,
+        pairs: AnyPairs,
         centres: Centres,
         ridge: float,
         seed: int,
@@ -66,7 +66,7 @@ class Basis:
 
         `dtype` is that of the kernel values which the basis will be applied to.
         """
-        count = candidate_count(len(pairs.points), centres.most)
+        count = candidate_count(len(pairs.classes), centres.most)
 
         def enough(chosen: int) -> float:
             # Noise adds a variance of about the ridge per centre, so a smaller error is not noticed.
@@ -74,7 +74,7 @@ class Basis:
 
         # The classes give candidates in turn, so that a rare one is covered.
         picked = pick_evenly(pairs.classes.numpy(force=True), count, seed)
-        candidates = torch.as_tensor(picked, device=pairs.points.device)
+        candidates = torch.as_tensor(picked, device=pairs.classes.device)
         operator = KernelOperator(kernel, pairs.take(candidates), BACKENDS["torch"], torch.float64)
         _, pivots, missed = pivoted_cholesky(operator, min(centres.most, count), enough, seed)
         rows = candidates[pivots if len(pivots) else slice(1)]
@@ -85,12 +85,12 @@ class Basis:
     def at(
         cls,
         kernel: PairKernel,
-        pairs: Pairs,
+        pairs: AnyPairs,
         rows: Tensor,
         suffices: bool = False,
         dtype: torch.dtype = torch.float64,
     ) -> "Basis":
-        chosen = pairs.take(rows)
+        chosen = _rounded(pairs.take(rows), dtype)
         lower = jittered_cholesky(kernel.matrix(chosen, chosen), dtype)
         return cls(kernel, rows, chosen, inverse_factor(lower), suffices)
 
@@ -99,9 +99,11 @@ class Basis:
         return {"rows": self.rows, "whitening": self.whitening, "suffices": self.suffices}
 
     @classmethod
-    def from_message(cls, tree: Tree, kernel: PairKernel, pairs: Pairs) -> "Basis":
-        rows, whitening = (tree[name].to(pairs.points.device) for name in ("rows", "whitening"))
-        return cls(kernel, rows, pairs.take(rows), whitening, tree["suffices"])
+    def from_message(
+        cls, tree: Tree, kernel: PairKernel, pairs: AnyPairs, dtype: torch.dtype
+    ) -> "Basis":
+        rows, whitening = (tree[name].to(pairs.classes.device) for name in ("rows", "whitening"))
+        return cls(kernel, rows, _rounded(pairs.take(rows), dtype), whitening, tree["suffices"])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -118,7 +120,11 @@ class Basis:
         return block
 
     def gram(
-        self, pairs: Pairs, precisions: Tensor, partition: RowPartition, keep: Tensor | None = None
+        self,
+        pairs: Pairs | KernelOperator,
+        precisions: Tensor,
+        partition: RowPartition,
+        keep: Tensor | None = None,
     ) -> Tensor:
         """F.T @ F for F = sqrt(precisions) * features(pairs), which is also written to `keep`."""
         gram = torch.zeros_like(self.whitening)
@@ -138,6 +144,11 @@ class Basis:
     @cached_property
     def _columns(self) -> Columns:
         return Columns(self.kernel, self.centres)
+
+
+def _rounded(centres: Pairs, dtype: torch.dtype) -> Pairs:
+    """The whitening must be for the very points that products in `dtype` see."""
+    return centres._replace(points=centres.points.to(dtype).double())
 
 
 def inverse_factor(lower: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ def error_bars(
     Rows with the same number in `specimens` are left out together.
     """
     system = solver.system
-    kernel, everyone = system.operator.kernel, system.operator.everyone
+    kernel, everyone = system.operator.kernel, system.operator.source
     rows = torch.as_tensor(
         pick_rows(len(targets), _MOST_LEFT_OUT, system.seed), device=targets.device
     )

@@ -35,12 +35,14 @@ def fit_targets(
     checkpoint: Checkpoint,
     specimens: np.ndarray | None = None,
 ) -> tuple[PreparedRidge, FittedTargets]:
-    """`targets` are (n, c), and everyone's. Rows with the same number in `specimens` share their noise."""
+    """`targets` are (n, c) and everyone's, and are centred in place.
+
+    Rows with the same number in `specimens` share their noise.
+    """
     twins = None if specimens is None else torch.from_numpy(specimens)
     weights, partition = regression.weights, plan.partition(job.ranks, len(targets))
-    weighted = targets if weights is None else targets * weights[:, None]
-    intercepts = weighted.mean(0) * regression.has_intercept
-    targets = targets - intercepts
+    means = targets.mean(0) if weights is None else weights @ targets / len(targets)
+    targets -= (intercepts := means * regression.has_intercept)
     with job.stage("prepare"):
         ridge = prepare(regression, plan, partition)
     solver, own = ridge.solver, targets[partition.own]

@@ -17,6 +17,7 @@ class Size(NamedTuple):
         history: how many numbers the caller keeps for each row between solves.
         setup: bytes that the caller needs before the solver starts, and then frees.
         besides: bytes that the caller needs while the solver holds its own.
+        lazily: if the points are `LazyPairs`, how many numbers the caller holds for each row.
     """
 
     rows: int
@@ -27,6 +28,7 @@ class Size(NamedTuple):
     setup: int = 0
     besides: int = 0
     targets: int = 1
+    lazily: int = 0
 
 
 def needed_bytes(size: Size, method: Method, centres: int, ranks: int) -> int:
@@ -41,6 +43,7 @@ def needed_bytes(size: Size, method: Method, centres: int, ranks: int) -> int:
     shared = 17 + 3 * size.width + size.history if ranks > 1 else 0
     for_rows = 8 * size.rows * numbers // ranks + 8 * size.rows * shared
     if method is Method.NYSTROM:
+        for_rows = 8 * size.rows * size.lazily or for_rows
         for_solver = 8 * centres * max(candidate_count(size.rows, centres), 5 * centres)
     else:
         columns = size.rows if method is Method.DIRECT else most_pivots(size.rows)

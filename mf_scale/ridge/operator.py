@@ -6,10 +6,10 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products.choose import Backend
+from mf_scale.backends.products.choose import Backend, RoundTrip
 from mf_scale.backends.products.stored import StoredMatrix
 from mf_scale.parallel.partition import UNSHARED, RowPartition
-from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
+from mf_scale.ridge.pairs import AnyPairs, Columns, PairKernel, Pairs
 from mf_scale.runtime.blocks import tile_rows
 from mf_scale.runtime.memory import large_empty
 from mf_scale.runtime.shrinking import Blocks
@@ -23,8 +23,9 @@ class Evaluator:
     def __init__(
         self, kernel: PairKernel, pairs: Pairs, backend: Backend, dtype: torch.dtype
     ) -> None:
-        self._kernel, self._factors = kernel, kernel.factors(pairs)
+        self._kernel, self._pairs, self._factors = kernel, pairs, kernel.factors(pairs)
         self._products = [backend(kernel.base, y, dtype) for y in kernel.rights(pairs)]
+        self._backend, self._dtype = backend, dtype
 
     def __call__(self, points: Tensor, coefficients: Tensor) -> Tensor:
         """(m, A, c) values for every class, from (n, c) coefficients."""
@@ -45,6 +46,37 @@ class Evaluator:
         """(m, c) values, each for its query's own class."""
         own_class = queries.classes[:, None, None]
         return self(queries.points, coefficients).take_along_dim(own_class, dim=1)[:, 0]
+
+    def round_trip(
+        self, rows: Pairs, weights: Tensor, coefficients: Tensor, targets: Tensor
+    ) -> Tensor:
+        """K(pairs, rows) @ (weights * columns), for the functions' values and then the `targets`.
+
+        Either kind of column can be absent. A `RoundTrip` computes each entry only once for all that.
+        """
+        kernel = self._kernel
+        fused = [each for each in self._products if isinstance(each, RoundTrip)]
+        if coefficients.numel() and len(fused) != 1:
+            targets = torch.cat([self.at(rows, coefficients), targets], dim=1)
+            coefficients = coefficients[:, :0]
+        if not fused:
+            back = Evaluator(kernel, rows, self._backend, self._dtype)
+            return back.at(self._pairs, weights * targets)
+        own = weights.new_zeros(kernel.classes, len(weights)).scatter_(
+            0, rows.classes[None], weights.T
+        )
+        parts = torch.ones_like(weights).expand(-1, coefficients.shape[1]), targets
+        factors, sums = torch.cat([_coupled(own, each) for each in parts], dim=1), []
+        for product, x, couplings in zip(
+            fused, kernel.lefts(rows.points), self._factors, strict=True
+        ):
+            found = product.round_trip(x, _coupled(couplings, coefficients), factors)
+            by_class = (
+                each.unflatten(1, (kernel.classes, each.shape[1] // kernel.classes))
+                for each in found.tensor_split([kernel.classes * coefficients.shape[1]], dim=1)
+            )
+            sums.append((couplings.T[:, :, None] * torch.cat([*by_class], dim=2)).sum(1))
+        return reduce(torch.add, sums)
 
 
 class StoredEvaluator:
@@ -74,41 +106,45 @@ def _coupled(factors: Tensor, coefficients: Tensor) -> Tensor:
 
 
 class KernelOperator:
-    """The n x n kernel matrix of `everyone`, never stored. Each rank holds its part of the rows.
-
-    Attributes:
-        pairs: this process's part of `everyone`.
-    """
+    """The n x n kernel matrix of the `source`, never stored. Each rank holds its part of the rows."""
 
     def __init__(
         self,
         kernel: PairKernel,
-        everyone: Pairs,
+        source: AnyPairs,
         backend: Backend,
         dtype: torch.dtype,
         partition: RowPartition = UNSHARED,
     ) -> None:
         self.kernel, self.backend, self.dtype = kernel, backend, dtype
-        self.everyone, self.partition = everyone, partition
-        self.pairs = everyone.take(partition.own)
-        self.products = 0
-        self._evaluators: dict[tuple[torch.dtype, int], Evaluator] = {}
+        self.source, self.partition, self.products = source, partition, 0
+        self._evaluators: dict[torch.dtype, Evaluator] = {}
 
     def __len__(self) -> int:
-        return len(self.pairs.points)
+        return len(self.source.classes[self.partition.own])
+
+    @cached_property
+    def everyone(self) -> Pairs:
+        """All of the source at once. A solver that needs only `take` does not hold the points."""
+        return self.source.take(slice(0, None))
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        """This process's part of `everyone`."""
+        return self.everyone.take(self.partition.own)
+
+    def take(self, rows: Tensor | slice) -> Pairs:
+        """Some of this process's part."""
+        first = self.partition.own.start
+        if isinstance(rows, slice):
+            return self.source.take(slice(first + rows.start, first + rows.stop))
+        return self.source.take(first + rows)
 
     def __matmul__(self, vectors: Tensor) -> Tensor:
-        return self._product(self.pairs, self.everyone, self.partition.whole(vectors))
-
-    def at(self, queries: Pairs, vectors: Tensor) -> Tensor:
-        """This process's part of the sum K(queries, everyone) @ vectors."""
-        return self._product(queries, self.pairs, vectors)
-
-    def _product(self, left: Pairs, right: Pairs, vectors: Tensor) -> Tensor:
         self.products += 1
-        if (key := (self.dtype, len(right.points))) not in self._evaluators:
-            self._evaluators = {key: Evaluator(self.kernel, right, self.backend, self.dtype)}
-        return self._evaluators[key].at(left, vectors)
+        if (dtype := self.dtype) not in self._evaluators:
+            self._evaluators = {dtype: Evaluator(self.kernel, self.everyone, self.backend, dtype)}
+        return self._evaluators[dtype].at(self.pairs, self.partition.whole(vectors))
 
     def rows(self, which: Tensor | slice) -> Tensor:
         """Some of everyone's rows, in this process's columns and in float64."""

@@ -1,6 +1,6 @@
 """The outer kernel, on pairs of a point and one of A classes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +25,31 @@ class Pairs(NamedTuple):
 
     def take(self, rows: Tensor | slice) -> "Pairs":
         return Pairs(self.points[rows], self.classes[rows])
+
+
+class LazyPairs(NamedTuple):
+    """Pairs whose points are not held. `read` computes those of some rows, whenever they are taken."""
+
+    read: Callable[[Tensor | slice], Tensor]
+    classes: Tensor
+
+    @classmethod
+    def of(
+        cls, read: Callable[[Tensor | slice], Tensor], count: int, device: torch.device
+    ) -> "LazyPairs":
+        """All in one class."""
+        return cls(read, torch.zeros(1, dtype=torch.int64, device=device).expand(count))
+
+    def take(self, rows: Tensor | slice) -> Pairs:
+        return Pairs(self.read(rows), self.classes[rows].contiguous())
+
+
+AnyPairs = Pairs | LazyPairs
+
+
+def thinned(pairs: AnyPairs) -> Pairs:
+    """A few thousand at most, at even steps."""
+    return pairs.take(slice(0, None, len(pairs.classes) // 4096 + 1))
 
 
 class Coupling(NamedTuple):

@@ -47,6 +47,7 @@ class SolverOptions:
         tolerance: the relative residual that each solve must reach.
         accuracy: the relative error that the caller accepts in its final answer.
         recycles: whether later targets will nearly repeat earlier ones, so solves can be reused.
+        stops_at_noise: see `RidgeSystem`.
     """
 
     budget: Budget
@@ -57,6 +58,7 @@ class SolverOptions:
     tolerance: float = 1e-6
     accuracy: float = 1e-3
     recycles: bool = False
+    stops_at_noise: bool = False
 
 
 class Storage(NamedTuple):

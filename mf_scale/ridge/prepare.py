@@ -12,7 +12,7 @@ from mf_scale.errors import ConvergenceWarning
 from mf_scale.parallel.partition import UNSHARED, RowPartition
 from mf_scale.ridge.footprint import Size
 from mf_scale.ridge.operator import Evaluator, KernelOperator, StoredEvaluator
-from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.pairs import AnyPairs, PairKernel, thinned
 from mf_scale.ridge.plan import SolverPlan, Storage
 from mf_scale.ridge.solvers.base import RidgeSystem, Solution, Solver
 from mf_scale.ridge.solvers.nystrom import Nystrom
@@ -30,7 +30,7 @@ class Regression:
     """
 
     kernel: PairKernel
-    pairs: Pairs
+    pairs: AnyPairs
     ridge: float
     has_intercept: bool = True
     seed: int = 0
@@ -177,14 +177,13 @@ def prepare(
 ) -> PreparedRidge:
     """Do all the work that does not depend on the targets. For `history`, see `Size`."""
     kernel, pairs, ridge = regression.kernel, regression.pairs, regression.ridge
-    (rows, width), device = pairs.points.shape, plan.budget.device
-    relative_ridge = ridge / (float(kernel.diagonal(pairs).mean()) or 1)
+    some, device = thinned(pairs), plan.budget.device
+    rows, width = len(pairs.classes), some.points.shape[1]
+    relative_ridge = ridge / (float(kernel.diagonal(some).mean()) or 1)
     if queries is not None and not regression.has_intercept:
         relative_ridge = 0  # Q's coefficients are then too large for float32 entries.
     size = Size(rows, width, kernel.classes, queries is not None, history)
     is_named, plan = plan.backend != "auto", plan.fused(size, relative_ridge, kernel.base)
-    if plan.backend == "numba":  # The centres must be the same points in either precision.
-        pairs = pairs._replace(points=pairs.points.float().double())
 
     dtype = plan.dtype
     name = choose_backend(plan.backend, Shape(kernel.base, width, kernel.classes, dtype, device))
@@ -200,7 +199,10 @@ def prepare(
         return stored_dtype if kept >= len(operator) else None
 
     weights = None if regression.weights is None else regression.weights[partition.own]
-    system = RidgeSystem(operator, ridge, plan.options.tolerance, regression.seed, weights)
+    options = plan.options
+    system = RidgeSystem(
+        operator, ridge, options.tolerance, regression.seed, weights, options.stops_at_noise
+    )
     solver = plan.solver(system, solver_storage)
     query_storage = storage(kernel.terms, len(solver.support.points))
     return PreparedRidge(regression, plan, name, solver, queries, query_storage)

@@ -55,14 +55,14 @@ class RowSample(NamedTuple):
 
         So they are merged, unless a row that is seen with several targets recurs by nature.
         """
-        picked = pick_rows(len(targets.rows), _SAMPLE, seed)
-        x = mapped.gather(rows, targets.rows[picked]).astype(np.float64)
+        picked = pick_rows(len(targets.values), _SAMPLE, seed)
+        x = mapped.gather(rows, targets.rows_at(picked)).astype(np.float64)
         y = targets.values[picked]
         weights = np.ones(len(x)) if targets.weights is None else targets.weights[picked]
         _, first, alike = np.unique(as_bytes(x), return_index=True, return_inverse=True)
         varies = np.bincount(alike, (y != y[first][alike]).any(1)) > 0
         keys = np.where(varies[alike], len(x) + np.arange(len(x)), alike)
-        if (specimens := find_specimens(x, picked, len(targets.rows))) is not None:
+        if (specimens := find_specimens(x, picked, len(targets.values))) is not None:
             _, first, twins = np.unique(specimens[picked], return_index=True, return_inverse=True)
             keys = keys[first][twins]
         merged = np.unique(keys, return_inverse=True)[1]
@@ -70,7 +70,7 @@ class RowSample(NamedTuple):
         order, weights = pick_rows(len(x), len(x), seed), np.bincount(merged, weights)
         arrays = x[order], y[order], weights[order] / weights.mean()
         inputs, outputs, shares = (torch.as_tensor(each, device=device) for each in arrays)
-        return cls(inputs, outputs, shares, len(targets.rows) / weights.mean(), specimens)
+        return cls(inputs, outputs, shares, len(targets.values) / weights.mean(), specimens)
 
 
 @stored()

@@ -103,6 +103,19 @@ def test_fused_products_are_as_good_as_float32_and_exactly_linear(name, rows, co
     assert_allclose(found[:, 2] - found[:, 0], 1e-6 * found[:, 1], atol=1e-12, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["rbf", "matern32", "matern52"])
+@pytest.mark.parametrize("radius", [0.5, 1.1, 2.8, 30, 1000])
+def test_fused_products_keep_the_gaps_of_near_points_far_from_the_origin(name, radius):
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(50, 20))
+    y *= radius / np.linalg.norm(y, axis=1, keepdims=True)
+    x = y + np.geomspace(1e-6, 0.3, 50)[:, None] * rng.normal(size=y.shape)
+    x, y = (torch.tensor(each).float().double() for each in (x, y))
+    found = BACKENDS["numba"](KERNELS[name](), y, torch.float32)(x, torch.eye(50).double())
+    gaps = (x[:, None] - y).flatten(0, 1).numpy()
+    assert_allclose(found.flatten(), oracle.kernel(name, gaps, 0 * gaps[:1])[:, 0], atol=2e-6)
+
+
 def test_keops_returns_to_python_between_blocks_of_rows(monkeypatch):
     calls, reduce = [], products_keops._reduce
     monkeypatch.setattr(products_keops, "_reduce", lambda *given: calls.append(1) or reduce(*given))

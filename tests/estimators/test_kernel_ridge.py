@@ -1,5 +1,8 @@
 """Regression on plain rows, against scikit-learn and gpytorch."""
 
+import gc
+import weakref
+
 import gpytorch
 import numpy as np
 import pandas as pd
@@ -14,6 +17,8 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import mf_scale as mf
 from mf_scale.ridge import error_bars, plan
+from mf_scale.ridge.pairs import LazyPairs
+from mf_scale.ridge.solvers import nystrom, passes
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(120, 3)) + 5, RNG.normal(size=(20, 3)) + 5
@@ -222,6 +227,39 @@ def test_many_mapped_rows_use_float32_products(tmp_path, monkeypatch):
     )
     assert [each.summary()["engine"]["backend"] for each in (fast, exact)] == ["numba", "torch"]
     assert_allclose(fast.predict(NEW), exact.predict(NEW), atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float64"])
+def test_many_rows_are_never_copied_at_once(monkeypatch, dtype):
+    monkeypatch.setattr(plan, "LONG", 1000)
+    monkeypatch.setattr(nystrom, "_LEAST_SAMPLE", 1000)
+    monkeypatch.setitem(passes._NUMBERS, "cpu", 2**17)
+    sizes, take = [], LazyPairs.take
+
+    def counting(*given):
+        sizes.append(len((pairs := take(*given)).points))
+        return pairs
+
+    monkeypatch.setattr(LazyPairs, "take", counting)
+    x = np.random.default_rng(0).normal(size=(140_000, 3)).astype(np.float32) + 5
+    model = mf.KernelRidge(RBF, 1e-6, centers=64, dtype=dtype, device="cpu").fit(x, np.sin(x[:, 0]))
+    assert max(sizes) < len(x) / 4
+    assert_allclose(model.predict(NEW), np.sin(NEW[:, 0]), atol=0.1)
+
+
+@pytest.mark.parametrize("options", [{"solver": "cg"}, {"centers": 30}, {"solver": "direct"}])
+def test_a_fit_lets_go_of_its_solver_without_the_collector(monkeypatch, options):
+    monkeypatch.setattr(plan, "_MOST_FACTORED", 1)
+    solvers, make = weakref.WeakSet(), plan.SolverPlan.solver
+    monkeypatch.setattr(
+        plan.SolverPlan, "solver", lambda *given: solvers.add(made := make(*given)) or made
+    )
+    gc.disable()
+    try:
+        mf.KernelRidge(RBF, 1e-3, **options).fit(X, Y)
+        assert not solvers
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

@@ -86,8 +86,8 @@ def fit_with_other_rounding(log, **options):
     plan._MOST_FACTORED = 16
     if dist.get_rank():
         torch.set_float32_matmul_precision("medium")
-        exact = nystrom.IterativeNystrom._scaled_system
-        nystrom.IterativeNystrom._scaled_system = lambda *given: exact(*given) * (1 + 1e-9)
+        exact = nystrom._scaled_system
+        nystrom._scaled_system = lambda *given: exact(*given) * (1 + 1e-9)
     return fit(log, **options)
 
 

@@ -11,7 +11,7 @@ from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.kernels.base import KERNELS
 from mf_scale.ridge.basis import Centres
 from mf_scale.ridge.likelihood import left_out_errors, log_likelihood
-from mf_scale.ridge.operator import KernelOperator
+from mf_scale.ridge.operator import Evaluator, KernelOperator
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.pivoting import pivoted_cholesky
 from mf_scale.ridge.solvers import krylov, nystrom
@@ -102,6 +102,43 @@ def test_nystrom_is_the_ridge_within_its_centres(solver, backend, name, share, d
     fitted = dense[:, rows] @ solution.coefficients[:, 0].numpy(force=True)
     assert_allclose(fitted, low_rank @ dual, atol=1e-5)
     assert float(solution.amplitude) == pytest.approx(np.sqrt(y @ dual / 600), rel=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("share", [0.9, None])
+@pytest.mark.parametrize(("fitted", "given"), [(2, 0), (0, 3), (2, 1)])
+def test_a_round_trip_is_two_dense_products(backend, share, fitted, given):
+    operator, dense, targets = system(share=share)
+    rng, block = np.random.default_rng(1), dense[:, :41]
+    weights, coefficients = rng.uniform(0.2, 5, (300, 1)), rng.normal(size=(41, fitted))
+    centres = operator.pairs.take(slice(41))
+    found = Evaluator(operator.kernel, centres, BACKENDS[backend], torch.float32).round_trip(
+        operator.pairs, torch.tensor(weights), torch.tensor(coefficients), targets[:, :given]
+    )
+    expected = block.T @ (weights * np.c_[block @ coefficients, targets[:, :given]])
+    assert_allclose(found, expected, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("noise", [0.03, 1.0])
+def test_stopping_at_the_noise_saves_steps_and_adds_little_to_the_error(noise, monkeypatch):
+    monkeypatch.setattr(nystrom, "_LEAST_SAMPLE", 1)
+    rng = np.random.default_rng(0)
+    points = torch.tensor(rng.normal(size=(20_000, 2)))
+    clean = points[:, :1].sin()
+    targets, kernel = clean + noise * torch.tensor(rng.normal(size=(20_000, 1))), KERNELS["rbf"]()
+
+    def fit(stops):
+        pairs = PairKernel(kernel, 1, 1.0), Pairs.of(points)
+        operator = KernelOperator(*pairs, BACKENDS["torch"], torch.float64)
+        ridge = RidgeSystem(operator, 1e-6, 1e-9, stops_at_noise=stops)
+        solution = (solver := IterativeNystrom(ridge, Centres(40, 40))).solve(targets)
+        assert solution.converged
+        block = oracle.kernel("rbf", points.numpy(), solver.support.points.numpy())
+        return solution.steps, block @ solution.coefficients.numpy()
+
+    (few, early), (many, exact) = fit(True), fit(False)
+    assert few <= many / 2
+    assert np.square(early - exact).mean() < 0.02 * np.square(exact - clean.numpy()).mean()
 
 
 def test_centres_are_added_while_they_matter_beside_the_noise():

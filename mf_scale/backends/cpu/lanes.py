@@ -6,6 +6,7 @@ sums stay in registers, and LLVM lowers the same code to AVX-512, AVX2, SSE or N
 
 import operator
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -117,6 +118,21 @@ def widened(typing_context: Any, value: Any) -> Any:
 
 
 @intrinsic
+def folded(typing_context: Any, value: Any) -> Any:
+    """`DOUBLE_LANES` sums that together hold those of all `LANES` float64 lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (whole,) = args
+        first, *rest = (
+            _pick(builder, whole, whole, range(start, start + DOUBLE_LANES))
+            for start in range(0, LANES, DOUBLE_LANES)
+        )
+        return reduce(partial(builder.fadd, flags=("contract",)), rest, first)
+
+    return _BY_DTYPE[types.float64](_sums), emit
+
+
+@intrinsic
 def inverse_root(typing_context: Any, value: Any) -> Any:
     """1 / sqrt(value) to about 2e-7. LLVM may refine an estimate, which is faster than dividing."""
 
@@ -159,15 +175,16 @@ def power_of_two(typing_context: Any, value: Any) -> Any:
 
 def _remainder_avx512(builder: Any, value: Any) -> Any:
     """Use AVX-512's one-instruction remainder. By itself, LLVM would emit three instructions."""
-
-    def pick(left: Any, right: Any, lanes: range) -> Any:
-        return builder.shuffle_vector(left, right, ir.VectorType(_INDEX, len(lanes))(list(lanes)))
-
-    registers = [pick(value, value, range(start, start + 16)) for start in range(0, LANES, 16)]
+    registers = [_pick(builder, value, value, range(k, k + 16)) for k in range(0, LANES, 16)]
     nearest, all_lanes, rounding = _INDEX(8), ir.IntType(16)(-1), _INDEX(4)
     name = "llvm.x86.avx512.mask.reduce.ps.512"
     a, b, c, d = (_call(builder, name, x, nearest, x, all_lanes, rounding) for x in registers)
-    return pick(pick(a, b, range(32)), pick(c, d, range(32)), range(64))
+    low, high = _pick(builder, a, b, range(32)), _pick(builder, c, d, range(32))
+    return _pick(builder, low, high, range(64))
+
+
+def _pick(builder: Any, left: Any, right: Any, lanes: range) -> Any:
+    return builder.shuffle_vector(left, right, ir.VectorType(_INDEX, len(lanes))(list(lanes)))
 
 
 def _call(builder: Any, name: str, *args: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -30,6 +30,14 @@ _REQUIREMENTS = {"keops": require_keops, "triton": require_triton}
 class Product(Protocol):
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
         """k(x, y) @ vectors, from (m, r) and (n, c) to (m, c), all in float64."""
+
+
+@runtime_checkable
+class RoundTrip(Protocol):
+    """A `Product` that can also multiply by the transposed matrix, while it has the entries."""
+
+    def round_trip(self, x: Tensor, vectors: Tensor, factors: Tensor) -> Tensor:
+        """k(y, x) @ (factors * values), where the values are k(x, y) @ vectors and then ones."""
 
 
 # Takes an unscaled kernel, the (n, r) float64 points y, and the dtype of the arithmetic.
@@ -82,8 +90,10 @@ def can_fuse(kernel: Kernel) -> bool:
 
 
 def checked(backend: str, is_named: bool = False) -> Backend:
-    """Wrap `backend` so that it is checked against torch for each new shape that it meets."""
-    return torch_product if backend == "torch" else partial(_CheckedProduct, backend, is_named)
+    """A backend that compiles each new shape is checked against torch for each."""
+    if backend in _REQUIREMENTS:
+        return partial(_CheckedProduct, backend, is_named)
+    return BACKENDS[backend]
 
 
 def require_backend(backend: str, device: torch.device) -> None:

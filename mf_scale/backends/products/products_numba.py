@@ -1,11 +1,10 @@
-"""Kernel products on a CPU in one compiled loop, which stores no block of the matrix.
+"""Kernel products on a CPU in one compiled loop, which holds only a few rows of the matrix at a time.
 
 The entries are float32, but they are multiplied and summed in float64. The product is then linear in
 its vectors, so rounding cannot keep an iteration from converging.
 """
 
 import math
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,10 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.cpu.lanes import (
+    DOUBLE_LANES,
     LANES,
     clamped,
+    folded,
     inverse_root,
     load,
     load_wide,
@@ -31,8 +32,11 @@ from mf_scale.runtime.memory import aligned_zeros
 
 # A Matern kernel is (1 + r + this r^2) exp(-r). The RBF kernel is known by its negative stretch.
 _QUADRATIC_TERMS = {"rbf": 0.0, "matern32": 0.0, "matern52": 1 / 3}
-_TILE = 32  # Rows of y whose entries stay in the cache.
-_SIDE = 4096  # Of a task. It is fixed, so that the thread count cannot change the rounding.
+_GROUP = 3  # Rows of y that share each load of x. Their sums fill 12 of AVX2's 16 registers.
+_TILE = 8 * _GROUP  # Rows of y whose entries stay in the first cache.
+_TASK = 2048  # Rows of x. It is fixed, so that the thread count cannot change the rounding.
+# Dot products lose digits in proportion to stretch * |y|^2. Past this, differences are used.
+_MOST_CANCELLED = 4.0
 _LOG2_E = math.log2(math.e)
 # A fit of 2^x on |x| <= 1/2, which is good to 3e-9.
 _P1, _P2, _P3 = 0.6931472056, 0.2402264846, 0.05550329012
@@ -47,67 +51,118 @@ def _exp(x: Any) -> Any:
     return power * power_of_two(exponent - f)
 
 
+@inlined
+def _squared_gaps(columns: Any, norms: Any, y: Any, own: Any, j: int) -> tuple[Any, Any, Any]:
+    """From each lane's point to three rows of y.
+
+    `norms` and `own` are minus half of their squared norms, but `own` is positive for a far row.
+    """
+    if own[j + 2] <= 0:
+        a, b, c = norms + own[j], norms + own[j + 1], norms + own[j + 2]
+        for k in range(y.shape[1]):
+            x = load(columns, k * LANES)
+            a, b, c = a + x * y[j, k], b + x * y[j + 1, k], c + x * y[j + 2, k]
+        return a * -2.0, b * -2.0, c * -2.0
+    a = b = c = zeros()
+    for k in range(y.shape[1]):
+        x = load(columns, k * LANES)
+        u, v, w = x - y[j, k], x - y[j + 1, k], x - y[j + 2, k]
+        a, b, c = a + u * u, b + v * v, c + w * w
+    return a, b, c
+
+
+@inlined
+def _fill(entries: Any, tile: Any, start: int, columns: Any, norms: Any, kernel: Any) -> int:
+    """Write the entries for a tile of y, and a float64 copy of them. Return where that tile stops."""
+    y, own, stretch, quadratic = kernel
+    stop = min(start + _TILE, len(y))
+    # Several short loops keep more work in flight than one long loop.
+    for j in range(start, stop, _GROUP):
+        a, b, c = _squared_gaps(columns, norms, y, own, j)
+        store(entries, j * LANES, a * stretch)
+        store(entries, (j + 1) * LANES, b * stretch)
+        store(entries, (j + 2) * LANES, c * stretch)
+    if stretch > 0:
+        for j in range(start, stop):
+            squares = clamped(load(entries, j * LANES), 1e-30, 1e4)
+            store(entries, j * LANES, squares * inverse_root(squares))
+    for j in range(start, stop):
+        r = load(entries, j * LANES)
+        found = _exp(r) if stretch < 0 else _exp(r * -1.0) * ((r * quadratic + 1.0) * r + 1.0)
+        store(entries, j * LANES, found)
+        store(tile, (j - start) * LANES, widened(found))
+    return stop
+
+
 @compiled("contract")
-def _multiply(x: Any, y: Any, vectors: Any, form: Any, scratch: Any, out: Any) -> None:
-    """Each lane takes one row of x. `form` is the kernel's stretch and its quadratic term."""
-    (stretch, quadratic), (columns, distances, tile, sums) = form, scratch
+def _multiply(x: Any, kernel: Any, vectors: Any, factors: Any, scratch: Any, out: Any) -> None:
+    """Each lane takes one row of x. `out` is for the values if there are no `factors` to go back with."""
+    columns, entries, tile, sums, returned = scratch
+    width, back = vectors.shape[1], factors.shape[1]
     for first in range(0, len(x), LANES):
-        count = min(LANES, len(x) - first)
+        count, norms = min(LANES, len(x) - first), zeros()
         for i in range(count):
             for k in range(x.shape[1]):
                 columns[k, i] = x[first + i, k]
-        for start in range(0, len(y), _TILE):
-            others, weights = y[start : start + _TILE], vectors[start : start + _TILE]
-            # Several short loops keep more work in flight than one long loop.
-            for j in range(len(others)):
-                squares = zeros()
-                for k in range(x.shape[1]):
-                    gaps = load(columns, k * LANES) - others[j, k]
-                    squares = squares + gaps * gaps
-                squares = squares * stretch
-                store(
-                    distances,
-                    j * LANES,
-                    squares if stretch < 0 else squares * inverse_root(squares + 1e-30),
-                )
-            for j in range(len(others)):
-                r = load(distances, j * LANES)
-                entries = (
-                    _exp(r) if stretch < 0 else _exp(r * -1.0) * ((r * quadratic + 1.0) * r + 1.0)
-                )
-                store(tile, j * LANES, widened(entries))
-            for c in range(vectors.shape[1]):
+        for k in range(x.shape[1]):
+            column = load(columns, k * LANES)
+            norms = norms + column * column
+        for c in range(len(sums)):
+            store(sums, c * LANES, widened(zeros()) + (c >= width))
+        for start in range(0, len(vectors), _TILE):
+            stop = _fill(entries, tile, start, columns, norms * -0.5, kernel)
+            for c in range(width):
                 total = load_wide(sums, c * LANES)
-                for j in range(len(others)):
-                    total = total + load_wide(tile, j * LANES) * weights[j, c]
+                for j in range(start, stop):
+                    total = total + load_wide(tile, (j - start) * LANES) * vectors[j, c]
                 store(sums, c * LANES, total)
-        for c in range(vectors.shape[1]):
+        for c in range(out.shape[1]):
             for i in range(count):
                 out[first + i, c] = sums[c, i]
-            store(sums, c * LANES, widened(zeros()))
+        for c in range(back):
+            for i in range(LANES):
+                sums[c, i] = sums[c, i] * factors[first + i, c] if i < count else 0
+        for j in range(len(vectors) if back else 0):
+            found = widened(load(entries, j * LANES))
+            for c in range(back):
+                place, added = (j * back + c) * DOUBLE_LANES, found * load_wide(sums, c * LANES)
+                store(returned, place, load(returned, place) + folded(added))
 
 
 class NumbaProduct:
-    """See `Product`. The points are rounded to float32 as they are, so they should be centred."""
+    """A `Product` and a `RoundTrip`. The points are rounded to float32, so they should be centred."""
 
     def __init__(self, kernel: Radial, y: Tensor) -> None:
-        self._form = np.float32(kernel.stretch), np.float32(_QUADRATIC_TERMS[kernel.name])
-        self._y = y.float().contiguous().numpy()
+        points = y.float().numpy()
+        squares = np.square(points, dtype=np.float64).sum(1)
+        # Those near the origin come first. The farthest is repeated, to fill the last group.
+        order = np.argsort(squares, kind="stable")
+        self._order, self._places = np.pad(order, (0, -len(y) % _GROUP), "edge"), np.argsort(order)
+        own = np.where(abs(kernel.stretch) * squares <= _MOST_CANCELLED, -squares / 2, 1)
+        form = map(np.float32, (kernel.stretch, _QUADRATIC_TERMS[kernel.name]))
+        self._kernel = points[self._order], own[self._order].astype(np.float32), *form
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
-        left, right, y = x.contiguous().numpy(), vectors.contiguous().numpy(), self._y
-        shapes = [(rows, LANES) for rows in (y.shape[1], _TILE, _TILE, right.shape[1])]
-        dtypes = np.float32, np.float32, np.float64, np.float64
+        values = np.empty((len(x), vectors.shape[1]))
+        self._run(x, vectors, x[:, :0], values)
+        return torch.from_numpy(values)
 
-        def multiply(task: tuple[slice, slice]) -> np.ndarray:
-            rows, others = task
-            out = np.empty((rows.stop - rows.start, right.shape[1]))
+    def round_trip(self, x: Tensor, vectors: Tensor, factors: Tensor) -> Tensor:
+        return torch.from_numpy(self._run(x, vectors, factors, np.empty((len(x), 0))))
+
+    def _run(self, x: Tensor, vectors: Tensor, factors: Tensor, values: np.ndarray) -> np.ndarray:
+        points, by_row = (np.ascontiguousarray(each.numpy()) for each in (x, factors))
+        right = np.ascontiguousarray(vectors.numpy()[self._order])
+        right[len(vectors) :] = 0
+        back = len(right), factors.shape[1]
+        heights = x.shape[1], len(right), _TILE, max(vectors.shape[1], factors.shape[1])
+        shapes = *((height, LANES) for height in heights), (*back, DOUBLE_LANES)
+        dtypes = np.float32, np.float32, np.float64, np.float64, np.float64
+
+        def multiply(rows: slice) -> np.ndarray:
             scratch = tuple(map(aligned_zeros, shapes, dtypes))
-            _multiply(left[rows], y[others], right[others], self._form, scratch, out)
-            return out
+            _multiply(points[rows], self._kernel, right, by_row[rows], scratch, values[rows])
+            return scratch[-1].sum(2)
 
-        tasks = list(product(spans(len(left), _SIDE), spans(len(y), _SIDE)))
-        result = np.zeros((len(left), right.shape[1]))
-        for (rows, _), part in zip(tasks, in_parallel(multiply, tasks), strict=True):
-            result[rows] += part
-        return torch.from_numpy(result)
+        parts = in_parallel(multiply, list(spans(len(x), _TASK)))
+        return sum(parts, np.zeros(back))[self._places]

@@ -11,7 +11,7 @@ from torch import Tensor
 from mf_scale.parallel.partition import RowPartition
 from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.operator import KernelOperator
-from mf_scale.ridge.pairs import Pairs
+from mf_scale.ridge.pairs import Pairs, thinned
 from mf_scale.ridge.uncertainty import MOST_CENTRES, Uncertainty
 from mf_scale.storage import Tree
 
@@ -51,7 +51,8 @@ class Solution:
 class RidgeSystem:
     """(K + diag(n ridge / weights)) alpha = y, to a relative residual of `tolerance`.
 
-    `weights` are (n,) and positive. `seed` picks the centres and pivots.
+    `weights` are (n,) and positive. `seed` picks the centres and pivots. With `stops_at_noise`, a
+    solver may also stop once its error is far below that which the targets' noise causes.
     """
 
     operator: KernelOperator
@@ -59,36 +60,49 @@ class RidgeSystem:
     tolerance: float
     seed: int = 0
     weights: Tensor | None = None
+    stops_at_noise: bool = False
 
     @property
     def partition(self) -> RowPartition:
         return self.operator.partition
 
+    @property
+    def count(self) -> int:
+        """Everyone's rows."""
+        return len(self.operator.source.classes)
+
     @cached_property
     def noise(self) -> Tensor:
         """(n, 1) what is added to the diagonal: each row's noise variance."""
-        ones = self.operator.pairs.points.new_ones(len(self.operator), 1)
-        weights = ones if self.weights is None else self.weights[:, None]
-        return self.partition.sum(ones) * self.ridge / weights
+        return (self.count * self.ridge / self._weights).expand(len(self.operator), 1)
+
+    @cached_property
+    def precisions(self) -> Tensor:
+        return (self._weights / (self.count * self.ridge)).expand(len(self.operator), 1)
+
+    @property
+    def _weights(self) -> Tensor:
+        """Equal ones are held once."""
+        one = self.operator.source.classes.new_ones(1, dtype=torch.float64)
+        return (one if self.weights is None else self.weights)[:, None]
 
     def apply(self, vectors: Tensor) -> Tensor:
         return self.operator @ vectors + self.noise * vectors
 
     def basis(self, centres: Centres, dtype: torch.dtype = torch.float64) -> Basis:
         """The leader chooses, since rounding could make other ranks choose differently."""
-        kernel, pairs = self.operator.kernel, self.operator.everyone
+        kernel, pairs = self.operator.kernel, self.operator.source
         choose = partial(Basis.choose, kernel, pairs, centres, self.ridge, self.seed, dtype)
         tree = self.partition.ranks.broadcast(lambda: choose().to_message())
-        return Basis.from_message(tree, kernel, pairs)
+        return Basis.from_message(tree, kernel, pairs, dtype)
 
     def uncertainty(self, basis: Basis) -> Uncertainty:
-        return Uncertainty.of(
-            basis, basis.gram(self.operator.pairs, 1 / self.noise, self.partition)
-        )
+        return Uncertainty.of(basis, basis.gram(self.operator, self.precisions, self.partition))
 
     def rounding_bound(self) -> float:
         """How large a relative residual float64 alone could cause."""
-        trace = self.partition.sum(self.operator.diagonal() + self.noise[:, 0])
+        diagonal = self.operator.kernel.diagonal(thinned(self.operator.source))
+        trace = self.count * diagonal.mean() + self.partition.sum(self.noise)
         return float(trace / self.partition.min(self.noise)) * torch.finfo(torch.float64).eps
 
     def amplitude(self, targets: Tensor, coefficients: Tensor) -> Tensor:

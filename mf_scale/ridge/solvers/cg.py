@@ -1,6 +1,7 @@
 """The full system, solved through kernel products alone."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class ConjugateGradients(Solver):
     def __init__(self, system: RidgeSystem, warns: bool = True) -> None:
         precondition = Preconditioner(system.operator, system.noise, system.seed)
         self.system, self._warns, self._drift = system, warns, system.rounding_bound()
-        self._krylov = Krylov(system.apply, precondition, system.partition, self._audit)
+        self._krylov = Krylov(system.apply, precondition, system.partition, partial(_audit, system))
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
         system = self.system
@@ -53,7 +54,7 @@ class ConjugateGradients(Solver):
         self._krylov.restore(snapshot["krylov"], self.system.noise.device)
         self.system.operator.dtype = getattr(torch, snapshot["dtype"])
 
-    def _audit(self, coefficients: Tensor, image: Tensor) -> Tensor:
-        """A residual that was computed in float32 can be small by chance, so its error counts too."""
-        product = image - self.system.noise * coefficients
-        return self.system.operator.rounding_error(coefficients, product)
+
+def _audit(system: RidgeSystem, coefficients: Tensor, image: Tensor) -> Tensor:
+    """A residual that was computed in float32 can be small by chance, so its error counts too."""
+    return system.operator.rounding_error(coefficients, image - system.noise * coefficients)

@@ -71,8 +71,13 @@ class Krylov:
         self._last = best
         return best
 
-    def start_from(self, unknowns: Tensor) -> None:
-        self._last = Iterate(unknowns, self._apply(unknowns), residual=1.0)
+    @property
+    def has_start(self) -> bool:
+        return self._last is not None
+
+    def start_from(self, unknowns: Tensor, image: Tensor | None = None) -> None:
+        image = self._apply(unknowns) if image is None else image
+        self._last = Iterate(unknowns, image, residual=1.0)
 
     def remeasure(self) -> None:
         """Discard every product so far, because `apply` has become more precise."""

@@ -4,7 +4,9 @@ With F the rows' features over their noise's standard deviation and z the target
 the weights solve (I + F.T F) w = F.T z.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,18 +17,20 @@ from mf_scale.backends.products.stored import StoredMatrix
 from mf_scale.errors import InputError
 from mf_scale.parallel.partition import RowPartition
 from mf_scale.ridge.basis import Centres, inverse_factor
-from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.solvers.base import UNFACTORABLE, RidgeSystem, Solution, Solver
 from mf_scale.ridge.solvers.krylov import Krylov
+from mf_scale.ridge.solvers.passes import Passes
 from mf_scale.ridge.solvers.recycling import RecycledSubspace
 from mf_scale.ridge.uncertainty import MOST_CENTRES, Uncertainty
+from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import large_empty
 from mf_scale.runtime.sampling import pick_evenly
 from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.storage import Tree
 
 _SAMPLE_PER_CENTRE, _LEAST_SAMPLE = 16, 2**15  # Rows that an estimated factor is computed from.
+_NEGLIGIBLE, _BLOCK = 0.01, 2**22
 
 
 class Nystrom(Solver):
@@ -53,6 +57,7 @@ class Nystrom(Solver):
         self.basis = system.basis(centres, system.operator.dtype)
         self.stored_dtype: torch.dtype | None = None
         self._stored: StoredMatrix | None = None
+        self._passes = Passes(system, self.basis)
         self._targets, self._halfways = RecycledSubspace(), RecycledSubspace()
         gram = self._gram(storage(len(self.basis)))
         self._leading_gram = gram[:MOST_CENTRES, :MOST_CENTRES].clone()
@@ -70,13 +75,13 @@ class Nystrom(Solver):
         return self.basis.centres
 
     def _gram(self, dtype: torch.dtype | None) -> Tensor:
-        system, pairs, keep = self.system, self.system.operator.pairs, None
+        system, keep = self.system, None
         if dtype is not None:
             shape = len(system.operator), len(self.basis)
-            keep = if_it_fits(lambda: large_empty(shape, dtype, pairs.points.device))
+            keep = if_it_fits(lambda: large_empty(shape, dtype, system.noise.device))
         if keep is not None:
             self._stored, self.stored_dtype = StoredMatrix(keep.T), dtype
-        return self.basis.gram(pairs, 1 / system.noise, system.partition, keep)
+        return self.basis.gram(system.operator, system.precisions, system.partition, keep)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
         system, residual = self.system, self._residual_bound
@@ -86,42 +91,51 @@ class Nystrom(Solver):
             missed = residual + system.partition.relative(targets - mixed, targets)
             if missed <= system.tolerance:
                 halfway = self._halfways.at(mix)
-                return Solution(*self._unpack(mixed, halfway, halfway), missed, True, mix=mix)
-        halfway = self.inverse_root.T @ self.project(targets)
+                amplitude = self._amplitude(self._squares(mixed), halfway, halfway, halfway)
+                return Solution(self._coefficients(halfway), amplitude, missed, True, mix=mix)
+        halfway = self.inverse_root.T @ self._project(targets)
         if self._recycles:
             self._targets.extend(targets)
             self._halfways.extend(halfway)
-        converged = residual <= system.tolerance
-        return Solution(*self._unpack(targets, halfway, halfway), residual, converged)
+        amplitude = self._amplitude(self._squares(targets), halfway, halfway, halfway)
+        return Solution(
+            self._coefficients(halfway), amplitude, residual, residual <= system.tolerance
+        )
 
     def uncertainty(self) -> Uncertainty:
         return Uncertainty.of(self.basis.leading(MOST_CENTRES), self._leading_gram)
 
-    def project(self, targets: Tensor) -> Tensor:
+    def _project(self, targets: Tensor) -> Tensor:
         """F.T z. Both routes exchange the same sum, because ranks may differ in what they store."""
         system = self.system
-        if self._stored is not None:
-            system.operator.products += 1
-            return system.partition.total(self._stored(targets * system.noise.rsqrt()))
-        sums = system.operator.at(self.support, targets / system.noise)
-        return system.partition.total(self.basis.whitening.T @ sums)
+        if self._stored is None:
+            return self._passes(targets=targets)
+        system.operator.products += 1
+        return system.partition.total(self._stored(targets * system.precisions.sqrt()))
 
     def _coefficients(self, halfway: Tensor) -> Tensor:
         return self.basis.whitening @ (self.inverse_root @ halfway)
 
-    def _unpack(self, targets: Tensor, projected: Tensor, halfway: Tensor) -> tuple[Tensor, Tensor]:
-        """The coefficients and amplitude, from the system's two sides scaled by `inverse_root`."""
-        partition, noise = self.system.partition, self.system.noise
-        misfit = partition.sum(targets.square() / noise) - (projected * halfway).sum(0)
-        amplitude = (misfit.clamp_min(0) / partition.sum(torch.ones_like(noise))).sqrt()
-        return self._coefficients(halfway), amplitude
+    def _squares(self, targets: Tensor) -> Tensor:
+        """z.T z, for each column."""
+        blocks = zip(targets.split(_BLOCK), self.system.precisions.split(_BLOCK), strict=True)
+        sums = torch.stack([(precisions * own.square()).sum(0) for own, precisions in blocks])
+        return self.system.partition.sum(sums)
+
+    def _amplitude(self, squares: Tensor, side: Tensor, halfway: Tensor, image: Tensor) -> Tensor:
+        """From the objective at `halfway`, which is off only by the square of the residual.
+
+        The system is scaled by `inverse_root`. `side` is its right-hand one, and `image` its left.
+        """
+        misfit = squares - ((2 * side - image) * halfway).sum(0)
+        return (misfit.clamp_min(0) / self.system.count).sqrt()
 
 
 class IterativeNystrom(Nystrom):
     """The same regression by conjugate gradients over lazy products.
 
     The factor is only the preconditioner, so a sample of rows is enough to estimate it. Falkon's is
-    the case where that sample is the centres.
+    the case where that sample is the centres. The first solve starts from the fit to the sample.
 
     Attributes:
         sample, precisions: this rank's rows of that sample, and the weight that each one gets.
@@ -131,42 +145,62 @@ class IterativeNystrom(Nystrom):
 
     def __init__(self, system: RidgeSystem, *arguments: Any) -> None:
         super().__init__(system, *arguments)
-        operator = system.operator
-        self._evaluator = Evaluator(operator.kernel, self.support, operator.backend, operator.dtype)
         # Each rank holds part of the unknowns. Whole copies would drift apart through rounding.
         self._unknowns = RowPartition(system.partition.ranks, len(self.basis))
-        self._krylov = Krylov(self._scaled_system, lambda residual: residual, self._unknowns)
+        # A method would refer back to this solver, and so keep the rows after it is dropped.
+        apply = partial(_scaled_system, self._passes, self.inverse_root, self._unknowns)
+        self._krylov = Krylov(apply, lambda residual: residual, self._unknowns)
         self._drift = system.rounding_bound()
 
     def _gram(self, dtype: torch.dtype | None) -> Tensor:
-        system, pairs = self.system, self.system.operator.everyone
-        classes, centres = pairs.classes.numpy(force=True), self.basis.rows.numpy(force=True)
+        system, device = self.system, self.basis.rows.device
+        classes = system.operator.source.classes.numpy(force=True)
+        centres = self.basis.rows.numpy(force=True)
         most = max(_SAMPLE_PER_CENTRE * len(centres), _LEAST_SAMPLE)
         # Pivoting favours outliers, so centres get weight 1. Other sampled rows are weighted up to
         # their class's size.
         others = np.setdiff1d(pick_evenly(classes, most, system.seed), centres)
-        sampled, everyone = np.bincount(classes[others]), np.bincount(np.delete(classes, centres))
-        weights = np.r_[np.ones(len(centres)), everyone[classes[others]] / sampled[classes[others]]]
+        count = partial(np.bincount, minlength=self.basis.kernel.classes)
+        rest = sum(count(classes[span]) for span in spans(len(classes), _BLOCK)) - count(
+            classes[centres]
+        )
+        weights = np.r_[
+            np.ones(len(centres)), (rest / count(classes[others]).clip(1))[classes[others]]
+        ]
         rows = np.r_[centres, others] - system.partition.own.start
         is_own = (rows >= 0) & (rows < len(system.operator))
-        self.sample = torch.as_tensor(rows[is_own], device=pairs.points.device)
-        self.precisions = pairs.points.new_tensor(weights[is_own, None]) / system.noise[self.sample]
-        sample = system.operator.pairs.take(self.sample)
-        return self.basis.gram(sample, self.precisions, system.partition)
+        self.sample = torch.as_tensor(rows[is_own], device=device)
+        self.precisions = system.precisions[self.sample] * torch.as_tensor(
+            weights[is_own, None], device=device
+        )
+        return self.basis.gram(system.operator.take(self.sample), self.precisions, system.partition)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
-        goal = max(self.system.tolerance, slack)
-        projected = self.inverse_root.T @ self.project(targets)
-        found = self._krylov.solve(projected[self._unknowns.own], goal, self._drift)
-        halfway, image = map(self._unknowns.whole, (found.unknowns, found.image))
-        # With this correction, the amplitude is off only by the square of the residual.
-        result = self._unpack(targets, 2 * projected - image, halfway)
-        return Solution(*result, found.residual, found.residual <= goal, found.steps)
+        root, own, squares = self.inverse_root, self._unknowns.own, self._squares(targets)
+        if self._krylov.has_start:
+            side = root.T @ self._passes(targets=targets)
+        else:
+            halfway = root.T @ self._passes.on(self.sample, self.precisions, targets[self.sample])
+            fitted, projected = self._passes(root @ halfway, targets).chunk(2, dim=1)
+            side, image = root.T @ projected, root.T @ (root @ halfway + fitted)
+            self._krylov.start_from(halfway[own], image[own])
+        goal, steps = max(self.system.tolerance, slack), 0
+        aim = math.inf if self.system.stops_at_noise else goal
+        while True:
+            found = self._krylov.solve(side[own], aim, self._drift)
+            halfway, image = map(self._unknowns.whole, (found.unknowns, found.image))
+            amplitude, steps = self._amplitude(squares, side, halfway, image), steps + found.steps
+            # A better fit leaves less noise, so the aim can fall.
+            last, aim = aim, max(goal, self._negligible(amplitude, side))
+            if found.residual <= aim or not found.residual <= last:
+                result = self._coefficients(halfway), amplitude, found.residual
+                return Solution(*result, found.residual <= aim, steps)
 
-    def fitted(self, coefficients: Tensor) -> Tensor:
-        """The function's values at this rank's rows."""
-        self.system.operator.products += 1
-        return self._evaluator.at(self.system.operator.pairs, coefficients)
+    def imbalance(self, weights: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The scaled residual at those weights, and the amplitude there."""
+        fitted, projected = self._passes(weights, targets).chunk(2, dim=1)
+        amplitude = self._amplitude(self._squares(targets), projected, weights, weights + fitted)
+        return self.inverse_root.T @ (projected - fitted - weights), amplitude
 
     def start_from(self, halfway: Tensor) -> None:
         """Begin the next solve at the weights inverse_root @ halfway."""
@@ -178,9 +212,16 @@ class IterativeNystrom(Nystrom):
     def restore(self, snapshot: Tree) -> None:
         self._krylov.restore(snapshot["krylov"], self.system.noise.device)
 
-    def _scaled_system(self, own: Tensor) -> Tensor:
-        """The factor scales both sides, so the residual measures the error in the fitted values."""
-        halfway = self._unknowns.whole(own)
-        fitted = self.fitted(self._coefficients(halfway))
-        image = self.inverse_root.T @ (self.inverse_root @ halfway + self.project(fitted))
-        return image[self._unknowns.own]
+    def _negligible(self, amplitude: Tensor, side: Tensor) -> float:
+        """The relative residual that adds a small share to the variance which noise gives the fit."""
+        if not self.system.stops_at_noise:
+            return 0.0
+        freedom = (len(self.basis) - self.inverse_root.square().sum()).clamp_min(0)
+        errors = amplitude * (_NEGLIGIBLE * freedom).sqrt() / side.norm(dim=0).clamp_min(1e-300)
+        return float(self.system.partition.agreed(errors.min()))
+
+
+def _scaled_system(passes: Passes, root: Tensor, unknowns: RowPartition, own: Tensor) -> Tensor:
+    """The factor scales both sides, so the residual measures the error in the fitted values."""
+    weights = root @ unknowns.whole(own)
+    return (root.T @ (weights + passes(weights)))[unknowns.own]
