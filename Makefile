@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench docs figures
+.PHONY: demo test lint bench docs figures wheels
 
 demo: $(VENV)/.ready
 	$(BIN)/mf-scale demo $(ARGS)
@@ -20,6 +20,11 @@ lint: $(VENV)/.ready
 
 bench: $(VENV)/.ready
 	$(BIN)/python -m bench $(ARGS)
+
+# What a machine with torch for CUDA 13 usually lacks for python -m bench.gpu.
+wheels:
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir build/wheels pykeops keopscore gymnasium \
+		farama-notifications 'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*'
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict $(ARGS)

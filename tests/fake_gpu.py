@@ -125,6 +125,14 @@ class FakeGpu(TorchFunctionMode):
         is_own = bool(args) and is_on_gpu(args[0])
         if name == "__get__" and is_own and func.__self__.__name__ in ("device", "is_cuda"):
             return CUDA if func.__self__.__name__ == "device" else True
+        if name == "_has_compatible_shallow_copy_type":  # A module is moving its parameter.
+            if is_on_gpu(args[1]):
+                _placed(args[0])
+            else:
+                vars(args[0]).pop("_on_gpu", None)
+            return True
+        if name == "__deepcopy__":  # Its memo holds tensors of any device.
+            return func(*args, **kwargs)
         if name == "is_pinned":
             return "_pinned" in vars(args[0])
         if name == "pin_memory":

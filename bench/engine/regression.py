@@ -91,17 +91,18 @@ def smooth(rows, width, seed):
     return x, (clean + 0.1 * rng.standard_normal(rows)).astype(np.float32), clean
 
 
-def one_large_fit(library, rows, width, centres, ridge):
+def one_large_fit(library, rows, width, centres, ridge, device="cpu"):
     (x, y, _), (new, _, clean) = smooth(rows, width, 1), smooth(10_000, width, 2)
     lengthscale = width**0.5
     if library == "mf_scale":
         kernel = {"name": "rbf", "lengthscale": lengthscale}
-        model = mf.KernelRidge(kernel, ridge, False, centers=centres, memory="3GiB")
+        model = mf.KernelRidge(kernel, ridge, False, centers=centres, device=device)
         model.fit(x[: 2**17], y[: 2**17])  # This compiles the loop, which is then kept on disk.
     else:
         import falkon
 
-        options = falkon.FalkonOptions(use_cpu=True, keops_active="no", max_cpu_mem=2**25)
+        on_cpu = {"use_cpu": True, "keops_active": "no", "max_cpu_mem": 2**25}
+        options = falkon.FalkonOptions(**on_cpu if device == "cpu" else {})
         kernel = falkon.kernels.GaussianKernel(lengthscale, options)
         model = falkon.Falkon(kernel, ridge, centres, maxiter=library, seed=0, options=options)
         x, y, new = map(torch.from_numpy, (x, y[:, None], new))

@@ -3,20 +3,22 @@
 import math
 import os
 import sys
-import time
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 
 import mf_scale as mf
 from bench.common import best_times, print_row
+from bench.engine.regression import one_large_fit
 from mf_scale.backends.products.choose import BACKENDS, Shape, product_fault
 from mf_scale.backends.products.products_torch import TiledProduct, _with_norms
 from mf_scale.backends.setup.checks import Unavailable
 from mf_scale.backends.setup.keops_setup import lazy_tensor, require_keops
 from mf_scale.backends.sums import features_torch
 from mf_scale.backends.sums.choose import name_sums
+from mf_scale.envs.crowds import Charging
 from mf_scale.kernels.base import KERNELS
 from mf_scale.runtime.blocks import spans
 
@@ -208,21 +210,47 @@ def streaming(device):
 
 
 def cg(device):
-    """Target: 300 s for 100 steps. Fewer are timed first, in case time runs out."""
+    """Target: 300 s for 100 steps. That is extrapolated from a few."""
     env, data = herding_log(device, *sized(device, (10**6, 100), (150, 20)))
     batch = mf.embed(data, device=device)
-    header("Steps", "Seconds", "For 100 steps (* extrapolated)", "Products", "dtype")
-    for steps in sized(device, (5, 100), (2,)):
-        options = {"solver": "cg", "backend": "keops", "rank": 8, "iterations": steps}
-        model, start = (
-            mf.MFFQI(env.gamma, backup="log", device=device, **options),
-            time.perf_counter(),
-        )
-        summary = model.fit(batch).summary()
-        seconds, engine = time.perf_counter() - start, summary["engine"]
-        whole = seconds + summary["seconds"]["iterate"] * (100 / steps - 1)
-        times = f"{seconds:.0f}", f"{whole:.0f}" + "*" * (steps < 100)
-        print_row([steps, *times, engine["kernel_products"], engine["dtype"]])
+    steps, options = sized(device, 5, 2), {"solver": "cg", "backend": "keops", "rank": 8}
+    model = mf.MFFQI(env.gamma, backup="log", iterations=steps, device=device, **options)
+    seconds = timed(device, {"fit": partial(model.fit, batch)}, 1)["fit"]
+    summary = model.summary()
+    whole = seconds + summary["seconds"]["iterate"] * (100 / steps - 1)
+    header("Steps", "Seconds", "Extrapolated to 100", "Products", "dtype")
+    engine = summary["engine"]
+    print_row([steps, f"{seconds:.0f}", f"{whole:.0f}", engine["kernel_products"], engine["dtype"]])
+
+
+def regression(device):
+    """`KernelRidge` from the host's memory, beside Falkon if that is installed."""
+    header("Rows", "Library", "Seconds", "Error")
+    for rows in sized(device, (10**6, 10**8), (200,)):
+        for library in ["mf_scale", *[10, 20] * bool(find_spec("falkon"))]:
+            centres = sized(device, 2000, 20)
+            seconds, _, error = one_large_fit(library, rows, 10, centres, 1e-7, device.type)
+            name = library if library == "mf_scale" else f"Falkon, {library} steps"
+            print_row([f"{rows:,}", name, f"{seconds:.1f}", f"{error:.4f}"])
+
+
+def estimators(device):
+    """The other estimators, from the host's memory."""
+    steps, agents = sized(device, (200, 10_000), (4, 50))
+    log = Charging().sample(steps, agents)
+    sets = log.states.values.reshape(steps, agents, -1)
+    works = {
+        "MeanFieldControl": lambda where: mf.MeanFieldControl(0, device=where).fit(log),
+        "DistributionRidge": lambda where: mf.DistributionRidge(device=where).fit(
+            sets.reshape(10 * steps, agents // 10, -1), sets[:, :: agents // 10, 0].ravel()
+        ),
+        "mmd_test": lambda where: mf.mmd_test(*np.split(log.states.values, 2), device=where),
+    }
+    header("Estimator", "Agent rows", "Seconds", "x the CPU")
+    for name, work in works.items():
+        seconds = timed(device, {k: partial(work, k) for k in {device.type, "cpu"}}, 1)
+        cells = f"{seconds[device.type]:.1f}", *ratios(seconds, device.type, ["cpu"])
+        print_row([name, f"{steps * agents:,}", *cells])
 
 
 if __name__ == "__main__":

@@ -167,6 +167,20 @@ def test_the_regression_on_plain_rows(options):
     assert_allclose(on_gpu, on_cpu, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("options", [{"solver": "cg"}, {"centers": 30}])
+def test_the_regression_with_a_general_kernel(options):
+    from gpytorch.kernels import PeriodicKernel, RQKernel, ScaleKernel
+
+    x, kernel = LOG["states"][:, 0], PeriodicKernel(active_dims=[0]) + ScaleKernel(RQKernel())
+    on_gpu, on_cpu = (
+        mf.KernelRidge(kernel, 1e-3, calibrate=True, backend="torch", device=device, **options)
+        .fit(x, np.sin(x[:, 0]))
+        .predict(PROBES[0], return_std=True)
+        for device in ("cuda", "cpu")
+    )
+    assert_allclose(on_gpu, on_cpu, atol=1e-3, rtol=0)
+
+
 def test_the_classifier_and_the_two_sample_test():
     steps = np.random.default_rng(0).normal(size=(300, 2))
     walk = np.c_[

@@ -28,7 +28,7 @@ from bench.engine import regression, sets, two_sample
 from bench.evaluation_peers import by_importance_sampling, with_extra_trees
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
-from mf_scale.control import planning
+from mf_scale.control import search
 from tests import alarms
 from tests.evaluation import chain
 
@@ -49,13 +49,18 @@ def test_the_benchmarks_run(tmp_path, monkeypatch):
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("step", ["embedding", "products", "whole_fit", "streaming", "cg"])
+@pytest.mark.filterwarnings(
+    "ignore:Too few agents", "ignore:Barely logged", "ignore:The logging rule"
+)
+@pytest.mark.parametrize(
+    "step", ["embedding", "products", "whole_fit", "streaming", "cg", "regression", "estimators"]
+)
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run python -m bench.gpu")
 def test_the_gpu_measurements_run_on_a_cpu(step, capsys):
     pytest.importorskip("triton")
     assert any(step in arguments for arguments, _ in gpu_command.STEPS.values())
     getattr(measurements, step)(torch.device("cpu"))
-    names, _, row = re.findall(r"(?m)^\| .*", capsys.readouterr().out)
+    names, _, row, *_ = re.findall(r"(?m)^\| .*", capsys.readouterr().out)
     assert names.count("|") == row.count("|")
 
 
@@ -127,6 +132,6 @@ def test_the_gpu_command_names_real_test_files():
 @pytest.mark.filterwarnings("ignore:The logging rule hardly varied", "ignore:Too few agents")
 def test_the_control_benchmarks_run(monkeypatch, capsys):
     monkeypatch.setattr(per_agent, "AGENTS", 5)
-    monkeypatch.setattr(planning, "_EVALUATIONS", 2)
+    monkeypatch.setattr(search, "_EVALUATIONS", 2)
     per_agent.rivals([partial(per_agent.Fishing, 0)], [1])
     assert capsys.readouterr().out.count("\n| ") == 6
