@@ -101,7 +101,7 @@ def summary(results: list[Result]) -> list[object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs=2, type=int, default=(1000, 1059), help="first and last")
+    parser.add_argument("--seeds", nargs=2, type=int, default=(1060, 1119), help="first and last")
     parser.add_argument("--no-rival", action="store_true", help="skip the trees")
     parser.add_argument("--no-evaluation", action="store_true", help="skip the intervals")
     given, results = parser.parse_args(), []

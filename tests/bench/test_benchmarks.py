@@ -24,7 +24,7 @@ from bench import (
     tables,
 )
 from bench import evaluation as benchmark
-from bench.engine import regression, sets, two_sample
+from bench.engine import limits, regression, sets, two_sample
 from bench.evaluation_peers import by_importance_sampling, with_extra_trees
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
@@ -114,11 +114,14 @@ def test_the_engine_benchmarks_run(monkeypatch, capsys):
     monkeypatch.setattr(regression, "grid_search", Ridge().fit)
     regression.real_data(["made up"])
     regression.preconditioners(60)
+    monkeypatch.setattr(limits, "apart", lambda function, *arguments: function(*arguments))
+    limits.share_of_peak([3], 10, 5, 10)
+    limits.from_disk([60])
     sets.accuracy(["made up"], 1, lambda _: (list(x.reshape(20, 3, 3)), np.arange(20) % 2), 2)
     two_sample.false_alarms(1)
     two_sample.power(1, 10)
     two_sample.speed([20])
-    assert capsys.readouterr().out.count("\n| --- ") == 6
+    assert capsys.readouterr().out.count("\n| --- ") == 8
 
 
 def test_the_gpu_command_names_real_test_files():
