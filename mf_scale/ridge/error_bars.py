@@ -10,16 +10,17 @@ from torch import Tensor
 from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky
 from mf_scale.ridge.operator import KernelOperator
-from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
 from mf_scale.ridge.solvers.base import RidgeSystem
 from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import Nystrom
 from mf_scale.ridge.uncertainty import Uncertainty
+from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import stored
 
-_MOST_LEFT_OUT, _HELD = 4096, (0.935, 0.965)
+_MOST_LEFT_OUT, _AT_ONCE, _HELD = 4096, 512, (0.935, 0.965)
 # With more rows, the error bars of an exact fit are those of a Nystrom fit.
 _MOST_EXACT, _CENTRES = 8192, Centres(512, 4096)
 
@@ -97,7 +98,6 @@ def error_bars(
     Rows with the same number in `specimens` are left out together.
     """
     system = solver.system
-    kernel, everyone = system.operator.kernel, system.operator.source
     rows = torch.as_tensor(
         pick_rows(len(targets), _MOST_LEFT_OUT, system.seed), device=targets.device
     )
@@ -112,29 +112,44 @@ def error_bars(
                 covariance.diagonal(),
             )
     else:
-        sample, noise = everyone.take(rows), system.partition.collect(system.noise, rows)[:, 0]
-        features = solver.basis.features(sample)
-        # One less the leverage. An iterative solver's factor is an estimate, so it may fall to zero.
-        spread = features @ solver.inverse_root
-        kept = (1 - spread.square().sum(1) / noise).clamp_min(1e-9)
-        residuals = targets[rows] - kernel.matrix(sample, solver.support) @ coefficients
-        errors = residuals / kept[:, None]
-        for own in _twins(specimens, rows):
-            roots = noise[own, None].sqrt()
-            leverages, axes = torch.linalg.eigh((each := spread[own] / roots) @ each.T)
-            gain = axes / (1 - leverages).clamp_min(1e-9) @ axes.T
-            errors[own], kept[own] = roots * (gain @ (residuals[own] / roots)), 1 / gain.diagonal()
-        missed = (kernel.diagonal(sample) - features.square().sum(1)).clamp_min(0)
-        # The fit takes what the centres miss for noise, and so errs even at the centres.
-        extra, explains = float(missed.mean()), _explained(solver)
-        variances = (noise + extra) / kept + missed
+        errors, variances, extra = _left_out_on_centres(
+            solver, targets, coefficients, rows, specimens
+        )
+        explains = _explained(solver)
     scores = errors.abs() / variances[:, None].sqrt()
     # With heavy tails, bars from the root mean square alone would hold far more than 95% of the errors.
     least, most = scores.quantile(scores.new_tensor(_HELD), dim=0) / 1.96
     amplitudes = scores.square().mean(0).sqrt().clamp(least, most)
-    uncertainty = Uncertainty(kernel, *solver.support, explains)
+    uncertainty = Uncertainty(system.operator.kernel, *solver.support, explains)
     bars = ErrorBars(uncertainty, len(targets) * system.ridge + extra, amplitudes)
     return bars, LeftOut(rows, errors)
+
+
+def _left_out_on_centres(
+    solver: Nystrom, targets: Tensor, coefficients: Tensor, rows: Tensor, specimens: Tensor | None
+) -> tuple[Tensor, Tensor, float]:
+    """The errors at those `rows`, their variances, and the mean variance that the centres miss."""
+    system, basis = solver.system, solver.basis
+    sample, columns = system.operator.source.take(rows), Columns(basis.kernel, basis.centres)
+    noise = system.partition.collect(system.noise, rows)[:, 0]
+    residuals, missed = targets[rows], basis.kernel.diagonal(sample)
+    spread = noise.new_empty(len(rows), len(basis))
+    for span in spans(len(rows), _AT_ONCE):
+        features = basis.features(sample.take(span))
+        spread[span] = features @ solver.inverse_root
+        residuals[span] -= columns(sample.take(span)) @ coefficients
+        missed[span] = (missed[span] - features.square().sum(1)).clamp_min(0)
+    # One less the leverage. An iterative solver's factor is an estimate, so it may fall to zero.
+    kept = (1 - torch.linalg.vector_norm(spread, dim=1).square() / noise).clamp_min(1e-9)
+    errors = residuals / kept[:, None]
+    for own in _twins(specimens, rows):
+        roots = noise[own, None].sqrt()
+        leverages, axes = torch.linalg.eigh((each := spread[own] / roots) @ each.T)
+        gain = axes / (1 - leverages).clamp_min(1e-9) @ axes.T
+        errors[own], kept[own] = roots * (gain @ (residuals[own] / roots)), 1 / gain.diagonal()
+    # The fit takes what the centres miss for noise, and so errs even at the centres.
+    extra = float(missed.mean())
+    return errors, (noise + extra) / kept + missed, extra
 
 
 def _twins(specimens: Tensor | None, rows: Tensor) -> Iterator[Tensor]:
