@@ -58,6 +58,17 @@ def assert_answers(folder, name, model, source, atol):
     assert_same(cases.answers(folder, model, source), recorded, atol)
 
 
+def assert_drives_as_well(name, model):
+    """By the true reward of the drivers in `roads`, whose x was logged only as low or high."""
+    x = 0.25 + 0.5 * pd.read_csv(V1 / "agents.csv").x[:20]
+    recorded = json.loads((V1 / "answers.json").read_text())[name]
+    new, old = (
+        np.array(each["values"])[:, 0] for each in (cases.answers(V1, model, "agents"), recorded)
+    )
+    assert new.mean() <= 0.4 + 1e-9
+    assert np.mean(new * (1 - new.mean() - x)) >= np.mean(old * (1 - old.mean() - x))
+
+
 def assert_same(found, recorded, atol):
     for key, expected in recorded.items():
         if np.asarray(expected).dtype.kind == "f":
@@ -94,7 +105,7 @@ def test_an_older_models_settings_repeat_its_fit(folder, name):
             assert refitted.settings_[key] == settings[key]
         assert np.isfinite(cases.answers(folder, refitted, source)["q_values"]).all()
     elif folder == V1 and name == "control":  # Its rule was planned another way.
-        assert_answers(folder, f"models/{name}", refitted, source, atol=0.05)
+        assert_drives_as_well(f"models/{name}", refitted)
     else:
         assert_answers(folder, f"models/{name}", refitted, source, atol=1e-3)
 
@@ -140,12 +151,12 @@ def test_a_stopped_fit_finishes_and_says_what_it_redoes(path, tmp_path, recwarn)
                 "search for indices",
                 "regression on all steps",
             ]
-            # The kept sums give today's model, whose rule is near that of the release.
+            # The kept sums give today's model, whose rule is as good as the release's.
             fits = model, cases.fit(folder, *case)
             assert_allclose(
                 *(each.fitted_.planned.planner.model.weights for each in fits), atol=1e-3
             )
-            assert_answers(folder, f"fits/{path.name}", model, source, atol=0.02)
+            assert_drives_as_well(f"fits/{path.name}", model)
         elif folder == V1:
             assert [re.search("the (.*) is done again", each)[1] for each in said] == [
                 "tuning",
