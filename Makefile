@@ -7,10 +7,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.ready
 	$(BIN)/mf-scale demo $(ARGS)
 
-# Small problems gain more from two processes than from two threads. Without cached bytecode,
-# each of the tests' processes would compile torch anew.
+# Small problems gain more from processes than from threads, and a third one keeps two cores busy while
+# tests wait for a compiler or for ranks. Without cached bytecode, each would compile torch anew.
 test: $(VENV)/.ready
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
