@@ -41,9 +41,10 @@ $(VENV)/.docs: $(VENV)/.ready
 	touch $@
 
 # torch goes in first, so that no other package pulls a different build. Most modules are never
-# imported, so compiling them ahead would be wasted.
+# imported, so only torch's are compiled ahead, on the core that pip leaves idle.
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -m compileall -qq $(VENV)/lib/*/site-packages/torch & \
+		$(BIN)/pip install --quiet --no-compile --editable '.[dev]' && wait
 	touch $@
