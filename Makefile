@@ -10,7 +10,8 @@ demo: $(VENV)/.ready
 # Small problems gain more from processes than from threads, and a third one keeps two cores busy while
 # tests wait for a compiler or for ranks. Without cached bytecode, each would compile torch anew.
 test: $(VENV)/.ready
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 3 --dist loadfile \
+		--ignore tests/bench $(ARGS)
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
