@@ -36,7 +36,6 @@ class Step(NamedTuple):
     shares: Tensor
     joint: Tensor
     rewards: Tensor
-    reached: Tensor
 
 
 class Slopes(NamedTuple):
@@ -85,7 +84,7 @@ class Planner:
             shares = logs.clamp_min(-40).exp() * masses[:, None]  # Subnormal numbers would be slow.
             joint = shares @ agents
             rewards, means = self.model(joint, felt(step, joint))
-            yield Step(seen, logs, shares, joint, rewards, means)
+            yield Step(seen, logs, shares, joint, rewards)
 
     def value(self, run: Iterable[Step]) -> Tensor:
         """The return from each start."""

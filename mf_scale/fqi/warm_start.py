@@ -15,7 +15,7 @@ from mf_scale.fqi.anderson import HISTORY
 from mf_scale.fqi.iteration import QSystem, fit_q
 from mf_scale.parallel.partition import UNSHARED
 from mf_scale.ridge.operator import Evaluator
-from mf_scale.ridge.pairs import Columns, Pairs
+from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.plan import LONG
 from mf_scale.ridge.prepare import prepare
 from mf_scale.ridge.solvers.nystrom import IterativeNystrom
@@ -119,7 +119,7 @@ class _Newton:
         """The Jacobian at these greedy actions, and the regression on the solver's sample."""
         solver, basis, intercept = self._solver, self._solver.basis, self._partition.mean(targets)
         slopes, values = self._bellman.slopes(next_q), self._bellman.backup(next_q)
-        columns, size = Columns(basis.kernel, basis.centres), len(basis)
+        columns, size = basis.columns, len(basis)
         sums, count = targets.new_zeros(size + 1, size + 2), len(self._system.problem.steps)
         for span in spans(len(solver.sample), tile_rows(basis.rows)):
             rows = solver.sample[span]

@@ -52,10 +52,10 @@ class Scaling:
 
     def __call__(self, rows: Array) -> Tensor:
         points = (to_floats(rows).to(self.centre.device) - self.centre).div_(self.lengthscales)
-        low, high = points.aminmax()  # Far quicker than to rein in points that need none.
-        if self.reach is None or high.maximum(-low) <= _LEAST_REACH:
+        if self.reach is None:
             return points
-        return reined(points, self.reach)
+        low, high = points.aminmax()  # Far quicker than to rein in points that need none.
+        return points if high.maximum(-low) <= _LEAST_REACH else reined(points, self.reach)
 
 
 @stored(without=("kernel", "backend"))

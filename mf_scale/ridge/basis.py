@@ -114,7 +114,7 @@ class Basis:
         return Basis(self.kernel, self.rows[first], self.centres.take(first), whitening)
 
     def features(self, pairs: Pairs) -> Tensor:
-        block = self._columns(pairs)
+        block = self.columns(pairs)
         for strip in reversed(list(spans(len(self), _STRIP))):
             block[:, strip] = block[:, : strip.stop] @ self.whitening[: strip.stop, strip]
         return block
@@ -142,7 +142,7 @@ class Basis:
         return gram.add_(gram.triu(1).T)
 
     @cached_property
-    def _columns(self) -> Columns:
+    def columns(self) -> Columns:
         return Columns(self.kernel, self.centres)
 
 

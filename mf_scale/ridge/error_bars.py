@@ -10,7 +10,7 @@ from torch import Tensor
 from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky
 from mf_scale.ridge.operator import KernelOperator
-from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
+from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.solvers.base import RidgeSystem
 from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import Nystrom
@@ -130,14 +130,14 @@ def _left_out_on_centres(
 ) -> tuple[Tensor, Tensor, float]:
     """The errors at those `rows`, their variances, and the mean variance that the centres miss."""
     system, basis = solver.system, solver.basis
-    sample, columns = system.operator.source.take(rows), Columns(basis.kernel, basis.centres)
+    sample = system.operator.source.take(rows)
     noise = system.partition.collect(system.noise, rows)[:, 0]
     residuals, missed = targets[rows], basis.kernel.diagonal(sample)
     spread = noise.new_empty(len(rows), len(basis))
     for span in spans(len(rows), _AT_ONCE):
         features = basis.features(sample.take(span))
         spread[span] = features @ solver.inverse_root
-        residuals[span] -= columns(sample.take(span)) @ coefficients
+        residuals[span] -= basis.columns(sample.take(span)) @ coefficients
         missed[span] = (missed[span] - features.square().sum(1)).clamp_min(0)
     # One less the leverage. An iterative solver's factor is an estimate, so it may fall to zero.
     kept = (1 - torch.linalg.vector_norm(spread, dim=1).square() / noise).clamp_min(1e-9)
