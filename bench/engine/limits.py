@@ -49,7 +49,7 @@ def share_of_peak(widths=(10, 28, 90), rows=100_000, centres=1000, times=10**7):
 
 def _fit_files(folder, width):
     x, y = (np.load(Path(folder, name), mmap_mode="r") for name in ("x.npy", "y.npy"))
-    model = mf.KernelRidge(ridge=1e-8, centers=1000, memory="2GiB")
+    model = mf.KernelRidge(centers=1000, memory="2GiB")
     seconds, _ = measured(partial(model.fit, x, y))
     peak, (new, _, clean) = mebibytes("VmHWM"), smooth(10_000, width, 2)
     steps, error = model.summary()["engine"]["cg_steps"], rms(model.predict(new) - clean)
@@ -57,7 +57,7 @@ def _fit_files(folder, width):
 
 
 def from_disk(sizes=(10**6, 10**7, 10**8), width=10):
-    """The ridge is large enough for float32, and the kernel is tuned. Each fit has a process of its own."""
+    """The ridge and the kernel are tuned. Each fit has a process of its own."""
     table = []
     for rows in sizes:
         with tempfile.TemporaryDirectory() as folder:

@@ -10,15 +10,18 @@ import mf_scale as mf
 from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.kernels.base import KERNELS
 from mf_scale.ridge.basis import Centres
+from mf_scale.ridge.footprint import Size
 from mf_scale.ridge.likelihood import left_out_errors, log_likelihood
 from mf_scale.ridge.operator import Evaluator, KernelOperator
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.pivoting import pivoted_cholesky
+from mf_scale.ridge.plan import SolverOptions, plan_solver
 from mf_scale.ridge.solvers import krylov, nystrom
 from mf_scale.ridge.solvers.base import RidgeSystem
 from mf_scale.ridge.solvers.cg import ConjugateGradients
 from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import IterativeNystrom, Nystrom
+from mf_scale.runtime.memory import Budget
 from tests import oracle, samples
 
 ENGINES = [(Direct, "torch"), (ConjugateGradients, "torch"), (ConjugateGradients, "keops")]
@@ -117,6 +120,25 @@ def test_a_round_trip_is_two_dense_products(backend, share, fitted, given):
     )
     expected = block.T @ (weights * np.c_[block @ coefficients, targets[:, :given]])
     assert_allclose(found, expected, atol=2e-6 * np.abs(expected).max())
+
+
+def test_a_tiny_ridge_does_not_let_a_fit_follow_the_rounding_of_float32():
+    points, new = torch.tensor(np.random.default_rng(0).normal(size=(2, 4000, 2))) / 1.5
+    kernel = PairKernel(KERNELS["rbf"](), 1, 1.0)
+    operator = KernelOperator(kernel, Pairs.of(points), BACKENDS["numba"], torch.float32)
+    solver = IterativeNystrom(RidgeSystem(operator, 1e-14, 1e-5), Centres(150, 150))
+    solution = solver.solve((2 * points[:, :1]).sin())
+    fitted = solver.basis.columns(Pairs.of(new)) @ solution.coefficients
+    assert solution.converged
+    assert solution.steps < 60
+    assert (fitted - (2 * new[:, :1]).sin()).abs().median() < 1e-4
+
+
+@pytest.mark.parametrize(("rows", "backend"), [(10**8, "numba"), (10**5 * 2, "auto")])
+def test_float32_depends_on_the_noise_and_not_on_the_ridge_alone(rows, backend):
+    size = Size(rows, 10, lazily=1)
+    planned = plan_solver(SolverOptions(Budget(2**32, torch.device("cpu"))), size)
+    assert planned.fused(size, 1e-10, KERNELS["rbf"]()).backend == backend
 
 
 @pytest.mark.parametrize("noise", [0.03, 1.0])

@@ -173,7 +173,9 @@ class IterativeNystrom(Nystrom):
         self.precisions = system.precisions[self.sample] * torch.as_tensor(
             weights[is_own, None], device=device
         )
-        return self.basis.gram(system.operator.take(self.sample), self.precisions, system.partition)
+        gram = self.basis.gram(system.operator.take(self.sample), self.precisions, system.partition)
+        whitening, penalty = self.basis.whitening, self._passes.penalty
+        return gram.addmm_(whitening.T, whitening, alpha=penalty)
 
     def solve(self, targets: Tensor, slack: float = 0.0) -> Solution:
         root, own, squares = self.inverse_root, self._unknowns.own, self._squares(targets)
