@@ -10,8 +10,8 @@ import torch
 import mf_scale as mf
 from bench.common import apart, best_times, measured, mebibytes, print_table
 from bench.engine.regression import rms, smooth
+from mf_scale.backends.cpu.compiling import compiled
 from mf_scale.backends.cpu.lanes import LANES, load, store
-from mf_scale.backends.cpu.threads import compiled
 from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.kernels.stationary import RBF
 from mf_scale.runtime.blocks import spans

@@ -1,6 +1,7 @@
 """What the agents' actions may cost, and the price that keeps that limit."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
@@ -44,7 +45,7 @@ class Cap:
     def spent(self, logits: Tensor, shares: Tensor) -> Tensor:
         return ((self.costs * logits.softmax(1)).sum(1) * shares).sum(1)
 
-    @property
+    @cached_property
     def _extras(self) -> Tensor:
         """Over each agent's cheapest action. No price may favour a barred one, so that is the dearest."""
         costs = self.costs
@@ -62,8 +63,8 @@ class Cap:
 
     def _prices(self, logits: Tensor, shares: Tensor, steps: int) -> Tensor:
         """The least that keep the budget, by bisection. It errs on the side of keeping it."""
-        low, is_over = logits.new_zeros(len(logits)), self.spent(logits, shares) > self.budget
-        if not (is_over.any() and (extras := self._extras).any()):
+        low, extras = logits.new_zeros(len(logits)), self._extras
+        if not (extras.any() and (is_over := self.spent(logits, shares) > self.budget).any()):
             return low
         # Costs that nearly tie need a huge price, so the bisection is on a logarithmic scale.
         least, dearest = extras[extras > 0].aminmax()

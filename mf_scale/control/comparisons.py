@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.control.effects import OwnEffects
+from mf_scale.control.effects import OwnEffects, logged_chances
 from mf_scale.control.features import AgentFeatures
 from mf_scale.control.leaving import reward_after_leaving
 from mf_scale.control.limits import Limits
@@ -17,6 +17,7 @@ from mf_scale.control.returns import Returns
 from mf_scale.control.sample import Sample, decisions, own_share
 from mf_scale.control.sums import RewardUnits
 from mf_scale.data.agents import AgentRows, AgentTransitions
+from mf_scale.data.arrays import to_floats
 from mf_scale.storage.records import stored
 
 
@@ -64,6 +65,11 @@ class Comparisons:
         steps = self.sample.steps if is_coupled else np.arange(len(self.data))
         return self._in_units(decisions(self.data, steps, self.seed))
 
+    @cached_property
+    def pilot(self) -> Tensor:
+        """The features of the sample's agents."""
+        return self.features(to_floats(self.sample.agents.states))
+
     def effects_on(self, outcomes: Tensor) -> OwnEffects:
         """The actions' effects on a number for each of the `rows`."""
         agents, actions = self.sample.agents, len(self.data.labels)
@@ -71,7 +77,7 @@ class Comparisons:
             self.rows,
             outcomes,
             self.features,
-            actions=actions,
+            chances=self._chances,
             reference=self.limits.reference(
                 self.data.labels, np.bincount(agents.actions, minlength=actions)
             ),
@@ -85,8 +91,13 @@ class Comparisons:
             steps=self.sample.steps,
             joints=modelled.interference.calibration(modelled.sums).joint,
             pilot=self._in_units(self.sample.agents),
+            own=self.pilot,
             gamma=self.gamma,
         )
+
+    @cached_property
+    def _chances(self) -> Tensor:
+        return logged_chances(self.rows, self.features, len(self.data.labels))
 
     def _in_units(self, rows: AgentRows) -> AgentRows:
         origin, scale = self.units

@@ -57,18 +57,12 @@ class OwnEffects:
         rows: AgentRows,
         returns: Tensor,
         features: AgentFeatures,
-        actions: int,
+        chances: Tensor,
         reference: int,
         features_for: Callable[[Tensor], AgentFeatures],
     ) -> "OwnEffects":
-        """The `rows` are in random order. `features_for` makes features from the columns' relevance."""
-        states, steps = (
-            to_floats(rows.states),
-            torch.from_numpy(rows.steps).unique(return_inverse=True)[1],
-        )
-        taken = torch.nn.functional.one_hot(torch.from_numpy(rows.actions), actions).double()
-        weights = torch.from_numpy(rows.weights).double()
-        chances = _chances(features, states, taken, steps, weights)
+        """`chances` are the `logged_chances`. `features_for` makes features from columns' relevance."""
+        states, taken, steps, weights = _tensors(rows, chances.shape[1])
         # Logged chances reweight the rows, so that the fitted ones are exact.
         ratios = (chances * taken).sum(1) / torch.from_numpy(rows.propensities)
         weights = weights * ratios.nan_to_num(1)
@@ -108,10 +102,16 @@ class OwnEffects:
         return torch.cat([(own @ self.covariances * own).sum(2).T for own in parts]).relu()
 
 
-def _chances(
-    features: AgentFeatures, states: Tensor, taken: Tensor, steps: Tensor, weights: Tensor
-) -> Tensor:
-    """(n, A) the logging rule's, scaled to the shares of each step."""
+def _tensors(rows: AgentRows, actions: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The states, the actions as flags, the steps numbered from zero, and the weights."""
+    taken = torch.nn.functional.one_hot(torch.from_numpy(rows.actions), actions).double()
+    steps = torch.from_numpy(rows.steps).unique(return_inverse=True)[1]
+    return to_floats(rows.states), taken, steps, torch.from_numpy(rows.weights).double()
+
+
+def logged_chances(rows: AgentRows, features: AgentFeatures, actions: int) -> Tensor:
+    """(n, A) the logging rule's, scaled to the shares of each step. The rows are in random order."""
+    states, taken, steps, weights = _tensors(rows, actions)
     first = slice(_RULE_ROWS)
     own, counts = features(states[first]), taken[first].sum(0)
     # Too many columns would explain even random actions. Those that bear most on them are kept.

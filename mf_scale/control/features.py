@@ -1,5 +1,6 @@
 """The functions of one agent's state in which everything else is linear."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -127,7 +128,7 @@ def graded(effects: Tensor) -> Tensor:
 def _matern(points: Tensor, centres: Tensor) -> Tensor:
     squares = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2)
     distances = squares.add_(points.square().sum(1, keepdim=True)).relu_().sqrt_()
-    return distances.neg().exp_().mul_(distances.add_(1))
+    return (distances * -math.log2(math.e)).exp2_().mul_(distances.add_(1))  # exp is slower.
 
 
 def _whitening(standard: Tensor, bumps: Tensor, centres: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class Improvement:
 
     def _one_step(self, own: OwnEffects, sharpnesses: list[float]) -> Planned:
         """Tilt the logging rule by each action's effects in the log, as far as that pays."""
-        shown = least_squares(self.comparisons.features(self._pilot), own(self._pilot), 1e-4).T
+        shown = least_squares(self.comparisons.pilot, self._own_effects, 1e-4).T
         planner = self._planners[0]
         tilt = torch.zeros_like(planner.logged)
         tilt[:-1] = self._on_others[:, 0]
@@ -79,13 +79,11 @@ class Improvement:
         )
 
     def _value(self, planner: Planner, weights: Tensor) -> float:
-        run = planner.run(weights, self._probes, self._particles, self._cap)
-        return float(planner.value(run).mean())
+        return planner.mean_value(weights, self._probes, self._particles, self._cap)
 
     @cached_property
     def _logged_values(self) -> list[float]:
-        probes, particles = self._probes, self._particles
-        return [float(k.value(k.run(k.logged, probes, particles)).mean()) for k in self._planners]
+        return [k.mean_value(k.logged, self._probes, self._particles) for k in self._planners]
 
     @cached_property
     def _on_others(self) -> Tensor:
@@ -125,15 +123,24 @@ class Improvement:
         if own is None:
             return replace(planner, model=modelled.model)
         returns = self.comparisons.returns(modelled)
-        known = [(returns.worth(returns.values()), own(self._pilot) - own.doubts), *self._indirect]
-        worths, effects = map(torch.stack, zip(*known, strict=True))
-        usual = planner.outline.applied(planner.logged, self._starts.mean(0, keepdim=True))[0]
-        chances = (self.comparisons.features(self._pilot) @ usual.T).softmax(1)
+        direct = returns.worth(returns.values()), self._own_effects - own.doubts
+        worths, effects = map(torch.stack, zip(direct, *self._indirect, strict=True))
         noise = modelled.sums.without_factors(slice(None))[1]
         if self.compared.leaving is not None:  # The model has no leaving, so its loss is a reward.
             noise.zero_()
         noise[0, 0] += 1e-6
-        return replace(planner, model=returns.matched(worths, effects, chances, noise))
+        return replace(planner, model=returns.matched(worths, effects, self._usual_chances, noise))
+
+    @cached_property
+    def _own_effects(self) -> Tensor:
+        assert self.compared.effects is not None
+        return self.compared.effects(self._pilot)
+
+    @cached_property
+    def _usual_chances(self) -> Tensor:
+        planner = self._planner
+        usual = planner.outline.applied(planner.logged, self._starts.mean(0, keepdim=True))[0]
+        return (self.comparisons.pilot @ usual.T).softmax(1)
 
     @cached_property
     def _indirect(self) -> list[tuple[Tensor, Tensor]]:

@@ -90,6 +90,11 @@ class Planner:
         """The return from each start."""
         return self.discounted([step.rewards for step in run])
 
+    def mean_value(
+        self, weights: Tensor, starts: Tensor, particles: Particles, cap: Cap | None = None
+    ) -> float:
+        return float(self.value(self.run(weights, starts, particles, cap)).mean())
+
     def discounted(self, by_step: list[Tensor]) -> Tensor:
         """Their sum, in which the last step stands for all that follow it."""
         discounts = by_step[0].new_tensor(self.gamma ** np.arange(len(by_step)))

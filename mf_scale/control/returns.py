@@ -27,7 +27,7 @@ class Returns:
 
     Attributes:
         joints: the embeddings of the sorted `steps`.
-        pilot: a fair sample of the agents.
+        pilot, own: a fair sample of the agents, and their features.
     """
 
     model: FlowModel
@@ -35,11 +35,12 @@ class Returns:
     steps: np.ndarray
     joints: Tensor
     pilot: AgentRows
+    own: Tensor
     gamma: float
 
     def values(self, leaving: float | None = None) -> Tensor:
         """A state's value to the agent itself. With a reward for `leaving`, it is over that."""
-        own, pilot = self._own, self.pilot
+        own, pilot = self.own, self.pilot
         rewards, reached = self._expected(own, pilot.actions)
         if leaving is not None:
             stays = torch.from_numpy(pilot.stays)
@@ -83,18 +84,14 @@ class Returns:
         The outcomes share the change as they share the blame, by the covariance of their `noise`. It
         averages zero under the logging `chances`, so no state's value changes.
         """
-        changes = effects - self._own @ (self._usual @ worths.T).permute(2, 1, 0)
+        changes = effects - self.own @ (self._usual @ worths.T).permute(2, 1, 0)
         changes -= (changes * chances).sum(2, keepdim=True)
         covariance = worths @ noise @ worths.T
         covariance.diagonal()[1:].mul_(_SLACK).add_(1e-12)
         blame = torch.linalg.solve(covariance, worths @ noise)
         weights = self.model.weights.clone()
-        weights[:, 0] += least_squares(self._own, changes, _RIDGE).mT.flatten(1).T @ blame
+        weights[:, 0] += least_squares(self.own, changes, _RIDGE).mT.flatten(1).T @ blame
         return replace(self.model, weights=weights)
-
-    @cached_property
-    def _own(self) -> Tensor:
-        return self.features(to_floats(self.pilot.states))
 
     @cached_property
     def _usual(self) -> Tensor:

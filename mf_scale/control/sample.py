@@ -86,15 +86,17 @@ def decisions(data: AgentTransitions, steps: np.ndarray, seed: int) -> AgentRows
     """The agents of those steps in random order. If they are too many, common actions are thinned."""
     starts, sizes = data.states.offsets[steps], data.states.sizes[steps]
     rng, total = np.random.default_rng([seed, 22]), int(sizes.sum())
-    places = np.arange(total)
+    places = np.arange(min(total, _CANDIDATES))
     if total > _CANDIDATES:
-        places = np.unique(rng.integers(total, size=_CANDIDATES))
+        places = np.sort(rng.integers(total, size=_CANDIDATES))
+        places = places[np.diff(places, prepend=-1) > 0]  # np.unique hashes, which is far slower.
     owners = np.searchsorted(sizes.cumsum(), places, "right")
     rows = places + (starts + sizes - sizes.cumsum())[owners]
     taken = np.searchsorted(data.labels, mapped.read(data.actions, rows).astype(data.labels.dtype))
     kept = pick_evenly(taken, _most_decisions(data), seed)
     order = kept.argsort()
-    found = AgentRows(*(each[order.argsort()] for each in data.read(rows[kept[order]])))
+    back = order.argsort()
+    found = AgentRows(*(each[back] for each in data.read(rows[kept[order]])))
     shares = np.bincount(found.actions)[found.actions] / np.bincount(taken)[found.actions]
     return found._replace(propensities=found.propensities * shares)
 

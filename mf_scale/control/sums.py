@@ -1,23 +1,30 @@
 """The pass over the agents. Each step is reduced to a few small matrices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import astuple
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from mf_scale.control.features import AgentFeatures
-from mf_scale.data.agents import AgentRows, AgentTransitions
-from mf_scale.data.arrays import to_floats, to_numpy
-from mf_scale.ridge.algebra import by_action, identity
+from mf_scale.data.agents import AgentTransitions
+from mf_scale.data.arrays import to_numpy
+from mf_scale.ridge.algebra import identity
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import moved_to
-from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.devices import CPU, moved_to
+from mf_scale.runtime.memory import Budget, large_empty
+from mf_scale.runtime.threads import in_parallel
+from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import stored
 
-_MOST_STEPS, _MOST_ROWS = 256, {"cpu": 2**12}
+_MOST_STEPS, _READ_AHEAD = 256, 8
+_CELLS = 2**17  # In a CPU's block. It is fixed, so that memory cannot change the rounding.
+
+Arrays = tuple[np.ndarray, ...]
 
 
 @stored()
@@ -74,66 +81,126 @@ def sum_steps(
     budget: Budget,
 ) -> Iterator[StepSums]:
     """Those of the sorted `steps`, some at a time and on the CPU."""
-    features, actions, width = moved_to(features, budget.device), len(data.labels), features.width
-    most_rows = min(
-        budget.block_rows(16 * width * (actions + 8)), _MOST_ROWS.get(budget.device.type, 2**20)
-    )
-    for span in spans(len(steps), min(_MOST_STEPS, budget.block_rows(step_bytes(width, actions)))):
-        own = steps[span]
-        sums = features.centre.new_zeros(len(own), (actions + 1) * width + 1, 2 * width + 3)
-        for rows in _row_blocks(data.states.offsets, own, most_rows):
-            _add(sums, own, data.read(rows), features, units, actions)
-        found = _means(sums.cpu(), actions, width)
+    actions, width, device = len(data.labels), features.width, budget.device
+    most_steps = min(_MOST_STEPS, budget.block_rows(4 * step_bytes(width, actions)))
+    most_rows, at_once = _CELLS // (features.columns + 1), most_steps
+    if device != CPU:
+        most_rows, at_once = min(budget.block_rows(64 * width), 8 * most_rows), _READ_AHEAD
+    for own in (steps[span] for span in spans(len(steps), most_steps)):
+        blocks = list(_row_blocks(data.states.offsets, own, most_rows))
+        read = partial(_read, data, own, units)
+        totals = _Totals(len(own), actions, width, device)
+        for batch in spans(len(blocks), at_once):
+            for groups, grams in _grams(features, read, blocks[batch], device):
+                totals.add(groups, grams)
+        found = totals.means()
         if not data.has_agent_rewards:
-            totals = (to_numpy(data.rewards)[own].astype(np.float64) - units.origin) / units.scale
-            found = found._replace(rewards=torch.from_numpy(totals))
+            rewards = (to_numpy(data.rewards)[own].astype(np.float64) - units.origin) / units.scale
+            found = found._replace(rewards=torch.from_numpy(rewards))
         yield found
 
 
 def _row_blocks(offsets: np.ndarray, steps: np.ndarray, most: int) -> Iterator[slice]:
-    for run in np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1):
-        yield from spans(int(offsets[run[-1] + 1]), most, int(offsets[run[0]]))
+    """Small steps share a block. A large one is cut in the same places, whatever comes before it."""
+    start = stop = int(offsets[steps[0]])
+    for step in steps:
+        for piece in spans(int(offsets[step + 1]), most, int(offsets[step])):
+            if piece.start > stop or piece.stop > start + most:
+                yield slice(start, stop)
+                start = piece.start
+            stop = piece.stop
+    yield slice(start, stop)
 
 
-def _add(
-    sums: Tensor,
-    steps: np.ndarray,
-    rows: AgentRows,
-    features: AgentFeatures,
-    units: RewardUnits,
-    actions: int,
-) -> None:
-    """One product for each step gives all its sums: see `_means` for their places."""
-    device, stays = sums.device, rows.stays
-    reached = np.where(stays[:, None], rows.next_states, rows.states)
-    before, outcomes = (features(to_floats(each).to(device)) for each in (rows.states, reached))
+class _Groups(NamedTuple):
+    """A block's agents go by step, by action, and then by whether they left.
+
+    Attributes:
+        numbers: those of the groups that occur.
+        squared_weights: for each step, their sum over those who stayed.
+    """
+
+    numbers: np.ndarray
+    squared_weights: np.ndarray
+
+
+def _read(
+    data: AgentTransitions, steps: np.ndarray, units: RewardUnits, block: slice
+) -> tuple[_Groups, Arrays]:
+    """Also gives the arguments of `NumbaGrams`."""
+    rows = data.read(block)
+    states, leaves = np.stack([rows.states, rows.next_states], dtype=np.float64), ~rows.stays
+    states[1, leaves] = states[0, leaves]
     rewards = np.nan_to_num((rows.rewards.astype(np.float64) - units.origin) / units.scale)
-    columns = np.column_stack([rows.weights, stays, rewards])
-    weights, kept, rewards_column = torch.from_numpy(columns).to(device).split(1, dim=1)
-    outcomes[:, :1] = rewards_column
-    taken = one_hot(torch.from_numpy(rows.actions).to(device), actions) * weights
-    left = torch.cat([by_action(before, taken), outcomes * weights, weights], dim=1)
-    right = torch.cat(
-        [before * kept, outcomes * kept, before[:, :1], weights * kept, rewards_column], dim=1
-    )
-    found, firsts = np.unique(rows.steps, return_index=True)
-    sizes = np.diff(firsts, append=len(rows.steps)).tolist()
-    for place, own, other in zip(
-        np.searchsorted(steps, found), left.split(sizes), right.split(sizes), strict=True
-    ):
-        sums[place] += own.T @ other
+    places = rows.steps + (steps.searchsorted(rows.steps[0]) - rows.steps[0])
+    numbers = 2 * (places * len(data.labels) + rows.actions) + leaves
+    sizes = np.bincount(numbers)
+    order = numbers.astype(np.int16).argsort(kind="stable")  # That dtype is sorted by radix.
+    squares = np.bincount(places, np.square(rows.weights) * ~leaves, len(steps))
+    agents = states, rewards, rows.weights, order, np.r_[0, sizes[sizes > 0].cumsum()]
+    return _Groups(np.flatnonzero(sizes), squares), agents
 
 
-def _means(sums: Tensor, actions: int, width: int) -> StepSums:
-    pairs, outcomes, totals = sums[:, : actions * width], sums[:, actions * width : -1], sums[:, -1]
-    stayed, (everyone, squared, earned) = totals[:, 0], totals[:, -3:].T
-    scale = 1 / stayed.clamp_min(1e-300)[:, None, None]
-    grams, moments = (pairs[:, :, :-3] * scale).unflatten(1, (actions, width)).chunk(2, dim=3)
-    return StepSums(
-        joint=(pairs[:, :, -3] / everyone[:, None]).unflatten(1, (actions, width)),
-        grams=grams.contiguous(),
-        outcomes=moments.contiguous(),
-        squares=outcomes[:, :, width:-3] * scale,
-        counts=stayed.square() / squared.clamp_min(1e-300),
-        rewards=earned / everyone,
-    )
+def _grams(
+    features: AgentFeatures,
+    read: Callable[[slice], tuple[_Groups, Arrays]],
+    blocks: list[slice],
+    device: torch.device,
+) -> Iterable[tuple[_Groups, Tensor]]:
+    """Each block's groups, and what `NumbaGrams` gives for them."""
+    if device != CPU:
+        features, found = moved_to(features, device), in_parallel(read, blocks)
+        return ((groups, _torch_grams(features, *agents)) for groups, agents in found)
+    from mf_scale.backends.sums.grams_numba import NumbaGrams  # Slow to load.
+
+    grams = NumbaGrams(*map(to_numpy, astuple(features)))
+
+    def multiply(block: slice) -> tuple[_Groups, Tensor]:
+        groups, agents = read(block)
+        return groups, torch.from_numpy(grams(*agents))
+
+    return in_parallel(multiply, blocks)
+
+
+def _torch_grams(features: AgentFeatures, *agents: np.ndarray) -> Tensor:
+    states, rewards, weights, order = (send(each, features.centre.device) for each in agents[:-1])
+    table = features(states[:, order].flatten(0, 1)).unflatten(0, (2, -1))
+    table[1, :, 0] = rewards[order]
+    table *= weights[order, None].sqrt()
+    left, right = table[[0, 0, 1]].mT, table[[0, 1, 1]]
+    return torch.stack([left[..., a:b] @ right[:, a:b] for a, b in pairwise(agents[-1].tolist())])
+
+
+class _Totals:
+    """For each step and action. The first feature is 1, so a product's first row holds plain sums."""
+
+    def __init__(self, steps: int, actions: int, width: int, device: torch.device) -> None:
+        # Those who left count only in the plain sums, so their products go to a spare last place.
+        shape = steps * actions + 1, 3, width, width
+        self._products = large_empty(shape, torch.float64, device).zero_()
+        self._plain = self._products.new_zeros(steps * actions, 3, width)
+        self._squared_weights = np.zeros(steps)
+
+    def add(self, groups: _Groups, grams: Tensor) -> None:
+        places, left = np.divmod(groups.numbers, 2)
+        spared = np.where(left, len(self._plain), places)
+        self._plain.index_add_(0, send(places, grams.device), grams[:, :, 0])
+        self._products.index_add_(0, send(spared, grams.device), grams)
+        self._squared_weights += groups.squared_weights
+
+    def means(self) -> StepSums:
+        squared = torch.from_numpy(self._squared_weights)
+        products, plain = (
+            each.cpu().unflatten(0, (len(squared), -1))
+            for each in (self._products[:-1], self._plain)
+        )
+        stayed, (everyone, earned) = products[:, :, 0, 0, 0].sum(1), plain[:, :, :2, 0].sum(1).T
+        products /= stayed.clamp_min(1e-300)[:, None, None, None, None]
+        return StepSums(
+            joint=plain[:, :, 0] / everyone[:, None, None],
+            grams=products[:, :, 0],
+            outcomes=products[:, :, 1],
+            squares=products[:, :, 2].sum(1),
+            counts=stayed.square() / squared.clamp_min(1e-300),
+            rewards=earned / everyone,
+        )

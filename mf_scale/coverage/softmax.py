@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.embedding.views.polynomials import monomials
+from mf_scale.runtime.blocks import tile_entries
 from mf_scale.storage.records import stored
 
 _PRIOR, CURVATURE = 5.0, 0.3  # The deviation of a weight, and the share of it for a square.
@@ -29,6 +30,7 @@ class Softmax:
         taken, count = taken.T.contiguous(), taken.shape[1]
         prior = torch.ones_like(design[0]).diag() / _PRIOR**2
         weights, exploration = design.new_zeros(design.shape[1], count), 0.2
+        rows = tile_entries(design.device) // 2 // weights.numel() + 64
         if start is not None:
             weights, exploration = start.weights, start.exploration
         for _ in range(_LATER_STEPS if start else _FIRST_STEPS):
@@ -38,7 +40,8 @@ class Softmax:
             meant = own / (own + exploration / count)
             scores = (meant * (taken - usual)) @ design - weights.T @ prior
             curvatures = meant * (usual * (1 - usual) + _LEAST_CURVATURE)
-            information = (design.T * curvatures[:, None]) @ design + prior
+            blocks = zip(design.split(rows), curvatures.split(rows, dim=1), strict=True)
+            information = sum(((x.T * each[:, None]) @ x for x, each in blocks), prior)
             weights = weights + (1 - 1 / count) * torch.linalg.solve(information, scores).T
             exploration = float((1 - meant).sum() + 1) / (len(meant) + 2)
         return cls(weights, exploration)

@@ -14,6 +14,7 @@ from mf_scale.data.agents import AgentTransitions, read_states
 from mf_scale.data.populations import Populations
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import mix
+from mf_scale.runtime.threads import in_parallel
 from mf_scale.storage.records import stored
 
 _CELLS, _AT_ONCE, _FALSE_ALARMS = 2**12, 2**20, 1e-4
@@ -30,14 +31,17 @@ class Tally:
     @classmethod
     def of(cls, data: AgentTransitions, states: Populations, labels: np.ndarray) -> "Tally":
         """`states` are the log's, with the columns in the model's order. `labels` are the model's."""
-        counts, places = np.zeros((2, _CELLS), np.int64), ActionSet(labels).places(data.labels)
-        for span in spans(len(data.actions), max(_AT_ONCE // states.width, 1)):
+        places = ActionSet(labels).places(data.labels)
+
+        def count(span: slice) -> np.ndarray:
             rows = data.read(span)
             rewards = rows.rewards if data.has_agent_rewards else data.rewards[rows.steps]
             hashes = _hashes(np.column_stack([read_states(states, span)[1], places[rows.actions]]))
-            for own, keys in zip(counts, (hashes + _hashes(rewards[:, None]), hashes), strict=True):
-                own += np.bincount((mix(keys) % _CELLS).astype(np.intp), minlength=_CELLS)
-        return cls(*counts)
+            cells = (mix(keys) % _CELLS for keys in (hashes + _hashes(rewards[:, None]), hashes))
+            return np.stack([np.bincount(each.view(np.intp), minlength=_CELLS) for each in cells])
+
+        blocks = list(spans(len(data.actions), max(_AT_ONCE // states.width, 1)))
+        return cls(*np.sum(in_parallel(count, blocks), axis=0))
 
     def shares_rows(self, other: "Tally") -> bool:
         """By the lower tail of the chi-square test for two samples."""

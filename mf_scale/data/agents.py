@@ -21,7 +21,7 @@ from mf_scale.data.report import Report
 from mf_scale.data.weights import per_agent, shape_of
 from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
-from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.blocks import clip_offsets, spans
 from mf_scale.storage import Tree
 from mf_scale.storage.trees import digest
 
@@ -48,7 +48,7 @@ class AgentRows(NamedTuple):
 
     @property
     def stays(self) -> np.ndarray:
-        return np.isfinite(self.next_states).all(axis=1)
+        return np.isfinite(self.next_states[:, 0])
 
 
 class AgentTransitions:
@@ -211,7 +211,11 @@ class AgentTransitions:
 
 def read_states(populations: Populations, rows: slice | np.ndarray) -> tuple[np.ndarray, ...]:
     """Some agents' populations, their states followed by any context, and their weights."""
-    owners = np.searchsorted(populations.offsets, _numbers(rows), "right") - 1
+    if isinstance(rows, slice):
+        first, ends = clip_offsets(populations.offsets, rows)
+        owners = np.arange(first, first + len(ends) - 1).repeat(np.diff(ends))
+    else:
+        owners = np.searchsorted(populations.offsets, rows, "right") - 1
     agents, weights = read_agents(populations, rows)
     states = to_numpy(agents)
     if populations.context is not None:

@@ -1,8 +1,12 @@
 """Seeded choices that depend on a row's number alone, not on chunks, threads or processes."""
 
+from bisect import bisect_left
+
 import numpy as np
 
-_BLOCK = 2**18
+from mf_scale.runtime.blocks import spans
+
+_BLOCK = 2**15
 
 
 def mix(bits: np.ndarray) -> np.ndarray:
@@ -14,28 +18,35 @@ def mix(bits: np.ndarray) -> np.ndarray:
 
 def pick_rows(count: int, most: int, seed: int) -> np.ndarray:
     """Up to `most` of range(count), in the order of a hash of seed and row."""
-    salt = mix(np.array([seed], dtype=np.uint64) + 1)
-    rows = hashes = np.empty(0, np.uint64)
-    block = max(4 * most, _BLOCK)
-    for first in range(0, count, block):
-        new = np.arange(first, min(first + block, count), dtype=np.uint64)
-        rows = np.concatenate([rows, new])
-        hashes = np.concatenate([hashes, mix(new * 0x9E3779B97F4A7C15 + salt)])
-        if most < len(rows):
-            kept = np.argpartition(hashes, most)[:most]
-            rows, hashes = rows[kept], hashes[kept]
-    return rows[np.argsort(hashes)].astype(np.int64)
+    return _lowest(np.broadcast_to(0, count), np.array([count]), most, seed)[:most]
 
 
 def pick_evenly(classes: np.ndarray, most: int, seed: int) -> np.ndarray:
     """Like `pick_rows`, but the classes take turns, so that each gives about as many rows."""
-    if most >= len(classes) or classes.min() == classes.max():
-        return pick_rows(len(classes), most, seed)
-    order = pick_rows(len(classes), len(classes), seed)
-    by_class = np.argsort(classes[order], kind="stable")
-    counts = np.bincount(classes)
-    turns = np.arange(len(classes)) - np.repeat(counts.cumsum() - counts, counts)
+    counts = np.zeros(classes.max(initial=0) + 1, np.int64)
+    for span in spans(len(classes), _BLOCK):
+        counts += np.bincount(classes[span], minlength=len(counts))
+    rounds = bisect_left(range(most), most, key=lambda turns: counts.clip(max=turns).sum())
+    order = _lowest(classes, counts, rounds, seed)
+    by_class, counts = np.argsort(classes[order], kind="stable"), np.bincount(classes[order])
+    turns = np.arange(len(order)) - np.repeat(counts.cumsum() - counts, counts)
     return order[np.sort(by_class[np.argsort(turns, kind="stable")[:most]])]
+
+
+def _lowest(classes: np.ndarray, counts: np.ndarray, least: int, seed: int) -> np.ndarray:
+    """In order, the rows of each class with the lowest hashes: `least` and a margin, or all it has."""
+    salt = mix(np.array([seed], dtype=np.uint64) + 1)
+    limits = 2.0**64 * (least + 9 * least**0.5 + 40) / counts.clip(1)
+
+    def hashes(rows: np.ndarray) -> np.ndarray:
+        return mix(rows.view(np.uint64) * 0x9E3779B97F4A7C15 + salt)
+
+    def low(span: slice) -> np.ndarray:
+        rows = np.arange(span.start, span.stop)
+        return rows[hashes(rows) <= limits[classes[span]]]
+
+    rows = np.concatenate([np.arange(0), *map(low, spans(len(classes), _BLOCK))])
+    return rows[hashes(rows).argsort()]
 
 
 def distinct(*numbers: np.ndarray) -> np.ndarray:

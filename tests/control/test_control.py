@@ -1,5 +1,6 @@
 """`MeanFieldControl`, against problems whose best rule is known."""
 
+from dataclasses import astuple
 from unittest.mock import patch
 
 import numpy as np
@@ -9,8 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 import mf_scale as mf
-from mf_scale.control import stages
+from mf_scale.backends.sums.grams_numba import NumbaGrams
+from mf_scale.control import stages, sums
 from mf_scale.control.budget import Cap
+from mf_scale.control.features import AgentFeatures
 from mf_scale.control.sums import RewardUnits, sum_steps
 from mf_scale.runtime.memory import Budget
 from tests import alarms
@@ -114,7 +117,7 @@ def test_it_is_saved_and_its_settings_repeat_it(capped, tmp_path):
     assert_allclose(again.predict_proba(DRIVERS), expected, atol=1e-6)
 
 
-def test_each_steps_sums_are_those_of_a_dense_reference(model):
+def test_each_steps_sums_are_those_of_a_dense_reference(model, monkeypatch):
     rng, features = np.random.default_rng(0), model.fitted_.features
     offsets = [0, 5, 40, 90]
     (before, after) = rng.random((2, 90, 1))
@@ -123,7 +126,8 @@ def test_each_steps_sums_are_those_of_a_dense_reference(model):
     data = mf.AgentTransitions(
         mf.Populations(before, offsets, weights=weights), actions, rewards, np.split(after, [5, 40])
     )
-    tiny = Budget(16 * 8 * features.width * 10 * 7, torch.device("cpu"))  # Seven rows at a time.
+    monkeypatch.setattr(sums, "_CELLS", 14)  # Seven rows at a time.
+    tiny = Budget(16 * 8 * features.width * 10 * 7, torch.device("cpu"))
     *_, found = sum_steps(data, np.array([0, 2]), features, RewardUnits(0, 1), tiny)
 
     own, outcomes = (
@@ -139,6 +143,20 @@ def test_each_steps_sums_are_those_of_a_dense_reference(model):
         found.outcomes[-1], np.einsum("n,na,nd,no->ado", stayed, taken, own, outcomes), atol=1e-3
     )
     assert float(found.counts[-1]) == pytest.approx(1 / np.square(stayed).sum(), rel=1e-5)
+
+
+@pytest.mark.parametrize(("columns", "actions"), [(1, 2), (3, 5), (15, 3), (40, 2)])
+def test_the_compiled_sums_are_torchs_at_any_width(columns, actions):
+    rng = np.random.default_rng(columns)
+    before, after = rng.standard_t(3, size=(2, 3, 130, columns))
+    after[:, ::7], before[0, 0] = np.nan, 1e30
+    taken, rewards = rng.integers(actions, size=(3, 130)), rng.normal(size=(3, 130))
+    data = mf.AgentTransitions(before, taken, rewards, after)
+    features = AgentFeatures.of(data.read(slice(1, 390)), 0.01, torch.ones(columns).double())
+    _, agents = sums._read(data, np.arange(3), RewardUnits(0, 1), slice(0, 390))
+    expected = sums._torch_grams(features, *agents)
+    found = NumbaGrams(*(each.numpy() for each in astuple(features)))(*agents)
+    assert_allclose(found, expected, atol=2e-6 * float(expected.abs().max()))
 
 
 def weights_from_a_long_log():

@@ -25,7 +25,7 @@ def _has_avx512() -> bool:
 _HAS_AVX512 = _has_avx512()
 # Four registers per value: enough independent work to hide the latency of a multiply-add.
 LANES = 64 if _HAS_AVX512 else 32
-DOUBLE_LANES = 8
+HALF_LANES, DOUBLE_LANES = LANES // 2, 8
 
 _INDEX, _TYPE = ir.IntType(32), f"v{LANES}f32"
 
@@ -38,6 +38,7 @@ class _LanesType(types.Type):
 
 _lanes = _LanesType(types.float32, ir.VectorType(ir.FloatType(), LANES))
 _sums = _LanesType(types.float64, ir.VectorType(ir.DoubleType(), LANES))
+_halves = _LanesType(types.float64, ir.VectorType(ir.DoubleType(), HALF_LANES))
 _BY_DTYPE = {
     types.float32: _lanes,
     types.float64: _LanesType(types.float64, ir.VectorType(ir.DoubleType(), DOUBLE_LANES)),
@@ -50,9 +51,9 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, numba_type.vector)
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, lanes: Any) -> Any:
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any, vector: Any) -> Any:
     data = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [index]), lanes.vector.as_pointer())
+    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
 
 
 def _as_lanes(context: Any, builder: Any, value_type: Any, value: Any, lanes: _LanesType) -> Any:
@@ -71,7 +72,8 @@ def zeros(typing_context: Any) -> Any:
 
 def _loading(array: Any, lanes: _LanesType) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_address(context, builder, array, args[0], args[1], lanes), align=4)
+        address = _address(context, builder, array, args[0], args[1], lanes.vector)
+        return builder.load(address, align=4)
 
     return lanes(array, types.intp), emit
 
@@ -89,11 +91,19 @@ def load_wide(typing_context: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_half(typing_context: Any, array: Any, index: Any) -> Any:
+    """The same for `HALF_LANES` of them, which fill as many registers as `LANES` of float32."""
+    return _loading(array, _halves)
+
+
+@intrinsic
 def store(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
-    """The reverse of `load`."""
+    """The reverse of `load`. It rounds to the array's dtype."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(args[2], _address(context, builder, array, args[0], args[1], value), align=4)
+        vector = ir.VectorType(context.get_value_type(array.dtype), value.vector.count)
+        address = _address(context, builder, array, args[0], args[1], vector)
+        builder.store(builder.fptrunc(args[2], vector), address, align=4)
         return context.get_dummy_value()
 
     return types.none(array, types.intp, value), emit
@@ -133,6 +143,13 @@ def folded(typing_context: Any, value: Any) -> Any:
 
 
 @intrinsic
+def square_root(typing_context: Any, value: Any) -> Any:
+    """Of `HALF_LANES` numbers."""
+    name = f"llvm.sqrt.v{HALF_LANES}f64"
+    return _halves(_halves), lambda _, builder, __, args: _call(builder, name, *args)
+
+
+@intrinsic
 def inverse_root(typing_context: Any, value: Any) -> Any:
     """1 / sqrt(value) to about 2e-7. LLVM may refine an estimate, which is faster than dividing."""
 
@@ -149,16 +166,16 @@ def inverse_root(typing_context: Any, value: Any) -> Any:
 
 @intrinsic
 def clamped(typing_context: Any, value: Any, low: Any, high: Any) -> Any:
-    """Each float32 lane between two numbers. NaN stays."""
+    """Each lane between two numbers. NaN stays."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         result = args[0]
         for test, number in zip("><", args[1:], strict=True):
-            limit = _as_lanes(context, builder, types.float64, number, _lanes)
+            limit = _as_lanes(context, builder, types.float64, number, value)
             result = builder.select(builder.fcmp_ordered(test, limit, result), limit, result)
         return result
 
-    return _lanes(_lanes, types.float64, types.float64), emit
+    return value(value, types.float64, types.float64), emit
 
 
 @intrinsic

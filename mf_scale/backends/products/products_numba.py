@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.backends.cpu.compiling import compiled, inlined
 from mf_scale.backends.cpu.lanes import (
     DOUBLE_LANES,
     LANES,
@@ -25,10 +26,10 @@ from mf_scale.backends.cpu.lanes import (
     widened,
     zeros,
 )
-from mf_scale.backends.cpu.threads import compiled, in_parallel, inlined
 from mf_scale.kernels.stationary import Radial
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import aligned_zeros
+from mf_scale.runtime.threads import in_parallel
 
 # A Matern kernel is (1 + r + this r^2) exp(-r). The RBF kernel is known by its negative stretch.
 _QUADRATIC_TERMS = {"rbf": 0.0, "matern32": 0.0, "matern52": 1 / 3}

@@ -15,8 +15,8 @@ import torch
 from scipy.interpolate import BSpline, PPoly
 from torch import Tensor
 
+from mf_scale.backends.cpu.compiling import compiled, inlined
 from mf_scale.backends.cpu.lanes import DOUBLE_LANES, load, store
-from mf_scale.backends.cpu.threads import compiled, inlined
 from mf_scale.backends.sums.choose import FeatureSums
 from mf_scale.backends.sums.tasks import sum_in_parallel
 from mf_scale.runtime.memory import aligned_zeros

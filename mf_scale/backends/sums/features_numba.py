@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from mf_scale.backends.cpu.compiling import compiled, inlined
 from mf_scale.backends.cpu.lanes import LANES, load, remainder, store, zeros
-from mf_scale.backends.cpu.threads import compiled, inlined
 from mf_scale.backends.sums.features_grid import Grid
 from mf_scale.backends.sums.tasks import sum_in_parallel
 from mf_scale.runtime.memory import aligned_zeros

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from mf_scale.backends.cpu.compiling import compiled, inlined
 from mf_scale.backends.cpu.lanes import (
     DOUBLE_LANES,
     LANES,
@@ -17,7 +18,6 @@ from mf_scale.backends.cpu.lanes import (
     store,
     widened,
 )
-from mf_scale.backends.cpu.threads import compiled, inlined
 from mf_scale.backends.sums.moments_torch import FARTHEST, SQUASH_LIMIT
 from mf_scale.backends.sums.tasks import sum_in_parallel
 

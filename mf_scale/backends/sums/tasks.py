@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.backends.cpu.threads import in_parallel
 from mf_scale.runtime.blocks import clip_offsets, spans
+from mf_scale.runtime.threads import in_parallel
 
 _TASK = 2**14  # Agents per task. It is fixed, so that the thread count cannot change the rounding.
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mf_scale.backends.cpu.threads import compiled
+from mf_scale.backends.cpu.compiling import compiled
 
 _MULTIPLIER, _HALF, _FREE = np.uint64(0x9E3779B97F4A7C15), np.uint64(32), -1
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mf_scale.backends.cpu.threads import compiled
+from mf_scale.backends.cpu.compiling import compiled
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 

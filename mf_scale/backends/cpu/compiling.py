@@ -1,16 +1,11 @@
-"""Compiling a loop, and running it on a CPU's threads."""
+"""Compiling a loop with numba."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import numba
-import torch
 
 from mf_scale.errors import report_fallback
-
-Task = TypeVar("Task")
-Result = TypeVar("Result")
 
 inlined = numba.njit(fastmath={"contract"}, forceinline=True, no_cpython_wrapper=True, _nrt=False)
 
@@ -30,11 +25,3 @@ def compiled(*fastmath: str) -> Callable[[Callable[..., Any]], Any]:
             return numba.njit(function, error_model="numpy", **options)
 
     return decorate
-
-
-def in_parallel(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
-    """On plain threads: numba's own pool changes torch's thread count and does not survive a fork."""
-    if (threads := min(torch.get_num_threads(), len(tasks))) == 1:
-        return list(map(work, tasks))
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(work, tasks))
