@@ -26,11 +26,12 @@ STEPS = {
     "whole fit": ([*_MEASURE, "whole_fit", "{device}"], 70),
     "regression": ([*_MEASURE, "regression", "{device}"], 70),
     "estimators": ([*_MEASURE, "estimators", "{device}"], 50),
-    "products": ([*_MEASURE, "products", "{device}"], 50),
+    "products": ([*_MEASURE, "products", "{device}"], 45),
     "backend tests": ([*_TEST, *_BACKEND_TESTS, "-k", "{device}"], 50),
+    "round trips": ([*_MEASURE, "round_trips", "{device}"], 15),
     "streaming": ([*_MEASURE, "streaming", "{device}"], 15),
-    "solver tests": ([*_TEST, "tests/ridge/test_solvers.py", "-k", "{device}"], 35),
-    "cg": ([*_MEASURE, "cg", "{device}"], 40),
+    "solver tests": ([*_TEST, "tests/ridge/test_solvers.py", "-k", "{device}"], 30),
+    "cg": ([*_MEASURE, "cg", "{device}"], 35),
 }
 _MENDING = "from mf_scale.backends.setup.cuda_toolkit import *; print(*mending_commands(), sep=';')"
 

@@ -157,6 +157,24 @@ def products(device):
         print_row([*row, f"{errors['triton']:.0e}", *others])
 
 
+def round_trips(device):
+    """A step of Nystrom's solver with Triton: two products, or one whose entries are kept."""
+    header("Width", "Kept, s", "x two products")
+    rows, centres = sized(device, (10**6, 4096), (200, 20))
+    for width in sized(device, (16, 64, 128, 256, 512), (4,)):
+        x = normal(device, rows, width).double() / width**0.5
+        make = partial(BACKENDS["triton"], KERNELS["rbf"](), dtype=torch.float64)
+        there, vectors, factors = make(x[:centres]), x[:centres, :1], x[:, :1]
+
+        def twice(x=x, make=make, there=there, vectors=vectors, factors=factors):
+            return make(x)(x[:centres], factors * there(x, vectors))
+
+        kept = partial(there.round_trip, x, vectors, factors)
+        torch.testing.assert_close(kept(), twice())
+        seconds = timed(device, {"kept": kept, "twice": twice}, 1)
+        print_row([width, f"{seconds['kept']:.3g}", *ratios(seconds, "kept", ["twice"])])
+
+
 def herding_log(device, count, agents):
     """Herding, with each agent made of four so that d = 4."""
     env = mf.envs.make("herding")

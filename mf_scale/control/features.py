@@ -1,6 +1,5 @@
 """The functions of one agent's state in which everything else is linear."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
 from mf_scale.data.outliers import without_remote
 from mf_scale.embedding.agent_sample import column_scales
+from mf_scale.kernels.stationary import LOG2_E
 from mf_scale.ridge.algebra import by_action, identity, least_squares, second_moments
 from mf_scale.ridge.basis import inverse_factor, jittered_cholesky
 from mf_scale.ridge.pivoting import farthest_points
@@ -128,7 +128,7 @@ def graded(effects: Tensor) -> Tensor:
 def _matern(points: Tensor, centres: Tensor) -> Tensor:
     squares = torch.addmm(centres.square().sum(1), points, centres.T, alpha=-2)
     distances = squares.add_(points.square().sum(1, keepdim=True)).relu_().sqrt_()
-    return (distances * -math.log2(math.e)).exp2_().mul_(distances.add_(1))  # exp is slower.
+    return (distances * -LOG2_E).exp2_().mul_(distances.add_(1))
 
 
 def _whitening(standard: Tensor, bumps: Tensor, centres: Tensor) -> Tensor:

@@ -131,6 +131,11 @@ class _Draws(NamedTuple):
 
     def errors(self, sample: AgentSample, embedder: Embedder, device: torch.device) -> Tensor:
         values = sample.agents[self.owners, self.picks].reshape(self.picks.size, -1)
+        # Agents that came in float32 go back to it, so that no second loop is compiled for them.
+        with np.errstate(over="ignore"):
+            values = (
+                narrow if np.array_equal(narrow := values.astype(np.float32), values) else values
+            )
         offsets = np.arange(0, len(values) + 1, _AGENTS_PER_DRAW)
         weights = send(self.weights.ravel(), device)
         return embedder.sums(send(values, device), offsets, weights).to(embedder.dtype)

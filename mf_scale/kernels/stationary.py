@@ -13,6 +13,8 @@ from torch import Tensor
 
 from mf_scale.kernels.base import Kernel
 
+LOG2_E = math.log2(math.e)  # On some CPUs, torch's exp2 is three times as fast as its exp.
+
 
 class Stationary(Kernel, ABC):
     @abstractmethod
@@ -67,7 +69,7 @@ class RBF(Radial):
     name, stretch = "rbf", -0.5
 
     def profile(self, s: Tensor) -> Tensor:
-        return s.clamp_(-_largest_exponent(s), 0).exp_()
+        return s.clamp_(-_largest_exponent(s), 0).mul_(LOG2_E).exp2_()
 
     def slope(self, s: Tensor) -> Tensor:
         return self.profile(s)
@@ -89,7 +91,7 @@ class Matern(Radial):
     @staticmethod
     def _distance_and_decay(s: Tensor, least: float = 0.0) -> tuple[Tensor, Tensor]:
         r = s.clamp_(least or torch.finfo(s.dtype).tiny, _largest_exponent(s) ** 2).sqrt_()
-        return r, r.neg().exp_()
+        return r, (r * -LOG2_E).exp2_()
 
 
 class Matern12(Matern):

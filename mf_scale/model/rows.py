@@ -54,8 +54,9 @@ class Scaling:
         points = (to_floats(rows).to(self.centre.device) - self.centre).div_(self.lengthscales)
         if self.reach is None:
             return points
-        low, high = points.aminmax()  # Far quicker than to rein in points that need none.
-        return points if high.maximum(-low) <= _LEAST_REACH else reined(points, self.reach)
+        # A CPU finds the extremes far quicker than it reins points in, but a GPU would wait for them.
+        is_near = points.is_cpu and max(map(abs, points.aminmax())) <= _LEAST_REACH
+        return points if is_near else reined(points, self.reach)
 
 
 @stored(without=("kernel", "backend"))

@@ -114,10 +114,7 @@ class Basis:
         return Basis(self.kernel, self.rows[first], self.centres.take(first), whitening)
 
     def features(self, pairs: Pairs) -> Tensor:
-        block = self.columns(pairs)
-        for strip in reversed(list(spans(len(self), _STRIP))):
-            block[:, strip] = block[:, : strip.stop] @ self.whitening[: strip.stop, strip]
-        return block
+        return upper_product_(self.columns(pairs), self.whitening)
 
     def gram(
         self,
@@ -144,6 +141,13 @@ class Basis:
     @cached_property
     def columns(self) -> Columns:
         return Columns(self.kernel, self.centres)
+
+
+def upper_product_(block: Tensor, upper: Tensor) -> Tensor:
+    """block @ upper, in place, for an upper triangular matrix."""
+    for strip in reversed(list(spans(len(upper), _STRIP))):
+        block[:, strip] = block[:, : strip.stop] @ upper[: strip.stop, strip]
+    return block
 
 
 def _rounded(centres: Pairs, dtype: torch.dtype) -> Pairs:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products.choose import BACKENDS
-from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky
+from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky, upper_product_
 from mf_scale.ridge.operator import KernelOperator
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.solvers.base import RidgeSystem
@@ -135,10 +135,11 @@ def _left_out_on_centres(
     residuals, missed = targets[rows], basis.kernel.diagonal(sample)
     spread = noise.new_empty(len(rows), len(basis))
     for span in spans(len(rows), _AT_ONCE):
-        features = basis.features(sample.take(span))
-        spread[span] = features @ solver.inverse_root
-        residuals[span] -= basis.columns(sample.take(span)) @ coefficients
+        block = basis.columns(sample.take(span))
+        residuals[span] -= block @ coefficients
+        features = upper_product_(block, basis.whitening)
         missed[span] = (missed[span] - features.square().sum(1)).clamp_min(0)
+        spread[span] = upper_product_(features, solver.inverse_root)
     # One less the leverage. An iterative solver's factor is an estimate, so it may fall to zero.
     kept = (1 - torch.linalg.vector_norm(spread, dim=1).square() / noise).clamp_min(1e-9)
     errors = residuals / kept[:, None]

@@ -33,12 +33,13 @@ def sums_case(module, kernel, width, dtype, is_weighted, *count):
     )
 
 
-def product_case(name, width, columns, dtype):
+def product_case(name, width, columns, dtype, keeps=False):
     types = dict.fromkeys(("rows", "count", "shares"), "i64")
     if dtype == torch.float32:
         types |= {"x": "*fp16", "y": "*fp16", "vectors": "*fp32"}
         types |= {f"{side}_{part}": "*fp32" for side in "xy" for part in ("scales", "norms")}
-    return products_triton.multiply, types, products_triton.constants(name, width, columns, dtype)
+    constants = products_triton.constants(name, width, columns, dtype)
+    return products_triton.multiply, types, constants | ({} if keeps else {"entries": None})
 
 
 @triton.jit
@@ -58,6 +59,7 @@ CASES = {
     "product, float32, wide": product_case("matern32", 512, 3, torch.float32),
     "product, float32, narrow": product_case("rbf", 9, 16, torch.float32),
     "product, float64": product_case("matern52", 130, 3, torch.float64),
+    "product, float64, there and back": product_case("rbf", 130, 1, torch.float64, keeps=True),
     "overflowing": (overflowing, {}, {"WIDTH": 64}),
 }
 

@@ -1,11 +1,14 @@
 """Kernel products, which every backend gives as a dense float64 matrix would."""
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from mf_scale.backends.products import products_keops
+import mf_scale as mf
+from mf_scale.backends.products import choose, products_keops
 from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.backends.products.stored import StoredMatrix
 from mf_scale.kernels.base import KERNELS
@@ -66,6 +69,34 @@ def test_wide_float32_products_are_as_good_as_float32(product, name, width):
     x = np.concatenate([y[:129], 1e7 * y[-1:], 1e-9 * y[-1:] + y.mean(0)])
     found = product(name, x, y, vectors, torch.float32)
     assert_allclose(found, oracle.kernel(name, x, y) @ vectors, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_a_wide_round_trip_is_checked_and_computes_each_entry_once(device, monkeypatch, works):
+    require("triton", device)
+    from mf_scale.backends.products import products_triton
+
+    rng, launches, launch = np.random.default_rng(0), [], products_triton.launch
+    x, y, vectors, factors = (
+        rng.normal(size=k) / 10 for k in ((150, 101), (40, 101), (40, 1), (150, 2))
+    )
+    monkeypatch.setattr(choose, "product_fault", cache(choose.product_fault.__wrapped__))
+    monkeypatch.setattr(
+        products_triton,
+        "launch",
+        lambda *given, **fixed: launches.append(works and launch(*given, **fixed)),
+    )
+    points, *given = (torch.from_numpy(each).to(device) for each in (y, x, vectors, factors))
+    product = choose.checked("triton", is_named=True)(KERNELS["rbf"](), points, torch.float64)
+    if not works:
+        with pytest.raises(mf.InputError, match="cannot run"):
+            product.round_trip(*given)
+        return
+    found, entries = product.round_trip(*given).cpu(), oracle.kernel("rbf", x, y)
+    assert_allclose(
+        found, entries.T @ (factors * np.c_[entries @ vectors, np.ones(150)]), atol=1e-12
+    )
+    assert len(launches) == 3  # Two are the check's.
 
 
 def test_a_long_sum_for_few_rows(product, monkeypatch):

@@ -23,6 +23,7 @@ from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import IterativeNystrom, Nystrom
 from mf_scale.runtime.memory import Budget
 from tests import oracle, samples
+from tests.backends.availability import require
 
 ENGINES = [(Direct, "torch"), (ConjugateGradients, "torch"), (ConjugateGradients, "keops")]
 
@@ -107,10 +108,11 @@ def test_nystrom_is_the_ridge_within_its_centres(solver, backend, name, share, d
     assert float(solution.amplitude) == pytest.approx(np.sqrt(y @ dual / 600), rel=1e-5)
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch"])
+@pytest.mark.parametrize("backend", ["numba", "torch", "triton"])
 @pytest.mark.parametrize("share", [0.9, None])
 @pytest.mark.parametrize(("fitted", "given"), [(2, 0), (0, 3), (2, 1)])
 def test_a_round_trip_is_two_dense_products(backend, share, fitted, given):
+    require(backend, torch.device("cpu"))
     operator, dense, targets = system(share=share)
     rng, block = np.random.default_rng(1), dense[:, :41]
     weights, coefficients = rng.uniform(0.2, 5, (300, 1)), rng.normal(size=(41, fitted))

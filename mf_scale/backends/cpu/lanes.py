@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 
 def _has_avx512() -> bool:
@@ -213,22 +213,19 @@ def _call(builder: Any, name: str, *args: Any) -> Any:
 def _define(symbol: Callable[..., Any], instruction: str) -> None:
     """Overload the operator `symbol` for lanes. A scalar operand is broadcast to every lane."""
 
-    @intrinsic
-    def apply(typing_context: Any, left: Any, right: Any) -> Any:
-        lanes = left if isinstance(left, _LanesType) else right
+    def result(left: Any, right: Any) -> _LanesType | None:
+        return next((each for each in (left, right) if isinstance(each, _LanesType)), None)
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            first = _as_lanes(context, builder, left, args[0], lanes)
-            second = _as_lanes(context, builder, right, args[1], lanes)
-            # Allows fused multiply-adds and nothing else, so NaN still propagates.
-            return getattr(builder, instruction)(first, second, flags=("contract",))
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        typed = zip(signature.args, args, strict=True)
+        operands = (_as_lanes(context, builder, *each, signature.return_type) for each in typed)
+        # Allows fused multiply-adds and nothing else, so NaN still propagates.
+        return getattr(builder, instruction)(*operands, flags=("contract",))
 
-        return lanes(left, right), emit
-
-    @overload(symbol)
-    def choose(left, right):  # type: ignore[no-untyped-def]  # numba compares the two signatures.
-        has_lanes = isinstance(left, _LanesType) or isinstance(right, _LanesType)
-        return (lambda left, right: apply(left, right)) if has_lanes else None
+    # `overload` would compile a function for each pair of types, which takes far longer.
+    type_callable(symbol)(lambda _: result)
+    for pair in (_LanesType, _LanesType), (_LanesType, types.Any), (types.Any, _LanesType):
+        lower_builtin(symbol, *pair)(emit)
 
 
 _define(operator.add, "fadd")

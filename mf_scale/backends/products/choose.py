@@ -73,6 +73,7 @@ class Shape(NamedTuple):
     columns: int
     dtype: torch.dtype
     device: torch.device
+    goes_back: bool = False
 
 
 def choose_backend(asked: str, shape: Shape) -> str:
@@ -91,9 +92,15 @@ def can_fuse(kernel: Kernel) -> bool:
 
 def checked(backend: str, is_named: bool = False) -> Backend:
     """A backend that compiles each new shape is checked against torch for each."""
-    if backend in _REQUIREMENTS:
-        return partial(_CheckedProduct, backend, is_named)
-    return BACKENDS[backend]
+
+    def product(kernel: Kernel, y: Tensor, dtype: torch.dtype) -> Product:
+        # A GPU computes the entries of narrow points faster than it writes and reads them.
+        keeps = backend == "triton" and isinstance(kernel, Radial) and y.shape[1] > _KEOPS_WIDEST
+        return (_CheckedRoundTrip if keeps else _CheckedProduct)(
+            backend, is_named, kernel, y, dtype
+        )
+
+    return product if backend in _REQUIREMENTS else BACKENDS[backend]
 
 
 def require_backend(backend: str, device: torch.device) -> None:
@@ -108,7 +115,7 @@ def require_backend(backend: str, device: torch.device) -> None:
 @cache
 def product_fault(backend: str, shape: Shape) -> str | None:
     """Why a backend fails at products of that shape, or None if it matches torch on a CPU."""
-    kernel, width, columns, dtype, device = shape
+    kernel, width, columns, dtype, device, goes_back = shape
     rng = np.random.default_rng(0)
     # Short and long sums take different code paths, so both are checked.
     count = max(min(2100 if device.type == "cuda" else 200, _MOST_CHECKED_NUMBERS // width), 8)
@@ -121,7 +128,12 @@ def product_fault(backend: str, shape: Shape) -> str | None:
         results = []
         for rows in (7, count):
             product = BACKENDS[backend](kernel, y[:rows].to(device), dtype)
-            results.append(product(x.to(device), vectors[:rows].to(device)) / rows**0.5)
+            given = x.to(device), vectors[:rows].to(device)
+            if goes_back and isinstance(product, RoundTrip):
+                found = product.round_trip(*given, vectors[: len(x)].to(device) / len(x))
+            else:
+                found = product(*given)
+            results.append(found / rows**0.5)
         return torch.cat(results)
 
     expected = products("torch", torch.float64, y.device)
@@ -141,11 +153,21 @@ class _CheckedProduct:
         self._products: dict[str, Product] = {}
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
-        shape = self._shape._replace(columns=vectors.shape[1])
+        return self._working(self._shape._replace(columns=vectors.shape[1]))(x, vectors)
+
+    def _working(self, shape: Shape) -> Product:
         backend = _first_working(self._ranking, shape, self._is_named)
         if backend not in self._products:
             self._products[backend] = BACKENDS[backend](shape.kernel, self._y, shape.dtype)
-        return self._products[backend](x, vectors)
+        return self._products[backend]
+
+
+class _CheckedRoundTrip(_CheckedProduct):
+    def round_trip(self, x: Tensor, vectors: Tensor, factors: Tensor) -> Tensor:
+        shape = self._shape._replace(columns=max(vectors.shape[1], 1), goes_back=True)
+        product = self._working(shape)
+        assert isinstance(product, RoundTrip)
+        return product.round_trip(x, vectors, factors)
 
 
 def _ranking(shape: Shape) -> list[str]:

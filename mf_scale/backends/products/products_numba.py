@@ -4,7 +4,6 @@ The entries are float32, but they are multiplied and summed in float64. The prod
 its vectors, so rounding cannot keep an iteration from converging.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from mf_scale.backends.cpu.lanes import (
     widened,
     zeros,
 )
-from mf_scale.kernels.stationary import Radial
+from mf_scale.kernels.stationary import LOG2_E, Radial
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import aligned_zeros
 from mf_scale.runtime.threads import in_parallel
@@ -38,7 +37,6 @@ _TILE = 8 * _GROUP  # Rows of y whose entries stay in the first cache.
 _TASK = 2048  # Rows of x. It is fixed, so that the thread count cannot change the rounding.
 # Dot products lose digits in proportion to stretch * |y|^2. Past this, differences are used.
 _MOST_CANCELLED = 4.0
-_LOG2_E = math.log2(math.e)
 # A fit of 2^x on |x| <= 1/2, which is good to 3e-9.
 _P1, _P2, _P3 = 0.6931472056, 0.2402264846, 0.05550329012
 _P4, _P5, _P6 = 0.009618373277, 0.001339985783, 0.0001537071549
@@ -46,7 +44,7 @@ _P4, _P5, _P6 = 0.009618373277, 0.001339985783, 0.0001537071549
 
 @inlined
 def _exp(x: Any) -> Any:
-    exponent = clamped(x * _LOG2_E, -100.0, 0.0)
+    exponent = clamped(x * LOG2_E, -100.0, 0.0)
     f = remainder(exponent)
     power = (((((f * _P6 + _P5) * f + _P4) * f + _P3) * f + _P2) * f + _P1) * f + 1.0
     return power * power_of_two(exponent - f)

@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mf_scale.kernels.base import Kernel
 from mf_scale.kernels.general import General
 from mf_scale.kernels.stationary import Radial
-from mf_scale.runtime.blocks import spans, tile_entries
+from mf_scale.runtime.blocks import spans, tile_entries, tile_rows
 from mf_scale.runtime.devices import float32_products_are_safe
 from mf_scale.runtime.shrinking import Blocks
 
@@ -54,7 +55,7 @@ class GeneralProduct:
 
 
 class TiledProduct:
-    """A `Product` that computes the kernel matrix in tiles small enough to stay in the cache."""
+    """A `Product` and a `RoundTrip`, in tiles that are small enough to stay in the cache."""
 
     def __init__(self, kernel: Radial, y: Tensor, dtype: torch.dtype = torch.float64) -> None:
         height, self._width = (256, 512) if y.device.type == "cpu" else (4096, 8192)
@@ -84,12 +85,27 @@ class TiledProduct:
             result[rows] = sums
         return result.mul_(sizes)
 
+    def round_trip(self, x: Tensor, vectors: Tensor, factors: Tensor) -> Tensor:
+        right = self._right.double()
+
+        def multiply(rows: slice) -> Tensor:
+            entries = self._kernel.profile(_with_norms(x[rows], self._centre) @ right.T)
+            return back_product(entries, entries @ vectors, factors[rows])
+
+        parts = (part for _, part in Blocks(tile_rows(right)).map(multiply, len(x)))
+        return sum(parts, factors.new_zeros(len(right), factors.shape[1]))
+
     def matrix(self, x: Tensor) -> Tensor:
         """The dense (m, n) matrix k(x_i, y_j), for a product made in float64."""
         return self._kernel.profile(self.stretched_distances(x))
 
     def stretched_distances(self, x: Tensor) -> Tensor:
         return _with_norms(x, self._centre) @ self._right.T
+
+
+def back_product(entries: Tensor, values: Tensor, factors: Tensor) -> Tensor:
+    """The second half of a `RoundTrip`."""
+    return entries.T @ (factors * pad(values, (0, factors.shape[1] - values.shape[1]), value=1.0))
 
 
 def normalised(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -12,10 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mf_scale.backends.products.products_torch import normalised
+from mf_scale.backends.products.products_torch import back_product, normalised
 from mf_scale.backends.setup.triton_setup import launch
 from mf_scale.kernels.stationary import Radial
-from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.shrinking import Blocks
 
 _MOST_COLUMNS = 16
@@ -51,6 +50,7 @@ def multiply(
     y_norms: tl.tensor,
     vectors: tl.tensor,
     out: tl.tensor,
+    entries: tl.tensor,
     rows: tl.int64,
     count: tl.int64,
     shares: tl.int64,
@@ -64,6 +64,7 @@ def multiply(
     """One program takes `HEIGHT` rows of x, and every `shares`-th tile of y.
 
     All are padded to whole tiles. `vectors` is (COLUMNS, count) and `out` (shares, COLUMNS, rows).
+    The kernel matrix is also written to `entries`, unless that is None.
     """
     program = tl.program_id(0).to(tl.int64)
     share, own = program % shares, program // shares * HEIGHT + tl.arange(0, HEIGHT)
@@ -79,6 +80,8 @@ def multiply(
         inner *= tl.load(x_scales + own)[:, None] * tl.load(y_scales + others)[None, :]
         norms = tl.load(x_norms + own)[:, None] + tl.load(y_norms + others)[None, :]
         kernel = _profile(inner + norms, NAME)
+        if entries is not None:
+            tl.store(entries + own[:, None] * count + others[None, :], kernel.to(tl.float64))
         for column in range(COLUMNS):
             sums = tl.sum(kernel * tl.load(vectors + column * count + others)[None, :], 1)
             totals = out + (share * COLUMNS + column) * rows + own
@@ -109,32 +112,47 @@ class _Operand(NamedTuple):
 
 
 class TritonProduct:
-    """See `Product`."""
+    """A `Product` and a `RoundTrip`."""
 
     def __init__(self, kernel: Radial, y: Tensor, dtype: torch.dtype) -> None:
         self._kernel, self._blocks = kernel, Blocks(max(_NUMBERS_AT_ONCE // y.shape[1], 1))
         self._dtype, self._centre = torch.float64 if kernel.needs_float64 else dtype, y.mean(0)
         self._y = self._operand(y, is_left=False)
+        self._kept_rows = Blocks(max(_NUMBERS_AT_ONCE // max(y.shape), 1))
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
+        blocks = self._blocks.map(lambda rows: self._values(x[rows], vectors), len(x))
+        return torch.cat([block for _, block in blocks])
+
+    def round_trip(self, x: Tensor, vectors: Tensor, factors: Tensor) -> Tensor:
+        """A strip of entries is too large for a program's own memory, so they are kept in the GPU's."""
+        count, columns = vectors.shape
+        some = vectors if columns else vectors.new_zeros(count, 1)
+
+        def there_and_back(rows: slice) -> Tensor:
+            height = rows.stop - rows.start
+            entries = x.new_empty(height + -height % _WHOLE_TILES, len(self._y.norms))
+            values = self._values(x[rows], some, entries)[:, :columns]
+            return back_product(entries[:height, :count], values, factors[rows])
+
+        parts = (part for _, part in self._kept_rows.map(there_and_back, len(x)))
+        return sum(parts, factors.new_zeros(count, factors.shape[1]))
+
+    def _values(self, x: Tensor, vectors: Tensor, entries: Tensor | None = None) -> Tensor:
         scaled, sizes = normalised(vectors, self._dtype)
         scaled = pad(scaled.T, (0, len(self._y.norms) - len(vectors)))
-        groups = [scaled[group].contiguous() for group in spans(len(scaled), _MOST_COLUMNS)]
+        left, groups = self._operand(x, is_left=True), scaled.split(_MOST_COLUMNS)
+        sums = torch.cat([self._multiply(left, each.contiguous(), entries) for each in groups])
+        return sums.T[: len(x)] * sizes
 
-        def product(rows: slice) -> Tensor:
-            left = self._operand(x[rows], is_left=True)
-            sums = torch.cat([self._multiply(left, group) for group in groups])
-            return sums.T[: rows.stop - rows.start] * sizes
-
-        return torch.cat([block for _, block in self._blocks.map(product, len(x))])
-
-    def _multiply(self, x: _Operand, vectors: Tensor) -> Tensor:
+    def _multiply(self, x: _Operand, vectors: Tensor, entries: Tensor | None) -> Tensor:
         rows, (columns, count) = len(x.norms), vectors.shape
         fixed = constants(self._kernel.name, len(self._centre), columns, self._dtype)
         strips = rows // fixed["HEIGHT"]
         shares = min(max(_ENOUGH_PROGRAMS // strips, _FEWEST_SHARES), count // fixed["WIDTH"])
         out = vectors.new_zeros(shares, columns, rows, dtype=torch.float64)
-        launch(multiply, strips * shares, *x, *self._y, vectors, out, rows, count, shares, **fixed)
+        tables = *x, *self._y, vectors, out, entries
+        launch(multiply, strips * shares, *tables, rows, count, shares, **fixed)
         return out.sum(0)
 
     def _operand(self, points: Tensor, is_left: bool) -> _Operand:
