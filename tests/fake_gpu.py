@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from mf_scale.backends.products import choose as products
 from mf_scale.backends.products import products_keops
@@ -36,6 +36,14 @@ _WAITS = {
 
 def is_on_gpu(tensor):
     return isinstance(tensor, Tensor) and "_on_gpu" in vars(tensor)
+
+
+def tree_leaves(tree):
+    """Far quicker than torch's own, which every operation would call."""
+    if isinstance(tree, tuple | list | dict):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [leaf for part in parts for leaf in tree_leaves(part)]
+    return [tree]
 
 
 def _placed(result):

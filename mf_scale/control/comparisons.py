@@ -18,6 +18,7 @@ from mf_scale.control.sample import Sample, decisions, own_share
 from mf_scale.control.sums import RewardUnits
 from mf_scale.data.agents import AgentRows, AgentTransitions
 from mf_scale.data.arrays import to_floats
+from mf_scale.runtime.devices import CPU, moved_to
 from mf_scale.storage.records import stored
 
 
@@ -42,6 +43,7 @@ class Comparisons:
     gamma: float
     limits: Limits
     seed: int
+    device: torch.device
 
     def run(self, option: float | str) -> Compared:
         """`option` is the user's `leaving`."""
@@ -73,16 +75,16 @@ class Comparisons:
     def effects_on(self, outcomes: Tensor) -> OwnEffects:
         """The actions' effects on a number for each of the `rows`."""
         agents, actions = self.sample.agents, len(self.data.labels)
-        return OwnEffects.fit(
+        effects = OwnEffects.fit(
             self.rows,
-            outcomes,
-            self.features,
+            *moved_to((outcomes, self.features), self.device),
             chances=self._chances,
             reference=self.limits.reference(
                 self.data.labels, np.bincount(agents.actions, minlength=actions)
             ),
             features_for=partial(AgentFeatures.of, agents, own_share(self.data)),
         )
+        return moved_to(effects, CPU)
 
     def returns(self, modelled: Modelled) -> Returns:
         return Returns(
@@ -97,7 +99,8 @@ class Comparisons:
 
     @cached_property
     def _chances(self) -> Tensor:
-        return logged_chances(self.rows, self.features, len(self.data.labels))
+        features = moved_to(self.features, self.device)
+        return logged_chances(self.rows, features, len(self.data.labels))
 
     def _in_units(self, rows: AgentRows) -> AgentRows:
         origin, scale = self.units

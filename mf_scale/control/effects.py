@@ -18,11 +18,12 @@ from mf_scale.data.agents import AgentRows
 from mf_scale.data.arrays import to_floats
 from mf_scale.ridge.algebra import by_action, identity
 from mf_scale.ridge.evidence import LEAST_VARIANCE, Posterior
-from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.blocks import spans, tile_entries
+from mf_scale.runtime.devices import moved_to
+from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import stored
 
-_AT_ONCE, _RULE_ROWS, _ROWS_PER_FEATURE = 2**12, 2**15, 20
+_RULE_ROWS, _ROWS_PER_FEATURE = 2**15, 20
 _EVIDENCE_STEPS, _SCALINGS = 12, 3
 _SCEPTICISM = 2.0  # The log odds that none of many tests has anything to find.
 _CUTS = -1.5, -1.0, -0.5, 0.0, 0.5, 1.0, 1.5  # In deviations of a column.
@@ -62,9 +63,9 @@ class OwnEffects:
         features_for: Callable[[Tensor], AgentFeatures],
     ) -> "OwnEffects":
         """`chances` are the `logged_chances`. `features_for` makes features from columns' relevance."""
-        states, taken, steps, weights = _tensors(rows, chances.shape[1])
+        states, taken, steps, weights = _tensors(rows, chances.shape[1], chances.device)
         # Logged chances reweight the rows, so that the fitted ones are exact.
-        ratios = (chances * taken).sum(1) / torch.from_numpy(rows.propensities)
+        ratios = (chances * taken).sum(1) / send(rows.propensities, chances.device)
         weights = weights * ratios.nan_to_num(1)
         regression = _Regression(states, weights / weights.mean(), rows.clusters)
 
@@ -76,7 +77,8 @@ class OwnEffects:
         rest, surprises = returns - (predicted * usual).sum(1) - shocks[steps], taken - chances
 
         regression = regression.precise(features, errors - shocks[steps])
-        features = features_for(regression.relevance(features, surprises, rest))
+        relevance = regression.relevance(features, surprises, rest)
+        features = moved_to(features_for(relevance.cpu()), chances.device)
         posterior = regression.fit(features, surprises, rest)
         contrasts = identity(taken) - identity(taken)[reference]
         covariance = torch.cholesky_inverse(posterior.lower).reshape(
@@ -95,33 +97,41 @@ class OwnEffects:
 
     def __call__(self, states: Tensor) -> Tensor:
         """(N, A) effects."""
-        return torch.cat([self.features(part) @ self.weights.T for part in states.split(_AT_ONCE)])
+        return torch.cat(
+            [self.features(part) @ self.weights.T for part in states.split(_at_once(states))]
+        )
 
     def variances(self, states: Tensor) -> Tensor:
-        parts = map(self.features, states.split(_AT_ONCE))
+        parts = map(self.features, states.split(_at_once(states)))
         return torch.cat([(own @ self.covariances * own).sum(2).T for own in parts]).relu()
 
 
-def _tensors(rows: AgentRows, actions: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _at_once(states: Tensor) -> int:
+    return tile_entries(states.device) // 128
+
+
+def _tensors(rows: AgentRows, actions: int, device: torch.device) -> list[Tensor]:
     """The states, the actions as flags, the steps numbered from zero, and the weights."""
-    taken = torch.nn.functional.one_hot(torch.from_numpy(rows.actions), actions).double()
-    steps = torch.from_numpy(rows.steps).unique(return_inverse=True)[1]
-    return to_floats(rows.states), taken, steps, torch.from_numpy(rows.weights).double()
+    taken, steps = np.eye(actions)[rows.actions], np.unique(rows.steps, return_inverse=True)[1]
+    tables = to_floats(rows.states), taken, steps, rows.weights.astype(np.float64)
+    return [send(each, device) for each in tables]
 
 
 def logged_chances(rows: AgentRows, features: AgentFeatures, actions: int) -> Tensor:
     """(n, A) the logging rule's, scaled to the shares of each step. The rows are in random order."""
-    states, taken, steps, weights = _tensors(rows, actions)
+    states, taken, steps, weights = _tensors(rows, actions, features.centre.device)
     first = slice(_RULE_ROWS)
     own, counts = features(states[first]), taken[first].sum(0)
     # Too many columns would explain even random actions. Those that bear most on them are kept.
     surprises = (taken[first] - counts / len(own)) * counts.clamp_min(1).rsqrt()
     bearing = (surprises.T @ own[:, 1 : 1 + features.columns]).square().sum(0)
     idle = bearing.argsort(descending=True)[2 * int(len(own) - counts.max()) // _ROWS_PER_FEATURE :]
-    kept = torch.arange(features.smoothest(int(counts.min()) // _ROWS_PER_FEATURE).stop, device=CPU)
+    kept = torch.arange(
+        features.smoothest(int(counts.min()) // _ROWS_PER_FEATURE).stop, device=own.device
+    )
     kept = kept[~torch.isin(kept, 1 + idle)]
     rule = Softmax.fit(own[:, kept], taken[first])
-    chances = torch.cat([rule(features(part)[:, kept]) for part in states.split(_AT_ONCE)])
+    chances = torch.cat([rule(features(part)[:, kept]) for part in states.split(_at_once(states))])
 
     def totals(table: Tensor) -> Tensor:
         empty = table.new_full((int(steps.max()) + 1, table.shape[1]), 0.5)
@@ -143,7 +153,7 @@ class _Regression:
 
     @property
     def spans(self) -> Iterator[slice]:
-        return iter(spans(len(self.states), _AT_ONCE))
+        return iter(spans(len(self.states), _at_once(self.states)))
 
     def fit(self, features: AgentFeatures, factors: Tensor, targets: Tensor) -> Posterior:
         """Each factor's average effect is free. The rest gets its likeliest prior, block by block."""
@@ -210,7 +220,7 @@ class _Regression:
     def _design_effect(self, factors: Tensor, targets: Tensor) -> Tensor:
         """By how much clusters and uneven weights raise the variance of the average effects."""
         scores = self._scores(factors, targets)
-        codes = torch.from_numpy(np.unique(self.clusters, return_inverse=True)[1])
+        codes = send(np.unique(self.clusters, return_inverse=True)[1], scores.device)
         clustered = torch.zeros_like(scores).index_add(0, codes, scores).square().sum(0)
         plain = (scores.square() / self.weights.clamp_min(1e-300)[:, None]).sum(0)
         return (clustered.sum() / plain.sum().clamp_min(1e-300)).clamp_min(1)

@@ -82,6 +82,7 @@ class ControlStages:
             gamma=self.gamma,
             limits=self.limits,
             seed=self.seed,
+            device=self.memory.device,
         )
         compared = self._on_leader("effects", Compared, lambda _: comparisons.run(self.leaving))
         if modelled and (self.gamma or modelled.model.is_coupled or compared.effects is None):

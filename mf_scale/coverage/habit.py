@@ -1,6 +1,6 @@
 """What an operator usually does, as a function of the kernel's input."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -46,10 +46,7 @@ class Habit:
         if (deliberation := policy.deliberation(design)) < _BY_CHANCE:
             return None
         spread = (deliberation * regions.T).contiguous()
-        return cls(centre, whitening.contiguous(), policy, spread).to(logged.points.device)
-
-    def to(self, device: torch.device) -> "Habit":
-        return replace(moved_to(self, device), policy=moved_to(self.policy, device))
+        return moved_to(cls(centre, whitening.contiguous(), policy, spread), logged.points.device)
 
     def __call__(self, points: Tensor) -> Tensor:
         """(m, A) how unusual each action is there. The usual one gets 0."""

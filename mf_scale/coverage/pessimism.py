@@ -1,6 +1,6 @@
 """Penalties on the actions and the places that the log says unusually little about."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -8,9 +8,8 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from mf_scale.coverage.habit import Habit
-from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.uncertainty import Uncertainty
-from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.sampling import pick_evenly, pick_rows
 from mf_scale.storage.records import stored
 
@@ -57,14 +56,6 @@ class Pessimism:
             own = logged[even[actions[even] == action]]
             by_action[action] = max(np.quantile(own, _USUAL_QUANTILE), usual)
         return cls(strength, uncertainty, usual, by_action)
-
-    def to(self, kernel: PairKernel, device: torch.device) -> "Pessimism":
-        """`kernel` is its own, on that device."""
-        uncertainty, habit = (
-            self.uncertainty.to(kernel, device),
-            self.habit and self.habit.to(device),
-        )
-        return replace(moved_to(self, device), uncertainty=uncertainty, habit=habit)
 
     def __call__(self, points: Tensor) -> Tensor:
         """(m, A) penalties."""

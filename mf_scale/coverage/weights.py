@@ -9,7 +9,7 @@ from mf_scale.data.actions import ActionSet
 from mf_scale.data.labels import as_rows
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.devices import CPU, moved_to
 from mf_scale.runtime.sampling import pick_evenly, pick_rows
 
 _ROWS = 4096
@@ -37,7 +37,7 @@ def weights_of_pairs(
     ones and also suits densities. Its inputs are the action's region, that region's chance under
     the `habit`, and how far each lever is from its usual value there.
     """
-    habit, classes = habit and habit.to(CPU), pairs.classes.numpy(force=True)
+    habit, classes = moved_to(habit, CPU), pairs.classes.numpy(force=True)
     logged, in_region = torch.tensor(chances), torch.from_numpy(actions.in_region)
     settings = torch.from_numpy(as_rows(actions.labels)) if actions.levers else in_region[:, :0]
     settings = settings - settings.mean(0)

@@ -15,6 +15,7 @@ from mf_scale.fqi.iteration import FittedQ
 from mf_scale.model.function import KernelFunction, Stages
 from mf_scale.model.spec import ModelSpec
 from mf_scale.ridge.uncertainty import Uncertainty
+from mf_scale.runtime.devices import moved_to
 from mf_scale.storage import Tree
 from mf_scale.storage.records import Codec, from_tree, stored, to_tree
 
@@ -31,9 +32,7 @@ class Memory:
     uncertainty: Uncertainty
 
     def to(self, device: torch.device) -> "Memory":
-        function = self.function.to(device)
-        uncertainty = self.uncertainty.to(function.spec.kernel, device)
-        return Memory(self.filter.to(device), function, uncertainty)
+        return replace(moved_to(self, device), function=self.function.to(device))
 
     def values(self, beliefs: Tensor, stage: np.ndarray | None = None) -> Tensor:
         """(m, A) values of Q."""
@@ -88,7 +87,7 @@ def split_memory(fitted: FittedQ, summaries: Summaries) -> tuple[FittedQ, Memory
     if not (system.alone and system.plan.filter):
         return replace(fitted, system=replace(system, forecast=forecast)), None
     function, device = fitted.function(summaries), system.queries.device
-    memory = Memory(system.plan.filter.to(device), function, system.uncertainty(fitted.fit))
+    memory = Memory(moved_to(system.plan.filter, device), function, system.uncertainty(fitted.fit))
     tables: Iterable[Tensor] = [fitted.next_q]
     if stages := fitted.stages:
         each_stage = (slice(each, each + 1) for each in range(len(stages.intercepts)))

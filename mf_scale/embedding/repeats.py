@@ -9,8 +9,8 @@ from mf_scale.data.steps import ENOUGH_RUNS, Steps
 from mf_scale.embedding.agent_sample import column_scales
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.sampling import distinct, mix, pick_rows
+from mf_scale.runtime.transfers import send
 
 # A copy may have been rounded on export. These are the differences that count as none.
 _SAME_MOMENTS, _SHARE_OF_NOISE = 1e-5, 0.01
@@ -88,8 +88,10 @@ def _keys(summaries: Summaries, slack: float = 0.0) -> np.ndarray:
     tolerance = _SAME_MOMENTS + slack
     directions = rng.standard_normal((width, _PROJECTIONS)) / (tolerance * width**0.5)
     for rows in spans(count, max(_NUMBERS_AT_ONCE // width, 1)):
-        moments, _ = summaries.read(np.arange(rows.start, rows.stop), CPU, moments=True)
-        keys[rows] += moments.numpy() @ directions
+        moments, _ = summaries.read(
+            np.arange(rows.start, rows.stop), summaries.device, moments=True
+        )
+        keys[rows] += (moments @ send(directions, moments.device)).numpy(force=True)
     return keys
 
 

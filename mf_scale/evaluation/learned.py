@@ -33,7 +33,7 @@ from mf_scale.model.spec import Hyperparameters
 from mf_scale.policy.greedy import GreedyPolicy, Recalled
 from mf_scale.ridge.plan import plan_solver
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.devices import CPU, moved_to
 from mf_scale.runtime.options import is_auto
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage import Tree
@@ -133,7 +133,7 @@ class LearnedPolicy(Policy):
             system = prepare_backup(problem, summaries, originals, chosen, pessimism, plan)
             fitted = fit_q(system, warm_start=newton_targets)
             tracker = system.plan.filter if isinstance(system, AnchorSystem) else None
-            tracker = tracker and tracker.to(device)
+            tracker = tracker and moved_to(tracker, device)
             function = fitted.function(summaries)
             return _greedy(function, tracker, problem.labels, summaries, data), fitted.stop
 

@@ -95,12 +95,8 @@ class KernelFunction:
         )
 
     def to(self, device: torch.device) -> "KernelFunction":
-        spec = self.spec.to(device)
-        pessimism = self.pessimism and self.pessimism.to(spec.kernel, device)
-        moved = replace(
-            moved_to(self, device), stages=self.stages and moved_to(self.stages, device)
-        )
-        return replace(moved, spec=spec, pessimism=pessimism, backend="torch")
+        """The feature map goes to each batch's own device."""
+        return replace(moved_to(self, device), feature_map=self.feature_map, backend="torch")
 
     def __call__(
         self,

@@ -15,6 +15,7 @@ from mf_scale.kernels.stationary import Radial
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.runtime.devices import moved_to
+from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import stored
 
 _REACH, _LEAST_REACH = 100, 1e3  # In robust standard deviations, and in lengthscales.
@@ -51,7 +52,7 @@ class Scaling:
         return cls(centre, lengthscales, reach)
 
     def __call__(self, rows: Array) -> Tensor:
-        points = (to_floats(rows).to(self.centre.device) - self.centre).div_(self.lengthscales)
+        points = (send(to_floats(rows), self.centre.device) - self.centre).div_(self.lengthscales)
         if self.reach is None:
             return points
         # A CPU finds the extremes far quicker than it reins points in, but a GPU would wait for them.
@@ -72,8 +73,7 @@ class RowFunction:
     backend: str = "torch"
 
     def to(self, device: torch.device) -> "RowFunction":
-        scaling = moved_to(self.scaling, device)
-        return replace(moved_to(self, device), scaling=scaling, backend="torch")
+        return replace(moved_to(self, device), backend="torch")
 
     def mean_at(self, points: Tensor) -> Tensor:
         return self.intercept + self._evaluator.from_coupled(

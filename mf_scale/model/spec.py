@@ -17,6 +17,7 @@ from mf_scale.parallel.ranks import Ranks
 from mf_scale.ridge.factored import FactoredKernel
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.prepare import Regression
+from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import distinct
 from mf_scale.storage.records import stored
@@ -78,8 +79,7 @@ class ModelSpec:
         return self.points(errors) - self.points(0 * errors)
 
     def to(self, device: torch.device) -> "ModelSpec":
-        loadings = None if self.loadings is None else self.loadings.to(device)
-        return replace(self, view=self.view.to(device), loadings=loadings)
+        return moved_to(self, device)
 
     @cached_property
     def _lengthscales(self) -> Tensor:

@@ -26,6 +26,7 @@ from mf_scale.model.inputs import masks_of
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.runtime.blocks import joined
+from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.progress import Advance, ignore
 from mf_scale.storage.records import Codec, stored
 
@@ -142,7 +143,7 @@ class GreedyPolicy:
 
     def to(self, device: torch.device) -> "GreedyPolicy":
         function = self.function.to(device)
-        uncertainty = self.uncertainty and self.uncertainty.to(function.spec.kernel, device)
+        uncertainty = moved_to(self.uncertainty, device)
         memory = self.memory and self.memory.to(device)
         return replace(self, function=function, uncertainty=uncertainty, memory=memory)
 

@@ -16,6 +16,7 @@ from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import Nystrom
 from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import stored
@@ -49,11 +50,7 @@ class ErrorBars:
         self, kernel: PairKernel, support: Pairs, coefficients: Tensor, memory: Any
     ) -> "ErrorBars":
         """On the device of the fit that the arguments describe."""
-        if self.amplitudes.device == (device := coefficients.device):
-            return self
-        return ErrorBars(
-            self.uncertainty.to(kernel, device), self.noise, self.amplitudes.to(device)
-        )
+        return moved_to(self, coefficients.device)
 
 
 @stored(type="deferred")

@@ -1,6 +1,6 @@
 """The predictive deviation of a ridge regression, at a cost per query that does not grow with n."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -10,7 +10,6 @@ from mf_scale.ridge.basis import Basis
 from mf_scale.ridge.factored import FactoredKernel
 from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
 from mf_scale.runtime.blocks import joined, tile_rows
-from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.shrinking import Blocks
 from mf_scale.storage.records import stored
 
@@ -40,10 +39,6 @@ class Uncertainty:
         explains = basis.whitening @ (directions * (evidence / (evidence + 1)).sqrt())
         order = basis.centres.classes.argsort(stable=True)
         return cls(basis.kernel, *basis.centres.take(order), explains[order])
-
-    def to(self, kernel: PairKernel, device: torch.device) -> "Uncertainty":
-        """`kernel` is its own, on that device."""
-        return replace(moved_to(self, device), kernel=kernel)
 
     def at(self, queries: Pairs) -> Tensor:
         """(m,) standard deviations, in units of the process's amplitude."""

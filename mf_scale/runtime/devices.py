@@ -1,9 +1,10 @@
 """Where the arithmetic runs, and in what precision."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
+from operator import is_not
 from textwrap import shorten
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -64,6 +65,16 @@ def on_device_of(tensor: torch.Tensor) -> AbstractContextManager[Any]:
 
 
 def moved_to(record: Record, device: torch.device) -> Record:
-    """A copy of a dataclass, with its tensors on `device`."""
-    tensors = {k: v.to(device) for k, v in vars(record).items() if isinstance(v, torch.Tensor)}
-    return replace(record, **tensors)
+    """With the tensors of all its dataclasses, tuples and lists on `device`. The rest is shared."""
+    given: Any = record
+    if isinstance(given, torch.Tensor):
+        return cast(Record, given.to(device))
+    if isinstance(given, list | tuple):
+        parts = [moved_to(each, device) for each in given]
+        make: Any = getattr(given, "_make", type(given))
+        return make(parts) if any(map(is_not, parts, given)) else record
+    if not is_dataclass(type(given)):
+        return record
+    own = {each.name: getattr(given, each.name) for each in fields(given) if each.init}
+    moved = {k: new for k, old in own.items() if (new := moved_to(old, device)) is not old}
+    return replace(given, **moved) if moved else record

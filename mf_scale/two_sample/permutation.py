@@ -22,6 +22,7 @@ from mf_scale.kernels.stationary import RBF
 from mf_scale.runtime.devices import resolve_device
 from mf_scale.runtime.options import checked_seed, is_auto, whole_number
 from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.runtime.transfers import send
 from mf_scale.two_sample.discrepancy import discrepancy, from_feature_sums
 from mf_scale.two_sample.geometry import Geometry
 from mf_scale.two_sample.groups import Groups
@@ -171,12 +172,12 @@ class _Features:
                 dealt = np.diff(sizes.cumsum().clip(max=len(block)), prepend=0)
             else:
                 dealt = rng.multivariate_hypergeometric(sizes, len(block))
-                order = torch.as_tensor(rng.permutation(len(block)), device=block.device)
-                block = block.index_select(0, order)
+                block = block.index_select(0, send(rng.permutation(len(block)), block.device))
             sizes, used = sizes - dealt, np.flatnonzero(dealt)
             points = self.geometry.points(block)
-            waves[used] += self.embedder.sums(points, np.r_[0, dealt[used].cumsum()], None)
-            groups = torch.as_tensor(used.repeat(dealt[used]), device=block.device)
+            found = self.embedder.sums(points, np.r_[0, dealt[used].cumsum()], None)
+            waves.index_add_(0, send(used, block.device), found)
+            groups = send(used.repeat(dealt[used]), block.device)
             columns = *block.T.contiguous().double(), _radii(points, self.embedder)
             for total, marks, values in zip(counts, self.marks, columns, strict=True):
                 total += marks.counts(values, groups, len(sizes))
@@ -186,8 +187,9 @@ class _Features:
 
 def _radii(points: Tensor, embedder: FourierEmbedder) -> Tensor:
     """The distance from the centre shows a change in all spreads. Adding 1 keeps rounding relative."""
-    centre, scales = embedder.centre.to(points.device), embedder.kernel.lengthscale
-    return 1 + torch.linalg.vector_norm((points - centre) / centre.new_tensor(scales), dim=1)
+    scaling = embedder.centre, np.array(embedder.kernel.lengthscale)
+    centre, scales = (send(each, points.device) for each in scaling)
+    return 1 + torch.linalg.vector_norm((points - centre) / scales, dim=1)
 
 
 def _scores(

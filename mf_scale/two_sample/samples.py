@@ -17,6 +17,7 @@ from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.transfers import send
 from mf_scale.two_sample.cells import MISSING, as_cells
 
 _PILOT_ROWS, _NUMBERS_AT_ONCE = 4096, 2**20
@@ -119,7 +120,7 @@ def _rounded(dtype: torch.dtype, is_chosen: Tensor, block: Tensor) -> Tensor:
 
 def _blocks(rows: Array, device: torch.device) -> Iterator[Tensor]:
     for span in spans(len(rows), max(_NUMBERS_AT_ONCE // rows.shape[1], 1)):
-        yield to_floats(mapped.read(rows, span)).to(device)
+        yield send(to_floats(mapped.read(rows, span)), device)
 
 
 def _has_labels(rows: Array) -> np.ndarray:

@@ -3,6 +3,7 @@
 import json
 import warnings
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,6 +16,9 @@ from mf_scale.backends.products import choose as products
 from mf_scale.backends.products.choose import BACKENDS, Shape, checked, choose_backend
 from mf_scale.backends.sums import choose as features
 from mf_scale.cli import main
+from mf_scale.dynamics.learning import learn
+from mf_scale.dynamics.learning.em import ChainFit
+from mf_scale.dynamics.model.chains import Chains
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.errors import report_fallback
 from mf_scale.kernels.base import KERNELS
@@ -24,6 +28,7 @@ from mf_scale.ridge.plan import SolverPlan
 from mf_scale.ridge.solvers.krylov import Krylov
 from mf_scale.runtime.transfers import send
 from tests import alarms, oracle, samples
+from tests.dynamics import walks
 from tests.fake_gpu import CUDA, FakeGpu
 from tests.precision import only_float64_products
 from tests.shards import shorten_long_logs
@@ -103,6 +108,26 @@ def test_fitted_dynamics_give_the_cpus_answer():
     assert (model.settings_["view"], model.summary()["engine"]["backend"]) == ("latent", "keops")
     assert_same_q(model, other)
     assert_array_equal(model.decide(PROBES).action, other.predict(PROBES))
+
+
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_the_pass_over_a_long_logs_states_runs_on_the_gpu(hidden):
+    """Single steps are taken as they were seen, and with a hidden cause they are smoothed."""
+    rng = np.random.default_rng(0)
+    before, shocks = rng.normal(size=(2, 120, 2))
+    log = walks.observed(
+        before, 0.8 * before + shocks, rng.integers(2, size=120), before[:, 0], 0.3
+    )
+    chains = Chains.of(log, torch.ones(120).bool(), torch.ones(120, 2).double())
+    guess = torch.tensor(rng.normal(size=(120, hidden)))
+    parts = [chains.take(rows) for rows in torch.arange(120).chunk(2)]
+    first = ChainFit.first(parts[0], 0, walks.even_noise(log.noise), guess).improved(1)
+    with patch.object(learn, "with_weights", wraps=learn.with_weights) as solves:
+        found, expected = (
+            learn._last_pass(first, parts, torch.device(k))[2] for k in ("cuda", "cpu")
+        )
+    assert solves.call_args_list[0].args[1].is_cuda
+    assert_allclose(found, expected, atol=1e-8)
 
 
 @pytest.mark.parametrize(

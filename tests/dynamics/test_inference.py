@@ -123,8 +123,8 @@ def test_the_banded_posterior_is_the_dense_one(count, width, keep):
     )
     covariance = np.linalg.inv(precision)
     assert_allclose(found.means.flatten(), covariance @ pulls, atol=1e-9)
-    assert_allclose(found.covariances, blocks(covariance), atol=1e-4)
-    assert_allclose(found.cross, blocks(covariance, right=1), atol=1e-4)
+    assert_allclose(found.covariances, blocks(covariance), atol=1e-9)
+    assert_allclose(found.cross, blocks(covariance, right=1), atol=1e-9)
     assert found.log_determinant == pytest.approx(np.linalg.slogdet(precision)[1])
 
 

@@ -30,7 +30,7 @@ from mf_scale.dynamics.model.observed import Observed
 from mf_scale.dynamics.model.state_space import StateSpace
 from mf_scale.embedding.views.base import MOST_SAMPLED
 from mf_scale.ridge.evidence import LEAST_VARIANCE
-from mf_scale.runtime.devices import CPU
+from mf_scale.runtime.devices import CPU, moved_to
 
 _STRETCH = 32  # A long log is sampled in runs of so many rows.
 _ROUNDS = 3
@@ -57,7 +57,7 @@ def learn(
 ) -> Iterator[Learned]:
     """The best model, and then its rivals, which are fitted on demand.
 
-    Only the last pass's Gram matrices are summed on `device`.
+    The passes over a long log's rows run on `device`. A sample is too small to gain from one.
     """
     rng, rows = np.random.default_rng([seed, 14]), chains.at.argsort()
     if is_long := len(chains) > MOST_SAMPLED:
@@ -102,10 +102,11 @@ def learn(
 
 
 def _last_pass(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finished:
-    return (_as_seen if fit.is_independent else _on_all_rows)(fit, parts, device)
+    fit, parts = moved_to((fit, parts), device if len(parts) > 1 else CPU)
+    return moved_to((_as_seen if fit.is_independent else _on_all_rows)(fit, parts), CPU)
 
 
-def _as_seen(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finished:
+def _as_seen(fit: ChainFit, parts: list[Chains]) -> _Finished:
     """Plain regressions on the logged coordinates, with targets that are corrected for their noise."""
     model, features, logs = fit.model, fit.model.dynamics.features, []
     grams = moments = squares = fit.path.means.new_zeros(())
@@ -113,7 +114,7 @@ def _as_seen(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finis
         near, biases = corrected(model, chains)
         weights = chains.log.weighed(near.weights)
         design = features(near.rows.before, near.rows.taken)
-        grams = grams + weighted_grams(design.to(device), weights)
+        grams = grams + weighted_grams(design, weights)
         moments = moments + (weights * (model.dynamics.targets(near.rows) - biases)).T @ design
         counts = chains.log.weighed((weights > 0).to(weights))
         squares = squares + torch.stack([(weights * near.errors**2).sum(0), counts.sum(0)])
@@ -130,7 +131,7 @@ def _as_seen(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finis
     return model, log, torch.cat(scores)
 
 
-def _on_all_rows(fit: ChainFit, parts: list[Chains], device: torch.device) -> _Finished:
+def _on_all_rows(fit: ChainFit, parts: list[Chains]) -> _Finished:
     """One pass. Each part adds its normal equations, which are solved whenever the rows have doubled."""
     model, hidden, logs, scores = fit.model, fit.layout.hidden, list[Observed](), []
     grams = information = moments = fit.path.means.new_zeros(())
@@ -139,7 +140,7 @@ def _on_all_rows(fit: ChainFit, parts: list[Chains], device: torch.device) -> _F
         for _ in range(2 if logs and hidden else 1):
             path = smooth(model, chains, path.means, refits=False).path
         found = Residuals.of(model, chains, path)
-        sums = Sums.of(model, chains, found, device)
+        sums = Sums.of(model, chains, found)
         left, right = sums.equations(model)
         grams, information, moments = grams + sums.grams, information + left, moments + right
         if count == len(parts) or count.bit_count() == 1:

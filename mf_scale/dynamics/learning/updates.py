@@ -16,7 +16,6 @@ from mf_scale.dynamics.model.state_space import Linearised, StateSpace
 from mf_scale.ridge.algebra import identity
 from mf_scale.ridge.evidence import Posterior, maximise_evidence, precision_factor, weights_of
 from mf_scale.runtime.blocks import spans
-from mf_scale.runtime.devices import CPU, moved_to
 
 _LEAST_RESOLVED = 0.55  # With less, a step of the weights could overshoot by more than its length.
 DAMPING = 0.05  # No error counts as less resolved than this.
@@ -79,10 +78,7 @@ class Sums:
     features: Features
 
     @classmethod
-    def of(
-        cls, model: StateSpace, chains: Chains, found: Residuals, device: torch.device = CPU
-    ) -> "Sums":
-        """Only the Gram matrices are summed on `device`."""
+    def of(cls, model: StateSpace, chains: Chains, found: Residuals) -> "Sums":
         near, features, d = found.near, model.dynamics.features, model.dynamics.layout.moving
         near = near._replace(weights=chains.log.weighed(near.weights))
         rows, (raw, *moved) = near.rows, near.raws
@@ -98,14 +94,14 @@ class Sums:
         explained = (near.surprises @ model.on_sample).square() * found.near.weights[:, d]
         certain = resolved.clone()
         certain[d] /= 1 + explained.mean()
-        grams = _grams(features, raw, own[:, :, 0], near.weights, device)
+        grams = weighted_grams(features.of(raw, own[:, :, 0]), near.weights)
         # One random error for each of a few rows is enough, as the spreads only set the step's length.
         few = slice(None, None, _THINNING)
         signs = raw.new_tensor(np.random.default_rng(0).choice([-1.0, 1.0], (len(raw[few]), 1, d)))
         errors = (torch.linalg.cholesky_ex(found.covariances[few])[0] * signs).sum(2) / SHIFT
         slopes = torch.stack([each[few] - raw[few] for each in moved], dim=2)
         blur = (slopes * errors[:, None]).sum(2)
-        spreads = _grams(features, blur, own[few, :, 0], _THINNING * near.weights[few], device)
+        spreads = weighted_grams(features.of(blur, own[few, :, 0]), _THINNING * near.weights[few])
         lasting = torch.full_like(resolved, 1 - float(chains.is_first.double().mean()))
         # Nothing pins down a hidden cause's slow changes.
         lasting[model.dynamics.layout.seen : d] = 0
@@ -146,20 +142,13 @@ class Sums:
         return slow.mul_(self.lasting[:, None, None])
 
 
-def _grams(
-    features: Features, raw: Tensor, own: Tensor, weights: Tensor, device: torch.device
-) -> Tensor:
-    design = moved_to(features, device).of(raw.to(device), own.to(device))
-    return weighted_grams(design, weights)
-
-
 def weighted_grams(design: Tensor, weights: Tensor) -> Tensor:
-    """One for each column of `weights`. They are summed on the design's device, and given on the CPU."""
-    weights, width = weights.T.to(design.device).contiguous()[:, None], design.shape[1]
+    """One for each column of `weights`."""
+    weights, width = weights.T.contiguous()[:, None], design.shape[1]
     lower = design.new_zeros(len(weights), width, width)
     for rows in spans(width, 32):  # One triangle is half the work.
         lower[:, rows, : rows.stop] = (design.T[rows] * weights) @ design[:, : rows.stop]
-    return (lower.tril() + lower.tril(-1).mT).cpu()
+    return lower.tril() + lower.tril(-1).mT
 
 
 def with_weights(

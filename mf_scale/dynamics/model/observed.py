@@ -91,7 +91,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Observed:
-    """The rows are distinct, and all tensors are on the CPU.
+    """The rows are distinct.
 
     Attributes:
         before, after: coordinates or states. After a terminal transition they stay as they were.

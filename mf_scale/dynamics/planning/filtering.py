@@ -14,7 +14,6 @@ from mf_scale.dynamics.model.state_space import StateSpace
 from mf_scale.dynamics.planning.geometry import Metric
 from mf_scale.dynamics.planning.quota import Quota
 from mf_scale.ridge.algebra import whitening
-from mf_scale.runtime.devices import moved_to
 from mf_scale.storage.records import stored
 
 _SHIFT = 0.1
@@ -106,13 +105,6 @@ class Filter:
     def bonuses(self, beliefs: Tensor) -> Tensor | float:
         """What the debts add to each action's Q."""
         return self.quota.bonuses(beliefs[:, self._tracked :]) if self.quota else 0.0
-
-    def to(self, device: torch.device) -> "Filter":
-        parts = {
-            name: moved_to(getattr(self, name), device)
-            for name in ("steps", "variance", "noise", "metric")
-        }
-        return replace(moved_to(self, device), quota=self.quota and self.quota.to(device), **parts)
 
     def _predicted(
         self, states: Tensor, covariances: Tensor, action: Tensor

@@ -5,13 +5,11 @@ action's cost. The log cannot tell it from the true model until the action is st
 episode owes such actions as often as the operator took them, and a debt raises the action's value.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from mf_scale.dynamics.model.behaviour import LoggingPolicy
-from mf_scale.runtime.devices import moved_to
 from mf_scale.storage.records import stored
 
 _MOST_CREDIT, _GRACE, _MOST_DEBT = 1.0, 0.5, 2.0  # In actions.
@@ -55,7 +53,3 @@ class Quota:
     def bonuses(self, debts: Tensor) -> Tensor:
         """(m, A) what the debts add to Q."""
         return self.price * (debts - _GRACE).relu() @ self.regions.T
-
-    def to(self, device: torch.device) -> "Quota":
-        softmax = moved_to(self.operator.softmax, device)
-        return replace(moved_to(self, device), operator=replace(self.operator, softmax=softmax))
