@@ -5,12 +5,12 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from bench import contest, disk, embedding, ranks, scaling, solvers, tables
+from bench import cold, contest, disk, embedding, ranks, scaling, solvers, tables
 from bench.common import print_hardware
 from bench.contest import Case
 from bench.peers import PEERS
 
-PARTS = ("peers", "embedding", "solvers", "scaling", "disk", "generator", "tables", "ranks")
+PARTS = ("peers", "embedding", "solvers", "scaling", "disk", "generator", "tables", "ranks", "cold")
 
 
 def run(parts, peers, folder, quick):
@@ -43,6 +43,9 @@ def run(parts, peers, folder, quick):
         tables.report(*((10**4, "2GiB", orders[2:]) if quick else (5 * 10**7, "2GiB", orders)))
     if "ranks" in parts:
         ranks.report(*(((300, 10), (600, 20)) if quick else ((40_000, 1000), (120_000, 1000))))
+        ranks.report_long([(300, 10)] if quick else [(1_500_000, 32)])
+    if "cold" in parts:
+        cold.report(200 if quick else 2000)
     return is_as_good
 
 

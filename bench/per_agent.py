@@ -124,6 +124,7 @@ def cases(kinds=BUILT_IN, seeds=SEEDS):
 def cost(sizes=(10**6, 10**7, 10**8), steps=1000, decided=10**6):
     """The log is read from disk. It repeats 200 agents of each step, which does not change the work."""
     small, rows = Charging().sample(steps, AGENTS), []
+    capped = mf.MeanFieldControl(0.9, {1: 1, 2: 2}, 0.5).fit(small)  # This also loads all code.
     arrays = (
         small.states.values,
         small.actions.astype(np.int8),
@@ -148,7 +149,6 @@ def cost(sizes=(10**6, 10**7, 10**8), steps=1000, decided=10**6):
             ]
         )
     print_table(["Agent rows", "Reading them, s", "Whole fit, s", "Peak MiB"], rows)
-    capped = mf.MeanFieldControl(0.9, {1: 1, 2: 2}, 0.5).fit(small)
     agents = Charging().sample(1, decided, length=1).states
     embedding = mf.MeanEmbedding().fit(small.states)
     work = embedding.transform, model.predict, capped.predict
@@ -159,12 +159,21 @@ def cost(sizes=(10**6, 10**7, 10**8), steps=1000, decided=10**6):
     )
 
 
+def small_logs(kinds=BUILT_IN + OTHERS):
+    def seconds(env):
+        fit = partial(mf.MeanFieldControl(env.gamma).fit, env.sample(STEPS, AGENTS, SEEDS[0]))
+        return f"{best_times({'fit': fit}, 2)['fit']:.1f}"
+
+    table({"Seconds": seconds}, kinds)
+
+
 def main():
     tables = {
         "rivals": rivals,
         "cases": cases,
         "others": partial(rivals, OTHERS, SEEDS[:3]),
         "cost": cost,
+        "small": small_logs,
     }
     warnings.simplefilter("ignore", mf.DataWarning)
     run_tables(tables, __doc__)

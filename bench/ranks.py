@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -74,6 +76,19 @@ def report(small, large):
     header = ["n", "N", "Ranks", "Centres", "Seconds", "Speed-up", "With start-up"]
     print_table([*header, "Bytes a step", "Difference in Q"], rows)
     _compare(*runs[0], *runs[3])
+
+
+def report_long(sizes):
+    """Two cores may not do twice the work of one, so two whole jobs also run side by side."""
+    rows = []
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+            write_shards(Path(folder), *size)
+            one, two = (launch(folder, *size, ranks)[1]["fit"] for ranks in (1, 2))
+            both = [run["fit"] for _, run in pool.map(partial(launch, folder, *size), (1, 1))]
+        ratios = one / two, 2 * one / np.mean(both)
+        rows.append([*size, f"{one:.0f}", f"{two:.0f}", *(f"{each:.2f}" for each in ratios)])
+    print_table(["n", "N", "One rank, s", "Two ranks, s", "Speed-up", "The machine's most"], rows)
 
 
 def _compare(known, timed, job, run):

@@ -8,7 +8,7 @@ from bench.engine import limits, regression, sets, two_sample
 
 TABLES = {
     "real": regression.real_data,
-    "falkon": regression.against_falkon,
+    "peers": regression.against_peers,
     "peak": limits.share_of_peak,
     "disk": limits.from_disk,
     "preconditioners": regression.preconditioners,

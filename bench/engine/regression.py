@@ -1,7 +1,10 @@
-"""`KernelRidge` beside scikit-learn and Falkon, and the preconditioner of its exact solver."""
+"""`KernelRidge` beside scikit-learn, Falkon and EigenPro, and the preconditioner of its exact solver."""
 
+import io
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
@@ -91,32 +94,62 @@ def smooth(rows, width, seed):
     return x, (clean + 0.1 * rng.standard_normal(rows)).astype(np.float32), clean
 
 
+def _ours(x, y, lengthscale, centres, ridge, device):
+    kernel = {"name": "rbf", "lengthscale": lengthscale}
+    model = mf.KernelRidge(kernel, ridge, False, centers=centres, device=device)
+    model.fit(x[: 2**17], y[: 2**17])  # This compiles the loop, which is then kept on disk.
+    return partial(model.fit, x, y), model.predict
+
+
+def _falkon(steps, x, y, lengthscale, centres, ridge, device):
+    import falkon
+
+    on_cpu = {"use_cpu": True, "keops_active": "no", "max_cpu_mem": 2**25}
+    options = falkon.FalkonOptions(**on_cpu if device == "cpu" else {})
+    kernel = falkon.kernels.GaussianKernel(lengthscale, options)
+    model = falkon.Falkon(kernel, ridge, centres, maxiter=steps, seed=0, options=options)
+    fit = partial(model.fit, *map(torch.from_numpy, (x, y[:, None])))
+    return fit, lambda new: model.predict(torch.from_numpy(new))
+
+
+def _eigenpro(x, y, lengthscale, centres, _ridge, device):
+    """One epoch. It has no ridge, and projects onto the centres after so many times their rows."""
+    from eigenpro import kernels, solver
+    from eigenpro.models.sharded_kernel_machine import create_sharded_kernel_machine
+    from eigenpro.utils.device import Device
+
+    x, y = map(torch.from_numpy, (x, y[:, None]))
+    kernel, where = partial(kernels.gaussian, bandwidth=lengthscale), Device([torch.device(device)])
+    shared = {"dtype": torch.float32, "tmp_centers_coeff": 4}
+    model = create_sharded_kernel_machine(x[:centres], 1, kernel, where, **shared)
+    sizes = {"n_model_pcd_nyst_samples": centres, "n_data_pcd_nyst_samples": 2000}
+
+    def fit():
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            solver.fit(model, x, y, x[:100], y[:100], where, kernel=kernel, **shared, **sizes)
+
+    return fit, lambda new: model.forward(torch.from_numpy(new), train=False)
+
+
+LIBRARIES = {"mf_scale": _ours}
+if find_spec("falkon"):  # Its default is 20 steps.
+    LIBRARIES |= {f"Falkon, {steps} steps": partial(_falkon, steps) for steps in (20, 10, 5)}
+if find_spec("eigenpro"):
+    LIBRARIES["EigenPro"] = _eigenpro
+
+
 def one_large_fit(library, rows, width, centres, ridge, device="cpu"):
     (x, y, _), (new, _, clean) = smooth(rows, width, 1), smooth(10_000, width, 2)
-    lengthscale = width**0.5
-    if library == "mf_scale":
-        kernel = {"name": "rbf", "lengthscale": lengthscale}
-        model = mf.KernelRidge(kernel, ridge, False, centers=centres, device=device)
-        model.fit(x[: 2**17], y[: 2**17])  # This compiles the loop, which is then kept on disk.
-    else:
-        import falkon
-
-        on_cpu = {"use_cpu": True, "keops_active": "no", "max_cpu_mem": 2**25}
-        options = falkon.FalkonOptions(**on_cpu if device == "cpu" else {})
-        kernel = falkon.kernels.GaussianKernel(lengthscale, options)
-        model = falkon.Falkon(kernel, ridge, centres, maxiter=library, seed=0, options=options)
-        x, y, new = map(torch.from_numpy, (x, y[:, None], new))
-    seconds, mebibytes = measured(partial(model.fit, x, y))
-    return seconds, mebibytes, rms(np.ravel(model.predict(new)) - clean)
+    fit, predict = LIBRARIES[library](x, y, width**0.5, centres, ridge, device)
+    return *measured(fit), rms(np.ravel(predict(new)) - clean)
 
 
-def against_falkon(rows=10**6, cases=((10, 2000, 1e-7), (28, 1000, 1e-6), (90, 1000, 1e-6))):
-    """Falkon runs with its default of 20 steps, and with fewer."""
+def against_peers(rows=10**6, cases=((10, 2000, 1e-7), (28, 1000, 1e-6), (90, 1000, 1e-6))):
+    """Those that are installed."""
     table = []
     for case in cases:
-        found = {each: apart(one_large_fit, each, rows, *case) for each in ("mf_scale", 20, 10, 5)}
-        for library, (seconds, mebibytes, error) in found.items():
-            name = library if library == "mf_scale" else f"Falkon, {library} steps"
+        found = {each: apart(one_large_fit, each, rows, *case) for each in LIBRARIES}
+        for name, (seconds, mebibytes, error) in found.items():
             ratio = seconds / found["mf_scale"][0]
             table.append(
                 [*case, name, f"{seconds:.1f}", f"{ratio:.1f}", f"{mebibytes:.0f}", f"{error:.4f}"]

@@ -4,14 +4,13 @@ import math
 import os
 import sys
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 import torch
 
 import mf_scale as mf
 from bench.common import best_times, print_row
-from bench.engine.regression import one_large_fit
+from bench.engine.regression import LIBRARIES, one_large_fit
 from mf_scale.backends.products.choose import BACKENDS, Shape, product_fault
 from mf_scale.backends.products.products_torch import TiledProduct, _with_norms
 from mf_scale.backends.setup.checks import Unavailable
@@ -245,10 +244,9 @@ def regression(device):
     """`KernelRidge` from the host's memory, beside Falkon if that is installed."""
     header("Rows", "Library", "Seconds", "Error")
     for rows in sized(device, (10**6, 10**8), (200,)):
-        for library in ["mf_scale", *[10, 20] * bool(find_spec("falkon"))]:
+        for name in (each for each in LIBRARIES if each == "mf_scale" or "10 steps" in each):
             centres = sized(device, 2000, 20)
-            seconds, _, error = one_large_fit(library, rows, 10, centres, 1e-7, device.type)
-            name = library if library == "mf_scale" else f"Falkon, {library} steps"
+            seconds, _, error = one_large_fit(name, rows, 10, centres, 1e-7, device.type)
             print_row([f"{rows:,}", name, f"{seconds:.1f}", f"{error:.4f}"])
 
 
