@@ -167,7 +167,7 @@ def read_batch(
 
 def _require_fitted_columns(arguments: dict[str, Any], schema: "Schema") -> None:
     """Refuse flags that leave out a state or context column that the policy was fitted on."""
-    from mf_scale.tables.names import listed
+    from mf_scale.runtime.text import listed
 
     for flag, fitted in (("state", schema.layout.state), ("context", schema.layout.context)):
         given = set(map(folded, arguments.get(flag, fitted)))

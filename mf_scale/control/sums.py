@@ -1,7 +1,6 @@
 """The pass over the agents. Each step is reduced to a few small matrices."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import astuple
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -23,8 +22,6 @@ from mf_scale.storage.records import stored
 
 _MOST_STEPS, _READ_AHEAD = 256, 8
 _CELLS = 2**17  # In a CPU's block. It is fixed, so that memory cannot change the rounding.
-
-Arrays = tuple[np.ndarray, ...]
 
 
 @stored()
@@ -83,7 +80,7 @@ def sum_steps(
     """Those of the sorted `steps`, some at a time and on the CPU."""
     actions, width, device = len(data.labels), features.width, budget.device
     most_steps = min(_MOST_STEPS, budget.block_rows(4 * step_bytes(width, actions)))
-    most_rows, at_once = _CELLS // (features.columns + 1), most_steps
+    most_rows, at_once = _CELLS // (features.columns + 1), max(most_steps, torch.get_num_threads())
     if device != CPU:
         most_rows, at_once = min(budget.block_rows(64 * width), 8 * most_rows), _READ_AHEAD
     for own in (steps[span] for span in spans(len(steps), most_steps)):
@@ -124,10 +121,19 @@ class _Groups(NamedTuple):
     squared_weights: np.ndarray
 
 
+class _Agents(NamedTuple):
+    """The arguments of `NumbaGrams`."""
+
+    states: np.ndarray
+    rewards: np.ndarray
+    weights: np.ndarray
+    order: np.ndarray
+    offsets: np.ndarray
+
+
 def _read(
     data: AgentTransitions, steps: np.ndarray, units: RewardUnits, block: slice
-) -> tuple[_Groups, Arrays]:
-    """Also gives the arguments of `NumbaGrams`."""
+) -> tuple[_Groups, _Agents]:
     rows = data.read(block)
     states, leaves = np.stack([rows.states, rows.next_states], dtype=np.float64), ~rows.stays
     states[1, leaves] = states[0, leaves]
@@ -137,23 +143,23 @@ def _read(
     sizes = np.bincount(numbers)
     order = numbers.astype(np.int16).argsort(kind="stable")  # That dtype is sorted by radix.
     squares = np.bincount(places, np.square(rows.weights) * ~leaves, len(steps))
-    agents = states, rewards, rows.weights, order, np.r_[0, sizes[sizes > 0].cumsum()]
+    agents = _Agents(states, rewards, rows.weights, order, np.r_[0, sizes[sizes > 0].cumsum()])
     return _Groups(np.flatnonzero(sizes), squares), agents
 
 
 def _grams(
     features: AgentFeatures,
-    read: Callable[[slice], tuple[_Groups, Arrays]],
+    read: Callable[[slice], tuple[_Groups, _Agents]],
     blocks: list[slice],
     device: torch.device,
 ) -> Iterable[tuple[_Groups, Tensor]]:
     """Each block's groups, and what `NumbaGrams` gives for them."""
     if device != CPU:
         features, found = moved_to(features, device), in_parallel(read, blocks)
-        return ((groups, _torch_grams(features, *agents)) for groups, agents in found)
+        return ((groups, _torch_grams(features, agents)) for groups, agents in found)
     from mf_scale.backends.sums.grams_numba import NumbaGrams  # Slow to load.
 
-    grams = NumbaGrams(*map(to_numpy, astuple(features)))
+    grams = NumbaGrams(**{name: to_numpy(each) for name, each in vars(features).items()})
 
     def multiply(block: slice) -> tuple[_Groups, Tensor]:
         groups, agents = read(block)
@@ -162,13 +168,15 @@ def _grams(
     return in_parallel(multiply, blocks)
 
 
-def _torch_grams(features: AgentFeatures, *agents: np.ndarray) -> Tensor:
+def _torch_grams(features: AgentFeatures, agents: _Agents) -> Tensor:
     states, rewards, weights, order = (send(each, features.centre.device) for each in agents[:-1])
     table = features(states[:, order].flatten(0, 1)).unflatten(0, (2, -1))
     table[1, :, 0] = rewards[order]
     table *= weights[order, None].sqrt()
     left, right = table[[0, 0, 1]].mT, table[[0, 1, 1]]
-    return torch.stack([left[..., a:b] @ right[:, a:b] for a, b in pairwise(agents[-1].tolist())])
+    return torch.stack(
+        [left[..., a:b] @ right[:, a:b] for a, b in pairwise(agents.offsets.tolist())]
+    )
 
 
 class _Totals:

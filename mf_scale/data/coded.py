@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from mf_scale.data.schema import Column, features
+from mf_scale.errors import DataWarning, warn
 from mf_scale.runtime import mapped
+from mf_scale.runtime.text import listed
 
 Columns = tuple[Column, ...]
 
@@ -50,7 +52,7 @@ class Coded:
     def _expand(self, cells: np.ndarray) -> np.ndarray:
         if self._is_plain:
             return cells
-        result, first = np.zeros((len(cells), self.shape[1]), cells.dtype), 0
+        result, first = np.zeros((len(cells), self.shape[1]), np.result_type(cells, np.float32)), 0
         for position, found, wanted in zip(self.positions, self.found, self._wanted, strict=True):
             values, own = cells[:, position], result[:, first : first + len(wanted.features)]
             first += own.shape[1]
@@ -65,3 +67,19 @@ class Coded:
             hot = recoded[np.where(is_missing, -1, values).astype(np.intp)]
             own[hot >= 0, hot[hot >= 0]] = 1
         return result
+
+
+def warn_of_unseen(found: Columns, fitted: Columns) -> None:
+    for new, old in zip(found, fitted, strict=True):
+        if unseen := sorted(set(new.levels or ()) - set(old.levels or ())):
+            warn(
+                f"column {old.name!r} has categories that the fit never saw: {listed(unseen)}. "
+                "They count as none of the known ones.",
+                DataWarning,
+            )
+        if new.has_missing and not old.has_missing:
+            fill = f"{old.fill:.6g}, a typical value" if old.levels is None else "no known category"
+            warn(
+                f"column {old.name!r} has missing cells, which the fit never saw. They count as {fill}.",
+                DataWarning,
+            )

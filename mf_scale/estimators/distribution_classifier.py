@@ -22,6 +22,7 @@ from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.probabilities import platt_scaling
 from mf_scale.runtime.options import is_word, positive_number
 from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.storage.files import PathLike
 from mf_scale.storage.records import stored
 
 _MOST_CLASSES = 256
@@ -88,6 +89,12 @@ class DistributionClassifier(ClassifierMixin, SetModel):
         if self.by is not None and self._ready().classes.dtype.kind == "U":
             y = to_numpy(y).astype(str)  # A file with only the labels 10 and 11 gives numbers.
         return super().score(X, to_numpy(y), None if weights is None else to_numpy(weights))
+
+    def export(self, path: PathLike) -> None:
+        """Write the model as an ONNX graph of the classes' probabilities, which runs without torch."""
+        from mf_scale.model.graphs import export_sets  # It needs packages that are optional.
+
+        export_sets(self._ready().function, None, self.classes_.tolist(), path)
 
     def _logits(self, query: Query) -> Tensor:
         return self.fitted_.function(query.batches, self.memory)

@@ -17,6 +17,7 @@ from mf_scale.ridge.fit import FittedTargets
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.blocks import joined
 from mf_scale.runtime.shrinking import explaining_exhaustion
+from mf_scale.storage.files import PathLike
 from mf_scale.storage.records import stored
 
 
@@ -57,26 +58,37 @@ class DistributionRidge(MultiOutputMixin, Regressor, SetModel):
         Returns:
             The predictions, and with `return_std` the standard deviation of a new target about each.
         """
-        query, (function, bars) = self._query(populations, context), self.fitted_
+        query, function = self._query(populations, context), self.fitted_.function
         if not return_std:
             results = [function(query.batches, self.memory)]
-        elif bars is None:
+        elif (bars := self._bars()) is None:
             raise InputError("this model was saved without error bars; fit it again.")
         else:
-            support = Pairs.of(function.points)
-            bars = bars.ready(function.spec.kernel, support, function.coefficients, self.memory)
             blocks = (
-                (function.at(each), torch.outer(bars.at(Pairs.of(each)), bars.amplitudes))
+                (mean := function.at(each), bars.calibrated(each, mean - function.intercept))
                 for each in function.inputs(query.batches, self.memory)
             )
             results = [joined(each) for each in zip(*blocks, strict=True)]
         is_flat = isinstance(function.intercept, float)
-        mean, *rest = (query.answer(each[:, 0] if is_flat else each) for each in results)
-        return (mean, rest[0]) if rest else mean
+        answers = tuple(query.answer(each[:, 0] if is_flat else each) for each in results)
+        return answers if return_std else answers[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R^2 of the predictions for the populations `X`."""
         return super().score(*self._labelled(X, y, sample_weight))
+
+    def export(self, path: PathLike) -> None:
+        """Write the model and its error bars as an ONNX graph, which runs without torch."""
+        from mf_scale.model.graphs import export_sets  # It needs packages that are optional.
+
+        export_sets(self._ready().function, self._bars(), None, path)
+
+    def _bars(self) -> ErrorBars | None:
+        function, bars = self.fitted_
+        support = Pairs.of(function.points)
+        return bars and bars.ready(
+            function.spec.kernel, support, function.coefficients, self.memory
+        )
 
     def _targets(
         self, y: Any, sample_weight: Any, count: int

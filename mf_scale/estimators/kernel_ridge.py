@@ -1,6 +1,5 @@
 """The regression on plain data: from a row of numbers to one or more targets."""
 
-import math
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, replace
@@ -9,19 +8,19 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
-from scipy.sparse import issparse
 from sklearn.base import MultiOutputMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import validate_data
 from torch import Tensor
 
 from mf_scale.config import Config
-from mf_scale.data.arrays import Array, as_numbers, like, require_finite, require_plain, to_numpy
-from mf_scale.data.names import Names, are_default, names_of, without_index
+from mf_scale.data.arrays import Array, like, to_numpy
+from mf_scale.data.names import Names
 from mf_scale.data.outliers import refuse_far_values
+from mf_scale.data.row_schema import RowSchema
 from mf_scale.data.targets import Targets
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.estimators.base import Regressor, RidgeModel
+from mf_scale.estimators.row_input import Rows, rows_to_fit, rows_to_predict
 from mf_scale.estimators.stages import fit_checkpoint
 from mf_scale.kernels.description import require_describable
 from mf_scale.kernels.general import General, is_gpytorch
@@ -46,7 +45,7 @@ from mf_scale.runtime.options import checked_flag, is_auto
 from mf_scale.runtime.shrinking import explaining_exhaustion
 from mf_scale.storage import Tree
 from mf_scale.storage.files import PathLike
-from mf_scale.storage.records import stored
+from mf_scale.storage.records import stored, to_tree
 from mf_scale.storage.trees import digest
 from mf_scale.tuning.rows import RowSample, TunedRows, tune_rows, tuning_bytes
 
@@ -60,6 +59,7 @@ class FittedRows(NamedTuple):
     bars: ErrorBars | DeferredBars
     is_flat: bool
     names: Names
+    schema: RowSchema | None = None
 
     def to(self, device: torch.device) -> "FittedRows":
         return self._replace(function=self.function.to(device))
@@ -118,6 +118,8 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
     ) -> Self:
         """Learn (n,) or (n, c) targets from (n, d) rows. A row of weight 2 counts as two rows.
 
+        Cells may be missing, and a DataFrame may hold text, categories and dates.
+
         Finished work goes to the folder `checkpoint`, from which the same call resumes. With
         `distributed` or a checkpoint, all ranks of a process group make the call and share the work.
 
@@ -131,15 +133,21 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             if y is None:
                 raise InputError("KernelRidge requires y to be passed, but the target y is None.")
             self.__dict__.pop("fitted_", None)  # The checks below record the new columns.
-            rows = self._checked(X, reset=True)
-            targets = Targets.of(y, sample_weight, len(rows), "row")
+            rows = rows_to_fit(self, X)
+            if is_gpytorch(self.kernel) and not isinstance(rows.features, np.ndarray):
+                raise InputError(
+                    "a gpytorch kernel acts on the raw columns, but X has text, dates or missing "
+                    "cells; give numbers, or leave the kernel out."
+                )
+            targets = Targets.of(y, sample_weight, len(rows.cells), "row")
             if not config.keeps_outliers:
                 targets.screen("row {}".format)
             with Job.open(partial(_fingerprint, rows, targets), checkpoint, self.progress) as job:
                 self._fit(rows, targets, config, job)
         return self
 
-    def _fit(self, rows: np.ndarray, targets: Targets, config: Config, job: Job) -> None:
+    def _fit(self, given: Rows, targets: Targets, config: Config, job: Job) -> None:
+        rows = given.features
         budget, (count, columns), width = config.budget, targets.values.shape, rows.shape[1]
         sample = RowSample.draw(rows, targets, config.seed, budget.device)
         kernel = parse_row_kernel(self.kernel, sample.rows, Matern32)
@@ -180,20 +188,20 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             config.seed,
             weights,
         )
-        ridge, fit = fit_targets(regression, values, plan, job, checkpoint, sample.specimens)
+        calibrates = not is_given if is_auto(self.calibrate) else bool(self.calibrate)
+        ridge, fit = fit_targets(
+            regression, values, plan, job, checkpoint, sample.specimens, calibrates
+        )
 
         fitted = ridge.solver.support.points, fit.coefficients, fit.intercepts
         function = RowFunction(regression.kernel, scaling, *fitted, ridge.backend_for_predictions)
-        names = getattr(self, "feature_names_in_", None)
-        self._keep(
-            FittedRows(function, fit.bars, targets.is_flat, None if names is None else tuple(names))
-        )
+        self._keep(FittedRows(function, fit.bars, targets.is_flat, given.names, given.schema))
         # Some gpytorch kernels draw their parameters at first use, so the copy that was used is kept.
         used = kernel.module if isinstance(kernel, General) else self.kernel
         chosen = {
             "kernel": deepcopy(used) if is_gpytorch(used) else kernel.to_tree(),
             "ridge": tuned.ridge,
-            "calibrate": not is_given if is_auto(self.calibrate) else bool(self.calibrate),
+            "calibrate": calibrates,
         }
         self.settings_ = config.given | chosen
         if is_gpytorch(self.kernel):
@@ -209,17 +217,18 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         Returns:
             The predictions, and with `return_std` the standard deviation of a new target about each.
         """
-        function, bars, is_flat, _ = self._ready()
-        rows = self._checked(X, reset=False)
-        results = [joined([function.mean_at(each) for each in self._points(rows)])]
-        if return_std:
-            bars = bars.ready(
-                function.kernel, Pairs.of(function.points), function.coefficients, self.memory
-            )
-            deviations = joined([bars.at(Pairs.of(each)) for each in self._points(rows)])
-            results.append(torch.outer(deviations, self._amplitudes(bars)))
-        mean, *rest = (like(each[:, 0] if is_flat else each, X) for each in results)
-        return (mean, rest[0]) if rest else mean
+        function, _, is_flat, names, schema = self._ready()
+        rows, bars = rows_to_predict(self, X, schema, names), self._bars() if return_std else None
+        blocks = zip(*(function.with_bars(each, bars) for each in self._points(rows)), strict=True)
+        answers = tuple(like(each[:, 0] if is_flat else each, X) for each in map(joined, blocks))
+        return answers if return_std else answers[0]
+
+    def export(self, path: PathLike) -> None:
+        """Write the model and its error bars as an ONNX graph, which runs without torch."""
+        from mf_scale.model.graphs import export_rows  # It needs packages that are optional.
+
+        function, _, is_flat, _, schema = self._ready()
+        export_rows(function, self._bars(), schema, is_flat, path)
 
     def save(self, path: PathLike) -> None:
         """Write the fitted model to `path`. A gpytorch kernel of your own class is refused."""
@@ -230,49 +239,32 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
 
-    def _amplitudes(self, bars: ErrorBars) -> Tensor:
+    def _bars(self) -> ErrorBars:
+        function, bars = self.fitted_[:2]
+        support = Pairs.of(function.points)
+        bars = bars.ready(function.kernel, support, function.coefficients, self.memory)
         if self.settings_["calibrate"]:
-            return bars.amplitudes
+            return bars
         if (logs := bars.amplitudes.log()).abs().max() > np.log(_CLEARLY_OFF):
             warn(
                 f"The errors on left-out rows are {logs[logs.abs().argmax()].exp():.2g} times those "
                 "that the given kernel and ridge imply; pass calibrate=True for error bars that hold.",
                 DataWarning,
             )
-        return torch.ones_like(bars.amplitudes)
+        return replace(bars, amplitudes=torch.ones_like(bars.amplitudes))
 
     def _points(self, rows: np.ndarray) -> Iterator[Tensor]:
         scaling = self.fitted_.function.scaling
         block = Budget.for_blocks(self.memory, scaling.centre.device).block_rows(16 * rows.shape[1])
         return (scaling(mapped.read(rows, span)) for span in spans(len(rows), block))
 
-    def _checked(self, X: Any, reset: bool) -> np.ndarray:
-        """Without a copy of a memory map. A DataFrame's columns are matched by name."""
-        names = None if reset else self.fitted_.names
-        X = without_index(X, names)
-        if hasattr(X, "iloc") and (names or (reset and not are_default(names_of(X) or ()))):
-            X = X.rename(columns=str)  # scikit-learn ignores names that are numbers.
-        if names and set(names) <= set(names_of(X) or ()):
-            X = X[list(names)]
-        require_plain("X", X)
-        if issparse(X):
-            budget = Budget.parse(self.memory, CPU)
-            budget.require(8 * math.prod(X.shape), "X as a dense array", "use fewer columns")
-        given = to_numpy(as_numbers("X", X)) if isinstance(X, Tensor) or issparse(X) else X
-        try:
-            rows = validate_data(self, given, reset=reset, ensure_all_finite=False)
-        except (ValueError, np.exceptions.DTypePromotionError) as error:
-            raise InputError(
-                f"{error} Give X as numbers: each category as a 0/1 column, and each date in days."
-            ) from None
-        require_finite("X", as_numbers("X", rows))
-        return rows
-
     def _keep(self, fitted: FittedRows) -> None:
-        self.fitted_, self.n_features_in_ = fitted, len(fitted.function.scaling.centre)
+        columns = fitted.schema.given if fitted.schema else fitted.function.scaling.centre
+        self.fitted_, self.n_features_in_ = fitted, len(columns)
+        self.__dict__.pop("feature_names_in_", None)
         if fitted.names:
             self.feature_names_in_ = np.array(fitted.names, dtype=object)
 
@@ -292,5 +284,7 @@ def _scaled(rows: np.ndarray, targets: Targets, scaling: Scaling, places: Tensor
     return points
 
 
-def _fingerprint(rows: np.ndarray, targets: Targets) -> Tree:
-    return targets.fingerprint() | {"the data's rows": digest({"X": rows})}
+def _fingerprint(rows: Rows, targets: Targets) -> Tree:
+    is_plain = rows.features is rows.cells
+    described = {"X": rows.cells} | ({} if is_plain else {"found": to_tree(rows.features.found)})
+    return targets.fingerprint() | {"the data's rows": digest(described)}

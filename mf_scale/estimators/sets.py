@@ -117,7 +117,13 @@ class SetModel(KernelModel):
             tuned.hyperparameters.regression(Pairs.of(points), own), weights=weights
         )
         ridge, fit = fit_targets(
-            regression, values.clone(), solver, job, plan.checkpoint, specimens
+            regression,
+            values.clone(),
+            solver,
+            job,
+            plan.checkpoint,
+            specimens,
+            not self._has_labels,
         )
 
         intercept = float(fit.intercepts[0]) if targets.is_flat else fit.intercepts

@@ -52,7 +52,7 @@ class Radial(Stationary):
     needs_float64: ClassVar[bool] = False
 
     def diagonal(self, x: Tensor) -> Tensor:
-        return x.new_ones(len(x))
+        return x.new_ones(x.shape[0])
 
     @abstractmethod
     def profile(self, s: Tensor) -> Tensor:

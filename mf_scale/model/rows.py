@@ -12,6 +12,7 @@ from mf_scale.data.outliers import reined
 from mf_scale.embedding.agent_sample import column_scales
 from mf_scale.kernels.base import Kernel, Linear
 from mf_scale.kernels.stationary import Radial
+from mf_scale.ridge.error_bars import ErrorBars
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.runtime.devices import moved_to
@@ -79,6 +80,11 @@ class RowFunction:
         return self.intercept + self._evaluator.from_coupled(
             points, [self.kernel.variance * self.coefficients]
         )
+
+    def with_bars(self, points: Tensor, bars: ErrorBars | None) -> tuple[Tensor, ...]:
+        """The means, and with `bars` the standard deviations."""
+        means = self.mean_at(points)
+        return (means, bars.calibrated(points, means - self.intercept)) if bars else (means,)
 
     @cached_property
     def _evaluator(self) -> Evaluator:

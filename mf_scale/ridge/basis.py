@@ -19,7 +19,7 @@ from mf_scale.storage import Tree
 
 _CANDIDATES = 4096
 # Whitening magnifies the rounding of kernel values, by up to one over the root of this.
-_JITTERS = {torch.float64: 1e-12, torch.float32: 1e-6}
+JITTERS = {torch.float64: 1e-12, torch.float32: 1e-6}
 _MISSED_OVER_NOISE = 2.0
 _STRIP = 128  # Triangular and symmetric products go by strips of columns, and skip the other half.
 
@@ -163,7 +163,7 @@ def inverse_factor(lower: Tensor) -> Tensor:
 
 def jittered_cholesky(among: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """The matrix may be singular, so its diagonal is raised until rounding cannot matter."""
-    jitter = _JITTERS[dtype] * (float(among.diagonal().max()) or 1.0)
+    jitter = JITTERS[dtype] * (float(among.diagonal().max()) or 1.0)
     while True:
         among.diagonal().add_(jitter)
         lower, failed = torch.linalg.cholesky_ex(among)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.solvers.base import RidgeSystem
 from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import Nystrom
+from mf_scale.ridge.spread import Spread
 from mf_scale.ridge.uncertainty import Uncertainty
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import moved_to
@@ -24,6 +26,7 @@ from mf_scale.storage.records import stored
 _MOST_LEFT_OUT, _AT_ONCE, _HELD = 4096, 512, (0.935, 0.965)
 # With more rows, the error bars of an exact fit are those of a Nystrom fit.
 _MOST_EXACT, _CENTRES = 8192, Centres(512, 4096)
+_FEWEST_FOR_SPREAD, _MOST_SPREADS = 100, 16  # In rows, and in targets.
 
 
 class LeftOut(NamedTuple):
@@ -36,11 +39,23 @@ class LeftOut(NamedTuple):
 @stored(type="computed")
 @dataclass(frozen=True, eq=False)
 class ErrorBars:
-    """`amplitudes` are each target's left-out errors, over those that the kernel and `noise` imply."""
+    """`amplitudes` are each target's left-out errors, over those that the kernel and `noise` imply.
+
+    With `spreads`, each target has a further factor that follows its noise.
+    """
 
     uncertainty: Uncertainty
     noise: float
     amplitudes: Tensor
+    spreads: tuple[Spread, ...] = ()
+
+    def calibrated(self, points: Tensor, fitted: Tensor) -> Tensor:
+        """(m, c) standard deviations of new targets. The `fitted` values are without their intercepts."""
+        return self.at(Pairs.of(points))[:, None] * self.factors(points, fitted)
+
+    def factors(self, points: Tensor, fitted: Tensor) -> Tensor:
+        own = [spread(points, fitted[:, k]) for k, spread in enumerate(self.spreads)]
+        return self.amplitudes * torch.stack(own, dim=1) if own else self.amplitudes
 
     def at(self, queries: Pairs) -> Tensor:
         """(m,) standard deviations of a new target, at amplitude 1."""
@@ -62,6 +77,7 @@ class DeferredBars:
     weights: Tensor | None
     seed: int
     specimens: Tensor | None = None
+    follows_noise: bool = False
     _found: list[ErrorBars] = field(default_factory=list, init=False)
 
     def ready(
@@ -81,14 +97,18 @@ class DeferredBars:
         weights = None if self.weights is None else self.weights.to(budget.device)
         system = RidgeSystem(operator, self.ridge, 1.0, self.seed, weights)
         targets = system.apply(coefficients)
-        if rows <= _MOST_EXACT:
-            return error_bars(Direct(system), targets, coefficients, self.specimens)
-        solver = Nystrom(system, _CENTRES)
-        return error_bars(solver, targets, solver.solve(targets).coefficients, self.specimens)
+        solver = Direct(system) if rows <= _MOST_EXACT else Nystrom(system, _CENTRES)
+        if isinstance(solver, Nystrom):
+            coefficients = solver.solve(targets).coefficients
+        return error_bars(solver, targets, coefficients, self.specimens, self.follows_noise)
 
 
 def error_bars(
-    solver: Direct | Nystrom, targets: Tensor, coefficients: Tensor, specimens: Tensor | None = None
+    solver: Direct | Nystrom,
+    targets: Tensor,
+    coefficients: Tensor,
+    specimens: Tensor | None = None,
+    follows_noise: bool = False,
 ) -> tuple[ErrorBars, LeftOut]:
     """`targets` are everyone's, and `coefficients` are the solver's fit to them.
 
@@ -114,11 +134,20 @@ def error_bars(
         )
         explains = _explained(solver)
     scores = errors.abs() / variances[:, None].sqrt()
+    spreads: tuple[Spread, ...] = ()
+    if follows_noise and len(rows) >= _FEWEST_FOR_SPREAD and targets.shape[1] <= _MOST_SPREADS:
+        points = system.operator.source.take(rows).points
+        # The anchors are saved, so they must be rows that the model holds anyway.
+        fit = partial(
+            Spread.fit, points if isinstance(solver, Direct) else solver.support.points, points
+        )
+        spreads, factors = zip(*map(fit, (targets[rows] - errors).T, scores.T), strict=True)
+        scores /= torch.stack(factors, dim=1)
     # With heavy tails, bars from the root mean square alone would hold far more than 95% of the errors.
     least, most = scores.quantile(scores.new_tensor(_HELD), dim=0) / 1.96
     amplitudes = scores.square().mean(0).sqrt().clamp(least, most)
     uncertainty = Uncertainty(system.operator.kernel, *solver.support, explains)
-    bars = ErrorBars(uncertainty, len(targets) * system.ridge + extra, amplitudes)
+    bars = ErrorBars(uncertainty, len(targets) * system.ridge + extra, amplitudes, spreads)
     return bars, LeftOut(rows, errors)
 
 

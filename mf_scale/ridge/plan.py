@@ -35,9 +35,6 @@ _FUSED_WIDEST = 48
 _FLOAT32_FROM = 2**23  # A block with fewer entries gains too little from float32.
 # Float32 blocks would show in the answer below this accuracy, solver tolerance or relative ridge.
 _FLOAT32_ACCURACY, _FLOAT32_TOLERANCE, _FLOAT32_RIDGE = 1e-3, 5e-7, 5e-7
-# A single fit has no iteration to magnify its rounding errors, which need only be far below the
-# noise. This is that noise's least variance, over the kernel's.
-_FLOAT32_NOISE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -167,14 +164,14 @@ class SolverPlan:
         return self.method is Method.NYSTROM and (self._is_lazy or is_too_large)
 
     def _may_round(self, size: Size, relative_ridge: float, columns: int) -> bool:
-        least_ridge = _FLOAT32_RIDGE if size.has_queries else _FLOAT32_NOISE / size.rows
         return (
             self.method is Method.NYSTROM
             and self.options.dtype != torch.float64
             and self.options.accuracy >= _FLOAT32_ACCURACY
             and self.options.tolerance >= _FLOAT32_TOLERANCE
             # A small ridge allows huge coefficients, which magnify the entries' rounding errors.
-            and relative_ridge >= least_ridge
+            # A single fit measures that afterwards instead.
+            and (relative_ridge >= _FLOAT32_RIDGE or not size.has_queries)
             and size.rows * columns >= _FLOAT32_FROM
         )
 

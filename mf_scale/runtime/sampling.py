@@ -36,6 +36,7 @@ def pick_evenly(classes: np.ndarray, most: int, seed: int) -> np.ndarray:
 def _lowest(classes: np.ndarray, counts: np.ndarray, least: int, seed: int) -> np.ndarray:
     """In order, the rows of each class with the lowest hashes: `least` and a margin, or all it has."""
     salt = mix(np.array([seed], dtype=np.uint64) + 1)
+    # A class has fewer than `least` under its limit only by a chance of nine deviations.
     limits = 2.0**64 * (least + 9 * least**0.5 + 40) / counts.clip(1)
 
     def hashes(rows: np.ndarray) -> np.ndarray:

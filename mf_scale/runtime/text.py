@@ -1,6 +1,11 @@
 """Comparing and showing users' labels."""
 
 import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+
+_MOST_LISTED = 12
 
 
 def folded(name: str) -> str:
@@ -18,3 +23,13 @@ def on_one_line(label: object) -> str:
 def printable(text: object) -> str:
     """Lines of text, with nothing in them that a terminal would take for a command."""
     return "\n".join(map(on_one_line, str(text).split("\n")))
+
+
+def listed(items: Sequence[object]) -> str:
+    shown = ", ".join(map(quoted, items[:_MOST_LISTED])) or "none"
+    return f"{shown} and {len(items) - _MOST_LISTED:,} more" if items[_MOST_LISTED:] else shown
+
+
+def quoted(cell: object) -> str:
+    cell = cell.item() if isinstance(cell, np.generic) else cell
+    return repr(cell[:57] + "..." if isinstance(cell, str) and len(cell) > 60 else cell)

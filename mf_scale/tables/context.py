@@ -10,10 +10,10 @@ import pandas as pd
 from mf_scale.data.arrays import to_numpy
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
-from mf_scale.runtime.text import folded
+from mf_scale.runtime.text import folded, listed
 from mf_scale.tables.formats.frames import as_frame
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.names import listed, not_found
+from mf_scale.tables.names import not_found
 
 
 def is_table(given: Any) -> bool:

@@ -1,14 +1,10 @@
-"""Finds columns by name, and quotes names and cells in messages."""
+"""Finds columns by name."""
 
 import difflib
 from collections.abc import Sequence
 
-import numpy as np
-
 from mf_scale.errors import InputError
-from mf_scale.runtime.text import folded
-
-_MOST_LISTED = 12
+from mf_scale.runtime.text import folded, listed
 
 
 class MissingColumn(InputError):
@@ -42,13 +38,3 @@ def not_found(name: str, header: Sequence[str], where: str) -> InputError:
     error = MissingColumn(f"{where} has no column {name!r}; {remedy}")
     error.name = name
     return error
-
-
-def listed(items: Sequence[object]) -> str:
-    shown = ", ".join(map(quoted, items[:_MOST_LISTED])) or "none"
-    return f"{shown} and {len(items) - _MOST_LISTED:,} more" if items[_MOST_LISTED:] else shown
-
-
-def quoted(cell: object) -> str:
-    cell = cell.item() if isinstance(cell, np.generic) else cell
-    return repr(cell[:57] + "..." if isinstance(cell, str) and len(cell) > 60 else cell)

@@ -8,11 +8,10 @@ import pandas as pd
 
 from mf_scale.data.schema import Layout
 from mf_scale.errors import InputError
-from mf_scale.runtime.text import folded
+from mf_scale.runtime.text import folded, listed
 from mf_scale.tables.columns.numbers import read_flags
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.names import action_in_name
-from mf_scale.tables.names import listed
 from mf_scale.tables.steps.masks import NamedMasks, as_texts
 
 

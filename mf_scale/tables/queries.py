@@ -9,11 +9,12 @@ import numpy as np
 
 from mf_scale.data.actions import ActionSet
 from mf_scale.data.arrays import to_numpy
-from mf_scale.data.coded import Coded, Columns
+from mf_scale.data.coded import Coded, Columns, warn_of_unseen
 from mf_scale.data.names import ColumnNames
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.runtime.text import listed
 from mf_scale.tables.columns.encoders import FittedLabelEncoder
 from mf_scale.tables.columns.features import Features, FittedFeature, columns_of
 from mf_scale.tables.columns.retry import ColumnTypes, with_retries
@@ -21,7 +22,7 @@ from mf_scale.tables.context import are_tables, as_table, is_array, is_table, un
 from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.formats.frames import Frame, with_records_joined
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.names import listed, position_of
+from mf_scale.tables.names import position_of
 from mf_scale.tables.steps.history import HistoryColumns, places_of
 from mf_scale.tables.steps.join import join_by_position, require_in_order
 from mf_scale.tables.steps.masks import MaskColumns, TablePopulations
@@ -120,7 +121,7 @@ def _read(
         taken: HistoryColumns | None,
     ) -> Query:
         cells = values_at(scan.context_columns, scan.populated)
-        _warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
+        warn_of_unseen(columns_of(scan.state, scan.missing), schema.state)
         populations = scan.populations(schema, _encoded(cells, scan.context, schema.context))
         populations.agents = names.columns() if names else None
         populations.rows = scan.carried["row"].astype(int) if "row" in scan.carried else None
@@ -186,7 +187,7 @@ def _keys_in(agents: Source, layout: Layout) -> list[str]:
 
 def _encoded(cells: np.ndarray, features: Features, fitted: Columns) -> np.ndarray:
     found = columns_of(features, np.isnan(cells).sum(axis=0))
-    _warn_of_unseen(found, fitted)
+    warn_of_unseen(found, fitted)
     return Coded(cells, found, fitted)[:]
 
 
@@ -283,21 +284,5 @@ def _recoded(values: Any, own: Columns, fitted: Columns) -> Coded:
             )
         spell = partial(FittedLabelEncoder(column.levels or ()).fitted_label, is_name=True)
         found.append(replace(theirs, levels=theirs.levels and tuple(map(spell, theirs.levels))))
-    _warn_of_unseen(tuple(found), fitted)
+    warn_of_unseen(tuple(found), fitted)
     return Coded(coded.cells, tuple(found), fitted, [coded.positions[k] for k in positions])
-
-
-def _warn_of_unseen(found: Columns, fitted: Columns) -> None:
-    for new, old in zip(found, fitted, strict=True):
-        if unseen := sorted(set(new.levels or ()) - set(old.levels or ())):
-            warn(
-                f"column {old.name!r} has categories that the fit never saw: {listed(unseen)}. "
-                "They count as none of the known ones.",
-                DataWarning,
-            )
-        if new.has_missing and not old.has_missing:
-            fill = f"{old.fill:.6g}, a typical value" if old.levels is None else "no known category"
-            warn(
-                f"column {old.name!r} has missing cells, which the fit never saw. They count as {fill}.",
-                DataWarning,
-            )

@@ -13,9 +13,8 @@ from mf_scale.data.schema import Layout
 from mf_scale.data.transitions import checked_binds
 from mf_scale.errors import InputError
 from mf_scale.runtime.options import one_of
-from mf_scale.runtime.text import folded
+from mf_scale.runtime.text import folded, listed
 from mf_scale.tables.columns.retry import with_retries
-from mf_scale.tables.names import listed
 from mf_scale.tables.steps.masks import mask_label
 from mf_scale.tables.steps.spacing import parse_every
 from mf_scale.tables.steps.tables import open_tables

@@ -12,12 +12,13 @@ from mf_scale.data.names import names_of, saved_indexes
 from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.errors import InputError
+from mf_scale.runtime.text import listed, quoted
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.numbers import NumberReader
 from mf_scale.tables.columns.retry import ColumnTypes, with_retries
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.labels import canonical
-from mf_scale.tables.names import listed, position_of, quoted
+from mf_scale.tables.names import position_of
 from mf_scale.tables.steps.scan import Scan
 from mf_scale.tables.steps.tables import Tables, open_tables
 from mf_scale.tables.steps.values import StepColumn

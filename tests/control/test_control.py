@@ -154,7 +154,7 @@ def test_the_compiled_sums_are_torchs_at_any_width(columns, actions):
     data = mf.AgentTransitions(before, taken, rewards, after)
     features = AgentFeatures.of(data.read(slice(1, 390)), 0.01, torch.ones(columns).double())
     _, agents = sums._read(data, np.arange(3), RewardUnits(0, 1), slice(0, 390))
-    expected = sums._torch_grams(features, *agents)
+    expected = sums._torch_grams(features, agents)
     found = NumbaGrams(*(each.numpy() for each in astuple(features)))(*agents)
     assert_allclose(found, expected, atol=2e-6 * float(expected.abs().max()))
 

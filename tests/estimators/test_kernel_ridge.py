@@ -219,14 +219,25 @@ def test_many_mapped_rows_use_float32_products(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "_FLOAT32_FROM", 1000)
     x = np.random.default_rng(0).normal(size=(3000, 3)).astype(np.float32) + 5
     np.save(tmp_path / "x.npy", x)
+    y = np.sin(x[:, 0]) + np.random.default_rng(1).normal(0, 0.1, 3000)
     fast, exact = (
         mf.KernelRidge(RBF, 1e-5, False, centers=64, dtype=dtype).fit(
-            np.load(tmp_path / "x.npy", mmap_mode="r"), np.sin(x[:, 0])
+            np.load(tmp_path / "x.npy", mmap_mode="r"), y
         )
         for dtype in ("auto", "float64")
     )
     assert [each.summary()["engine"]["backend"] for each in (fast, exact)] == ["numba", "torch"]
     assert_allclose(fast.predict(NEW), exact.predict(NEW), atol=2e-3)
+
+
+def test_a_fit_that_float32_would_blur_is_redone_in_float64(monkeypatch):
+    monkeypatch.setattr(plan, "LONG", 1000)
+    monkeypatch.setattr(plan, "_FLOAT32_FROM", 1000)
+    x, noise = np.random.default_rng(0).uniform(-2, 2, (2, 5000, 1))
+    y, kernel = np.sin(5 * x[:, 0]) + noise[:, 0] / 10, {"name": "rbf", "lengthscale": 1}
+    model = mf.KernelRidge(kernel, 1e-10).fit(x, y)
+    assert model.summary()["engine"]["dtype"] == "float64"
+    assert np.std(model.predict(x) - np.sin(5 * x[:, 0])) < 0.01
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float64"])
@@ -274,15 +285,18 @@ def test_a_fit_lets_go_of_its_solver_without_the_collector(monkeypatch, options)
         ({}, {"X": np.ma.masked_greater(X, 7)}, "X has masked"),
         ({}, {"X": list(np.ma.masked_greater(X, 7))}, "X has masked"),
         ({}, {"X": np.arange(120).astype("M8[s]")[:, None]}, "each date"),
-        ({}, {"X": pd.DataFrame({"a": pd.to_timedelta(range(120))})}, "each date"),
         ({}, {"X": np.array([[np.datetime64(k, "ns")] for k in range(120)], object)}, "each date"),
         ({"kernel": RBF | {"lengthscale": [1, 2]}}, {}, "2 lengthscales"),
         ({"kernel": kernels.GridInterpolationKernel(kernels.RBFKernel(), 9, 3)}, {}, "grid_bounds"),
-        ({}, {"X": pd.DataFrame({"a": Y[:, 0], "b": pd.Timestamp(0)})}, "each date"),
         ({"fit_intercept": "no"}, {}, "True or False"),
         ({"memory": "10kB"}, {}, "raise memory="),
-        ({}, {"X": np.where(X > 7, np.nan, X)}, r"X\[\d+, \d\] is NaN"),
-        ({}, {"X": pd.DataFrame({"a": ["red"] * 120})}, "0/1 column"),
+        ({}, {"X": np.where(X > 7, np.inf, X)}, r"X\[\d+, \d\] is infinite"),
+        (
+            {"kernel": kernels.RQKernel()},
+            {"X": np.where(X > 7, np.nan, X)},
+            "acts on the raw columns",
+        ),
+        ({}, {"X": [["red"]] * 120}, "in a DataFrame"),
         ({}, {"y": Y[1:]}, "there are 120 rows"),
         ({}, {"sample_weight": -X[:, 0]}, "negative weight"),
     ],

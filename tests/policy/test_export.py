@@ -52,11 +52,12 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
         x=frame.x + 1e9,
         y=frame.y.where(frame.index % 7 > 0),
         price=frame.t % 3,
+        kind=np.where(frame.y > 0, "up", "down"),
         w=1.0 + frame.index % 2,
         may=(frame.act == "heat") | (frame.t % 2 == 0),
     )
     extras = {"context": "price", "weight": "w", "size": True, "allowed": {"heat": "may"}}
-    data = mf.read_table(frame, **sample_table.COLUMNS, **extras)
+    data = mf.read_table(frame, **sample_table.COLUMNS | {"state": ["x", "y", "kind"]}, **extras)
     model = mf.MFFQI(0.5, features=16, view="denoised").fit(data)
     model.export(tmp_path / "policy.onnx")
     session = loaded(tmp_path / "policy.onnx")
@@ -64,7 +65,8 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
         key: json.loads(each) for key, each in session.get_modelmeta().custom_metadata_map.items()
     }
     assert known == {
-        "columns": ["x", "y"],
+        "columns": ["x", "y", "kind"],
+        "categories": {"kind": ["down", "up"]},
         "context": ["price"],
         "actions": model.actions_.tolist(),
         "levers": None,
@@ -73,7 +75,7 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
     expected = zip(model.q_values(frame), model.predict(frame), strict=True)
     for (_, rows), (values, label) in zip(frame.groupby(["run", "t"]), expected, strict=True):
         inputs = {
-            "agents": rows[["x", "y"]].to_numpy(),
+            "agents": np.c_[rows[["x", "y"]], rows.kind == "up"],
             "context": rows.price.to_numpy(float)[:1],
             "allowed": (model.actions_ != "heat") | rows.may.iloc[0],
             "weights": rows.w.to_numpy(),
@@ -86,7 +88,7 @@ def test_the_graph_of_a_table_has_its_gaps_context_masks_and_weights(tmp_path):
     for wrong in (np.r_[-1e-9, weights[1:]], -weights, 0 * weights, np.r_[np.nan, weights[1:]]):
         assert session.run(["action"], inputs | {"weights": wrong}) == [-1]
     no_agent = {
-        "agents": np.vstack([inputs["agents"], [np.nan, np.nan]]),
+        "agents": np.vstack([inputs["agents"], [np.nan] * 3]),
         "weights": np.r_[weights, np.nan],
     }
     assert_allclose(session.run(["q"], inputs | no_agent)[0], q)
@@ -118,14 +120,10 @@ def test_the_graph_of_levers_takes_their_masks_and_the_steps_left(tmp_path):
 @alarms.rare_actions
 @alarms.no_signal
 def test_what_cannot_be_exported_is_named(tmp_path):
-    log, frame = mf.Transitions(**samples.log(count=20, agents=4)), sample_table.frame()
-    table = mf.read_table(
-        frame.assign(y=np.where(frame.y > 0, "up", "down")), **sample_table.COLUMNS
-    )
+    log = mf.Transitions(**samples.log(count=20, agents=4))
     for options, data, message in (
         ({"features": "exact"}, log, "features='exact'"),
         ({"variant": "deep_sets", "features": 16}, log, "inner='relu'"),
-        (samples.FIXED, table, "column 'y' holds categories"),
     ):
         with pytest.raises(mf.InputError, match=message):
             mf.MFFQI(0.5, **options).fit(data).export(tmp_path / "policy.onnx")

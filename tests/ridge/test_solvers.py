@@ -136,11 +136,21 @@ def test_a_tiny_ridge_does_not_let_a_fit_follow_the_rounding_of_float32():
     assert (fitted - (2 * new[:, :1]).sin()).abs().median() < 1e-4
 
 
-@pytest.mark.parametrize(("rows", "backend"), [(10**8, "numba"), (10**5 * 2, "auto")])
-def test_float32_depends_on_the_noise_and_not_on_the_ridge_alone(rows, backend):
-    size = Size(rows, 10, lazily=1)
+def test_a_long_table_with_a_tiny_ridge_is_first_tried_in_float32():
+    size = Size(10**8, 10, lazily=1)
     planned = plan_solver(SolverOptions(Budget(2**32, torch.device("cpu"))), size)
-    assert planned.fused(size, 1e-10, KERNELS["rbf"]()).backend == backend
+    assert planned.fused(size, 1e-10, KERNELS["rbf"]()).backend == "numba"
+
+
+def test_a_few_heavy_rows_do_not_slow_the_descent(monkeypatch):
+    monkeypatch.setattr(nystrom, "_LEAST_SAMPLE", 1)
+    points, weights = torch.tensor(np.random.default_rng(0).normal(size=(8000, 3))), np.ones(8000)
+    weights[:60] = 1e6
+    operator = KernelOperator(
+        PairKernel(KERNELS["rbf"](), 1, 1.0), Pairs.of(points), BACKENDS["torch"], torch.float64
+    )
+    ridge = RidgeSystem(operator, 1e-7, 1e-6, weights=torch.tensor(weights / weights.mean()))
+    assert IterativeNystrom(ridge, Centres(80, 80)).solve(points[:, :1].sin()).steps < 25
 
 
 @pytest.mark.parametrize("noise", [0.03, 1.0])

@@ -106,7 +106,7 @@ def _multiply(x: Any, kernel: Any, vectors: Any, factors: Any, scratch: Any, out
         for k in range(x.shape[1]):
             column = load(columns, k * LANES)
             norms = norms + column * column
-        for c in range(len(sums)):
+        for c in range(len(sums)):  # Columns past the vectors' are the ones of `RoundTrip`.
             store(sums, c * LANES, widened(zeros()) + (c >= width))
         for start in range(0, len(vectors), _TILE):
             stop = _fill(entries, tile, start, columns, norms * -0.5, kernel)

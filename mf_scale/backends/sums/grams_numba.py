@@ -28,13 +28,13 @@ _GROUP = 3  # Rows of a product that share each load. Their sums fill 12 of AVX2
 _TILE = 16 * _GROUP
 
 
-def _three_rows(load: Any) -> Any:
+def _three_rows(loader: Any) -> Any:
     @inlined
     def multiply(left: Any, i: int, right: Any, start: int, depth: int) -> tuple[Any, Any, Any]:
         """Rows i to i + 2 of left @ right, in the lanes from column `start`."""
-        a = b = c = load(right, start) * 0.0
+        a = b = c = loader(right, start) * 0.0
         for k in range(depth):
-            row = load(right, k * right.shape[1] + start)
+            row = loader(right, k * right.shape[1] + start)
             a, b, c = a + row * left[i, k], b + row * left[i + 1, k], c + row * left[i + 2, k]
         return a, b, c
 
@@ -103,8 +103,8 @@ def _sum_groups(agents: Any, order: Any, offsets: Any, basis: Any, scratch: Any,
                 _write_features(states[side], rows, roots, basis, raw, features[side])
             for i in range(len(rows)):
                 features[1, i, 0] = roots[i] * rewards[rows[i]]
-            for k in range(3):
-                _add_product(transposed[k // 2], features[(k + 1) // 2], len(rows), out[group, k])
+            for k, (left, right) in enumerate(((0, 0), (0, 1), (1, 1))):
+                _add_product(transposed[left], features[right], len(rows), out[group, k])
 
 
 class NumbaGrams:
@@ -137,7 +137,7 @@ class NumbaGrams:
         width, centres = self._width, self._basis[1]
         height, padded = width + -width % _GROUP, width + -width % LANES
         raw = np.ones((_TILE, 1 + sum(centres.shape)))
-        features = aligned_zeros((2, _TILE, padded), np.float32)
+        features = aligned_zeros((2, _TILE, height + -height % LANES), np.float32)
         scratch = np.zeros(_TILE), raw, features, features.mT
         out = aligned_zeros((len(offsets) - 1, 3, height, padded))
         _sum_groups((states, rewards, weights), order, offsets, self._basis, scratch, out)

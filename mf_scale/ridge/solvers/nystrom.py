@@ -16,7 +16,7 @@ from torch import Tensor
 from mf_scale.backends.products.stored import StoredMatrix
 from mf_scale.errors import InputError
 from mf_scale.parallel.partition import RowPartition
-from mf_scale.ridge.basis import Centres, inverse_factor
+from mf_scale.ridge.basis import JITTERS, Centres, inverse_factor
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.ridge.solvers.base import UNFACTORABLE, RidgeSystem, Solution, Solver
 from mf_scale.ridge.solvers.krylov import Krylov
@@ -169,10 +169,16 @@ class IterativeNystrom(Nystrom):
         ]
         rows = np.r_[centres, others] - system.partition.own.start
         is_own = (rows >= 0) & (rows < len(system.operator))
-        self.sample = torch.as_tensor(rows[is_own], device=device)
-        self.precisions = system.precisions[self.sample] * torch.as_tensor(
-            weights[is_own, None], device=device
-        )
+        rows, weights = rows[is_own], weights[is_own]
+        if system.weights is not None:  # To miss a heavy row, or to weigh it up, would show.
+            heavy = np.flatnonzero((system.weights > system.count / most).numpy(force=True))
+            is_light = ~np.isin(rows, heavy)
+            rows, weights = (
+                np.r_[heavy, rows[is_light]],
+                np.r_[np.ones(len(heavy)), weights[is_light]],
+            )
+        self.sample, factors = (torch.as_tensor(each, device=device) for each in (rows, weights))
+        self.precisions = system.precisions[self.sample] * factors[:, None]
         gram = self.basis.gram(system.operator.take(self.sample), self.precisions, system.partition)
         whitening, penalty = self.basis.whitening, self._passes.penalty
         return gram.addmm_(whitening.T, whitening, alpha=penalty)
@@ -194,7 +200,8 @@ class IterativeNystrom(Nystrom):
             amplitude, steps = self._amplitude(squares, side, halfway, image), steps + found.steps
             # A better fit leaves less noise, so the aim can fall.
             last, aim = aim, max(goal, self._negligible(amplitude, side))
-            if found.residual <= aim or not found.residual <= last:
+            has_failed = not found.residual <= last  # It has stalled, or is NaN.
+            if found.residual <= aim or has_failed:
                 result = self._coefficients(halfway), amplitude, found.residual
                 return Solution(*result, found.residual <= aim, steps)
 
@@ -203,6 +210,13 @@ class IterativeNystrom(Nystrom):
         fitted, projected = self._passes(weights, targets).chunk(2, dim=1)
         amplitude = self._amplitude(self._squares(targets), projected, weights, weights + fitted)
         return self.inverse_root.T @ (projected - fitted - weights), amplitude
+
+    def rounding_share(self, solution: Solution) -> float:
+        """How much of the misfit is the penalty that float32 puts on large coefficients."""
+        diagonal = float(self.basis.kernel.diagonal(self.basis.centres).max())
+        penalty = self._passes.penalty + JITTERS[self.system.operator.dtype] * diagonal
+        ratios = solution.coefficients.norm(dim=0) / solution.amplitude.clamp_min(1e-300)
+        return penalty * float(self.system.partition.agreed(ratios.max())) ** 2 / self.system.count
 
     def start_from(self, halfway: Tensor) -> None:
         """Begin the next solve at the weights inverse_root @ halfway."""

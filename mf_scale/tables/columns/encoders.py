@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from mf_scale.errors import InputError
+from mf_scale.runtime.text import quoted
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.guessing.labels import MISSING, PADDED, as_seen, as_values, canonical, is_word
 from mf_scale.tables.guessing.numbers import is_fraction
-from mf_scale.tables.names import quoted
 
 
 class TooManyLabels(InputError):

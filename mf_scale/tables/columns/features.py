@@ -23,14 +23,16 @@ MAX_CATEGORIES = 100
 class Feature:
     """A column of a log. It is read as numbers until a word appears, and then as categories."""
 
-    def __init__(self, name: str, layout: Layout, types: ColumnTypes) -> None:
+    def __init__(
+        self, name: str, layout: Layout, types: ColumnTypes, most: int = MAX_CATEGORIES
+    ) -> None:
         self.name, self._is_declared, self._types = name, name in layout.categorical, types
         self._may_hold_lists = name in layout.state
         self._is_item_of_list = name not in layout.state + layout.context
         self._numbers, self._has_read = NumberReader(OR_CATEGORICAL), False
-        remedy = "leave out an identifier, which says nothing about an agent, or merge rare values"
-        self._encoder = LabelEncoder(name, types, MAX_CATEGORIES, remedy)
-        self._counts = np.zeros(MAX_CATEGORIES)
+        remedy = "leave out an identifier, which nothing can be learned from, or merge rare values"
+        self._encoder = LabelEncoder(name, types, most, remedy)
+        self._counts = np.zeros(most)
 
     @property
     def _is_text(self) -> bool:
@@ -59,7 +61,7 @@ class Feature:
     def check(self, values: np.ndarray | None = None) -> None:
         """Refuse text that is probably numbers. Context passes its `values`, one for each step."""
         if self._is_text and not self._is_declared:
-            counts = self._counts if values is None else _counted(values)
+            counts = self._counts if values is None else self._counted(values)
             encoder, word_error = self._encoder, self._types.text[self.name]
             require_categories(encoder.labels, counts, encoder.error, word_error)
             if are_dates(encoder.labels):
@@ -94,8 +96,11 @@ class Feature:
             require_categories(labels, np.ones(len(labels)), self._encoder.error, word_error)
             raise
         if not self._is_declared:
-            self._counts += _counted(codes)
+            self._counts += self._counted(codes)
         return codes
+
+    def _counted(self, codes: np.ndarray) -> np.ndarray:
+        return np.bincount(codes[~np.isnan(codes)].astype(np.intp), minlength=len(self._counts))
 
 
 class FittedFeature:
@@ -119,7 +124,3 @@ Features = Sequence[Feature | FittedFeature]
 def columns_of(features: Features, missing: np.ndarray) -> Columns:
     pairs = zip(features, missing, strict=True)
     return tuple(Column(each.name, each.levels, bool(count)) for each, count in pairs)
-
-
-def _counted(codes: np.ndarray) -> np.ndarray:
-    return np.bincount(codes[~np.isnan(codes)].astype(np.intp), minlength=MAX_CATEGORIES)

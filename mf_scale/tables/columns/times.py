@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import compress
 
 import numpy as np
@@ -29,9 +29,19 @@ class TimeParser:
     """Reads the column `name` in all of `sources`, which must write steps in the same way.
 
     `every` is the step's length in seconds, if the user gave a duration. Numbers are then dates.
+    `order` is that of day and month. If it is not given, it is found once some date needs it.
+    `noun` is what errors call a cell.
     """
 
-    def __init__(self, name: str, sources: Sequence[Source], every: float | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        sources: Sequence[Source],
+        every: float | None,
+        order: str | None = None,
+        noun: str = "step",
+    ) -> None:
+        self.order, self._noun = order, noun
         self._name, self._sources, self._every = name, sources, every
         self._kind: _Kind | None = None
         self._taken_apart = lru_cache(2**16)(dates.taken_apart)  # Blocks repeat their times.
@@ -40,6 +50,10 @@ class TimeParser:
     @property
     def has_times(self) -> bool:
         return self._kind not in (None, _Kind.NUMBER)
+
+    @property
+    def has_dates(self) -> bool:
+        return self._kind in (_Kind.LOCAL, _Kind.ZONED)
 
     @property
     def lacks_dates(self) -> bool:
@@ -58,7 +72,10 @@ class TimeParser:
             if self._kind is _Kind.NUMBER or is_word.sum() <= is_number.sum():
                 self._require(_Kind.NUMBER, cells, is_number)
                 require_numbers(
-                    cells, numbers, is_word, ". Steps are all numbers or all timestamps"
+                    cells,
+                    numbers,
+                    is_word,
+                    f". {self._noun.title()}s are all numbers or all timestamps",
                 )
                 return numbers.astype(np.float64) + 0.0  # Adding zero turns -0.0 into 0.0.
         return self._written_times(cells)
@@ -76,7 +93,7 @@ class TimeParser:
         if is_of_kind.any():
             self._kind = self._kind or kind
             if kind is not self._kind:
-                problem = f"is {kind.value}, but an earlier step is {self._kind.value}"
+                problem = f"is {kind.value}, but an earlier {self._noun} is {self._kind.value}"
                 raise cells.error(is_of_kind.argmax(), f"{problem}; write them all alike.")
 
     def _checked(self, seconds: np.ndarray, cells: Cells, is_given: np.ndarray) -> np.ndarray:
@@ -109,8 +126,8 @@ class TimeParser:
         whole = np.where(is_given, whole, np.nan)
         whole[is_dated] += self._midnights(date[is_dated])
         if (is_wrong := (is_given & np.isnan(whole))[rows]).any():
-            problem = "is not a step; write all steps as numbers, or all like 2024-03-01 14:30."
-            raise cells.error(is_wrong.argmax(), problem)
+            remedy = f"write all {self._noun}s as numbers, or all like 2024-03-01 14:30."
+            raise cells.error(is_wrong.argmax(), f"is not a {self._noun}; {remedy}")
         self._require(_Kind.UNDATED, cells, is_undated[rows])
         self._require(_Kind.LOCAL, cells, (is_dated & ~is_zoned)[rows])
         self._require(_Kind.ZONED, cells, (is_dated & is_zoned)[rows])
@@ -120,11 +137,11 @@ class TimeParser:
         distinct, codes = np.unique(written, return_inverse=True)
         seconds = dates.parse_dates(distinct.tolist(), dates.FORMATS)
         if (is_left := np.isnan(seconds)).any():
-            seconds[is_left] = dates.parse_dates(distinct[is_left].tolist(), [self._order])
+            self.order = self.order or self._find_order()
+            seconds[is_left] = dates.parse_dates(distinct[is_left].tolist(), [self.order])
         return seconds[codes]
 
-    @cached_property
-    def _order(self) -> str:
+    def _find_order(self) -> str:
         """This reads the whole column, because a single date such as 03/04/2024 cannot tell."""
         found: dict[str, Cells] = {}
         for block in (block for each in self._sources for block in each.blocks([self._name])):

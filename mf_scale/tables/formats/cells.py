@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mf_scale.errors import InputError
+from mf_scale.runtime.text import quoted
 from mf_scale.tables.formats.part import TablePart
 from mf_scale.tables.guessing.labels import MISSING
 from mf_scale.tables.guessing.numbers import (
@@ -20,7 +21,6 @@ from mf_scale.tables.guessing.numbers import (
     trimmed,
     with_point,
 )
-from mf_scale.tables.names import quoted
 
 
 class DecimalMark:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from mf_scale.data.schema import Layout
 from mf_scale.errors import EmptyError, InputError, warn
-from mf_scale.runtime.text import folded
+from mf_scale.runtime.text import folded, listed
 from mf_scale.storage.files import in_natural_order
 from mf_scale.tables.formats.arrow import ArrowTable, Parquet
 from mf_scale.tables.formats.cells import Block, Cells, DecimalMark
@@ -22,7 +22,7 @@ from mf_scale.tables.formats.delimited import Delimited
 from mf_scale.tables.formats.frames import Frame, as_frame, with_records_joined
 from mf_scale.tables.formats.part import RawBlock, TablePart
 from mf_scale.tables.guessing.names import is_near_miss
-from mf_scale.tables.names import find, listed, position_of
+from mf_scale.tables.names import find, position_of
 
 _ROW_BITS = 40  # A row's id holds its number in these low bits, and its part's number above them.
 _TABLE_NAME = re.compile(r"\.(parquet|parq|pq|(csv|tsv|tab)(\.gz)?)$", re.IGNORECASE)

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mf_scale.errors import InputError
+from mf_scale.tables.guessing.numbers import is_number
 
 DAY = 86_400
 EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
@@ -39,6 +41,15 @@ class Written(NamedTuple):
 
 def are_dates(labels: list[str]) -> bool:
     return bool(labels) and all(ISO_DATE.match(t) or DAY_AND_MONTH.match(t) for t in labels)
+
+
+def are_times(texts: list[str]) -> bool:
+    """Whether all are dates in any spelling, times of day or durations."""
+    if any(map(is_number, texts)):
+        return False
+    dates = [date for text in texts if (date := taken_apart(text).date)]
+    is_left = np.isnan(parse_dates(dates, FORMATS))
+    return not is_left.any() or are_dates(list(compress(dates, is_left)))
 
 
 def taken_apart(text: str) -> Written:

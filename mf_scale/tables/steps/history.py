@@ -6,10 +6,10 @@ from mf_scale.data.actions import ActionSet
 from mf_scale.data.history import UNSAID, History, Places
 from mf_scale.data.labels import warn_of_spellings
 from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.runtime.text import quoted
 from mf_scale.tables.columns.encoders import FittedLabelEncoder
 from mf_scale.tables.columns.numbers import read_flags, read_lever
 from mf_scale.tables.guessing.names import find_action
-from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.masks import as_texts
 from mf_scale.tables.steps.scan import Scan
 from mf_scale.tables.steps.spacing import least_gap, length_of

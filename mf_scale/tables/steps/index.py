@@ -7,6 +7,7 @@ import numpy as np
 from mf_scale.errors import InputError
 from mf_scale.runtime.devices import CPU
 from mf_scale.runtime.memory import Budget
+from mf_scale.runtime.text import quoted
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.columns.times import TimeParser
@@ -14,7 +15,6 @@ from mf_scale.tables.formats.cells import Block, Cells, row_count
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.dates import DAY_AND_MONTH, ISO_DATE, are_dates
 from mf_scale.tables.guessing.numbers import as_number
-from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.numbering import Numbering
 from mf_scale.tables.steps.spacing import TOLERANCE, length_of
 from mf_scale.tables.steps.tables import Tables

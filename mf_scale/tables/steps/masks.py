@@ -14,13 +14,13 @@ from mf_scale.data.populations import Populations
 from mf_scale.data.schema import Layout, Schema
 from mf_scale.data.steps import Steps
 from mf_scale.errors import InputError, warn
+from mf_scale.runtime.text import listed, quoted
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.numbers import SWITCH, read_flags
 from mf_scale.tables.columns.retry import ColumnTypes
 from mf_scale.tables.guessing.labels import FLAGS, MISSING, canonical
 from mf_scale.tables.guessing.names import action_in_name, find_action, split_actions
 from mf_scale.tables.guessing.numbers import as_number
-from mf_scale.tables.names import listed, quoted
 from mf_scale.tables.steps.tables import Tables
 from mf_scale.tables.steps.values import StepColumn, values_at
 

@@ -13,10 +13,10 @@ from mf_scale.data.propensities import require_in_range
 from mf_scale.data.steps import Steps
 from mf_scale.errors import DataWarning, InputError, warn
 from mf_scale.runtime import mapped
+from mf_scale.runtime.text import quoted
 from mf_scale.tables.columns.encoders import LabelEncoder
 from mf_scale.tables.columns.numbers import AS_CHANCE, NumberReader
 from mf_scale.tables.formats.cells import Cells
-from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.index import as_written
 from mf_scale.tables.steps.masks import TablePopulations
 from mf_scale.tables.steps.scan import Scan

@@ -17,13 +17,13 @@ from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions, transitions_of
 from mf_scale.errors import DataWarning, EmptyError, warn
+from mf_scale.runtime.text import quoted
 from mf_scale.tables.columns.encoders import LabelEncoder, TooManyLabels
 from mf_scale.tables.columns.features import columns_of
 from mf_scale.tables.columns.numbers import AS_CHANCE, NumberReader, read_flags, read_lever
 from mf_scale.tables.columns.retry import ColumnTypes, ReadAgain
 from mf_scale.tables.guessing.labels import as_values, canonical
 from mf_scale.tables.guessing.numbers import as_number
-from mf_scale.tables.names import quoted
 from mf_scale.tables.steps.masks import MaskColumns
 from mf_scale.tables.steps.pairing import Pairing
 from mf_scale.tables.steps.scan import Scan, fitted_column

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from mf_scale.errors import DataWarning, InputError, warn
+from mf_scale.runtime.text import quoted
 from mf_scale.tables.columns.numbers import NumberReader
 from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.formats.source import Source
-from mf_scale.tables.names import quoted
 
 NO_ROW = -1
 
