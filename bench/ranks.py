@@ -41,7 +41,8 @@ def work(folder):
 def launch(folder, n, agents, ranks):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", "-m", "bench.ranks", folder]
-    settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
+    settings = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONWARNINGS": "ignore"}
+    settings |= dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], "1")
     start = time.perf_counter()
     printed = subprocess.check_output(command, env=os.environ | settings)
     run = json.loads(printed) | {"whole": time.perf_counter() - start}

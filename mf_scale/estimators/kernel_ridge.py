@@ -34,6 +34,7 @@ from mf_scale.ridge.error_bars import DeferredBars, ErrorBars
 from mf_scale.ridge.fit import fit_targets
 from mf_scale.ridge.footprint import Size
 from mf_scale.ridge.pairs import LazyPairs, PairKernel, Pairs
+from mf_scale.ridge.patches import can_patch, patch_bytes
 from mf_scale.ridge.plan import plan_solver
 from mf_scale.ridge.prepare import Regression
 from mf_scale.ridge.solvers.base import Method
@@ -76,6 +77,8 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         fit_intercept: subtract the targets' mean first, and add it to the predictions.
         calibrate: scale the error bars to the errors on left-out rows. "auto" does so unless both
             the lengthscales and the ridge are given, which define a Gaussian process exactly.
+        local: refine a fit on centres by exact fits among neighbouring rows, if that lowers the
+            left-out errors. "auto" tries that unless `kernel`, `solver` or `centers` is given.
         tol: the solver's relative residual; "auto" is 1e-6, or 1e-4 for "nystrom". That then also
             stops once its error adds under 1% to the variance which noise gives the fit.
 
@@ -97,6 +100,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
     _: KW_ONLY
     centers: int | str = "auto"
     calibrate: bool | str = "auto"
+    local: bool | str = "auto"
     outliers: str = "refuse"
     tol: float | str = "auto"
     backend: str = "auto"
@@ -130,6 +134,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             config = Config.parse(self._options())
             checked_flag("fit_intercept", self.fit_intercept)
             checked_flag("calibrate", is_auto(self.calibrate) or self.calibrate)
+            checked_flag("local", is_auto(self.local) or self.local)
             if y is None:
                 raise InputError("KernelRidge requires y to be passed, but the target y is None.")
             self.__dict__.pop("fitted_", None)  # The checks below record the new columns.
@@ -157,11 +162,14 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             refuse_far_values(used, "value", lambda row, k: f"X[{targets.rows[row]}, {k}]")
         kernels = [kernel, RBF()] if self.kernel is None else [kernel]
         is_given = kernel.lengthscale is not None and config.ridge is not None
+        is_open = self.kernel is None and is_auto(self.solver) and is_auto(self.centers)
+        is_local = bool(is_open if is_auto(self.local) else self.local) and can_patch(count, width)
         size = Size(
             count,
             width,
             targets=columns,
             setup=0 if is_given else tuning_bytes(count, width),
+            besides=patch_bytes(count, width, columns) if is_local else 0,
             lazily=columns + (sample.specimens is not None) + 4 * (targets.weights is not None),
         )
         plan = plan_solver(config.solver, size, job.ranks.size)
@@ -190,11 +198,13 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         )
         calibrates = not is_given if is_auto(self.calibrate) else bool(self.calibrate)
         ridge, fit = fit_targets(
-            regression, values, plan, job, checkpoint, sample.specimens, calibrates
+            regression, values, plan, job, checkpoint, sample.specimens, calibrates, is_local
         )
 
         fitted = ridge.solver.support.points, fit.coefficients, fit.intercepts
-        function = RowFunction(regression.kernel, scaling, *fitted, ridge.backend_for_predictions)
+        function = RowFunction(
+            regression.kernel, scaling, *fitted, ridge.backend_for_predictions, fit.patches
+        )
         self._keep(FittedRows(function, fit.bars, targets.is_flat, given.names, given.schema))
         # Some gpytorch kernels draw their parameters at first use, so the copy that was used is kept.
         used = kernel.module if isinstance(kernel, General) else self.kernel
@@ -202,6 +212,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             "kernel": deepcopy(used) if is_gpytorch(used) else kernel.to_tree(),
             "ridge": tuned.ridge,
             "calibrate": calibrates,
+            "local": fit.patches is not None,
         }
         self.settings_ = config.given | chosen
         if is_gpytorch(self.kernel):

@@ -34,7 +34,7 @@ from mf_scale.storage.checkpoint import Checkpoint
 from mf_scale.storage.trees import digest
 from mf_scale.tuning.result import Tuned
 
-_NOT_IN_THE_ANSWER = ("device", "memory", "progress", "outliers", "class_weight")
+_NOT_IN_SAVED_WORK = ("device", "memory", "progress", "outliers", "class_weight", "local")
 
 
 class FitPlan(NamedTuple):
@@ -64,7 +64,7 @@ def fit_checkpoint(config: Config, job: Job) -> Checkpoint:
     options = {"the type of device": config.budget.device.type} | {
         name: brief(name, value)
         for name, value in options_to_tree(config.given).items()
-        if name not in _NOT_IN_THE_ANSWER
+        if name not in _NOT_IN_SAVED_WORK
     }
     return job.checkpoint("fit", options)
 

@@ -50,7 +50,11 @@ def export_rows(
         points = (features - scaling.centre) / scaling.lengthscales
         points = points if scaling.reach is None else reined(points, scaling.reach)
         is_valid = (features - features).sum(1, keepdim=True) == 0
-        found = [each.masked_fill(~is_valid, math.nan) for each in regression(points)]
+        mean, std = regression(points)
+        if function.patches:
+            shifts, doubts = function.patches.at_once(points)
+            mean, std = mean + shifts, std * doubts[:, None]
+        found = [each.masked_fill(~is_valid, math.nan) for each in (mean, std)]
         return [each[:, 0] for each in found] if is_flat else found
 
     described = {

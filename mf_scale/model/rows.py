@@ -15,6 +15,7 @@ from mf_scale.kernels.stationary import Radial
 from mf_scale.ridge.error_bars import ErrorBars
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.patches import Patches
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.transfers import send
 from mf_scale.storage.records import stored
@@ -64,7 +65,10 @@ class Scaling:
 @stored(without=("kernel", "backend"))
 @dataclass(frozen=True, eq=False)
 class RowFunction:
-    """f(x) = intercept + sum_i coefficients_i K(scaling(x), points_i), with a column for each target."""
+    """f(x) = intercept + sum_i coefficients_i K(scaling(x), points_i), with a column for each target.
+
+    Any `patches` add to that.
+    """
 
     kernel: PairKernel
     scaling: Scaling
@@ -72,6 +76,7 @@ class RowFunction:
     coefficients: Tensor
     intercept: Tensor
     backend: str = "torch"
+    patches: Patches | None = None
 
     def to(self, device: torch.device) -> "RowFunction":
         return replace(moved_to(self, device), backend="torch")
@@ -84,7 +89,10 @@ class RowFunction:
     def with_bars(self, points: Tensor, bars: ErrorBars | None) -> tuple[Tensor, ...]:
         """The means, and with `bars` the standard deviations."""
         means = self.mean_at(points)
-        return (means, bars.calibrated(points, means - self.intercept)) if bars else (means,)
+        shifts, doubts = self.patches(points) if self.patches else (0, points.new_ones(1))
+        if bars is None:
+            return (means + shifts,)
+        return means + shifts, bars.calibrated(points, means - self.intercept) * doubts[:, None]
 
     @cached_property
     def _evaluator(self) -> Evaluator:

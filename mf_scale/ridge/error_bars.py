@@ -12,6 +12,7 @@ from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky, upper_product_
 from mf_scale.ridge.operator import KernelOperator
 from mf_scale.ridge.pairs import PairKernel, Pairs
+from mf_scale.ridge.patches import Correction
 from mf_scale.ridge.solvers.base import RidgeSystem
 from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import Nystrom
@@ -103,21 +104,25 @@ class DeferredBars:
         return error_bars(solver, targets, coefficients, self.specimens, self.follows_noise)
 
 
+def left_out_rows(count: int, seed: int) -> Tensor:
+    return torch.from_numpy(pick_rows(count, _MOST_LEFT_OUT, seed))
+
+
 def error_bars(
     solver: Direct | Nystrom,
     targets: Tensor,
     coefficients: Tensor,
     specimens: Tensor | None = None,
     follows_noise: bool = False,
+    correction: Correction | None = None,
 ) -> tuple[ErrorBars, LeftOut]:
     """`targets` are everyone's, and `coefficients` are the solver's fit to them.
 
-    Rows with the same number in `specimens` are left out together.
+    Rows with the same number in `specimens` are left out together. A `correction` is for the
+    `left_out_rows`.
     """
     system = solver.system
-    rows = torch.as_tensor(
-        pick_rows(len(targets), _MOST_LEFT_OUT, system.seed), device=targets.device
-    )
+    rows = left_out_rows(len(targets), system.seed).to(targets.device)
     if isinstance(solver, Direct):
         extra, explains = 0.0, inverse_factor(solver.lower)
         variances = torch.linalg.vector_norm(explains, dim=1)[rows] ** -2
@@ -133,7 +138,10 @@ def error_bars(
             solver, targets, coefficients, rows, specimens
         )
         explains = _explained(solver)
-    scores = errors.abs() / variances[:, None].sqrt()
+    fitted, deviations = targets[rows] - errors, variances.sqrt()
+    if correction is not None:
+        errors, deviations = errors - correction.shifts, deviations * correction.doubts
+    scores = errors.abs() / deviations[:, None]
     spreads: tuple[Spread, ...] = ()
     if follows_noise and len(rows) >= _FEWEST_FOR_SPREAD and targets.shape[1] <= _MOST_SPREADS:
         points = system.operator.source.take(rows).points
@@ -141,7 +149,7 @@ def error_bars(
         fit = partial(
             Spread.fit, points if isinstance(solver, Direct) else solver.support.points, points
         )
-        spreads, factors = zip(*map(fit, (targets[rows] - errors).T, scores.T), strict=True)
+        spreads, factors = zip(*map(fit, fitted.T, scores.T), strict=True)
         scores /= torch.stack(factors, dim=1)
     # With heavy tails, bars from the root mean square alone would hold far more than 95% of the errors.
     least, most = scores.quantile(scores.new_tensor(_HELD), dim=0) / 1.96

@@ -9,24 +9,32 @@ from torch import Tensor
 
 from mf_scale.parallel.job import Job
 from mf_scale.parallel.ranks import Ranks
-from mf_scale.ridge.error_bars import DeferredBars, ErrorBars, LeftOut, error_bars
+from mf_scale.ridge.error_bars import DeferredBars, ErrorBars, LeftOut, error_bars, left_out_rows
+from mf_scale.ridge.operator import Evaluator
+from mf_scale.ridge.pairs import LazyPairs
+from mf_scale.ridge.patches import LocalFit, Patches, fit_patches
 from mf_scale.ridge.plan import SolverPlan
 from mf_scale.ridge.prepare import PreparedRidge, Regression, prepare
 from mf_scale.ridge.solvers.base import Solution, Solver
 from mf_scale.ridge.solvers.nystrom import IterativeNystrom, Nystrom
+from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.devices import moved_to
 from mf_scale.storage import Tree
 from mf_scale.storage.checkpoint import Checkpoint
+from mf_scale.storage.records import from_tree, to_tree
 
+_AT_ONCE = 2**14
 _MOST_ROUNDING = 1e-3  # It then adds under 1% to the squared error on new rows.
 
 
 class FittedTargets(NamedTuple):
-    """f = intercepts + K(., support) @ coefficients. Deferred bars have no `left_out` yet."""
+    """f = intercepts + K(., support) @ coefficients + any patches. Deferred bars have no `left_out`."""
 
     intercepts: Tensor
     coefficients: Tensor
     bars: ErrorBars | DeferredBars
     left_out: LeftOut | None
+    patches: Patches | None = None
 
 
 def fit_targets(
@@ -37,11 +45,14 @@ def fit_targets(
     checkpoint: Checkpoint,
     specimens: np.ndarray | None,
     follows_noise: bool,
+    is_local: bool = False,
 ) -> tuple[PreparedRidge, FittedTargets]:
     """`targets` are (n, c) and everyone's, and are centred in place.
 
-    Rows with the same number in `specimens` share their noise. With `follows_noise`, the error bars
-    are wider where left-out errors are larger.
+    Args:
+        specimens: rows with the same number here share their noise.
+        follows_noise: widen the error bars where left-out errors are larger.
+        is_local: give a fit on centres `Patches`, if they pay.
     """
     twins = None if specimens is None else torch.from_numpy(specimens)
     weights, partition = regression.weights, plan.partition(job.ranks, len(targets))
@@ -63,17 +74,44 @@ def fit_targets(
             exact = replace(plan, options=replace(plan.options, dtype=torch.float64))
             del ridge
             solution = (ridge := prepare(regression, exact, partition)).solve(own)
-        bars: ErrorBars | DeferredBars
-        if isinstance(ridge.solver, Nystrom):
-            bars, left_out = error_bars(
-                ridge.solver, targets, solution.coefficients, twins, follows_noise
+    found, solver = (intercepts, solution.coefficients), ridge.solver
+    if not isinstance(solver, Nystrom):
+        deferred = DeferredBars(regression.ridge, weights, regression.seed, twins, follows_noise)
+        return ridge, FittedTargets(*found, deferred, None)
+    local = LocalFit()
+    if is_local:
+        with job.stage("local"):
+            tree = job.ranks.broadcast(
+                lambda: to_tree(_local_fit(ridge, targets, solution, specimens))
             )
-        else:
-            bars, left_out = (
-                DeferredBars(regression.ridge, weights, regression.seed, twins, follows_noise),
-                None,
-            )
-    return ridge, FittedTargets(intercepts, solution.coefficients, bars, left_out)
+            local = moved_to(from_tree(LocalFit, tree), targets.device)
+    with job.stage("calibrate"):
+        bars = error_bars(
+            solver, targets, solution.coefficients, twins, follows_noise, local.left_out
+        )
+    return ridge, FittedTargets(*found, *bars, local.patches)
+
+
+def _local_fit(
+    ridge: PreparedRidge, targets: Tensor, solution: Solution, specimens: np.ndarray | None
+) -> LocalFit:
+    regression, operator = ridge.regression, ridge.solver.system.operator
+    evaluator = Evaluator(operator.kernel, ridge.solver.support, operator.backend, operator.dtype)
+    blocks = map(regression.pairs.take, spans(len(targets), _AT_ONCE))
+    fitted = torch.cat([evaluator.at(each, solution.coefficients) for each in blocks])
+    weights = torch.ones_like(targets[:, 0]) if regression.weights is None else regression.weights
+    tested = left_out_rows(len(targets), regression.seed)
+    pairs, residuals, weights = regression.pairs, (targets - fitted).cpu(), weights.cpu()
+    if specimens is not None:  # A twin would give a row's noise away, so twins become one row.
+        _, firsts, numbers = map(torch.from_numpy, np.unique(specimens, True, True))
+        sums = residuals.new_zeros(len(firsts), targets.shape[1])
+        sums.index_add_(0, numbers, residuals * weights[:, None])
+        weights, tested = numbers.bincount(weights), numbers[tested]
+        residuals, firsts = sums / weights[:, None], firsts.to(targets.device)
+        pairs = LazyPairs.of(
+            lambda rows: regression.pairs.take(firsts[rows]).points, len(firsts), targets.device
+        )
+    return fit_patches(pairs, residuals, weights, tested, regression.seed)
 
 
 def _shows_rounding(solver: Solver, solution: Solution) -> bool:

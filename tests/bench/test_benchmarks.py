@@ -24,7 +24,7 @@ from bench import (
     tables,
 )
 from bench import evaluation as benchmark
-from bench.engine import limits, regression, sets, two_sample
+from bench.engine import limits, real, regression, sets, two_sample
 from bench.evaluation_peers import by_importance_sampling, with_extra_trees
 from bench.gpu import __main__ as gpu_command
 from bench.gpu import measurements
@@ -111,8 +111,9 @@ def test_the_evaluation_peers_find_a_known_value(peer):
 def test_the_engine_benchmarks_run(monkeypatch, capsys):
     x, y, _ = regression.smooth(60, 3, 0)
     monkeypatch.setattr(regression, "real", lambda _: (x, y, x, y))
-    monkeypatch.setattr(regression, "grid_search", Ridge().fit)
-    regression.real_data(["made up"])
+    monkeypatch.setattr(real, "split", lambda _: (x, y, x, y))
+    monkeypatch.setattr(real, "boosted_trees", lambda x, y, new: Ridge().fit(x, y).predict(new))
+    real.compare(["made up"])
     regression.preconditioners(60)
     monkeypatch.setattr(limits, "apart", lambda function, *arguments: function(*arguments))
     limits.share_of_peak([3], 10, 5, 10)

@@ -1,0 +1,120 @@
+"""A kernel for what a smooth fit misses, trained on leave-one-out errors among neighbouring rows."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mf_scale.kernels.stationary import LOG2_E
+from mf_scale.runtime.blocks import spans
+from mf_scale.storage.records import stored
+
+_BLOCK = 256
+_ROUNDS, _STEPS, _RATE = 8, 20, 0.15  # Each round finds its blocks by the metric so far.
+_FIRST_SHAPE = -1.0, 1.0, -1.0
+_HOPELESS = 0.99  # Of the squared residuals, once half of the rounds are done.
+_LEAST_NOISE, _AT_ONCE = 1e-4, 2**13
+
+
+@stored()
+@dataclass(frozen=True, eq=False)
+class LocalMetric:
+    """A Matern 3/2 kernel plus an exponential one, on columns whose tails are drawn in.
+
+    Attributes:
+        rates: the logarithm of one over each column's lengthscale.
+        shape: the logarithms of the exponential kernel's variance and rate, and of the noise's variance.
+    """
+
+    centre: Tensor
+    scales: Tensor
+    rates: Tensor
+    shape: Tensor
+
+    @classmethod
+    def first(cls, sample: Tensor) -> "LocalMetric":
+        """A rare flag must not look far away, so no scale is under a sixth of most values' range."""
+        low, centre, high = sample.quantile(sample.new_tensor([0.001, 0.5, 0.999]), dim=0)
+        scales = sample.clamp(low, high).std(0).maximum((high - low) / 6)
+        scales = scales.where(scales > 0, sample.new_tensor(math.inf))
+        rates = torch.full_like(centre, 1 - math.log(max(int(scales.isfinite().sum()), 1)) / 2)
+        return cls(centre, scales, rates, sample.new_tensor(_FIRST_SHAPE))
+
+    @property
+    def prior(self) -> Tensor:
+        return 1 + self.shape[0].exp()
+
+    @property
+    def noise(self) -> Tensor:
+        return self.shape[2].exp() + _LEAST_NOISE * self.prior
+
+    def standardised(self, points: Tensor) -> Tensor:
+        standard = (points - self.centre) / self.scales
+        return standard / (1 + standard * standard / 4).sqrt().sqrt()
+
+    def scaled(self, standard: Tensor) -> Tensor:
+        return standard.double() * self.rates.exp()
+
+    def kernel(self, squares: Tensor) -> Tensor:
+        """From the squared distances between scaled points."""
+        r, (rough, rate, _) = squares.clamp(1e-12, 2500).sqrt(), self.shape.exp()
+        smooth = (1 + r) * (-LOG2_E * r).exp2()
+        return smooth + rough * (-LOG2_E * rate * r).clamp_min(-100).exp2()
+
+    def system(self, scaled: Tensor, weights: Tensor) -> Tensor:
+        return self.kernel(squared_distances(scaled, scaled)) + (self.noise / weights).diag()
+
+    def trained(
+        self, standard: Tensor, residuals: Tensor, weights: Tensor, seed: int
+    ) -> "LocalMetric | None":
+        """By Adam. It gives up if the neighbours of a row seem to say nothing about its residual."""
+        rng, count = np.random.default_rng([seed, 30]), len(self.rates)
+        position, metric = torch.cat([self.rates, self.shape]), self
+        mean, square = torch.zeros_like(position), torch.zeros_like(position)
+        usual = (weights @ residuals.square()).sum() / len(weights) + 1e-300
+        for done in range(_ROUNDS):
+            blocks, left, before = metric._blocks(standard, rng), 0.0, 0.0
+            for step, rows in enumerate(blocks, start=done * _STEPS + 1):
+                loss, slope = metric._slope(standard[rows], residuals[rows], weights[rows])
+                left, before = (
+                    left + loss,
+                    before + float(weights[rows] @ residuals[rows].square().sum(1)),
+                )
+                # A block with huge errors must not undo what all others have taught.
+                slope /= (usual := 0.9 * usual + 0.1 * loss / len(rows)) * len(rows)
+                mean, square = mean.lerp(slope, 0.1), square.lerp(slope.square(), 0.01)
+                move = mean / (1 - 0.9**step) / ((square / (1 - 0.99**step)).sqrt() + 1e-5)
+                position = position - _RATE * min(1, 2 - 2 * step / (_ROUNDS * _STEPS)) * move
+                metric = replace(self, rates=position[:count], shape=position[count:])
+            if done + 1 >= _ROUNDS // 2 and not left < _HOPELESS * before:
+                return None
+        return replace(metric, rates=metric.rates.clone(), shape=metric.shape.clone())
+
+    def _blocks(self, standard: Tensor, rng: np.random.Generator) -> Tensor:
+        """The nearest neighbours of some random rows."""
+        middles = self.scaled(standard[rng.integers(len(standard), size=_STEPS)])
+        parts = (self.scaled(standard[rows]) for rows in spans(len(standard), _AT_ONCE))
+        squares = torch.cat([squared_distances(middles, each) for each in parts], dim=1)
+        return squares.topk(min(_BLOCK, len(standard)), largest=False).indices
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _slope(self, standard: Tensor, residuals: Tensor, weights: Tensor) -> tuple[float, Tensor]:
+        """A block's sum of squared leave-one-out errors, and its gradient."""
+        tried = [each.clone().requires_grad_() for each in (self.rates, self.shape)]
+        metric, weights = replace(self, rates=tried[0], shape=tried[1]), weights.clone()
+        system = metric.system(metric.scaled(standard.clone()), weights)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(system.detach()))
+        coefficients, diagonal = inverse @ residuals, inverse.diagonal()[:, None]
+        errors = coefficients / diagonal
+        pulls = weights[:, None] * errors / diagonal
+        by_entry = (inverse * (pulls * errors).sum(1)) @ inverse - inverse @ pulls @ coefficients.T
+        slopes = torch.autograd.grad(system, tried, 2 * by_entry)
+        return float(weights @ errors.square().sum(1)), torch.cat(slopes)
+
+
+def squared_distances(left: Tensor, right: Tensor) -> Tensor:
+    norms = (left * left).sum(1, keepdim=True) + (right * right).sum(1)
+    return torch.addmm(norms, left, right.T, alpha=-2)
