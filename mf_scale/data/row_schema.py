@@ -30,7 +30,8 @@ class Dates(NamedTuple):
     """A column of dates or durations. `order` is that of day and month, if its text needed one."""
 
     place: int
-    order: str | None = None
+    order: str | None
+    is_zoned: bool
 
 
 @stored()
@@ -62,7 +63,8 @@ class RowSchema:
         columns = []
         for k, (column, some) in enumerate(zip(found, mapped.gather(cells, rows).T, strict=True)):
             some = cells[:, k] if np.isnan(some).all() else some
-            fill = float(np.median(known)) if len(known := some[~np.isnan(some)] * 1.0) else 0.0
+            known = some[~np.isnan(some)] * 1.0
+            fill = float(np.quantile(known, 0.5, method="lower")) if len(known) else 0.0
             columns.append(Column(column.name, None, column.has_missing, fill))
         return cls(tuple(columns))
 

@@ -232,7 +232,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         rows, bars = rows_to_predict(self, X, schema, names), self._bars() if return_std else None
         blocks = zip(*(function.with_bars(each, bars) for each in self._points(rows)), strict=True)
         answers = tuple(like(each[:, 0] if is_flat else each, X) for each in map(joined, blocks))
-        return answers if return_std else answers[0]
+        return (answers[0], answers[1]) if return_std else answers[0]
 
     def export(self, path: PathLike) -> None:
         """Write the model and its error bars as an ONNX graph, which runs without torch."""

@@ -49,14 +49,16 @@ def rows_to_fit(model: Any, X: Any) -> Rows:
 def rows_to_predict(model: Any, X: Any, schema: RowSchema | None, names: Names) -> Any:
     """Their features. A table's columns are matched by name. Without a `schema`, none may be missing."""
     X = without_index(X, names)
-    if schema and not schema.is_numeric:
+    wanted = [each.name for each in schema.given] if schema else []
+    is_table = set(wanted) <= set(names_of(X) or ()) and not _holds_only_numbers(X)
+    if schema and (is_table or not schema.is_numeric):
         from mf_scale.tables.rows import read_rows
 
         if not names_of(X):
             raise InputError(
                 f"X is a {type(X).__name__}, but the fit had categories or dates; give a DataFrame."
             )
-        cells, found, _ = read_rows(X, [each.name for each in schema.given], schema)
+        cells, found, _ = read_rows(X, wanted, schema)
     else:
         X = _renamed(X, names)
         if names and set(names) <= set(names_of(X) or ()):
@@ -82,9 +84,12 @@ def _holds_only_numbers(table: Any) -> bool:
 
 
 def _renamed(X: Any, names: Names) -> Any:
+    """scikit-learn ignores names that are not text."""
     return (
-        X.rename(columns=str) if names and hasattr(X, "iloc") else X
-    )  # scikit-learn ignores numbers.
+        X.set_axis(list(names_of(X) or ()), axis=1)
+        if names and hasattr(X, "iloc") and X.ndim == 2
+        else X
+    )
 
 
 def _numbers(model: Any, X: Any, reset: bool) -> np.ndarray:
@@ -94,6 +99,9 @@ def _numbers(model: Any, X: Any, reset: bool) -> np.ndarray:
         budget.require(8 * math.prod(X.shape), "X as a dense array", "use fewer columns")
     given = to_numpy(as_numbers("X", X)) if isinstance(X, Tensor) or issparse(X) else X
     try:
-        return as_numbers("X", validate_data(model, given, reset=reset, ensure_all_finite=False))
+        cells = validate_data(model, given, reset=reset, ensure_all_finite=False)
     except (ValueError, np.exceptions.DTypePromotionError) as error:
-        raise InputError(f"{error} Give categories and dates in a DataFrame.") from None
+        remedy = "" if names_of(X) else " Give X as a table of numbers, or as a DataFrame."
+        raise InputError(f"{error}{remedy}") from None
+    as_numbers("X", cells)
+    return cells

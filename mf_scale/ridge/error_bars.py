@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.backends.products.choose import BACKENDS
 from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky, upper_product_
-from mf_scale.ridge.operator import KernelOperator
+from mf_scale.ridge.operator import Evaluator, KernelOperator
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.patches import Correction
 from mf_scale.ridge.solvers.base import RidgeSystem
@@ -28,6 +29,7 @@ _MOST_LEFT_OUT, _AT_ONCE, _HELD = 4096, 512, (0.935, 0.965)
 # With more rows, the error bars of an exact fit are those of a Nystrom fit.
 _MOST_EXACT, _CENTRES = 8192, Centres(512, 4096)
 _FEWEST_FOR_SPREAD, _MOST_SPREADS = 100, 16  # In rows, and in targets.
+_STIFF = 0.1  # A mean leverage.
 
 
 class LeftOut(NamedTuple):
@@ -138,19 +140,23 @@ def error_bars(
             solver, targets, coefficients, rows, specimens
         )
         explains = _explained(solver)
-    fitted, deviations = targets[rows] - errors, variances.sqrt()
+    unseen, deviations = targets[rows] - errors, variances.sqrt()
     if correction is not None:
         errors, deviations = errors - correction.shifts, deviations * correction.doubts
     scores = errors.abs() / deviations[:, None]
     spreads: tuple[Spread, ...] = ()
-    if follows_noise and len(rows) >= _FEWEST_FOR_SPREAD and targets.shape[1] <= _MOST_SPREADS:
-        points = system.operator.source.take(rows).points
-        # The anchors are saved, so they must be rows that the model holds anyway.
-        fit = partial(
-            Spread.fit, points if isinstance(solver, Direct) else solver.support.points, points
+    alone = _one_of_each(specimens, rows)  # Twins would confirm each other's errors.
+    if follows_noise and len(alone) >= _FEWEST_FOR_SPREAD and targets.shape[1] <= _MOST_SPREADS:
+        sample, kernel = system.operator.source.take(rows[alone]), system.operator.kernel
+        seen = Evaluator(kernel, solver.support, BACKENDS["torch"], torch.float64).at(
+            sample, coefficients
         )
-        spreads, factors = zip(*map(fit, fitted.T, scores.T), strict=True)
-        scores /= torch.stack(factors, dim=1)
+        points, fitted = sample.points, _without_leaks(seen, unseen[alone], targets[rows[alone]])
+        # The anchors are saved, so they must be rows that the model holds anyway.
+        anchors = points if isinstance(solver, Direct) else solver.support.points
+        fit = partial(Spread.fit, anchors, points)
+        spreads, factors = zip(*map(fit, fitted.T, scores[alone].T), strict=True)
+        scores = scores[alone] / torch.stack(factors, dim=1)
     # With heavy tails, bars from the root mean square alone would hold far more than 95% of the errors.
     least, most = scores.quantile(scores.new_tensor(_HELD), dim=0) / 1.96
     amplitudes = scores.square().mean(0).sqrt().clamp(least, most)
@@ -193,6 +199,22 @@ def _twins(specimens: Tensor | None, rows: Tensor) -> Iterator[Tensor]:
         numbers, order = specimens.to(rows.device)[rows].sort()
         counts = numbers.unique_consecutive(return_counts=True)[1]
         yield from (own for own in order.split(counts.tolist()) if len(own) > 1)
+
+
+def _without_leaks(seen: Tensor, unseen: Tensor, targets: Tensor) -> Tensor:
+    """Fitted values that do not give the rows' errors away, from fits with and without each row.
+
+    A flexible fit follows a row's own target. In a stiff one, like rows differ only by being left out.
+    """
+    errors = targets - unseen
+    is_stiff = ((seen - unseen) * errors).sum(0) < _STIFF * errors.square().sum(0)
+    return seen.where(is_stiff, unseen)
+
+
+def _one_of_each(specimens: Tensor | None, rows: Tensor) -> Tensor:
+    """The places among the `rows` at which each specimen first comes."""
+    numbers = rows.cpu() if specimens is None else specimens.cpu()[rows.cpu()]
+    return rows.new_tensor(np.sort(np.unique(numbers.numpy(), return_index=True)[1]))
 
 
 def _explained(solver: Nystrom) -> Tensor:

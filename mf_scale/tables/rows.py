@@ -19,10 +19,11 @@ from mf_scale.tables.columns.times import TimeParser
 from mf_scale.tables.formats.cells import Cells
 from mf_scale.tables.formats.source import Source
 from mf_scale.tables.guessing.dates import are_times
-from mf_scale.tables.guessing.labels import MISSING, OR_CATEGORICAL
+from mf_scale.tables.guessing.labels import MISSING, NOT_A_NUMBER, OR_CATEGORICAL
 
 _MOST_DISTINCT = 10_000  # A column with more is an identifier.
 _FEWEST_ROUNDS = 2  # Of a cycle, which could otherwise pass for the trend.
+_OR_CATEGORY = ", or give the column the dtype 'category'"
 _Reader = Feature | FittedFeature | TimeParser
 
 
@@ -34,17 +35,27 @@ def read_rows(
     try:
         if fitted is None:
             return with_retries(partial(_fit, source, names))
-        orders = dict(fitted.dates)
-        readers: list[_Reader] = [
-            TimeParser(name, [source], None, orders[k], "time")
-            if k in orders
-            else FittedFeature(column)
-            for k, (name, column) in enumerate(zip(names, fitted.given, strict=True))
-        ]
-        return *_with_cycles(*_read(source, names, readers), fitted.cycles), fitted
+        return *_again(source, names, fitted), fitted
     except InputError as error:  # The readers' remedies are worded for `read_table`.
-        remedy = ", or give the column the dtype 'category'"
-        raise InputError(str(error).replace(OR_CATEGORICAL, remedy)) from None
+        message = str(error).replace(NOT_A_NUMBER, "is not a number; correct it or empty it")
+        raise InputError(message.replace(OR_CATEGORICAL, _OR_CATEGORY)) from None
+
+
+def _again(source: Source, names: Sequence[str], fitted: RowSchema) -> tuple[np.ndarray, Columns]:
+    parsers = {
+        k: TimeParser(names[k], [source], None, order, "time") for k, order, _ in fitted.dates
+    }
+    readers: list[_Reader] = [
+        parsers.get(k) or FittedFeature(each) for k, each in enumerate(fitted.given)
+    ]
+    cells, found = _read(source, names, readers)
+    for k, _, is_zoned in fitted.dates:
+        if parsers[k].has_dates and parsers[k].is_zoned != is_zoned:
+            raise InputError(
+                f"column {names[k]!r} had {'a' if is_zoned else 'no'} time zone in the fit; write its "
+                "times as they were then."
+            )
+    return _with_cycles(cells, found, fitted.cycles)
 
 
 def _fit(
@@ -69,7 +80,7 @@ def _fit(
     columns = tuple(map(_fitted, found, cells.T))
     schema = RowSchema(
         columns=columns,
-        dates=tuple(Dates(k, each.order) for k, each in parsers.items()),
+        dates=tuple(Dates(k, each.order, each.is_zoned) for k, each in parsers.items()),
         cycles=cycles,
         trimmed=tuple(
             k
@@ -96,8 +107,8 @@ def _read(
         raise InputError("X has no rows; give at least one.")
     cells, found = np.concatenate(blocks), []
     for name, reader, values in zip(names, readers, cells.T, strict=True):
-        if not isinstance(reader, TimeParser):
-            reader.check()
+        if isinstance(reader, Feature):
+            reader.check(None, _OR_CATEGORY)
         found.append(Column(name, getattr(reader, "levels", None), bool(np.isnan(values).any())))
     return cells, tuple(found)
 
@@ -109,7 +120,7 @@ def _holds_times(source: Source, name: str) -> bool:
             if cells.values.null_count < len(cells.rows) or pa.types.is_temporal(cells.values.type):
                 return pa.types.is_temporal(cells.values.type)
         elif texts := [text for text in cells.distinct()[0] if text.lower() not in MISSING]:
-            return are_times(texts)
+            return not cells.is_categorical and are_times(texts)
     return False
 
 

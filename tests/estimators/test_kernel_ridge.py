@@ -296,7 +296,7 @@ def test_a_fit_lets_go_of_its_solver_without_the_collector(monkeypatch, options)
             {"X": np.where(X > 7, np.nan, X)},
             "acts on the raw columns",
         ),
-        ({}, {"X": [["red"]] * 120}, "in a DataFrame"),
+        ({}, {"X": [["red"]] * 120}, "as a DataFrame"),
         ({}, {"y": Y[1:]}, "there are 120 rows"),
         ({}, {"sample_weight": -X[:, 0]}, "negative weight"),
     ],

@@ -71,12 +71,16 @@ def test_other_spellings_give_the_same_fit(model, respell):
 def test_it_equals_a_fit_on_columns_that_were_encoded_by_hand():
     def encoded(table):
         flags = pd.get_dummies(table.shop, dtype=float)
-        return np.c_[table["size"].fillna(TABLE["size"].median()), table["size"].isna(), flags]
+        return np.c_[
+            table["size"].fillna(TABLE["size"].quantile(interpolation="lower")),
+            table["size"].isna(),
+            flags,
+        ]
 
     expected = mf.KernelRidge(**FIXED).fit(encoded(TABLE), SOLD).predict(encoded(NEW))
     gaps = (np.delete(np.c_[k["size"], encoded(k)], [1, 2], axis=1) for k in (TABLE, NEW))
     for old, new in (TABLE[["size", "shop"]], NEW), gaps:
-        assert_allclose(mf.KernelRidge(**FIXED).fit(old, SOLD).predict(new), expected, atol=0.05)
+        assert_allclose(mf.KernelRidge(**FIXED).fit(old, SOLD).predict(new), expected, atol=1e-9)
 
 
 def test_what_the_fit_never_saw_is_named(model):
@@ -122,6 +126,54 @@ def test_error_bars_follow_the_noise(options, cause):
     model = mf.KernelRidge(kernel, 1e-5, calibrate=True, **options).fit(x[:1000], y[:1000])
     deviations = model.predict(x[1000:], return_std=True)[1]
     assert_allclose(np.quantile(deviations / noise[1000:], [0.1, 0.9]), 1, atol=0.2)
+
+
+@pytest.mark.parametrize("options", [{}, {"centers": 20}])
+@pytest.mark.parametrize("levels", [2, 4, 8, 25])
+def test_error_bars_hold_when_rows_repeat(levels, options):
+    rng = np.random.default_rng(0)
+    x = rng.integers(levels, size=(1300, 1)) + 1e-6 * rng.normal(size=(1300, 1))
+    y = x[:, 0] + rng.normal(size=1300)
+    model = mf.KernelRidge(**FIXED, calibrate=True, **options).fit(x[:300], y[:300])
+    mean, std = model.predict(x[300:], return_std=True)
+    assert np.mean(np.abs(mean - y[300:]) < 1.96 * std) > 0.9
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["P1", "P2"],
+        ["08:00-12:00", "09:00-11:00"],
+        pd.Categorical(["1.2.10", "1.3.10"]),
+    ],
+)
+def test_codes_that_resemble_times_are_categories(labels):
+    table, y = pd.DataFrame({"code": labels}).iloc[[0, 1] * 20], [0, 1] * 20
+    expected = mf.KernelRidge(**FIXED).fit(np.eye(2)[y], y).predict(np.eye(2)[y])
+    assert_allclose(mf.KernelRidge(**FIXED).fit(table, y).predict(table), expected)
+
+
+@pytest.mark.parametrize("labels", [["2019-20", "2020-21"], ["10.0.19", "10.0.20"]])
+def test_what_only_looks_like_dates_is_fitted_with_a_warning(labels):
+    with pytest.warns(mf.DataWarning, match="read as categories.*dtype 'category'"):
+        model = mf.KernelRidge(**FIXED).fit(table := pd.DataFrame({"a": labels * 20}), [0, 1] * 20)
+    assert_allclose(model.predict(table[:2]), [0, 1], atol=0.01)
+
+
+def test_times_must_keep_their_zone():
+    zoned = TABLE.assign(day=TABLE.day.dt.tz_localize("UTC"))
+    with pytest.raises(mf.InputError, match="'day' had a time zone"):
+        mf.KernelRidge(**FIXED).fit(zoned, SOLD).predict(TABLE)
+
+
+def test_numbers_may_come_as_text_or_under_nested_names():
+    numbers = pd.DataFrame({"a": [1, 2, np.nan] * 9, "b": range(27)})
+    nested = numbers.set_axis(pd.MultiIndex.from_tuples([("a", "mean"), ("a", "max")]), axis=1)
+    fits = [
+        mf.KernelRidge(**FIXED).fit(each, numbers.b).predict(each)
+        for each in (numbers, nested, numbers.assign(a=["1", "2", "NA"] * 9))
+    ]
+    assert_allclose(fits[1:], [fits[0]] * 2)
 
 
 def graph_of(model, folder):

@@ -58,7 +58,7 @@ class Feature:
         self._has_read = True
         return values
 
-    def check(self, values: np.ndarray | None = None) -> None:
+    def check(self, values: np.ndarray | None = None, or_declare: str = OR_CATEGORICAL) -> None:
         """Refuse text that is probably numbers. Context passes its `values`, one for each step."""
         if self._is_text and not self._is_declared:
             counts = self._counts if values is None else self._counted(values)
@@ -67,7 +67,7 @@ class Feature:
             if are_dates(encoder.labels):
                 warn(
                     f"column {self.name!r} holds dates, which are read as categories that later data "
-                    f"will not have; leave it out{OR_CATEGORICAL}.",
+                    f"will not have; leave it out{or_declare}.",
                     DataWarning,
                 )
         warn_of_spellings(f"column {self.name!r}", self.levels or ())

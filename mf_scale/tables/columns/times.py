@@ -56,6 +56,10 @@ class TimeParser:
         return self._kind in (_Kind.LOCAL, _Kind.ZONED)
 
     @property
+    def is_zoned(self) -> bool:
+        return self._kind is _Kind.ZONED
+
+    @property
     def lacks_dates(self) -> bool:
         return self._kind is _Kind.UNDATED and not self._is_elapsed
 

@@ -16,6 +16,7 @@ EPOCH = pd.Timestamp(0, tz="UTC").as_unit("s")
 ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d.*)?)?$")
 DAY_AND_MONTH = re.compile(r"\d{1,2}([./-])\d{1,2}\1(\d{4}|\d{2})(?!\d)")
 DURATION = re.compile(r"-?\d+ days?\b|P[\dT]")
+_PLAIN_TIME = re.compile(r"(?i)\d\d?(:\d\d){1,2}( ?[ap]m)?|-?\d+ days? [+\d:.]+")
 # pandas gets only the date, because it refuses 24:00 and inverts the sign of GMT+2.
 _CLOCK = re.compile(
     r"(?P<hour>(?<=\dT)\d\d|(?<![+\d])\d+(?=:\d)):?(?P<minute>[0-5]\d)?:?(?P<second>[0-5]\d([.,]\d+)?)?"
@@ -44,12 +45,15 @@ def are_dates(labels: list[str]) -> bool:
 
 
 def are_times(texts: list[str]) -> bool:
-    """Whether all are dates in any spelling, times of day or durations."""
-    if any(map(is_number, texts)):
-        return False
-    dates = [date for text in texts if (date := taken_apart(text).date)]
-    is_left = np.isnan(parse_dates(dates, FORMATS))
-    return not is_left.any() or are_dates(list(compress(dates, is_left)))
+    """Whether all are dates in any spelling, or plain times of day or durations. Codes are not."""
+    if all(map(_PLAIN_TIME.fullmatch, texts)):
+        return True
+    dates = [taken_apart(text).date for text in texts]
+    left = list(compress(dates, np.isnan(parse_dates(dates, FORMATS))))
+    fits = not left or (
+        are_dates(left) and any(np.isfinite(parse_dates(left, [k])).all() for k in _ORDERS)
+    )
+    return fits and not any(map(is_number, texts))
 
 
 def taken_apart(text: str) -> Written:
