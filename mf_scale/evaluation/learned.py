@@ -133,7 +133,7 @@ class LearnedPolicy(Policy):
             system = prepare_backup(problem, summaries, originals, chosen, pessimism, plan)
             fitted = fit_q(system, warm_start=newton_targets)
             tracker = system.plan.filter if isinstance(system, AnchorSystem) else None
-            tracker = tracker and moved_to(tracker, device)
+            tracker = moved_to(tracker, device)
             function = fitted.function(summaries)
             return _greedy(function, tracker, problem.labels, summaries, data), fitted.stop
 

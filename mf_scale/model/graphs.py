@@ -22,7 +22,7 @@ from mf_scale.ridge.pairs import Columns, PairKernel, Pairs
 from mf_scale.runtime.devices import CPU, moved_to
 from mf_scale.storage.files import PathLike
 
-_ONES: Any = {"dtype": torch.float64, "device": CPU}
+_CPU_FLOAT64: Any = {"dtype": torch.float64, "device": CPU}
 
 
 def export_rows(
@@ -61,7 +61,7 @@ def export_rows(
         "columns": [each.name for each in schema.given],
         "dates": [schema.columns[each.place].name for each in schema.dates],
     } | categories_of(schema.columns)
-    inputs = {"rows": torch.ones(3, len(schema.given), **_ONES)}
+    inputs = {"rows": torch.ones(3, len(schema.given), **_CPU_FLOAT64)}
     write_graph(_RowGraph(answers), inputs, ["mean", "std"], described, path)
 
 
@@ -89,11 +89,11 @@ def export_sets(
     columns, context = column_names(None, function.names, widths)
     if schema:
         columns, context = ([each.name for each in part] for part in (schema.state, schema.context))
-    inputs = {"agents": torch.ones(3, len(columns), **_ONES)}
+    inputs = {"agents": torch.ones(3, len(columns), **_CPU_FLOAT64)}
     if context:
-        inputs["context"] = torch.ones(len(context), **_ONES)
+        inputs["context"] = torch.ones(len(context), **_CPU_FLOAT64)
     if schema and schema.layout.weight:
-        inputs["weights"] = torch.ones(3, **_ONES)
+        inputs["weights"] = torch.ones(3, **_CPU_FLOAT64)
     described = {"columns": columns, "context": context, "classes": classes}
     described |= categories_of((*schema.state, *schema.context) if schema else ())
     outputs = ["chances"] if classes else ["mean", "std"] if bars else ["mean"]
@@ -112,7 +112,10 @@ class _Regression:
         bars: ErrorBars | None,
     ) -> None:
         self._kernel, self._columns, self._bars = kernel, Columns(kernel, Pairs.of(points)), bars
-        self._coefficients, self._intercept = coefficients, torch.as_tensor(intercept, **_ONES)
+        self._coefficients, self._intercept = (
+            coefficients,
+            torch.as_tensor(intercept, **_CPU_FLOAT64),
+        )
 
     def __call__(self, points: Tensor) -> list[Tensor]:
         block = self._kernel.variance * self._columns.uncoupled(points)[0]

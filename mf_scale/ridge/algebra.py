@@ -18,6 +18,11 @@ def second_moments(rows: Tensor) -> Tensor:
     return rows.T @ rows / len(rows)
 
 
+def squared_distances(left: Tensor, right: Tensor) -> Tensor:
+    norms = (left * left).sum(1, keepdim=True) + (right * right).sum(1)
+    return torch.addmm(norms, left, right.T, alpha=-2)
+
+
 def least_squares(features: Tensor, targets: Tensor, ridge: float = 1e-6) -> Tensor:
     gram = second_moments(features) + ridge * identity(features)
     return torch.linalg.solve(gram, features.T @ targets / len(features))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.kernels.stationary import LOG2_E
+from mf_scale.ridge.algebra import squared_distances
 from mf_scale.runtime.blocks import spans
 from mf_scale.storage.records import stored
 
@@ -113,8 +114,3 @@ class LocalMetric:
         by_entry = (inverse * (pulls * errors).sum(1)) @ inverse - inverse @ pulls @ coefficients.T
         slopes = torch.autograd.grad(system, tried, 2 * by_entry)
         return float(weights @ errors.square().sum(1)), torch.cat(slopes)
-
-
-def squared_distances(left: Tensor, right: Tensor) -> Tensor:
-    norms = (left * left).sum(1, keepdim=True) + (right * right).sum(1)
-    return torch.addmm(norms, left, right.T, alpha=-2)

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mf_scale.ridge.local_metric import LocalMetric, squared_distances
+from mf_scale.ridge.algebra import squared_distances
+from mf_scale.ridge.local_metric import LocalMetric
 from mf_scale.ridge.pairs import AnyPairs, thinned
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mf_scale.ridge.algebra import squared_distances
 from mf_scale.ridge.evidence import LEAST_VARIANCE, BlockRidge
 from mf_scale.storage.records import stored
 
@@ -70,7 +71,7 @@ class Spread:
             scales=scales[columns],
             knots=fitted.quantile(fitted.new_tensor(np.linspace(0.01, 0.99, _KNOTS + 1))),
             anchors=anchors[:_ANCHORS].clone(),
-            reach=_squares(some, some).median() / 4 + 1e-30,
+            reach=squared_distances(some, some).clamp_min(0).median() / 4 + 1e-30,
             weights=fitted[:0],
             bounds=fitted[:0],
         )
@@ -84,10 +85,5 @@ class Spread:
         standard = _REACH * standard / (1 + standard * standard).sqrt()
         widths = self.knots[1:] - self.knots[:-1] + 1e-9 * self.knots.abs().max() + 1e-30
         ramps = ((fitted[:, None] - self.knots[:-1]) / widths).clamp(0, 1)
-        squares = _squares(points, self.anchors) / self.reach
+        squares = squared_distances(points, self.anchors).clamp_min(0) / self.reach
         return [ramps, standard, standard * standard / 3, (-squares).exp()]
-
-
-def _squares(points: Tensor, anchors: Tensor) -> Tensor:
-    norms = (points * points).sum(1, keepdim=True) + (anchors * anchors).sum(1)
-    return (norms - 2 * points @ anchors.T).clamp_min(0)

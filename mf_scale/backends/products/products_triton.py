@@ -121,29 +121,33 @@ class TritonProduct:
         self._kept_rows = Blocks(max(_NUMBERS_AT_ONCE // max(y.shape), 1))
 
     def __call__(self, x: Tensor, vectors: Tensor) -> Tensor:
-        blocks = self._blocks.map(lambda rows: self._values(x[rows], vectors), len(x))
-        return torch.cat([block for _, block in blocks])
+        scaled, sizes = self._scaled(vectors)
+        blocks = self._blocks.map(lambda rows: self._values(x[rows], scaled), len(x))
+        return torch.cat([block for _, block in blocks]) * sizes
 
     def round_trip(self, x: Tensor, vectors: Tensor, factors: Tensor) -> Tensor:
         """A strip of entries is too large for a program's own memory, so they are kept in the GPU's."""
         count, columns = vectors.shape
-        some = vectors if columns else vectors.new_zeros(count, 1)
+        scaled, sizes = self._scaled(vectors if columns else vectors.new_zeros(count, 1))
 
         def there_and_back(rows: slice) -> Tensor:
             height = rows.stop - rows.start
             entries = x.new_empty(height + -height % _WHOLE_TILES, len(self._y.norms))
-            values = self._values(x[rows], some, entries)[:, :columns]
+            values = (self._values(x[rows], scaled, entries) * sizes)[:, :columns]
             return back_product(entries[:height, :count], values, factors[rows])
 
         parts = (part for _, part in self._kept_rows.map(there_and_back, len(x)))
         return sum(parts, factors.new_zeros(count, factors.shape[1]))
 
-    def _values(self, x: Tensor, vectors: Tensor, entries: Tensor | None = None) -> Tensor:
+    def _scaled(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The vectors as padded rows, and the sizes that they were divided by."""
         scaled, sizes = normalised(vectors, self._dtype)
-        scaled = pad(scaled.T, (0, len(self._y.norms) - len(vectors)))
+        return pad(scaled.T, (0, len(self._y.norms) - len(vectors))), sizes
+
+    def _values(self, x: Tensor, scaled: Tensor, entries: Tensor | None = None) -> Tensor:
         left, groups = self._operand(x, is_left=True), scaled.split(_MOST_COLUMNS)
         sums = torch.cat([self._multiply(left, each.contiguous(), entries) for each in groups])
-        return sums.T[: len(x)] * sizes
+        return sums.T[: len(x)]
 
     def _multiply(self, x: _Operand, vectors: Tensor, entries: Tensor | None) -> Tensor:
         rows, (columns, count) = len(x.norms), vectors.shape

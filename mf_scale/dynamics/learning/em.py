@@ -5,7 +5,6 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -84,7 +83,7 @@ class ChainFit(NamedTuple):
         """
         fit, history = self, list[float]()
         # The model is only linearised, so rounds can diverge. The last sound one then stands.
-        with suppress(torch.linalg.LinAlgError, np.linalg.LinAlgError):
+        with suppress(torch.linalg.LinAlgError):
             for left in reversed(range(rounds)):
                 following, best = fit._next(heed), max(history, default=-inf)
                 if not following.evidence > best - _COLLAPSE * len(self.chains):
