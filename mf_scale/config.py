@@ -125,6 +125,7 @@ class Config:
             dtype=dtype or torch.float32,
             budget=budget,
             backend=backend,
+            may_focus=inner == Multiscale() and not variant.is_literal,
         )
 
         gamma, horizon = _discounting(options)
@@ -203,6 +204,10 @@ def _refuse_clashes(config: Config) -> None:
     clashes = {
         f"features='exact' has no formula for inner={inner.name!r}; use 'rbf' or a Matern.": (
             embedding.is_exact and not isinstance(inner, Radial)
+        ),
+        "inner's columns need a kernel other than 'relu', and with features='exact' a share of 1.": (
+            inner.focus is not None
+            and (isinstance(inner, ReLU) or (embedding.is_exact and inner.focus.share < 1))
         ),
         "variant='deep_sets' has inner='relu'; leave inner out.": (
             variant is DEEP_SETS and not isinstance(inner, ReLU)

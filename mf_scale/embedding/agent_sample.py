@@ -50,6 +50,10 @@ class AgentSample:
             agents[place], _, sizes[place] = _sample(part, row, direction, levels[place])
         return cls(agents, sizes)
 
+    def rows(self, candidates: int, seed: int) -> np.ndarray:
+        """The places of its populations, among the so many that `draw` was given."""
+        return pick_rows(candidates, _MOST_POPULATIONS, seed)[: len(self.sizes)]
+
     @property
     def pooled(self) -> np.ndarray:
         return self.agents.reshape(-1, self.agents.shape[2])

@@ -13,6 +13,7 @@ from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.gated import GatedEmbedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise, noise_bytes
+from mf_scale.embedding.relevance import Aim, screening_bytes
 from mf_scale.kernels.base import Kernel, ReLU
 from mf_scale.runtime.devices import dtype_name
 from mf_scale.runtime.memory import Budget
@@ -31,7 +32,10 @@ class FeatureMaps(NamedTuple):
 
 @dataclass(frozen=True)
 class EmbeddingOptions:
-    """`on` fills in `actions` and, for the exact kernel, `features`."""
+    """`on` fills in `actions` and, for the exact kernel, `features`.
+
+    With `may_focus`, the user has left it open which columns the inner kernel sees.
+    """
 
     features: int
     is_exact: bool
@@ -40,6 +44,7 @@ class EmbeddingOptions:
     dtype: torch.dtype
     budget: Budget
     backend: str
+    may_focus: bool = False
     actions: int = 1
 
     def on(self, store: Store, actions: int = 1) -> "EmbeddingOptions":
@@ -65,7 +70,9 @@ class EmbeddingOptions:
         parameters = 20 * store.width * self.features
         if isinstance(self.inner, ReLU):
             parameters = 16 * (self.actions + store.width) * self.features**2 // self.actions
-        return agent_sample_bytes(store.width) + parameters + noise_bytes(len(store), self.features)
+        screening = screening_bytes(len(store), store.width) * self.may_focus
+        working = max(noise_bytes(len(store), self.features), screening)
+        return agent_sample_bytes(store.width) + parameters + working
 
     def require_memory(self, store: Store) -> None:
         purpose = f"Embedding {store.width:,} columns in {self.features:,} features"
@@ -78,8 +85,12 @@ class EmbeddingOptions:
         return {"features": features, "inner": inner, "seed": self.seed, "dtype": dtype}
 
 
-def fit_embedder(sample: AgentSample, store: Store, options: EmbeddingOptions) -> Embedder:
+def fit_embedder(
+    sample: AgentSample, store: Store, options: EmbeddingOptions, aim: Aim | None = None
+) -> Embedder:
     kernel, dtype, seed = options.inner, options.dtype, options.seed
+    if aim and options.may_focus:
+        kernel = replace(kernel, focus=aim.focus(sample, seed))
     if kernel.lengthscale is None:
         kernel = kernel.with_lengthscale(sample.lengthscales(seed))
     if options.is_exact:

@@ -13,7 +13,8 @@ from sklearn.utils import Tags
 from mf_scale.backends.sums.choose import name_sums
 from mf_scale.config import DEFAULTS
 from mf_scale.data.arrays import to_numpy
-from mf_scale.embedding.maps import Embedder, features_option
+from mf_scale.embedding.maps import features_option
+from mf_scale.embedding.summaries import Summaries
 from mf_scale.errors import InputError, warn
 from mf_scale.estimators.saved_options import options_from_tree, options_to_tree
 from mf_scale.estimators.stages import FitPlan
@@ -173,7 +174,7 @@ class KernelModel(RidgeModel):
     def _describe(
         self,
         plan: FitPlan,
-        embedder: Embedder,
+        summaries: Summaries,
         tuned: Tuned,
         ridge: PreparedRidge,
         own_choices: Tree,
@@ -185,6 +186,9 @@ class KernelModel(RidgeModel):
         The last three arguments are what only the subclass knows. One section is "data".
         """
         config, why, view = plan.config, {"pass": plan.route.why_pass} | tuned.why, tuned.spec.view
+        if focus := (embedder := summaries.embedder).kernel.focus:
+            names = ", ".join(summaries.column_names()[0][k] for k in focus.columns)
+            why["inner"] = f"{focus.share:.0%} of it sees only {names}"
         chosen = {
             "variant": config.variant.name,
             "features": features_option(embedder),

@@ -14,6 +14,7 @@ from mf_scale.data.transitions import Transitions
 from mf_scale.dynamics.backup import prepare_backup
 from mf_scale.dynamics.memory import split_memory
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
+from mf_scale.embedding.relevance import Aim
 from mf_scale.embedding.repeats import original_steps
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.errors import DataWarning, InputError
@@ -124,7 +125,8 @@ class MFFQI(KernelModel):
             )
             plan = plan_fit(config, source, problem.size(), job, problem)
 
-            own, sample = summaries_of(source, [steps.state, steps.next_state], plan)
+            aim = Aim.at_rewards(steps.reward)
+            own, sample = summaries_of(source, [steps.state, steps.next_state], aim, plan)
             originals = original_steps(sample, problem.steps)
             tune = partial(choose_model, config, plan.route, problem, sample, originals)
             tuned = tune_once(tune, sample, steps.state, plan)
@@ -144,7 +146,7 @@ class MFFQI(KernelModel):
             self._keep(replace(policy, memory=memory))
             backup = "dynamics" if isinstance(tuned.spec.view, LatentView) else "log"
             choices = {"backup": backup, "pessimism": config.pessimism}
-            self._describe(plan, own.embedder, tuned, system.ridge, choices, sections, warnings)
+            self._describe(plan, own, tuned, system.ridge, choices, sections, warnings)
         return self
 
     @explaining_exhaustion()

@@ -15,6 +15,7 @@ from mf_scale.data.containers import require_same_order
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.store import Store
 from mf_scale.data.targets import Targets
+from mf_scale.embedding.relevance import Aim
 from mf_scale.errors import InputError
 from mf_scale.estimators.base import KernelModel, for_populations
 from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
@@ -105,7 +106,7 @@ class SetModel(KernelModel):
     def _fit(self, store: Store, targets: Targets, finish: Any, config: Config, job: Job) -> None:
         numbers, budget, count = targets.rows, config.budget, targets.values.shape[1]
         plan = plan_fit(config, store, Size(len(numbers), targets=count), job)
-        own, sample = summaries_of(store, [numbers], plan)
+        own, sample = summaries_of(store, [numbers], Aim(targets.values), plan)
         specimens = find_set_specimens(sample, numbers, config.seed)
         options, solver = plan.route.model, plan.route.solver
         tune = partial(tune_regression, sample, targets, specimens, options, budget, config.seed)
@@ -136,7 +137,7 @@ class SetModel(KernelModel):
         }
         self._keep(finish(function, fit))
         chosen = {"use_size": tuned.spec.view.uses_size}
-        self._describe(plan, own.embedder, tuned, ridge, chosen, {"data": data})
+        self._describe(plan, own, tuned, ridge, chosen, {"data": data})
 
     def _labelled(self, given: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
         """The populations, with one entry of `y` and `weights` for each."""

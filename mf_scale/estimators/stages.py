@@ -15,6 +15,7 @@ from mf_scale.embedding.embedded import Source
 from mf_scale.embedding.maps import Embedder, features_option
 from mf_scale.embedding.maps.gated import GatedEmbedder
 from mf_scale.embedding.pruning import pruned
+from mf_scale.embedding.relevance import Aim
 from mf_scale.embedding.sharding import gather
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import projected, summarise
@@ -70,7 +71,7 @@ def fit_checkpoint(config: Config, job: Job) -> Checkpoint:
 
 
 def summaries_of(
-    source: Source, columns: list[np.ndarray], plan: FitPlan
+    source: Source, columns: list[np.ndarray], aim: Aim, plan: FitPlan
 ) -> tuple[Summaries, Summaries]:
     """This rank's summaries, and a sample that every rank has. In one process they are the same.
 
@@ -82,7 +83,7 @@ def summaries_of(
     rows = pick_rows(len(columns[0]), MOST_SAMPLED, plan.config.seed)
     numbers = np.unique([column[rows] for column in columns])
     only = numbers if route.is_sampled else None
-    own = summarise(source, columns[0], route.embedding, job, scratch, only=only)
+    own = summarise(source, columns[0], aim, route.embedding, job, scratch, only=only)
     if job.ranks.size == 1:
         return own, _screened(own, plan)
     with job.stage("sample"):
@@ -136,6 +137,8 @@ def _require_same_embedding(embedder: Embedder, config: Config) -> None:
     asked, inner = config.embedding, config.embedding.inner
     if inner.lengthscale is None:
         inner = inner.with_lengthscale(embedder.kernel.lengthscale)
+    if asked.may_focus:
+        inner = replace(inner, focus=embedder.kernel.focus)
     for name, wanted, found in (
         ("features", asked.identity()["features"], features_option(embedder)),
         ("inner", inner.to_tree(), embedder.kernel.to_tree()),

@@ -1,7 +1,7 @@
 """What every kernel has, and the two kernels that do not depend on distance."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +10,22 @@ from mf_scale.errors import InputError
 from mf_scale.storage import Tree
 
 KERNELS: dict[str, type["Kernel"]] = {}
+
+
+class Focus(NamedTuple):
+    """This `share` of an inner kernel sees only the `columns`, and the rest of it sees all."""
+
+    columns: tuple[int, ...]
+    share: float
+
+    def stretch(self, width: int) -> float:
+        """Distances are shorter in fewer columns. Times this, one lengthscale suits both parts."""
+        if self.columns[-1] >= width:
+            raise InputError(
+                f"inner names column {self.columns[-1]}, but the agents have {width} columns; "
+                "count them from 0."
+            )
+        return (width / len(self.columns)) ** 0.5
 
 
 @dataclass(frozen=True)
@@ -22,6 +38,7 @@ class Kernel:
     name: ClassVar[str]
     lengthscale: tuple[float, ...] | None = None
     variance: float = 1.0
+    focus: Focus | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -36,7 +53,7 @@ class Kernel:
         raise NotImplementedError
 
     def unscaled(self) -> Self:
-        return replace(self, lengthscale=None, variance=1.0)
+        return replace(self, lengthscale=None, variance=1.0, focus=None)
 
     def with_lengthscale(self, lengthscale: Any) -> Self:
         return replace(self, lengthscale=tuple(np.ravel(lengthscale).tolist()))
@@ -54,12 +71,16 @@ class Kernel:
     def to_tree(self) -> Tree:
         """This is also the dict by which a user can name the kernel."""
         lengthscale = None if self.lengthscale is None else list(self.lengthscale)
-        return {"name": self.name, "lengthscale": lengthscale, "variance": self.variance}
+        tree = {"name": self.name, "lengthscale": lengthscale, "variance": self.variance}
+        if self.focus:
+            tree |= {"columns": list(self.focus.columns), "share": self.focus.share}
+        return tree
 
     @staticmethod
     def from_tree(tree: Tree) -> "Kernel":
         lengthscale = tree["lengthscale"] and tuple(tree["lengthscale"])
-        return KERNELS[tree["name"]](lengthscale, tree["variance"])
+        focus = Focus(tuple(tree["columns"]), tree["share"]) if "columns" in tree else None
+        return KERNELS[tree["name"]](lengthscale, tree["variance"], focus)
 
 
 class Linear(Kernel):

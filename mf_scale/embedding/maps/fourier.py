@@ -65,6 +65,14 @@ def draw_frequencies(kernel: Stationary, width: int, count: int, seed: int) -> n
 
     Scrambled Sobol points cover the density more evenly than independent draws, and are unbiased.
     """
+    if focus := kernel.focus:
+        plain, own = replace(kernel, focus=None), math.ceil(focus.share * count)
+        result, stretch = np.zeros((count, width)), focus.stretch(width)
+        result[:own, focus.columns] = stretch * draw_frequencies(
+            plain, len(focus.columns), own, seed
+        )
+        result[own:] = draw_frequencies(plain, width, count - own, seed)
+        return result
     rng = np.random.default_rng([seed, 2])
     if width < qmc.Sobol.MAXDIM:
         points = qmc.Sobol(width + 1, rng=rng).random_base2((count - 1).bit_length())[:count]
