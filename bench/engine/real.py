@@ -1,6 +1,8 @@
-"""`KernelRidge` beside early-stopped LightGBM, on real tables as they come."""
+"""`KernelRidge` beside early-stopped LightGBM and xRFM, on real tables as they come."""
 
+import io
 import time
+from contextlib import redirect_stdout
 
 import numpy as np
 import pandas as pd
@@ -39,18 +41,52 @@ def split(name):
     return table[cut:], y[cut:], table[:cut], y[:cut]
 
 
+def as_numbers_and_categories(table):
+    for name in table.select_dtypes(exclude=["number", "bool"]):
+        times = pd.to_datetime(table[name], format="ISO8601", utc=True, errors="coerce")
+        is_time = times.notna().all()
+        table[name] = times.astype("int64") if is_time else table[name].astype("category")
+    return table
+
+
 def boosted_trees(x, y, new):
-    """It stops early on a tenth of the rows. Dates become numbers, and other text categories."""
+    """It stops early on a tenth of the rows."""
     import lightgbm
 
-    both = pd.concat([x, new])
-    for name in both.select_dtypes(exclude=["number", "bool"]):
-        times = pd.to_datetime(both[name], format="ISO8601", utc=True, errors="coerce")
-        both[name] = times.astype("int64") if times.notna().all() else both[name].astype("category")
+    both = as_numbers_and_categories(pd.concat([x, new]))
     cut, options = len(x) // 10, {"learning_rate": 0.05, "verbose": -1}
     train, check = (lightgbm.Dataset(both[k], y[k]) for k in (slice(cut, len(x)), slice(cut)))
     stop = lightgbm.early_stopping(50, verbose=False)
     return lightgbm.train(options, train, 5000, [check], callbacks=[stop]).predict(both[len(x) :])
+
+
+def feature_machine(x, y, new):
+    """xRFM with its defaults, which validates on a fifth of the rows. It needs scaled numbers."""
+    from xrfm import xRFM
+
+    both = as_numbers_and_categories(pd.concat([x, new]))
+    both = pd.get_dummies(both, dtype=float).astype(float)
+    both = ((both - both[: len(x)].mean()) / both[: len(x)].std()).replace([-np.inf, np.inf], 0)
+    rows, targets = (np.float32(each) for each in (both.fillna(0), (y - y.mean()) / y.std()))
+    cut, model = len(x) // 5, xRFM(device="cpu", verbose=False, random_state=0)
+    with redirect_stdout(io.StringIO()):
+        model.fit(rows[cut : len(x)], targets[cut:], rows[:cut], targets[:cut])
+    return y.mean() + y.std() * model.predict(rows[len(x) :]).ravel()
+
+
+def against_xrfm(names, most=10_000):
+    """On so many rows at most, since its time is cubic in up to 60,000 of them."""
+    rows = []
+    for name in names:
+        x, y, new, truth = (each[:most] for each in split(name))
+        start = time.perf_counter()
+        theirs, middle = feature_machine(x, y, new), time.perf_counter()
+        own, end = mf.KernelRidge().fit(x, y).predict(new), time.perf_counter()
+        rows.append([rms(own - truth) / rms(theirs - truth), (end - middle) / (middle - start)])
+    rows.append(np.exp(np.log(rows).mean(0)))
+    named = zip([*names, "Geometric mean"], rows, strict=True)
+    cells = [[name, *(f"{each:.2f}" for each in row)] for name, row in named]
+    print_table(["Table", "Error x xRFM", "Seconds x xRFM"], cells)
 
 
 def held_by_fifth(errors, deviations):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from sklearn.base import MultiOutputMixin
+from torch import Tensor
 
 from mf_scale.data.targets import Targets
 from mf_scale.errors import InputError
@@ -64,10 +65,12 @@ class DistributionRidge(MultiOutputMixin, Regressor, SetModel):
         elif (bars := self._bars()) is None:
             raise InputError("this model was saved without error bars; fit it again.")
         else:
-            blocks = (
-                (mean := function.at(each), bars.calibrated(each, mean - function.intercept))
-                for each in function.inputs(query.batches, self.memory)
-            )
+
+            def with_bars(points: Tensor) -> tuple[Tensor, Tensor]:
+                means, deviations = function.at(points), bars.at(Pairs.of(points))
+                return means, bars.calibrated(deviations, points, means - function.intercept)
+
+            blocks = map(with_bars, function.inputs(query.batches, self.memory))
             results = [joined(each) for each in zip(*blocks, strict=True)]
         is_flat = isinstance(function.intercept, float)
         answers = tuple(query.answer(each[:, 0] if is_flat else each) for each in results)

@@ -13,7 +13,8 @@ from sklearn.utils import Tags
 from torch import Tensor
 
 from mf_scale.config import Config
-from mf_scale.data.arrays import Array, like, to_numpy
+from mf_scale.data.arrays import Array, like, one_per_row, to_numpy
+from mf_scale.data.labels import as_labels, encode
 from mf_scale.data.names import Names
 from mf_scale.data.outliers import refuse_far_values
 from mf_scale.data.row_schema import RowSchema
@@ -48,7 +49,8 @@ from mf_scale.storage import Tree
 from mf_scale.storage.files import PathLike
 from mf_scale.storage.records import stored, to_tree
 from mf_scale.storage.trees import digest
-from mf_scale.tuning.rows import RowSample, TunedRows, tune_rows, tuning_bytes
+from mf_scale.tuning.row_sample import RowSample
+from mf_scale.tuning.rows import TunedRows, tune_rows, tuning_bytes
 
 _CLEARLY_OFF = 2.0
 _NYSTROM_TOLERANCE = 1e-4  # Its residual is the relative error in the fitted values.
@@ -78,7 +80,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         calibrate: scale the error bars to the errors on left-out rows. "auto" does so unless both
             the lengthscales and the ridge are given, which define a Gaussian process exactly.
         local: refine a fit on centres by exact fits among neighbouring rows, if that lowers the
-            left-out errors. "auto" tries that unless `kernel`, `solver` or `centers` is given.
+            left-out errors. "auto" tries that unless `kernel`, `solver`, `centers` or `groups` is given.
         tol: the solver's relative residual; "auto" is 1e-6, or 1e-4 for "nystrom". That then also
             stops once its error adds under 1% to the variance which noise gives the fit.
 
@@ -117,12 +119,16 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         y: Any,
         sample_weight: Any = None,
         *,
+        groups: Any = None,
         checkpoint: PathLike | None = None,
         distributed: bool = False,
     ) -> Self:
         """Learn (n,) or (n, c) targets from (n, d) rows. A row of weight 2 counts as two rows.
 
         Cells may be missing, and a DataFrame may hold text, categories and dates.
+
+        `groups` has a label for each row, such as its patient. Tuning and error bars then hold whole
+        groups out, so that they suit new groups.
 
         Finished work goes to the folder `checkpoint`, from which the same call resumes. With
         `distributed` or a checkpoint, all ranks of a process group make the call and share the work.
@@ -147,14 +153,29 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
             targets = Targets.of(y, sample_weight, len(rows.cells), "row")
             if not config.keeps_outliers:
                 targets.screen("row {}".format)
-            with Job.open(partial(_fingerprint, rows, targets), checkpoint, self.progress) as job:
-                self._fit(rows, targets, config, job)
+            groups = None if groups is None else self._group_numbers(groups, rows, targets)
+            identity = partial(_fingerprint, rows, targets, groups)
+            with Job.open(identity, checkpoint, self.progress) as job:
+                self._fit(rows, targets, groups, config, job)
         return self
 
-    def _fit(self, given: Rows, targets: Targets, config: Config, job: Job) -> None:
+    def _group_numbers(self, groups: Any, rows: Rows, targets: Targets) -> np.ndarray:
+        labels = one_per_row("groups", as_labels("groups", groups), len(rows.cells), "row")
+        names, numbers = encode("groups", labels, targets.kept)
+        if len(names) < 2:
+            raise InputError("groups has only one label, so none can be held out; leave it out.")
+        if self.local and not is_auto(self.local):
+            raise InputError(
+                "local fits would lean on a row's own group; leave local or groups out."
+            )
+        return numbers
+
+    def _fit(
+        self, given: Rows, targets: Targets, groups: np.ndarray | None, config: Config, job: Job
+    ) -> None:
         rows = given.features
         budget, (count, columns), width = config.budget, targets.values.shape, rows.shape[1]
-        sample = RowSample.draw(rows, targets, config.seed, budget.device)
+        sample = RowSample.draw(rows, targets, groups, config.seed, budget.device)
         kernel = parse_row_kernel(self.kernel, sample.rows, Matern32)
         if not (isinstance(kernel, Radial) or config.keeps_outliers):
             # To a radial kernel, a far row is merely unlike all others.
@@ -163,6 +184,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         kernels = [kernel, RBF()] if self.kernel is None else [kernel]
         is_given = kernel.lengthscale is not None and config.ridge is not None
         is_open = self.kernel is None and is_auto(self.solver) and is_auto(self.centers)
+        is_open = is_open and groups is None
         is_local = bool(is_open if is_auto(self.local) else self.local) and can_patch(count, width)
         size = Size(
             count,
@@ -295,7 +317,8 @@ def _scaled(rows: np.ndarray, targets: Targets, scaling: Scaling, places: Tensor
     return points
 
 
-def _fingerprint(rows: Rows, targets: Targets) -> Tree:
+def _fingerprint(rows: Rows, targets: Targets, groups: np.ndarray | None) -> Tree:
     is_plain = rows.features is rows.cells
     described = {"X": rows.cells} | ({} if is_plain else {"found": to_tree(rows.features.found)})
+    described |= {} if groups is None else {"groups": groups}
     return targets.fingerprint() | {"the data's rows": digest(described)}

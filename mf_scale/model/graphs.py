@@ -50,11 +50,9 @@ def export_rows(
         points = (features - scaling.centre) / scaling.lengthscales
         points = points if scaling.reach is None else reined(points, scaling.reach)
         is_valid = (features - features).sum(1, keepdim=True) == 0
-        mean, std = regression(points)
-        if function.patches:
-            shifts, doubts = function.patches.at_once(points)
-            mean, std = mean + shifts, std * doubts[:, None]
-        found = [each.masked_fill(~is_valid, math.nan) for each in (mean, std)]
+        shifts, doubts = function.patches.at_once(points) if function.patches else (0, 1)
+        mean, std = regression(points, doubts)
+        found = [each.masked_fill(~is_valid, math.nan) for each in (mean + shifts, std)]
         return [each[:, 0] for each in found] if is_flat else found
 
     described = {
@@ -117,7 +115,7 @@ class _Regression:
             torch.as_tensor(intercept, **_CPU_FLOAT64),
         )
 
-    def __call__(self, points: Tensor) -> list[Tensor]:
+    def __call__(self, points: Tensor, doubts: Tensor | int = 1) -> list[Tensor]:
         block = self._kernel.variance * self._columns.uncoupled(points)[0]
         fitted = block @ self._coefficients
         if (bars := self._bars) is None:
@@ -133,7 +131,10 @@ class _Regression:
         variances = (prior - (explained * explained).sum(1)).clamp_min(0) + points.new_tensor(
             bars.noise
         )
-        return [self._intercept + fitted, variances.sqrt()[:, None] * bars.factors(points, fitted)]
+        return [
+            self._intercept + fitted,
+            bars.calibrated(variances.sqrt() * doubts, points, fitted),
+        ]
 
 
 class _RowGraph(torch.nn.Module):

@@ -89,10 +89,11 @@ class RowFunction:
     def with_bars(self, points: Tensor, bars: ErrorBars | None) -> tuple[Tensor, ...]:
         """The means, and with `bars` the standard deviations."""
         means = self.mean_at(points)
-        shifts, doubts = self.patches(points) if self.patches else (0, points.new_ones(1))
+        shifts, doubts = self.patches(points) if self.patches else (0, 1)
         if bars is None:
             return (means + shifts,)
-        return means + shifts, bars.calibrated(points, means - self.intercept) * doubts[:, None]
+        deviations = bars.at(Pairs.of(points)) * doubts
+        return means + shifts, bars.calibrated(deviations, points, means - self.intercept)
 
     @cached_property
     def _evaluator(self) -> Evaluator:

@@ -1,6 +1,5 @@
 """The predictive standard deviation of a ridge regression, matched to its leave-one-out errors."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,22 +9,21 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products.choose import BACKENDS
-from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky, upper_product_
-from mf_scale.ridge.operator import Evaluator, KernelOperator
+from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky
+from mf_scale.ridge.left_out import Errors, left_out_exactly, left_out_on_centres, left_out_rows
+from mf_scale.ridge.operator import KernelOperator
 from mf_scale.ridge.pairs import PairKernel, Pairs
 from mf_scale.ridge.patches import Correction
 from mf_scale.ridge.solvers.base import RidgeSystem
 from mf_scale.ridge.solvers.direct import Direct
 from mf_scale.ridge.solvers.nystrom import Nystrom
 from mf_scale.ridge.spread import Spread
+from mf_scale.ridge.tails import Tails, amplitudes_of
 from mf_scale.ridge.uncertainty import Uncertainty
-from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import moved_to
 from mf_scale.runtime.memory import Budget
-from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import stored
 
-_MOST_LEFT_OUT, _AT_ONCE, _HELD = 4096, 512, (0.935, 0.965)
 # With more rows, the error bars of an exact fit are those of a Nystrom fit.
 _MOST_EXACT, _CENTRES = 8192, Centres(512, 4096)
 _FEWEST_FOR_SPREAD, _MOST_SPREADS = 100, 16  # In rows, and in targets.
@@ -44,21 +42,24 @@ class LeftOut(NamedTuple):
 class ErrorBars:
     """`amplitudes` are each target's left-out errors, over those that the kernel and `noise` imply.
 
-    With `spreads`, each target has a further factor that follows its noise.
+    With `spreads`, each target has a further factor that follows its noise, and then `tails`.
     """
 
     uncertainty: Uncertainty
     noise: float
     amplitudes: Tensor
     spreads: tuple[Spread, ...] = ()
+    tails: Tails | None = None
 
-    def calibrated(self, points: Tensor, fitted: Tensor) -> Tensor:
-        """(m, c) standard deviations of new targets. The `fitted` values are without their intercepts."""
-        return self.at(Pairs.of(points))[:, None] * self.factors(points, fitted)
+    def calibrated(self, deviations: Tensor, points: Tensor, fitted: Tensor) -> Tensor:
+        """(m, c) standard deviations of new targets, from those `at` the points.
 
-    def factors(self, points: Tensor, fitted: Tensor) -> Tensor:
-        own = [spread(points, fitted[:, k]) for k, spread in enumerate(self.spreads)]
-        return self.amplitudes * torch.stack(own, dim=1) if own else self.amplitudes
+        The `fitted` values are without their intercepts.
+        """
+        widths = deviations[:, None] * self.amplitudes
+        if own := [spread(points, fitted[:, k]) for k, spread in enumerate(self.spreads)]:
+            widths = widths * torch.stack(own, dim=1)
+        return self.tails(widths) if self.tails else widths
 
     def at(self, queries: Pairs) -> Tensor:
         """(m,) standard deviations of a new target, at amplitude 1."""
@@ -106,10 +107,6 @@ class DeferredBars:
         return error_bars(solver, targets, coefficients, self.specimens, self.follows_noise)
 
 
-def left_out_rows(count: int, seed: int) -> Tensor:
-    return torch.from_numpy(pick_rows(count, _MOST_LEFT_OUT, seed))
-
-
 def error_bars(
     solver: Direct | Nystrom,
     targets: Tensor,
@@ -124,90 +121,48 @@ def error_bars(
     `left_out_rows`.
     """
     system = solver.system
-    rows = left_out_rows(len(targets), system.seed).to(targets.device)
+    rows = left_out_rows(len(targets), specimens, system.seed).to(targets.device)
+    specimens = None if specimens is None else specimens.to(targets.device)
     if isinstance(solver, Direct):
-        extra, explains = 0.0, inverse_factor(solver.lower)
-        variances = torch.linalg.vector_norm(explains, dim=1)[rows] ** -2
-        errors = coefficients[rows] * variances[:, None]
-        for own in _twins(specimens, rows):
-            covariance = torch.linalg.inv(explains[rows[own]] @ explains[rows[own]].T)
-            errors[own], variances[own] = (
-                covariance @ coefficients[rows[own]],
-                covariance.diagonal(),
-            )
+        explains = inverse_factor(solver.lower)
+        found = left_out_exactly(explains, coefficients, system.noise, rows, specimens)
     else:
-        errors, variances, extra = _left_out_on_centres(
-            solver, targets, coefficients, rows, specimens
-        )
+        found = left_out_on_centres(solver, targets, coefficients, rows, specimens)
         explains = _explained(solver)
-    unseen, deviations = targets[rows] - errors, variances.sqrt()
+    errors, widths = found.unseen, found.variances.sqrt()[:, None]
     if correction is not None:
-        errors, deviations = errors - correction.shifts, deviations * correction.doubts
-    scores = errors.abs() / deviations[:, None]
-    spreads: tuple[Spread, ...] = ()
+        # Near its neighbours, a local fit would make up for a row's absence from the global one.
+        doubts = correction.doubts[:, None]
+        errors, widths = found.seen.lerp(errors, doubts**2) - correction.shifts, widths * doubts
+    sizes, spreads = errors.abs(), tuple[Spread, ...]()
     alone = _one_of_each(specimens, rows)  # Twins would confirm each other's errors.
     if follows_noise and len(alone) >= _FEWEST_FOR_SPREAD and targets.shape[1] <= _MOST_SPREADS:
-        sample, kernel = system.operator.source.take(rows[alone]), system.operator.kernel
-        seen = Evaluator(kernel, solver.support, BACKENDS["torch"], torch.float64).at(
-            sample, coefficients
+        points, sizes, widths = (
+            system.operator.source.take(rows[alone]).points,
+            sizes[alone],
+            widths[alone],
         )
-        points, fitted = sample.points, _without_leaks(seen, unseen[alone], targets[rows[alone]])
+        fitted = (targets[rows] - _without_leaks(found))[alone]
         # The anchors are saved, so they must be rows that the model holds anyway.
-        anchors = points if isinstance(solver, Direct) else solver.support.points
-        fit = partial(Spread.fit, anchors, points)
-        spreads, factors = zip(*map(fit, fitted.T, scores[alone].T), strict=True)
-        scores = scores[alone] / torch.stack(factors, dim=1)
-    # With heavy tails, bars from the root mean square alone would hold far more than 95% of the errors.
-    least, most = scores.quantile(scores.new_tensor(_HELD), dim=0) / 1.96
-    amplitudes = scores.square().mean(0).sqrt().clamp(least, most)
+        fit = partial(
+            Spread.fit, points if isinstance(solver, Direct) else solver.support.points, points
+        )
+        spreads, factors = zip(*map(fit, fitted.T, (sizes / widths).T), strict=True)
+        widths = widths * torch.stack(factors, dim=1)
+    amplitudes = amplitudes_of(sizes / widths)
+    tails = Tails.fit(widths * amplitudes, sizes) if spreads else None
     uncertainty = Uncertainty(system.operator.kernel, *solver.support, explains)
-    bars = ErrorBars(uncertainty, len(targets) * system.ridge + extra, amplitudes, spreads)
-    return bars, LeftOut(rows, errors)
+    noise = len(targets) * system.ridge + found.missed
+    return ErrorBars(uncertainty, noise, amplitudes, spreads, tails), LeftOut(rows, errors)
 
 
-def _left_out_on_centres(
-    solver: Nystrom, targets: Tensor, coefficients: Tensor, rows: Tensor, specimens: Tensor | None
-) -> tuple[Tensor, Tensor, float]:
-    """The errors at those `rows`, their variances, and the mean variance that the centres miss."""
-    system, basis = solver.system, solver.basis
-    sample = system.operator.source.take(rows)
-    noise = system.partition.collect(system.noise, rows)[:, 0]
-    residuals, missed = targets[rows], basis.kernel.diagonal(sample)
-    spread = noise.new_empty(len(rows), len(basis))
-    for span in spans(len(rows), _AT_ONCE):
-        block = basis.columns(sample.take(span))
-        residuals[span] -= block @ coefficients
-        features = upper_product_(block, basis.whitening)
-        missed[span] = (missed[span] - features.square().sum(1)).clamp_min(0)
-        spread[span] = upper_product_(features, solver.inverse_root)
-    # One less the leverage. An iterative solver's factor is an estimate, so it may fall to zero.
-    kept = (1 - torch.linalg.vector_norm(spread, dim=1).square() / noise).clamp_min(1e-9)
-    errors = residuals / kept[:, None]
-    for own in _twins(specimens, rows):
-        roots = noise[own, None].sqrt()
-        leverages, axes = torch.linalg.eigh((each := spread[own] / roots) @ each.T)
-        gain = axes / (1 - leverages).clamp_min(1e-9) @ axes.T
-        errors[own], kept[own] = roots * (gain @ (residuals[own] / roots)), 1 / gain.diagonal()
-    # The fit takes what the centres miss for noise, and so errs even at the centres.
-    extra = float(missed.mean())
-    return errors, (noise + extra) / kept + missed, extra
-
-
-def _twins(specimens: Tensor | None, rows: Tensor) -> Iterator[Tensor]:
-    """For each specimen that has several of the `rows`, their places there."""
-    if specimens is not None:
-        numbers, order = specimens.to(rows.device)[rows].sort()
-        counts = numbers.unique_consecutive(return_counts=True)[1]
-        yield from (own for own in order.split(counts.tolist()) if len(own) > 1)
-
-
-def _without_leaks(seen: Tensor, unseen: Tensor, targets: Tensor) -> Tensor:
-    """Fitted values that do not give the rows' errors away, from fits with and without each row.
+def _without_leaks(found: Errors) -> Tensor:
+    """The errors of fitted values that do not give the rows' own noise away.
 
     A flexible fit follows a row's own target. In a stiff one, like rows differ only by being left out.
     """
-    errors = targets - unseen
-    is_stiff = ((seen - unseen) * errors).sum(0) < _STIFF * errors.square().sum(0)
+    unseen, seen = found[:2]
+    is_stiff = ((unseen - seen) * unseen).sum(0) < _STIFF * unseen.square().sum(0)
     return seen.where(is_stiff, unseen)
 
 

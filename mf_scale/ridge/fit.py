@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mf_scale.parallel.job import Job
 from mf_scale.parallel.ranks import Ranks
-from mf_scale.ridge.error_bars import DeferredBars, ErrorBars, LeftOut, error_bars, left_out_rows
+from mf_scale.ridge.error_bars import DeferredBars, ErrorBars, LeftOut, error_bars
+from mf_scale.ridge.left_out import left_out_rows
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import LazyPairs
 from mf_scale.ridge.patches import LocalFit, Patches, fit_patches
@@ -81,9 +82,7 @@ def fit_targets(
     local = LocalFit()
     if is_local:
         with job.stage("local"):
-            tree = job.ranks.broadcast(
-                lambda: to_tree(_local_fit(ridge, targets, solution, specimens))
-            )
+            tree = job.ranks.broadcast(lambda: to_tree(_local_fit(ridge, targets, solution, twins)))
             local = moved_to(from_tree(LocalFit, tree), targets.device)
     with job.stage("calibrate"):
         bars = error_bars(
@@ -93,17 +92,17 @@ def fit_targets(
 
 
 def _local_fit(
-    ridge: PreparedRidge, targets: Tensor, solution: Solution, specimens: np.ndarray | None
+    ridge: PreparedRidge, targets: Tensor, solution: Solution, specimens: Tensor | None
 ) -> LocalFit:
     regression, operator = ridge.regression, ridge.solver.system.operator
     evaluator = Evaluator(operator.kernel, ridge.solver.support, operator.backend, operator.dtype)
     blocks = map(regression.pairs.take, spans(len(targets), _AT_ONCE))
     fitted = torch.cat([evaluator.at(each, solution.coefficients) for each in blocks])
     weights = torch.ones_like(targets[:, 0]) if regression.weights is None else regression.weights
-    tested = left_out_rows(len(targets), regression.seed)
+    tested = left_out_rows(len(targets), specimens, regression.seed)
     pairs, residuals, weights = regression.pairs, (targets - fitted).cpu(), weights.cpu()
     if specimens is not None:  # A twin would give a row's noise away, so twins become one row.
-        _, firsts, numbers = map(torch.from_numpy, np.unique(specimens, True, True))
+        _, firsts, numbers = map(torch.from_numpy, np.unique(specimens.numpy(), True, True))
         sums = residuals.new_zeros(len(firsts), targets.shape[1])
         sums.index_add_(0, numbers, residuals * weights[:, None])
         weights, tested = numbers.bincount(weights), numbers[tested]

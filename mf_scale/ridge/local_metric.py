@@ -9,14 +9,13 @@ from torch import Tensor
 
 from mf_scale.kernels.stationary import LOG2_E
 from mf_scale.ridge.algebra import squared_distances
-from mf_scale.runtime.blocks import spans
+from mf_scale.ridge.training import Adam, left_out_slope, neighbourhoods
 from mf_scale.storage.records import stored
 
-_BLOCK = 256
 _ROUNDS, _STEPS, _RATE = 8, 20, 0.15  # Each round finds its blocks by the metric so far.
 _FIRST_SHAPE = -1.0, 1.0, -1.0
 _HOPELESS = 0.99  # Of the squared residuals, once half of the rounds are done.
-_LEAST_NOISE, _AT_ONCE = 1e-4, 2**13
+_LEAST_NOISE = 1e-4
 
 
 @stored()
@@ -71,46 +70,27 @@ class LocalMetric:
         self, standard: Tensor, residuals: Tensor, weights: Tensor, seed: int
     ) -> "LocalMetric | None":
         """By Adam. It gives up if the neighbours of a row seem to say nothing about its residual."""
-        rng, count = np.random.default_rng([seed, 30]), len(self.rates)
-        position, metric = torch.cat([self.rates, self.shape]), self
-        mean, square = torch.zeros_like(position), torch.zeros_like(position)
-        usual = (weights @ residuals.square()).sum() / len(weights) + 1e-300
-        for done in range(_ROUNDS):
-            blocks, left, before = metric._blocks(standard, rng), 0.0, 0.0
-            for step, rows in enumerate(blocks, start=done * _STEPS + 1):
+        rng, metric = np.random.default_rng([seed, 30]), self
+        adam = Adam(_ROUNDS * _STEPS, _RATE)
+        for done in range(1, 1 + _ROUNDS):
+            middles = torch.from_numpy(rng.integers(len(standard), size=_STEPS))
+            blocks, left = neighbourhoods(standard, metric.rates.exp(), middles), 0.0
+            for rows in blocks:
                 loss, slope = metric._slope(standard[rows], residuals[rows], weights[rows])
-                left, before = (
-                    left + loss,
-                    before + float(weights[rows] @ residuals[rows].square().sum(1)),
-                )
-                # A block with huge errors must not undo what all others have taught.
-                slope /= (usual := 0.9 * usual + 0.1 * loss / len(rows)) * len(rows)
-                mean, square = mean.lerp(slope, 0.1), square.lerp(slope.square(), 0.01)
-                move = mean / (1 - 0.9**step) / ((square / (1 - 0.99**step)).sqrt() + 1e-5)
-                position = position - _RATE * min(1, 2 - 2 * step / (_ROUNDS * _STEPS)) * move
-                metric = replace(self, rates=position[:count], shape=position[count:])
-            if done + 1 >= _ROUNDS // 2 and not left < _HOPELESS * before:
+                rates, shape = adam.move(slope).tensor_split([len(self.rates)])
+                metric = replace(self, rates=metric.rates + rates, shape=metric.shape + shape)
+                left += loss
+            before = (weights[blocks] * residuals[blocks].square().sum(2)).sum()
+            if done >= _ROUNDS // 2 and not left < _HOPELESS * before:
                 return None
-        return replace(metric, rates=metric.rates.clone(), shape=metric.shape.clone())
-
-    def _blocks(self, standard: Tensor, rng: np.random.Generator) -> Tensor:
-        """The nearest neighbours of some random rows."""
-        middles = self.scaled(standard[rng.integers(len(standard), size=_STEPS)])
-        parts = (self.scaled(standard[rows]) for rows in spans(len(standard), _AT_ONCE))
-        squares = torch.cat([squared_distances(middles, each) for each in parts], dim=1)
-        return squares.topk(min(_BLOCK, len(standard)), largest=False).indices
+        return metric
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def _slope(self, standard: Tensor, residuals: Tensor, weights: Tensor) -> tuple[float, Tensor]:
-        """A block's sum of squared leave-one-out errors, and its gradient."""
+        """A block's sum of squared leave-one-out errors, and the gradient of its logarithm."""
         tried = [each.clone().requires_grad_() for each in (self.rates, self.shape)]
         metric, weights = replace(self, rates=tried[0], shape=tried[1]), weights.clone()
         system = metric.system(metric.scaled(standard.clone()), weights)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(system.detach()))
-        coefficients, diagonal = inverse @ residuals, inverse.diagonal()[:, None]
-        errors = coefficients / diagonal
-        pulls = weights[:, None] * errors / diagonal
-        by_entry = (inverse * (pulls * errors).sum(1)) @ inverse - inverse @ pulls @ coefficients.T
-        slopes = torch.autograd.grad(system, tried, 2 * by_entry)
-        return float(weights @ errors.square().sum(1)), torch.cat(slopes)
+        loss, by_entry = left_out_slope(system.detach(), residuals, weights)
+        return loss, torch.cat(torch.autograd.grad((system * by_entry).sum(), tried))

@@ -33,6 +33,17 @@ def pick_evenly(classes: np.ndarray, most: int, seed: int) -> np.ndarray:
     return order[np.sort(by_class[np.argsort(turns, kind="stable")[:most]])]
 
 
+def pick_groups(groups: np.ndarray, rows: int, fewest: int, seed: int) -> np.ndarray:
+    """All rows of some random groups: about so many `rows`, unless the `fewest` groups have more."""
+    if len(groups) <= rows:
+        return np.arange(len(groups))
+    numbers = distinct(groups)
+    count = max(rows * len(numbers) // len(groups), fewest)
+    return np.flatnonzero(
+        np.isin(groups, numbers[pick_rows(len(numbers), count, seed)], kind="table")
+    )
+
+
 def _lowest(classes: np.ndarray, counts: np.ndarray, least: int, seed: int) -> np.ndarray:
     """In order, the rows of each class with the lowest hashes: `least` and a margin, or all it has."""
     salt = mix(np.array([seed], dtype=np.uint64) + 1)

@@ -1,7 +1,7 @@
 """Choosing the lengthscales and the ridge for plain rows of numbers.
 
-The marginal likelihood of a small sample sets the lengthscales. More rows resolve finer detail,
-so leave-one-out errors on a large sample then adjust them, and set the ridge.
+Lengthscales are learned in a few ways. Left-out errors on a large sample then choose among those, adjust
+the overall width, and set the ridge.
 """
 
 from collections.abc import Callable
@@ -13,64 +13,27 @@ import torch
 from torch import Tensor
 
 from mf_scale.data.outliers import reined
-from mf_scale.data.targets import Targets
 from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.views.base import ScaledView, View
 from mf_scale.kernels.base import Kernel
+from mf_scale.kernels.stationary import Radial
 from mf_scale.model.rows import Scaling, column_reach, row_kernel
+from mf_scale.parallel.partition import RowPartition
 from mf_scale.ridge.basis import Basis, Centres
 from mf_scale.ridge.pairs import Pairs
-from mf_scale.runtime import mapped
-from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage.records import stored
+from mf_scale.tuning.metric import Metric
 from mf_scale.tuning.options import ModelOptions
+from mf_scale.tuning.row_sample import MOST_ROWS, RowSample
 from mf_scale.tuning.search import CLEARLY_BETTER, Search, best_validated, likeliest, standardised
-from mf_scale.tuning.specimens import as_bytes, find_specimens, group_means
 
 _LIKELIHOOD_ROWS = 256, 512, 1024
-_SAMPLE, _CENTRES = 2**14, 512
+_CENTRES, _MOST_LEFT_OUT, _FOLDS = 512, 4096, 5
 _NOISES = np.logspace(-6, 3, 28)  # n * ridge, over the kernel's mean diagonal.
 _STARTS = 1, 1 / 8, 1 / 64  # From long lengthscales alone, a fast wave would pass for noise.
 _STEP, _MOST_STEPS, _WORTH_A_STEP = 0.5, 6, 0.99
-_PLAIN = 2  # In median distances.
-
-
-class RowSample(NamedTuple):
-    """Some rows in random order, whose weights have mean 1. All rows weigh `total` together.
-
-    `specimens` are those of all rows.
-    """
-
-    rows: Tensor
-    targets: Tensor
-    weights: Tensor
-    total: float
-    specimens: np.ndarray | None
-
-    @classmethod
-    def draw(
-        cls, rows: np.ndarray, targets: Targets, seed: int, device: torch.device
-    ) -> "RowSample":
-        """Copies and repeated measurements share noise, which would pass for a signal.
-
-        So they are merged, unless a row that is seen with several targets recurs by nature.
-        """
-        picked = pick_rows(len(targets.values), _SAMPLE, seed)
-        x = mapped.gather(rows, targets.rows_at(picked)).astype(np.float64)
-        y = targets.values[picked]
-        weights = np.ones(len(x)) if targets.weights is None else targets.weights[picked]
-        _, first, alike = np.unique(as_bytes(x), return_index=True, return_inverse=True)
-        varies = np.bincount(alike, (y != y[first][alike]).any(1)) > 0
-        keys = np.where(varies[alike], len(x) + np.arange(len(x)), alike)
-        if (specimens := find_specimens(x, picked, len(targets.values))) is not None:
-            _, first, twins = np.unique(specimens[picked], return_index=True, return_inverse=True)
-            keys = keys[first][twins]
-        merged = np.unique(keys, return_inverse=True)[1]
-        x, y = (group_means(each, merged, weights) for each in (x, y))
-        order, weights = pick_rows(len(x), len(x), seed), np.bincount(merged, weights)
-        arrays = x[order], y[order], weights[order] / weights.mean()
-        inputs, outputs, shares = (torch.as_tensor(each, device=device) for each in arrays)
-        return cls(inputs, outputs, shares, len(targets.values) / weights.mean(), specimens)
+_QUIET = 0.05  # A left-out error, over the targets' variance.
+_EVEN = 0.1  # A variance of the weights.
 
 
 @stored()
@@ -83,7 +46,7 @@ class TunedRows(NamedTuple):
 
 
 def tuning_bytes(rows: int, width: int) -> int:
-    features = min(rows, _SAMPLE) * (3 * min(rows, _CENTRES) + 4 * width)
+    features = min(rows, MOST_ROWS) * (3 * min(rows, _CENTRES) + 4 * width)
     return 8 * (features + 6 * min(rows, 2 * _CENTRES) ** 2)
 
 
@@ -97,27 +60,22 @@ def tune_rows(
     sample = sample._replace(targets=standardised(sample.targets, is_centred))
     noise = None if ridge is None else ridge * sample.total
     trial = partial(_trial, sample, noise, is_centred, seed)
+    held_out = f"{len(sample.rows):,} rows" if sample.groups is None else "whole groups"
     if is_open:
-        as_agents = AgentSample(sample.rows[None].numpy(force=True), np.ones(1))
-        medians = sample.rows.new_tensor(as_agents.lengthscales(seed))
-        best = trial(_likeliest(sample, kernels, medians, noise))
-        if (sample.weights != sample.weights[0]).any():
-            # A heavy row may be more precise, as the likelihood takes it, or only matter more.
-            even = sample._replace(weights=torch.ones_like(sample.weights))
-            other = trial(_likeliest(even, kernels, medians, noise))
+        radial = [each for each in kernels if isinstance(each, Radial)]
+        learn = partial(_learned, radial, noise, trial, seed)
+        best = learn(sample)
+        if sample.weights.var(correction=0) > _EVEN:
+            # A heavy row may be more precise, as the training takes it, or only matter more.
+            other = learn(sample._replace(weights=torch.ones_like(sample.weights)))
             best = best if best.error < CLEARLY_BETTER * other.error else other
         why["kernel"] = "the best marginal likelihood"
-        if len(sample.rows) > _LIKELIHOOD_ROWS[-1]:
-            # The small sample can mislead, as when the noise is uneven or many columns matter faintly.
-            plain = kernels[-1].with_lengthscale(
-                _PLAIN * as_agents.lengthscales(seed, as_agents.wide_scales())
-            )
-            best = _rescaled(min(best, trial(plain), key=lambda each: each.error), trial)
-            why["kernel"] += f" on {_LIKELIHOOD_ROWS[-1]:,} rows, adjusted by leave-one-out errors"
+        if not _is_small(sample):
+            best, why["kernel"] = _rescaled(best, trial), f"the least left-out error on {held_out}"
     else:
         best = trial(kernels[0])
     if ridge is None:
-        why["ridge"] = f"the least leave-one-out error on {len(sample.rows):,} rows"
+        why["ridge"] = f"the least left-out error on {held_out}"
     return TunedRows(
         best.kernel if is_open else None, ridge or float(best.noise) / sample.total, why
     )
@@ -127,6 +85,36 @@ class _Trial(NamedTuple):
     error: float
     kernel: Kernel
     noise: float
+
+
+def _is_small(sample: RowSample) -> bool:
+    return len(sample.rows) <= _LIKELIHOOD_ROWS[-1] and sample.groups is None
+
+
+def _learned(
+    kernels: list[Radial],
+    noise: float | None,
+    trial: Callable[[Kernel], _Trial],
+    seed: int,
+    sample: RowSample,
+) -> _Trial:
+    """Training on blocks wins on many rows. The likelihood wins on few, and if there is little noise."""
+    agents = AgentSample(sample.rows[None].numpy(force=True), np.ones(1))
+    tamed = reined(sample.rows - sample.rows.median(0).values, column_reach(sample.rows))
+    sample = sample._replace(rows=tamed)
+    if _is_small(sample) or not sample.targets.numel():
+        return trial(
+            _likeliest(sample, kernels, tamed.new_tensor(agents.lengthscales(seed)), noise)
+        )
+    first = Metric.first(
+        kernels[0], tamed.new_tensor(agents.lengthscales(seed, agents.wide_scales()))
+    )
+    found = [trial(first.trained(sample, local, seed).tuned) for local in (0.5, 1)]
+    if (best := min(found, key=lambda each: each.error)).error > _QUIET:
+        return best
+    start = tamed.new_tensor(found[0].kernel.lengthscale) / 4  # An RBF kernel's are shorter.
+    smooth = trial(_likeliest(sample, kernels[-1:], start, noise))
+    return smooth if smooth.error < CLEARLY_BETTER * best.error else best
 
 
 def _rescaled(start: _Trial, trial: Callable[[Kernel], _Trial]) -> _Trial:
@@ -144,11 +132,10 @@ def _rescaled(start: _Trial, trial: Callable[[Kernel], _Trial]) -> _Trial:
 
 
 def _likeliest(
-    sample: RowSample, kernels: list[Kernel], first: Tensor, noise: float | None
+    sample: RowSample, kernels: list[Radial], first: Tensor, noise: float | None
 ) -> Kernel:
     """Several searches begin on a few rows, and only the best goes on to more."""
-    rows, targets, weights = (each[: _LIKELIHOOD_ROWS[-1]] for each in sample[:3])
-    rows = reined(rows - rows.median(0).values, column_reach(rows))
+    rows, targets, weights = sample.take(slice(_LIKELIHOOD_ROWS[-1]))[:3]
 
     def start(kernel: Kernel, factor: float) -> Search:
         # A row is its own summary. With a count of one, the search's ridge is the noise.
@@ -174,27 +161,45 @@ def _likeliest(
 def _trial(
     sample: RowSample, noise: float | None, is_centred: bool, seed: int, kernel: Kernel
 ) -> _Trial:
-    """The least leave-one-out error of a Nystrom fit over the noises, from one decomposition."""
+    """The least left-out error of a Nystrom fit, over the noises."""
     scaling = Scaling.of(kernel, sample.rows, sample.weights, is_centred)
     pairs, pair_kernel = Pairs.of(scaling(sample.rows)), row_kernel(kernel)
     diagonal = float(pair_kernel.diagonal(pairs).mean()) or 1.0
     if not sample.targets.numel():
         return _Trial(0.0, kernel, noise or diagonal)
     noises = sample.rows.new_tensor(_NOISES * diagonal if noise is None else [noise])
-    centres = _CENTRES * (2 if 4 * len(sample.rows) <= _SAMPLE else 1)
+    centres = _CENTRES * (2 if 4 * len(sample.rows) <= MOST_ROWS else 1)
     basis = Basis.choose(pair_kernel, pairs, Centres(centres, centres), 0.0, seed)
-    roots = sample.weights.sqrt()[:, None]
-    features = basis.features(pairs)
-    missed = diagonal - float(torch.linalg.vector_norm(features)) ** 2 / len(features)
-    features *= roots
-    strengths, directions = torch.linalg.eigh(features.T @ features)
-    features, gains = features @ directions, 1 / (strengths.clamp_min(0)[:, None] + noises)
-    targets = sample.targets * roots
-    squares = sum(
-        (column[:, None] - features @ (gains * moments[:, None])).square_()
-        for column, moments in zip(targets.T, targets.T @ features, strict=True)
+    features, weights = noises.new_empty(len(sample.rows), len(basis)), sample.weights[:, None]
+    gram, targets = (
+        basis.gram(pairs, weights, RowPartition(), features),
+        sample.targets * weights.sqrt(),
     )
-    errors = (squares / (1 - features.square_() @ gains).square_()).mean(0).nan_to_num(np.inf)
+    missed = diagonal - float(gram.trace()) / len(features)
+    moments = features.T @ targets
+    if sample.groups is None:
+        rows = slice(_MOST_LEFT_OUT)
+        squares, leverages = _errors(gram, moments, features[rows], targets[rows], noises)
+        squares /= (1 - leverages).square_()
+    else:
+        folds = (sample.groups % _FOLDS == fold for fold in range(_FOLDS))
+        parts = ((features[rows], targets[rows]) for rows in folds)
+        squares = torch.cat(
+            [_errors(gram - x.T @ x, moments - x.T @ y, x, y, noises)[0] for x, y in parts]
+        )
+    errors = squares.mean(0).nan_to_num(np.inf)
     # A trial takes what its few centres miss for noise, whereas the whole fit can have more.
     best = float(noises[errors.argmin()])
     return _Trial(float(errors.min()), kernel, max(best - missed, best / 10, _NOISES[0] * diagonal))
+
+
+def _errors(
+    gram: Tensor, moments: Tensor, features: Tensor, targets: Tensor, noises: Tensor
+) -> tuple[Tensor, Tensor]:
+    """(rows, noises) the squared errors and leverages of some rows, from one decomposition."""
+    strengths, directions = torch.linalg.eigh(gram)
+    features, gains = features @ directions, 1 / (strengths.clamp_min(0)[:, None] + noises)
+    squares = gains.new_zeros(len(features), len(noises))
+    for column, own in zip(targets.T, moments.T @ directions, strict=True):
+        squares += (column[:, None] - features @ (gains * own[:, None])).square_()
+    return squares, features.square_() @ gains

@@ -21,12 +21,12 @@ CLEARLY_BETTER = 0.9  # A ratio of two left-out errors.
 _RIDGE_FLOOR = 1e-6
 _FIRST_NOISE, _MOST_NOISE = 0.02, 20.0  # n * ridge, over the kernel's mean diagonal.
 _FIRST_SCALE, _SCALES = 2.0, (1 / 16, 32.0)  # In median distances.
-_GROUP_DEVIATION = 1.5  # Of the Gaussian prior on the log of a group's own factor.
+GROUP_DEVIATION = 1.5  # Of the Gaussian prior on the log of a group's own factor.
 _GROUP_REACH = 4.0  # In those deviations.
 _EVALUATIONS = 20
 _WORTH_A_STEP = 0.1  # In log likelihood.
 _ROWS_PER_GROUP, _FOLDS = 10, 4
-_GRID = 16  # The result is rounded to sixteenths, so rounding in the data cannot move it.
+GRID = 16  # The result is rounded to sixteenths, so rounding in the data cannot move it.
 # In log likelihood per row. Moments and Matern kernels extrapolate best, so others must win clearly.
 _BONUS = 0.03
 
@@ -90,7 +90,7 @@ class Search:
             lengthscales = scaled.lengthscales * math.exp(log_scale)
             if len(self.position) > 2:
                 factors = lengthscales.new_tensor(self.position[2:])
-                lengthscales = lengthscales * (_GROUP_DEVIATION * factors).exp()[scaled.groups]
+                lengthscales = lengthscales * (GROUP_DEVIATION * factors).exp()[scaled.groups]
             is_shared = (lengthscales == lengthscales[0]).all()
             outer = outer.with_lengthscale(lengthscales[: 1 if is_shared else None].tolist())
         spec = ModelSpec(
@@ -115,7 +115,7 @@ class Search:
 
         limits = {"maxfun": _EVALUATIONS, "ftol": _WORTH_A_STEP / count}
         found = descend(cost, self.position, self.bounds.T, **limits)
-        position = np.clip(np.round(found.x * _GRID) / _GRID, *self.bounds)
+        position = np.clip(np.round(found.x * GRID) / GRID, *self.bounds)
         return replace(self, position=position, score=-float(found.fun) * count)
 
     def with_ridge_times(self, factor: float) -> "Search":
@@ -146,8 +146,7 @@ class Search:
 
     @property
     def _crowding(self) -> float:
-        """How much the prior is tightened, because few rows must set many lengthscales."""
-        return max(_ROWS_PER_GROUP * (len(self.position) - 2) / len(self.weights), 1)
+        return crowding(len(self.position) - 2, len(self.weights))
 
     def _cost(self, targets: Tensor) -> tuple[float, np.ndarray]:
         """Minus the log posterior, and its gradient."""
@@ -156,7 +155,7 @@ class Search:
         if len(factors):
             groups = self.scaled.groups.numpy(force=True)
             by_column = found.by_column.numpy(force=True)
-            by_group = _GROUP_DEVIATION * np.bincount(groups, by_column) - self._crowding * factors
+            by_group = GROUP_DEVIATION * np.bincount(groups, by_column) - self._crowding * factors
         gradient = np.r_[found.by_noise, found.by_scale, by_group]
         return self._crowding * np.square(factors).sum() / 2 - found.value, -gradient
 
@@ -167,6 +166,11 @@ class Search:
         # n * ridge is the noise variance, which a sample shares with the whole batch.
         noise = (self.count * ridge / self.weights).clamp_min(1e-9 * self.diagonal)
         return spec.kernel, pairs, noise
+
+
+def crowding(lengthscales: int, rows: int) -> float:
+    """How much the prior is tightened, because few rows must set many lengthscales."""
+    return max(_ROWS_PER_GROUP * lengthscales / rows, 1)
 
 
 def likeliest(searches: list[Search], targets: Tensor) -> Search:

@@ -128,6 +128,17 @@ def test_error_bars_follow_the_noise(options, cause):
     assert_allclose(np.quantile(deviations / noise[1000:], [0.1, 0.9]), 1, atol=0.2)
 
 
+def test_narrow_and_wide_error_bars_hold_though_their_errors_differ_in_shape():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (14000, 1))
+    peaked, flat = 0.1 * rng.laplace(size=14000) ** 3 / 27, rng.uniform(-1, 1, 14000)
+    y = np.where(x[:, 0] > 0, flat, peaked)
+    model = mf.KernelRidge({"name": "rbf", "lengthscale": 1}, 1e-3, calibrate=True, centers=20)
+    mean, std = model.fit(x[:4000], y[:4000]).predict(x[4000:], return_std=True)
+    is_held = (np.abs(mean - y[4000:]) < 1.96 * std)[std.argsort()]
+    assert_allclose(is_held.reshape(5, -1).mean(1), 0.945, atol=0.035)
+
+
 @pytest.mark.parametrize("options", [{}, {"centers": 20}])
 @pytest.mark.parametrize("levels", [2, 4, 8, 25])
 def test_error_bars_hold_when_rows_repeat(levels, options):

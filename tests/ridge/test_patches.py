@@ -100,7 +100,7 @@ def test_the_slope_is_that_of_the_left_out_errors():
     expected = [(loss(each) - loss(-each)) / 2e-4 for each in 1e-4 * torch.eye(5).double()]
     found, slope = metric._slope(points, residuals, weights)
     assert found == pytest.approx(loss(torch.zeros(5)))
-    assert_allclose(slope, expected, rtol=1e-3)
+    assert_allclose(slope * found, expected, rtol=1e-3)
 
 
 def test_patches_that_hold_every_row_are_one_exact_fit(monkeypatch):
