@@ -26,7 +26,7 @@ from mf_scale.evaluation.policies import as_policy
 from mf_scale.evaluation.results import Evaluation
 
 # Nothing may be tuned on the second range.
-SEEDS = {"development": range(100), "report": range(1000, 1200)}
+SEEDS = {"development": range(100), "report": range(2000, 2200)}
 _SOURCES = [*Path(mf.__file__).parent.rglob("*.py"), *Path(__file__).parent.rglob("*.py")]
 _MANY_RUNS, _MUCH_WORSE, _MUCH_BETTER = 512, -0.2, 0.3
 KINDS: dict[str, Callable[[Traits], bool]] = {
@@ -102,7 +102,7 @@ def repeated(case: Case) -> Case:
     arrays = [key for key, each in first.items() if isinstance(each, np.ndarray)]
     log = problem.as_log(first | {key: np.concatenate([first[key], more[key]]) for key in arrays})
     model = mf.MFFQI(GAMMA, action_space=problem.action_space, progress=False).fit(log)
-    found = mf.assess(model, log)
+    found = mf.assess(model, log, handicap=asked.handicap)
     gain = _gain(
         problem,
         _operator_loss(problem),

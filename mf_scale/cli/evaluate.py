@@ -13,6 +13,7 @@ from mf_scale.cli.table_flags import TableFlags, read_agent_log, read_batch
 Data = Annotated[
     Path, Argument(help="A log, as for fit. A table's columns default to the policy's.")
 ]
+Handicap = Annotated[float, Option(help="What the last verdict's experiment gave as its own.")]
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ def evaluate(
     model: flags.Policy,
     data: Data,
     save_rule: Annotated[Path | None, Option(help="Where to save the simple rule.")] = None,
+    handicap: Handicap = 0.0,
     *,
     options: _AssessFlags,
     output: flags.Output,
@@ -40,6 +42,8 @@ def evaluate(
     """Compare a policy with the logging policy, each constant action and a simple rule, on a log."""
     result: Any
     policy = flags.load_policy(model)
+    if handicap and not isinstance(policy, mf.MFFQI):
+        raise mf.InputError(f"{model} does not hold an MFFQI; leave --handicap out.")
     if save_rule is not None:
         _require_rule(save_rule, policy, model, data, table.steps)
     if isinstance(policy, mf.Rule):
@@ -51,7 +55,9 @@ def evaluate(
     if isinstance(logged, mf.AgentTransitions) and not logged.has_agent_rewards:
         result = mf.evaluate(policy, logged, baseline=mf.LOGGED, **vars(options))
     else:
-        result = mf.assess(policy, logged, **vars(options), progress=output.progress)
+        result = mf.assess(
+            policy, logged, **vars(options), handicap=handicap, progress=output.progress
+        )
     if save_rule is not None:
         result.rule.save(save_rule)
     output.show(result.to_dict(), result)
@@ -79,6 +85,7 @@ def report(
     model: flags.Policy,
     data: Data,
     out: Annotated[Path, Option(help="Where to write the page.")] = Path("report.html"),
+    handicap: Handicap = 0.0,
     *,
     options: _AssessFlags,
     output: flags.Output,
@@ -90,7 +97,7 @@ def report(
     if isinstance(policy, mf.Rule):
         raise mf.InputError(f"{model} holds Rule; use predict or evaluate with it.")
     log = _log_for(policy, data, table, options.memory)
-    result = mf.assess(policy, log, **vars(options), progress=output.progress)
+    result = mf.assess(policy, log, **vars(options), handicap=handicap, progress=output.progress)
     result.save(out)
     output.show(
         result.to_dict() | {"out": str(out)}, f"{result.advice}\n{result.verdict}\nWrote {out}."

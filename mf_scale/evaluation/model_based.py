@@ -21,7 +21,7 @@ from mf_scale.evaluation.influence import Influence
 from mf_scale.evaluation.policies import Choices, Table
 from mf_scale.evaluation.probes import Probes, nearest
 from mf_scale.evaluation.refutation import Refutation
-from mf_scale.evaluation.results import NOISE, Terms
+from mf_scale.evaluation.results import NOISE, SAVING, Terms
 from mf_scale.evaluation.returns import return_weights
 from mf_scale.evaluation.runs import Run, cells
 from mf_scale.evaluation.walks import WALKS, Choose, SimulatedController, Walks, drawn
@@ -108,6 +108,9 @@ class ModelEvaluation:
         if policy.tables:  # For the logging policy, it would count the luck of its actions twice.
             left_out = problem.interpolation.left_out_errors(run.values)
             allowances["anchors"] = (run.visits * left_out).sum(1).numpy()
+        if policy.tables and self.has_runs:
+            saving = self._refutation.untested_saving(run.q[..., 0], self._counts(policy))
+            allowances[SAVING] = np.array([saving])
         scaled = {name: data.units.scale * each for name, each in allowances.items()}
         visits = self._visits(run, self.states[1])
         return Terms(data.units.scale * parts, scaled, visits, self._outside(policy))

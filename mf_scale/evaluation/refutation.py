@@ -16,7 +16,9 @@ from mf_scale.dynamics.planning.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.ridge.algebra import residuals
 
-_LAGS, _FADING = 24, 0.9  # Late errors are mostly noise, so they count for less.
+_FADING = 0.9  # Late errors are mostly noise, so they count for less.
+_FADED = 0.01
+_TRIED = 0.95  # The quantile of the log's stretches that counts as tried.
 _MOST_BLIND, _LEAST_EXPLAINED = 0.5, 0.1
 _UNSEEN, _LEAST_KEPT = 0.5, 1 / 3
 
@@ -49,8 +51,21 @@ class Refutation:
             values: (M, 1) the policy's, at the anchors.
             counts: (R,) its discounted steps in each region of actions.
         """
-        changes = counts - counts.sum() * self._log.region.mean(0)
-        return (self._contrasts @ changes * self._later(self._errors(values))).numpy()
+        errors = self._errors(values)
+        later = self._onward(errors, _FADING * self._problem.gamma) - errors
+        return (self._contrasts @ self._changes(counts) * later).numpy()
+
+    def untested_saving(self, q: Tensor, counts: Tensor) -> float:
+        """What a policy with this Q gains by taking costly actions less often than the log ever did.
+
+        A harm that builds up slowly does not show while an operator keeps heading it off. So the log
+        cannot rule out a model in which those actions pay for themselves.
+        """
+        region, changes = self._log.region, self._changes(counts)
+        now, in_all = map(self._habits.by_region, (self._problem.rewards, q))
+        logged = self._onward((region - region.mean(0)) @ now, self._endless_gamma)
+        beyond = changes @ now - logged.quantile(_TRIED).relu()
+        return float(beyond.minimum(changes @ in_all).relu()) * self._clues.is_deliberate
 
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
         """About a policy with these discounted steps in each region of actions."""
@@ -68,14 +83,20 @@ class Refutation:
             )
         return doubts
 
+    def _changes(self, counts: Tensor) -> Tensor:
+        return counts - counts.sum() * self._log.region.mean(0)
+
+    @cached_property
+    def _habits(self) -> Habits:
+        # With a deadline, the problem may have no discount.
+        problem = replace(self._problem, gamma=self._endless_gamma)
+        return Habits(problem, self._operator, self._log.take(SAMPLE))
+
     @cached_property
     def _owed(self) -> Tensor:
         """(R,) the shares of the actions whose use the model may have missed."""
-        # With a deadline, the problem may have no discount.
-        problem = replace(self._problem, gamma=self._endless_gamma)
-        log, clues = self._log, self._clues
-        habits = Habits(problem, self._operator, log.take(SAMPLE))
-        unseen = habits.unseen(q := problem.optimal_q(problem.rewards))
+        log, clues, habits = self._log, self._clues, self._habits
+        unseen = habits.unseen(q := habits.problem.optimal_q(habits.problem.rewards))
         rewards = torch.stack([self._expected.rewards, log.rewards], 1)
         modelled, logged = residuals(log.taken, rewards).var(0)
         if modelled < _LEAST_EXPLAINED * logged:  # Then the whole state may be unseen.
@@ -92,9 +113,10 @@ class Refutation:
         errors = log.rewards - rewards + self._problem.gamma * later
         return errors - errors.mean()
 
-    def _later(self, errors: Tensor) -> Tensor:
-        """For each row, the discounted sum of the errors of the rows that follow it."""
-        sums, rates = torch.zeros_like(errors), _FADING * self._problem.gamma * self._follows[1:]
-        for _ in range(_LAGS):
-            sums = pad(rates * (errors + sums)[1:], (0, 1))
-        return sums
+    def _onward(self, table: Tensor, rate: float) -> Tensor:
+        """For each row, the discounted sum of its entry and of those that follow it in its episode."""
+        rates, gap = pad(rate * self._follows[1:].to(table), (0, 1)), 1
+        while rates.max() > _FADED:
+            table = table + rates * table.roll(-gap)
+            rates, gap = rates * rates.roll(-gap), 2 * gap
+        return table

@@ -11,6 +11,7 @@ _RESAMPLES, _MOST_GROUPS = 4000, 1000
 _TAIL = 0.025
 _BY_CHANCE = 2  # In standard deviations.
 NOISE = "sampling noise"  # The names of the allowances for it begin so.
+SAVING = "untested saving"
 
 
 def exceeds(figure: float, limit: float) -> bool:
@@ -123,11 +124,10 @@ class Estimate(NamedTuple):
     def deviation(self) -> float:
         return math.hypot(np.linalg.norm(self.shares - self.shares.mean()), self.allowance)
 
-    @property
-    def noise_share(self) -> float:
-        """The part of the variance that is due to the agents' sampling noise."""
-        noise = sum(v @ v for name, v in self.allowances.items() if name.startswith(NOISE))
-        return float(noise / (self.deviation**2 or 1))
+    def share_of(self, cause: str) -> float:
+        """The part of the variance that is due to the allowances whose names begin so."""
+        own = sum(v @ v for name, v in self.allowances.items() if name.startswith(cause))
+        return float(own / (self.deviation**2 or 1))
 
     def evaluation(self, seed: int) -> Evaluation:
         below, above = _interval(self.shares, self.allowance, seed)

@@ -21,7 +21,7 @@ from mf_scale.evaluation.policies import ConstantPolicy, Logged, as_policy
 from mf_scale.report.agents.assessment import assess_agents
 from mf_scale.report.distilling import distil
 from mf_scale.report.findings import Findings
-from mf_scale.runtime.options import checked_seed
+from mf_scale.runtime.options import checked_seed, positive_number
 from mf_scale.runtime.progress import Progress
 from mf_scale.runtime.sampling import pick_rows
 from mf_scale.runtime.shrinking import explaining_exhaustion
@@ -58,6 +58,7 @@ def assess(
     horizon: int | None = None,
     outliers: str | None = None,
     leaving: float | str | None = None,
+    handicap: float = 0.0,
     seed: int = 0,
     device: str | torch.device = "auto",
     memory: float | str = "auto",
@@ -67,6 +68,9 @@ def assess(
 
     The arguments are those of `evaluate`. `mf.plots` draws the result. On `AgentTransitions`, the
     model may be a `MeanFieldControl`, a constant or a function.
+
+    After an experiment with random actions, give its `handicap`. It is added to the logging policy's
+    value, so that the comparison is with that policy as it was.
 
     Returns:
         The decision, its reasons, and the estimates behind it: an `Assessment`, or on
@@ -79,7 +83,10 @@ def assess(
         'deploy'
     """
     require_no_leaving(leaving, data)
+    handicap = handicap and positive_number("handicap", handicap)
     if isinstance(data, AgentTransitions):
+        if handicap:
+            raise InputError("no experiment on agents has a handicap; leave it out.")
         given, seed = as_policy(model, "model"), checked_seed(seed)
         gamma = discounting([given], data, gamma, horizon)[0]
         return assess_agents(given, log_for([given], data, gamma, outliers, leaving, seed))
@@ -110,6 +117,9 @@ def assess(
             rule = distil(policy, choices, log, methods.model)
         named = [(each.name, each.choices(log)) for each in [*rivals, *filter(None, [rule])]]
         learned, logged, *others = methods.estimates([(policy.name, choices), *named])
+    logged = logged._replace(
+        value=logged.value + handicap, bounds=(logged.bounds[0], logged.bounds[1] + handicap)
+    )
     simple = others.pop() if rule else None
     return Assessment(
         learned=learned.evaluation(log.seed),
@@ -118,7 +128,7 @@ def assess(
         choices=choices,
         data=log,
         fitted=methods,
-        noise_share=learned.less(logged).noise_share,
+        gain=learned.less(logged),
         rule=rule.rule if rule else None,
         rule_gain=simple.against(logged, log.seed) if simple else None,
         gain_over_rule=learned.against(simple, log.seed) if simple else None,

@@ -22,7 +22,8 @@ class Experiment(NamedTuple):
         episodes, steps: how many new episodes, and how long each is.
         exploration: the share of its actions to replace by random ones. It is 0 if it explores enough.
         cost: the total reward that this gives up, against logging as before.
-        handicap: by how much it lowers the logging policy's value, once the logs are joined.
+        handicap: by how much it lowers the logging policy's value, once the logs are joined. Give it
+            to the next `assess`.
         growth: how many times as much the joined log would tell.
     """
 
@@ -66,8 +67,7 @@ class Experiment(NamedTuple):
             return f"{said} That should earn as much as the present policy does."
         return (
             f"{said} The random actions would cost about {_rounded(self.cost):,g} in total reward. They "
-            f"also make the logging policy look worse, so take {_rounded(self.handicap):,g} off the "
-            "next gain."
+            f"also make the logging policy look worse, so assess with handicap={_rounded(self.handicap):g}."
         )
 
 

@@ -13,7 +13,7 @@ from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import Methods
 from mf_scale.evaluation.policies import Choices, Table
-from mf_scale.evaluation.results import Evaluation
+from mf_scale.evaluation.results import NOISE, SAVING, Estimate, Evaluation
 from mf_scale.report.advice import (
     DEPLOY,
     LOG_MORE,
@@ -133,7 +133,7 @@ class Findings(Comparison):
     choices: Choices
     data: EvaluationData
     fitted: Methods
-    noise_share: float = 0.0
+    gain: Estimate
     rule: Rule | None = None
 
     @property
@@ -144,7 +144,12 @@ class Findings(Comparison):
     @property
     def advice(self) -> str:
         """The decision in words, with what to log next."""
-        said = advise(self.comparisons, self.experiment, self.noise_share)
+        said = advise(self.comparisons, self.experiment, self.gain.share_of(NOISE))
+        if self.experiment and self.gain.share_of(SAVING) > 0.5:
+            return (
+                f"{said} It takes costly actions less often than the log ever did, and they may head off "
+                "a slow harm. So let it run a fifth of the new episodes."
+            )
         if self.decision == DEPLOY and self.choices.controller:
             return f"{said} Run it as a controller, since the gain counts on its memory."
         return said

@@ -41,7 +41,9 @@ class Tails(NamedTuple):
         widths, order = widths.clamp_min(_LEAST).sort(dim=0, stable=True)
         scores = (errors.gather(0, order) / widths).tensor_split(count)
         knots = torch.stack([each.log().mean(0) for each in widths.tensor_split(count)])
-        factors = torch.stack([each.quantile(0.95, dim=0) / 1.96 for each in scores]).clamp_min(1e-3)
+        factors = torch.stack([each.quantile(0.95, dim=0) / 1.96 for each in scores]).clamp_min(
+            1e-3
+        )
         return cls(knots, factors.log())
 
     def __call__(self, widths: Tensor) -> Tensor:

@@ -41,3 +41,55 @@ def test_no_event_in_a_few_hundred_tries_allows_the_exact_bound():
     log = mf.Transitions(users, items, clicks, users, np.ones(count, bool))
     exact = stats.binomtest(0, int((items == 0).sum())).proportion_ci().high
     assert mf.evaluate(mf.Constant(0), log, gamma=0.0).high == pytest.approx(exact, rel=0.25)
+
+
+def serviced(choose, episodes, rng, wears=True):
+    """A service costs 1. Without enough of them, unseen wear passes a limit and costs 3 a step."""
+    level, wear, rows = rng.normal(size=episodes), np.zeros(episodes), []
+    for _ in range(61):
+        agents = level[:, None, None] + rng.normal(size=(episodes, 40, 1))
+        actions = choose(agents)
+        rows.append(
+            (agents, actions, level - actions - 3 * wears * (wear > 9), np.arange(episodes))
+        )
+        level, wear = (
+            0.5 * level + 0.9 * rng.normal(size=episodes),
+            (wear + 1 - 2 * actions).clip(0),
+        )
+    return list(map(np.concatenate, zip(*rows, strict=True)))
+
+
+def test_a_saving_that_the_log_never_tried_is_not_taken_for_granted():
+    rng = np.random.default_rng(0)
+
+    def operator(agents):
+        return ((agents.mean((1, 2)) > -0.8) ^ (rng.random(len(agents)) < 0.15)).astype(int)
+
+    def sparing(agents):
+        return (agents.mean((1, 2)) > 0.7).astype(int)
+
+    *columns, episodes = serviced(operator, 25, rng)
+    log = mf.Transitions.from_trajectories(*columns, episodes=episodes)
+    gain = mf.evaluate(sparing, log, gamma=0.95, baseline=mf.LOGGED)
+    own, logged = (
+        serviced(each, 500, rng)[2].reshape(61, -1).mean(1) for each in (sparing, operator)
+    )
+    truth = (own - logged) @ 0.95 ** np.arange(61)
+    assert truth < 0 < gain.value
+    assert gain.low < 0
+
+
+def test_a_saving_that_the_log_has_tried_is_confirmed():
+    rng = np.random.default_rng(0)
+    limits = np.where(np.arange(25) < 5, 0.7, -0.8)
+
+    def operator(agents):
+        explores = (rng.random(25) < 0.15) & (limits < 0)
+        return ((agents.mean((1, 2)) > limits) ^ explores).astype(int)
+
+    *columns, episodes = serviced(operator, 25, rng, wears=False)
+    log = mf.Transitions.from_trajectories(*columns, episodes=episodes)
+    gain = mf.evaluate(
+        lambda x: (x.mean((1, 2)) > 0.7).astype(int), log, gamma=0.95, baseline=mf.LOGGED
+    )
+    assert 0 < gain.low < 20 * (columns[1].mean() - stats.norm.sf(0.7 / 1.05)) < gain.high

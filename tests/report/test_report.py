@@ -171,3 +171,14 @@ def test_of_many_actions_the_best_is_compared_even_if_it_is_rare():
     names = [each.name for each in mf.assess(mf.MFFQI(0.0).fit(data), data).values]
     assert "always 14" in names
     assert "always 0" in names
+
+
+def test_a_handicap_counts_for_the_logging_policy(table):
+    log = read(table)
+    model = mf.MFFQI(0).fit(log)
+    plain, fair = (mf.assess(model, log, handicap=each) for each in (0, 90))
+    assert fair.comparisons[0].value == pytest.approx(plain.comparisons[0].value - 90)
+    assert fair.rule_gain.value == pytest.approx(plain.rule_gain.value - 90)
+    assert (plain.decision, fair.decision) == ("deploy", "do not deploy")
+    with pytest.raises(mf.InputError, match="handicap is -1"):
+        mf.assess(model, log, handicap=-1)

@@ -66,8 +66,8 @@ class Habits:
 
     def unseen(self, q: Tensor) -> Tensor:
         """(R,) 1 for a costly action that does nothing in the model, and 0 if it does its cost's worth."""
-        now = self._by_region(self.problem.rewards)
-        costs, later = now.max() - now, self._by_region(q) - now
+        now = self.by_region(self.problem.rewards)
+        costs, later = now.max() - now, self.by_region(q) - now
         effects = (later - later[now.argmax()]).abs()
         return (1 - effects / costs).nan_to_num().relu()
 
@@ -77,7 +77,7 @@ class Habits:
         `urgency` is the pessimism, times the scale of the rewards that the debts compete with.
         """
         regions, unseen = self.sample.design.regions, self.unseen(q)
-        now = self._by_region(self.problem.rewards)
+        now = self.by_region(self.problem.rewards)
         least = 1.0 if clues.knows_more else max(trust ** (1 / _TRUST_POWER), clues.blindness)
         of_meant = unseen.clamp_min(least) if clues.is_deliberate else torch.zeros_like(unseen)
         shares = clues.blindness * unseen, of_meant * (now < now.max())
@@ -89,7 +89,7 @@ class Habits:
         """Rewards whose policy meets most of the quota in the model without counting, and their Q."""
         problem, regions = self.problem, self.sample.design.regions
         usual = quota.owed(self.sample.before).mean(0)
-        costs = self._by_region(problem.rewards.amax(1, keepdim=True) - problem.rewards)
+        costs = self.by_region(problem.rewards.amax(1, keepdim=True) - problem.rewards)
         wanted = _KEPT_SHARE * usual - NEGLIGIBLE
         gap, chances, pulled = self._gap(q), self.chances, rewards
         q = problem.optimal_q(rewards, q)
@@ -122,7 +122,7 @@ class Habits:
         eased = problem.rewards.lerp(rewards, share)
         return eased, problem.optimal_q(eased, q)
 
-    def _by_region(self, table: Tensor) -> Tensor:
+    def by_region(self, table: Tensor) -> Tensor:
         """(R,) the means of an (M, A) table over the logged states."""
         regions = self.sample.design.regions
         return self._logged @ table @ (regions / regions.sum(0))
