@@ -15,7 +15,7 @@ from mf_scale.data.outliers import keeps_outliers
 from mf_scale.data.spaces import ranges_of
 from mf_scale.embedding.options import EmbeddingOptions
 from mf_scale.embedding.views.base import Rank, View
-from mf_scale.embedding.views.denoised import PRUNED, DenoisedView
+from mf_scale.embedding.views.denoised import PRUNED, DenoisedView, FocusedView
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.embedding.views.moments import MomentsView
 from mf_scale.embedding.views.raw import GatedView, RawView
@@ -68,7 +68,7 @@ class Variant(NamedTuple):
     is_literal: bool = True
 
 
-_VIEWS = MomentsView, DenoisedView, RawView
+_VIEWS = MomentsView, DenoisedView, FocusedView, RawView
 DEFAULT = Variant("default", Multiscale, Matern32, _VIEWS, "auto", is_literal=False)
 PAPER = Variant("paper", Multiscale, RBF, (RawView,), rank=None)
 DEEP_SETS = Variant("deep_sets", ReLU, Linear, (GatedView,), rank=16)
@@ -205,9 +205,8 @@ def _refuse_clashes(config: Config) -> None:
         f"features='exact' has no formula for inner={inner.name!r}; use 'rbf' or a Matern.": (
             embedding.is_exact and not isinstance(inner, Radial)
         ),
-        "inner's columns need a kernel other than 'relu', and with features='exact' a share of 1.": (
-            inner.focus is not None
-            and (isinstance(inner, ReLU) or (embedding.is_exact and inner.focus.share < 1))
+        "inner's focus needs Fourier features; leave it out, or features='exact' and 'relu'.": (
+            bool(inner.focus) and (isinstance(inner, ReLU) or embedding.is_exact)
         ),
         "variant='deep_sets' has inner='relu'; leave inner out.": (
             variant is DEEP_SETS and not isinstance(inner, ReLU)
@@ -223,8 +222,8 @@ def _refuse_clashes(config: Config) -> None:
         "view='moments' keeps every column's mean and spread; leave rank out.": (
             view == "moments" and has_rank
         ),
-        "view='denoised' needs a rank; leave rank out, or give a number.": (
-            view == "denoised" and rank is None
+        f"view={view!r} needs a rank; leave rank out, or give a number.": (
+            view in ("denoised", "focused") and rank is None
         ),
         "view='latent' is found by fitting the dynamics, which backup='log' does not do; leave "
         "view out, or use backup='dynamics'.": view == "latent" and config.backup == "log",

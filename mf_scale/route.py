@@ -14,13 +14,15 @@ import torch
 from mf_scale.config import Config
 from mf_scale.data.shards import largest_share
 from mf_scale.data.store import Store
+from mf_scale.data.targets import Targets
 from mf_scale.dynamics.latent import LatentOptions, tune_latent
 from mf_scale.embedding.agent_sample import AgentSample
 from mf_scale.embedding.embedded import Source
 from mf_scale.embedding.maps.exact import MOST_POPULATIONS
 from mf_scale.embedding.noise import is_joint
 from mf_scale.embedding.options import EmbeddingOptions
-from mf_scale.embedding.sharding import SAMPLED, WHOLE, has_begun
+from mf_scale.embedding.relevance import relevant_columns
+from mf_scale.embedding.sharding import SAMPLED, WHOLE, began_exactly, has_begun
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED, View
 from mf_scale.embedding.views.moments import MomentsView
@@ -65,21 +67,25 @@ class Route(NamedTuple):
 
 
 def choose_route(
-    config: Config, source: Source, size: Size, job: Job, problem: Problem | None = None
+    config: Config, source: Source, size: Size, job: Job, goal: Problem | Targets
 ) -> Route:
-    """Without a `problem`, the fit is a regression. One that memory cannot hold is refused."""
+    """With targets as its `goal`, the fit is a regression. One that memory cannot hold is refused."""
     embedding, model = config.embedding, model_options(config)
     if isinstance(source, Summaries):
         embedding = embedding.like(source.embedder)
-    elif problem is None and _is_small_and_wide(config, source):
+    elif (
+        isinstance(goal, Targets)
+        and _is_small_and_wide(config, source)
+        and not _has_focus(source, goal, config.seed, job)
+    ):
         embedding = _exact(embedding, source).on(source)
         model = replace(model, views=(MomentsView, RawView), rank=None)
     else:
         embedding = embedding.on(source, size.classes)
 
     obstacle: str | None = "a regression has no dynamics"
-    if problem is not None:
-        obstacle = _option_for_the_log(config) or _lack_of_dynamics(problem, source, embedding)
+    if isinstance(goal, Problem):
+        obstacle = _option_for_the_log(config) or _lack_of_dynamics(goal, source, embedding)
     if config.backup == "dynamics" and obstacle:
         raise _refusal(obstacle)
 
@@ -132,7 +138,7 @@ def model_options(config: Config) -> ModelOptions:
         views = tuple(view for view in views if view.name == config.view)
     elif rank != "auto" or outer.lengthscale is not None:
         views = views[-1:]  # A given rank or lengthscale refers to the embedding as it is.
-    elif config.embedding.inner != Multiscale() or isinstance(outer, Linear):
+    elif replace(config.embedding.inner, focus=None) != Multiscale() or isinstance(outer, Linear):
         views = tuple(view for view in views if not view.uses_moments)  # They ignore these options.
     if rank == "auto":
         rank = None if views == (RawView,) and outer.lengthscale is not None else variant.rank
@@ -217,10 +223,18 @@ def _is_small_and_wide(config: Config, store: Store) -> bool:
     return is_open and is_small and _WIDE < store.width <= _MOST_EXACT_WORK / agents**2
 
 
+def _has_focus(store: Store, targets: Targets, seed: int, job: Job) -> bool:
+    """Random features suit a few columns. But a checkpoint keeps an exact embedding that it has begun."""
+    sample = AgentSample.draw(store, targets.rows, seed)
+    return not began_exactly(job) and bool(relevant_columns(sample, targets.values, seed))
+
+
 def _exact(embedding: EmbeddingOptions, store: Store) -> EmbeddingOptions:
     sample = AgentSample.draw(store, np.arange(len(store)), embedding.seed)
     lengthscales = sample.lengthscales(embedding.seed, sample.wide_scales()) / 2
-    return replace(embedding, is_exact=True, inner=RBF().with_lengthscale(lengthscales))
+    return replace(
+        embedding, is_exact=True, may_focus=False, inner=RBF().with_lengthscale(lengthscales)
+    )
 
 
 def _refusal(obstacle: str) -> InputError:

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import mf_scale as mf
 from bench.control import CartPole
 from mf_scale.config import Config
+from mf_scale.data.targets import Targets
 from mf_scale.dynamics.view.check import Verdict
 from mf_scale.embedding.embedded import unpack
 from mf_scale.fqi.problem import Problem
@@ -31,7 +32,7 @@ ONLY_FOR_THE_LOG = {
     "an initial_q for each row": {"initial_q": np.zeros((ROWS, 2))},
 }
 
-ALL, NO_MOMENTS = "moments denoised raw", "denoised raw"
+ALL, NO_MOMENTS = "moments denoised focused raw", "denoised raw"
 # Options and a log's shape; then the pass, the backup that is tried, and the log's views and solver.
 ROUTES = [
     ({}, {}, ("whole", "dynamics", ALL, "direct")),
@@ -88,7 +89,11 @@ def test_inputs_and_their_routes(options, shape, expected):
 def test_small_wide_sets_get_the_exact_kernel_only_by_default(outer, is_exact):
     config = Config.parse(mf.DistributionRidge(outer=outer, device="cpu").get_params())
     source, steps = unpack(shaped(rows=40, columns=20))
-    assert choose_route(config, source, Size(len(steps)), Job()).embedding.is_exact == is_exact
+    targets = Targets.of(steps.reward, None, len(steps), "row")
+    assert (
+        choose_route(config, source, Size(len(steps)), Job(), targets).embedding.is_exact
+        == is_exact
+    )
 
 
 @pytest.mark.parametrize("task", ["steering", "survival"])

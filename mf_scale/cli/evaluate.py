@@ -13,7 +13,7 @@ from mf_scale.cli.table_flags import TableFlags, read_agent_log, read_batch
 Data = Annotated[
     Path, Argument(help="A log, as for fit. A table's columns default to the policy's.")
 ]
-Handicap = Annotated[float, Option(help="What the last verdict's experiment gave as its own.")]
+Handicap = Annotated[float, Option(help="The one that the last verdict stated.")]
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,9 @@ class _ModelFlags:
     variant: Annotated[str, Option(help=_VARIANT)] = "default"
     features: flags.Features = "auto"
     inner: flags.Inner = "auto"
-    view: Annotated[str, Option(help="auto, latent, moments, denoised, pruned or raw.")] = "auto"
+    view: Annotated[
+        str, Option(help="auto, latent, moments, denoised, pruned, focused or raw.")
+    ] = "auto"
     outer: Annotated[str, kernel(help="The kernel on that view, as for --inner.")] = "auto"
     rank: Annotated[str, number(help="Directions of the embedding kept, or none for all.")] = "auto"
     ridge: Annotated[str, number(help="The ridge penalty, lambda.")] = "auto"

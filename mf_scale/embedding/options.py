@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mf_scale.data.store import Store
@@ -13,7 +14,7 @@ from mf_scale.embedding.maps.fourier import FourierEmbedder
 from mf_scale.embedding.maps.gated import GatedEmbedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise, noise_bytes
-from mf_scale.embedding.relevance import Aim, screening_bytes
+from mf_scale.embedding.relevance import relevant_columns, screening_bytes
 from mf_scale.kernels.base import Kernel, ReLU
 from mf_scale.runtime.devices import dtype_name
 from mf_scale.runtime.memory import Budget
@@ -86,11 +87,11 @@ class EmbeddingOptions:
 
 
 def fit_embedder(
-    sample: AgentSample, store: Store, options: EmbeddingOptions, aim: Aim | None = None
+    sample: AgentSample, store: Store, options: EmbeddingOptions, targets: np.ndarray | None = None
 ) -> Embedder:
     kernel, dtype, seed = options.inner, options.dtype, options.seed
-    if aim and options.may_focus:
-        kernel = replace(kernel, focus=aim.focus(sample, seed))
+    if targets is not None and options.may_focus:
+        kernel = replace(kernel, focus=relevant_columns(sample, targets, seed))
     if kernel.lengthscale is None:
         kernel = kernel.with_lengthscale(sample.lengthscales(seed))
     if options.is_exact:

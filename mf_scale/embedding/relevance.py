@@ -1,4 +1,4 @@
-"""Finds the few of many columns that a target depends on, so that the embedding can be spent on them.
+"""Finds the few of many columns that a target depends on, so that the embedding can focus on them.
 
 This is iterated sure independence screening. The candidates are each column's first four moments and
 each pair's correlation, in a sample of the agents.
@@ -7,14 +7,12 @@ each pair's correlation, in a sample of the agents.
 import math
 from collections.abc import Iterator
 from itertools import chain, combinations
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.embedding.agent_sample import AgentSample
-from mf_scale.kernels.base import Focus
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU
 
@@ -25,24 +23,13 @@ _BY_CHANCE = 0.05  # That a round takes a useless statistic.
 _REACH = 4.0  # Values are drawn in to so many deviations.
 
 
-class Aim(NamedTuple):
-    """(n, c) `targets`, and the `share` of the embedding that the columns which explain them get."""
-
-    targets: np.ndarray
-    share: float = 1.0
-
-    @classmethod
-    def at_rewards(cls, rewards: np.ndarray) -> "Aim":
-        """Other columns may matter later, or show that a population is unusual, so they keep half."""
-        return cls(rewards[:, None], 0.5)
-
-    def focus(self, sample: AgentSample, seed: int) -> Focus | None:
-        """`sample` was drawn with that seed, from the targets' populations."""
-        count, _, width = sample.agents.shape
-        if width not in _WIDTHS or count < _FEWEST_POPULATIONS:
-            return None
-        columns = _relevant(_Statistics(sample), self.targets[sample.rows(len(self.targets), seed)])
-        return Focus(tuple(sorted(columns)), self.share) if columns else None
+def relevant_columns(sample: AgentSample, targets: np.ndarray, seed: int) -> tuple[int, ...] | None:
+    """The `sample` was drawn with that seed, from the populations of the (n,) or (n, c) `targets`."""
+    count, _, width = sample.agents.shape
+    if width not in _WIDTHS or count < _FEWEST_POPULATIONS:
+        return None
+    own = targets[sample.rows(len(targets), seed)].reshape(count, -1)
+    return tuple(sorted(_relevant(_Statistics(sample), own))) or None
 
 
 def screening_bytes(populations: int, width: int) -> int:

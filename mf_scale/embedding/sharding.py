@@ -156,6 +156,11 @@ def has_begun(job: Job, name: str) -> bool:
     return job.has_saved(name, _MAPS)
 
 
+def began_exactly(job: Job) -> bool:
+    """Whether that start is with the exact kernel."""
+    return job.saved_identity(WHOLE, _MAPS).get("features") == "exact"
+
+
 def gather(
     own: Summaries, numbers: np.ndarray, ranks: Ranks, scratch: Path | None, keeps: bool = True
 ) -> Summaries:

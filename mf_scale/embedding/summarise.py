@@ -19,7 +19,6 @@ from mf_scale.embedding.maps import Embedder
 from mf_scale.embedding.maps.moments import Moments
 from mf_scale.embedding.noise import SamplingNoise
 from mf_scale.embedding.options import EmbeddingOptions, FeatureMaps, fit_embedder
-from mf_scale.embedding.relevance import Aim
 from mf_scale.embedding.sharding import SAMPLED, WHOLE, ShardedPass
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import View, with_sizes
@@ -34,7 +33,7 @@ from mf_scale.storage import Tree
 def summarise(
     store: Store,
     states: np.ndarray,
-    aim: Aim,
+    targets: np.ndarray,
     options: EmbeddingOptions,
     job: Job,
     scratch: Path | None = None,
@@ -45,7 +44,7 @@ def summarise(
 
     Args:
         states: the numbers of the populations that the maps are scaled for.
-        aim: has a row for each of those.
+        targets: one for each of those. The embedding may focus on the columns that explain them.
         scratch: a folder for the results to be mapped from, if they do not fit in memory.
         given: a fitted model's maps, to use in place of new ones.
         only: the sorted numbers of the only populations to embed. The others get just moments.
@@ -54,7 +53,7 @@ def summarise(
 
     def fit_maps(sample: AgentSample) -> FeatureMaps:
         maps = given or (
-            fit_embedder(sample, store, options, aim),
+            fit_embedder(sample, store, options, targets),
             Moments.fit(sample, options.dtype),
         )
         return FeatureMaps(*maps, SamplingNoise.measure(sample, *maps, budget.device))

@@ -187,8 +187,8 @@ class KernelModel(RidgeModel):
         """
         config, why, view = plan.config, {"pass": plan.route.why_pass} | tuned.why, tuned.spec.view
         if focus := (embedder := summaries.embedder).kernel.focus:
-            names = ", ".join(summaries.column_names()[0][k] for k in focus.columns)
-            why["inner"] = f"{focus.share:.0%} of it sees only {names}"
+            names = ", ".join(summaries.column_names()[0][k] for k in focus)
+            why["inner"] = f"half of it sees only {names}"
         chosen = {
             "variant": config.variant.name,
             "features": features_option(embedder),

@@ -11,7 +11,6 @@ from mf_scale.data.store import Store
 from mf_scale.data.transitions import Transitions, log_of
 from mf_scale.embedding.embedded import Embedded, fingerprint, restore_batch, unpack
 from mf_scale.embedding.options import EmbeddingOptions
-from mf_scale.embedding.relevance import Aim
 from mf_scale.embedding.sharding import gather
 from mf_scale.embedding.summaries import Summaries, checksum_of_maps
 from mf_scale.embedding.summarise import summarise
@@ -76,9 +75,7 @@ def embed(
             encoding.require_context(store)
         ranks.require_same({"having out=": out is not None})
         scratch = _make_room(store, options, out, ranks.size)
-        own = summarise(
-            store, steps.state, Aim.at_rewards(steps.reward), options, job, scratch, maps
-        )
+        own = summarise(store, steps.state, steps.reward, options, job, scratch, maps)
         keeps = out is None or ranks.is_leader
         batch = Embedded(gather(own, np.arange(len(store)), ranks, scratch, keeps), steps)
         batch.reward_sources = data.reward_sources

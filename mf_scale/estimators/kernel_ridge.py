@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mf_scale.config import Config
 from mf_scale.data.arrays import Array, like, one_per_row, to_numpy
-from mf_scale.data.labels import as_labels, encode
+from mf_scale.data.labels import as_labels
 from mf_scale.data.names import Names
 from mf_scale.data.outliers import refuse_far_values
 from mf_scale.data.row_schema import RowSchema
@@ -160,8 +160,13 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         return self
 
     def _group_numbers(self, groups: Any, rows: Rows, targets: Targets) -> np.ndarray:
+        import pandas as pd  # It is slow to load.
+
         labels = one_per_row("groups", as_labels("groups", groups), len(rows.cells), "row")
-        names, numbers = encode("groups", labels, targets.kept)
+        numbers, names = pd.factorize(labels[targets.rows])
+        if numbers.min() < 0:
+            row = targets.rows_at(numbers.argmin())
+            raise InputError(f"groups[{row}] is missing; fill it in or drop that row.")
         if len(names) < 2:
             raise InputError("groups has only one label, so none can be held out; leave it out.")
         if self.local and not is_auto(self.local):

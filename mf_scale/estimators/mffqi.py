@@ -14,7 +14,6 @@ from mf_scale.data.transitions import Transitions
 from mf_scale.dynamics.backup import prepare_backup
 from mf_scale.dynamics.memory import split_memory
 from mf_scale.embedding.embedded import Embedded, fingerprint, unpack
-from mf_scale.embedding.relevance import Aim
 from mf_scale.embedding.repeats import original_steps
 from mf_scale.embedding.views.latent import LatentView
 from mf_scale.errors import DataWarning, InputError
@@ -57,7 +56,8 @@ class MFFQI(KernelModel):
             "matern"), "matern52", "relu", a dict with name and lengthscale, or a gpytorch kernel.
         view: what the outer kernel sees of a population: its embedding, "denoised" or "raw", its
             columns' "moments", or a few "latent" coordinates, whose dynamics are then fitted.
-            "pruned" is "denoised" from only a few features, if the log is long.
+            "pruned" is "denoised" from only a few features, if the log is long. "focused" is
+            "denoised" from only a few of many columns.
         outer: the kernel on that view: "linear", "rbf" or a Matern, in the same forms; "auto" is
             "matern32".
         rank: how many directions of the embedding to keep, or None for all. For "latent" it is a limit.
@@ -125,8 +125,7 @@ class MFFQI(KernelModel):
             )
             plan = plan_fit(config, source, problem.size(), job, problem)
 
-            aim = Aim.at_rewards(steps.reward)
-            own, sample = summaries_of(source, [steps.state, steps.next_state], aim, plan)
+            own, sample = summaries_of(source, [steps.state, steps.next_state], steps.reward, plan)
             originals = original_steps(sample, problem.steps)
             tune = partial(choose_model, config, plan.route, problem, sample, originals)
             tuned = tune_once(tune, sample, steps.state, plan)

@@ -15,7 +15,6 @@ from mf_scale.data.containers import require_same_order
 from mf_scale.data.populations import Populations, as_populations
 from mf_scale.data.store import Store
 from mf_scale.data.targets import Targets
-from mf_scale.embedding.relevance import Aim
 from mf_scale.errors import InputError
 from mf_scale.estimators.base import KernelModel, for_populations
 from mf_scale.estimators.stages import completed, plan_fit, summaries_of, tune_once
@@ -105,8 +104,8 @@ class SetModel(KernelModel):
 
     def _fit(self, store: Store, targets: Targets, finish: Any, config: Config, job: Job) -> None:
         numbers, budget, count = targets.rows, config.budget, targets.values.shape[1]
-        plan = plan_fit(config, store, Size(len(numbers), targets=count), job)
-        own, sample = summaries_of(store, [numbers], Aim(targets.values), plan)
+        plan = plan_fit(config, store, Size(len(numbers), targets=count), job, targets)
+        own, sample = summaries_of(store, [numbers], targets.values, plan)
         specimens = find_set_specimens(sample, numbers, config.seed)
         options, solver = plan.route.model, plan.route.solver
         tune = partial(tune_regression, sample, targets, specimens, options, budget, config.seed)

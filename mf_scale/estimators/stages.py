@@ -11,11 +11,11 @@ from torch import Tensor
 from mf_scale.config import DEEP_SETS, Config
 from mf_scale.data.outliers import refuse_far_values
 from mf_scale.data.store import Store
+from mf_scale.data.targets import Targets
 from mf_scale.embedding.embedded import Source
 from mf_scale.embedding.maps import Embedder, features_option
 from mf_scale.embedding.maps.gated import GatedEmbedder
 from mf_scale.embedding.pruning import pruned
-from mf_scale.embedding.relevance import Aim
 from mf_scale.embedding.sharding import gather
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import projected, summarise
@@ -46,12 +46,12 @@ class FitPlan(NamedTuple):
 
 
 def plan_fit(
-    config: Config, source: Source, size: Size, job: Job, problem: Problem | None = None
+    config: Config, source: Source, size: Size, job: Job, goal: Problem | Targets
 ) -> FitPlan:
     """Refuse, before the pass over the agents, a fit that is too large or not the checkpoint's."""
     if isinstance(source, Summaries):
         _require_same_embedding(source.embedder, config)
-    route = choose_route(config, source, size, job, problem)
+    route = choose_route(config, source, size, job, goal)
     return FitPlan(config, route, job, fit_checkpoint(config, job))
 
 
@@ -71,7 +71,7 @@ def fit_checkpoint(config: Config, job: Job) -> Checkpoint:
 
 
 def summaries_of(
-    source: Source, columns: list[np.ndarray], aim: Aim, plan: FitPlan
+    source: Source, columns: list[np.ndarray], targets: np.ndarray, plan: FitPlan
 ) -> tuple[Summaries, Summaries]:
     """This rank's summaries, and a sample that every rank has. In one process they are the same.
 
@@ -83,7 +83,7 @@ def summaries_of(
     rows = pick_rows(len(columns[0]), MOST_SAMPLED, plan.config.seed)
     numbers = np.unique([column[rows] for column in columns])
     only = numbers if route.is_sampled else None
-    own = summarise(source, columns[0], aim, route.embedding, job, scratch, only=only)
+    own = summarise(source, columns[0], targets, route.embedding, job, scratch, only=only)
     if job.ranks.size == 1:
         return own, _screened(own, plan)
     with job.stage("sample"):

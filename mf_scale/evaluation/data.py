@@ -16,7 +16,6 @@ from mf_scale.data.steps import Steps
 from mf_scale.data.store import Store
 from mf_scale.dynamics.learning.reading import Units, reward_units
 from mf_scale.embedding.embedded import Source, unpack
-from mf_scale.embedding.relevance import Aim
 from mf_scale.embedding.repeats import independent_runs, original_steps
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.summarise import summarise
@@ -213,9 +212,9 @@ def _summarised(
         size = Size(len(steps), 32, len(steps.labels), has_queries=True)
         # An evaluation never solves on the whole log at once, so no log is refused for its size.
         plan = plan_solver(config.solver, Size(rows=1)).holding(options.result_bytes(source), size)
-        aim, maps = Aim.at_rewards(steps.reward), encoding.maps if encoding else None
+        maps = encoding.maps if encoding else None
         source = summarise(
-            source, steps.state, aim, options, Job(config.progress), plan.scratch, maps
+            source, steps.state, steps.reward, options, Job(config.progress), plan.scratch, maps
         )
     elif encoding and not encoding.made(source):
         raise InputError(

@@ -1,7 +1,7 @@
 """What every kernel has, and the two kernels that do not depend on distance."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
@@ -12,33 +12,18 @@ from mf_scale.storage import Tree
 KERNELS: dict[str, type["Kernel"]] = {}
 
 
-class Focus(NamedTuple):
-    """This `share` of an inner kernel sees only the `columns`, and the rest of it sees all."""
-
-    columns: tuple[int, ...]
-    share: float
-
-    def stretch(self, width: int) -> float:
-        """Distances are shorter in fewer columns. Times this, one lengthscale suits both parts."""
-        if self.columns[-1] >= width:
-            raise InputError(
-                f"inner names column {self.columns[-1]}, but the agents have {width} columns; "
-                "count them from 0."
-            )
-        return (width / len(self.columns)) ** 0.5
-
-
 @dataclass(frozen=True)
 class Kernel:
     """variance * k(x / lengthscale, x' / lengthscale). Without a lengthscale, the data decides.
 
     The methods of subclasses describe k alone. Their callers apply the lengthscale and the variance.
+    Half of an inner kernel sees only the columns in its `focus`. If that is None, the data may choose some.
     """
 
     name: ClassVar[str]
     lengthscale: tuple[float, ...] | None = None
     variance: float = 1.0
-    focus: Focus | None = None
+    focus: tuple[int, ...] | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -53,7 +38,7 @@ class Kernel:
         raise NotImplementedError
 
     def unscaled(self) -> Self:
-        return replace(self, lengthscale=None, variance=1.0, focus=None)
+        return replace(self, lengthscale=None, variance=1.0)
 
     def with_lengthscale(self, lengthscale: Any) -> Self:
         return replace(self, lengthscale=tuple(np.ravel(lengthscale).tolist()))
@@ -72,14 +57,12 @@ class Kernel:
         """This is also the dict by which a user can name the kernel."""
         lengthscale = None if self.lengthscale is None else list(self.lengthscale)
         tree = {"name": self.name, "lengthscale": lengthscale, "variance": self.variance}
-        if self.focus:
-            tree |= {"columns": list(self.focus.columns), "share": self.focus.share}
-        return tree
+        return tree | ({"focus": list(self.focus)} if self.focus else {})
 
     @staticmethod
     def from_tree(tree: Tree) -> "Kernel":
         lengthscale = tree["lengthscale"] and tuple(tree["lengthscale"])
-        focus = Focus(tuple(tree["columns"]), tree["share"]) if "columns" in tree else None
+        focus = tuple(tree.get("focus", ())) or None
         return KERNELS[tree["name"]](lengthscale, tree["variance"], focus)
 
 

@@ -1,13 +1,14 @@
 """How users name a kernel: by name, by a dict, or with a gpytorch object."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from mf_scale.errors import InputError
-from mf_scale.kernels.base import Focus, Kernel, Linear, ReLU
+from mf_scale.kernels.base import Kernel, Linear, ReLU
 from mf_scale.kernels.general import from_gpytorch, is_gpytorch, own_kernel
 from mf_scale.kernels.stationary import RBF, Matern12, Matern32, Matern52, Multiscale, Radial
 from mf_scale.runtime.options import one_of, positive_number, whole_number
@@ -25,14 +26,17 @@ def parse_kernel(
         given = {"name": given}
     elif not isinstance(given, Mapping):
         given = _describe_gpytorch(argument, given)
-    keys = "name", "lengthscale", "variance", *(("columns", "share") if argument == "inner" else ())
+    keys = ["name", "lengthscale", "variance", *(["focus"] if argument == "inner" else [])]
     if unknown := given.keys() - keys:
         raise InputError(f"{argument} has the key {unknown.pop()!r}; use {', '.join(keys)}.")
     named: dict[str, type[Kernel]] = {"auto": default, "matern": Matern32}
     named |= {kind.name: kind for kind in choices}
     kind = named[one_of(argument, given.get("name"), named)]
-    variance = positive_number(f"{argument}'s variance", given.get("variance", 1.0))
-    kernel = kind(variance=variance, focus=_focus(given))
+    kernel = kind(variance=positive_number(f"{argument}'s variance", given.get("variance", 1.0)))
+    if given.get("focus") is not None:
+        listed = np.ravel(given["focus"]).tolist()
+        columns = {whole_number("a column of inner's focus", each, least=0) for each in listed}
+        kernel = replace(kernel, focus=tuple(sorted(columns)))
     if given.get("lengthscale") is None:
         return kernel
     lengths = np.ravel(given["lengthscale"]).tolist()
@@ -51,16 +55,6 @@ def parse_row_kernel(given: Any, sample: Tensor, default: type[Kernel]) -> Kerne
         return kernel
     whole = kernel.with_lengthscale(kernel.lengthscale or 1.0)
     return whole.with_lengthscale(whole.lengthscales(sample.shape[1], "kernel"))
-
-
-def _focus(given: Mapping[str, Any]) -> Focus | None:
-    if not given.keys() & {"columns", "share"}:
-        return None
-    listed = np.ravel(given.get("columns", [])).tolist()
-    columns = sorted({whole_number("a column of inner", each, least=0) for each in listed})
-    if (share := positive_number("inner's share", given.get("share", 1.0))) > 1 or not columns:
-        raise InputError("inner needs the numbers of some columns, and a share of at most 1.")
-    return Focus(tuple(columns), share)
 
 
 def _describe_gpytorch(argument: str, module: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from mf_scale.parallel.ranks import SOLO, Ranks
 from mf_scale.parallel.signals import Signals
 from mf_scale.runtime.progress import Advance, Progress
 from mf_scale.storage import Tree
-from mf_scale.storage.checkpoint import Checkpoint, is_saved
+from mf_scale.storage.checkpoint import Checkpoint, identity_of, is_saved
 from mf_scale.storage.files import PathLike
 from mf_scale.storage.records import from_tree, to_tree
 
@@ -98,6 +98,12 @@ class Job:
         if (folder := self._folder) is None:
             return False
         return self.ranks.broadcast(lambda: {"it": is_saved(folder, stage, name)})["it"]
+
+    def saved_identity(self, stage: str, name: str) -> Tree:
+        """That of the job which left the file. It is empty if there is none."""
+        if (folder := self._folder) is None:
+            return {}
+        return self.ranks.broadcast(lambda: identity_of(folder, stage, name))
 
     def identify(self, more: Tree) -> None:
         """Add to every checkpoint's identity a fact that was not known at the start."""

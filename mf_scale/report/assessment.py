@@ -83,7 +83,7 @@ def assess(
         'deploy'
     """
     require_no_leaving(leaving, data)
-    handicap = handicap and positive_number("handicap", handicap)
+    handicap = positive_number("handicap", handicap) if handicap else 0.0
     if isinstance(data, AgentTransitions):
         if handicap:
             raise InputError("no experiment on agents has a handicap; leave it out.")
@@ -129,6 +129,7 @@ def assess(
         data=log,
         fitted=methods,
         gain=learned.less(logged),
+        handicap=handicap,
         rule=rule.rule if rule else None,
         rule_gain=simple.against(logged, log.seed) if simple else None,
         gain_over_rule=learned.against(simple, log.seed) if simple else None,

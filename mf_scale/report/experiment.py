@@ -41,8 +41,12 @@ class Experiment(NamedTuple):
         data: EvaluationData,
         chances: np.ndarray,
         loss_at_random: Callable[[], float],
+        handicap: float = 0.0,
     ) -> "Experiment":
-        """`chances` are the logging policy's, and `loss_at_random` gives its value less a random one's."""
+        """`chances` are the logging policy's, and `loss_at_random` gives its value less a random one's.
+
+        `handicap` is the log's own, from earlier experiments.
+        """
         rows, (_, count) = len(data.steps), chances.shape
         explored = min(float(count * chances.min(axis=1).mean()), 1.0)
         # Sampling noise can pass for exploration, and a doubt suggests that it has.
@@ -54,7 +58,7 @@ class Experiment(NamedTuple):
         episodes, steps = _shape((growth - 1) * rows * worth, data)
         lowered, more = added and added * max(loss_at_random(), 0.0), episodes * steps
         cost = lowered * (1 - data.endless_gamma) * more
-        return cls(episodes, steps, added, cost, lowered * more / (rows + more), growth)
+        return cls(episodes, steps, added, cost, handicap + lowered * more / (rows + more), growth)
 
     def __str__(self) -> str:
         unit = "transitions" if self.steps == 1 else f"episodes of {self.steps:,} steps"
@@ -63,11 +67,14 @@ class Experiment(NamedTuple):
             f"Log about {self.episodes:,} more {unit}, {how if self.exploration else 'as before'}, "
             "and fit again."
         )
-        if not self.cost:
-            return f"{said} That should earn as much as the present policy does."
+        price = "That should earn as much as the present policy does."
+        if self.cost:
+            price = f"The random actions would cost about {_rounded(self.cost):,g} in total reward."
+        if not self.handicap:
+            return f"{said} {price}"
         return (
-            f"{said} The random actions would cost about {_rounded(self.cost):,g} in total reward. They "
-            f"also make the logging policy look worse, so assess with handicap={_rounded(self.handicap):g}."
+            f"{said} {price} Random actions make the logging policy look worse, so assess with "
+            f"handicap={_rounded(self.handicap):g}."
         )
 
 

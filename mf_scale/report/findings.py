@@ -134,6 +134,7 @@ class Findings(Comparison):
     data: EvaluationData
     fitted: Methods
     gain: Estimate
+    handicap: float = 0.0
     rule: Rule | None = None
 
     @property
@@ -147,8 +148,8 @@ class Findings(Comparison):
         said = advise(self.comparisons, self.experiment, self.gain.share_of(NOISE))
         if self.experiment and self.gain.share_of(SAVING) > 0.5:
             return (
-                f"{said} It takes costly actions less often than the log ever did, and they may head off "
-                "a slow harm. So let it run a fifth of the new episodes."
+                f"{said} But the policy spends less on costly actions than the log has tried, and they "
+                "may head off a slow harm. Only episodes that it runs itself can show that."
             )
         if self.decision == DEPLOY and self.choices.controller:
             return f"{said} Run it as a controller, since the gain counts on its memory."
@@ -157,7 +158,9 @@ class Findings(Comparison):
     @property
     def verdict(self) -> str:
         """The reasons for the decision."""
-        return verdict(self.comparisons, len(self.data.labels))
+        said = verdict(self.comparisons, len(self.data.labels))
+        added = f" The logging policy's value includes a handicap of {self.handicap:g}."
+        return said + added if self.handicap else said
 
     @cached_property
     def experiment(self) -> Experiment | None:
@@ -170,9 +173,15 @@ class Findings(Comparison):
             allowed = np.ones((1, len(data.labels))) if data.allowed is None else data.allowed
             picked = np.arange(len(data.summaries.sizes)) % len(allowed)
             table = Table(picked, allowed / allowed.sum(axis=1, keepdims=True).clip(min=1))
-            return self.values[1].value - self.fitted.estimates([("", Choices([table]))])[0].value
+            return (
+                self.values[1].value
+                - self.handicap
+                - self.fitted.estimates([("", Choices([table]))])[0].value
+            )
 
-        return Experiment.of(gain, data, self.fitted.balancing.shares[0], loss_at_random)
+        return Experiment.of(
+            gain, data, self.fitted.balancing.shares[0], loss_at_random, self.handicap
+        )
 
     @property
     def outlook(self) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.backends.products.choose import BACKENDS
+from mf_scale.kernels.stationary import Radial
 from mf_scale.ridge.basis import Centres, inverse_factor, jittered_cholesky
 from mf_scale.ridge.left_out import Errors, left_out_exactly, left_out_on_centres, left_out_rows
 from mf_scale.ridge.operator import KernelOperator
@@ -43,6 +44,7 @@ class ErrorBars:
     """`amplitudes` are each target's left-out errors, over those that the kernel and `noise` imply.
 
     With `spreads`, each target has a further factor that follows its noise, and then `tails`.
+    Where the fit knows nothing, a bar is at least `far`, which is each target's own deviation.
     """
 
     uncertainty: Uncertainty
@@ -50,6 +52,7 @@ class ErrorBars:
     amplitudes: Tensor
     spreads: tuple[Spread, ...] = ()
     tails: Tails | None = None
+    far: Tensor | None = None
 
     def calibrated(self, deviations: Tensor, points: Tensor, fitted: Tensor) -> Tensor:
         """(m, c) standard deviations of new targets, from those `at` the points.
@@ -59,7 +62,13 @@ class ErrorBars:
         widths = deviations[:, None] * self.amplitudes
         if own := [spread(points, fitted[:, k]) for k, spread in enumerate(self.spreads)]:
             widths = widths * torch.stack(own, dim=1)
-        return self.tails(widths) if self.tails else widths
+        widths = self.tails(widths) if self.tails else widths
+        if self.far is None:
+            return widths
+        unknown = (
+            deviations * deviations - deviations.new_tensor(self.noise)
+        ) / self.uncertainty.kernel.variance
+        return widths.maximum(self.far * unknown[:, None])
 
     def at(self, queries: Pairs) -> Tensor:
         """(m,) standard deviations of a new target, at amplitude 1."""
@@ -153,7 +162,9 @@ def error_bars(
     tails = Tails.fit(widths * amplitudes, sizes) if spreads else None
     uncertainty = Uncertainty(system.operator.kernel, *solver.support, explains)
     noise = len(targets) * system.ridge + found.missed
-    return ErrorBars(uncertainty, noise, amplitudes, spreads, tails), LeftOut(rows, errors)
+    is_bounded = follows_noise and isinstance(system.operator.kernel.base, Radial)
+    far = targets[rows].std(0, correction=0) if is_bounded else None
+    return ErrorBars(uncertainty, noise, amplitudes, spreads, tails, far), LeftOut(rows, errors)
 
 
 def _without_leaks(found: Errors) -> Tensor:

@@ -84,6 +84,13 @@ def is_saved(folder: PathLike, stage: str, name: str) -> bool:
     return (_checked(folder) / stage / f"{name}.mf").exists()
 
 
+def identity_of(folder: PathLike, stage: str, name: str) -> Tree:
+    try:
+        return read_archive(_checked(folder) / stage / f"{name}.mf")[1].get("identity", {})
+    except (InputError, FileNotFoundError):  # Loading it will say what is wrong.
+        return {}
+
+
 def _checked(folder: PathLike) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise InputError(f"checkpoint is {folder!r}; give the path of a folder.")

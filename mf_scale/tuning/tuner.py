@@ -9,6 +9,7 @@ from torch import Tensor
 from mf_scale.embedding.repeats import distinct_rows
 from mf_scale.embedding.summaries import Summaries
 from mf_scale.embedding.views.base import MOST_SAMPLED, Request
+from mf_scale.embedding.views.denoised import FocusedView
 from mf_scale.embedding.views.directions import leading
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.pairs import Pairs
@@ -54,6 +55,8 @@ class Tuner:
         kinds, are_lone_agents = options.views, (summaries.sizes[states] == 1).all()
         if are_lone_agents and len(kinds) > 1:  # One agent gives no estimate of sampling noise.
             kinds = tuple(kind for kind in kinds if not kind.removes_noise)
+        if not summaries.embedder.kernel.focus and len(kinds) > 1:
+            kinds = tuple(kind for kind in kinds if kind is not FocusedView)
         count = int(actions.max()) + 1
         request = Request(
             summaries, states, count, options.rank, options.is_centred, bool(options.uses_size)

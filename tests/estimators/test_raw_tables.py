@@ -139,6 +139,12 @@ def test_narrow_and_wide_error_bars_hold_though_their_errors_differ_in_shape():
     assert_allclose(is_held.reshape(5, -1).mean(1), 0.945, atol=0.035)
 
 
+def test_a_far_row_gets_a_wide_bar_though_most_errors_are_tiny():
+    x = np.random.default_rng(0).normal(size=(1300, 3))
+    model = mf.KernelRidge({"name": "matern32", "lengthscale": [0.3, 50, 50]}).fit(x, x[:, 0] > 0)
+    assert model.predict([[50, 0, 0]], return_std=True)[1] > 0.49  # It errs by a half.
+
+
 @pytest.mark.parametrize("options", [{}, {"centers": 20}])
 @pytest.mark.parametrize("levels", [2, 4, 8, 25])
 def test_error_bars_hold_when_rows_repeat(levels, options):

@@ -19,10 +19,12 @@ class Steps(list):
     episode = np.arange(20).repeat(50)
 
 
-def experiment(gain, explored=0.6):
+def experiment(gain, explored=0.6, handicap=0):
     """For 20 episodes of 50 steps, where random actions are worth 8 less than the operator's."""
     data = SimpleNamespace(steps=Steps(range(1000)), endless_gamma=0.9)
-    return Experiment.of(gain, data, np.array([[1 - explored / 2, explored / 2]]), lambda: 8)
+    return Experiment.of(
+        gain, data, np.array([[1 - explored / 2, explored / 2]]), lambda: 8, handicap
+    )
 
 
 @pytest.mark.parametrize(
@@ -52,6 +54,10 @@ def test_a_narrow_log_needs_random_actions_and_they_have_a_price():
     assert found.cost == pytest.approx(0.15 * steps * 0.8)  # A random step loses a tenth of 8.
     assert found.handicap == pytest.approx(0.15 * 8 * steps / (1000 + steps))
     assert "15% of the actions" in str(found)
+
+
+def test_logging_as_before_keeps_an_earlier_handicap():
+    assert str(experiment(gain(1, 2), handicap=0.4)).endswith("assess with handicap=0.4.")
 
 
 def test_the_verdict_compares_with_the_best_constant_and_not_the_least_certain():

@@ -1,6 +1,7 @@
 """Lengthscales that are trained on blocks of rows, and groups that are held out whole."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -55,7 +56,7 @@ def test_many_rows_reveal_an_interaction_among_many_idle_columns():
 
 def test_groups_give_a_fit_and_bars_that_suit_new_groups():
     (x, y, groups), (new, truth, _) = patients(40, 12, seed=0), patients(1000, 1, seed=1)
-    model = mf.KernelRidge().fit(x, y, groups=[f"patient {k}" for k in groups])
+    model = mf.KernelRidge().fit(x, y, groups=pd.to_datetime(groups, unit="D", utc=True))
     mean, std = model.predict(new, return_std=True)
     assert (
         np.std(mean - truth)

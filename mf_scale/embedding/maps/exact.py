@@ -115,9 +115,7 @@ class ExactEmbedder:
         )
         points = _scaled(values, centre, self.kernel)
         weights = points.new_ones(len(points)) if weights is None else weights
-        chosen = choose_backend(
-            self.backend, Shape(base, agents.shape[1], 1, torch.float64, device)
-        )
+        chosen = choose_backend(self.backend, Shape(base, len(centre), 1, torch.float64, device))
         backend = checked(chosen, is_named=self.backend != "auto")
         with_logged = points.new_zeros(len(offsets) - 1, len(self.whitening))
         with_itself = points.new_zeros(len(with_logged))
@@ -135,10 +133,7 @@ class ExactEmbedder:
 
 def _scaled(values: Tensor, centre: Tensor, kernel: Kernel) -> Tensor:
     lengthscales = send(kernel.lengthscales(len(centre), "inner"), values.device)
-    scaled = (values - centre) / lengthscales
-    if focus := kernel.focus:
-        scaled = focus.stretch(len(centre)) * scaled[:, list(focus.columns)]
-    return reined(scaled, _REACH)
+    return reined((values - centre) / lengthscales, _REACH)
 
 
 def _everyone(store: Store) -> tuple[Tensor, np.ndarray]:

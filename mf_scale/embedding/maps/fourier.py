@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mf_scale.backends.sums.choose import choose_sums
 from mf_scale.embedding.agent_sample import AgentSample
+from mf_scale.errors import InputError
 from mf_scale.kernels.base import Kernel
 from mf_scale.kernels.stationary import Stationary
 from mf_scale.runtime.transfers import send
@@ -48,6 +49,12 @@ class FourierEmbedder:
     def features(self) -> int:
         return 2 * self.frequencies.shape[1]
 
+    @property
+    def in_focus(self) -> Tensor:
+        """The numbers of the features that see only the kernel's focus."""
+        cosines = torch.arange(_focused(self.features // 2), device=self.frequencies.device)
+        return torch.cat([cosines, cosines + self.features // 2])
+
     def only(self, kept: Tensor) -> "FourierEmbedder":
         """The map of just those features, which are some cosines and then their sines."""
         kernel = replace(self.kernel, variance=self.kernel.variance * len(kept) / self.features)
@@ -60,16 +67,24 @@ class FourierEmbedder:
         return sums.mul_(math.sqrt(2 * self.kernel.variance / self.features))
 
 
+def _focused(frequencies: int) -> int:
+    return (frequencies + 1) // 2
+
+
 def draw_frequencies(kernel: Stationary, width: int, count: int, seed: int) -> np.ndarray:
     """(count, width) angular frequencies at unit lengthscale.
 
     Scrambled Sobol points cover the density more evenly than independent draws, and are unbiased.
     """
     if focus := kernel.focus:
-        plain, own = replace(kernel, focus=None), math.ceil(focus.share * count)
-        result, stretch = np.zeros((count, width)), focus.stretch(width)
-        result[:own, focus.columns] = stretch * draw_frequencies(
-            plain, len(focus.columns), own, seed
+        if focus[-1] >= width:
+            raise InputError(
+                f"inner's focus has column {focus[-1]}, but the agents have {width}; count them from 0."
+            )
+        plain, own, result = replace(kernel, focus=None), _focused(count), np.zeros((count, width))
+        # Distances are shorter in fewer columns, so the frequencies must be higher.
+        result[:own, focus] = (width / len(focus)) ** 0.5 * draw_frequencies(
+            plain, len(focus), own, seed
         )
         result[own:] = draw_frequencies(plain, width, count - own, seed)
         return result

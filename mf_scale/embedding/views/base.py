@@ -48,7 +48,7 @@ class Request(NamedTuple):
 class View:
     """Maps a population to [(summary - mean) @ basis, standardised context].
 
-    Without a basis, the summary is kept whole. A pruned view sees only the embedding's features
+    Without a basis, the summary is kept whole. A pruned or focused view sees only the embedding's features
     numbered `kept`. With `uses_size`, the context ends with the log of the number of agents.
     """
 
@@ -81,6 +81,11 @@ class View:
     def summary(averages: Tensor) -> Tensor:
         return averages
 
+    @staticmethod
+    def features_of(embedder: Embedder) -> Tensor | None:
+        """Those that the view is fitted to, unless it is all."""
+        return None
+
     def reduce(self, centred: Tensor, request: Request) -> tuple[Self, Tensor]:
         """The view with its basis, and each coordinate's weight, from a sample of the summaries."""
         raise NotImplementedError
@@ -93,9 +98,11 @@ class View:
         picked = states[pick_rows(len(states), most, summaries.embedder.seed)]
         averages, context = summaries.read(picked, device, cls.uses_moments)
         context = with_sizes(context, summaries.sizes[picked], request.uses_size)
+        if (kept := cls.features_of(summaries.embedder)) is not None:
+            averages = averages[:, (kept := kept.to(device))]
         summary = cls.summary(averages)
         mean = summary.mean(0) if request.is_centred else summary.new_zeros(summary.shape[1])
-        whole = cls(mean, None, *context_scaling(context), uses_size=request.uses_size)
+        whole = cls(mean, None, *context_scaling(context), kept=kept, uses_size=request.uses_size)
         view, weights = whole.reduce(summary - mean, request)
 
         sample = view(averages[:_ROWS_FOR_DISTANCES], context[:_ROWS_FOR_DISTANCES])
