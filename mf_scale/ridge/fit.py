@@ -9,11 +9,12 @@ from torch import Tensor
 
 from mf_scale.parallel.job import Job
 from mf_scale.parallel.ranks import Ranks
+from mf_scale.ridge.basis import Centres
 from mf_scale.ridge.error_bars import DeferredBars, ErrorBars, LeftOut, error_bars
 from mf_scale.ridge.left_out import left_out_rows
 from mf_scale.ridge.operator import Evaluator
 from mf_scale.ridge.pairs import LazyPairs
-from mf_scale.ridge.patches import LocalFit, Patches, fit_patches
+from mf_scale.ridge.patches import WORTH_KEEPING, LocalFit, Patches, fit_patches
 from mf_scale.ridge.plan import SolverPlan
 from mf_scale.ridge.prepare import PreparedRidge, Regression, prepare
 from mf_scale.ridge.solvers.base import Solution, Solver
@@ -24,7 +25,7 @@ from mf_scale.storage import Tree
 from mf_scale.storage.checkpoint import Checkpoint
 from mf_scale.storage.records import from_tree, to_tree
 
-_AT_ONCE = 2**14
+_AT_ONCE, _ROWS_PER_CENTRE = 2**14, 32
 _MOST_ROUNDING = 1e-3  # It then adds under 1% to the squared error on new rows.
 
 
@@ -59,6 +60,45 @@ def fit_targets(
     weights, partition = regression.weights, plan.partition(job.ranks, len(targets))
     means = targets.mean(0) if weights is None else weights @ targets / len(targets)
     targets -= (intercepts := means * regression.has_intercept)
+
+    def fit(plan: SolverPlan) -> tuple[PreparedRidge, FittedTargets]:
+        ridge, solution = _solved(regression, targets, plan, job, checkpoint)
+        found, solver = (intercepts, solution.coefficients), ridge.solver
+        if not isinstance(solver, Nystrom):
+            bars = DeferredBars(regression.ridge, weights, regression.seed, twins, follows_noise)
+            return ridge, FittedTargets(*found, bars, None)
+        local = LocalFit()
+        if is_local:
+            with job.stage("local"):
+                tree = job.ranks.broadcast(
+                    lambda: to_tree(_local_fit(ridge, targets, solution, twins))
+                )
+                local = moved_to(from_tree(LocalFit, tree), targets.device)
+        with job.stage("calibrate"):
+            errors = error_bars(solver, targets, found[1], twins, follows_noise, local.left_out)
+        return ridge, FittedTargets(*found, *errors, local.patches)
+
+    def misfit(found: FittedTargets) -> Tensor:
+        assert found.left_out is not None
+        rows, errors = found.left_out
+        squares = (errors.square() / targets[rows].square().mean(0).clamp_min(1e-300)).sum(1)
+        return partition.agreed(squares.sum() if weights is None else weights[rows] @ squares)
+
+    ridge, found = fit(plan)
+    few = len(targets) // _ROWS_PER_CENTRE
+    is_flexible = found.left_out and not plan.options.centres and len(found.coefficients) > 4 * few
+    if is_local and is_flexible and not found.patches:
+        # It has spoiled the pattern in its residuals, which patches may use better after a stiff fit.
+        stiff = fit(replace(plan, centres=Centres(few, few)))
+        if stiff[1].patches and misfit(stiff[1]) < WORTH_KEEPING * misfit(found):
+            return stiff
+    return ridge, found
+
+
+def _solved(
+    regression: Regression, targets: Tensor, plan: SolverPlan, job: Job, checkpoint: Checkpoint
+) -> tuple[PreparedRidge, Solution]:
+    partition = plan.partition(job.ranks, len(targets))
     with job.stage("prepare"):
         ridge = prepare(regression, plan, partition)
     own = targets[partition.own]
@@ -75,20 +115,7 @@ def fit_targets(
             exact = replace(plan, options=replace(plan.options, dtype=torch.float64))
             del ridge
             solution = (ridge := prepare(regression, exact, partition)).solve(own)
-    found, solver = (intercepts, solution.coefficients), ridge.solver
-    if not isinstance(solver, Nystrom):
-        deferred = DeferredBars(regression.ridge, weights, regression.seed, twins, follows_noise)
-        return ridge, FittedTargets(*found, deferred, None)
-    local = LocalFit()
-    if is_local:
-        with job.stage("local"):
-            tree = job.ranks.broadcast(lambda: to_tree(_local_fit(ridge, targets, solution, twins)))
-            local = moved_to(from_tree(LocalFit, tree), targets.device)
-    with job.stage("calibrate"):
-        bars = error_bars(
-            solver, targets, solution.coefficients, twins, follows_noise, local.left_out
-        )
-    return ridge, FittedTargets(*found, *bars, local.patches)
+    return ridge, solution
 
 
 def _local_fit(

@@ -23,7 +23,7 @@ _ROWS, _MOST_CELLS = range(1000, 2**19 + 1), 2**26
 _MEMBERS, _ROWS_PER_PATCH = 640, 200
 _LLOYD_STEPS, _LLOYD_ROWS = 4, 24  # The second is for each patch.
 _AT_ONCE, _ANCHORS_AT_ONCE = 4096, 16
-_WORTH_KEEPING = 0.96  # Of the squared errors on left-out rows.
+WORTH_KEEPING = 0.96  # Of the squared errors on left-out rows.
 
 
 def can_patch(rows: int, width: int) -> bool:
@@ -158,7 +158,7 @@ def fit_patches(
     assert fit.left_out is not None
     errors = residuals[tested] - fit.left_out.shifts, residuals[tested]
     after, before = (weights[tested] @ (each / units).square().sum(1) for each in errors)
-    return fit if after < _WORTH_KEEPING * before else LocalFit()
+    return fit if after < WORTH_KEEPING * before else LocalFit()
 
 
 def _anchors(scaled: Tensor, seed: int) -> Tensor:

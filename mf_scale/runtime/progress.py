@@ -24,7 +24,7 @@ class Progress:
         start = time.perf_counter()
         with _bar(name, total) if self.show and sys.stderr.isatty() else nullcontext(ignore) as bar:
             yield bar
-        self.seconds[name] = time.perf_counter() - start
+        self.seconds[name] = self.seconds.get(name, 0) + time.perf_counter() - start
         if self.show:
             print(f"{name}: {self.seconds[name]:.2f} s", file=sys.stderr)
 

@@ -57,6 +57,13 @@ def test_predictions_do_not_jump_between_patches(model):
     assert np.abs(np.diff(model.predict(line))).max() < 0.01
 
 
+def test_they_follow_a_stiffer_fit_if_a_flexible_one_hides_the_pattern():
+    kernel = {"name": "matern32", "lengthscale": [0.1, 0.3, 0.3]}
+    model = mf.KernelRidge(kernel, 1e-7, solver="nystrom", local=True).fit(X, Y)
+    assert model.summary()["engine"]["centers"] < 50
+    assert np.std(model.predict(NEW) - CLEAN) < 0.3  # The flexible fit errs by over 0.5.
+
+
 def test_plain_noise_gets_none():
     x, y, _ = ripples(1200, 0, height=0)
     assert not mf.KernelRidge(**OPTIONS, local=True).fit(x, y).settings_["local"]
@@ -106,7 +113,7 @@ def test_the_slope_is_that_of_the_left_out_errors():
 def test_patches_that_hold_every_row_are_one_exact_fit(monkeypatch):
     metric, points, residuals, weights = small_problem()
     monkeypatch.setattr(local_metric.LocalMetric, "trained", lambda self, *_: self)
-    monkeypatch.setattr(patches, "_WORTH_KEEPING", np.inf)
+    monkeypatch.setattr(patches, "WORTH_KEEPING", np.inf)
     fit = patches.fit_patches(Pairs.of(points), residuals, weights, torch.arange(60), 0)
     expected = left_out_by_refitting(metric, fit.patches.rows, residuals, weights)
     assert_allclose(fit.left_out.shifts, expected, atol=1e-8)
