@@ -80,9 +80,13 @@ def judged(seed: int, traits: dict[str, Any], options: dict[str, Any]) -> Case:
 
     idle = [0.0, 0] if problem.traits.levers else 0
     policies = [as_policy(each) for each in (mf.Constant(idle), mf.LOGGED)]
-    never, logged = found.fitted.estimates([(p.name, p.choices(found.data)) for p in policies])
+    try:
+        never, logged = found.fitted.estimates([(p.name, p.choices(found.data)) for p in policies])
+        of_never = never.against(logged, 0)
+    except mf.InputError as refusal:  # The log may have no step without any action.
+        of_never = Evaluation("", 0, 0, 0, "", [str(refusal)])
     planted = [
-        gain_of(never.against(logged, 0), real.constant_loss(idle, _MANY_RUNS)),
+        gain_of(of_never, real.constant_loss(idle, _MANY_RUNS)),
         gain_of(found.rule_gain, real.loss(found.rule.predict, 32)),
     ]
     loss = trial.loss if real is problem else real.loss(trial.model.controller().step)
