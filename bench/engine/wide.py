@@ -79,7 +79,7 @@ def explained(sets, y):
     return mf.DistributionRidge().fit(sets[TESTED:], y[TESTED:]).score(sets[:TESTED], y[:TESTED])
 
 
-def compare(seeds=range(1000, 1009)):
+def compare(seeds=range(1000, 1006)):
     rows = []
     for signal in SIGNALS:
         drawn = (problem(signal, seed) for seed in seeds)

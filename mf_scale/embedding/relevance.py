@@ -58,9 +58,8 @@ class _Statistics:
             self._agents[:, column] = own = (own - means[:, None]) / spreads[:, None]
             singles += [means, spreads, (own**3).mean(1), (own**4).mean(1).log1p()]
         self.singles = _standard(torch.stack(singles))
-        self.columns = [(k // 4,) for k in range(len(singles))] + [
-            *combinations(range(self.width), 2)
-        ]
+        pairs = combinations(range(self.width), 2)
+        self.columns = [*((k // 4,) for k in range(len(singles))), *pairs]
 
     def shortlist(self, goals: Tensor) -> tuple[list[int], Tensor]:
         """The numbers and the `_terms` of those that explain most of some goal."""

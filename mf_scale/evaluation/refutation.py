@@ -56,7 +56,7 @@ class Refutation:
         return (self._contrasts @ self._changes(counts) * later).numpy()
 
     def untested_saving(self, q: Tensor, counts: Tensor) -> float:
-        """What a policy with this Q gains by taking costly actions less often than the log ever did.
+        """What a policy with this Q gains by taking costly actions less often than the log has tried.
 
         A harm that builds up slowly does not show while an operator keeps heading it off. So the log
         cannot rule out a model in which those actions pay for themselves.

@@ -84,8 +84,7 @@ def left_out_on_centres(
 def _on_centres(
     solver: Nystrom, targets: Tensor, coefficients: Tensor, rows: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Those rows' residuals and posterior features in units of their noise, that noise's variance,
-    and the variance that the centres miss."""
+    """Residuals and posterior features over the noise's root, that noise, and what the centres miss."""
     system, basis = solver.system, solver.basis
     sample = system.operator.source.take(rows)
     noise = system.partition.collect(system.noise, rows)

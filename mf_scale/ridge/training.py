@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mf_scale.ridge.algebra import squared_distances
+from mf_scale.ridge.basis import jittered_cholesky
 from mf_scale.runtime.blocks import spans
 
 BLOCK = 256
@@ -18,14 +19,14 @@ def left_out_slope(
     With the logarithm, a block with huge errors cannot undo what all others have taught. Rows with
     the same number in `groups` are left out together.
     """
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(system))
+    inverse = torch.cholesky_inverse(jittered_cholesky(system.clone()))
     coefficients = inverse @ targets
     if groups is None:
         errors = coefficients / (diagonal := inverse.diagonal()[:, None])
         pulls = weights[:, None] * errors / diagonal
         left = inverse * (pulls * errors).sum(1)
     else:
-        lower = torch.linalg.cholesky(inverse * (together := groups[:, None] == groups))
+        lower = jittered_cholesky(inverse * (together := groups[:, None] == groups))
         errors = torch.cholesky_solve(coefficients, lower)
         pulls = torch.cholesky_solve(weights[:, None] * errors, lower)
         left = inverse @ (pulls @ errors.T * together)

@@ -171,10 +171,8 @@ def _trial(
     centres = _CENTRES * (2 if 4 * len(sample.rows) <= MOST_ROWS else 1)
     basis = Basis.choose(pair_kernel, pairs, Centres(centres, centres), 0.0, seed)
     features, weights = noises.new_empty(len(sample.rows), len(basis)), sample.weights[:, None]
-    gram, targets = (
-        basis.gram(pairs, weights, RowPartition(), features),
-        sample.targets * weights.sqrt(),
-    )
+    gram = basis.gram(pairs, weights, RowPartition(), features)
+    targets = sample.targets * weights.sqrt()
     missed = diagonal - float(gram.trace()) / len(features)
     moments = features.T @ targets
     if sample.groups is None:
