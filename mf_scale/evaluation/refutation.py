@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mf_scale.coverage.softmax import is_uneven
 from mf_scale.dynamics.learning.learn import Learned
 from mf_scale.dynamics.model.observed import SAMPLE
 from mf_scale.dynamics.planning.anchors import AnchorProblem
@@ -18,7 +19,7 @@ from mf_scale.ridge.algebra import residuals
 
 _FADING = 0.9  # Late errors are mostly noise, so they count for less.
 _FADED = 0.01
-_TRIED = 0.95  # The quantile of the log's stretches that counts as tried.
+_TRIED = 0.8  # A quantile of the log's stretches. The most sparing ones may have had no need.
 _MOST_BLIND, _LEAST_EXPLAINED = 0.5, 0.1
 _UNSEEN, _LEAST_KEPT = 0.5, 1 / 3
 
@@ -65,7 +66,10 @@ class Refutation:
         now, in_all = map(self._habits.by_region, (self._problem.rewards, q))
         logged = self._onward((region - region.mean(0)) @ now, self._endless_gamma)
         beyond = changes @ now - logged.quantile(_TRIED).relu()
-        return float(beyond.minimum(changes @ in_all).relu()) * self._clues.is_deliberate
+        # Without logged chances, a favourite action may follow a need that no column shows.
+        may_follow = self._log.weights is None and is_uneven(region.mean(0, keepdim=True))
+        is_at_risk = self._clues.is_deliberate or may_follow
+        return float(beyond.minimum(changes @ in_all).relu()) * is_at_risk
 
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
         """About a policy with these discounted steps in each region of actions."""

@@ -149,7 +149,7 @@ class Findings(Comparison):
         if self.experiment and self.gain.share_of(SAVING) > 0.5:
             return (
                 f"{said} But the policy spends less on costly actions than the log has tried, and they "
-                "may head off a slow harm. Only episodes that it runs itself can show that."
+                "may head off a slow harm. That shows only if it runs a third of all episodes itself."
             )
         if self.decision == DEPLOY and self.choices.controller:
             return f"{said} Run it as a controller, since the gain counts on its memory."

@@ -59,11 +59,13 @@ def serviced(choose, episodes, rng, wears=True):
     return list(map(np.concatenate, zip(*rows, strict=True)))
 
 
-def test_a_saving_that_the_log_never_tried_is_not_taken_for_granted():
+@pytest.mark.parametrize("follows_the_level", [True, False])
+def test_a_saving_that_the_log_never_tried_is_not_taken_for_granted(follows_the_level):
     rng = np.random.default_rng(0)
 
     def operator(agents):
-        return ((agents.mean((1, 2)) > -0.8) ^ (rng.random(len(agents)) < 0.15)).astype(int)
+        level = agents.mean((1, 2)) * follows_the_level
+        return ((level > -0.8) ^ (rng.random(len(agents)) < 0.15)).astype(int)
 
     def sparing(agents):
         return (agents.mean((1, 2)) > 0.7).astype(int)
@@ -81,7 +83,7 @@ def test_a_saving_that_the_log_never_tried_is_not_taken_for_granted():
 
 def test_a_saving_that_the_log_has_tried_is_confirmed():
     rng = np.random.default_rng(0)
-    limits = np.where(np.arange(25) < 5, 0.7, -0.8)
+    limits = np.where(np.arange(25) < 9, 0.7, -0.8)
 
     def operator(agents):
         explores = (rng.random(25) < 0.15) & (limits < 0)
