@@ -32,7 +32,7 @@ ONLY_FOR_THE_LOG = {
     "an initial_q for each row": {"initial_q": np.zeros((ROWS, 2))},
 }
 
-ALL, NO_MOMENTS = "moments denoised focused raw", "denoised raw"
+ALL, NO_MOMENTS = "moments denoised focused raw", "denoised focused raw"
 # Options and a log's shape; then the pass, the backup that is tried, and the log's views and solver.
 ROUTES = [
     ({}, {}, ("whole", "dynamics", ALL, "direct")),
