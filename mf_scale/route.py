@@ -225,8 +225,9 @@ def _is_small_and_wide(config: Config, store: Store) -> bool:
 
 def _has_focus(store: Store, targets: Targets, seed: int, job: Job) -> bool:
     """Random features suit a few columns. But a checkpoint keeps an exact embedding that it has begun."""
-    sample = AgentSample.draw(store, targets.rows, seed)
-    return not began_exactly(job) and bool(relevant_columns(sample, targets.values, seed))
+    if began_exactly(job):
+        return False
+    return bool(relevant_columns(AgentSample.draw(store, targets.rows, seed), targets.values, seed))
 
 
 def _exact(embedding: EmbeddingOptions, store: Store) -> EmbeddingOptions:

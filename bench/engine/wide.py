@@ -57,11 +57,11 @@ def subgroup(pair, first, second):
 SIGNALS = correlation, modes_and_skew, strength_and_mean, product_of_means, subgroup
 
 
-def problem(signal, seed, count=None, agents=None):
+def problem(signal, seed):
     """The populations, their targets and the two columns. The others may vary too, to no effect."""
     rng = np.random.default_rng([seed, SIGNALS.index(signal)])
-    count = (count or rng.choice([200, 400, 1000])) + TESTED
-    sets = rng.standard_normal((count, agents or rng.choice([100, 300]), COLUMNS), "f")
+    count = rng.choice([200, 400, 1000]) + TESTED
+    sets = rng.standard_normal((count, rng.choice([100, 300]), COLUMNS), "f")
     y = signal(sets[..., :2], *rng.random((2, count, 1)))[:, 0]
     if seed % 3 == 2:
         for first in range(2, COLUMNS, 4):

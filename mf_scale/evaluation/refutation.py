@@ -63,13 +63,14 @@ class Refutation:
         cannot rule out a model in which those actions pay for themselves.
         """
         region, changes = self._log.region, self._changes(counts)
+        # Without logged chances, a favourite action may follow a need that no column shows.
+        may_follow = self._log.weights is None and is_uneven(region.mean(0, keepdim=True))
+        if not (self._clues.is_deliberate or may_follow):
+            return 0.0
         now, in_all = map(self._habits.by_region, (self._problem.rewards, q))
         logged = self._onward((region - region.mean(0)) @ now, self._endless_gamma)
         beyond = changes @ now - logged.quantile(_TRIED).relu()
-        # Without logged chances, a favourite action may follow a need that no column shows.
-        may_follow = self._log.weights is None and is_uneven(region.mean(0, keepdim=True))
-        is_at_risk = self._clues.is_deliberate or may_follow
-        return float(beyond.minimum(changes @ in_all).relu()) * is_at_risk
+        return float(beyond.minimum(changes @ in_all).relu())
 
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
         """About a policy with these discounted steps in each region of actions."""

@@ -146,18 +146,10 @@ def error_bars(
     sizes, spreads = errors.abs(), tuple[Spread, ...]()
     alone = _one_of_each(specimens, rows)  # Twins would confirm each other's errors.
     if follows_noise and len(alone) >= _FEWEST_FOR_SPREAD and targets.shape[1] <= _MOST_SPREADS:
-        points, sizes, widths = (
-            system.operator.source.take(rows[alone]).points,
-            sizes[alone],
-            widths[alone],
-        )
+        sizes, widths = sizes[alone], widths[alone]
         fitted = (targets[rows] - _without_leaks(found))[alone]
-        # The anchors are saved, so they must be rows that the model holds anyway.
-        fit = partial(
-            Spread.fit, points if isinstance(solver, Direct) else solver.support.points, points
-        )
-        spreads, factors = zip(*map(fit, fitted.T, (sizes / widths).T), strict=True)
-        widths = widths * torch.stack(factors, dim=1)
+        spreads, factors = _spreads(solver, rows[alone], fitted, sizes / widths)
+        widths = widths * factors
     amplitudes = amplitudes_of(sizes / widths)
     tails = Tails.fit(widths * amplitudes, sizes) if spreads else None
     uncertainty = Uncertainty(system.operator.kernel, *solver.support, explains)
@@ -165,6 +157,18 @@ def error_bars(
     is_bounded = follows_noise and isinstance(system.operator.kernel.base, Radial)
     far = targets[rows].std(0, correction=0) if is_bounded else None
     return ErrorBars(uncertainty, noise, amplitudes, spreads, tails, far), LeftOut(rows, errors)
+
+
+def _spreads(
+    solver: Direct | Nystrom, rows: Tensor, fitted: Tensor, scores: Tensor
+) -> tuple[tuple[Spread, ...], Tensor]:
+    """One for each target, and the (s, c) factors of those rows, had they been left out."""
+    points = solver.system.operator.source.take(rows).points
+    # The anchors are saved, so they must be rows that the model holds anyway.
+    anchors = points if isinstance(solver, Direct) else solver.support.points
+    fit = partial(Spread.fit, anchors, points)
+    spreads, factors = zip(*map(fit, fitted.T, scores.T), strict=True)
+    return spreads, torch.stack(factors, dim=1)
 
 
 def _without_leaks(found: Errors) -> Tensor:

@@ -1,6 +1,6 @@
 """The view of the embedding that leaves out what sampling noise explains."""
 
-from typing import Self, cast
+from typing import Self
 
 from torch import Tensor
 from torch.nn.functional import pad
@@ -48,5 +48,6 @@ class FocusedView(DenoisedView):
 
     @staticmethod
     def features_of(embedder: Embedder) -> Tensor | None:
-        is_focused = isinstance(embedder, FourierEmbedder) and embedder.kernel.focus
-        return cast(FourierEmbedder, embedder).in_focus if is_focused else None
+        if isinstance(embedder, FourierEmbedder) and embedder.kernel.focus:
+            return embedder.in_focus
+        return None
