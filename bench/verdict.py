@@ -26,9 +26,9 @@ from mf_scale.evaluation.policies import as_policy
 from mf_scale.evaluation.results import Evaluation
 
 # Nothing may be tuned on the second range.
-SEEDS = {"development": range(100), "report": range(2000, 2200)}
+SEEDS = {"development": range(100), "report": range(3000, 3200)}
 _SOURCES = [*Path(mf.__file__).parent.rglob("*.py"), *Path(__file__).parent.rglob("*.py")]
-_MANY_RUNS, _MUCH_WORSE, _MUCH_BETTER = 512, -0.2, 0.3
+_MANY_RUNS, _MUCH_WORSE, _MUCH_BETTER, _TIE = 512, -0.2, 0.3, 0.1
 KINDS: dict[str, Callable[[Traits], bool]] = {
     "delay": lambda traits: traits.delay > 0,
     "late reward": lambda traits: traits.late > 0,
@@ -202,8 +202,10 @@ class Benchmark(NamedTuple):
             for c in again
             if c.decision != "log more"
         )
+        clear = [c for c in again if abs(c.gain.truth) > _TIE]
+        settled = [_of(c.decision != "log more" for c in each) for each in (again, clear)]
         print(
-            f"Settled: {_of(c.decision != 'log more' for c in again)} (goal: 70%). Wrongly: {wrong}.\n"
+            f"Settled: {settled[0]} (goal: 70%), or {settled[1]} without ties. Wrongly: {wrong}.\n"
         )
 
     def _cases(self, usual: int, traits: Any = (), options: Any = ()) -> list[Case]:

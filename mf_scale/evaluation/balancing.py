@@ -51,10 +51,14 @@ class Balancing:
         """At the states (0) or next states (1), averaged over the actions of one of its stages."""
         return self._features(policy, rows, end, self._regions(stage, rows, end))
 
+    def of_states(self, rows: np.ndarray, end: int) -> np.ndarray:
+        """The descriptors' main directions."""
+        return (self.descriptors[end][rows] - self._centre) @ self._basis
+
     def _features(
         self, policy: Choices, rows: np.ndarray, end: int, taken: np.ndarray
     ) -> np.ndarray:
-        of_states = (self.descriptors[end][rows] - self._centre) @ self._basis
+        of_states = self.of_states(rows, end)
         agreement = self._regions(policy, rows, end) * taken
         over_behaviour = agreement / self.shares[end][rows].clip(min=_LEAST_SHARE)
         return np.column_stack([of_states, agreement.sum(1), self._scale * over_behaviour.sum(1)])

@@ -35,11 +35,9 @@ from mf_scale.ridge.plan import plan_solver
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.devices import CPU, moved_to
 from mf_scale.runtime.options import is_auto
-from mf_scale.runtime.sampling import pick_rows
 from mf_scale.storage import Tree
 
 _HARMLESS_OVERLAP = 0.02
-_PROBES, _LEAST_AGREEMENT = 1024, 0.6
 _STRETCH = 128
 _TUNED = ("backup", "view", "outer", "rank", "ridge")
 
@@ -140,19 +138,10 @@ class LearnedPolicy(Policy):
         tables, stops = map(list, zip(*map(refit, range(FOLDS)), strict=True))
         failures = [stop for stop in stops if stop in (Stop.DIVERGED, Stop.SOLVER_FAILED)]
         doubts = [f"A refit on part of the log broke down ({stop})." for stop in failures[-1:]]
-        rows = pick_rows(len(data.steps), _PROBES, data.seed)
-        numbers = data.steps.state[rows]
         wholes = self._tables(summaries, data)
         first, *later = (
             Choices(by_fold, whole=w) for w, *by_fold in zip(wholes, *tables, strict=True)
         )
-        refitted, own = first.at(numbers, data.fold[rows]), first.own[numbers]
-        agreement = 1 - (refitted @ data.actions.are_rivals * own).any(axis=1).mean()
-        if agreement < _LEAST_AGREEMENT:
-            doubts.append(
-                f"Refits on parts of the log repeat only {agreement:.0%} of the learned policy's "
-                "decisions, so their value may not be its value; evaluate it on data that it has not seen."
-            )
         return replace(first, note=CROSS_FITTED, doubts=doubts, later=later)
 
     def _refit_config(self, data: EvaluationData) -> Config:

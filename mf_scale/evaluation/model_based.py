@@ -1,5 +1,6 @@
 """A policy's value in fitted dynamics, with what may be wrong with it."""
 
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import cycle
 
@@ -21,9 +22,10 @@ from mf_scale.evaluation.influence import Influence
 from mf_scale.evaluation.policies import Choices, Table
 from mf_scale.evaluation.probes import Probes, nearest
 from mf_scale.evaluation.refutation import Refutation
-from mf_scale.evaluation.results import NOISE, SAVING, Terms
+from mf_scale.evaluation.results import MODEL, NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
 from mf_scale.evaluation.runs import Run, cells
+from mf_scale.evaluation.saving import MOST_ROWS
 from mf_scale.evaluation.walks import WALKS, Choose, SimulatedController, Walks, drawn
 from mf_scale.ridge.algebra import cubature, identity
 from mf_scale.runtime.devices import CPU
@@ -31,7 +33,8 @@ from mf_scale.runtime.devices import CPU
 MOST_GAMMA = 0.998  # Past this, the backups would take too long.
 _ROWS_PER_NEIGHBOUR, _NEAREST_STATES = 128, 8
 _MOST_OUTSIDE = 0.4
-_MOST_COMPARED, _MOST_TESTED = 512, 2**14
+_AFTER_AN_OPERATOR = 1.6  # Errors were so much larger than their estimates, on random problems.
+_MOST_COMPARED = 512
 
 
 class ModelEvaluation:
@@ -102,18 +105,30 @@ class ModelEvaluation:
         rivals = [each._followed(policy).parts.sum() - run.parts.sum() for each in self._rivals]
         allowances = {
             "dynamics": influence.of_prior,
-            "rivals": np.array(rivals),
+            f"{MODEL}'s rivals": np.array(rivals),
             f"{NOISE} in the dynamics": np.array([self._curvature(run)]),
         }
+        outside, shortfall, widening = self._outside(policy), 0.0, 1.0
         if policy.tables:  # For the logging policy, it would count the luck of its actions twice.
             left_out = problem.interpolation.left_out_errors(run.values)
-            allowances["anchors"] = (run.visits * left_out).sum(1).numpy()
+            allowances[f"{MODEL}'s anchors"] = (run.visits * left_out).sum(1).numpy()
+            # A step outside the log may earn as any logged one does.
+            spread = float(self._sample.rewards.std()) / (1 - data.endless_gamma)
+            allowances["outside"] = np.array([outside * spread])
         if policy.tables and self.has_runs:
-            saving = self._refutation.untested_saving(run.q[..., 0], self._counts(policy))
-            allowances[SAVING] = np.array([saving])
-        scaled = {name: data.units.scale * each for name, each in allowances.items()}
-        visits = self._visits(run, self.states[1])
-        return Terms(data.units.scale * parts, scaled, visits, self._outside(policy))
+            test, ahead = self._refutation, run.aheads[:, data.stages // 2, None]
+            shortfall = data.units.scale * test.shortfall(
+                run.q[..., 0], ahead, self._counts(policy)
+            )
+            widening = _AFTER_AN_OPERATOR if test.may_be_confounded else 1.0
+        return Terms(
+            parts=data.units.scale * parts,
+            allowances={name: data.units.scale * each for name, each in allowances.items()},
+            visits=self._visits(run, self.states[1]),
+            outside=outside if outside > _MOST_OUTSIDE else 0.0,
+            shortfall=shortfall,
+            widening=widening,
+        )
 
     def missed(self, policy: Choices) -> np.ndarray:
         """Each transition's part of what the model's errors say that it misses of the value."""
@@ -212,7 +227,7 @@ class ModelEvaluation:
 
     @cached_property
     def _refutation(self) -> Refutation:
-        order, follows = (each[:_MOST_TESTED] for each in self._data.timeline[:2])
+        order, follows = (each[:MOST_ROWS] for each in self._data.timeline[:2])
         in_time = self.learned.take(torch.from_numpy(self._places[order]))
         return Refutation(
             in_time, self.problem, torch.from_numpy(follows), self._data.endless_gamma
@@ -229,16 +244,22 @@ class ModelEvaluation:
         return bool(modelled - logged > _MOST_OUTSIDE / 2)
 
     def _outside(self, policy: Choices) -> float:
-        """The share of its steps that end outside the log, if that is too many."""
+        """The share of its steps that end outside the log."""
         data, run = self._data, self._followed(policy)
         if (walks := run.walks) is None:  # The anchors would hold a run inside the log.
             rng, sources = np.random.default_rng([data.seed, 15]), run.sources.relu()
             starts = self.problem.anchors[drawn(sources.expand(WALKS, -1), rng)]
             walks = Walks.of(self._dynamics, starts, self.actor(policy, rng), data, rng)
             walks = walks._replace(weights=walks.weights * sources.sum())
-        leaves = leaving(walks.reached.flatten(0, 1), self._sample, data.seed)
-        share = float(walks.weights.flatten() @ leaves) * (1 - data.endless_gamma)
-        return min(share, 1.0) if share > _MOST_OUTSIDE else 0.0
+        # Smoothing has shrunk the logged values of a hidden cause, so simulated ones would seem new.
+        layout = self._dynamics.layout
+        logged = replace(
+            self._sample,
+            before=layout.visible(self._sample.before),
+            layout=layout._replace(hidden=0),
+        )
+        leaves = leaving(layout.visible(walks.reached.flatten(0, 1)), logged, data.seed)
+        return min(float(walks.weights.flatten() @ leaves) * (1 - data.endless_gamma), 1.0)
 
     def _curvature(self, run: Run) -> float:
         """What sampling noise does to the value at second order, which is not corrected."""

@@ -25,9 +25,11 @@ from mf_scale.ridge.footprint import Size
 from mf_scale.route import choose_model, choose_route
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.progress import Progress
+from mf_scale.runtime.sampling import pick_rows
 
 _POLICIES_AT_ONCE = 3  # Each can take 100 MB.
 _ENOUGH_TRANSITIONS = 20
+_PROBES, _LEAST_AGREEMENT = 1024, 0.6
 _CLEARLY = 3.5  # A disagreement, in standard deviations.
 _MOST_WIDER = 1.5  # Fitted dynamics that are any less sure do not suit the log.
 
@@ -95,9 +97,9 @@ class Methods:
 
     @cached_property
     def _support(self) -> Support:
-        has_runs = self.model and self.model.has_runs
-        points = self._read(self._chosen) if has_runs else self._points
-        return Support(self._data, self.balancing, *points)
+        if self.model and self.model.has_runs:  # Its interval allows for small gaps.
+            return Support(self._data, self.balancing, self._read(self._chosen), tries=3)
+        return Support(self._data, self.balancing, self._points, tries=1)
 
     def _read(self, tuned: Hyperparameters) -> list[Tensor]:
         data = self._data
@@ -140,7 +142,9 @@ class Methods:
             check = Estimate(name, missed.sum(), np.bincount(data.run, missed), {}, "", [], "")
             return found, _checked(modelled, check, "their errors after each action suggest")
         direct = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
-        direct = direct._replace(doubts=_few_transitions(name, terms))
+        direct = direct._replace(
+            doubts=_few_transitions(name, terms) + _unsteady(name, policy, data)
+        )
         if model and model.can_follow(policy):
             modelled = _estimate(name, method, found := model.solve(policy), data)
             if modelled.deviation <= _MOST_WIDER * direct.deviation:
@@ -154,9 +158,10 @@ def _estimate(name: str, method: str, terms: Terms, data: EvaluationData) -> Est
     shares = np.bincount(data.run, terms.parts - total * data.start_weights)
     bounds = natural_bounds(steps.reward, data.endless_gamma, endless=not steps.terminal.any())
     rounding = 1e-9 * abs(total) + 1e-15 * abs(value)
-    return Estimate(
+    found = Estimate(
         name, value, shares, terms.allowances, method, [], horizon_on(data), bounds, rounding
     )
+    return found._replace(shortfall=terms.shortfall, widening=terms.widening)
 
 
 def _checked(modelled: Estimate, gap: Estimate, source: str) -> Estimate:
@@ -179,6 +184,21 @@ def _quota_doubts(name: str, policy: Remembering, is_run: bool) -> list[str]:
     return [
         f"The estimate leaves out the costly actions that {name} keeps up, as this log cannot show them."
     ]
+
+
+def _unsteady(name: str, policy: Choices, data: EvaluationData) -> list[str]:
+    """Fitted Q-evaluation values the refits of a cross-fitted policy, and not the policy itself."""
+    if policy.whole is None:
+        return []
+    rows = pick_rows(len(data.steps), _PROBES, data.seed)
+    numbers = data.steps.state[rows]
+    refitted, own = policy.at(numbers, data.fold[rows]), policy.own[numbers]
+    agreement = 1 - (refitted @ data.actions.are_rivals * own).any(axis=1).mean()
+    doubt = (
+        f"Refits on parts of the log repeat only {agreement:.0%} of {name}'s decisions, so their "
+        "value may not be its value; evaluate it on data that it has not seen."
+    )
+    return [doubt] if agreement < _LEAST_AGREEMENT else []
 
 
 def _few_transitions(name: str, terms: Terms) -> list[str]:

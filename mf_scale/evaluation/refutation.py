@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mf_scale.coverage.softmax import is_uneven
 from mf_scale.dynamics.learning.learn import Learned
@@ -15,11 +14,11 @@ from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.dynamics.planning.caution import Habits
 from mf_scale.dynamics.planning.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.evaluation.saving import PAYBACK, onward, untried_saving
 from mf_scale.ridge.algebra import residuals
 
 _FADING = 0.9  # Late errors are mostly noise, so they count for less.
-_FADED = 0.01
-_TRIED = 0.8  # A quantile of the log's stretches. The most sparing ones may have had no need.
+_STEEPENING = 3  # How much faster a slow harm may grow outside the log than within it.
 _MOST_BLIND, _LEAST_EXPLAINED = 0.5, 0.1
 _UNSEEN, _LEAST_KEPT = 0.5, 1 / 3
 
@@ -53,24 +52,26 @@ class Refutation:
             counts: (R,) its discounted steps in each region of actions.
         """
         errors = self._errors(values)
-        later = self._onward(errors, _FADING * self._problem.gamma) - errors
+        later = onward(errors, self._follows, _FADING * self._problem.gamma) - errors
         return (self._contrasts @ self._changes(counts) * later).numpy()
 
-    def untested_saving(self, q: Tensor, counts: Tensor) -> float:
-        """What a policy with this Q gains by taking costly actions less often than the log has tried.
+    @cached_property
+    def may_be_confounded(self) -> bool:
+        """Without logged chances, even a favourite action may follow a need that no column shows."""
+        has_favourite = is_uneven(self._log.region.mean(0, keepdim=True))
+        return self._clues.is_deliberate or (has_favourite and self._log.weights is None)
 
-        A harm that builds up slowly does not show while an operator keeps heading it off. So the log
-        cannot rule out a model in which those actions pay for themselves.
-        """
-        region, changes = self._log.region, self._changes(counts)
-        # Without logged chances, a favourite action may follow a need that no column shows.
-        may_follow = self._log.weights is None and is_uneven(region.mean(0, keepdim=True))
-        if not (self._clues.is_deliberate or may_follow):
-            return 0.0
+    def shortfall(self, q: Tensor, values: Tensor, counts: Tensor) -> float:
+        """What a policy with this Q may lose by its `untried_saving`. The rest is as in `missed`."""
         now, in_all = map(self._habits.by_region, (self._problem.rewards, q))
-        logged = self._onward((region - region.mean(0)) @ now, self._endless_gamma)
-        beyond = changes @ now - logged.quantile(_TRIED).relu()
-        return float(beyond.minimum(changes @ in_all).relu())
+        saving = untried_saving(self._log.region, self._follows, now, counts, self._endless_gamma)
+        # A saving whose harm the model has already found is no gain.
+        loss = PAYBACK * min(saving, abs(float(self._changes(counts) @ in_all)))
+        if self.may_be_confounded:
+            return loss
+        # Random actions measure the start of such a harm, so more of them rule out more of it.
+        missed = self.missed(values, counts)
+        return min(loss, _STEEPENING * max(2 * np.linalg.norm(missed) - missed.sum(), 0))
 
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
         """About a policy with these discounted steps in each region of actions."""
@@ -117,11 +118,3 @@ class Refutation:
         later = log.continues * found - continues * expected
         errors = log.rewards - rewards + self._problem.gamma * later
         return errors - errors.mean()
-
-    def _onward(self, table: Tensor, rate: float) -> Tensor:
-        """For each row, the discounted sum of its entry and of those that follow it in its episode."""
-        rates, gap = pad(rate * self._follows[1:].to(table), (0, 1)), 1
-        while rates.max() > _FADED:
-            table = table + rates * table.roll(-gap)
-            rates, gap = rates * rates.roll(-gap), 2 * gap
-        return table

@@ -10,8 +10,8 @@ from scipy import stats
 _RESAMPLES, _MOST_GROUPS = 4000, 1000
 _TAIL = 0.025
 _BY_CHANCE = 2  # In standard deviations.
-NOISE = "sampling noise"  # The names of the allowances for it begin so.
-SAVING = "untested saving"
+# The names of the allowances for two causes that more transitions hardly lessen begin so.
+NOISE, MODEL = "sampling noise", "the model"
 
 
 def exceeds(figure: float, limit: float) -> bool:
@@ -75,7 +75,7 @@ class Terms(NamedTuple):
 
     Attributes:
         parts: one for each transition. They add up to the value.
-        allowances: as in `Estimate`.
+        allowances, shortfall, widening: as in `Estimate`.
         visits: how often the policy would reach each transition's next state, up to a factor.
         outside: the share of its steps that leave the log, if that is too many. None if not known.
     """
@@ -84,6 +84,8 @@ class Terms(NamedTuple):
     allowances: dict[str, np.ndarray]
     visits: np.ndarray
     outside: float | None = None
+    shortfall: float = 0.0
+    widening: float = 1.0
 
 
 class Estimate(NamedTuple):
@@ -96,6 +98,9 @@ class Estimate(NamedTuple):
         bounds: what the rewards allow.
         rounding: a smaller difference is a tie.
         check: what a second method finds, less this value.
+        shortfall: how much lower the value is in a model that the log cannot rule out. In a
+            difference it can be negative.
+        widening: a factor on all other errors.
     """
 
     name: str
@@ -108,6 +113,8 @@ class Estimate(NamedTuple):
     bounds: tuple[float, float] = (-math.inf, math.inf)
     rounding: float = 0.0
     check: "Estimate | None" = None
+    shortfall: float = 0.0
+    widening: float = 1.0
 
     @property
     def allowance(self) -> float:
@@ -130,7 +137,8 @@ class Estimate(NamedTuple):
         return float(own / (self.deviation**2 or 1))
 
     def evaluation(self, seed: int) -> Evaluation:
-        below, above = _interval(self.shares, self.allowance, seed)
+        usual = self.widening * np.array(_interval(self.shares, self.allowance, seed))
+        below, above = np.hypot(usual, np.maximum([self.shortfall, -self.shortfall], 0))
         low, high = np.clip([self.value - below, self.value + above], *self.bounds).tolist()
         return Evaluation(
             self.name, self.value, low, high, self.method, self.doubts, horizon=self.horizon
@@ -151,6 +159,8 @@ class Estimate(NamedTuple):
             check=self.check.less(other.check)
             if self.check and other.check
             else self.check or other.check,
+            shortfall=self.shortfall - other.shortfall,
+            widening=max(self.widening, other.widening),
         )
 
     def against(self, baseline: "Estimate", seed: int) -> Evaluation:

@@ -18,19 +18,22 @@ from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.sampling import pick_rows
 
 _MOST_PROBES, _MOST_REFERENCES = 2048, 2**15
-_ALMOST_NEVER = 1
 _MOST_UNTRIED, _MOST_OUTSIDE = 0.1, 0.1
 _MOST_BEYOND, _MOST_REPEATS = 0.25, 0.25
 
 
 class Support:
-    """Finds the actions that the log avoided, at some starts and some next states."""
+    """Finds the actions that the log avoided, at some starts and some next states.
+
+    An action is rare nearby if the neighbours that should hold more than `tries` of it do not.
+    """
 
     def __init__(
-        self, data: EvaluationData, balancing: Balancing, before: Tensor, after: Tensor
+        self, data: EvaluationData, balancing: Balancing, points: list[Tensor], tries: int
     ) -> None:
-        self._data, self._balancing, self._before, self._after = data, balancing, before, after
-        self._references = pick_rows(len(before), _MOST_REFERENCES, data.seed)
+        self._data, self._balancing, self._tries = data, balancing, tries
+        self._before, self._after = points
+        self._references = pick_rows(len(data.steps), _MOST_REFERENCES, data.seed)
         self._starts = data.starts[pick_rows(len(data.starts), _MOST_PROBES // 2, data.seed)]
         going_on = np.flatnonzero(~data.steps.terminal)
         self._later = going_on[pick_rows(len(going_on), _MOST_PROBES, data.seed)]
@@ -47,7 +50,7 @@ class Support:
         rows, data = self._references, self._data
         probes = torch.cat([self._before[self._starts], self._after[self._later]])
         references, actions = self._before[rows], self._balancing.region[rows]
-        count = rarity(len(rows))
+        count = min(self._tries * rarity(len(rows)), len(rows))
         counts = np.zeros((len(probes), len(data.actions.region_labels)))
         for span in spans(len(probes), 128):
             distances = torch.cdist(probes[span], references)
@@ -55,7 +58,7 @@ class Support:
             reach = distances.topk(count, largest=False, sorted=False)[0].amax(1, keepdim=True)
             probe, neighbour = (distances <= reach).nonzero().numpy(force=True).T
             np.add.at(counts, (span.start + probe, actions[neighbour]), 1)
-        return counts <= _ALMOST_NEVER
+        return counts <= self._tries
 
     @cached_property
     def _is_outside(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What to do with a learned policy, and why, from its gains over simpler ones."""
 
-from mf_scale.evaluation.results import Evaluation
+from mf_scale.evaluation.results import MODEL, NOISE, Estimate, Evaluation
 from mf_scale.report.experiment import Experiment
 
 DEPLOY, DO_NOT_DEPLOY, LOG_MORE = "deploy", "do not deploy", "log more"
@@ -16,20 +16,28 @@ def decide(comparisons: list[Evaluation]) -> str:
     return DEPLOY if gain.low > 0 else LOG_MORE
 
 
-def advise(
-    comparisons: list[Evaluation],
-    experiment: Experiment | None,
-    noise_share: float,
-    name: str = _LEARNED,
-) -> str:
-    """`noise_share` is the part of the first gain's variance that more transitions would leave."""
-    if experiment:
-        said = f"Log more before you decide. {experiment}"
-        if comparisons[0].doubts:
-            return f"{said} More rows alone may not lift the doubts, so do what they ask too."
-        if noise_share * experiment.growth >= 1:
-            return f"{said} Observe more agents too, as their sampling noise hides any gain."
-        return said
+def advise_logging(gain: Evaluation, errors: Estimate, experiment: Experiment) -> str:
+    """With what may still stand in the way. `errors` are those behind the gain's interval."""
+    said = f"Log more before you decide. {experiment}"
+    if gain.doubts:
+        return f"{said} More rows alone may not lift the doubts, so do what they ask too."
+    if errors.shortfall > gain.value / 2 > 0:
+        return (
+            f"{said} But the policy takes costly actions less often than the log has tried, and they "
+            "may head off a slow harm. That shows only if it runs a third of all episodes itself."
+        )
+    if errors.share_of(NOISE) * experiment.growth >= 1:
+        return f"{said} Observe more agents too, as their sampling noise hides any gain."
+    if errors.share_of(MODEL) * experiment.growth >= 1:
+        return (
+            f"{said} The model's own errors may still hide so small a gain. Keeping the present "
+            f"policy probably loses no more than {gain.high:.2g} in value."
+        )
+    return said
+
+
+def advise(comparisons: list[Evaluation], name: str = _LEARNED) -> str:
+    """For a decision that is settled."""
     if comparisons[0].high < 0:
         return f"Do not deploy {name}. Keep the present one."
     if winners := _winners(comparisons):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ _FOR_POWER = 2  # An interval must shrink by the root of this to exclude zero fo
 _LEAST_GROWTH, _MOST_GROWTH = 2, 10
 _ENOUGH_EXPLORATION, _ADDED = 0.15, 0.15
 _FEWEST_EPISODES = 5
+_REALISED = 2 / 3  # Of an estimated gain. A model flatters the policy that was planned in it.
 
 
 class Experiment(NamedTuple):
@@ -51,11 +53,8 @@ class Experiment(NamedTuple):
         explored = min(float(count * chances.min(axis=1).mean()), 1.0)
         # Sampling noise can pass for exploration, and a doubt suggests that it has.
         added = _ADDED if explored < _ENOUGH_EXPLORATION or not gain.trusted else 0.0
-        raised = explored + added * (1 - explored)
-        growth = growth_for(gain)
-        # Exploring sharpens only a part of the estimate.
-        worth = _information(max(explored, raised / 2), count) / _information(raised, count)
-        episodes, steps = _shape((growth - 1) * rows * worth, data)
+        growth = growth_for(replace(gain, value=_REALISED * gain.value))
+        episodes, steps = _shape((growth - 1) * rows, data)
         lowered, more = added and added * max(loss_at_random(), 0.0), episodes * steps
         cost = lowered * (1 - data.endless_gamma) * more
         return cls(episodes, steps, added, cost, handicap + lowered * more / (rows + more), growth)
@@ -87,19 +86,17 @@ def growth_for(gain: Evaluation) -> float:
     return float(np.clip(_FOR_POWER * reach**2, _LEAST_GROWTH, _MOST_GROWTH))
 
 
-def _information(exploration: float, actions: int) -> float:
-    """What one step tells of the gap between the usual action and another."""
-    other = exploration / actions
-    return 1 / (1 / other + 1 / (1 - exploration + other))
-
-
 def _shape(rows: float, data: EvaluationData) -> tuple[int, int]:
-    """So many rows as episodes like the log's, and their length. Independent rows have a length of 1."""
+    """So many rows as episodes, and their length. Independent rows have a length of 1.
+
+    They are no longer than a value looks ahead, as each start tells more than a late step.
+    """
     episode = data.steps.episode
     logged = (
         np.count_nonzero(~data.timeline.follows) if episode is None else len(np.unique(episode))
     )
-    steps = max(round(min(len(data.steps) / logged, rows / _FEWEST_EPISODES)), 1)
+    ahead = data.horizon or 3 / (1 - data.endless_gamma)
+    steps = max(round(min(len(data.steps) / logged, ahead, rows / _FEWEST_EPISODES)), 1)
     return math.ceil(_rounded(rows / steps)), steps
 
 

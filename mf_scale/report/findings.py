@@ -13,11 +13,12 @@ from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import Methods
 from mf_scale.evaluation.policies import Choices, Table
-from mf_scale.evaluation.results import NOISE, SAVING, Estimate, Evaluation
+from mf_scale.evaluation.results import Estimate, Evaluation
 from mf_scale.report.advice import (
     DEPLOY,
     LOG_MORE,
     advise,
+    advise_logging,
     against_the_log,
     capitalised,
     decide,
@@ -145,12 +146,9 @@ class Findings(Comparison):
     @property
     def advice(self) -> str:
         """The decision in words, with what to log next."""
-        said = advise(self.comparisons, self.experiment, self.gain.share_of(NOISE))
-        if self.experiment and self.gain.share_of(SAVING) > 0.5:
-            return (
-                f"{said} But the policy spends less on costly actions than the log has tried, and they "
-                "may head off a slow harm. That shows only if it runs a third of all episodes itself."
-            )
+        if self.experiment:
+            return advise_logging(self.comparisons[0], self.gain, self.experiment)
+        said = advise(self.comparisons)
         if self.decision == DEPLOY and self.choices.controller:
             return f"{said} Run it as a controller, since the gain counts on its memory."
         return said

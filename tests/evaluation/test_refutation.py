@@ -8,6 +8,7 @@ from scipy import stats
 import mf_scale as mf
 from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.evaluation.refutation import Refutation
+from mf_scale.evaluation.saving import untried_saving
 from tests import needs
 from tests.dynamics.walks import chains_of, learned, runs
 
@@ -59,8 +60,14 @@ def serviced(choose, episodes, rng, wears=True):
     return list(map(np.concatenate, zip(*rows, strict=True)))
 
 
-@pytest.mark.parametrize("follows_the_level", [True, False])
-def test_a_saving_that_the_log_never_tried_is_not_taken_for_granted(follows_the_level):
+@pytest.mark.parametrize(
+    ("follows_the_level", "has_dynamics"), [(True, True), (False, True), (False, False)]
+)
+def test_a_saving_that_the_log_never_tried_is_not_taken_for_granted(
+    follows_the_level, has_dynamics, monkeypatch
+):
+    if not has_dynamics:
+        monkeypatch.setattr("mf_scale.evaluation.offline.MOST_GAMMA", 0)
     rng = np.random.default_rng(0)
 
     def operator(agents):
@@ -79,6 +86,33 @@ def test_a_saving_that_the_log_never_tried_is_not_taken_for_granted(follows_the_
     truth = (own - logged) @ 0.95 ** np.arange(61)
     assert truth < 0 < gain.value
     assert gain.low < 0
+    assert gain.high - gain.value < (gain.value - gain.low) / 2
+    assert gain.method == ("fitted dynamics" if has_dynamics else "fitted Q-evaluation")
+
+
+def test_random_actions_rule_out_a_slow_harm_once_there_are_enough():
+    def least_gain(episodes):
+        rng = np.random.default_rng(1)
+        *columns, labels = serviced(lambda x: rng.integers(2, size=len(x)), episodes, rng, False)
+        log = mf.Transitions.from_trajectories(*columns, episodes=labels)
+        return mf.evaluate(mf.Constant(0), log, gamma=0.95, baseline=mf.LOGGED).low
+
+    assert least_gain(10) < 0 < least_gain(100) < 10  # Never acting saves 10.
+
+
+def test_the_saving_is_that_beyond_the_sparing_stretches():
+    # Episodes take a costly action at every other step, or at every fourth.
+    action = torch.cat([torch.arange(2000) % each == 0 for each in (2, 4)]).long()
+    region, follows = torch.eye(2).double()[action], torch.arange(4000) % 2000 > 0
+    rewards = region.new_tensor([0, -2])
+
+    def saving(steps):
+        return untried_saving(
+            region, follows, rewards, region.new_tensor([20 - steps, steps]), 0.95
+        )
+
+    assert saving(6) == 0
+    assert saving(1) == pytest.approx(2 * (5 - 1), abs=0.5)
 
 
 def test_a_saving_that_the_log_has_tried_is_confirmed():

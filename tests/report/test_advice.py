@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mf_scale.evaluation.results import Evaluation
-from mf_scale.report.advice import advise, decide, verdict
+from mf_scale.evaluation.results import MODEL, NOISE, Estimate, Evaluation
+from mf_scale.report.advice import advise, advise_logging, decide, verdict
 from mf_scale.report.experiment import Experiment
 
 
@@ -19,39 +19,55 @@ class Steps(list):
     episode = np.arange(20).repeat(50)
 
 
-def experiment(gain, explored=0.6, handicap=0):
+def experiment(gain, explored=0.6, handicap=0, gamma=0.95):
     """For 20 episodes of 50 steps, where random actions are worth 8 less than the operator's."""
-    data = SimpleNamespace(steps=Steps(range(1000)), endless_gamma=0.9)
+    data = SimpleNamespace(steps=Steps(range(1000)), endless_gamma=gamma, horizon=None)
     return Experiment.of(
         gain, data, np.array([[1 - explored / 2, explored / 2]]), lambda: 8, handicap
     )
 
 
 @pytest.mark.parametrize(
-    ("gains", "noise", "decision", "words"),
+    ("gains", "decision", "words"),
     [
-        ([gain(2, 1), gain(0, 1, "always 0")], 0, "deploy", "Deploy"),
-        ([gain(2, 1), gain(-2, 1, "always 0")], 0, "do not deploy", "always 0 does better"),
-        ([gain(2, 1), gain(-2, 1, "always 0", ["far"])], 0, "deploy", "Deploy"),
-        ([gain(-2, 1)], 0, "do not deploy", "Keep the present"),
-        ([gain(2, 1, doubts=["far"])], 0, "log more", "15% of the actions replaced"),
-        # (2 * 2.8 / 1.96) ** 2 is 8.2, so the log must grow by seven times its size.
-        ([gain(1, 2)], 0, "log more", "140 more episodes of 50 steps, as before"),
-        ([gain(-1, 2)], 0, "log more", "140 more episodes"),
-        ([gain(1, 2)], 0.5, "log more", "more agents"),
+        ([gain(2, 1), gain(0, 1, "always 0")], "deploy", "Deploy"),
+        ([gain(2, 1), gain(-2, 1, "always 0")], "do not deploy", "always 0 does better"),
+        ([gain(2, 1), gain(-2, 1, "always 0", ["far"])], "deploy", "Deploy"),
+        ([gain(-2, 1)], "do not deploy", "Keep the present"),
     ],
 )
-def test_the_decision(gains, noise, decision, words):
+def test_a_settled_decision(gains, decision, words):
     assert decide(gains) == decision
-    assert words in advise(gains, experiment(gains[0]) if decision == "log more" else None, noise)
+    assert words in advise(gains)
+
+
+@pytest.mark.parametrize(
+    ("found", "cause", "shortfall", "words"),
+    [
+        (gain(2, 1, doubts=["far"]), "", 0, "15% of the actions replaced"),
+        # (2 * 2.8 / 1.96) ** 2 is 8.2, so for a gain of 1 the log must grow by seven times its size.
+        (gain(1.5, 2), "", 0, "140 more episodes of 50 steps, as before"),
+        (gain(-1.5, 2), "", 0, "140 more episodes"),
+        (gain(1, 2), NOISE, 0, "more agents"),
+        (gain(1, 2), MODEL, 0, "loses no more than 3 in value"),
+        (gain(1, 2), "", 2, "may head off a slow harm"),
+    ],
+)
+def test_what_to_log(found, cause, shortfall, words):
+    errors = Estimate("", 0, np.zeros(9), {cause: np.ones(1)}, "", [], "", shortfall=shortfall)
+    assert decide([found]) == "log more"
+    assert words in advise_logging(found, errors, experiment(found))
+
+
+def test_new_episodes_are_no_longer_than_a_value_looks_ahead():
+    assert experiment(gain(1.5, 2), gamma=0.7)[:2] == (700, 10)
 
 
 def test_a_narrow_log_needs_random_actions_and_they_have_a_price():
     found = experiment(gain(1, 2), explored=0.04)
     assert found.exploration == 0.15
-    assert found.episodes < experiment(gain(1, 2)).episodes
     steps = found.episodes * 50
-    assert found.cost == pytest.approx(0.15 * steps * 0.8)  # A random step loses a tenth of 8.
+    assert found.cost == pytest.approx(0.15 * steps * 0.4)  # A random step loses a twentieth of 8.
     assert found.handicap == pytest.approx(0.15 * 8 * steps / (1000 + steps))
     assert "15% of the actions" in str(found)
 

@@ -74,6 +74,8 @@ def test_the_commands(table, model, tmp_path, monkeypatch, capsys):
     actions = json.loads(capsys.readouterr().out)["actions"]
     assert np.mean(actions == np.where(levels > 0, UP, DOWN)) > 0.97
     assert pd.read_csv("done.csv").action.tolist() == actions
+    assert main(["evaluate", "policy.mf", "log.csv", "--handicap", "900"]) == 0
+    assert capsys.readouterr().out.startswith("Do not deploy")
     assert main(["evaluate", "policy.mf", "log.csv", "--save-rule", "policy.mf"]) == 2
     assert "--save-rule policy.mf would overwrite an input" in capsys.readouterr().err
     assert main(["evaluate", "rule.mf", "log.csv"]) == 0

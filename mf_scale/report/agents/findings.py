@@ -34,7 +34,7 @@ class AgentFindings(Comparison):
     def advice(self) -> str:
         """The decision in words, with what to log next."""
         if self.decision != LOG_MORE:
-            return advise(self.decisive, None, 0, self.learned.name)
+            return advise(self.decisive, self.learned.name)
         if (gain := self.decisive[0]).doubts:
             return "Log more before you decide. More rows alone may not help, so do what the doubts ask."
         more = float(f"{(growth_for(gain) - 1) * self.agent_rows:.2g}")
