@@ -26,7 +26,7 @@ from mf_scale.evaluation.features import Block, Features
 from mf_scale.evaluation.policies import Choices
 from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
-from mf_scale.evaluation.saving import shortfall_without_dynamics
+from mf_scale.evaluation.saving import harms_without_dynamics
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.blocks import spans, tile_rows
@@ -221,7 +221,7 @@ class FittedQEvaluation:
         terms = Terms(values * data.start_weights + corrections - bias / 2, allowances, visits)
         if not policy.tables:
             return terms
-        return terms._replace(shortfall=shortfall_without_dynamics(data, self._balancing, visits))
+        return terms._replace(harms=harms_without_dynamics(data, self._balancing, visits))
 
     def _noise_bias(self, stage: Choices, solution: _Solution) -> np.ndarray:
         """Each row's part of the bias from sampling noise, to first order.

@@ -108,7 +108,7 @@ class ModelEvaluation:
             f"{MODEL}'s rivals": np.array(rivals),
             f"{NOISE} in the dynamics": np.array([self._curvature(run)]),
         }
-        outside, shortfall, widening = self._outside(policy), 0.0, 1.0
+        outside, harms, widening = self._outside(policy), np.zeros(1), 1.0
         if policy.tables:  # For the logging policy, it would count the luck of its actions twice.
             left_out = problem.interpolation.left_out_errors(run.values)
             allowances[f"{MODEL}'s anchors"] = (run.visits * left_out).sum(1).numpy()
@@ -117,16 +117,14 @@ class ModelEvaluation:
             allowances["outside"] = np.array([outside * spread])
         if policy.tables and self.has_runs:
             test, ahead = self._refutation, run.aheads[:, data.stages // 2, None]
-            shortfall = data.units.scale * test.shortfall(
-                run.q[..., 0], ahead, self._counts(policy)
-            )
+            harms = test.harms(run.q[..., 0], ahead, self._counts(policy))
             widening = _AFTER_AN_OPERATOR if test.may_be_confounded else 1.0
         return Terms(
             parts=data.units.scale * parts,
             allowances={name: data.units.scale * each for name, each in allowances.items()},
             visits=self._visits(run, self.states[1]),
             outside=outside if outside > _MOST_OUTSIDE else 0.0,
-            shortfall=shortfall,
+            harms=data.units.scale * harms,
             widening=widening,
         )
 

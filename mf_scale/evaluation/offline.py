@@ -161,7 +161,7 @@ def _estimate(name: str, method: str, terms: Terms, data: EvaluationData) -> Est
     found = Estimate(
         name, value, shares, terms.allowances, method, [], horizon_on(data), bounds, rounding
     )
-    return found._replace(shortfall=terms.shortfall, widening=terms.widening)
+    return found._replace(harms=terms.harms, widening=terms.widening)
 
 
 def _checked(modelled: Estimate, gap: Estimate, source: str) -> Estimate:

@@ -14,7 +14,7 @@ from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.dynamics.planning.caution import Habits
 from mf_scale.dynamics.planning.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
-from mf_scale.evaluation.saving import PAYBACK, onward, untried_saving
+from mf_scale.evaluation.saving import at_most, onward, slow_harms
 from mf_scale.ridge.algebra import residuals
 
 _FADING = 0.9  # Late errors are mostly noise, so they count for less.
@@ -61,17 +61,16 @@ class Refutation:
         has_favourite = is_uneven(self._log.region.mean(0, keepdim=True))
         return self._clues.is_deliberate or (has_favourite and self._log.weights is None)
 
-    def shortfall(self, q: Tensor, values: Tensor, counts: Tensor) -> float:
-        """What a policy with this Q may lose by its `untried_saving`. The rest is as in `missed`."""
+    def harms(self, q: Tensor, values: Tensor, counts: Tensor) -> np.ndarray:
+        """The `slow_harms` of a policy with this Q. The other arguments are those of `missed`."""
         now, in_all = map(self._habits.by_region, (self._problem.rewards, q))
-        saving = untried_saving(self._log.region, self._follows, now, counts, self._endless_gamma)
-        # A saving whose harm the model has already found is no gain.
-        loss = PAYBACK * min(saving, abs(float(self._changes(counts) @ in_all)))
+        gain = float(self._changes(counts) @ in_all)
+        harms = slow_harms(self._log.region, self._follows, now, counts, self._endless_gamma, gain)
         if self.may_be_confounded:
-            return loss
+            return harms
         # Random actions measure the start of such a harm, so more of them rule out more of it.
         missed = self.missed(values, counts)
-        return min(loss, _STEEPENING * max(2 * np.linalg.norm(missed) - missed.sum(), 0))
+        return at_most(harms, _STEEPENING * max(2 * np.linalg.norm(missed) - missed.sum(), 0))
 
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
         """About a policy with these discounted steps in each region of actions."""

@@ -75,7 +75,7 @@ class Terms(NamedTuple):
 
     Attributes:
         parts: one for each transition. They add up to the value.
-        allowances, shortfall, widening: as in `Estimate`.
+        allowances, harms, widening: as in `Estimate`.
         visits: how often the policy would reach each transition's next state, up to a factor.
         outside: the share of its steps that leave the log, if that is too many. None if not known.
     """
@@ -84,7 +84,7 @@ class Terms(NamedTuple):
     allowances: dict[str, np.ndarray]
     visits: np.ndarray
     outside: float | None = None
-    shortfall: float = 0.0
+    harms: np.ndarray = np.zeros(1)
     widening: float = 1.0
 
 
@@ -98,8 +98,8 @@ class Estimate(NamedTuple):
         bounds: what the rewards allow.
         rounding: a smaller difference is a tie.
         check: what a second method finds, less this value.
-        shortfall: how much lower the value is in a model that the log cannot rule out. In a
-            difference it can be negative.
+        harms: for each region of actions, what taking it less may cost beyond the estimate. In a
+            difference they can be negative.
         widening: a factor on all other errors.
     """
 
@@ -113,7 +113,7 @@ class Estimate(NamedTuple):
     bounds: tuple[float, float] = (-math.inf, math.inf)
     rounding: float = 0.0
     check: "Estimate | None" = None
-    shortfall: float = 0.0
+    harms: np.ndarray = np.zeros(1)
     widening: float = 1.0
 
     @property
@@ -138,7 +138,7 @@ class Estimate(NamedTuple):
 
     def evaluation(self, seed: int) -> Evaluation:
         usual = self.widening * np.array(_interval(self.shares, self.allowance, seed))
-        below, above = np.hypot(usual, np.maximum([self.shortfall, -self.shortfall], 0))
+        below, above = np.hypot(usual, np.maximum([self.harms, -self.harms], 0).sum(1))
         low, high = np.clip([self.value - below, self.value + above], *self.bounds).tolist()
         return Evaluation(
             self.name, self.value, low, high, self.method, self.doubts, horizon=self.horizon
@@ -159,7 +159,7 @@ class Estimate(NamedTuple):
             check=self.check.less(other.check)
             if self.check and other.check
             else self.check or other.check,
-            shortfall=self.shortfall - other.shortfall,
+            harms=self.harms - other.harms,
             widening=max(self.widening, other.widening),
         )
 

@@ -14,8 +14,8 @@ from mf_scale.evaluation.balancing import Balancing
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.ridge.algebra import least_squares
 
-PAYBACK = 3  # The harm that an action may head off, over its cost.
 MOST_ROWS = 2**14
+_PAYBACK, _DELAY = 3.5, 3  # The harm that an action may head off over its cost, and how much later.
 _SPARING = 0.2  # A quantile of the log's stretches. The most sparing ones may have had no need.
 _FADED = 0.01
 
@@ -29,33 +29,40 @@ def onward(table: Tensor, follows: Tensor, rate: float) -> Tensor:
     return table
 
 
-def untried_saving(
-    region: Tensor, follows: Tensor, rewards: Tensor, counts: Tensor, gamma: float
-) -> float:
-    """The cost of the steps by which a policy takes each action less than any usual stretch did.
+def slow_harms(
+    region: Tensor, follows: Tensor, rewards: Tensor, counts: Tensor, gamma: float, gain: float
+) -> np.ndarray:
+    """(R,) those of taking each region of actions less often than the log's sparing stretches did.
 
     Args:
         region: (n, R) ones for the regions of the logged actions, in time order.
         follows: flags for the rows that follow the one before them.
         rewards, counts: (R,) what each region earns at once, and the policy's discounted steps in it.
+        gain: what its mix of actions seems to gain over the log's. No more than that is in doubt.
     """
     shares = region.mean(0)
     swings = [onward(each, follows, gamma).quantile(_SPARING) for each in (region - shares).T]
     tried = counts.sum() * (shares + (1 - gamma) * torch.stack(swings))
-    return float((tried - counts).relu() @ (rewards.max() - rewards))
+    savings = (tried - counts).relu() * (rewards.max() - rewards)
+    return _PAYBACK * gamma**_DELAY * at_most(savings.numpy(), abs(gain))
 
 
-def shortfall_without_dynamics(
+def at_most(parts: np.ndarray, total: float) -> np.ndarray:
+    return parts * min(total / (parts.sum() or 1), 1)
+
+
+def harms_without_dynamics(
     data: EvaluationData, balancing: Balancing, visits: np.ndarray
-) -> float:
-    """For a policy with these weights on the rows, if the log has the runs of an operator."""
+) -> np.ndarray:
+    """For a policy with these weights on the rows, after an operator whose chances are unknown."""
     order, follows = (each[:MOST_ROWS] for each in data.timeline[:2])
-    if follows.mean() < 0.5 or not is_uneven(torch.from_numpy(balancing.shares[0])):
-        return 0.0
+    is_steered = data.steps.propensity is None and is_uneven(torch.from_numpy(balancing.shares[0]))
+    if follows.mean() < 0.5 or not is_steered:
+        return np.zeros(1)
     regions = data.actions.in_region
     region = torch.from_numpy(regions[data.action[order]])
     causes = torch.column_stack([region, torch.from_numpy(balancing.of_states(order, 0))])
     rewards = least_squares(causes, torch.from_numpy(data.rewards[order]))[: regions.shape[1]]
     counts = torch.from_numpy(np.bincount(data.action, visits) @ regions).relu()
-    saving = untried_saving(region, torch.from_numpy(follows), rewards, counts, data.endless_gamma)
-    return PAYBACK * saving
+    gain = float((counts - counts.sum() * region.mean(0)) @ rewards)
+    return slow_harms(region, torch.from_numpy(follows), rewards, counts, data.endless_gamma, gain)

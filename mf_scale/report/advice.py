@@ -21,10 +21,10 @@ def advise_logging(gain: Evaluation, errors: Estimate, experiment: Experiment) -
     said = f"Log more before you decide. {experiment}"
     if gain.doubts:
         return f"{said} More rows alone may not lift the doubts, so do what they ask too."
-    if errors.shortfall > gain.value / 2 > 0:
+    if errors.harms.sum() > gain.value / 2 > 0:
         return (
             f"{said} But the policy takes costly actions less often than the log has tried, and they "
-            "may head off a slow harm. That shows only if it runs a third of all episodes itself."
+            "may head off a slow harm. The surest test is to let the policy run a third of all episodes."
         )
     if errors.share_of(NOISE) * experiment.growth >= 1:
         return f"{said} Observe more agents too, as their sampling noise hides any gain."

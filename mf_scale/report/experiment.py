@@ -54,16 +54,22 @@ class Experiment(NamedTuple):
         # Sampling noise can pass for exploration, and a doubt suggests that it has.
         added = _ADDED if explored < _ENOUGH_EXPLORATION or not gain.trusted else 0.0
         growth = growth_for(replace(gain, value=_REALISED * gain.value))
-        episodes, steps = _shape((growth - 1) * rows, data)
-        lowered, more = added and added * max(loss_at_random(), 0.0), episodes * steps
-        cost = lowered * (1 - data.endless_gamma) * more
-        return cls(episodes, steps, added, cost, handicap + lowered * more / (rows + more), growth)
+        more, logged = (growth - 1) * rows, _episodes(data)
+        # Each start tells more than a late step does, so no episode outlasts what a value counts.
+        ahead = data.horizon or 3 / (1 - data.endless_gamma)
+        steps = max(round(min(rows / logged, ahead, more / _FEWEST_EPISODES)), 1)
+        episodes = math.ceil(_rounded(more / steps))
+        lowered = added and added * max(loss_at_random(), 0.0)
+        cost = lowered * (1 - data.endless_gamma) * episodes * steps
+        # A value is a mean over the starts. Without labelled episodes, every row is one.
+        old, new = (rows, episodes * steps) if data.steps.episode is None else (logged, episodes)
+        return cls(episodes, steps, added, cost, handicap + lowered * new / (old + new), growth)
 
     def __str__(self) -> str:
         unit = "transitions" if self.steps == 1 else f"episodes of {self.steps:,} steps"
         how = f"with {self.exploration:.0%} of the actions replaced by random ones"
         said = (
-            f"Log about {self.episodes:,} more {unit}, {how if self.exploration else 'as before'}, "
+            f"Log about {self.episodes:,} more {unit}, {how if self.exploration else 'acting as before'}, "
             "and fit again."
         )
         price = "That should earn as much as the present policy does."
@@ -86,18 +92,11 @@ def growth_for(gain: Evaluation) -> float:
     return float(np.clip(_FOR_POWER * reach**2, _LEAST_GROWTH, _MOST_GROWTH))
 
 
-def _shape(rows: float, data: EvaluationData) -> tuple[int, int]:
-    """So many rows as episodes, and their length. Independent rows have a length of 1.
-
-    They are no longer than a value looks ahead, as each start tells more than a late step.
-    """
-    episode = data.steps.episode
-    logged = (
-        np.count_nonzero(~data.timeline.follows) if episode is None else len(np.unique(episode))
-    )
-    ahead = data.horizon or 3 / (1 - data.endless_gamma)
-    steps = max(round(min(len(data.steps) / logged, ahead, rows / _FEWEST_EPISODES)), 1)
-    return math.ceil(_rounded(rows / steps)), steps
+def _episodes(data: EvaluationData) -> int:
+    """Independent rows each count as one."""
+    if (episode := data.steps.episode) is None:
+        return int(np.count_nonzero(~data.timeline.follows))
+    return len(np.unique(episode))
 
 
 def _rounded(figure: float) -> float:

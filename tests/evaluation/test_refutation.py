@@ -8,7 +8,8 @@ from scipy import stats
 import mf_scale as mf
 from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.evaluation.refutation import Refutation
-from mf_scale.evaluation.saving import untried_saving
+from mf_scale.evaluation.results import Estimate
+from mf_scale.evaluation.saving import slow_harms
 from tests import needs
 from tests.dynamics.walks import chains_of, learned, runs
 
@@ -100,19 +101,27 @@ def test_random_actions_rule_out_a_slow_harm_once_there_are_enough():
     assert least_gain(10) < 0 < least_gain(100) < 10  # Never acting saves 10.
 
 
-def test_the_saving_is_that_beyond_the_sparing_stretches():
+def test_a_slow_harm_follows_the_saving_beyond_the_sparing_stretches():
     # Episodes take a costly action at every other step, or at every fourth.
     action = torch.cat([torch.arange(2000) % each == 0 for each in (2, 4)]).long()
     region, follows = torch.eye(2).double()[action], torch.arange(4000) % 2000 > 0
-    rewards = region.new_tensor([0, -2])
 
-    def saving(steps):
-        return untried_saving(
-            region, follows, rewards, region.new_tensor([20 - steps, steps]), 0.95
-        )
+    def harms(steps, gamma=0.95, gain=99):
+        rewards, counts = region.new_tensor([[0, -2], [20 - steps, steps]])
+        return slow_harms(region, follows, rewards, counts, gamma, gain).tolist()
 
-    assert saving(6) == 0
-    assert saving(1) == pytest.approx(2 * (5 - 1), abs=0.5)
+    assert harms(6) == harms(1, gamma=0) == [0, 0]
+    assert harms(1) == pytest.approx([0, 3 * 2 * (5 - 1)], abs=1.5)
+    assert harms(1, gain=2) == pytest.approx([0, 3 * 2], abs=0.01)
+
+
+def test_harms_cancel_in_a_difference_only_for_the_same_action():
+    ours, theirs = (
+        Estimate("", 0, np.zeros(9), {}, "", [], "", harms=np.array(each))
+        for each in ([5, 1], [2, 5])
+    )
+    gain = ours.against(theirs, 0)
+    assert (gain.policy.low, gain.policy.high, gain.low, gain.high) == (-6, 0, -3, 4)
 
 
 def test_a_saving_that_the_log_has_tried_is_confirmed():

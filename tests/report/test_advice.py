@@ -42,25 +42,28 @@ def test_a_settled_decision(gains, decision, words):
 
 
 @pytest.mark.parametrize(
-    ("found", "cause", "shortfall", "words"),
+    ("found", "cause", "harm", "words"),
     [
         (gain(2, 1, doubts=["far"]), "", 0, "15% of the actions replaced"),
         # (2 * 2.8 / 1.96) ** 2 is 8.2, so for a gain of 1 the log must grow by seven times its size.
-        (gain(1.5, 2), "", 0, "140 more episodes of 50 steps, as before"),
+        (gain(1.5, 2), "", 0, "140 more episodes of 50 steps, acting as before"),
         (gain(-1.5, 2), "", 0, "140 more episodes"),
         (gain(1, 2), NOISE, 0, "more agents"),
         (gain(1, 2), MODEL, 0, "loses no more than 3 in value"),
         (gain(1, 2), "", 2, "may head off a slow harm"),
     ],
 )
-def test_what_to_log(found, cause, shortfall, words):
-    errors = Estimate("", 0, np.zeros(9), {cause: np.ones(1)}, "", [], "", shortfall=shortfall)
+def test_what_to_log(found, cause, harm, words):
+    errors = Estimate("", 0, np.zeros(9), {cause: np.ones(1)}, "", [], "", harms=np.array([harm]))
     assert decide([found]) == "log more"
     assert words in advise_logging(found, errors, experiment(found))
 
 
 def test_new_episodes_are_no_longer_than_a_value_looks_ahead():
     assert experiment(gain(1.5, 2), gamma=0.7)[:2] == (700, 10)
+    # They are 90% of the rows, but the logging policy's value is a mean over the starts.
+    found = experiment(gain(1, 2), explored=0.04, gamma=0.7)
+    assert found.handicap == pytest.approx(0.15 * 8 * 900 / 920)
 
 
 def test_a_narrow_log_needs_random_actions_and_they_have_a_price():
