@@ -33,7 +33,7 @@ from mf_scale.runtime.devices import CPU
 MOST_GAMMA = 0.998  # Past this, the backups would take too long.
 _ROWS_PER_NEIGHBOUR, _NEAREST_STATES = 128, 8
 _MOST_OUTSIDE = 0.4
-_AFTER_AN_OPERATOR = 1.6  # Errors were so much larger than their estimates, on random problems.
+_WIDENING, _BIAS = 1.6, 0.125  # After an operator. Errors on random problems were so large.
 _MOST_COMPARED = 512
 
 
@@ -118,7 +118,9 @@ class ModelEvaluation:
         if policy.tables and self.has_runs:
             test, ahead = self._refutation, run.aheads[:, data.stages // 2, None]
             harms = test.harms(run.q[..., 0], ahead, self._counts(policy))
-            widening = _AFTER_AN_OPERATOR if test.may_be_confounded else 1.0
+            if test.may_be_confounded:  # More rows do not lessen that bias.
+                allowances[f"{MODEL}'s bias"] = np.array([_BIAS * test.departures(run)])
+                widening = _WIDENING
         return Terms(
             parts=data.units.scale * parts,
             allowances={name: data.units.scale * each for name, each in allowances.items()},

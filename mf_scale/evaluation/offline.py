@@ -143,7 +143,7 @@ class Methods:
             return found, _checked(modelled, check, "their errors after each action suggest")
         direct = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
         direct = direct._replace(
-            doubts=_few_transitions(name, terms) + _unsteady(name, policy, data)
+            doubts=_unsteady(name, policy, data) + _few_transitions(name, terms)
         )
         if model and model.can_follow(policy):
             modelled = _estimate(name, method, found := model.solve(policy), data)

@@ -14,6 +14,7 @@ from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.dynamics.planning.caution import Habits
 from mf_scale.dynamics.planning.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
+from mf_scale.evaluation.runs import Run
 from mf_scale.evaluation.saving import at_most, onward, slow_harms
 from mf_scale.ridge.algebra import residuals
 
@@ -71,6 +72,12 @@ class Refutation:
         # Random actions measure the start of such a harm, so more of them rule out more of it.
         missed = self.missed(values, counts)
         return at_most(harms, _STEEPENING * max(2 * np.linalg.norm(missed) - missed.sum(), 0))
+
+    def departures(self, run: Run) -> float:
+        """The sum of all that a policy seems to win or lose, by choosing otherwise than the operator."""
+        regions = self._log.design.regions
+        changes = run.chances - (self._habits.chances @ (regions / regions.sum(0)).T)[:, :, None]
+        return float((run.visits.relu() * (changes * run.q).sum(1).abs()).sum())
 
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
         """About a policy with these discounted steps in each region of actions."""

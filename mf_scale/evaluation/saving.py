@@ -15,8 +15,8 @@ from mf_scale.evaluation.data import EvaluationData
 from mf_scale.ridge.algebra import least_squares
 
 MOST_ROWS = 2**14
-_PAYBACK, _DELAY = 3.5, 3  # The harm that an action may head off over its cost, and how much later.
-_SPARING = 0.2  # A quantile of the log's stretches. The most sparing ones may have had no need.
+_PAYBACK, _DELAY = 4, 3  # The harm that an action may head off over its cost, and how much later.
+_SPARING = 0.1  # A quantile of the log's stretches. The most sparing ones may have had no need.
 _FADED = 0.01
 
 

@@ -1,5 +1,7 @@
 """Errors of fitted dynamics that the evaluation must notice, and of a sample that lacks an event."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -101,6 +103,17 @@ def test_random_actions_rule_out_a_slow_harm_once_there_are_enough():
     assert least_gain(10) < 0 < least_gain(100) < 10  # Never acting saves 10.
 
 
+def test_departures_count_whether_they_win_or_lose():
+    log = runs(0.05, keep=0.5)  # Its two actions are taken at random.
+    found = learned(log)
+    problem = AnchorProblem.of(found.log, found.model.dynamics, 0.9)
+    test, ones = Refutation(found, problem, ~chains_of(log).is_first, 0.9), problem.rewards**0
+    q = ones * ones.new_tensor([0, 2]) * (-1) ** torch.arange(len(ones))[:, None]
+    chances, visits = ones * ones.new_tensor([0, 1]), 10 * ones[:, :1] / len(ones)
+    run = SimpleNamespace(chances=chances[:, :, None], q=q[:, :, None], visits=visits)
+    assert test.departures(run) == pytest.approx(10 * 0.5 * 2, rel=0.1)
+
+
 def test_a_slow_harm_follows_the_saving_beyond_the_sparing_stretches():
     # Episodes take a costly action at every other step, or at every fourth.
     action = torch.cat([torch.arange(2000) % each == 0 for each in (2, 4)]).long()
@@ -111,8 +124,8 @@ def test_a_slow_harm_follows_the_saving_beyond_the_sparing_stretches():
         return slow_harms(region, follows, rewards, counts, gamma, gain).tolist()
 
     assert harms(6) == harms(1, gamma=0) == [0, 0]
-    assert harms(1) == pytest.approx([0, 3 * 2 * (5 - 1)], abs=1.5)
-    assert harms(1, gain=2) == pytest.approx([0, 3 * 2], abs=0.01)
+    assert harms(1) == pytest.approx([0, 4 * 0.95**3 * 2 * (5 - 1)], rel=0.1)
+    assert harms(1, gain=2) == pytest.approx([0, 4 * 0.95**3 * 2])
 
 
 def test_harms_cancel_in_a_difference_only_for_the_same_action():
