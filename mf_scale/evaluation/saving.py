@@ -17,7 +17,8 @@ from mf_scale.ridge.algebra import least_squares
 MOST_ROWS = 2**14
 _PAYBACK, _DELAY = 4, 3  # The harm that an action may head off over its cost, and how much later.
 _SPARING = 0.1  # A quantile of the log's stretches. The most sparing ones may have had no need.
-_FADED = 0.01
+_FADED, _NEXT_FEW = 0.01, 0.6
+_CLEARLY = 3.5  # In standard errors.
 
 
 def onward(table: Tensor, follows: Tensor, rate: float) -> Tensor:
@@ -55,14 +56,25 @@ def harms_without_dynamics(
     data: EvaluationData, balancing: Balancing, visits: np.ndarray
 ) -> np.ndarray:
     """For a policy with these weights on the rows, after an operator whose chances are unknown."""
-    order, follows = (each[:MOST_ROWS] for each in data.timeline[:2])
-    is_steered = data.steps.propensity is None and is_uneven(torch.from_numpy(balancing.shares[0]))
-    if follows.mean() < 0.5 or not is_steered:
+    order, regions = data.timeline.order[:MOST_ROWS], data.actions.in_region
+    region, follows, chances = map(
+        torch.from_numpy,
+        (regions[data.action[order]], data.timeline.follows[:MOST_ROWS], balancing.shares[0]),
+    )
+    if data.steps.propensity is not None or 2 * follows.sum() < len(follows):
         return np.zeros(1)
-    regions = data.actions.in_region
-    region = torch.from_numpy(regions[data.action[order]])
+    if not (is_uneven(chances) or _has_rhythm(region, follows)):
+        return np.zeros(1)
     causes = torch.column_stack([region, torch.from_numpy(balancing.of_states(order, 0))])
     rewards = least_squares(causes, torch.from_numpy(data.rewards[order]))[: regions.shape[1]]
     counts = torch.from_numpy(np.bincount(data.action, visits) @ regions).relu()
     gain = float((counts - counts.sum() * region.mean(0)) @ rewards)
-    return slow_harms(region, torch.from_numpy(follows), rewards, counts, data.endless_gamma, gain)
+    return slow_harms(region, follows, rewards, counts, data.endless_gamma, gain)
+
+
+def _has_rhythm(region: Tensor, follows: Tensor) -> bool:
+    """Whether actions predict the next ones. They then follow something, even if no column shows it."""
+    unusual = (region - region.mean(0)).T
+    later = torch.stack([onward(each, follows, _NEXT_FEW) - each for each in unusual])
+    products = unusual[:, None] * later
+    return bool((products.sum(2).abs() > _CLEARLY * products.norm(dim=2)).any())

@@ -1,5 +1,6 @@
 """Errors of fitted dynamics that the evaluation must notice, and of a sample that lacks an event."""
 
+from itertools import cycle
 from types import SimpleNamespace
 
 import numpy as np
@@ -91,6 +92,20 @@ def test_a_saving_that_the_log_never_tried_is_not_taken_for_granted(
     assert gain.low < 0
     assert gain.high - gain.value < (gain.value - gain.low) / 2
     assert gain.method == ("fitted dynamics" if has_dynamics else "fitted Q-evaluation")
+
+
+@pytest.mark.parametrize("takes_turns", [True, False])
+def test_without_dynamics_the_order_of_actions_betrays_an_operator(takes_turns, monkeypatch):
+    monkeypatch.setattr("mf_scale.evaluation.offline.MOST_GAMMA", 0)
+    rng, turn = np.random.default_rng(0), cycle([0, 1])
+
+    def operator(agents):
+        return (rng.random(len(agents)) < (0.8 * next(turn) + 0.1 if takes_turns else 0.5)) * 1
+
+    *columns, episodes = serviced(operator, 15, rng, wears=False)
+    log = mf.Transitions.from_trajectories(*columns, episodes=episodes)
+    gain = mf.evaluate(mf.Constant(0), log, gamma=0.95, baseline=mf.LOGGED)
+    assert (gain.low < 0) == takes_turns
 
 
 def test_random_actions_rule_out_a_slow_harm_once_there_are_enough():
