@@ -25,7 +25,7 @@ from bench.trial import Trial
 from mf_scale.evaluation.policies import as_policy
 from mf_scale.evaluation.results import Evaluation
 
-# Nothing may be tuned on the second range.
+# Nothing may be tuned on the second range. Seeds 1000 to 1199 and 2000 to 2199 have been.
 SEEDS = {"development": range(100), "report": range(3000, 3200)}
 _SOURCES = [*Path(mf.__file__).parent.rglob("*.py"), *Path(__file__).parent.rglob("*.py")]
 _MANY_RUNS, _MUCH_WORSE, _MUCH_BETTER, _TIE = 512, -0.2, 0.3, 0.1
