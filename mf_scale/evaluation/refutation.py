@@ -75,8 +75,7 @@ class Refutation:
 
     def departures(self, run: Run) -> float:
         """The sum of all that a policy seems to win or lose, by choosing otherwise than the operator."""
-        regions = self._log.design.regions
-        changes = run.chances - (self._habits.chances @ (regions / regions.sum(0)).T)[:, :, None]
+        changes = run.chances - self._habits.policy[:, :, None]
         return float((run.visits.relu() * (changes * run.q).sum(1).abs()).sum())
 
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:

@@ -39,6 +39,12 @@ class Habits:
         """(M, regions)."""
         return self.operator.chances(self.problem.anchors)
 
+    @property
+    def policy(self) -> Tensor:
+        """(M, A) with each region's chance spread evenly over its actions."""
+        regions = self.sample.design.regions
+        return self.chances @ (regions / regions.sum(0)).T
+
     def trust(self, q: Tensor, errors: Tensor) -> float:
         """How often the operator knows the best action, judged by (M, A, draws) `errors` in Q."""
         is_best = torch.stack([self.problem.greedy(q + each) for each in errors.unbind(2)]).mean(0)
@@ -107,12 +113,12 @@ class Habits:
 
     def _eased(self, rewards: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
         """Caution that the model holds to be worse than the operator is eased, until it is not."""
-        problem, regions = self.problem, self.sample.design.regions
+        problem = self.problem
 
         def worth(policy: Tensor) -> Tensor:
             return problem.totals(policy, problem.rewards[:, :, None], self._logged)
 
-        least = worth(self.chances @ (regions / regions.sum(0)).T)
+        least = worth(self.policy)
         if worth(problem.greedy(q)) >= least:
             return rewards, q
         share = 0.0
