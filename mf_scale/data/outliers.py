@@ -17,6 +17,7 @@ from mf_scale.errors import InputError
 from mf_scale.runtime import mapped
 from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.options import one_of
+from mf_scale.runtime.threads import in_parallel
 
 # Each of these is how many times as far from the median as the next value.
 _NOTABLE, _GLITCH, _REMOTE = 3, 10, 100
@@ -25,7 +26,7 @@ _FEWEST_UNUSUAL, _FEWEST_TO_DOUBT, _MOST_SHARE = 5, 25, 0.1
 _FAR = 8  # In the distance from the median that all but the square root of the rows stay within.
 _CODE = re.compile(r"-?9{3,}(\.9+)?")  # As files write a missing value.
 _PRICE = re.compile(r"[\d.]*9")
-_BLOCK = 2**20
+_BLOCK, _BLOCKS_AT_ONCE = 2**20, 8
 
 
 class Far(NamedTuple):
@@ -66,11 +67,15 @@ def keeps_outliers(option: Any) -> bool:
 
 def refuse_far_values(table: Any, noun: str, locate: Callable[[int, int], str]) -> None:
     """`table` is (n, c), and may be mapped. `locate` names a row and a column."""
-    for first, block, chance in _blocks(table):
-        for column, values in enumerate(block.T):
+    blocks, chance = _blocks(table)
+
+    def screen(rows: slice) -> None:
+        for column, values in enumerate(_read(table, rows).T):
             clear = (g for g in _gaps(values) if g.is_clear(_GLITCH * len(g.rows), chance))
             if far := _coded(values) or next((Far.of(values, gap.rows) for gap in clear), None):
-                raise far.refusal(locate(first + far.worst, column), noun)
+                raise far.refusal(locate(rows.start + far.worst, column), noun)
+
+    in_parallel(screen, blocks, _BLOCKS_AT_ONCE)
 
 
 def refuse_far_weights(weights: np.ndarray, locate: Callable[[int], str]) -> None:
@@ -84,13 +89,14 @@ def refuse_far_weights(weights: np.ndarray, locate: Callable[[int], str]) -> Non
 
 def far_rewards(rewards: Any, terminal: np.ndarray | None = None) -> Far | None:
     """Clear glitches, or else the first doubt. `rewards` may be mapped."""
-    doubt = None
-    for first, block, chance in _blocks(rewards):
-        ends = np.zeros(len(block), bool) if terminal is None else terminal[first:][: len(block)]
+    doubt, (blocks, chance) = None, _blocks(rewards)
+    for rows in blocks:
+        block = _read(rewards, rows)
+        ends = np.zeros(len(block), bool) if terminal is None else terminal[rows]
         for far in _far_rewards(block, ends, chance):
             if far.is_clear:
-                return far._replace(worst=first + far.worst)
-            doubt = doubt or far._replace(worst=first + far.worst)
+                return far._replace(worst=rows.start + far.worst)
+            doubt = doubt or far._replace(worst=rows.start + far.worst)
     return doubt
 
 
@@ -204,10 +210,12 @@ def _far_rewards(rewards: np.ndarray, ends: np.ndarray, chance: float) -> Iterat
             yield far._replace(worst=int(rows[far.worst]))
 
 
-def _blocks(table: Any) -> Iterator[tuple[int, np.ndarray, float]]:
-    """Even blocks in float64, with their first rows and each one's share of the chance."""
+def _blocks(table: Any) -> tuple[list[slice], float]:
+    """Even blocks of rows, and the share of the chance that each column of one gets."""
     columns = math.prod(table.shape[1:])
     count = math.ceil(len(table) / max(_BLOCK // columns, 2**12))
-    for rows in spans(len(table), math.ceil(len(table) / count)):
-        block = to_numpy(mapped.read(table, rows)).astype(np.float64, copy=False)
-        yield rows.start, block, _CHANCE / (count * columns)
+    return list(spans(len(table), math.ceil(len(table) / count))), _CHANCE / (count * columns)
+
+
+def _read(table: Any, rows: slice) -> np.ndarray:
+    return to_numpy(mapped.read(table, rows)).astype(np.float64, copy=False)

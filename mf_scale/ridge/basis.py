@@ -13,7 +13,6 @@ from mf_scale.ridge.operator import KernelOperator
 from mf_scale.ridge.pairs import AnyPairs, Columns, PairKernel, Pairs
 from mf_scale.ridge.pivoting import pivoted_cholesky
 from mf_scale.runtime.blocks import spans, tile_rows
-from mf_scale.runtime.sampling import pick_evenly
 from mf_scale.runtime.shrinking import Blocks
 from mf_scale.storage import Tree
 
@@ -72,9 +71,9 @@ class Basis:
             # Noise adds a variance of about the ridge per centre, so a smaller error is not noticed.
             return _MISSED_OVER_NOISE * ridge * chosen * count if chosen >= centres.least else 0.0
 
-        # The classes give candidates in turn, so that a rare one is covered.
-        picked = pick_evenly(pairs.classes.numpy(force=True), count, seed)
-        candidates = torch.as_tensor(picked, device=pairs.classes.device)
+        candidates = torch.as_tensor(
+            kernel.pick_evenly(pairs, count, seed), device=pairs.classes.device
+        )
         operator = KernelOperator(kernel, pairs.take(candidates), BACKENDS["torch"], torch.float64)
         _, pivots, missed = pivoted_cholesky(operator, min(centres.most, count), enough, seed)
         rows = candidates[pivots if len(pivots) else slice(1)]

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mf_scale.backends.products.products_torch import torch_product
 from mf_scale.kernels.base import Kernel
 from mf_scale.kernels.stationary import Radial
+from mf_scale.runtime.sampling import pick_evenly, pick_rows
 
 
 class Pairs(NamedTuple):
@@ -105,6 +107,12 @@ class PairKernel:
             pairs.points.new_full(is_same.shape, different).masked_fill_(is_same, same)
             for same, different in self.couplings
         ]
+
+    def pick_evenly(self, pairs: AnyPairs, most: int, seed: int) -> np.ndarray:
+        """The numbers of some pairs. The classes give them in turn, so that a rare one is covered."""
+        if self.classes == 1:  # The same rows, without reading every row's class.
+            return pick_rows(len(pairs.classes), most, seed)
+        return pick_evenly(pairs.classes.numpy(force=True), most, seed)
 
     def matrix(self, left: Pairs, right: Pairs) -> Tensor:
         return Columns(self, right)(left)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mf_scale.runtime.blocks import spans
 
-_BLOCK = 2**15
+_BLOCK, _STRIDE = 2**15, 0x9E3779B97F4A7C15
 
 
 def mix(bits: np.ndarray) -> np.ndarray:
@@ -49,16 +49,16 @@ def _lowest(classes: np.ndarray, counts: np.ndarray, least: int, seed: int) -> n
     salt = mix(np.array([seed], dtype=np.uint64) + 1)
     # A class has fewer than `least` under its limit only by a chance of nine deviations.
     limits = 2.0**64 * (least + 9 * least**0.5 + 40) / counts.clip(1)
-
-    def hashes(rows: np.ndarray) -> np.ndarray:
-        return mix(rows.view(np.uint64) * 0x9E3779B97F4A7C15 + salt)
+    highest = min(int(limits[counts > 0].max(initial=0)), 2**64 - 1)
+    steps = np.arange(min(_BLOCK, len(classes)), dtype=np.uint64) * _STRIDE + salt
 
     def low(span: slice) -> np.ndarray:
-        rows = np.arange(span.start, span.stop)
-        return rows[hashes(rows) <= limits[classes[span]]]
+        hashes = mix(steps[: span.stop - span.start] + span.start * _STRIDE % 2**64)
+        near = np.flatnonzero(hashes <= highest)
+        return span.start + near[hashes[near] <= limits[classes[span][near]]]
 
     rows = np.concatenate([np.arange(0), *map(low, spans(len(classes), _BLOCK))])
-    return rows[hashes(rows).argsort()]
+    return rows[mix(rows.view(np.uint64) * _STRIDE + salt).argsort()]
 
 
 def distinct(*numbers: np.ndarray) -> np.ndarray:

@@ -23,13 +23,12 @@ from mf_scale.ridge.solvers.krylov import Krylov
 from mf_scale.ridge.solvers.passes import Passes
 from mf_scale.ridge.solvers.recycling import RecycledSubspace
 from mf_scale.ridge.uncertainty import MOST_CENTRES, Uncertainty
-from mf_scale.runtime.blocks import spans
 from mf_scale.runtime.memory import large_empty
-from mf_scale.runtime.sampling import pick_evenly
 from mf_scale.runtime.shrinking import if_it_fits
 from mf_scale.storage import Tree
 
-_SAMPLE_PER_CENTRE, _LEAST_SAMPLE = 16, 2**15  # Rows that an estimated factor is computed from.
+# The rows that an estimated factor is computed from. That share costs about one pass, and saves more.
+_SAMPLE_PER_CENTRE, _LEAST_SAMPLE, _ONE_IN = 16, 2**15, 128
 _NEGLIGIBLE, _BLOCK = 0.01, 2**22
 
 
@@ -154,19 +153,16 @@ class IterativeNystrom(Nystrom):
 
     def _gram(self, dtype: torch.dtype | None) -> Tensor:
         system, device = self.system, self.basis.rows.device
-        classes = system.operator.source.classes.numpy(force=True)
+        source, kernel = system.operator.source, self.basis.kernel
         centres = self.basis.rows.numpy(force=True)
-        most = max(_SAMPLE_PER_CENTRE * len(centres), _LEAST_SAMPLE)
+        most = max(_SAMPLE_PER_CENTRE * len(centres), _LEAST_SAMPLE, system.count // _ONE_IN)
         # Pivoting favours outliers, so centres get weight 1. Other sampled rows are weighted up to
         # their class's size.
-        others = np.setdiff1d(pick_evenly(classes, most, system.seed), centres)
-        count = partial(np.bincount, minlength=self.basis.kernel.classes)
-        rest = sum(count(classes[span]) for span in spans(len(classes), _BLOCK)) - count(
-            classes[centres]
-        )
-        weights = np.r_[
-            np.ones(len(centres)), (rest / count(classes[others]).clip(1))[classes[others]]
-        ]
+        others = np.setdiff1d(kernel.pick_evenly(source, most, system.seed), centres)
+        count, classes = partial(torch.bincount, minlength=kernel.classes), source.classes[others]
+        rest = sum(map(count, source.classes.split(_BLOCK))) - count(self.support.classes)
+        shares = (rest.double() / count(classes).clamp_min(1))[classes]
+        weights = np.r_[np.ones(len(centres)), shares.numpy(force=True)]
         rows = np.r_[centres, others] - system.partition.own.start
         is_own = (rows >= 0) & (rows < len(system.operator))
         rows, weights = rows[is_own], weights[is_own]
