@@ -77,9 +77,6 @@ class Fading:
     def bonuses(self, beliefs):
         return 0.0
 
-    def to(self, device):
-        return replace(self, pushes=self.pushes.to(device))
-
 
 def with_memory(model):
     """A copy of the model with a made-up memory, for logs that are too small to teach one."""
@@ -88,5 +85,7 @@ def with_memory(model):
     shape = len(policy.labels) + 1, function.spec.view.width
     pushes = 0.3 * torch.randn(shape, generator=generator, dtype=torch.float64)
     uncertainty = policy.uncertainty or function.pessimism.uncertainty
-    model.fitted_ = replace(policy, memory=Memory(Fading(pushes, 0.5), function, uncertainty))
+    model.fitted_ = replace(
+        policy, memory=Memory(Fading(pushes.to(function.points), 0.5), function, uncertainty)
+    )
     return model

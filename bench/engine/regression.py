@@ -67,8 +67,10 @@ def _falkon(steps, x, y, lengthscale, centres, ridge, device):
     options = falkon.FalkonOptions(**on_cpu if device == "cpu" else {})
     kernel = falkon.kernels.GaussianKernel(lengthscale, options)
     model = falkon.Falkon(kernel, ridge, centres, maxiter=steps, seed=0, options=options)
-    fit = partial(model.fit, *map(torch.from_numpy, (x, y[:, None])))
-    return fit, lambda new: model.predict(torch.from_numpy(new))
+    x, y = map(torch.from_numpy, (x, y[:, None]))
+    if device != "cpu":
+        model.fit(x[: 2**17], y[: 2**17])  # KeOps compiles.
+    return partial(model.fit, x, y), lambda new: model.predict(torch.from_numpy(new))
 
 
 def _eigenpro(x, y, lengthscale, centres, _ridge, device):

@@ -10,7 +10,7 @@ import torch
 
 import mf_scale as mf
 from bench.common import best_times, print_row
-from bench.engine.regression import LIBRARIES, one_large_fit
+from bench.engine.regression import LIBRARIES, rms, smooth
 from mf_scale.backends.products.choose import BACKENDS, Shape, product_fault
 from mf_scale.backends.products.products_torch import TiledProduct, _with_norms
 from mf_scale.backends.setup.checks import Unavailable
@@ -20,6 +20,7 @@ from mf_scale.backends.sums.choose import name_sums
 from mf_scale.envs.crowds import Charging
 from mf_scale.kernels.base import KERNELS
 from mf_scale.runtime.blocks import spans
+from mf_scale.runtime.threads import in_parallel
 
 FEATURES = 512
 
@@ -242,12 +243,18 @@ def cg(device):
 
 def regression(device):
     """`KernelRidge` from the host's memory, beside Falkon if that is installed."""
-    header("Rows", "Library", "Seconds", "Error")
-    for rows in sized(device, (10**6, 10**8), (200,)):
-        for name in (each for each in LIBRARIES if each == "mf_scale" or "10 steps" in each):
-            centres = sized(device, 2000, 20)
-            seconds, _, error = one_large_fit(name, rows, 10, centres, 1e-7, device.type)
-            print_row([f"{rows:,}", name, f"{seconds:.1f}", f"{error:.4f}"])
+    header("Rows", "Library", "Seconds", "x mf_scale", "Error")
+    part, centres = sized(device, (10**6, 2000), (200, 20))
+    parts = in_parallel(lambda seed: smooth(part, 10, seed)[:2], range(3, sized(device, 103, 4)))
+    x, y = map(np.concatenate, zip(*parts, strict=True))
+    new, _, clean = smooth(10_000, 10, 2)
+    for rows in sorted({part, len(x)}):
+        seconds = {}
+        for name in (each for each in LIBRARIES if each != "EigenPro"):
+            fit, predict = LIBRARIES[name](x[:rows], y[:rows], 10**0.5, centres, 1e-7, device.type)
+            seconds |= timed(device, {name: fit}, 1)
+            cells = f"{seconds[name]:.2g}", *ratios(seconds, "mf_scale", [name])
+            print_row([f"{rows:,}", name, *cells, f"{rms(np.ravel(predict(new)) - clean):.4f}"])
 
 
 def estimators(device):

@@ -229,9 +229,7 @@ class KernelRidge(MultiOutputMixin, Regressor, RidgeModel):
         )
 
         fitted = ridge.solver.support.points, fit.coefficients, fit.intercepts
-        function = RowFunction(
-            regression.kernel, scaling, *fitted, ridge.backend_for_predictions, fit.patches
-        )
+        function = RowFunction(regression.kernel, scaling, *fitted, fit.patches)
         self._keep(FittedRows(function, fit.bars, targets.is_flat, given.names, given.schema))
         # Some gpytorch kernels draw their parameters at first use, so the copy that was used is kept.
         used = kernel.module if isinstance(kernel, General) else self.kernel

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products.choose import checked
+from mf_scale.backends.products.choose import for_predictions
 from mf_scale.coverage.pessimism import Pessimism
 from mf_scale.data.names import UNNAMED, ColumnNames
 from mf_scale.data.populations import Populations
@@ -47,7 +47,7 @@ class Stages:
         return cls(stacked, *like.new_tensor(figures).T.contiguous())
 
 
-@stored(without=("backend",))
+@stored()
 @dataclass(frozen=True, eq=False)
 class KernelFunction:
     """f(p, a) = intercept + sum_i coefficients_i K((p, a), (points_i, actions_i)) - penalty(p, a).
@@ -67,7 +67,6 @@ class KernelFunction:
     pessimism: Pessimism | None
     schema: Schema | None
     names: ColumnNames = UNNAMED
-    backend: str = "torch"
     stages: Stages | None = None
 
     @classmethod
@@ -91,12 +90,11 @@ class KernelFunction:
             pessimism=None,
             schema=summaries.schema,
             names=summaries.names,
-            backend=ridge.backend_for_predictions,
         )
 
     def to(self, device: torch.device) -> "KernelFunction":
         """The feature map goes to each batch's own device."""
-        return replace(moved_to(self, device), feature_map=self.feature_map, backend="torch")
+        return replace(moved_to(self, device), feature_map=self.feature_map)
 
     def __call__(
         self,
@@ -165,7 +163,7 @@ class KernelFunction:
     def _evaluator(self) -> Evaluator:
         support = Pairs(self.points, self.actions)
         spec = self.spec if self.coefficients.shape[1] == 1 else self.spec.by_column
-        return Evaluator(spec.kernel, support, checked(self.backend), torch.float64)
+        return Evaluator(spec.kernel, support, for_predictions, torch.float64)
 
     def _context(self, populations: Populations) -> Tensor:
         context = self.coefficients.new_empty(len(populations), 0)

@@ -1,12 +1,12 @@
 """A fitted function of plain rows of numbers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from mf_scale.backends.products.choose import checked
+from mf_scale.backends.products.choose import for_predictions
 from mf_scale.data.arrays import Array, to_floats
 from mf_scale.data.outliers import reined
 from mf_scale.embedding.agent_sample import column_scales
@@ -62,7 +62,7 @@ class Scaling:
         return points if is_near else reined(points, self.reach)
 
 
-@stored(without=("kernel", "backend"))
+@stored(without=("kernel",))
 @dataclass(frozen=True, eq=False)
 class RowFunction:
     """f(x) = intercept + sum_i coefficients_i K(scaling(x), points_i), with a column for each target.
@@ -75,11 +75,10 @@ class RowFunction:
     points: Tensor
     coefficients: Tensor
     intercept: Tensor
-    backend: str = "torch"
     patches: Patches | None = None
 
     def to(self, device: torch.device) -> "RowFunction":
-        return replace(moved_to(self, device), backend="torch")
+        return moved_to(self, device)
 
     def mean_at(self, points: Tensor) -> Tensor:
         return self.intercept + self._evaluator.from_coupled(
@@ -97,4 +96,4 @@ class RowFunction:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        return Evaluator(self.kernel, Pairs.of(self.points), checked(self.backend), torch.float64)
+        return Evaluator(self.kernel, Pairs.of(self.points), for_predictions, torch.float64)

@@ -25,7 +25,7 @@ from mf_scale.runtime.devices import CPU, float32_products_are_safe
 from mf_scale.runtime.mapped import require_disk
 from mf_scale.runtime.memory import Budget
 
-# With more rows, "auto" chooses Nystrom. On a GPU, its products are then the smaller ones.
+# With more rows, "auto" chooses Nystrom.
 _EXACT_ON_CPU, _EXACT_ON_GPU = 4_000, 2**14
 _DIRECT_AT_MOST = 40_000
 _CENTRES_ON_CPU, _CENTRES_ON_GPU = Centres(512, 2048), Centres(1024, 4096)
@@ -181,11 +181,11 @@ def plan_solver(options: SolverOptions, size: Size, ranks: int = 1) -> SolverPla
     method, backend, dtype, rows = options.method, options.backend, options.dtype, size.rows
     on_cpu = options.budget.device.type == "cpu"
     if method is None:
-        method = Method.DIRECT if on_cpu and backend == "auto" else Method.CG
+        method = Method.DIRECT if backend == "auto" else Method.CG
         if options.centres or rows > (_EXACT_ON_CPU if on_cpu else _EXACT_ON_GPU):
             method = Method.NYSTROM
     if method is Method.DIRECT and backend == "auto":
-        backend = "torch"  # It takes too few lazy products to repay compiling KeOps.
+        backend = "torch"  # It takes too few lazy products to repay compiling a kernel.
     require_backend(backend, options.budget.device)
     if method is Method.DIRECT and rows > _DIRECT_AT_MOST:
         raise InputError(

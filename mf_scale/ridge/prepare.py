@@ -91,11 +91,6 @@ class PreparedRidge:
             self._failures.append(solution.residual)
         return solution
 
-    @property
-    def backend_for_predictions(self) -> str:
-        """On a CPU, torch is faster in float64 whatever the fit was told to use."""
-        return self.backend if self.plan.budget.device.type == "cuda" else "torch"
-
     def at_queries(self, fit: RidgeFit) -> Tensor:
         """(m, classes) values. Each fit must come here once and in order, so it can be recycled."""
         if (mix := fit.solution.mix) is not None:

@@ -1,6 +1,7 @@
 """The GPU path: on a GPU where there is one, and otherwise on the stand-in."""
 
 import json
+import os
 import warnings
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -30,6 +31,7 @@ from mf_scale.runtime.transfers import send
 from tests import alarms, oracle, samples
 from tests.dynamics import walks
 from tests.fake_gpu import CUDA, FakeGpu
+from tests.parallel.ranks import free_port
 from tests.precision import only_float64_products
 from tests.shards import shorten_long_logs
 
@@ -105,7 +107,7 @@ def assert_same_q(model, other):
 def test_fitted_dynamics_give_the_cpus_answer():
     batch = mf.embed(mf.Transitions(**samples.log(300)), features=16, device="cpu")
     model, other = (mf.MFFQI(0.5, device=each).fit(batch) for each in ("cuda", "cpu"))
-    assert (model.settings_["view"], model.summary()["engine"]["backend"]) == ("latent", "keops")
+    assert (model.settings_["view"], model.summary()["engine"]["solver"]) == ("latent", "direct")
     assert_same_q(model, other)
     assert_array_equal(model.decide(PROBES).action, other.predict(PROBES))
 
@@ -133,13 +135,13 @@ def test_the_pass_over_a_long_logs_states_runs_on_the_gpu(hidden):
 @pytest.mark.parametrize(
     ("options", "ran"),
     [
-        ({}, ("cg", "keops", "float32")),
-        ({"centers": 60}, ("nystrom", "keops", "float64")),
-        ({"backend": "triton"}, ("cg", "triton", "float32")),
-        ({"backend": "triton", "centers": 60}, ("nystrom", "triton", "float64")),
+        ({}, ("direct", "torch", "float64")),
+        ({"solver": "cg"}, ("cg", "triton", "float32")),
+        ({"centers": 60}, ("nystrom", "triton", "float64")),
+        ({"backend": "keops"}, ("cg", "keops", "float32")),
+        ({"backend": "keops", "centers": 60}, ("nystrom", "keops", "float64")),
         ({"backend": "torch"}, ("cg", "torch", "float64")),
         ({"backend": "torch", "centers": 60, "iterations": 30}, ("nystrom", "torch", "float64")),
-        ({"solver": "direct"}, ("direct", "torch", "float64")),
     ],
 )
 def test_every_engine_gives_the_cpus_answer(options, ran):
@@ -235,12 +237,52 @@ def test_the_regression_is_scored_on_tensors_of_the_gpu():
     assert model.score(states, y) == pytest.approx(1 - np.mean(errors**2) / LOG["rewards"].var())
 
 
-def test_the_command_predicts_on_the_device_that_is_named(tmp_path, capsys, waits):
-    (model := fit("cpu")).save(tmp_path / "policy.mf")
-    np.save(tmp_path / "probes.npy", PROBES)
-    command = ["predict", str(tmp_path / "policy.mf"), str(tmp_path / "probes.npy"), "--device"]
-    assert waits(lambda: main([*command, "cpu"])) == 0 < waits(lambda: main([*command, "cuda"]))
-    assert capsys.readouterr().out.split() == [*map(str, model.predict(PROBES))] * 2
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_command_predicts_on_the_device_that_is_named(tmp_path, capsys, device):
+    (model := fit("cpu")).save(policy := tmp_path / "policy.mf")
+    np.save(probes := tmp_path / "probes.npy", PROBES)
+    with patch.object(features_triton, "launch", wraps=features_triton.launch) as launch:
+        main(["predict", str(policy), str(probes), "--device", device])
+    assert launch.called == (device == "cuda")
+    assert capsys.readouterr().out.split() == [*map(str, model.predict(PROBES))]
+
+
+def test_only_large_predictions_are_compiled_and_loading_changes_none(tmp_path, monkeypatch):
+    (model := fit(backend="keops")).save(tmp_path / "policy.mf")
+    monkeypatch.setattr(products, "_WORTH_COMPILING", 60 * len(PROBES))
+    for probes in (PROBES[1:], PROBES):
+        with patch.object(products_triton, "launch", wraps=products_triton.launch) as launch:
+            found = mf.load(tmp_path / "policy.mf").q_values(probes)
+        assert launch.called == (probes is PROBES)
+        assert_array_equal(found, model.q_values(probes))
+    assert_same_q(model, fit("cpu"))
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="the stand-in does not reach other processes")
+@pytest.mark.parametrize(("library", "ranks"), [("nccl", 1), ("gloo", 2)])
+def test_ranks_on_a_gpu_give_the_cpus_answer(tmp_path, library, ranks):
+    """NCCL needs a GPU for each rank, while gloo lets two share one."""
+    (script := tmp_path / "job.py").write_text(f"""
+import sys, torch, mf_scale as mf
+sys.path.insert(0, ".")
+from tests import samples
+torch.cuda.set_device(0)
+torch.distributed.init_process_group({library!r})
+data, probes = mf.Transitions(**samples.log(600)), samples.gaussians(5, 20)
+for options in {{}}, {{"backup": "log", "solver": "cg"}}, {{"backup": "log", "centers": 64}}:
+    model = mf.MFFQI(0.5, features=32, device="cuda", **options).fit(data)
+    assert model.summary()["job"]["ranks"] == {ranks}
+    with mf.alone():
+        expected = mf.MFFQI(0.5, features=32, device="cpu", **options).fit(data).q_values(probes)
+    assert abs(model.q_values(probes) - expected).max() < 0.01 * expected.std(), options
+torch.distributed.destroy_process_group()
+""")
+    launcher = "-m", "torch.distributed.run", "--master-addr=127.0.0.1"
+    done = samples.run_python(
+        *(*launcher, f"--master-port={free_port()}", f"--nproc-per-node={ranks}", script),
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+    )
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("options", [{"solver": "direct"}, {"backup": "log", "centers": 48}])
@@ -330,7 +372,7 @@ def test_a_checkpoint_is_kept_and_resumed(tmp_path, monkeypatch):
 
 
 def test_float32_gives_way_quietly_unless_it_was_named():
-    hard = {"ridge": 1e-6, "tol": 1e-5, "q_bounds": (-9, 9), "iterations": 2}
+    hard = {"solver": "cg", "ridge": 1e-6, "tol": 1e-5, "q_bounds": (-9, 9), "iterations": 2}
     assert fit(**hard).summary()["engine"]["switched_to_float64"]
     with pytest.warns(mf.FallbackWarning, match="float64"):
         fit(**hard, dtype="float32")
@@ -452,11 +494,10 @@ def test_a_faulty_embedding_kernel_falls_back(monkeypatch, launch, reason):
 @pytest.mark.parametrize(("launch", "reason"), FAULTS)
 def test_a_faulty_product_kernel_falls_back_unless_it_was_named(monkeypatch, launch, reason):
     monkeypatch.setattr(products_triton, "launch", launch)
-    wide = {"features": 128, "rank": None}
-    with pytest.warns(mf.FallbackWarning, match=f"fell back to torch.*{reason}"):
-        model = fit(**wide)
-    assert model.summary()["engine"]["backend"] == "torch"
-    assert_same_q(model, fit("cpu", **wide))
+    with pytest.warns(mf.FallbackWarning, match=f"fell back to KeOps.*{reason}"):
+        model = fit(solver="cg")
+    assert model.summary()["engine"]["backend"] == "keops"
+    assert_same_q(model, fit("cpu"))
     with pytest.raises(mf.InputError, match=f"backend='triton' cannot run.*{reason}"):
         fit(backend="triton")
 
@@ -472,20 +513,20 @@ def test_a_shape_that_comes_up_later_is_checked_too(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "width", "device", "failing", "expected"),
+    ("name", "device", "failing", "expected"),
     [
-        ("matern32", 100, "cuda", None, "keops"),
-        ("rbf", 101, "cuda", None, "triton"),
-        ("rbf", 8, "cuda", "keops", "triton"),
-        ("linear", 8, "cuda", None, "torch"),
-        ("matern32", 8, "cpu", None, "torch"),
+        ("matern32", "cuda", (), "triton"),
+        ("rbf", "cuda", ("triton",), "keops"),
+        ("rbf", "cuda", ("triton", "keops"), "torch"),
+        ("linear", "cuda", (), "torch"),
+        ("matern32", "cpu", (), "torch"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::mf_scale.FallbackWarning")
-def test_what_auto_takes(monkeypatch, name, width, device, failing, expected):
+def test_what_auto_takes(monkeypatch, name, device, failing, expected):
     with monkeypatch.context() as patch:
-        patch.setattr(products, "product_fault", lambda backend, _: "no" * (backend == failing))
-        shape = Shape(KERNELS[name](), width, 4, torch.float32, torch.device(device))
+        patch.setattr(products, "product_fault", lambda backend, _: "no" * (backend in failing))
+        shape = Shape(KERNELS[name](), 8, 4, torch.float32, torch.device(device))
         assert choose_backend("auto", shape) == expected
 
 

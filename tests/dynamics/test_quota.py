@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import mf_scale as mf
 from mf_scale.dynamics.learning.clues import Clues
+from mf_scale.runtime.devices import CPU
 from tests import alarms, needs
 from tests.dynamics.walks import chains_of, runs
 
@@ -53,7 +54,7 @@ def test_a_value_that_leaves_out_the_quota_is_not_trusted(model):
 
 
 def test_a_debt_pays_out_the_share_that_is_owed(model):
-    quota = model.fitted_.memory.filter.quota
+    quota = model.fitted_.memory.to(CPU).filter.quota
     states = torch.zeros(1, model.fitted_.memory.filter.columns).double()
     debts, taken = states.new_zeros(1, 2), [torch.tensor([-1])]
     for _ in range(200):

@@ -191,7 +191,7 @@ def test_scales_resist_outliers_flags_and_constants():
 def test_noise_statistics_match_the_scatter_of_repeated_samples():
     states = np.random.default_rng(0).normal(size=(2000, 25, 2))
     vectors = mf.embed(
-        mf.Transitions(states, [0] * 2000, [0] * 2000, states), features=16
+        mf.Transitions(states, [0] * 2000, [0] * 2000, states), features=16, device="cpu"
     )._summaries
     factor, scatter = vectors.noise.factor, vectors.embeddings[:2000, 0].T.cov()
     assert_allclose(factor.T @ factor, scatter, atol=0.1 * scatter.max())
@@ -205,7 +205,7 @@ def test_moments_are_those_of_the_squashed_columns():
     centre, scales = vectors.moment_map.centre.numpy(), vectors.moment_map.scales.numpy()
     squashed = [oracle.squash((agents - centre) / scales) for agents in populations]
     expected = [np.r_[u.mean(axis=0), np.sqrt(u.var(axis=0) + 1e-3)] for u in squashed]
-    assert_allclose(means_and_spreads(vectors.moments.double()), expected * 2, atol=1e-5)
+    assert_allclose(means_and_spreads(vectors.moments.double().cpu()), expected * 2, atol=1e-5)
 
 
 def test_in_a_pipeline():

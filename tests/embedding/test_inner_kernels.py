@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import mf_scale as mf
@@ -78,7 +79,8 @@ def test_a_huge_query_is_refused_the_exact_kernel():
 def test_the_deep_sets_form_is_linear_in_two_levels_of_gated_features(solver):
     model = mf.MFFQI(variant="deep_sets", features=32, rank=5, solver=solver, tol=1e-7, **STEPS)
     model.fit(DATA)
-    inner, projection = model.fitted_.function.feature_map, model.fitted_.function.spec.view
+    function = model.fitted_.function.to(torch.device("cpu"))
+    inner, projection = function.feature_map, function.spec.view
     fixed = inner.mixing.flatten(0, 1).numpy() @ projection.basis[:10, :5].numpy()
 
     def gated(x, gates):

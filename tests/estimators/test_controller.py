@@ -1,6 +1,7 @@
 """Acting step by step, against the filter and Q applied by hand."""
 
 import warnings
+from copy import copy
 
 import numpy as np
 import pandas as pd
@@ -115,8 +116,8 @@ def test_bad_input_changes_nothing(remembering):
 
 
 def test_it_is_saved_between_steps(of_table, tmp_path):
-    running, path = of_table.controller(), tmp_path / "controller.mf"
-    running.save(path)
+    running = copy(of_table).set_params(device="auto").controller()  # Where a loaded one runs.
+    running.save(path := tmp_path / "controller.mf")
     for _, rows in FRAME[FRAME.t < 3].groupby("t"):
         loaded = mf.load(path)
         np.testing.assert_equal(vars(loaded.decide(rows)), vars(running.decide(rows)))

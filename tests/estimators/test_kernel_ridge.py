@@ -122,7 +122,9 @@ def test_it_agrees_with_gpytorchs_exact_process(name, options):
     mean, std = model.predict(NEW, return_std=True)
     assert_allclose(mean, expected.mean, atol=1e-6, rtol=0)
     assert_allclose(std, expected.stddev, atol=1e-6, rtol=0)
-    assert model.summary()["engine"]["backend"] == options.get("backend", "torch")
+    engine = model.summary()["engine"]
+    is_lazy = engine["device"] != "cpu" and engine["solver"] != "direct"
+    assert engine["backend"] == options.get("backend", "keops" if is_lazy else "torch")
 
 
 def test_a_sparse_matrix_gives_the_dense_result():

@@ -77,7 +77,7 @@ def test_a_pruned_model_is_repeated_saved_and_decides_as_it_predicts(whole, batc
     assert model.settings_["view"] == ("pruned" if options else "latent")
     assert_same(mf.MFFQI(**model.settings_).fit(batch), model, 1e-6)
     model.save(tmp_path / "model.mf")
-    assert_same(loaded := mf.load(tmp_path / "model.mf"), model, 1e-9)
+    assert_same(loaded := mf.load(tmp_path / "model.mf").set_params(device="cpu"), model, 1e-9)
     gaps = np.diff(np.sort(model.q_values(PROBES)))[:, -1]
     assert_allclose(loaded.decide(PROBES).margin, gaps, atol=1e-3)
 

@@ -14,7 +14,7 @@ from mf_scale.runtime.memory import Budget
     [
         ("cpu", 4000, "direct"),
         ("cpu", 4001, "nystrom"),
-        ("cuda", 16_384, "cg"),
+        ("cuda", 16_384, "direct"),
         ("cuda", 16_385, "nystrom"),
     ],
 )

@@ -37,7 +37,7 @@ def least_budget(model, data):
 def test_the_least_budget_gives_the_same_answer(probes, monkeypatch, options, rounds):
     monkeypatch.setattr(plan, "_FLOAT32_FROM", 0)
     data = mf.Transitions(**samples.log(8000))
-    model = mf.MFFQI(0.5, centers=300, **samples.FIXED | options)
+    model = mf.MFFQI(0.5, centers=300, device="cpu", **samples.FIXED | options)
     expected, ample = model.fit(data).q_values(probes), model.summary()
     model.set_params(memory=least_budget(model, data)).fit(data)
     tight = model.summary()
@@ -107,14 +107,14 @@ def status(name):
 def log(columns):
     x = np.random.default_rng(0).standard_normal((40, 20, columns))
     return mf.Transitions(x, np.arange(40) % 2, x[:, :, 0].mean(1), x)
-mf.MFFQI(0.5).fit(log(2))
+mf.MFFQI(0.5, device="cpu").fit(log(2))
 before = status("VmRSS")
 for data, features in (log(200), 512), (log(2), 2**17):
     try:
-        mf.MFFQI(0.5, features=features, memory="64MiB").fit(data)
+        mf.MFFQI(0.5, features=features, memory="64MiB", device="cpu").fit(data)
     except mf.InputError as refusal:
         least = re.search(r"needs (.*?) MiB", str(refusal))[1]
-    mf.MFFQI(0.5, features=features, memory=least + "MiB").fit(data)
+    mf.MFFQI(0.5, features=features, memory=least + "MiB", device="cpu").fit(data)
     print((status("VmHWM") - before) / float(least))
 """
     tidy = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17)}

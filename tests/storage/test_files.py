@@ -45,7 +45,7 @@ def test_unusual_options_and_labels_come_back(tmp_path, probes, variant):
         device=torch.device("cpu"),
     ).fit(data)
     model.save(tmp_path / "policy.mf")
-    loaded = mf.load(tmp_path / "policy.mf")
+    loaded = mf.load(tmp_path / "policy.mf").set_params(device="cpu")
     assert_array_equal(loaded.predict(probes), model.predict(probes))
     assert_allclose(loaded.fit(data).q_values(probes), model.q_values(probes), atol=1e-12)
 
@@ -74,7 +74,7 @@ def test_safetensors_reads_what_was_saved(data, tmp_path):
     batch.save(tmp_path / "batch.mf")
     tensors = load_file(tmp_path / "batch.mf").values()
     for saved in (
-        batch._summaries.embeddings,
+        batch._summaries.embeddings.cpu(),
         torch.tensor(data.rewards),
         torch.tensor(data.terminals),
     ):

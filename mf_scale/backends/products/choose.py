@@ -20,8 +20,9 @@ from mf_scale.kernels.stationary import Radial
 
 BACKEND_NAMES = ("auto", "keops", "triton", "torch")
 
-# KeOps documents itself for vectors of up to about this length. `bench.gpu` measures the crossover.
-_KEOPS_WIDEST = 100
+# A GPU computes the entries of narrower points faster than it writes and reads them.
+_KEPT_FROM = 64
+_WORTH_COMPILING = 2**27  # Entries. A GPU's tiles give so many in a few milliseconds.
 _MOST_CHECKED_NUMBERS = 2**22
 _TITLES = {"keops": "KeOps", "triton": "Triton", "numba": "numba", "torch": "torch tiles"}
 _REQUIREMENTS = {"keops": require_keops, "triton": require_triton}
@@ -81,7 +82,7 @@ def choose_backend(asked: str, shape: Shape) -> str:
     kernel = shape.kernel
     if isinstance(kernel, General) and asked not in ("auto", *_able(kernel)):
         raise _refusal(asked, "it has no formula for this kernel; leave backend out")
-    ranking = _ranking(shape) if asked == "auto" else [asked]
+    ranking = _ranking(kernel, shape.device) if asked == "auto" else [asked]
     return _first_working(ranking, shape, is_named=asked != "auto")
 
 
@@ -94,13 +95,22 @@ def checked(backend: str, is_named: bool = False) -> Backend:
     """A backend that compiles each new shape is checked against torch for each."""
 
     def product(kernel: Kernel, y: Tensor, dtype: torch.dtype) -> Product:
-        # A GPU computes the entries of narrow points faster than it writes and reads them.
-        keeps = backend == "triton" and isinstance(kernel, Radial) and y.shape[1] > _KEOPS_WIDEST
-        return (_CheckedRoundTrip if keeps else _CheckedProduct)(
-            backend, is_named, kernel, y, dtype
-        )
+        keeps = backend == "triton" and isinstance(kernel, Radial) and y.shape[1] >= _KEPT_FROM
+        kind = _CheckedRoundTrip if keeps else _CheckedProduct
+        return kind([backend, "torch"], is_named, kernel, y, dtype)
 
     return product if backend in _REQUIREMENTS else BACKENDS[backend]
+
+
+def for_predictions(kernel: Kernel, y: Tensor, dtype: torch.dtype) -> Product:
+    """A `Backend` that follows each product's size, so a loaded model predicts as the fitted one."""
+    tiles = torch_product(kernel, y, dtype)
+    if not y.is_cuda:
+        return tiles
+    compiled = _CheckedProduct(_ranking(kernel, y.device), False, kernel, y, dtype)
+    return lambda x, vectors: (tiles if len(x) * len(y) < _WORTH_COMPILING else compiled)(
+        x, vectors
+    )
 
 
 def require_backend(backend: str, device: torch.device) -> None:
@@ -145,9 +155,9 @@ def product_fault(backend: str, shape: Shape) -> str | None:
 
 class _CheckedProduct:
     def __init__(
-        self, backend: str, is_named: bool, kernel: Kernel, y: Tensor, dtype: torch.dtype
+        self, ranking: list[str], is_named: bool, kernel: Kernel, y: Tensor, dtype: torch.dtype
     ) -> None:
-        self._ranking, self._is_named = [backend, "torch"], is_named
+        self._ranking, self._is_named = ranking, is_named
         self._shape = Shape(kernel, y.shape[1], 0, dtype, y.device)
         self._y = y
         self._products: dict[str, Product] = {}
@@ -170,17 +180,15 @@ class _CheckedRoundTrip(_CheckedProduct):
         return product.round_trip(x, vectors, factors)
 
 
-def _ranking(shape: Shape) -> list[str]:
+def _ranking(kernel: Kernel, device: torch.device) -> list[str]:
     # On a CPU, torch was faster than KeOps at every width measured (bench/solvers.py).
-    if shape.device.type != "cuda":
-        return ["torch"]
-    return [name for name in _able(shape.kernel) if name != "keops" or shape.width <= _KEOPS_WIDEST]
+    return _able(kernel) if device.type == "cuda" else ["torch"]
 
 
 def _able(kernel: Kernel) -> list[str]:
     """The backends that have their own code for the kernel, the fastest on a GPU first."""
     if isinstance(kernel, Radial):
-        return ["keops", "triton", "torch"]
+        return ["triton", "keops", "torch"]
     return ["keops", "torch"] if isinstance(kernel, General) and kernel.has_formula else ["torch"]
 
 
