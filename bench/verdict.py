@@ -24,10 +24,12 @@ from bench.random_problems import GAMMA, HORIZON, PLAIN, Problem, Traits
 from bench.trial import Trial
 from mf_scale.evaluation.policies import as_policy
 from mf_scale.evaluation.results import Evaluation
+from mf_scale.runtime.blocks import spans
 
-# Nothing may be tuned on the second range. Seeds 1000 to 1199 and 2000 to 2199 have been.
-SEEDS = {"development": range(100), "report": range(3000, 3200)}
+# Nothing may be tuned on the second range. Seeds 1000 to 1199, 2000 to 2199 and 3000 to 3199 have been.
+SEEDS = {"development": range(100), "report": range(4000, 4200)}
 _SOURCES = [*Path(mf.__file__).parent.rglob("*.py"), *Path(__file__).parent.rglob("*.py")]
+_RUNS_AT_ONCE = 64
 _MANY_RUNS, _MUCH_WORSE, _MUCH_BETTER, _TIE = 512, -0.2, 0.3, 0.1
 KINDS: dict[str, Callable[[Traits], bool]] = {
     "delay": lambda traits: traits.delay > 0,
@@ -97,23 +99,34 @@ def judged(seed: int, traits: dict[str, Any], options: dict[str, Any]) -> Case:
 def repeated(case: Case) -> Case:
     """After logging what it asked for. The gain is still over the first operator."""
     problem, asked = Problem(case.seed), case.experiment
-    explore = problem.traits.explore + asked.exploration * (1 - problem.traits.explore)
-    first, more = (
-        problem.rows(),
-        problem.rows(1, shape=(asked.episodes, asked.steps), explore=explore),
+    log = problem.log() if asked.is_trial else _extended(problem, asked)
+    model = mf.MFFQI(GAMMA, action_space=problem.action_space, progress=False).fit(log)
+    trial = (
+        [_arm(problem, model, asked, each) for each in (True, False)] if asked.is_trial else None
     )
+    found = mf.assess(model, log, handicap=asked.handicap, trial=trial)
+    loss = problem.loss(model.controller().step)
+    gain = _gain(problem, _operator_loss(problem), found.trial or found.comparisons[0], loss)
+    return case._replace(decision=found.decision, gain=gain)
+
+
+def _extended(problem: Problem, asked: Any) -> mf.Transitions:
+    explore = problem.traits.explore + asked.exploration * (1 - problem.traits.explore)
+    first = problem.rows()
+    more = problem.rows(1, shape=(asked.episodes, asked.steps), explore=explore)
     more["episodes"] += first["episodes"].max() + 1
     arrays = [key for key, each in first.items() if isinstance(each, np.ndarray)]
-    log = problem.as_log(first | {key: np.concatenate([first[key], more[key]]) for key in arrays})
-    model = mf.MFFQI(GAMMA, action_space=problem.action_space, progress=False).fit(log)
-    found = mf.assess(model, log, handicap=asked.handicap)
-    gain = _gain(
-        problem,
-        _operator_loss(problem),
-        found.comparisons[0],
-        problem.loss(model.controller().step),
-    )
-    return case._replace(decision=found.decision, gain=gain)
+    return problem.as_log(first | {key: np.concatenate([first[key], more[key]]) for key in arrays})
+
+
+def _arm(problem: Problem, model: mf.MFFQI, asked: Any, is_tried: bool) -> mf.Embedded:
+    """Half of a trial. It is embedded in parts, as its agents may not fit in memory."""
+    parts = []
+    for runs in spans(asked.episodes // 2, _RUNS_AT_ONCE):
+        controller, shape = is_tried and model.controller(), (runs.stop - runs.start, asked.steps)
+        rows = problem.rows(2 * runs.stop + is_tried, controller, shape=shape, restarts=False)
+        parts.append(mf.embed(problem.as_log(rows), like=model))
+    return mf.concat(parts)
 
 
 def _operator_loss(problem: Problem) -> float:

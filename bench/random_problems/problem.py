@@ -151,17 +151,24 @@ class Problem:
         dial = dial + rng.uniform(-0.49, 0.49, len(dial)) / (NOTCHES - 1)
         return np.c_[dial.clip(0, 1), switch]
 
-    def rows(self, seed: int = 0, **changes: Any) -> dict[str, Any]:
+    def rows(
+        self, seed: int = 0, controller: Any = None, restarts: bool = True, **changes: Any
+    ) -> dict[str, Any]:
         """The log as arrays with a row for each step, in the order of runs and then of time.
 
         The keys are agents, context, actions, propensities, rewards, terminals, episodes and the
         hidden states. The last row of an episode that was cut off only shows where it had got to.
-        `changes` are to the traits of the log, such as its shape.
+        `changes` are to the traits of the log, such as its shape. A `controller` replaces the operator.
+        Without `restarts`, a run keeps only its first episode.
         """
         traits, system, survey = self.traits._replace(**changes), self.system, self.survey
         runs, steps = traits.shape
         rng, sampling = self._rng(7, seed), self._rng(8, seed)
-        operator = _Operator(self, traits, self._rng(9, seed))
+        operator = (
+            _Steered(self, controller)
+            if controller
+            else _Operator(self, traits, self._rng(9, seed))
+        )
         agents = np.empty((runs, steps + 1, survey.agents, survey.columns), "f")
         state, is_new, means, rows = system.start(runs, rng), np.ones(runs, bool), None, []
         owed = np.zeros((runs, self.traits.late))
@@ -182,6 +189,7 @@ class Problem:
         columns = [np.stack(each, 1) for each in zip(*rows, strict=True)]
         is_kept = np.ones((runs, steps + 1), bool)
         is_kept[:, -1] = ~columns[-1][:, -1]  # An episode that starts there has no transition.
+        is_kept &= restarts | (columns[-1].cumsum(1) == 1)
         *hidden, actions, chances, rewards, ends, is_new = (each[is_kept] for each in columns)
         return {
             "agents": agents.reshape(-1, *agents.shape[2:]) if is_kept.all() else agents[is_kept],
@@ -206,6 +214,18 @@ class Problem:
             episodes=rows["episodes"],
             terminals=rows["terminals"] if self.traits.endings else None,
             **more,
+        )
+
+
+class _Steered:
+    def __init__(self, problem: Problem, controller: Any) -> None:
+        self.problem, self.controller = problem, controller
+
+    def act(self, agents: np.ndarray, state: State, is_new: np.ndarray) -> np.ndarray:
+        self.controller.reset(is_new)
+        self.chances = np.ones(len(agents))
+        return self.problem._numbers(
+            self.controller.step(agents, self.problem._shown(state.context))
         )
 
 

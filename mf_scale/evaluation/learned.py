@@ -74,6 +74,12 @@ class LearnedPolicy(Policy):
         own = Remembering(greedy.memory.to(CPU), seen, data.same_actions(greedy.labels))
         return replace(choices, controller=own)
 
+    def q_values(self, data: EvaluationData, numbers: np.ndarray) -> np.ndarray:
+        """At those populations of a log that was embedded with the model's maps, without memory."""
+        function = self.greedy.function
+        points = function.spec.to(data.budget.device).read(data.summaries, numbers, data.budget)
+        return function.at(points.to(function.points)).numpy(force=True)
+
     def _on_logged_histories(self, summaries: Summaries, data: EvaluationData) -> Choices:
         greedy = self.greedy
         steps = self.levers.snapped(data.logged, None)[0] if self.levers else data.logged

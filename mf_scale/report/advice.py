@@ -1,38 +1,28 @@
 """What to do with a learned policy, and why, from its gains over simpler ones."""
 
-from mf_scale.evaluation.results import MODEL, NOISE, Estimate, Evaluation
+from mf_scale.evaluation.results import Evaluation
 from mf_scale.report.experiment import Experiment
 
 DEPLOY, DO_NOT_DEPLOY, LOG_MORE = "deploy", "do not deploy", "log more"
 _LEARNED = "the learned policy"
 
 
-def decide(comparisons: list[Evaluation]) -> str:
+def decide(comparisons: list[Evaluation], least_gain: float = 0.0) -> str:
+    """An unproven gain that is clearly under `least_gain` is not worth more logging."""
     gain = comparisons[0]
     if gain.doubts:
         return LOG_MORE
     if gain.high < 0 or _winners(comparisons):
         return DO_NOT_DEPLOY
-    return DEPLOY if gain.low > 0 else LOG_MORE
+    if gain.low > 0:
+        return DEPLOY
+    return DO_NOT_DEPLOY if gain.high < least_gain else LOG_MORE
 
 
-def advise_logging(gain: Evaluation, errors: Estimate, experiment: Experiment) -> str:
-    """With what may still stand in the way. `errors` are those behind the gain's interval."""
+def advise_logging(gain: Evaluation, experiment: Experiment) -> str:
     said = f"Log more before you decide. {experiment}"
-    if gain.doubts:
+    if gain.doubts and not experiment.is_trial:
         return f"{said} More rows alone may not lift the doubts, so do what they ask too."
-    if errors.harms.sum() > gain.value / 2 > 0:
-        return (
-            f"{said} But the policy takes costly actions less often than the log has tried, and they "
-            "may head off a slow harm. The surest test is to let the policy run a third of all episodes."
-        )
-    if errors.share_of(NOISE) * experiment.growth >= 1:
-        return f"{said} Observe more agents too, as their sampling noise hides any gain."
-    if errors.share_of(MODEL) * experiment.growth >= 1:
-        return (
-            f"{said} The model's own errors may still hide so small a gain. Keeping the present "
-            f"policy probably loses no more than {gain.high:.2g} in value."
-        )
     return said
 
 
@@ -42,6 +32,8 @@ def advise(comparisons: list[Evaluation], name: str = _LEARNED) -> str:
         return f"Do not deploy {name}. Keep the present one."
     if winners := _winners(comparisons):
         return f"Do not deploy {name}: {_name(_best(winners))} does better."
+    if (gain := comparisons[0]).low <= 0:
+        return f"Do not deploy {name}. It gains {gain.high:.2g} at most, so keep the present one."
     return f"Deploy {name}."
 
 

@@ -1,5 +1,6 @@
 """`assess`: a model beside the logging policy, every constant action and a simple rule, with a verdict."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from mf_scale.evaluation.evaluate import discounting, require_no_leaving
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import Methods, prepared
 from mf_scale.evaluation.policies import ConstantPolicy, Logged, as_policy
+from mf_scale.evaluation.trial import Trial
 from mf_scale.report.agents.assessment import assess_agents
 from mf_scale.report.distilling import distil
 from mf_scale.report.findings import Findings
@@ -37,6 +39,7 @@ class Assessment(Findings):
         learned: the model's value.
         comparisons: the model less the logging policy, and then less each constant action. Of more
             than 12 actions, those are the 12 most logged and the two that the model rates highest.
+        trial: the model less the logging policy in the trial, if one was given.
         rule: the best simple rule. It is None for an embedded batch, as are the next two.
         rule_gain: the rule less the logging policy. Its `policy` is the rule's own value.
         gain_over_rule: the model less the rule.
@@ -59,6 +62,7 @@ def assess(
     outliers: str | None = None,
     leaving: float | str | None = None,
     handicap: float = 0.0,
+    trial: Sequence[Transitions | Embedded] | None = None,
     seed: int = 0,
     device: str | torch.device = "auto",
     memory: float | str = "auto",
@@ -71,6 +75,9 @@ def assess(
 
     After an experiment with random actions, give its `handicap`. It is added to the logging policy's
     value, so that the comparison is with that policy as it was.
+
+    After a `trial`, give its two logs: the episodes that the model ran, and then those that the
+    present policy ran. Their returns then decide, in place of what `data` suggests.
 
     Returns:
         The decision, its reasons, and the estimates behind it: an `Assessment`, or on
@@ -85,8 +92,8 @@ def assess(
     require_no_leaving(leaving, data)
     handicap = positive_number("handicap", handicap) if handicap else 0.0
     if isinstance(data, AgentTransitions):
-        if handicap:
-            raise InputError("no experiment on agents has a handicap; leave it out.")
+        if handicap or trial is not None:
+            raise InputError("a verdict on agents takes no handicap and no trial; leave them out.")
         given, seed = as_policy(model, "model"), checked_seed(seed)
         gamma = discounting([given], data, gamma, horizon)[0]
         return assess_agents(given, log_for([given], data, gamma, outliers, leaving, seed))
@@ -107,6 +114,7 @@ def assess(
         memory=memory,
         progress=progress,
     )
+    tried = None if trial is None else Trial.of(policy, trial, log)
     rivals = [Logged(), *(ConstantPolicy(Constant(k)) for k in _constants(policy, log).tolist())]
     stages = Progress(log.config.progress)
     with stages.stage("decide"):
@@ -130,6 +138,7 @@ def assess(
         fitted=methods,
         gain=learned.less(logged),
         handicap=handicap,
+        tried=tried,
         rule=rule.rule if rule else None,
         rule_gain=simple.against(logged, log.seed) if simple else None,
         gain_over_rule=learned.against(simple, log.seed) if simple else None,
@@ -138,8 +147,7 @@ def assess(
 
 def _constants(policy: LearnedPolicy, log: EvaluationData) -> np.ndarray:
     """The labels of the actions to compare with."""
-    function, numbers = policy.greedy.function, log.steps.state[pick_rows(len(log.steps), 512, 0)]
-    q = function.at(function.spec.read(log.summaries, numbers, log.budget)).numpy(force=True)
+    q = policy.q_values(log, log.steps.state[pick_rows(len(log.steps), 512, 0)])
     best = policy.greedy.labels[np.argsort(-q.mean(0))[:_BEST_RATED]]
     _, rated = log.same_actions(best).nonzero()
     counts, regions = np.bincount(log.action), log.actions.in_region

@@ -14,6 +14,7 @@ from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.offline import Methods
 from mf_scale.evaluation.policies import Choices, Table
 from mf_scale.evaluation.results import Estimate, Evaluation
+from mf_scale.evaluation.trial import Trial
 from mf_scale.report.advice import (
     DEPLOY,
     LOG_MORE,
@@ -24,8 +25,11 @@ from mf_scale.report.advice import (
     decide,
     verdict,
 )
-from mf_scale.report.experiment import Experiment
+from mf_scale.report.experiment import Experiment, needs_trial, scatter_of_returns
 from mf_scale.report.sample import ReportSample
+
+_WORTH_A_CHANGE = 0.1  # Of what steering gains over random actions.
+_LEAST_OF_SCATTER = 0.05  # A smaller gain would take a trial of over 10,000 episodes to show.
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -136,19 +140,25 @@ class Findings(Comparison):
     fitted: Methods
     gain: Estimate
     handicap: float = 0.0
+    tried: Trial | None = None
     rule: Rule | None = None
+
+    @property
+    def trial(self) -> Evaluation | None:
+        """The gain over the logging policy in the trial, if one was given."""
+        return self.tried.gain if self.tried else None
 
     @property
     def decision(self) -> str:
         """One of "deploy", "do not deploy" and "log more"."""
-        return decide(self.comparisons)
+        return decide(self._decisive, self._least_gain if self.tried else 0.0)
 
     @property
     def advice(self) -> str:
         """The decision in words, with what to log next."""
         if self.experiment:
-            return advise_logging(self.comparisons[0], self.gain, self.experiment)
-        said = advise(self.comparisons)
+            return advise_logging(self._decisive[0], self.experiment)
+        said = advise(self._decisive)
         if self.decision == DEPLOY and self.choices.controller:
             return f"{said} Run it as a controller, since the gain counts on its memory."
         return said
@@ -156,7 +166,12 @@ class Findings(Comparison):
     @property
     def verdict(self) -> str:
         """The reasons for the decision."""
-        said = verdict(self.comparisons, len(self.data.labels))
+        said = verdict(self._decisive, len(self.data.labels))
+        if self.tried:
+            return (
+                f"{said} The comparison with the logging policy is from the trial's "
+                f"{self.tried.episodes:,} episodes. The table below is from the earlier log alone."
+            )
         added = f" The logging policy's value includes a handicap of {self.handicap:g}."
         return said + added if self.handicap else said
 
@@ -165,21 +180,36 @@ class Findings(Comparison):
         """With "log more": the `episodes`, their `steps`, the `exploration` and its `cost` in reward."""
         if self.decision != LOG_MORE:
             return None
-        gain, data = self.comparisons[0], self.data
+        gain, data = self._decisive[0], self.data
+        loss = self.values[1].value - self._value_at_random
+        if self.tried or needs_trial(gain, self.gain):
+            done = self.tried.episodes if self.tried and gain.trusted else 0
+            return Experiment.trial(gain, data, self._scatter, self._least_gain, loss, done)
+        chances = self.fitted.balancing.shares[0]
+        return Experiment.of(gain, data, chances, loss - self.handicap, self.handicap)
 
-        def loss_at_random() -> float:
-            allowed = np.ones((1, len(data.labels))) if data.allowed is None else data.allowed
-            picked = np.arange(len(data.summaries.sizes)) % len(allowed)
-            table = Table(picked, allowed / allowed.sum(axis=1, keepdims=True).clip(min=1))
-            return (
-                self.values[1].value
-                - self.handicap
-                - self.fitted.estimates([("", Choices([table]))])[0].value
-            )
+    @property
+    def _decisive(self) -> list[Evaluation]:
+        return [self.trial or self.comparisons[0], *self.comparisons[1:]]
 
-        return Experiment.of(
-            gain, data, self.fitted.balancing.shares[0], loss_at_random, self.handicap
+    @cached_property
+    def _least_gain(self) -> float:
+        best = max(each.value for each in self.values[:2])
+        return max(
+            _WORTH_A_CHANGE * (best - self._value_at_random), _LEAST_OF_SCATTER * self._scatter
         )
+
+    @cached_property
+    def _scatter(self) -> float:
+        return self.tried.scatter if self.tried else scatter_of_returns(self.policy, self.data)
+
+    @cached_property
+    def _value_at_random(self) -> float:
+        data = self.data
+        allowed = np.ones((1, len(data.labels))) if data.allowed is None else data.allowed
+        picked = np.arange(len(data.summaries.sizes)) % len(allowed)
+        table = Table(picked, allowed / allowed.sum(axis=1, keepdims=True).clip(min=1))
+        return self.fitted.estimates([("", Choices([table]))])[0].value
 
     @property
     def outlook(self) -> str:
@@ -200,6 +230,7 @@ class Findings(Comparison):
         """Ready for JSON."""
         return super().to_dict() | {
             "experiment": self.experiment and self.experiment._asdict(),
+            "trial": self.trial and self.trial.to_dict(),
             "gamma": self.data.gamma,
             **({"steps": self.data.horizon} if self.data.horizon else {}),
         }
