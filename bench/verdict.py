@@ -211,15 +211,16 @@ class Benchmark(NamedTuple):
         unsure = [each for each in self._cases(40) if each.experiment]
         again = self._listed(self.run(partial(_kept, repeated), unsure))
         wrong = _of(
-            (c.decision == "deploy") != (c.gain.truth > 0)
+            c.gain.truth < 0 if c.decision == "deploy" else c.gain.truth > _TIE
             for c in again
             if c.decision != "log more"
         )
         clear = [c for c in again if abs(c.gain.truth) > _TIE]
         settled = [_of(c.decision != "log more" for c in each) for each in (again, clear)]
-        print(
-            f"Settled: {settled[0]} (goal: 70%), or {settled[1]} without ties. Wrongly: {wrong}.\n"
-        )
+        print(f"Settled: {settled[0]} (goal: 70%), or {settled[1]} without ties. Wrongly: {wrong}.")
+        if sizes := [each.experiment.episodes for each in again if each.experiment.is_trial]:
+            print(f"{len(sizes)} were trials, of {min(sizes)} to {max(sizes)} episodes.")
+            print(f"The median was {np.median(sizes):.0f}.\n")
 
     def _cases(self, usual: int, traits: Any = (), options: Any = ()) -> list[Case]:
         work = partial(_judged, dict(traits), dict(options))

@@ -26,7 +26,6 @@ from mf_scale.evaluation.features import Block, Features
 from mf_scale.evaluation.policies import Choices
 from mf_scale.evaluation.results import NOISE, Terms
 from mf_scale.evaluation.returns import return_weights
-from mf_scale.evaluation.saving import harms_without_dynamics
 from mf_scale.model.spec import Hyperparameters
 from mf_scale.ridge.pairs import Pairs
 from mf_scale.runtime.blocks import spans, tile_rows
@@ -80,7 +79,6 @@ class FittedQEvaluation:
         by_action: bool,
     ) -> None:
         self._data, self._tuned, self._rows = data, tuned, np.arange(len(data.steps))
-        self._balancing = balancing
         self._name = "pairs" if by_action else "states"
         classes = data.action if by_action else np.zeros_like(data.action)
         self._features = features = Features(data, tuned, balancing, points, classes)
@@ -218,10 +216,7 @@ class FittedQEvaluation:
             "rare rewards": _unseen_rarities(visits, corrections, largest),
         }
         # A whole system has no such bias, and large noise can double it. The interval spans both.
-        terms = Terms(values * data.start_weights + corrections - bias / 2, allowances, visits)
-        if not policy.tables:
-            return terms
-        return terms._replace(harms=harms_without_dynamics(data, self._balancing, visits))
+        return Terms(values * data.start_weights + corrections - bias / 2, allowances, visits)
 
     def _noise_bias(self, stage: Choices, solution: _Solution) -> np.ndarray:
         """Each row's part of the bias from sampling noise, to first order.

@@ -16,6 +16,7 @@ from mf_scale.evaluation.model_based import MOST_GAMMA, ModelEvaluation
 from mf_scale.evaluation.policies import Choices, Policy, Remembering
 from mf_scale.evaluation.results import Estimate, Terms, exceeds
 from mf_scale.evaluation.returns import horizon_on, return_weights
+from mf_scale.evaluation.saving import SEES_MORE, Operator
 from mf_scale.evaluation.support import Support
 from mf_scale.fqi.bellman import natural_bounds
 from mf_scale.fqi.tune import tune_q
@@ -85,6 +86,10 @@ class Methods:
         return bool(self.model and self.model.has_runs and self.model.can_follow(policy))
 
     @cached_property
+    def _operator(self) -> Operator | None:
+        return Operator.of(self._data, self.balancing)
+
+    @cached_property
     def _tuned(self) -> Hyperparameters:
         """The kernel for fitted Q-evaluation."""
         is_latent = isinstance(self._chosen.spec.view, LatentView)
@@ -141,10 +146,12 @@ class Methods:
             modelled, missed = _estimate(name, method, found, data), model.missed(policy)
             check = Estimate(name, missed.sum(), np.bincount(data.run, missed), {}, "", [], "")
             return found, _checked(modelled, check, "their errors after each action suggest")
+        doubts = _unsteady(name, policy, data) + _few_transitions(name, terms)
+        if policy.tables and (operator := self._operator):
+            terms = terms._replace(harms=operator.harms(terms.visits))
+            doubts += [SEES_MORE] * (operator.sees_more and not model)
         direct = _estimate(name, "fitted Q-evaluation" + policy.note, terms, data)
-        direct = direct._replace(
-            doubts=_unsteady(name, policy, data) + _few_transitions(name, terms)
-        )
+        direct = direct._replace(doubts=doubts)
         if model and model.can_follow(policy):
             modelled = _estimate(name, method, found := model.solve(policy), data)
             if modelled.deviation <= _MOST_WIDER * direct.deviation:

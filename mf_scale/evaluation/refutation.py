@@ -15,12 +15,19 @@ from mf_scale.dynamics.planning.caution import Habits
 from mf_scale.dynamics.planning.quota import NEGLIGIBLE
 from mf_scale.embedding.views.polynomials import squashed_polynomial
 from mf_scale.evaluation.runs import Run
-from mf_scale.evaluation.saving import at_most, onward, slow_harms
+from mf_scale.evaluation.saving import (
+    MOST_BLIND,
+    SEES_MORE,
+    at_most,
+    has_rhythm,
+    onward,
+    slow_harms,
+)
 from mf_scale.ridge.algebra import residuals
 
 _FADING = 0.9  # Late errors are mostly noise, so they count for less.
 _STEEPENING = 3  # How much faster a slow harm may grow outside the log than within it.
-_MOST_BLIND, _LEAST_EXPLAINED = 0.5, 0.1
+_LEAST_EXPLAINED = 0.1
 _UNSEEN, _LEAST_KEPT = 0.5, 1 / 3
 
 
@@ -81,11 +88,12 @@ class Refutation:
     def doubts(self, name: str, counts: Tensor, labels: np.ndarray) -> list[str]:
         """About a policy with these discounted steps in each region of actions."""
         clues, doubts = self._clues, []
-        if clues.knows_more or (clues.is_deliberate and clues.blindness > _MOST_BLIND):
-            doubts.append(
-                "The logged actions seem to follow something that the populations do not show. No "
-                "model of this log can tell what another policy loses by not seeing it, so log that too."
-            )
+        # A favourite action that comes in streaks can hide an operator from the clues.
+        is_steered = self.may_be_confounded and has_rhythm(self._log.region, self._follows)
+        if clues.knows_more or (
+            (clues.is_deliberate or is_steered) and clues.blindness > MOST_BLIND
+        ):
+            doubts.append(SEES_MORE)
         if (is_dropped := counts / counts.sum() < _LEAST_KEPT * self._owed - NEGLIGIBLE / 2).any():
             label = labels[is_dropped.numpy()].tolist()[0]
             doubts.append(

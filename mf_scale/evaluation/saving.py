@@ -4,17 +4,24 @@ A harm that builds up slowly hardly shows while the log keeps heading it off. So
 out that those actions more than pay for themselves.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from mf_scale.coverage.softmax import is_uneven
+from mf_scale.dynamics.learning.clues import blindness
 from mf_scale.evaluation.balancing import Balancing
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.ridge.algebra import least_squares
 
-MOST_ROWS = 2**14
+MOST_ROWS, MOST_BLIND = 2**14, 0.5
+SEES_MORE = (
+    "The logged actions seem to follow something that the populations do not show. No model of this "
+    "log can tell what another policy loses by not seeing it, so log that too."
+)
 _PAYBACK, _DELAY = 4, 3  # The harm that an action may head off over its cost, and how much later.
 _SPARING = 0.1  # A quantile of the log's stretches. The most sparing ones may have had no need.
 _FADED, _NEXT_FEW = 0.01, 0.6
@@ -52,27 +59,50 @@ def at_most(parts: np.ndarray, total: float) -> np.ndarray:
     return parts * min(total / (parts.sum() or 1), 1)
 
 
-def harms_without_dynamics(
-    data: EvaluationData, balancing: Balancing, visits: np.ndarray
-) -> np.ndarray:
-    """For a policy with these weights on the rows, after an operator whose chances are unknown."""
-    order, regions = data.timeline.order[:MOST_ROWS], data.actions.in_region
-    region, follows, chances = map(
-        torch.from_numpy,
-        (regions[data.action[order]], data.timeline.follows[:MOST_ROWS], balancing.shares[0]),
-    )
-    if data.steps.propensity is not None or 2 * follows.sum() < len(follows):
-        return np.zeros(1)
-    if not (is_uneven(chances) or _has_rhythm(region, follows)):
-        return np.zeros(1)
-    causes = torch.column_stack([region, torch.from_numpy(balancing.of_states(order, 0))])
-    rewards = least_squares(causes, torch.from_numpy(data.rewards[order]))[: regions.shape[1]]
-    counts = torch.from_numpy(np.bincount(data.action, visits) @ regions).relu()
-    gain = float((counts - counts.sum() * region.mean(0)) @ rewards)
-    return slow_harms(region, follows, rewards, counts, data.endless_gamma, gain)
+class Operator(NamedTuple):
+    """What the log shows, without dynamics, of an operator whose chances are unknown.
+
+    Attributes:
+        region, follows, rewards: as `slow_harms` takes them.
+        sees_more: whether it seems to follow a lasting cause of the rewards that no column shows.
+    """
+
+    data: EvaluationData
+    region: Tensor
+    follows: Tensor
+    rewards: Tensor
+    sees_more: bool
+
+    @classmethod
+    def of(cls, data: EvaluationData, balancing: Balancing) -> "Operator | None":
+        """None if the actions seem random, their chances are known, or the steps are not successive."""
+        order, follows = data.timeline.order[:MOST_ROWS], data.timeline.follows[:MOST_ROWS]
+        if data.steps.propensity is not None or 2 * follows.sum() < len(follows):
+            return None
+        tables = (
+            data.actions.in_region[data.action[order]],
+            follows,
+            data.rewards[order] / data.units.scale,
+        )
+        region, is_next, rewards = map(torch.from_numpy, tables)
+        signs = is_uneven(torch.from_numpy(balancing.shares[0])), has_rhythm(region, is_next)
+        if not any(signs):
+            return None
+        causes = torch.column_stack([region, torch.from_numpy(balancing.of_states(order, 0))])
+        effects = least_squares(causes, rewards)
+        is_blind = blindness(rewards - causes @ effects, rewards, region, is_next) > MOST_BLIND
+        at_once = data.units.scale * effects[: region.shape[1]]
+        return cls(data, region, is_next, at_once, all(signs) and is_blind)
+
+    def harms(self, visits: np.ndarray) -> np.ndarray:
+        """Those of a policy with these weights on the rows."""
+        data, region, follows, rewards, _ = self
+        counts = torch.from_numpy(np.bincount(data.action, visits) @ data.actions.in_region).relu()
+        gain = float((counts - counts.sum() * region.mean(0)) @ rewards)
+        return slow_harms(region, follows, rewards, counts, data.endless_gamma, gain)
 
 
-def _has_rhythm(region: Tensor, follows: Tensor) -> bool:
+def has_rhythm(region: Tensor, follows: Tensor) -> bool:
     """Whether actions predict the next ones. They then follow something, even if no column shows it."""
     unusual = (region - region.mean(0)).T
     later = torch.stack([onward(each, follows, _NEXT_FEW) - each for each in unusual])

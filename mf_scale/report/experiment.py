@@ -10,7 +10,7 @@ import torch
 from mf_scale.evaluation.data import EvaluationData
 from mf_scale.evaluation.learned import LearnedPolicy
 from mf_scale.evaluation.results import MODEL, NOISE, Estimate, Evaluation
-from mf_scale.evaluation.saving import MOST_ROWS, onward
+from mf_scale.evaluation.saving import MOST_ROWS, SEES_MORE, onward
 
 _FOR_POWER = 2  # An interval must shrink by the root of this to exclude zero four times in five.
 _LEAST_GROWTH, _MOST_GROWTH = 2, 10
@@ -119,7 +119,7 @@ def needs_trial(gain: Evaluation, errors: Estimate) -> bool:
     """Whether more rows would leave too much of the `errors` behind this gain."""
     lasting = errors.share_of(MODEL) + errors.share_of(NOISE)
     may_be_biased = errors.widening > 1 or errors.harms.sum() > abs(gain.value) / 2
-    return bool(may_be_biased or lasting * _realised_growth(gain) >= 1)
+    return bool(SEES_MORE in gain.doubts or may_be_biased or lasting * _realised_growth(gain) >= 1)
 
 
 def scatter_of_returns(policy: LearnedPolicy, data: EvaluationData) -> float:

@@ -1,5 +1,6 @@
 """Errors of fitted dynamics that the evaluation must notice, and of a sample that lacks an event."""
 
+import warnings
 from itertools import cycle
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import mf_scale as mf
 from mf_scale.dynamics.planning.anchors import AnchorProblem
 from mf_scale.evaluation.refutation import Refutation
 from mf_scale.evaluation.results import Estimate
-from mf_scale.evaluation.saving import slow_harms
+from mf_scale.evaluation.saving import SEES_MORE, slow_harms
 from tests import needs
 from tests.dynamics.walks import chains_of, learned, runs
 
@@ -106,6 +107,21 @@ def test_without_dynamics_the_order_of_actions_betrays_an_operator(takes_turns, 
     log = mf.Transitions.from_trajectories(*columns, episodes=episodes)
     gain = mf.evaluate(mf.Constant(0), log, gamma=0.95, baseline=mf.LOGGED)
     assert (gain.low < 0) == takes_turns
+
+
+@pytest.mark.parametrize("sees_need", [False, True])
+def test_without_dynamics_an_operator_who_sees_a_lasting_cause_is_a_doubt(sees_need, monkeypatch):
+    monkeypatch.setattr("mf_scale.evaluation.offline.MOST_GAMMA", 0)
+    rng = np.random.default_rng(0)
+
+    def operator(agents, need):
+        return 1 * np.where(rng.random(30) < 0.8 * sees_need, need > 1.2, rng.random(30) < 0.06)
+
+    columns = map(np.concatenate, needs.run(operator, 30, 61))
+    log = mf.Transitions.from_trajectories(*columns, episodes=np.tile(np.arange(30), 61))
+    with warnings.catch_warnings(action="ignore"):
+        gain = mf.evaluate(mf.Constant(0), log, gamma=0.9, baseline=mf.LOGGED)
+    assert (SEES_MORE in gain.doubts) == sees_need
 
 
 def test_random_actions_rule_out_a_slow_harm_once_there_are_enough():

@@ -69,6 +69,11 @@ def _blindness(chains: Chains) -> float:
     log, rewards = chains.log, chains.log.rewards[:, None]
     seen = squashed_polynomial(log.before, 3), by_action(log.before, log.taken), log.taken
     errors = residuals(torch.cat(seen, dim=1), rewards)[:, 0]
-    lasting = (errors[1:] * errors[:-1])[~chains.is_first[1:]].sum() / len(log)
-    share = lasting / (residuals(log.taken, rewards).var() + 1e-6)
+    return blindness(errors, log.rewards, log.taken, ~chains.is_first)
+
+
+def blindness(errors: Tensor, rewards: Tensor, actions: Tensor, follows: Tensor) -> float:
+    """That of `Clues`, from the `errors` that all which is seen leaves in the rewards."""
+    lasting = (errors[1:] * errors[:-1])[follows[1:]].sum() / len(errors)
+    share = lasting / (residuals(actions, rewards[:, None]).var() + 1e-6)
     return float(((share - _HARMLESS) / (_BLINDING - _HARMLESS)).clamp(0, 1))
