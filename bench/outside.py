@@ -31,6 +31,7 @@ SIMULATORS = {"starsim": Epidemic, "citylearn": Batteries}
 TUNING, TESTING = range(16), range(80, 120)
 LOGGING = {"habit": range(16, 46), "tuned": range(46, 76)}
 _EXPLORE = 0.15
+_MOST_TRIED = 200  # Episodes. They are slow to simulate, so a larger trial is cut to this.
 
 
 def as_log(episodes: Episodes) -> mf.Transitions:
@@ -55,7 +56,7 @@ def compare(simulator: type[Simulator], release: str) -> None:
         return cached(key, sources, partial(work, simulator, *arguments))
 
     rules = {"habit": simulator.HABIT, "tuned": kept(tune, TUNING)}
-    tuned, rows, verdicts = kept(follow, rules["tuned"], TESTING).returns, [], []
+    tuned, rows, verdicts, trials = kept(follow, rules["tuned"], TESTING).returns, [], [], []
     for name, seeds in LOGGING.items():
         settings = rules[name]
         log = as_log(kept(follow, settings, seeds, _EXPLORE))
@@ -71,6 +72,14 @@ def compare(simulator: type[Simulator], release: str) -> None:
         gains = (fitted.rewards - operator.rewards) @ model.gamma ** np.arange(STEPS)
         gain = found.comparisons[0]
         verdicts.append([name, found.decision, gain.figures(), gain.trusted, with_error(gains)])
+        if found.experiment and found.experiment.is_trial:
+            half = min(found.experiment.episodes, _MOST_TRIED) // 2
+            tried = run(simulator, model.controller().step, range(1000, 1000 + half))
+            usual = kept(follow, settings, range(2000, 2000 + half), _EXPLORE)
+            after = mf.assess(model, log, trial=(as_log(tried), as_log(usual)))
+            trials.append(
+                [name, found.experiment.episodes, 2 * half, after.decision, after.trial.figures()]
+            )
         operator, fitted = operator.returns, fitted.returns
         figures = map(with_error, (operator, tuned, fitted, fitted - operator, fitted - tuned))
         texts = [str(each.message) for each in caught if issubclass(each.category, mf.DataWarning)]
@@ -83,6 +92,7 @@ def compare(simulator: type[Simulator], release: str) -> None:
     header = ["The operator's rule", "Operator", "Tuned rule", "Controller"]
     print_table([*header, "Less the operator", "Less the tuned rule", "Fit, s", "Warned"], rows)
     print_table(["The log", "Decision", "Discounted gain", "Trusted", "The truth"], verdicts)
+    print_table(["The log", "Episodes asked for", "Run", "Decision", "Gain in the trial"], trials)
 
 
 def report(package: str) -> None:
