@@ -145,14 +145,18 @@ class EvaluationData:
         return self.steps.first_rows(None if self.steps.episode is None else self.timeline.order)
 
     @cached_property
+    def doubts_of_order(self) -> list[str]:
+        copies = len(self.steps) - len(distinct(self.originals))
+        doubt = (
+            "The rows of the log's episodes are not in time order, so it is not known where each "
+            "began; sort the rows by time."
+        )
+        return [doubt] if is_jumbled(self.steps, self.summaries, self.timeline, copies) else []
+
+    @cached_property
     def doubts(self) -> list[str]:
         """Those that hold for any policy."""
-        doubts, copies = [], len(self.steps) - len(distinct(self.originals))
-        if is_jumbled(self.steps, self.summaries, self.timeline, copies):
-            doubts.append(
-                "The rows of the log's episodes are not in time order, so it is not known where each "
-                "began; sort the rows by time."
-            )
+        doubts = list(self.doubts_of_order)
         if len(self.starts) < _ENOUGH_STARTS:
             doubts.append(
                 f"The value is over the first states of only {len(self.starts)} episodes, and may not "

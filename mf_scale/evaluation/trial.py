@@ -1,5 +1,7 @@
 """A policy's gain in a trial of its own. That rests on no model, so it shares no model's mistakes."""
 
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +16,8 @@ from mf_scale.evaluation.policies import Logged
 from mf_scale.evaluation.results import Estimate, Evaluation
 from mf_scale.evaluation.returns import horizon_of
 
-_FEWEST_EPISODES = 10
-_LEAST_FOLLOWED = 0.5
+_FEWEST_EPISODES, _ENDLESS = 10, 2**31
+_LEAST_FOLLOWED, _UNAIDED = 0.5, 0.98  # Shares of the steps.
 _MOST_UNCOUNTED = 0.1  # Of a value's weight. A saving now may be paid for in that part.
 
 
@@ -38,23 +40,17 @@ class Trial(NamedTuple):
                 "the present policy ran."
             )
         arms = [
-            _Arm.of(EvaluationData.of(each, like.config, policy.encoding, policy.levers))
-            for each in logs
+            _Arm.of(*each, policy, like) for each in zip(("first", "second"), logs, strict=True)
         ]
         tried, usual = (arm.followed(policy) for arm in arms)
-        if tried < max(usual, _LEAST_FOLLOWED):
+        if tried <= max(usual, _LEAST_FOLLOWED):
             raise InputError(
                 f"the model's actions were taken in {tried:.0%} of the steps of the trial's first log, "
                 f"and {usual:.0%} of the second's; give first the episodes that this very model's "
                 "controller ran."
             )
-        steps = int(min(*(arm.shortest for arm in arms), like.horizon or np.inf, 2**31))
-        doubts = [doubt for arm in arms for doubt in arm.data.doubts]
-        if (uncounted := weight_after(steps, like.gamma, like.horizon)) > _MOST_UNCOUNTED:
-            doubts.append(
-                f"An episode of the trial stops after {steps:,} steps, with {uncounted:.0%} of a "
-                "value's weight still to come. Let each run until it ends or little is left."
-            )
+        steps = int(min(*(np.median(arm.reaches) for arm in arms), like.horizon or _ENDLESS))
+        doubts = [doubt for arm in arms for doubt in arm.doubts(steps)]
 
         # What the model expects of each start was settled before the trial, so it takes out only luck.
         returns = np.concatenate([arm.returns(steps) for arm in arms])
@@ -81,40 +77,83 @@ class Trial(NamedTuple):
                 (policy.name, Logged.name), values, weights, strict=False
             )
         )
-        return cls(own.against(other, like.seed), len(returns), float(errors.std()))
+        gain = own.against(other, like.seed)
+        if tried < _UNAIDED and gain.high >= 0:
+            overruled = (
+                f"The model was overruled in {1 - tried:.0%} of its steps, so the trial does not show "
+                "how it does alone. Let its controller take every step."
+            )
+            gain = replace(gain, doubts=[*gain.doubts, overruled])
+        return cls(gain, len(returns), float(errors.std()))
+
+    def doubts_about(self, estimate: Evaluation) -> list[str]:
+        """If the trial refutes this `estimate` of its gain, others from that log are suspect too."""
+        reach = math.hypot(*(each.high - each.low for each in (self.gain, estimate))) / 2
+        is_refuted = self.gain.trusted and abs(self.gain.value - estimate.value) > reach
+        return ["The trial contradicts what the earlier log suggests."] * is_refuted
 
 
 class _Arm(NamedTuple):
     """The `steps` are in time order. Their `episodes` and their `ages` there are counted from 0."""
 
+    name: str
     data: EvaluationData
     steps: Steps
     episodes: np.ndarray
     ages: np.ndarray
 
     @classmethod
-    def of(cls, data: EvaluationData) -> "_Arm":
-        labels, order = data.logged.episode, data.timeline.order
+    def of(cls, place: str, log: object, policy: LearnedPolicy, like: EvaluationData) -> "_Arm":
+        name = f"the trial's {place} log"
+        try:
+            data = EvaluationData.of(log, like.config, policy.encoding, policy.levers)
+        except InputError as error:
+            raise InputError(f"in {name}, {error} A real loss must stay in a trial.") from None
+        labels, (order, follows, _) = data.logged.episode, data.timeline
         if labels is None or len(np.unique(labels)) < _FEWEST_EPISODES:
             raise InputError(
-                f"each log of a trial needs {_FEWEST_EPISODES} or more labelled episodes; run more, "
-                "and give the episode of each step."
+                f"{name} needs {_FEWEST_EPISODES} or more labelled episodes; run more, and give the "
+                "episode of each step."
             )
-        order = order[np.argsort(labels[order], kind="stable")]
-        _, firsts, episodes = np.unique(labels[order], return_index=True, return_inverse=True)
+        places = np.argsort(labels[order], kind="stable")
+        _, firsts, episodes = np.unique(
+            labels[order][places], return_index=True, return_inverse=True
+        )
+        ages = np.arange(len(places)) - firsts[episodes]
+        # A gap cuts an episode off. If few rows match the one before, a mismatch is no sign of one.
+        gaps = np.cumsum(~follows[places] & (follows.mean() > 0.25))
+        is_kept = gaps == gaps[firsts][episodes]
         return cls(
-            data, data.logged.take(order), episodes, np.arange(len(order)) - firsts[episodes]
+            name, data, data.logged.take(order[places][is_kept]), episodes[is_kept], ages[is_kept]
         )
 
     @property
-    def shortest(self) -> float:
-        """The fewest steps of an episode that was cut off."""
+    def reaches(self) -> np.ndarray:
+        """For how many steps each episode's rewards are known. After an ending, all are."""
         has_ended = np.bincount(self.episodes, self.steps.terminal) > 0
-        return float(np.where(has_ended, np.inf, np.bincount(self.episodes)).min())
+        return np.where(has_ended, _ENDLESS, np.bincount(self.episodes))
 
     def returns(self, steps: int) -> np.ndarray:
-        weights = self.data.gamma**self.ages * (self.ages < steps)
-        return np.bincount(self.episodes, weights * self.steps.reward)
+        """An episode that was cut off sooner is credited with the mean of those that went on."""
+        gamma, rewards, counts = self.data.gamma, self.steps.reward, np.bincount(self.ages)[:steps]
+        means, ends = (
+            np.bincount(self.ages, k)[:steps] / counts for k in (rewards, self.steps.terminal)
+        )
+        rest = np.zeros(len(counts) + 1)
+        for age in reversed(range(len(counts))):
+            rest[age] = means[age] + gamma * (1 - ends[age]) * rest[age + 1]
+        reaches = self.reaches.clip(max=len(counts))
+        known = np.bincount(self.episodes, gamma**self.ages * (self.ages < steps) * rewards)
+        return known + gamma**reaches * rest[reaches]
+
+    def doubts(self, steps: int) -> list[str]:
+        data, reaches = self.data, self.reaches.clip(max=steps).tolist()
+        unseen = np.mean([weight_after(each, data.gamma, data.horizon) for each in reaches])
+        doubt = (
+            f"The episodes of {self.name} stop, or skip a step, with {unseen:.0%} of a value's weight "
+            "still to come. Use episodes that run until they end or little is left."
+        )
+        return data.doubts_of_order + [doubt] * bool(unseen > _MOST_UNCOUNTED)
 
     def followed(self, policy: LearnedPolicy) -> float:
         """The share of the steps that took the action of the policy's controller, or one much like it."""
@@ -133,5 +172,7 @@ class _Arm(NamedTuple):
         else:
             q = greedy.function.at(greedy.function.spec.points(seen), stage)
         allowed = data.allowed_of(greedy.labels, numbers)
+        if allowed is not None:  # The masks of actions that were never taken are not kept.
+            allowed &= data.same_actions(greedy.labels).any(axis=1)
         best = np.where(True if allowed is None else allowed, to_numpy(q), -np.inf).argmax(1)
         return float(np.mean((taken >= 0) & ~greedy.actions.are_rivals[taken, best]))

@@ -77,7 +77,7 @@ def assess(
     value, so that the comparison is with that policy as it was.
 
     After a `trial`, give its two logs: the episodes that the model ran, and then those that the
-    present policy ran. Their returns then decide, in place of what `data` suggests.
+    present policy ran. Their returns then give the gain over that policy.
 
     Returns:
         The decision, its reasons, and the estimates behind it: an `Assessment`, or on
@@ -128,6 +128,9 @@ def assess(
     logged = logged._replace(
         value=logged.value + handicap, bounds=(logged.bounds[0], logged.bounds[1] + handicap)
     )
+    if tried:
+        refuted = tried.doubts_about(learned.against(logged, log.seed))
+        learned, *others = (k._replace(doubts=k.doubts + refuted) for k in (learned, *others))
     simple = others.pop() if rule else None
     return Assessment(
         learned=learned.evaluation(log.seed),

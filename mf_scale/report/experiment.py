@@ -87,16 +87,17 @@ class Experiment(NamedTuple):
         needed = (2 * _ERRORS_APART * scatter / sought) ** 2
         episodes = 2 * math.ceil(_rounded(max(needed - done, done / 2, _FEWEST_TRIED) / 2))
         steps, worst = round(_ahead(data)), max(-gain.low, loss_at_random, 0.0)
-        cost = worst * (1 - data.endless_gamma) * steps * episodes / 2
+        lasting = min(steps, len(data.steps) / (data.steps.terminal.sum() or 1e-9))
+        cost = float(worst * max((1 - data.endless_gamma) * lasting, 1) * episodes / 2)
         return cls(episodes, steps, 0.0, cost, 0.0, is_trial=True)
 
     def __str__(self) -> str:
         if self.is_trial:
             return (
-                f"Run about {self.episodes:,} more episodes of {self.steps:,} steps, and let the learned "
-                "policy steer a random half. Then assess this same model with trial=(its episodes, the "
-                f"others). A poor policy could cost {_rounded(self.cost):,g} or more in total reward, so "
-                "stop if it does clear harm."
+                f"Run about {self.episodes:,} more episodes of up to {self.steps:,} steps, and let the "
+                "learned policy steer a random half. Then assess this same model with trial=(all its "
+                f"episodes, all the others). A poor policy could cost {_rounded(self.cost):,g} or more in "
+                "total reward, so stop if it does clear harm."
             )
         unit = "transitions" if self.steps == 1 else f"episodes of {self.steps:,} steps"
         how = f"with {self.exploration:.0%} of the actions replaced by random ones"

@@ -168,9 +168,9 @@ class Findings(Comparison):
         """The reasons for the decision."""
         said = verdict(self._decisive, len(self.data.labels))
         if self.tried:
-            return (
-                f"{said} The comparison with the logging policy is from the trial's "
-                f"{self.tried.episodes:,} episodes. The table below is from the earlier log alone."
+            said += (
+                f" The comparison with the logging policy is from the trial's {self.tried.episodes:,} "
+                "episodes. All other figures are from the earlier log alone."
             )
         added = f" The logging policy's value includes a handicap of {self.handicap:g}."
         return said + added if self.handicap else said

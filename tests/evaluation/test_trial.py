@@ -57,7 +57,7 @@ def test_the_trial_that_is_asked_for_exposes_a_policy_that_the_log_flatters(care
     asked = before.experiment
     assert before.comparisons[0].value > 0
     assert (before.decision, asked.is_trial, asked.steps) == ("log more", True, 30)
-    assert "trial=(its episodes, the others)" in before.advice
+    assert "trial=(all its episodes, all the others)" in before.advice
     half = asked.episodes // 2
     after = mf.assess(
         careless, log, trial=(arm(steered(careless), half, 1), arm(operator(2), half, 2))
@@ -83,29 +83,48 @@ def test_intervals_hold_and_are_narrower_than_welchs(before, careless):
     assert 0.5 < np.mean(ratios) < 1
 
 
-def test_returns_stop_at_an_ending_and_at_the_shortest_episode_that_was_cut_off(before):
-    def constant(action, reward, lengths, ends):
-        episodes = np.arange(len(lengths)).repeat(lengths)
-        states = np.tile(np.linspace(-1, 1, 30)[:, None], (len(episodes), 1, 1))
-        terminals = np.isin(np.arange(len(episodes)), np.cumsum(lengths)[ends] - 1)
-        full = np.ones(len(episodes))
-        return mf.Transitions(
-            states,
-            action * full.astype(int),
-            reward * full,
-            states,
-            terminals=terminals,
-            episodes=episodes,
-        )
+def constant(action, reward, lengths, ends=slice(0)):
+    episodes = np.arange(len(lengths)).repeat(lengths)
+    states = np.tile(np.linspace(-1, 1, 30)[:, None], (len(episodes), 1, 1))
+    terminals = np.isin(np.arange(len(episodes)), np.cumsum(lengths)[ends] - 1)
+    columns = np.full(len(episodes), action), np.full(len(episodes), reward)
+    return mf.Transitions(states, *columns, states, terminals=terminals, episodes=episodes)
 
-    logs = (
-        constant(0, 2.0, [2, 40] * 5, slice(0, None, 2)),
-        constant(1, 1.0, [25, 50] * 5, slice(0)),
-    )
+
+def test_returns_stop_at_an_ending_and_a_few_short_episodes_spoil_nothing(before):
+    logs = constant(0, 2.0, [2] * 4 + [40] * 6, slice(4)), constant(1, 1.0, [3] + [30] * 29)
     gain = Trial.of(before.policy, logs, before.data).gain
-    counted = (1 - needs.GAMMA**25) / (1 - needs.GAMMA)
-    assert gain.policy.value == pytest.approx(1 + needs.GAMMA + counted)
-    assert gain.baseline.value == pytest.approx(counted)
+    counted = (1 - needs.GAMMA**30) / (1 - needs.GAMMA)
+    assert gain.policy.value == pytest.approx(2 * (0.4 * (1 + needs.GAMMA) + 0.6 * counted))
+    assert (gain.baseline.value, gain.trusted) == (pytest.approx(counted), True)
+
+
+def test_a_gap_cuts_an_episode_off(before, careless):
+    agents, actions, rewards = needs.run(steered(careless), 20, 41, 1)
+    kept = np.r_[0:3, 7:40]
+    columns = (np.concatenate(k[kept]) for k in (agents, actions, rewards, agents[1:]))
+    tried = mf.Transitions(*columns, episodes=np.tile(np.arange(20), len(kept)))
+    gain = Trial.of(before.policy, (tried, arm(operator(2), 20, 2)), before.data).gain
+    assert "first log stop, or skip a step" in gain.doubts[0]
+
+
+def test_a_policy_that_was_rescued_is_not_deployed(careless, log):
+    step = steered(careless)
+    rescued = arm(lambda agents, need: step(agents, need) | (need > 0.7), 300, 1)
+    found = mf.assess(careless, log, trial=(rescued, arm(operator(2), 300, 2)))
+    assert found.trial.low > 0
+    assert found.decision == "log more"
+    assert "overruled in 11% of its steps" in found.verdict
+
+
+def test_a_trial_that_refutes_the_log_takes_back_what_else_it_endorsed():
+    harmless = needs.log(False)
+    model = mf.MFFQI(needs.GAMMA, features=32).fit(harmless)
+    logs = arm(steered(model), 30, 1), arm(operator(2), 30, 2)
+    plain, tried = (mf.assess(model, harmless, trial=each) for each in (None, logs))
+    assert plain.rule_verdict.startswith("This rule beats")
+    assert tried.rule_verdict.endswith("The trial contradicts what the earlier log suggests.")
+    assert (tried.decision, tried.outlook) == ("do not deploy", "")
 
 
 def test_a_trial_too_short_for_a_harm_to_show_settles_nothing(careless, log):
@@ -113,7 +132,10 @@ def test_a_trial_too_short_for_a_harm_to_show_settles_nothing(careless, log):
     found = mf.assess(careless, log, trial=logs)
     assert found.trial.low > 0
     assert (found.decision, found.experiment.steps) == ("log more", 30)
-    assert "stops after 4 steps, with 66% of a value's weight still to come" in found.verdict
+    assert (
+        "first log stop, or skip a step, with 66% of a value's weight still to come"
+        in found.verdict
+    )
 
 
 def test_logs_that_are_not_the_models_trial_are_refused(careless, log):
@@ -121,6 +143,8 @@ def test_logs_that_are_not_the_models_trial_are_refused(careless, log):
     for trial, words in [
         ((usual, tried), "first log, and 100% of the second's"),
         (tried, "trial needs two logs"),
+        ((tried, tried), "100% of the steps"),
+        ((tried, "usual.npz"), "in the trial's second log"),
         ((arm(steered(careless), 3, 1), usual), "10 or more labelled episodes"),
     ]:
         with pytest.raises(mf.InputError, match=words):

@@ -16,7 +16,7 @@ def gain(value, reach, name="the logging policy", doubts=()):
 
 
 class Steps(list):
-    episode = np.arange(20).repeat(50)
+    episode, terminal = np.arange(20).repeat(50), np.zeros(1000, bool)
 
 
 def experiment(gain, explored=0.6, handicap=0, gamma=0.95):
@@ -76,7 +76,7 @@ def test_errors_that_outlast_more_rows_need_a_trial(cause, more, expected):
 
 
 def test_a_trial_is_large_enough_to_tell_no_gain_from_the_least_that_matters():
-    data = SimpleNamespace(endless_gamma=0.95, horizon=None)
+    data = SimpleNamespace(steps=Steps(range(1000)), endless_gamma=0.95, horizon=None)
     found = Experiment.trial(gain(0, 2), data, scatter=4, least_gain=1, loss_at_random=8)
     error = 4 * np.sqrt(2 / (found.episodes / 2))
     assert (1 / error, found.steps) == (pytest.approx(3, rel=0.02), 60)
