@@ -26,8 +26,8 @@ from mf_scale.evaluation.policies import as_policy
 from mf_scale.evaluation.results import Evaluation
 from mf_scale.runtime.blocks import spans
 
-# Nothing may be tuned on the second range. Seeds 1000 to 1199, 2000 to 2199 and 3000 to 3199 have been.
-SEEDS = {"development": range(100), "report": range(4000, 4200)}
+# Nothing may be tuned on the second range. Seeds below 4200 have been.
+SEEDS = {"development": range(100), "report": range(5000, 5200)}
 _SOURCES = [*Path(mf.__file__).parent.rglob("*.py"), *Path(__file__).parent.rglob("*.py")]
 _RUNS_AT_ONCE = 64
 _MANY_RUNS, _MUCH_WORSE, _MUCH_BETTER, _TIE = 512, -0.2, 0.3, 0.1

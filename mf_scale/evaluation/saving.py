@@ -49,10 +49,12 @@ def slow_harms(
         gain: what its mix of actions seems to gain over the log's. No more than that is in doubt.
     """
     shares = region.mean(0)
-    swings = [onward(each, follows, gamma).quantile(_SPARING) for each in (region - shares).T]
-    tried = counts.sum() * (shares + (1 - gamma) * torch.stack(swings))
-    savings = (tried - counts).relu() * (rewards.max() - rewards)
-    return _PAYBACK * gamma**_DELAY * at_most(savings.numpy(), abs(gain))
+    costs = (rewards.max() - rewards) * (counts < counts.sum() * shares)
+    savings = (counts.sum() * shares - counts) * costs
+    # The actions that it cuts count together. Many a stretch lacks one, while few lack them all.
+    swing = onward((region - shares) @ costs, follows, gamma).quantile(_SPARING)
+    untried = max(float(savings.sum() + counts.sum() * (1 - gamma) * swing), 0.0)
+    return _PAYBACK * gamma**_DELAY * at_most(savings.numpy(), min(untried, abs(gain)))
 
 
 def at_most(parts: np.ndarray, total: float) -> np.ndarray:
