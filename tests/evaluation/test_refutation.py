@@ -159,6 +159,18 @@ def test_a_slow_harm_follows_the_saving_beyond_the_sparing_stretches():
     assert harms(1, gain=2) == pytest.approx([0, 4 * 0.95**3 * 2])
 
 
+def test_splitting_a_costly_action_into_many_leaves_its_harm_as_it_was():
+    actions = torch.from_numpy(np.random.default_rng(0).integers(20, size=2000))
+
+    def harm(count):
+        region = torch.eye(1 + count).double()[(1 + actions % count) * (actions < 8)]
+        rewards, never = -1.0 * (torch.arange(1 + count) > 0).double(), 20 * torch.eye(1 + count)[0]
+        return slow_harms(region, torch.ones(2000).bool(), rewards, never.double(), 0.95, 99).sum()
+
+    assert harm(8) == pytest.approx(harm(1))
+    assert harm(1) > 15
+
+
 def test_harms_cancel_in_a_difference_only_for_the_same_action():
     ours, theirs = (
         Estimate("", 0, np.zeros(9), {}, "", [], "", harms=np.array(each))
