@@ -194,7 +194,9 @@ class Problem:
         return {
             "agents": agents.reshape(-1, *agents.shape[2:]) if is_kept.all() else agents[is_kept],
             "context": self._shown(State(*hidden).context),
-            "actions": self._written(actions, rng),
+            "actions": np.stack(operator.given, 1)[is_kept]
+            if controller
+            else self._written(actions, rng),
             "propensities": chances,
             "rewards": rewards,
             "terminals": ends,
@@ -220,13 +222,13 @@ class Problem:
 class _Steered:
     def __init__(self, problem: Problem, controller: Any) -> None:
         self.problem, self.controller = problem, controller
+        self.given: list[np.ndarray] = []
 
     def act(self, agents: np.ndarray, state: State, is_new: np.ndarray) -> np.ndarray:
         self.controller.reset(is_new)
         self.chances = np.ones(len(agents))
-        return self.problem._numbers(
-            self.controller.step(agents, self.problem._shown(state.context))
-        )
+        self.given.append(self.controller.step(agents, self.problem._shown(state.context)))
+        return self.problem._numbers(self.given[-1])
 
 
 class _Operator:
