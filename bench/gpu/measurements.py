@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from sklearn.base import clone
 
 import mf_scale as mf
 from bench.common import best_times, print_row
@@ -66,7 +67,7 @@ def torch_sums(states, angular):
 
 
 def embedding(device):
-    """Target: 3 billion agents a second, and 3 times KeOps."""
+    """`MeanEmbedding` on agents that are on the GPU, beside the bare sums in KeOps and torch."""
     peers = {"KeOps": keops_sums, "torch": torch_sums}
     try:
         require_keops(device)
@@ -82,7 +83,13 @@ def embedding(device):
         "x KeOps",
         "x torch",
     )
-    large = [(100_000, 1000, 8), (100_000, 1000, 2), (100, 10**6, 8), (10**6, 32, 4)]
+    large = [
+        (100_000, 1000, 8),
+        (100_000, 1000, 2),
+        (20_000, 1000, 40),
+        (100, 10**6, 8),
+        (10**6, 32, 4),
+    ]
     for count, agents, width in sized(device, large, [(20, 100, 2)]):
         states = normal(device, count, agents, width)
         ours = mf.MeanEmbedding(FEATURES, inner="rbf", device=device).fit(states[:8, :1000])
@@ -117,7 +124,7 @@ class Float32Tiles(TiledProduct):
 
 
 def products(device):
-    """Target, at width 512: 10 times KeOps and twice tiled torch. The rest sets the crossover."""
+    """One product of an n x n kernel matrix with three vectors."""
     header(
         "n",
         "Width",
@@ -131,7 +138,7 @@ def products(device):
     )
     single, double = torch.float32, torch.float64
     large = [(10**5, 512, "rbf", single)]
-    large += [(50_000, w, "matern32", t) for t in (single, double) for w in (8, 32, 64, 96, 16)]
+    large += [(50_000, w, "matern32", t) for t in (single, double) for w in (8, 32, 96)]
     for count, width, name, dtype in sized(device, large, [(200, 4, "rbf", single)]):
         points, vectors = (
             normal(device, count, width).double() / width**0.5,
@@ -161,7 +168,7 @@ def round_trips(device):
     """A step of Nystrom's solver with Triton: two products, or one whose entries are kept."""
     header("Width", "Kept, s", "x two products")
     rows, centres = sized(device, (10**6, 4096), (200, 20))
-    for width in sized(device, (16, 64, 128, 256, 512), (4,)):
+    for width in sized(device, (16, 32, 64, 128, 512), (4,)):
         x = normal(device, rows, width).double() / width**0.5
         make = partial(BACKENDS["triton"], KERNELS["rbf"](), dtype=torch.float64)
         there, vectors, factors = make(x[:centres]), x[:centres, :1], x[:, :1]
@@ -196,12 +203,12 @@ def loss(env, model, agents):
 
 
 def whole_fit(device):
-    """Target: 10 s. The first fit includes compiling."""
+    """`MFFQI` on agents that are on the GPU. Each backend's first fit includes compiling."""
     count, agents = sized(device, (10**6, 1000), (150, 20))
     env, data = herding_log(device, count, agents)
     print(f"n = {count:,}, N = {agents:,}, d = 4.\n")
     header("Asked", "Ran", "Seconds", "Embed, tune, prepare, iterate", "Products", "Loss")
-    backends = sized(device, ["keops", "keops", "torch", "triton", "triton"], [])
+    backends = sized(device, ["triton", "triton", "keops", "keops"], [])
     for backend in ["auto"] * sized(device, 2, 1) + backends:
         backup = "auto" if backend == "auto" else "log"  # The backend then works on every row.
         model = mf.MFFQI(env.gamma, backup=backup, backend=backend, device=device)
@@ -228,17 +235,17 @@ def streaming(device):
 
 
 def cg(device):
-    """Target: 300 s for 100 steps. That is extrapolated from a few."""
-    env, data = herding_log(device, *sized(device, (10**6, 100), (150, 20)))
-    batch = mf.embed(data, device=device)
-    steps, options = sized(device, 5, 2), {"solver": "cg", "backend": "keops", "rank": 8}
-    model = mf.MFFQI(env.gamma, backup="log", iterations=steps, device=device, **options)
-    seconds = timed(device, {"fit": partial(model.fit, batch)}, 1)["fit"]
-    summary = model.summary()
-    whole = seconds + summary["seconds"]["iterate"] * (100 / steps - 1)
-    header("Steps", "Seconds", "Extrapolated to 100", "Products", "dtype")
-    engine = summary["engine"]
-    print_row([steps, f"{seconds:.0f}", f"{whole:.0f}", engine["kernel_products"], engine["dtype"]])
+    """The exact iteration over all rows, to convergence. The first fits compile."""
+    env, data = herding_log(device, *sized(device, (10**5, 100), (150, 20)))
+    batch, options = mf.embed(data, device=device), {"backup": "log", "solver": "cg", "rank": 8}
+    header("Rows", "Backend", "Seconds", "Steps", "Products", "dtype")
+    for backend in sized(device, ["triton", "keops"], ["keops"]):
+        model = mf.MFFQI(env.gamma, backend=backend, device=device, **options)
+        clone(model).set_params(iterations=2).fit(batch[: len(batch) // 20 + 100])
+        seconds = timed(device, {"fit": partial(model.fit, batch)}, 1)["fit"]
+        engine, steps = model.summary()["engine"], model.summary()["iteration"]["steps"]
+        cells = f"{seconds:.1f}", steps, engine["kernel_products"], engine["dtype"]
+        print_row([f"{len(batch):,}", backend, *cells])
 
 
 def regression(device):
@@ -271,8 +278,8 @@ def estimators(device):
     }
     header("Estimator", "Agent rows", "Seconds", "x the CPU")
     for name, work in works.items():
-        seconds = timed(device, {k: partial(work, k) for k in {device.type, "cpu"}}, 1)
-        cells = f"{seconds[device.type]:.1f}", *ratios(seconds, device.type, ["cpu"])
+        seconds = timed(device, {k: partial(work, k) for k in {device.type, "cpu"}}, 2)
+        cells = f"{seconds[device.type]:.2g}", *ratios(seconds, device.type, ["cpu"])
         print_row([name, f"{steps * agents:,}", *cells])
 
 
