@@ -71,4 +71,6 @@ def narrow_run_time_offsets(ttir):
                 r"i32>?$", rest
             ):
                 found.append(line)
+        else:
+            varying.discard(result)  # Another scope may have used the name.
     return found
