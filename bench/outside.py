@@ -72,7 +72,8 @@ def compare(simulator: type[Simulator], release: str) -> None:
         gains = (fitted.rewards - operator.rewards) @ model.gamma ** np.arange(STEPS)
         gain = found.comparisons[0]
         verdicts.append([name, found.decision, gain.figures(), gain.trusted, with_error(gains)])
-        if found.experiment and found.experiment.is_trial:
+        # CityLearn's year of data has no episodes to spare.
+        if found.experiment and found.experiment.is_trial and simulator is not Batteries:
             half = min(found.experiment.episodes, _MOST_TRIED) // 2
             tried = run(simulator, model.controller().step, range(1000, 1000 + half))
             usual = kept(follow, settings, range(2000, 2000 + half), _EXPLORE)
