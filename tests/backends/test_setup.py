@@ -51,7 +51,7 @@ def test_auto_without_a_compiler_falls_back_once(monkeypatch, tmp_path, data):
         cached.cache_clear()
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setattr(products, "_ranking", lambda _: ["keops", "torch"])  # As on a GPU.
+    monkeypatch.setattr(products, "_ranking", lambda *_: ["keops", "torch"])  # As on a GPU.
     with pytest.raises(mf.InputError, match=r"no C\+\+ compiler.*backend='torch'"):
         mf.MFFQI(0.5, backend="keops").fit(data)
     with pytest.warns(mf.FallbackWarning, match="fell back to torch") as caught:
