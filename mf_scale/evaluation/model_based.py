@@ -92,8 +92,8 @@ class ModelEvaluation:
         if len(policy.tables) > 1:
             by_fold = zip(*(each.tables for each in policy.in_time(data.stages)), strict=True)
             refits = [self._follow(list(tables)) for tables in by_fold]
-        influence = Influence.of(self.learned, problem, [run, *refits])
-        own, of_refits, parts = influence.of_rows[0], influence.of_rows[1:], run.parts.copy()
+        of_rows, of_prior = self._influence.on([run, *refits])
+        own, of_refits, parts = of_rows[0], of_rows[1:], run.parts.copy()
         # Fitting has shrunk the residuals.
         used = max(fit.freedom for fit in self._dynamics.posteriors) / len(self._rows)
         parts[self._rows] += (own - own.mean()) / (1 - used)
@@ -104,7 +104,7 @@ class ModelEvaluation:
 
         rivals = [each._followed(policy).parts.sum() - run.parts.sum() for each in self._rivals]
         allowances = {
-            "dynamics": influence.of_prior,
+            "dynamics": of_prior,
             f"{MODEL}'s rivals": np.array(rivals),
             f"{NOISE} in the dynamics": np.array([self._curvature(run)]),
         }
@@ -224,6 +224,10 @@ class ModelEvaluation:
     def _counts(self, policy: Choices) -> Tensor:
         """Its discounted steps in each region of actions."""
         return self._followed(policy).pairs.sum((0, 2)) @ self._sample.design.regions
+
+    @cached_property
+    def _influence(self) -> Influence:
+        return Influence(self.learned, self.problem)
 
     @cached_property
     def _refutation(self) -> Refutation:
