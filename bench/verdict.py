@@ -199,7 +199,10 @@ class Benchmark(NamedTuple):
         print_table(["Kind", "Trusted intervals that held (goal: 85%)"], rows)
 
     def log_backup(self) -> None:
-        print_table(["Measure", "Found", "Goal"], goals(self._cases(40, options={"backup": "log"})))
+        print_table(
+            ["Measure", "Found", "Goal"],
+            goals(self._cases(len(self.seeds), options={"backup": "log"})),
+        )
 
     def width(self) -> None:
         gains = [each.gain for each in self._cases(20, PLAIN | {"operator": "random"})]
